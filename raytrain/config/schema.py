@@ -1,0 +1,216 @@
+"""Every config key, with its type, default and valid range."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from raytrain.errors import require
+
+
+def require_positive(section: object, prefix: str, *names: str) -> None:
+    """Each named field must be above 0, or unset."""
+    for name in names:
+        value = getattr(section, name)
+        require(value is None or value > 0, f"{prefix}.{name} must be above 0, got {value}")
+
+
+def require_not_negative(section: object, prefix: str, *names: str) -> None:
+    for name in names:
+        value = getattr(section, name)
+        require(value is None or value >= 0, f"{prefix}.{name} must be 0 or more, got {value}")
+
+
+@dataclass
+class DataConfig:
+    path: Path | None = None
+    cache: Path | None = None
+    loader_workers: int = 0
+    prefetch_batches: int = 2
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "data", "loader_workers")
+        require_positive(self, "data", "prefetch_batches")
+
+
+@dataclass
+class Change:
+    """Values that are in force once `step` steps are done."""
+
+    step: int
+    values: dict[str, Any]
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = None
+    epochs: int | None = None
+    batch_size: int = 32
+    micro_batches: int = 1
+    max_batches_per_epoch: int | None = None
+    drop_last: bool = False
+    eval_every_steps: int | None = None
+    eval_every_epochs: int | None = None
+    checkpoint_every_steps: int | None = None
+    figures_every_steps: int | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    init_from: Path | None = None
+    changes: list[Change] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        require((self.steps is None) != (self.epochs is None), "set one of train.steps and train.epochs")
+        require(
+            self.eval_every_steps is None or self.eval_every_epochs is None,
+            "set only one of train.eval_every_steps and train.eval_every_epochs",
+        )
+        require_positive(self, "train", "steps", "epochs", "batch_size", "micro_batches")
+        require_positive(self, "train", "max_batches_per_epoch", "eval_every_steps", "eval_every_epochs")
+        require_positive(self, "train", "checkpoint_every_steps", "figures_every_steps")
+        steps = [0, *(change.step for change in self.changes)]
+        require(steps == sorted(set(steps)), f"the steps of train.changes must rise from 1, got {steps[1:]}")
+
+
+@dataclass
+class ScheduleConfig:
+    """`warmup` and `period` count in `unit`."""
+
+    name: Literal["constant", "step", "cosine"] = "constant"
+    unit: Literal["steps", "epochs"] = "steps"
+    warmup: int = 0
+    period: int | None = None
+    period_growth: float = 1.0
+    gamma: float = 1.0
+    floor: float = 0.0
+
+    def __post_init__(self) -> None:
+        prefix = "optim.schedule"
+        require_not_negative(self, prefix, "warmup")
+        require_positive(self, prefix, "period")
+        require(0 < self.gamma <= 1, f"{prefix}.gamma must be above 0 and at most 1, got {self.gamma}")
+        require(0 <= self.floor <= 1, f"{prefix}.floor is a share of the rate, 0 to 1, got {self.floor}")
+        require(self.period_growth >= 1, f"{prefix}.period_growth must be 1 or more, got {self.period_growth}")
+        if self.name == "step":
+            require(self.period and self.gamma < 1, f"a step schedule needs {prefix}.period, and gamma below 1")
+        if self.name == "cosine" and self.period is not None:
+            require(self.warmup < self.period, f"{prefix}.warmup must be shorter than {prefix}.period")
+
+
+@dataclass
+class OptimConfig:
+    name: Literal["adam", "adamw", "sgd"] = "adamw"
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    # Per named model, the keys above that differ.
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "optim", "lr", "eps", "clip_norm")
+        require_not_negative(self, "optim", "weight_decay")
+        require(all(0 <= b < 1 for b in self.betas), f"optim.betas must be in [0, 1), got {list(self.betas)}")
+        require(0 <= self.momentum < 1, f"optim.momentum must be in [0, 1), got {self.momentum}")
+
+
+@dataclass
+class EmaConfig:
+    decay: float | list[float] | None = None
+    warmup: bool = True
+    start_step: int = 0
+    every_steps: int = 1
+    on_cpu: bool = False
+
+    def __post_init__(self) -> None:
+        for decay in self.decays:
+            require(0 <= decay < 1, f"ema.decay must be at least 0 and below 1, got {decay}")
+        require_not_negative(self, "ema", "start_step")
+        require_positive(self, "ema", "every_steps")
+
+    @property
+    def decays(self) -> list[float]:
+        if self.decay is None:
+            return []
+        return sorted(set(self.decay)) if isinstance(self.decay, list) else [self.decay]
+
+
+@dataclass
+class NanConfig:
+    policy: Literal["rollback", "reinit", "skip", "stop"] = "rollback"
+    max_resets: int = 3
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "nan", "max_resets")
+
+
+@dataclass
+class ObjectiveConfig:
+    """Unset means the family's own objective."""
+
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+
+    def __post_init__(self) -> None:
+        require((self.metric is None) == (self.mode is None), "set both objective.metric and objective.mode")
+
+
+@dataclass
+class ScalingConfig:
+    workers: int = 1
+    cpus_per_worker: float = 1.0
+    # Unset means one GPU where the cluster has any.
+    gpus_per_worker: float | None = None
+    accelerator_type: str | None = None
+    scale_batch: bool = False
+    scale_lr: bool = False
+    reduction: Literal["mean", "adasum"] = "mean"
+    compression: Literal["none", "fp16", "bf16"] = "none"
+    predivide: float | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "scaling", "workers", "cpus_per_worker", "predivide")
+        require_not_negative(self, "scaling", "gpus_per_worker")
+        for name in ("cpus_per_worker", "gpus_per_worker"):
+            amount = getattr(self, name) or 0
+            require(amount < 1 or amount % 1 == 0, f"scaling.{name} must be whole or below 1, got {amount}")
+        require(
+            (self.gpus_per_worker or 0) <= 1,
+            "a worker trains on one GPU: keep scaling.gpus_per_worker at 1 and raise scaling.workers",
+        )
+        require(
+            self.reduction == "mean" or self.predivide is None,
+            "scaling.predivide has no meaning with scaling.reduction=adasum",
+        )
+
+
+@dataclass
+class WandbConfig:
+    # Unset means off, unless a project is named.
+    mode: Literal["online", "offline", "disabled"] | None = None
+    project: str | None = None
+    entity: str | None = None
+    tags: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Config:
+    family: str
+    train: TrainConfig
+    seed: int = 0
+    # These two take their schemas from the family.
+    model: Any = None
+    data: Any = None
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    ema: EmaConfig = field(default_factory=EmaConfig)
+    loss_weights: dict[str, float] = field(default_factory=dict)
+    nan: NanConfig = field(default_factory=NanConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    scaling: ScalingConfig = field(default_factory=ScalingConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def __post_init__(self) -> None:
+        require(self.seed >= 0, f"seed must be 0 or more, got {self.seed}")
+        for term, weight in self.loss_weights.items():
+            require(weight >= 0, f"loss_weights.{term} must be 0 or more, got {weight}")

@@ -1,0 +1,56 @@
+"""Opening users' array files. Nothing is unpickled, and every refusal names the file."""
+
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytrain.errors import InputError, import_extra, require
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of an npz file by name, or the one array of an npy file under the file's stem."""
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {path.stem: loaded}
+        with loaded:
+            return {name: loaded[name] for name in loaded.files}
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        found = "pickled Python objects or no NumPy data" if "pickle" in str(error) else error
+        raise InputError(f"{path}: expected an npy or npz file of plain arrays, found: {found}") from error
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[Any]:
+    h5py = import_extra("h5py", "hdf5")
+    try:
+        file = h5py.File(path, "r")
+    except OSError as error:
+        raise InputError(f"{path}: expected an HDF5 or NetCDF-4 file, but {error}") from error
+    with file:
+        yield file
+
+
+def require_keys(path: Path, found: Collection[str], *expected: str) -> None:
+    missing = [key for key in expected if key not in found]
+    require(not missing, f"{path}: expected {', '.join(missing)}, found {', '.join(found) or 'nothing'}")
+
+
+def finite_float32(path: Path, name: str, array: np.ndarray) -> np.ndarray:
+    """An array of any real type as float32. Empty arrays, NaN and infinity are refused."""
+    require(array.dtype.kind in "fiub", f"{path}: expected real numbers in {name}, found {array.dtype}")
+    require(array.size, f"{path}: expected data in {name}, found an empty array of shape {array.shape}")
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(array, dtype=np.float32)
+    bad = ~np.isfinite(values)
+    if bad.any():
+        first = tuple(int(index) for index in np.unravel_index(bad.argmax(), bad.shape))
+        raise InputError(
+            f"{path}: expected finite numbers in {name}, found {bad.sum()} NaN or infinite, the first at {first}"
+        )
+    return values
