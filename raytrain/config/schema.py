@@ -88,9 +88,13 @@ class ScheduleConfig:
         require_positive(self, prefix, "period")
         require(0 < self.gamma <= 1, f"{prefix}.gamma must be above 0 and at most 1, got {self.gamma}")
         require(0 <= self.floor <= 1, f"{prefix}.floor is a share of the rate, 0 to 1, got {self.floor}")
-        require(self.period_growth >= 1, f"{prefix}.period_growth must be 1 or more, got {self.period_growth}")
+        require(
+            self.period_growth >= 1, f"{prefix}.period_growth must be 1 or more, got {self.period_growth}"
+        )
         if self.name == "step":
-            require(self.period and self.gamma < 1, f"a step schedule needs {prefix}.period, and gamma below 1")
+            require(
+                self.period and self.gamma < 1, f"a step schedule needs {prefix}.period, and gamma below 1"
+            )
         if self.name == "cosine" and self.period is not None:
             require(self.warmup < self.period, f"{prefix}.warmup must be shorter than {prefix}.period")
 

@@ -38,7 +38,10 @@ def find_family(family: str) -> type[Family]:
         for key, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, Family) and value is not Family
     }
-    require(name in families, f"{where} has no subclass of raytrain.Family named '{name}': {suggest(name, families)}")
+    require(
+        name in families,
+        f"{where} has no subclass of raytrain.Family named '{name}': {suggest(name, families)}",
+    )
     return families[name]
 
 

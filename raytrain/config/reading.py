@@ -1,0 +1,140 @@
+"""From config files and overrides to a checked `Config`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from raytrain.config.schema import Config, OptimConfig
+from raytrain.config.trees import Tree, flatten, nest, within
+from raytrain.config.typed import build, plain
+from raytrain.config.yaml_text import parse_overrides, read_yaml
+from raytrain.errors import InputError, require, suggest
+from raytrain.families.lookup import anchored, find_family
+
+# Setting one key of a pair replaces the other, so `train.epochs=3` works on a config that counts steps.
+_ALTERNATIVES = [("train.steps", "train.epochs"), ("train.eval_every_steps", "train.eval_every_epochs")]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Config values by dotted key, not yet interpolated or checked."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    # Where each value was written, which is what its relative path is relative to.
+    folders: dict[str, Path] = field(default_factory=dict)
+
+    def updated(self, values: Mapping[str, Any], folder: Path | None = None) -> "Draft":
+        new = flatten(plain(values))
+        replaced = list(new)
+        for pair in _ALTERNATIVES:
+            if any(new.get(key) is not None for key in pair):
+                replaced += pair
+        kept = {key: value for key, value in self.values.items() if not within(key, *replaced)}
+        return Draft(kept | new, self.folders | dict.fromkeys(new, folder or Path.cwd()))
+
+    def build(self) -> Config:
+        tree = nest(self.values)
+        config = self._typed(_interpolate(tree) if "${" in repr(tree) else tree)
+        for name in config.optim.models:
+            optim_for(config, name)
+        return config
+
+    def _typed(self, tree: Tree) -> Config:
+        config = build(Config, tree, "", self._anchor)
+        config.family = anchored(config.family, self.folders.get("family", Path.cwd()))
+        family = find_family(config.family)
+        require(is_dataclass(family.Config), f"{family.__name__}.Config must be a dataclass")
+        config.model = build(family.Config, config.model, "model", self._anchor)
+        config.data = build(family._DataConfig, config.data, "data", self._anchor)
+        return config
+
+    def _anchor(self, key: str, path: str) -> Path:
+        require("://" not in path, f"{key} must be a local or mounted path, got {path}")
+        return (self.folders.get(key, Path.cwd()) / Path(path).expanduser()).resolve()
+
+
+def _interpolate(tree: Tree) -> Tree:
+    """Resolve `${...}`. A key that no file sets stands for its default."""
+    defaults = {
+        name: plain(section.default_factory())
+        for name, section in Config.__dataclass_fields__.items()
+        if callable(section.default_factory)
+    }
+    try:
+        filled = OmegaConf.create(nest({"seed": Config.seed} | flatten(defaults) | flatten(tree)))
+        return OmegaConf.to_container(filled, resolve=True)  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def shipped_file(name: str, kind: str, suffix: str, folder: Path) -> Path:
+    """The file that `name` stands for: a path relative to `folder`, or the name of a shipped one."""
+    path = (folder / Path(name).expanduser()).resolve()
+    if path.is_file():
+        return path
+    package = Path(__file__).parents[1]
+    # A wheel holds the shipped files; a checkout has them beside the package.
+    home = package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
+    shipped = {file.stem: file for file in home.glob(f"*{suffix}")}
+    if name not in shipped:
+        is_name = Path(name).stem == name
+        raise InputError(f"no such file: {path}" + (f", nor a built-in: {suggest(name, shipped)}" * is_name))
+    return shipped[name]
+
+
+def read_draft(name: str | Path, folder: Path | None = None, children: tuple[Path, ...] = ()) -> Draft:
+    path = shipped_file(str(name), "configs", ".yaml", folder or Path.cwd())
+    require(path not in children, f"{path} extends itself")
+    document = read_yaml(path)
+    parent = document.pop("extends", None)
+    require(
+        parent is None or isinstance(parent, str), f"{path}: `extends` must name one config, got {parent!r}"
+    )
+    _refuse_repeats(document, path)
+    base = read_draft(parent, path.parent, (*children, path)) if parent else Draft()
+    # A heading with nothing under it changes nothing.
+    sections = Config.__dataclass_fields__
+    return base.updated(
+        {k: v for k, v in document.items() if v is not None or k not in sections}, path.parent
+    )
+
+
+def _refuse_repeats(document: Tree, path: Path, prefix: str = "") -> None:
+    """The YAML reader sees repeats within one section, but not `optim.lr` beside `optim: {lr}`."""
+    seen: set[str] = set()
+    for name, value in document.items():
+        keys = set(flatten({name: value}, prefix))
+        require(not keys & seen, f"{path}: found duplicate key {', '.join(keys & seen)}")
+        seen |= keys
+        if isinstance(value, dict):
+            _refuse_repeats(value, path, f"{prefix}{name}.")
+
+
+def load_config(name: str | Path, overrides: Iterable[str] = ()) -> Config:
+    return read_draft(name).updated(parse_overrides(overrides)).build()
+
+
+def config_from(tree: Mapping[str, Any], values: Mapping[str, Any] | None = None) -> Config:
+    """A config from values that are resolved already, with `values` on top."""
+    draft = Draft().updated(tree).updated(values or {})
+    return draft._typed(nest(draft.values))
+
+
+def config_at(config: Config, step: int) -> Config:
+    """The config with the `train.changes` that are in force after `step` steps."""
+    due = [change for change in config.train.changes if change.step <= step]
+    if not due:
+        return config
+    return config_from(plain(config), {key: value for c in due for key, value in flatten(c.values).items()})
+
+
+def optim_for(config: Config, model: str) -> OptimConfig:
+    """The optimizer settings of one named model."""
+    shared = plain(config.optim)
+    own = shared.pop("models").get(model, {})
+    require("models" not in own, f"unknown key 'optim.models.{model}.models'")
+    return build(OptimConfig, nest(flatten(shared) | flatten(own)), f"optim.models.{model}", Draft()._anchor)

@@ -1,0 +1,112 @@
+"""Plain values to dataclasses and back, with errors that name the key."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from raytrain.errors import InputError, require, suggest
+
+# Makes the path that was written under a key absolute.
+Anchor = Callable[[str, str], Path]
+
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_hints = cache(get_type_hints)
+
+
+def build(cls: Any, values: Any, key: str, anchor: Anchor) -> Any:
+    """An instance of the dataclass `cls` from a mapping of its fields."""
+    values = {} if values is None else values
+    require(isinstance(values, Mapping), f"{key} must be a section of keys, got {values!r}")
+    prefix = f"{key}." if key else ""
+    known = {field.name: field for field in fields(cls) if field.init}
+    for name in values:
+        if name not in known:
+            raise InputError(f"unknown key '{prefix}{name}': {suggest(str(name), known, prefix)}")
+    arguments = {}
+    for name, field in known.items():
+        kind = _hints(cls)[name]
+        if name in values:
+            arguments[name] = _convert(kind, values[name], prefix + name, anchor)
+        elif field.default is MISSING and field.default_factory is MISSING:
+            require(is_dataclass(kind), f"the key '{prefix}{name}' is missing")
+            arguments[name] = build(kind, {}, prefix + name, anchor)
+        elif field.default is not MISSING and isinstance(field.default, Path):
+            arguments[name] = anchor(prefix + name, str(field.default))
+    try:
+        return cls(**arguments)
+    except InputError:
+        raise
+    except (ValueError, AssertionError) as error:
+        raise InputError(f"{key}: {error}") from error
+
+
+def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
+    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    if kind is Any:
+        return value
+    if is_dataclass(kind):
+        return build(kind, value, key, anchor)
+    if origin in (Union, UnionType):
+        if value is None and NoneType in arguments:
+            return None
+        options = [option for option in arguments if option is not NoneType]
+        for option in options:
+            try:
+                return _convert(option, value, key, anchor)
+            except InputError:
+                if len(options) == 1:
+                    raise
+    elif origin is Literal:
+        if any(value == option and type(value) is type(option) for option in arguments):
+            return value
+        raise InputError(f"{key} cannot be {value!r}: {suggest(str(value), map(str, arguments))}")
+    elif origin is dict and (value is None or isinstance(value, Mapping)):
+        inner = arguments[1] if arguments else Any
+        return {name: _convert(inner, item, f"{key}.{name}", anchor) for name, item in (value or {}).items()}
+    elif origin in (list, tuple) and isinstance(value, list | tuple):
+        if origin is list or not arguments or arguments[-1] is ...:
+            arguments = (arguments[0] if arguments else Any,) * len(value)
+        require(len(arguments) == len(value), f"{key} must have {len(arguments)} values, got {list(value)}")
+        return origin(
+            _convert(inner, item, key, anchor) for inner, item in zip(arguments, value, strict=True)
+        )
+    elif kind in (int, float) and type(value) in (int, float):
+        require(math.isfinite(value), f"{key} must be finite, got {value}")
+        if kind is float or value == int(value):
+            return kind(value)
+    elif kind in (bool, str) and isinstance(value, kind):
+        return value
+    elif kind is Path and isinstance(value, str | Path) and str(value):
+        return anchor(key, str(value))
+    elif isinstance(kind, type) and issubclass(kind, Enum):
+        return kind[_convert(Literal[tuple(kind.__members__)], value, key, anchor)]
+    raise InputError(f"{key} must be {_describe(kind)}, got {value!r}")
+
+
+def _describe(kind: Any) -> str:
+    origin = get_origin(kind) or kind
+    if origin in (Union, UnionType):
+        return " or ".join(_describe(option) for option in get_args(kind) if option is not NoneType)
+    if origin in (list, tuple):
+        return "a list"
+    return "a section of keys" if origin is dict else _NAMES.get(kind, str(kind))
+
+
+def plain(value: Any) -> Any:
+    """What `build` was given: dicts, lists, numbers and text only."""
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value) if field.init}
+    if isinstance(value, Mapping):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.name
+    if hasattr(value, "tolist"):  # NumPy scalars and arrays, from a search space
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,89 @@
+"""Several exponential moving averages of one run's weights, keyed by decay."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from raytrain.config.schema import EmaConfig
+from raytrain.training.weights import Tensors
+
+RAW = "raw"
+
+
+def set_name(decay: float | None) -> str:
+    return RAW if decay is None else f"ema_{decay!r}"
+
+
+def set_decay(name: str) -> float | None:
+    return None if name == RAW else float(name.removeprefix("ema_"))
+
+
+def decay_in_force(config: EmaConfig, decay: float, updates: int) -> float:
+    """The decay of the newest averaging after `updates` optimizer updates. It is 0, a copy, until the start."""
+    count = updates // config.every_steps - config.start_step // config.every_steps
+    if count <= 0:
+        return 0.0
+    return min(decay, (1 + count) / (10 + count)) if config.warmup else decay
+
+
+def ema_warnings(config: EmaConfig, total_steps: int, first_decision_step: int) -> list[str]:
+    """What would make the scores of these decays misleading."""
+    warnings = []
+    reached = decay_in_force(config, 1.0, total_steps)
+    hidden = [decay for decay in config.decays if decay >= reached]
+    if config.decays and reached == 0:
+        warnings.append(f"ema.start_step and ema.every_steps leave no averaging within {total_steps} steps")
+    elif len(hidden) > 1:
+        warnings.append(
+            f"the EMA warm-up only reaches {reached:.5f} in {total_steps} steps, "
+            f"so the decays {', '.join(map(str, hidden))} give the same weights"
+        )
+    slow = [decay for decay in config.decays if config.every_steps / (1 - decay) > first_decision_step]
+    if slow and not config.warmup and not config.start_step:
+        warnings.append(
+            f"without ema.warmup, the averages of {', '.join(map(str, slow))} are still mostly "
+            f"the initial weights at step {first_decision_step}"
+        )
+    return warnings
+
+
+class Averages:
+    def __init__(self, config: EmaConfig, values: Mapping[str, Tensor]) -> None:
+        self._config = config
+        self.by_decay: dict[float, Tensors] = {
+            decay: {
+                name: value.to("cpu" if config.on_cpu else value.device, copy=True)
+                for name, value in values.items()
+            }
+            for decay in config.decays
+        }
+
+    def is_due(self, updates: int) -> bool:
+        return bool(self.by_decay) and updates % self._config.every_steps == 0
+
+    def update(self, values: Mapping[str, Tensor], updates: int) -> None:
+        shares = [1 - decay_in_force(self._config, decay, updates) for decay in self.by_decay]
+        for name, value in values.items():
+            averages = [average[name] for average in self.by_decay.values()]
+            torch._foreach_lerp_(averages, [value.to(averages[0].device)] * len(averages), shares)
+
+    def restart(self, values: Mapping[str, Tensor]) -> None:
+        for average in self.by_decay.values():
+            for name, value in values.items():
+                average[name].copy_(value)
+
+    def state(self) -> Tensors:
+        return {
+            f"{set_name(decay)}/{name}": tensor
+            for decay, average in self.by_decay.items()
+            for name, tensor in average.items()
+        }
+
+    def representatives(self, updates: int) -> dict[str, str]:
+        """For each average, the first one that has been through the same decays and so needs scoring."""
+        first: dict[float, str] = {}
+        return {
+            set_name(decay): first.setdefault(decay_in_force(self._config, decay, updates), set_name(decay))
+            for decay in self.by_decay
+        }

@@ -1,0 +1,93 @@
+"""The workers of one trial, and how their gradients are combined."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from raytrain.config.schema import ScalingConfig
+
+_WIRE_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """With more than one rank, torch's default process group must hold exactly these."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        return bool(self.sum(torch.tensor(float(flag), device=self.device)))
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def copy_from_first(self, tensors: list[Tensor]) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                on_device = tensor.to(self.device).contiguous()
+                dist.broadcast(on_device, 0)
+                tensor.copy_(on_device)
+
+    def wrap(self, family: nn.Module, scaling: ScalingConfig) -> nn.Module:
+        """The whole family is the unit: a part called from outside the wrapper would go unreduced."""
+        if self.size == 1:
+            return family
+        wrapped = DistributedDataParallel(family, find_unused_parameters=True)
+        if scaling.reduction == "adasum":
+            wrapped.register_comm_hook(scaling, _adasum_hook)
+        elif scaling.compression != "none" or scaling.predivide:
+            wrapped.register_comm_hook(scaling, _mean_hook)
+        return wrapped
+
+
+def local_device(scaling: ScalingConfig) -> torch.device:
+    """The device of a process that Ray has not assigned one."""
+    wanted = torch.cuda.is_available() if scaling.gpus_per_worker is None else scaling.gpus_per_worker > 0
+    return torch.device("cuda" if wanted else "cpu")
+
+
+def _mean_hook(scaling: ScalingConfig, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    buffer, size = bucket.buffer(), dist.get_world_size()
+    before = scaling.predivide or size
+    wire = buffer.div_(before).to(_WIRE_TYPES.get(scaling.compression, buffer.dtype))
+    reduced = dist.all_reduce(wire, async_op=True).get_future()
+    return reduced.then(lambda _: buffer.copy_(wire).mul_(before / size))
+
+
+def _adasum_hook(scaling: ScalingConfig, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    buffer = bucket.buffer()
+    wire = buffer.to(_WIRE_TYPES.get(scaling.compression, buffer.dtype))
+    gathered = [torch.empty_like(wire) for _ in range(dist.get_world_size())]
+    sizes = [gradient.numel() for gradient in bucket.gradients()]
+
+    def combine(_: Any) -> Tensor:
+        per_tensor = zip(*(flat.to(buffer.dtype).split(sizes) for flat in gathered), strict=True)
+        return buffer.copy_(torch.cat([adasum(list(gradients)) for gradients in per_tensor]))
+
+    return dist.all_gather(gathered, wire, async_op=True).get_future().then(combine)
+
+
+def adasum(gradients: list[Tensor]) -> Tensor:
+    """Maleki et al. 2021, pairwise: the sum of orthogonal gradients, the mean of equal ones."""
+    if len(gradients) == 1:
+        return gradients[0]
+    half = len(gradients) // 2
+    a, b = adasum(gradients[:half]), adasum(gradients[half:])
+    overlap, tiny = a.dot(b), torch.finfo(a.dtype).tiny
+    return (1 - overlap / (2 * a.dot(a) + tiny)) * a + (1 - overlap / (2 * b.dot(b) + tiny)) * b

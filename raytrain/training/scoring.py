@@ -1,0 +1,96 @@
+"""Running a family for metrics and figures, with the same draws every time."""
+
+import io
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from raytrain.config.schema import Config
+from raytrain.errors import InputError, require, suggest
+from raytrain.families.base import Family
+from raytrain.families.datasets import Data
+from raytrain.training import seeds
+
+Metrics = dict[str, float]
+
+# Columns of the history that a metric cannot be named after.
+_RESERVED = ("trial_id", "step", "weights", "objective", "lr")
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str
+    mode: str
+
+    @staticmethod
+    def of(config: Config, family: Family) -> "Objective":
+        if config.objective.metric and config.objective.mode:
+            return Objective(config.objective.metric, config.objective.mode)
+        declared = getattr(family, "objective", None)
+        if not (isinstance(declared, tuple | list) and len(declared) == 2 and declared[1] in ("min", "max")):
+            raise InputError(
+                f'{type(family).__name__}.objective must be (metric, "min" or "max"), got {declared!r}'
+            )
+        return Objective(*declared)
+
+    def read(self, metrics: Mapping[str, float]) -> float:
+        if self.metric not in metrics:
+            raise InputError(
+                f"the objective '{self.metric}' is not a metric: {suggest(self.metric, metrics)}"
+            )
+        return metrics[self.metric]
+
+    def cost(self, value: float | None) -> float:
+        """Lower is better, and what is missing or not finite comes last."""
+        if value is None or not math.isfinite(value):
+            return math.inf
+        return value if self.mode == "min" else -value
+
+
+@contextmanager
+def fixed_draws(family: Family, seed: int = 0) -> Iterator[torch.Generator]:
+    """Evaluation mode, no gradients, and generators that start alike in every trial."""
+    modes = [(module, module.training) for module in family.modules()]
+    seeds.seed_globals(seeds.derive(seed, "evaluation globals"), family._device())
+    family.eval()
+    try:
+        with torch.no_grad():
+            yield seeds.generator(seed, "evaluation")
+    finally:
+        # Module by module, so that a part which the family froze in evaluation mode stays there.
+        for module, training in modes:
+            module.training = training
+
+
+def score(family: Family, data: Data) -> Metrics:
+    with fixed_draws(family) as rng:
+        metrics = family.evaluate(data, rng)
+    where = f"{type(family).__name__}.evaluate"
+    require(isinstance(metrics, Mapping), f"{where} must return a dict of numbers, got {metrics!r:.60}")
+    for name, value in metrics.items():
+        require(
+            name not in _RESERVED, f"{where} returns '{name}', which is a column of the history: rename it"
+        )
+        is_number = hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+        require(is_number, f"{where} must return single numbers, but '{name}' is {value!r:.60}")
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def render_figures(family: Family, data: Data) -> dict[str, bytes]:
+    """The family's figures as PNG files."""
+    with fixed_draws(family) as rng:
+        figures = family.figures(data, rng)
+    rendered = {}
+    for name, figure in figures.items():
+        file = io.BytesIO()
+        figure.savefig(file, format="png", bbox_inches="tight")
+        rendered[name] = file.getvalue()
+    if figures:
+        from matplotlib import pyplot
+
+        # pyplot would keep a user's figures alive for as long as the worker lives.
+        pyplot.close("all")
+    return rendered

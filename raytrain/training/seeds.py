@@ -1,0 +1,25 @@
+"""Every random draw follows from the seed and a counter, so a checkpoint needs no generator state."""
+
+import random
+import zlib
+
+import numpy as np
+import torch
+
+
+def derive(seed: int, purpose: str, counter: int = 0) -> int:
+    """A 32-bit seed, the most that torch's CPU generator uses. Different counters never collide."""
+    return (zlib.crc32(f"{seed}/{purpose}".encode()) + counter * 0x9E3779B1) % 2**32
+
+
+def generator(seed: int, purpose: str, counter: int = 0) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(seed, purpose, counter))
+
+
+def seed_globals(value: int, device: torch.device | None = None) -> None:
+    """Seed what dropout, initialisers and users' augmentations draw from."""
+    torch.default_generator.manual_seed(value)
+    random.seed(value)
+    np.random.seed(value)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(value)
