@@ -1,0 +1,148 @@
+"""The `pdmp` family: its data, loss terms and metric."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from raytrain.config import schema
+from raytrain.errors import RunError, require
+from raytrain.families.base import Family
+from raytrain.families.datasets import Arrays, Batch, Data, take
+from raytrain.families.pdmp import samplers
+from raytrain.families.pdmp.losses import density_terms, zigzag_terms
+from raytrain.families.pdmp.mmd import mean_squared_distance, mmd
+from raytrain.families.pdmp.processes import FORWARD
+from raytrain.families.pdmp.ratio_network import RatioNetwork
+from raytrain.families.pdmp.readers.points import read_points, split_points
+from raytrain.families.pdmp.settings import PdmpConfig, PointsConfig
+from raytrain.families.pdmp.velocity_models import ConditionalFlow, VelocityVae
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_AIRPORTS = Path(__file__).parent / "data" / "airports.npz"
+_SAMPLING_BATCH_SIZE = 4096
+_MAX_DEVIATIONS = 6.0
+
+
+class Pdmp(Family):
+    """Learns to reverse a process that moves points along lines or circles and turns at random times."""
+
+    Config = PdmpConfig
+    objective = ("mmd", "min")
+    default_loss_weights = {"kl": 0.0, "square": 0.0, "logistic": 0.0}
+    _DataConfig = PointsConfig
+    _predict_reads_data = False
+
+    mean: Tensor
+    std: Tensor
+    max_deviations: Tensor
+
+    def __init__(self, config: schema.Config, train: Data) -> None:
+        super().__init__()
+        self.settings: PdmpConfig = config.model
+        points = _all_points(train).double()
+        # In float64, since map coordinates and timestamps vary little beside their size.
+        self.register_buffer("mean", points.mean(0))
+        self.register_buffer("std", points.std(0))
+        # The published limit on samples, widened where it would cut off real points.
+        self.register_buffer(
+            "max_deviations", self._standardised(points).abs().amax(0).clamp(min=_MAX_DEVIATIONS)
+        )
+        dim = points.shape[1]
+        if self.settings.process == "zigzag":
+            self.ratios = RatioNetwork(dim, self.settings.ratios)
+        else:
+            self.flow = ConditionalFlow("NSF", dim, dim, self.settings.flow)
+        if self.settings.vae.enabled:
+            self.vae = VelocityVae(dim, self.settings.vae, self.settings.flow)
+
+    @staticmethod
+    def load_data(config: schema.Config) -> dict[str, Data]:
+        path = config.data.path or _AIRPORTS
+        splits = split_points(path, read_points(path, config.data.columns, config.data.decimal))
+        return {name: Arrays(point=torch.from_numpy(points)) for name, points in splits.items()}
+
+    def draw(self, batch: Batch, rng: Generator) -> Batch:
+        settings, start = self.settings, self._standardised(batch["point"])
+        drawn = {"t": settings.horizon * torch.rand(len(start), generator=rng).square()}
+        if settings.process != "zigzag":
+            drawn["fresh_v"] = torch.randn(start.shape, generator=rng)
+        if settings.vae.enabled:
+            drawn["latent_noise"] = torch.randn(len(start), settings.vae.latents, generator=rng)
+        # Last, because how much it draws depends on the other rows.
+        drawn["x"], drawn["v"] = FORWARD[settings.process](start, drawn["t"], settings.refresh_rate, rng)
+        return drawn
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        x, v, t = batch["x"], batch["v"], batch["t"]
+        if self.settings.process == "zigzag":
+            return zigzag_terms(self.ratios(x, t), v)
+        # Spline knots collide in half precision.
+        with torch.autocast(x.device.type, enabled=False):
+            log_q, log_q_fresh = self.flow.log_density(torch.stack([v, batch["fresh_v"]]), x, t)
+            terms = density_terms(v, log_q, batch["fresh_v"], log_q_fresh)
+            if self.settings.vae.enabled:
+                terms["vae"] = self.vae.negative_elbo(v, x, t, batch["latent_noise"]).mean()
+        return terms
+
+    @torch.no_grad()
+    def sample(self, count: int, rng: Generator) -> Tensor:
+        """New points in the data's units: float64, of shape (count, dim)."""
+        noise = torch.randn(count, len(self.mean), generator=rng).to(self.mean.device)
+        points = torch.cat([self._reverse(part, rng) for part in noise.split(_SAMPLING_BATCH_SIZE)])
+        return self.mean + self.std * points.clamp(-self.max_deviations, self.max_deviations)
+
+    def mmd_to(self, points: Tensor, data: Data) -> float:
+        """The MMD from any points to a split. The kernel depends on the split alone, so trials compare."""
+        real = self._standardised(_all_points(data).to(points.device))
+        return mmd(self._standardised(points), real, mean_squared_distance(real))
+
+    def evaluate(self, data: Data, rng: Generator) -> dict[str, float]:
+        return {"mmd": self.mmd_to(self.sample(self.settings.eval_samples, rng), data)}
+
+    def figures(self, data: Data, rng: Generator) -> dict[str, Figure]:
+        from raytrain.families.pdmp.figures import marginals, scatter
+
+        generated = self.sample(self.settings.eval_samples, rng).cpu().numpy()
+        real = _all_points(data).numpy()
+        figures = {"marginals": marginals({"held out": real, "generated": generated})}
+        if real.shape[1] > 1:
+            # As many of each, so that they look equally dense.
+            count = min(len(real), len(generated))
+            figures["samples"] = scatter({"held out": real[:count], "generated": generated[:count]})
+        return figures
+
+    def predict(self, data: Data, rng: Generator, out: Path) -> None:
+        points = self.sample(self.settings.sampler.count, rng).cpu().numpy()
+        if not np.isfinite(points).all():
+            raise RunError("the model generates NaN: its training diverged")
+        np.save(out / "samples.npy", points)
+        np.savetxt(out / "samples.csv", points, fmt="%s", delimiter=",")
+
+    def _standardised(self, points: Tensor) -> Tensor:
+        require(
+            points.shape[1] == len(self.mean),
+            f"data.path: expected points of {len(self.mean)} coordinates like the model's, "
+            f"found {points.shape[1]}",
+        )
+        mean, std = self.mean.to(points.device), self.std.to(points.device)
+        return ((points - mean) / std.where(std > 0, 1)).float()
+
+    def _reverse(self, noise: Tensor, rng: Generator) -> Tensor:
+        settings = self.settings
+        times = samplers.time_grid(settings.horizon, settings.sampler.steps).to(noise)
+        if settings.process == "zigzag":
+            return samplers.zigzag(noise, times, settings.refresh_rate, rng, self.ratios)
+        sampler = samplers.rhmc if settings.process == "rhmc" else samplers.bps
+        redraw = self.vae.sample if settings.vae.enabled else self.flow.sample
+        return sampler(noise, times, settings.refresh_rate, rng, self.flow.log_density, redraw)
+
+
+def _all_points(data: Data) -> Tensor:
+    return take(data, torch.arange(len(data)))["point"]

@@ -1,0 +1,1 @@
+"""Files of points. Nothing here needs torch."""

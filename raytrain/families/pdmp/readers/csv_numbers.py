@@ -1,0 +1,55 @@
+"""Numbers as people spell them: a decimal point or comma, grouped thousands, a typographic minus."""
+
+import re
+
+import numpy as np
+
+from raytrain.errors import InputError
+
+_SPACERS = " '\u00a0\u2009\u202f\u2019"
+_MARKS = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
+
+
+def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{thousands}{_SPACERS}]\d{{3}})+"
+    return re.compile(
+        rf"[-+\u2212]?(?:(?:{whole})(?:[{decimal}]\d+|\.)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?", re.ASCII
+    )
+
+
+_PATTERNS = {name: _pattern(*marks) for name, marks in _MARKS.items()}
+
+
+def is_number(cell: str) -> bool:
+    return any(pattern.fullmatch(cell) for pattern in _PATTERNS.values())
+
+
+class CellError(InputError):
+    def __init__(self, index: int, message: str) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+def parse_numbers(cells: list[str], decimal: str | None, point_is_usual: bool) -> np.ndarray:
+    """One decimal mark serves all cells. `point_is_usual` settles files in which all look like 1.234."""
+    misfits = {}
+    for name in [decimal] if decimal else _PATTERNS:
+        fits = _PATTERNS[name].fullmatch
+        misfits[name] = next((index for index, cell in enumerate(cells) if not fits(cell)), len(cells))
+    best = max(misfits, key=misfits.__getitem__)
+    if (index := misfits[best]) < len(cells):
+        expected = f"a number with a decimal {best}" if is_number(cells[index]) else "a finite number"
+        raise CellError(
+            index, f"expected {expected}, found {repr(cells[index][:40]) if cells[index] else 'nothing'}"
+        )
+    if misfits.get("point") == misfits.get("comma"):
+        for index, cell in enumerate(cells):
+            if "," in cell or ("." in cell and not point_is_usual):
+                raise CellError(
+                    index,
+                    f"found '{cell}', whose mark may set off decimals or thousands: "
+                    "set data.decimal=point or data.decimal=comma",
+                )
+    mark, thousands = _MARKS[best]
+    plain = str.maketrans(f"{mark}\u2212", ".-", thousands + _SPACERS)
+    return np.array("\n".join(cells).translate(plain).split("\n"), dtype=np.float64)

@@ -1,0 +1,76 @@
+"""The time-reversed processes, by splitting. Each takes standard normal x at times[0] to times[-1]."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Generator, Tensor
+
+from raytrain.families.pdmp.losses import normal_log_density, ratio_of
+from raytrain.families.pdmp.processes import dot, random_signs, reflect, rotate
+
+# All points share one time t, of shape (1,).
+Ratios = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> (points, 2, dim)
+LogDensity = Callable[[Tensor, Tensor, Tensor], Tensor]  # (v, x, t) -> log q(v | x, t)
+Redraw = Callable[[Tensor, Tensor, Generator], Tensor]  # (x, t, rng) -> v
+
+
+def time_grid(horizon: float, steps: int) -> Tensor:
+    """t_i = T (1 - i / N)^2: short steps near the data."""
+    return horizon * torch.linspace(1, 0, steps + 1).square()
+
+
+def zigzag(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, ratios: Ratios) -> Tensor:
+    v = random_signs(x.shape, rng).to(x)
+    for start, end in pairwise(times[:, None]):
+        half = (start - end) / 2
+        x = x - v * half
+        rate = ratio_of(ratios(x, start - half), v) * ((-v * x).relu() + refresh_rate)
+        v = torch.where(_fires(rate, 2 * half, rng), -v, v)
+        # A NaN rate never fires, and would pass for a model that goes straight.
+        x = (x - v * half).where(~rate.isnan(), torch.nan)
+    return x
+
+
+def rhmc(
+    x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, log_q: LogDensity, redraw: Redraw
+) -> Tensor:
+    v = torch.randn(x.shape, generator=rng).to(x)
+    for start, end in pairwise(times[:, None]):
+        half = (start - end) / 2
+        x, v = rotate(x, v, -half)
+        v = _refresh(x, v, start - half, refresh_rate * 2 * half, rng, log_q, redraw)
+        x, v = rotate(x, v, -half)
+    return x
+
+
+def bps(
+    x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, log_q: LogDensity, redraw: Redraw
+) -> Tensor:
+    v = torch.randn(x.shape, generator=rng).to(x)
+    for start, end in pairwise(times[:, None]):
+        half = (start - end) / 2
+        v = _refresh(x, v, start, refresh_rate * half, rng, log_q, redraw)
+        x = x - v * half
+        reflected = reflect(x, v)
+        ratio = (log_q(reflected, x, start - half) - log_q(v, x, start - half)).exp()
+        v = torch.where(_fires((-dot(v, x)).relu() * ratio[:, None], 2 * half, rng), reflected, v)
+        x = x - v * half
+        v = _refresh(x, v, end, refresh_rate * half, rng, log_q, redraw)
+    return x
+
+
+def _refresh(
+    x: Tensor, v: Tensor, t: Tensor, exposure: Tensor, rng: Generator, log_q: LogDensity, redraw: Redraw
+) -> Tensor:
+    """Redraw v with probability 1 - exp(-exposure nu(v) / q(v | x, t))."""
+    ratio = (normal_log_density(v) - log_q(v, x, t)).exp()
+    chosen = _fires(ratio, exposure, rng)
+    v = v.where(~ratio.isnan()[:, None], torch.nan)
+    if chosen.any():
+        v[chosen] = redraw(x[chosen], t, rng)
+    return v
+
+
+def _fires(rate: Tensor, duration: Tensor, rng: Generator) -> Tensor:
+    return torch.rand(rate.shape, generator=rng).to(rate) < -torch.expm1(-rate * duration)

@@ -1,0 +1,73 @@
+"""Models of the velocity given position and time, for RHMC and BPS. Times have shape (points,) or (1,)."""
+
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from raytrain.errors import import_extra
+from raytrain.families.pdmp.losses import normal_log_density
+from raytrain.families.pdmp.ratio_network import embedding
+from raytrain.families.pdmp.settings import FlowConfig, VaeConfig
+
+
+class ConditionalFlow(nn.Module):
+    """A density given (x, t) that can be evaluated and sampled. `kind` names a flow of zuko."""
+
+    def __init__(self, kind: str, features: int, dim: int, config: FlowConfig) -> None:
+        super().__init__()
+        self.features = features
+        self.position = embedding(dim, config.embedding_width)
+        self.time = embedding(1, config.embedding_width)
+        self.flow = getattr(import_extra("zuko", "zuko").flows, kind)(
+            features,
+            context=2 * config.embedding_width,
+            transforms=config.transforms,
+            hidden_features=[config.width] * config.layers,
+        )
+
+    def log_density(self, value: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """`value` has shape (..., points, features)."""
+        noise, log_jacobian = self._to_noise(x, t).call_and_ladj(value)
+        return normal_log_density(noise) + log_jacobian
+
+    def sample(self, x: Tensor, t: Tensor, rng: Generator) -> Tensor:
+        # zuko's own sampling would draw from the global generator.
+        return self._to_noise(x, t).inv(torch.randn(len(x), self.features, generator=rng).to(x))
+
+    def _to_noise(self, x: Tensor, t: Tensor) -> Any:
+        context = torch.cat([self.position(x), self.time(t[:, None]).expand(len(x), -1)], dim=1)
+        return self.flow.transform(context)
+
+
+class _Gaussian(nn.Sequential):
+    """Gives the mean and the log standard deviation of a diagonal Gaussian."""
+
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__(embedding(inputs, width), nn.Linear(width, 2 * outputs))
+
+    def forward(self, value: Tensor) -> tuple[Tensor, ...]:
+        return super().forward(value).chunk(2, dim=1)
+
+
+class VelocityVae(nn.Module):
+    """A VAE over v, whose prior is an autoregressive flow given (x, t)."""
+
+    def __init__(self, dim: int, config: VaeConfig, prior: FlowConfig) -> None:
+        super().__init__()
+        self.encoder = _Gaussian(dim, config.width, config.latents)
+        self.decoder = _Gaussian(config.latents, config.width, dim)
+        self.prior = ConditionalFlow("MAF", config.latents, dim, prior)
+
+    def negative_elbo(self, v: Tensor, x: Tensor, t: Tensor, noise: Tensor) -> Tensor:
+        """One estimate per point, from standard normal `noise` of shape (points, latents)."""
+        mean, log_std = self.encoder(v)
+        latent = mean + log_std.exp() * noise
+        log_posterior = normal_log_density(noise) - log_std.sum(1)
+        mean, log_std = self.decoder(latent)
+        log_likelihood = normal_log_density((v - mean) / log_std.exp()) - log_std.sum(1)
+        return log_posterior - self.prior.log_density(latent, x, t) - log_likelihood
+
+    def sample(self, x: Tensor, t: Tensor, rng: Generator) -> Tensor:
+        mean, log_std = self.decoder(self.prior.sample(x, t, rng))
+        return mean + log_std.exp() * torch.randn(x.shape, generator=rng).to(x)
