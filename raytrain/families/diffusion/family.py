@@ -1,0 +1,160 @@
+"""A 2-D diffusion prior for MRI (Krainovic, Ruschke and Heckel 2024)."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrain.config import schema
+from raytrain.families.base import Family
+from raytrain.families.datasets import Batch, Data, in_order
+from raytrain.families.diffusion.figures import contact_sheet, samples_figure
+from raytrain.families.diffusion.loading import load_splits
+from raytrain.families.diffusion.process import LEVELS, Process
+from raytrain.families.diffusion.settings import DiffusionDataConfig, DiffusionConfig
+from raytrain.families.diffusion.slices import spread_images
+from raytrain.families.diffusion.unet import UNet
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Each band covers the times from its first number up to, but without, its second.
+_NOISE_BANDS = {"low_noise": (0, 100), "mid_noise": (100, 400), "high_noise": (400, LEVELS)}
+_STATISTICS_IMAGES = 256
+_FIGURE_IMAGES = 8
+# Bounds the memory of evaluation and sampling, whatever the size of the images.
+_PIXELS_PER_PASS = 2**16
+
+
+class Diffusion(Family):
+    Config = DiffusionConfig
+    objective = ("noise_mse", "min")
+    default_loss_weights = {"noise": 1.0, "image": 0.0}
+    _DataConfig = DiffusionDataConfig
+    _predict_reads_data = False
+
+    scales: Tensor
+    image_shape: Tensor
+    offset: Tensor
+    unit: Tensor
+
+    def __init__(self, config: schema.Config, train: Data) -> None:
+        super().__init__()
+        self.settings: DiffusionConfig = config.model
+        self.process = Process()
+        shape = train[0]["image"].shape
+        self.unet = UNet(shape, self.settings)
+        offset, unit = _standardisation(train, self.settings.image_std)
+        self.register_buffer("offset", offset)
+        self.register_buffer("unit", unit)
+        self.register_buffer("image_shape", torch.tensor(shape))
+        self.register_buffer("scales", self.process.scales(), persistent=False)
+
+    @staticmethod
+    def load_data(config: schema.Config) -> dict[str, Data]:
+        return load_splits(config.data, config.model.min_side_pixels)
+
+    def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
+        image = batch["image"]
+        time = torch.randint(1, LEVELS, (len(image),), generator=rng)
+        return {"image": image, "time": time, "noise": torch.randn(image.shape, generator=rng)}
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Squared errors, summed over channels and pixels: of the noise, as published, and of the image.
+
+        The second is the first times (1 - abar_t) / abar_t, so its weight moves effort to high noise.
+        """
+        time = batch["time"]
+        errors = self._squared_errors(batch["image"], time, batch["noise"]).sum(dim=(1, 2, 3))
+        signal_scale, noise_scale = self.scales[time].T
+        return {"noise": errors.mean(), "image": (errors * (noise_scale / signal_scale).square()).mean()}
+
+    def predict_noise(self, noisy: Tensor, time: Tensor) -> Tensor:
+        """The z in noisy = sqrt(abar_t) (image - offset) / unit + sqrt(1 - abar_t) z."""
+        output = self.unet(noisy, time).float()
+        if self.settings.output == "noise":
+            return output
+        # The velocity is sqrt(abar_t) z - sqrt(1 - abar_t) x_0 (Salimans and Ho 2022).
+        signal_scale, noise_scale = self._scales_at(time)
+        return signal_scale * output + noise_scale * noisy
+
+    def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
+        """The error per element. Every image counts the same, whatever its size."""
+        times = _even_times(len(data), math.ceil(self.settings.eval_min_draws / len(data)), rng)
+        errors = torch.empty(times.shape, dtype=torch.float64)
+        device = self._device()
+        for indices, batch in in_order(data, self._images_per_pass()):
+            images = batch["image"].to(device)
+            draws = torch.cartesian_prod(torch.arange(len(indices)), torch.arange(times.shape[1]))
+            for chunk in draws.split(self._images_per_pass()):
+                rows, repeats = chunk.T
+                time = times[indices[rows], repeats].to(device)
+                noise = torch.randn(len(rows), *images.shape[1:], generator=rng).to(device)
+                squared = self._squared_errors(images[rows], time, noise)
+                errors[indices[rows], repeats] = squared.mean(dim=(1, 2, 3)).cpu().double()
+        bands = {f"{name}_mse": errors[inside] for name, inside in _bands(times).items() if inside.any()}
+        return {name: float(part.mean()) for name, part in {"noise_mse": errors, **bands}.items()}
+
+    @torch.no_grad()
+    def sample(self, count: int, rng: torch.Generator) -> Tensor:
+        """New images (count, C, H, W) on the CPU, in the size and the units of the first training image."""
+        sampler = self.settings.sampler
+        steps, eta = (LEVELS, 1.0) if sampler.name == "ancestral" else (sampler.steps, sampler.eta)
+
+        def draw_noise(size: int) -> Tensor:
+            return torch.randn(size, *self.image_shape.tolist(), generator=rng).to(self._device())
+
+        batches = [
+            self.process.sample(self.predict_noise, partial(draw_noise, len(part)), steps, eta)
+            for part in torch.arange(count).split(self._images_per_pass())
+        ]
+        return (torch.cat(batches) * self.unit + self.offset).cpu()
+
+    def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
+        samples = self.sample(2 * _FIGURE_IMAGES, rng)
+        return {"samples": samples_figure(spread_images(data, _FIGURE_IMAGES), samples, _FIGURE_IMAGES)}
+
+    def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
+        samples = self.sample(self.settings.sampler.count, rng)
+        np.save(out / "samples.npy", samples.numpy())
+        contact_sheet(samples).save(out / "samples.png")
+
+    def _squared_errors(self, image: Tensor, time: Tensor, noise: Tensor) -> Tensor:
+        signal_scale, noise_scale = self._scales_at(time)
+        noisy = signal_scale * (image - self.offset) / self.unit + noise_scale * noise
+        return (self.predict_noise(noisy, time) - noise).square()
+
+    def _scales_at(self, time: Tensor) -> tuple[Tensor, ...]:
+        return self.scales[time][:, :, None, None, None].unbind(dim=1)
+
+    def _images_per_pass(self) -> int:
+        return max(1, _PIXELS_PER_PASS // int(self.image_shape[1:].prod()))
+
+
+def _bands(time: Tensor) -> dict[str, Tensor]:
+    return {name: (time >= first) & (time < end) for name, (first, end) in _NOISE_BANDS.items()}
+
+
+def _even_times(items: int, repeats: int, rng: torch.Generator) -> Tensor:
+    """(items, repeats) times that cover 1..LEVELS-1 evenly, as does each item's row.
+
+    The error falls a thousandfold from the first time to the last, so random times would give a noisy mean.
+    """
+    ranks = torch.randperm(items, generator=rng)[:, None] + items * torch.arange(repeats)
+    return 1 + (2 * ranks + 1) * (LEVELS - 1) // (2 * items * repeats)
+
+
+def _standardisation(train: Data, image_std: float | None) -> tuple[Tensor, Tensor]:
+    """The offset per channel and the unit under which images have mean 0 and deviation `image_std`."""
+    if image_std is None:
+        return torch.zeros(len(train[0]["image"]), 1, 1), torch.ones(())
+    pixels = [image.flatten(1) for image in spread_images(train, _STATISTICS_IMAGES)]
+    offset = torch.stack([image.double().mean(dim=1) for image in pixels]).mean(dim=0)[:, None]
+    variance = torch.stack([(image - offset).square().mean() for image in pixels]).mean()
+    return offset[:, None].float(), (variance.sqrt() / image_std).float()

@@ -1,0 +1,131 @@
+"""From the `data` section to the splits."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from raytrain.errors import InputError, require
+from raytrain.families.datasets import Data
+from raytrain.families.diffusion.readers import arrays, fastmri, nifti, pictures
+from raytrain.families.diffusion.settings import DiffusionDataConfig
+from raytrain.families.diffusion.slices import Preparation, checked_dataset, spread_images
+from raytrain.families.diffusion.splits import hold_out, split_named
+from raytrain.families.diffusion.stacks import Stack, energy, scaled_volume
+
+EMBEDDED = Path(__file__).parent / "data" / "icbm152_t1.npz"
+_CONTRAST_IMAGES = 256
+
+_READERS: dict[tuple[str, ...], Callable[[Path, DiffusionDataConfig], Stack]] = {
+    (".h5", ".hdf5"): fastmri.read,
+    (".nii", ".nii.gz"): nifti.read,
+    (".npy", ".npz"): arrays.read,
+    (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"): pictures.read,
+}
+_EXPECTED = "HDF5 (.h5), NIfTI (.nii, .nii.gz), NumPy (.npy, .npz) or pictures (.png, .jpg, .tif, ...)"
+
+
+def load_splits(data: DiffusionDataConfig, min_side_pixels: int) -> dict[str, Data]:
+    splits = _stacks_by_split(data)
+    stacks = [stack for split in splits.values() for stack in split]
+    # The largest size comes first, since samples take the size of the first training image.
+    factors = tuple(sorted(set(data.rescale), reverse=True))
+    preparation = Preparation(_common_channels(stacks, data.as_complex), data.max_side_pixels, factors)
+    for stack in stacks:
+        height, width = preparation.sizes(*stack.shape[1:])[-1]
+        require(
+            min(height, width) >= min_side_pixels,
+            f"{stack.path}: expected sides of at least {min_side_pixels} pixels for this model.multipliers and "
+            f"model.patch_pixels, found {height}x{width} after data.max_side_pixels and data.rescale",
+        )
+    datasets = {name: checked_dataset(split, preparation) for name, split in splits.items()}
+    require(
+        any(image.std(dim=(1, 2)).any() for image in spread_images(datasets["train"], _CONTRAST_IMAGES)),
+        f"{data.path}: expected images to train on, found only blank ones",
+    )
+    return datasets
+
+
+def _stacks_by_split(data: DiffusionDataConfig) -> dict[str, list[Stack]]:
+    if data.path is None:
+        volume = arrays.read(EMBEDDED, data)
+        return hold_out([scaled_volume(volume, energy(volume))], with_test=True)
+    given = {"val": data.val_path, "test": data.test_path}
+    paths = _split_folders(data.path) | {name: path for name, path in given.items() if path}
+    files = {name: _files(path) for name, path in paths.items()}
+    _require_disjoint(files)
+    named = arrays.named_splits(data.path, data)
+    splits = named | {
+        name: [_reader(file)(file, data) for file in split]
+        for name, split in files.items()
+        if name != "train" or not named
+    }
+    if "val" not in splits:
+        splits |= hold_out(splits["train"], with_test="test" not in splits)
+    return splits
+
+
+def _split_folders(path: Path) -> dict[str, Path]:
+    """Subfolders such as `train` and `multicoil_val`, or else the whole path for training."""
+    folders = [child for child in sorted(path.iterdir()) if child.is_dir()] if path.is_dir() else []
+    named = [(name, folder) for folder in folders if (name := split_named(folder.name))]
+    names = [name for name, _ in named]
+    if not names:
+        return {"train": path}
+    require(
+        "train" in names and len(set(names)) == len(names),
+        f"{path}: expected one folder each for train and, optionally, val and test, found "
+        f"{', '.join(folder.name for _, folder in named)}: set data.path and data.val_path to the right ones",
+    )
+    return dict(named)
+
+
+def _files(path: Path) -> list[Path]:
+    """A file, or the files of one known kind anywhere under a folder."""
+    require(path.exists(), f"no such file or folder: {path}")
+    if not path.is_dir():
+        return [path]
+    kinds: dict[tuple[str, ...], list[Path]] = {}
+    for file in sorted(path.rglob("*")):
+        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+        if (kind := _kind(file)) and not hidden and not file.name.endswith(fastmri.SENSITIVITY_SUFFIX):
+            kinds.setdefault(kind, []).append(file)
+    require(kinds, f"{path}: expected {_EXPECTED}, found no such files")
+    examples = " and ".join(files[0].name for files in kinds.values())
+    require(len(kinds) == 1, f"{path}: expected files of one kind, found {examples}")
+    return next(iter(kinds.values()))
+
+
+def _kind(file: Path) -> tuple[str, ...] | None:
+    return next((suffixes for suffixes in _READERS if file.name.lower().endswith(suffixes)), None)
+
+
+def _reader(file: Path) -> Callable[[Path, DiffusionDataConfig], Stack]:
+    if kind := _kind(file):
+        return _READERS[kind]
+    raise InputError(f"{file}: expected {_EXPECTED}, found '{file.suffix}'")
+
+
+def _require_disjoint(files: dict[str, list[Path]]) -> None:
+    owners: dict[Path, str] = {}
+    for name, split in files.items():
+        for file in split:
+            owner = owners.setdefault(file.resolve(), name)
+            require(
+                owner == name, f"{file}: expected a file to be in one split, found it in {owner} and {name}"
+            )
+
+
+def _common_channels(stacks: list[Stack], as_complex: bool) -> int:
+    """Grey images may join colour ones. Real images become complex only on request."""
+    widest = max(stacks, key=lambda stack: stack.shape[0])
+    channels = widest.shape[0]
+    if as_complex:
+        require(
+            channels <= 2, f"{widest.path}: expected 1 or 2 channels for data.as_complex, found {channels}"
+        )
+        return 2
+    for stack in stacks:
+        require(
+            stack.shape[0] == channels or (stack.shape[0], channels) == (1, 3),
+            f"{stack.path}: expected {channels} channels as in {widest.path.name}, found {stack.shape[0]}",
+        )
+    return channels

@@ -1,0 +1,111 @@
+"""Datasets of resized images. An item is {"image": float32 (C, H, W)}."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import Dataset
+
+from raytrain.families.datasets import Arrays, Data
+from raytrain.families.diffusion.stacks import Stack
+
+MAX_BYTES_IN_MEMORY = 2**30
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Each image is shrunk to fit `max_side_pixels`, and then gives one item per factor."""
+
+    channels: int
+    max_side_pixels: int | None
+    factors: tuple[float, ...]
+
+    def fitted_size(self, height: int, width: int) -> tuple[int, int]:
+        ratio = min(1.0, (self.max_side_pixels or np.inf) / max(height, width))
+        return max(1, round(height * ratio)), max(1, round(width * ratio))
+
+    def sizes(self, height: int, width: int) -> list[tuple[int, int]]:
+        height, width = self.fitted_size(height, width)
+        # The small term keeps 0.7 x 90 from rounding down to 62.
+        return [(int(height * factor + 1e-6), int(width * factor + 1e-6)) for factor in self.factors]
+
+    def apply(self, array: np.ndarray, which: slice = slice(None)) -> list[Tensor]:
+        """(N, C, H, W) to one such tensor for each of the chosen factors."""
+        images = torch.from_numpy(array)
+        count, channels, height, width = images.shape
+        if channels == 1 and self.channels == 2:
+            images = torch.cat([images, torch.zeros_like(images)], dim=1)
+        fitted = _resized(images, self.fitted_size(height, width), antialias=True)
+        return [
+            _resized(fitted, size, antialias=False).expand(count, self.channels, *size)
+            for size in self.sizes(height, width)[which]
+        ]
+
+
+def _resized(images: Tensor, size: tuple[int, int], antialias: bool) -> Tensor:
+    return (
+        images
+        if images.shape[2:] == size
+        else F.interpolate(images, size, mode="bilinear", antialias=antialias)
+    )
+
+
+class Slices(Dataset):
+    """Every image at every factor. Shapes are known before any read, so batches can be grouped by them."""
+
+    def __init__(self, stacks: list[Stack], preparation: Preparation) -> None:
+        self.stacks = stacks
+        self.preparation = preparation
+        self.starts = [0, *accumulate(len(stack) for stack in stacks)]
+        # Per image, its tensor at each factor. While this is empty, items are read from their files.
+        self.kept: list[tuple[Tensor, ...]] = []
+
+    def __len__(self) -> int:
+        return self.starts[-1] * len(self.preparation.factors)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        factor, image = divmod(range(len(self))[index], self.starts[-1])
+        if self.kept:
+            return {"image": self.kept[image][factor]}
+        file = bisect_right(self.starts, image) - 1
+        row = image - self.starts[file]
+        (images,) = self.preparation.apply(
+            self.stacks[file].part(row, row + 1).read(), slice(factor, factor + 1)
+        )
+        return {"image": images[0]}
+
+    def item_shapes(self) -> list[tuple[int, int]]:
+        sizes = [self.preparation.sizes(*stack.shape[1:]) for stack in self.stacks]
+        return [
+            stack_sizes[factor]
+            for factor in range(len(self.preparation.factors))
+            for stack, stack_sizes in zip(self.stacks, sizes, strict=True)
+            for _ in stack.rows
+        ]
+
+
+def checked_dataset(stacks: list[Stack], preparation: Preparation) -> Data:
+    """Read every image once, which checks it, and keep them all if they fit in memory."""
+    slices = Slices(stacks, preparation)
+    shapes = slices.item_shapes()
+    parts: Iterator[np.ndarray] = (part for stack in stacks for part in stack.read_in_parts())
+    if 4 * preparation.channels * sum(height * width for height, width in shapes) > MAX_BYTES_IN_MEMORY:
+        for _ in parts:
+            pass
+        return slices
+    prepared = [preparation.apply(part) for part in parts]
+    if len(preparation.factors) == 1 and len(set(shapes)) == 1:
+        return Arrays(image=torch.cat([images for (images,) in prepared]))
+    slices.kept = [versions for part in prepared for versions in zip(*part, strict=True)]
+    return slices
+
+
+def spread_images(data: Data, count: int) -> list[Tensor]:
+    """At most `count` images, evenly spaced through a dataset."""
+    indices = np.linspace(0, len(data) - 1, min(count, len(data))).round().astype(int)
+    return [data[index]["image"] for index in indices.tolist()]

@@ -1,0 +1,70 @@
+"""Holding images out. No seed of the user's takes part, so every trial sees the same splits."""
+
+import re
+
+import numpy as np
+
+from raytrain.errors import require
+from raytrain.families.diffusion.stacks import Stack
+
+# A larger validation set would only slow every evaluation down.
+_MAX_HELD_OUT_IMAGES = 256
+_MIN_IMAGES_FOR_BLOCKS = 20
+# Where the held-out blocks are centred, as shares of a stretch of one file.
+_BLOCKS = ((0.25, "val"), (0.65, "test"), (0.85, "val"))
+_MAX_STRETCHES = 8
+_MAX_BLOCK_IMAGES = 16
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "val": {"val", "valid", "validation"},
+    "test": {"test", "testing"},
+}
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as `x_train` or `multicoil_val` stands for."""
+    words = set(re.split(r"[\W_]+", name.lower()))
+    return next((split for split, known in _SPLIT_WORDS.items() if words & known), None)
+
+
+def hold_out(stacks: list[Stack], with_test: bool) -> dict[str, list[Stack]]:
+    """Whole files where there are several, since the slices of one scan resemble each other."""
+    return _by_file(stacks, with_test) if len(stacks) > 1 else _by_block(stacks[0], with_test)
+
+
+def _by_file(stacks: list[Stack], with_test: bool) -> dict[str, list[Stack]]:
+    images_per_file = sum(map(len, stacks)) / len(stacks)
+    # Scans differ more than their slices do, so several are held out however long they are.
+    count = max(1, min(len(stacks) // 10, max(8, round(_MAX_HELD_OUT_IMAGES / images_per_file))))
+    # NumPy promises that this legacy generator's stream never changes.
+    order = np.random.RandomState(0).permutation(len(stacks))
+    test_count = count if with_test and len(stacks) > 2 else 0
+    val, test, train = np.split(order, [count, count + test_count])
+    chosen = {"train": train, "val": val, "test": test}
+    return {name: [stacks[index] for index in sorted(files)] for name, files in chosen.items() if len(files)}
+
+
+def _by_block(stack: Stack, with_test: bool) -> dict[str, list[Stack]]:
+    """Blocks of neighbouring images, with unused gaps around them in case the file is one scan."""
+    total = len(stack)
+    require(total >= 3, f"{stack.path}: expected at least 3 images, or else data.val_path, found {total}")
+    if total < _MIN_IMAGES_FOR_BLOCKS:
+        return {"train": [stack.part(0, total - 2)], "val": [stack.part(total - 1, total)]}
+    stretches = min(max(1, total // 200), _MAX_STRETCHES)
+    length = total / stretches
+    block = min(int(length / 20), _MAX_BLOCK_IMAGES)
+    gap = min(round(length / 30), _MAX_BLOCK_IMAGES)
+    splits: dict[str, list[Stack]] = {"train": []}
+    free = 0
+    for stretch in range(stretches):
+        for share, name in _BLOCKS:
+            if name == "test" and not with_test:
+                continue
+            start = int((stretch + share) * length) - block // 2
+            if free < start - gap:
+                splits["train"].append(stack.part(free, start - gap))
+            splits.setdefault(name, []).append(stack.part(start, start + block))
+            free = start + block + gap
+    if free < total:
+        splits["train"].append(stack.part(free, total))
+    return splits
