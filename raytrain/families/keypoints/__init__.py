@@ -1,0 +1,1 @@
+"""A spatial autoencoder that learns keypoints from video without labels."""

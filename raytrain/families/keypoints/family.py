@@ -1,0 +1,158 @@
+"""The spatial autoencoder of Cramer, Reiher and Trimpe (2024, arXiv 2312.00592) as a family."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raytrain.config import schema
+from raytrain.errors import require
+from raytrain.families.base import Family
+from raytrain.families.datasets import Batch, Data, take
+from raytrain.families.keypoints.settings import KeypointsConfig, KeypointsDataConfig
+from raytrain.families.keypoints.metrics import reconstruction_loss, tracking_metrics, velocity_loss
+from raytrain.families.keypoints.networks import Decoder, Encoder, smallest_frame_side
+from raytrain.families.keypoints.reading import SNIPPET_FRAMES, read_video
+from raytrain.families.keypoints.snippets import split
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_EMBEDDED = Path(__file__).parent / "data" / "pusht.npz"
+_EVAL_SNIPPETS = 24
+_FIGURE_FRAMES = 6
+_MEAN_COLOUR_SNIPPETS = 32
+
+
+def _evenly_spaced(data: Data, count: int) -> Batch:
+    return take(data, torch.linspace(0, len(data) - 1, min(count, len(data)), dtype=torch.float64).long())
+
+
+class Keypoints(Family):
+    Config = KeypointsConfig
+    _DataConfig = KeypointsDataConfig
+    objective = ("affine_error", "min")
+    default_loss_weights = {"reconstruction": 1.0, "velocity": 0.1}
+
+    frame_shape: Tensor
+
+    def __init__(self, config: schema.Config, train: Data) -> None:
+        super().__init__()
+        self.settings: KeypointsConfig = config.model
+        item = train[0]
+        if "sites" not in item:
+            self.objective = ("reconstruction", "min")
+        shape = item["frames"].shape[1:]
+        self.register_buffer("frame_shape", torch.tensor(shape))
+        offset = torch.zeros(shape[0], 1, 1)
+        if self.settings.subtract_mean_colour:
+            # Against a bright background, zero padding is the strongest edge and draws keypoints to the border.
+            offset[:, 0, 0] = _evenly_spaced(train, _MEAN_COLOUR_SNIPPETS)["frames"].mean((0, 1, 3, 4))
+        self.encoder = Encoder(config.model, offset)
+        self.decoder = Decoder(config.model, offset)
+
+    @staticmethod
+    def load_data(config: schema.Config) -> dict[str, Data]:
+        path = config.data.path or _EMBEDDED
+        video = read_video(path, config.data.max_memory_gb)
+        height, width, side = video.sizes["H"], video.sizes["W"], smallest_frame_side(config.model)
+        require(
+            min(height, width) >= side,
+            f"{path}: expected frames of at least {side}x{side} pixels for this encoder, found {height}x{width}: "
+            "list fewer model.encoder_widths",
+        )
+        return dict(split(path, video, config.data.val_fraction, config.data.test_fraction))
+
+    def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
+        if not self.settings.input_noise_std:
+            return batch
+        noise = torch.randn(batch["frames"].shape, generator=rng)
+        return batch | {"noise": noise.mul_(self.settings.input_noise_std)}
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        frames = batch["frames"]
+        inputs = frames + batch["noise"] if "noise" in batch else frames
+        points = self.encoder(inputs.flatten(0, 1))
+        return {
+            "reconstruction": reconstruction_loss(self.decoder(points), self._targets(frames.flatten(0, 1))),
+            "velocity": velocity_loss(points.unflatten(0, frames.shape[:2])),
+        }
+
+    def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
+        errors, tracks, sites = [], [], []
+        for batch, frames, slots in self._distinct_frames(data):
+            points = self.encoder(frames)
+            errors.append((self.decoder(points) - self._targets(frames)).square().mean((1, 2, 3))[slots])
+            tracks.append(points[slots])
+            if "sites" in batch:
+                sites.append(batch["sites"])
+        points = torch.cat(tracks).cpu()
+        terms = {"reconstruction": float(torch.cat(errors).mean()), "velocity": float(velocity_loss(points))}
+        # One fit over the whole split: fits per batch would flatter the result.
+        return terms | tracking_metrics(points[:, 0], torch.cat(sites).cpu()) if sites else terms
+
+    def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
+        from raytrain.families.keypoints import figures
+
+        self._require_trained_shape(data)
+        shown = _evenly_spaced(data, _FIGURE_FRAMES)
+        frames = shown["frames"][:, 0]
+        points = self.encoder(frames.to(self._device()))
+        images = self.decoder(points).cpu()
+        drawn = {
+            "reconstructions": figures.reconstructions(
+                frames, points.cpu(), shown.get("sites"), self._targets(frames), images
+            )
+        }
+        if "sites" in shown:
+            tracks, sites = self._tracks(data, "sites")
+            drawn["tracking"] = figures.tracking(tracks[:, 0], sites)
+        return drawn
+
+    def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
+        """Write `keypoints.npz`, whose `keypoints` are (sequences, frames, K, 2) in the files' (x, y) order."""
+        tracks, sequence, start = self._tracks(data, "sequence", "start")
+        sequences, row = sequence.unique(return_inverse=True)
+        frames, column = (start[:, None] + torch.arange(SNIPPET_FRAMES)).unique(return_inverse=True)
+        keypoints = tracks.new_full((len(sequences), len(frames), *tracks.shape[2:]), torch.nan)
+        # One frame of the snippets at a time, since writes that collide have no defined order.
+        for offset in range(SNIPPET_FRAMES):
+            keypoints[row, column[:, offset]] = tracks[:, offset]
+        np.savez(out / "keypoints.npz", keypoints=keypoints.flip(-1).numpy())
+
+    def _targets(self, frames: Tensor) -> Tensor:
+        return functional.interpolate(frames, tuple(self.settings.target_pixels), mode="bilinear")
+
+    def _tracks(self, data: Data, *keys: str) -> list[Tensor]:
+        """Every snippet's keypoints (N, 3, K, 2), then its values of `keys`, on the CPU."""
+        rows = [
+            (self.encoder(frames)[slots], *(batch[key] for key in keys))
+            for batch, frames, slots in self._distinct_frames(data)
+        ]
+        return [torch.cat(column).cpu() for column in zip(*rows, strict=True)]
+
+    def _distinct_frames(self, data: Data) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+        """Each batch, its frames without repeats, and (B, 3) indices into those.
+
+        Neighbouring snippets share two of their three frames, so this spares up to two thirds of the work.
+        """
+        self._require_trained_shape(data)
+        for batch in self.batches(data, _EVAL_SNIPPETS):
+            offsets = torch.arange(SNIPPET_FRAMES, device=self._device())
+            ids = (batch["sequence"] * 2**32 + batch["start"])[:, None] + offsets
+            _, first, slots = np.unique(ids.cpu().numpy().ravel(), return_index=True, return_inverse=True)
+            yield batch, batch["frames"].flatten(0, 1)[first], torch.from_numpy(slots).view(ids.shape)
+
+    def _require_trained_shape(self, data: Data) -> None:
+        # The encoder would accept another size, and give keypoints that mean nothing.
+        expected, found = tuple(self.frame_shape.tolist()), tuple(data[0]["frames"].shape[1:])
+        require(
+            found == expected,
+            f"data.path: expected frames of (channels, height, width) {expected} as in training, found {found}",
+        )

@@ -1,0 +1,52 @@
+"""The loss terms and the tracking errors."""
+
+import torch
+from torch import Tensor
+
+FITS = ("original", "scale_translate", "affine")
+
+
+def reconstruction_loss(images: Tensor, targets: Tensor) -> Tensor:
+    return (images - targets).square().mean()
+
+
+def velocity_loss(points: Tensor) -> Tensor:
+    """The mean of (p2 - 2 p1 + p0)^2 for points (B, 3 frames, K, 2)."""
+    return points.diff(n=2, dim=1).square().mean()
+
+
+def constant_errors(sites: Tensor) -> Tensor:
+    """The fitted error of a keypoint that never moves, which is each site's variance: (N, S, 2) to (S,)."""
+    return sites.double().var(0, correction=0).sum(-1)
+
+
+def pair_errors(points: Tensor, sites: Tensor, fit: str) -> Tensor:
+    """The mean squared distance (S, K) between sites (N, S, 2) and keypoints (N, K, 2) after a fit.
+
+    Each pair gets its own least-squares map from keypoint to site: the identity (`original`), a slope and
+    an offset per axis (`scale_translate`), or a matrix and an offset (`affine`).
+    """
+    points, sites = points.double(), sites.double()
+    if not points.isfinite().all():
+        # Diverged weights get a score that cannot win, where the solver would raise.
+        return sites.new_full((sites.shape[1], points.shape[1]), torch.nan)
+    if fit == "original":
+        return torch.stack([(points - site[:, None]).square().sum(-1).mean(0) for site in sites.unbind(1)])
+    points, sites = points - points.mean(0), sites - sites.mean(0)
+    spread = torch.einsum("nki,nkj->kij", points, points) / len(points)
+    shared = torch.einsum("nki,nsj->skij", points, sites) / len(points)
+    if fit == "scale_translate":
+        spread, shared = spread * torch.eye(2), shared * torch.eye(2)
+    # The pseudo-inverse gives a slope of 0 along any direction in which a keypoint stands still.
+    slopes = torch.linalg.pinv(spread, rtol=1e-12, hermitian=True) @ shared
+    return (constant_errors(sites)[:, None] - (slopes * shared).sum((2, 3))).clamp(min=0)
+
+
+def tracking_metrics(points: Tensor, sites: Tensor) -> dict[str, float]:
+    """Each site takes its best keypoint. Every error as a mean over sites; two of them per site as well."""
+    errors = {fit: pair_errors(points, sites, fit).amin(1) for fit in FITS}
+    errors["constant"] = constant_errors(sites)
+    metrics = {f"{name}_error": float(per_site.mean()) for name, per_site in errors.items()}
+    for name in ("affine", "constant"):
+        metrics |= {f"{name}_error_site_{site}": error for site, error in enumerate(errors[name].tolist())}
+    return metrics

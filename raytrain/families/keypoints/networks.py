@@ -1,0 +1,157 @@
+"""The Basic, KeyNet and DSAE encoders and decoders."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.errors import require
+from raytrain.families.keypoints.bottleneck import gaussian_maps, soft_argmax
+from raytrain.families.keypoints.settings import KeypointsConfig
+
+
+class _Scale(nn.Module):
+    """A positive number. It is learned as a logarithm, so that no learning rate carries it through zero."""
+
+    def __init__(self, value: float, learned: bool) -> None:
+        super().__init__()
+        self.value = value
+        self.log = nn.Parameter(torch.tensor(math.log(value))) if learned else None
+
+    def forward(self) -> Tensor | float:
+        return self.value if self.log is None else self.log.exp()
+
+
+def _conv_norm_relu(
+    inputs: int, outputs: int, kernel: int = 3, stride: int = 1, padded: bool = True
+) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2 if padded else 0, bias=False)
+    return [conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+def _basic_encoder(widths: Sequence[int], keypoints: int) -> list[nn.Module]:
+    layers = []
+    for inputs, width in pairwise(widths):
+        conv, norm, relu = _conv_norm_relu(width, width)
+        layers += [*_conv_norm_relu(inputs, width), conv, nn.MaxPool2d(2, padding=1), norm, relu]
+    return [*layers, nn.Conv2d(widths[-1], keypoints, 1)]
+
+
+def _keynet_encoder(widths: Sequence[int], keypoints: int) -> list[nn.Module]:
+    layers = []
+    for stage, (inputs, width) in enumerate(pairwise(widths)):
+        kernel, stride = (3, 2) if stage else (7, 1)
+        layers += _conv_norm_relu(inputs, width, kernel, stride) + _conv_norm_relu(width, width)
+    return [*layers, nn.Conv2d(widths[-1], keypoints, 1)]
+
+
+def _dsae_encoder(widths: Sequence[int], keypoints: int) -> list[nn.Module]:
+    layers = []
+    for stage, (inputs, width) in enumerate(pairwise([*widths, keypoints])):
+        kernel, stride = (5, 1) if stage else (7, 2)
+        layers += _conv_norm_relu(inputs, width, kernel, stride, padded=False)
+    return layers
+
+
+class _Architecture(NamedTuple):
+    """How to build the encoder, and the published sizes."""
+
+    encoder: Callable[[Sequence[int], int], list[nn.Module]]
+    keypoints: int
+    encoder_widths: Sequence[int]
+    decoder_widths: Sequence[int]
+
+
+_ARCHITECTURES = {
+    "basic": _Architecture(_basic_encoder, 16, (32, 64, 128), (64, 32, 16)),
+    "keynet": _Architecture(_keynet_encoder, 30, (32, 64, 128, 256), (256, 128, 64)),
+    "dsae": _Architecture(_dsae_encoder, 16, (64, 32), ()),
+}
+
+
+def _keypoint_count(model: KeypointsConfig) -> int:
+    return model.keypoints or _ARCHITECTURES[model.architecture].keypoints
+
+
+def smallest_frame_side(model: KeypointsConfig) -> int:
+    """The fewest pixels that give feature maps 2 wide. On a map 1 wide, a keypoint cannot move."""
+    stages = len(model.encoder_widths or _ARCHITECTURES[model.architecture].encoder_widths)
+    return {"basic": 2, "keynet": 2 ** (stages - 1) + 1, "dsae": 8 * stages + 9}[model.architecture]
+
+
+class Encoder(nn.Module):
+    """Frames (B, C, H, W) to keypoints (B, K, 2). The layers see the frames minus `offset` (C, 1, 1)."""
+
+    offset: Tensor
+
+    def __init__(self, model: KeypointsConfig, offset: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("offset", offset.clone())
+        published = _ARCHITECTURES[model.architecture]
+        widths = [len(offset), *(model.encoder_widths or published.encoder_widths)]
+        self.layers = nn.Sequential(*published.encoder(widths, _keypoint_count(model)))
+        self.temperature = _Scale(model.temperature, learned=model.architecture == "dsae")
+
+    def forward(self, frames: Tensor) -> Tensor:
+        inputs = (frames - self.offset).contiguous(memory_format=torch.channels_last)
+        return soft_argmax(self.layers(inputs), self.temperature())
+
+
+class _HeatMaps(nn.Module):
+    def __init__(self, model: KeypointsConfig, size: Sequence[int]) -> None:
+        super().__init__()
+        self.height, self.width = size
+        self.std = _Scale(model.heatmap_std, learned=model.learn_heatmap_std)
+
+    def forward(self, points: Tensor) -> Tensor:
+        maps = gaussian_maps(points, self.height, self.width, self.std())
+        return maps.contiguous(memory_format=torch.channels_last)
+
+
+def _basic_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Module]:
+    layers: list[nn.Module] = [_HeatMaps(model, model.target_pixels)]
+    for inputs, width in pairwise(widths):
+        layers += _conv_norm_relu(inputs, width)
+    return layers
+
+
+def _keynet_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Module]:
+    # Each stage doubles the size. Rounding up serves targets that the halvings do not divide.
+    height, width = model.target_pixels
+    sizes = [(math.ceil(height / 2**n), math.ceil(width / 2**n)) for n in reversed(range(len(widths) - 1))]
+    require(
+        min(sizes[0]) >= 2,
+        f"model.target_pixels {[height, width]} is too small for {len(sizes)} model.decoder_widths",
+    )
+    layers: list[nn.Module] = []
+    for size, (inputs, outputs) in zip(sizes, pairwise(widths), strict=True):
+        layers.append(nn.Upsample(size, mode="bilinear") if layers else _HeatMaps(model, size))
+        layers += _conv_norm_relu(inputs, outputs) + _conv_norm_relu(outputs, outputs)
+    return layers
+
+
+class Decoder(nn.Module):
+    """Keypoints (B, K, 2) to images (B, C, *target_pixels), with no activation and `offset` (C, 1, 1) added."""
+
+    offset: Tensor
+
+    def __init__(self, model: KeypointsConfig, offset: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("offset", offset.clone())
+        channels = len(offset)
+        shape = (channels, *model.target_pixels)
+        keypoints = _keypoint_count(model)
+        if model.architecture == "dsae":
+            layers = [nn.Flatten(), nn.Linear(2 * keypoints, math.prod(shape)), nn.Unflatten(1, shape)]
+        else:
+            widths = [keypoints, *(model.decoder_widths or _ARCHITECTURES[model.architecture].decoder_widths)]
+            build = _basic_decoder if model.architecture == "basic" else _keynet_decoder
+            layers = [*build(model, widths), nn.Conv2d(widths[-1], channels, 1)]
+        self.layers = nn.Sequential(*layers)
+        self.background = nn.Parameter(torch.zeros(shape)) if model.background_bias else 0.0
+
+    def forward(self, points: Tensor) -> Tensor:
+        return self.layers(points).float() + (self.background + self.offset)

@@ -1,0 +1,51 @@
+"""The `model` and `data` sections of a keypoints config."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from raytrain.config.schema import DataConfig, require_not_negative, require_positive
+from raytrain.errors import require
+
+
+@dataclass
+class KeypointsConfig:
+    architecture: Literal["keynet", "basic", "dsae"] = "keynet"
+    # These three, when unset, take the architecture's published values.
+    keypoints: int | None = None
+    encoder_widths: list[int] | None = None
+    decoder_widths: list[int] | None = None
+    target_pixels: tuple[int, int] = (64, 64)
+    temperature: float = 1.0
+    heatmap_std: float = 0.1
+    learn_heatmap_std: bool = False
+    background_bias: bool = False
+    subtract_mean_colour: bool = False
+    input_noise_std: float = 0.001
+
+    def __post_init__(self) -> None:
+        require_positive(self, "model", "keypoints", "temperature", "heatmap_std")
+        require_not_negative(self, "model", "input_noise_std")
+        for name in ("encoder_widths", "decoder_widths"):
+            widths = getattr(self, name)
+            require(
+                widths is None or min(widths, default=0) > 0,
+                f"model.{name} must list one or more widths above 0, got {widths}",
+            )
+        require(
+            min(self.target_pixels) >= 2,
+            f"model.target_pixels must be at least 2 by 2, got {list(self.target_pixels)}",
+        )
+
+
+@dataclass
+class KeypointsDataConfig(DataConfig):
+    val_fraction: float = 0.25
+    test_fraction: float = 0.25
+    max_memory_gb: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "data", "val_fraction")
+        require_not_negative(self, "data", "test_fraction", "max_memory_gb")
+        held_out = self.val_fraction + self.test_fraction
+        require(held_out < 1, f"data.val_fraction and data.test_fraction must sum to below 1, got {held_out}")
