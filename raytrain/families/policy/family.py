@@ -1,0 +1,168 @@
+"""Diffusion policy pre-training (Ren et al., Diffusion Policy Policy Optimization, 2025)."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrain.config import schema
+from raytrain.errors import require
+from raytrain.families.base import Family
+from raytrain.families.datasets import Batch, Data, take
+from raytrain.families.policy.demonstrations import load_splits
+from raytrain.families.policy.network import DenoisingMlp
+from raytrain.families.policy.normalization import Normalization
+from raytrain.families.policy.process import Process
+from raytrain.families.policy.rollouts import check_env, episode_metrics, run_episodes
+from raytrain.families.policy.settings import PolicyConfig, PolicyDataConfig
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+EMBEDDED_ENV = "Pendulum-v1"
+_EVAL_BATCH_SIZE = 1024
+_FIGURE_STEPS = 96
+# Scaled states may pass 1 a little where the limits come from other trajectories.
+_MAX_SCALED_STATE = 2
+
+
+class Policy(Family):
+    Config = PolicyConfig
+    _DataConfig = PolicyDataConfig
+    objective = ("action_mse", "min")
+    default_loss_weights = {"denoising": 1.0, "high_noise": 0.0}
+
+    planned_epochs: Tensor
+
+    def __init__(self, config: schema.Config, train: Data) -> None:
+        super().__init__()
+        self.settings: PolicyConfig = config.model
+        self.env = _rollout_env(config)
+        item = train[0]
+        self.chunk_shape = item["actions"].shape
+        self.process = Process(self.settings.denoising_steps, self.settings.target == "noise")
+        self.network = DenoisingMlp(self.settings, item["observations"].numel(), self.chunk_shape.numel())
+        # Only names the exported checkpoint.
+        epochs = config.train.epochs or math.ceil(
+            (config.train.steps or 1) * config.train.batch_size / len(train)
+        )
+        self.register_buffer("planned_epochs", torch.tensor(epochs))
+
+    @staticmethod
+    def load_data(config: schema.Config) -> dict[str, Data]:
+        splits = load_splits(config.data, config.model)
+        if env := _rollout_env(config):
+            source = splits["train"].source
+            check_env(env, config.model.rollout, *source.sizes)
+            require(
+                splits["train"].limits,
+                f"{source.path}: rollouts need the limits that scaled this file, "
+                "in normalization.npz beside it or in the file that data.normalization names",
+            )
+            require(
+                source.states.abs().max() <= _MAX_SCALED_STATE,
+                f"{source.path}: rollouts need states scaled to [-1, 1], "
+                f"found {source.states.min():.4g} to {source.states.max():.4g}",
+            )
+        return splits
+
+    def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
+        actions = batch["actions"]
+        times = torch.randint(self.process.steps, (len(actions),), generator=rng)
+        return {**batch, "times": times, "noise": torch.randn(actions.shape, generator=rng)}
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        actions, times, noise = batch["actions"], batch["times"], batch["noise"]
+        output = self.network(self.process.add_noise(actions, times, noise), times, batch["observations"])
+        errors = (output - (noise if self.process.predicts_noise else actions)).square().mean((1, 2))
+        return {
+            "denoising": errors.mean(),
+            "high_noise": (errors * (times >= self.process.steps // 2)).mean(),
+        }
+
+    @torch.no_grad()
+    def sample(self, observations: Tensor, rng: torch.Generator) -> Tensor:
+        """Chunks (B, chunk, action) for histories (B, history, observation), both scaled to [-1, 1]."""
+        device, size = self._device(), len(observations)
+        observation_code = self.network.cond_mlp(observations.to(device, torch.float32))
+        time_codes = self.network.time_embedding(torch.arange(self.process.steps, device=device))
+
+        def network(noisy: Tensor, t: int) -> Tensor:
+            return self.network.denoise(noisy, time_codes[t].expand(size, -1), observation_code)
+
+        noise = torch.randn(size, *self.chunk_shape, generator=rng).to(device)
+        if self.settings.ddim_steps:
+            return self.process.ddim(network, noise, self.settings.ddim_steps)
+        return self.process.ddpm(network, noise, rng)
+
+    def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for batch in self.batches(data, _EVAL_BATCH_SIZE, rng):
+            actions = batch["actions"]
+            means = {
+                "action_mse": (self.sample(batch["observations"], rng) - actions).square().mean(),
+                "previous_action_mse": (batch["previous_action"] - actions).square().mean(),
+                "denoising_mse": self(batch)["denoising"],
+            }
+            for name, mean in means.items():
+                totals[name] = totals.get(name, 0.0) + float(mean) * len(actions) / len(data)
+        if rewards := self._roll_out(data, rng):
+            totals |= episode_metrics(rewards, self.settings.rollout.success_reward)
+        return totals
+
+    def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
+        from raytrain.families.policy.figures import actions_figure, rollouts_figure
+
+        batch = take(data, torch.arange(min(len(data), _FIGURE_STEPS)))
+        sampled = self.sample(batch["observations"], rng).cpu()
+        figures = {"actions": actions_figure(batch["actions"].numpy(), sampled.numpy())}
+        if self.env and (rewards := self._roll_out(data, rng)):
+            figures["rollouts"] = rollouts_figure(self.env, rewards)
+        return figures
+
+    def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
+        (out / "checkpoint").mkdir(parents=True, exist_ok=True)
+        sampled = [
+            self.sample(batch["observations"], rng).cpu() for batch in self.batches(data, _EVAL_BATCH_SIZE)
+        ]
+        chunks = torch.cat(sampled).numpy()
+        np.save(out / "action_chunks.npy", chunks)
+        if normalization := Normalization.of_item(data[0]):
+            np.save(out / "action_chunks_unscaled.npy", normalization.unscale_actions(chunks))
+            normalization.write(out / "normalization.npz")
+
+        # Cloned, since saving a view would store all of the buffer behind it.
+        weights = {
+            name: tensor.cpu().clone() for name, tensor in self.network.state_dict(prefix="network.").items()
+        }
+        epoch = int(self.planned_epochs)
+        torch.save(
+            {"epoch": epoch, "model": weights, "ema": weights}, out / "checkpoint" / f"state_{epoch}.pt"
+        )
+
+    def _roll_out(self, data: Data, rng: torch.Generator) -> list[list[float]]:
+        if self.env is None:
+            return []
+        item = data[0]
+        normalization = Normalization.of_item(item)
+        assert normalization, "load_data refuses rollouts without limits"
+
+        def sample(histories: np.ndarray) -> np.ndarray:
+            return self.sample(torch.from_numpy(histories), rng).cpu().numpy()
+
+        # Taken from the data, so that all trials meet the same episodes and the test split meets other ones.
+        first_seed = zlib.crc32(item["observations"][-1].numpy().tobytes())
+        return run_episodes(self.env, self.settings, normalization, sample, first_seed)
+
+
+def _rollout_env(config: schema.Config) -> str | None:
+    rollout = config.model.rollout
+    if not rollout.episodes:
+        return None
+    return rollout.env or (EMBEDDED_ENV if config.data.path is None else None)

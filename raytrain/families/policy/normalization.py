@@ -1,0 +1,60 @@
+"""The map between an environment's units and the [-1, 1] of the demonstration files."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from raytrain.errors import require
+from raytrain.families.files import finite_float32, read_arrays, require_keys
+
+_EPSILON = 1e-6
+
+
+@dataclass
+class Normalization:
+    obs_min: np.ndarray
+    obs_max: np.ndarray
+    action_min: np.ndarray
+    action_max: np.ndarray
+
+    @classmethod
+    def read(cls, path: Path, observation_size: int, action_size: int) -> Self:
+        arrays = read_arrays(path)
+        require_keys(path, arrays, *(field.name for field in fields(cls)))
+        limits = []
+        for kind, size in (("obs", observation_size), ("action", action_size)):
+            low, high = (
+                finite_float32(path, key, arrays[key]).ravel() for key in (f"{kind}_min", f"{kind}_max")
+            )
+            require(
+                len(low) == len(high) == size,
+                f"{path}: expected {size} values in {kind}_min and {kind}_max, as in the demonstrations, "
+                f"found {len(low)} and {len(high)}",
+            )
+            require((low <= high).all(), f"{path}: expected {kind}_min <= {kind}_max, found {low} and {high}")
+            limits += [low, high]
+        return cls(*limits)
+
+    @classmethod
+    def of_item(cls, item: dict[str, Any]) -> Self | None:
+        if "obs_min" not in item:
+            return None
+        return cls(*(item[field.name].numpy() for field in fields(cls)))
+
+    def write(self, path: Path) -> None:
+        np.savez(path, **asdict(self))
+
+    def scale_observations(self, observations: np.ndarray) -> np.ndarray:
+        return _scale(observations, self.obs_min, self.obs_max)
+
+    def scale_actions(self, actions: np.ndarray) -> np.ndarray:
+        return _scale(actions, self.action_min, self.action_max)
+
+    def unscale_actions(self, actions: np.ndarray) -> np.ndarray:
+        return (actions + 1) / 2 * (self.action_max - self.action_min) + self.action_min
+
+
+def _scale(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return 2 * (values - low) / (high - low + _EPSILON) - 1

@@ -1,0 +1,80 @@
+"""The policy family's `model.*` and `data.*` keys."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from raytrain.config.schema import DataConfig, require_not_negative, require_positive
+from raytrain.errors import require
+
+
+@dataclass
+class RolloutConfig:
+    # Unset means the pendulum with the embedded data, and no rollouts with any other.
+    env: str | None = None
+    episodes: int = 10
+    max_steps: int | None = None
+    executed_steps: int | None = None
+    success_reward: float | None = None
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "model.rollout", "episodes")
+        require_positive(self, "model.rollout", "max_steps", "executed_steps")
+
+
+@dataclass
+class PolicyConfig:
+    chunk_steps: int = 4
+    history_steps: int = 1
+    width: int = 512
+    blocks: int = 1
+    time_features: int = 16
+    observation_widths: list[int] = field(default_factory=list)
+    activation: Literal["relu", "mish"] = "relu"
+    layer_norm: bool = False
+    target: Literal["noise", "actions"] = "noise"
+    denoising_steps: int = 20
+    # Unset means the DDPM sampler.
+    ddim_steps: int | None = None
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "model", "chunk_steps", "history_steps", "width", "blocks")
+        require_positive(self, "model", "denoising_steps", "ddim_steps")
+        require(
+            self.time_features >= 4 and self.time_features % 2 == 0,
+            f"model.time_features must be even and at least 4, got {self.time_features}",
+        )
+        require(
+            all(width > 0 for width in self.observation_widths),
+            f"model.observation_widths must be above 0, got {self.observation_widths}",
+        )
+        # Otherwise the evenly strided times would stop short of the noisy end.
+        require(
+            self.ddim_steps is None or (self.ddim_steps > 1 and self.denoising_steps % self.ddim_steps == 0),
+            f"model.ddim_steps must be at least 2 and divide model.denoising_steps ({self.denoising_steps}), "
+            f"got {self.ddim_steps}",
+        )
+        require(
+            (self.rollout.executed_steps or 0) <= self.chunk_steps,
+            f"model.rollout.executed_steps must be at most model.chunk_steps ({self.chunk_steps}), "
+            f"got {self.rollout.executed_steps}",
+        )
+
+
+@dataclass
+class PolicyDataConfig(DataConfig):
+    normalization: Path | None = None
+    max_trajectories: int | None = None
+    val_fraction: float = 0.1
+    test_fraction: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "data", "max_trajectories", "val_fraction")
+        require_not_negative(self, "data", "test_fraction")
+        require(
+            self.val_fraction + self.test_fraction < 1,
+            "data.val_fraction and data.test_fraction must add up to less than 1, "
+            f"got {self.val_fraction} and {self.test_fraction}",
+        )
