@@ -1,0 +1,124 @@
+"""Steady flow from a signed distance field: the Pix2PixHD baseline of AMR-Net (Asahi et al., 2021)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import l1_loss, mse_loss
+
+from raytrain.config import schema
+from raytrain.errors import require
+from raytrain.families.base import Family
+from raytrain.families.datasets import Batch, Data, in_order
+from raytrain.families.flow.embedded import embedded_splits
+from raytrain.families.flow.folders import EXPORTED_SPLITS, Exported, read_folders
+from raytrain.families.flow.netcdf import write_prediction
+from raytrain.families.flow.network import Generator
+from raytrain.families.flow.scaling import Statistics, outside_obstacles
+from raytrain.families.flow.settings import LEVELS, FlowConfig
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TERM_SUFFIXES = ("_level0", "_level1", "")
+_CELLS_PER_EVAL_BATCH = 2**17
+_FIGURE_ITEMS = 4
+
+
+class Flow(Family):
+    Config = FlowConfig
+    objective = ("mae", "min")
+    default_loss_weights = {
+        "l1": 1.0,
+        "l2": 0.0,
+        "l1_level0": 0.0,
+        "l2_level0": 0.0,
+        "l1_level1": 0.0,
+        "l2_level1": 0.0,
+    }
+
+    mean_field: Tensor
+
+    def __init__(self, config: schema.Config, train: Data) -> None:
+        super().__init__()
+        self.generator = Generator(config.model)
+        statistics = {f"{field}{level}": Statistics() for field in ("sdf", "flow") for level in LEVELS}
+        total = torch.zeros_like(train[0]["flow2"], dtype=torch.float64)
+        for _, batch in in_order(train, _batch_size(train)):
+            total += batch["flow2"].sum(0)
+            for name, running in statistics.items():
+                running.add(batch[name])
+        self.scalings = nn.ModuleDict(
+            {name: running.scaling(config.model.scaling) for name, running in statistics.items()}
+        )
+        self.register_buffer("mean_field", (total / len(train)).float())
+
+    @staticmethod
+    def load_data(config: schema.Config) -> dict[str, Data]:
+        splits: dict[str, Data] = read_folders(config.data.path) if config.data.path else embedded_splits()
+        return {**splits, "predict": Exported(splits)}
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        terms = {}
+        for level, output in enumerate(self._scaled_flows(batch)):
+            target = self.scalings[f"flow{level}"](batch[f"flow{level}"])
+            terms[f"l1{_TERM_SUFFIXES[level]}"] = l1_loss(output, target)
+            terms[f"l2{_TERM_SUFFIXES[level]}"] = mse_loss(output, target)
+        return terms
+
+    @torch.no_grad()
+    def velocity(self, batch: Batch) -> Tensor:
+        """From the raw `sdf0` to `sdf2`, (u, v) as (B, 2, H, W) in physical units, 0 inside obstacles."""
+        expected, found = tuple(self.mean_field.shape[1:]), tuple(batch["sdf2"].shape[2:])
+        require(found == expected, f"this model was trained on {expected} cells at level 2, but got {found}")
+        flow = self.scalings["flow2"].undo(self._scaled_flows(batch)[2])  # type: ignore[operator]
+        return outside_obstacles(flow, batch["sdf2"])
+
+    def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
+        sums = torch.zeros(4, dtype=torch.float64)
+        for batch, predicted in self._predictions(data):
+            reference = outside_obstacles(batch["flow2"], batch["sdf2"])
+            error = predicted - reference
+            mean_field_error = outside_obstacles(self.mean_field, batch["sdf2"]) - reference
+            parts = (error.abs(), mean_field_error.abs(), error.square(), reference.square())
+            sums += torch.stack([part.sum(dtype=torch.float64) for part in parts]).cpu()
+        mae, mean_field_mae, squared_error, squared_reference = sums / (len(data) * self.mean_field.numel())
+        return {
+            "mae": float(mae),
+            "relative_l2": float((squared_error / squared_reference).sqrt()),
+            "mean_field_mae": float(mean_field_mae),
+        }
+
+    def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
+        from raytrain.families.flow.figures import fields_figure
+
+        batch = next(self.batches(data, _FIGURE_ITEMS))
+        sdf, reference, predicted = (
+            t.cpu().numpy() for t in (batch["sdf2"], batch["flow2"], self.velocity(batch))
+        )
+        return {
+            name: fields_figure(name, sdf[:, 0], reference[:, i], predicted[:, i])
+            for i, name in enumerate("uv")
+        }
+
+    def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
+        for batch, predicted in self._predictions(data):
+            for row, flow in enumerate(predicted):
+                split = EXPORTED_SPLITS[batch["split"][row]]
+                path = out / split / f"{split}{int(batch['position'][row]):06d}_Lv2.h5"
+                write_prediction(path, batch["sdf2"][row], batch["flow2"][row], flow)
+
+    def _scaled_flows(self, batch: Batch) -> list[Tensor]:
+        return self.generator([self.scalings[f"sdf{level}"](batch[f"sdf{level}"]) for level in LEVELS])
+
+    def _predictions(self, data: Data) -> Iterator[tuple[Batch, Tensor]]:
+        for batch in self.batches(data, _batch_size(data)):
+            yield batch, self.velocity(batch)
+
+
+def _batch_size(data: Data) -> int:
+    return max(1, _CELLS_PER_EVAL_BATCH // data[0]["sdf2"].numel())

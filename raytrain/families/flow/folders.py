@@ -1,0 +1,87 @@
+"""A user's folders of simulations, and the items that `predict` runs on."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, default_collate
+
+from raytrain.errors import require
+from raytrain.families.datasets import Arrays, Data
+from raytrain.families.flow.netcdf import read_simulation
+
+EXPORTED_SPLITS = ("val", "test")
+_SUFFIXES = (".h5", ".hdf5", ".nc", ".nc4")
+_MAX_SPLIT_BYTES_IN_MEMORY = 2**28
+
+
+class Files(Dataset):
+    """Simulations that are read when they are needed."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        return read_simulation(self.paths[index])
+
+
+class Exported(Dataset):
+    """The held-out splits end to end. Items tell their `split` in EXPORTED_SPLITS and `position` in it."""
+
+    def __init__(self, splits: dict[str, Data]) -> None:
+        self.splits = [splits.get(name, ()) for name in EXPORTED_SPLITS]
+        self.places = [
+            (split, position) for split, data in enumerate(self.splits) for position in range(len(data))
+        ]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        split, position = self.places[index]
+        return {
+            **self.splits[split][position],
+            "split": torch.tensor(split),
+            "position": torch.tensor(position),
+        }
+
+
+def read_folders(root: Path) -> dict[str, Data]:
+    """Every file is read once here, so that a bad one cannot end a run half-way."""
+    expected = f"{root}: expected a folder that holds train/, val/ and optionally test/"
+    require(root.is_dir(), f"{expected}, found {'a file' if root.exists() else 'nothing'}")
+    found = sorted(f"{path.name}/" for path in root.iterdir() if path.is_dir())
+    require({"train/", "val/"} <= set(found), f"{expected}, found {', '.join(found) or 'no folder'}")
+    paths = {name: _simulations(root / name) for name in ("train", "val", "test") if f"{name}/" in found}
+    first = read_simulation(paths["train"][0])
+    return {name: _checked(files, first) for name, files in paths.items()}
+
+
+def _simulations(folder: Path) -> list[Path]:
+    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    paths = [path for path in visible if path.suffix.lower() in _SUFFIXES]
+    found = ", ".join(path.name for path in visible[:3]) or "nothing"
+    require(paths, f"{folder}: expected NetCDF-4 files ({', '.join(_SUFFIXES)}), found {found}")
+    return paths
+
+
+def _checked(paths: list[Path], first: dict[str, Tensor]) -> Data:
+    fits = len(paths) * sum(tensor.nbytes for tensor in first.values()) <= _MAX_SPLIT_BYTES_IN_MEMORY
+    items = []
+    for path in paths:
+        item = read_simulation(path)
+        expected, found = (tuple(fields["sdf2"].shape[1:]) for fields in (first, item))
+        require(
+            found == expected,
+            f"{path}: expected {expected} cells at level 2, as in the first training file, found {found}",
+        )
+        require(
+            (item["sdf2"] > 0).any(),
+            f"{path}: expected SDF_lv2 to be above 0 in the fluid, found at most {item['sdf2'].max():.4g}",
+        )
+        if fits:
+            items.append(item)
+    return Arrays(**default_collate(items)) if fits else Files(paths)

@@ -1,0 +1,53 @@
+"""Moving fields between physical units and the network's range, and the obstacle mask."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+
+class Statistics:
+    """Running extremes and moments of each channel of fields (B, channels, H, W)."""
+
+    def __init__(self) -> None:
+        self.rows: list[Tensor] = []
+
+    def add(self, fields: Tensor) -> None:
+        values = fields.flatten(2).double()
+        self.rows.append(
+            torch.stack([values.amin(2), values.amax(2), values.mean(2), values.square().mean(2)])
+        )
+
+    def scaling(self, kind: str) -> "Scaling":
+        low, high, means, squares = torch.cat(self.rows, dim=1)
+        if kind == "min_max":
+            return Scaling.min_max(low.amin(0), high.amax(0))
+        mean = means.mean(0)
+        return Scaling(mean, (squares.mean(0) - mean.square()).clamp(min=0).sqrt())
+
+
+class Scaling(nn.Module):
+    """(x - centre) / spread, per channel. It returns new tensors, so raw fields stay raw."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, centre: Tensor, spread: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre.float().view(-1, 1, 1))
+        # A constant channel, such as v in a straight channel, has no spread.
+        self.register_buffer("spread", torch.where(spread > 0, spread, 1).float().view(-1, 1, 1))
+
+    @classmethod
+    def min_max(cls, low: Tensor, high: Tensor) -> Self:
+        return cls((high + low) / 2, (high - low) / 2)
+
+    def forward(self, fields: Tensor) -> Tensor:
+        return (fields - self.centre) / self.spread
+
+    def undo(self, scaled: Tensor) -> Tensor:
+        return scaled * self.spread + self.centre
+
+
+def outside_obstacles(flow: Tensor, raw_sdf: Tensor) -> Tensor:
+    return torch.where(raw_sdf > 0, flow, 0)
