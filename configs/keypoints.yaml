@@ -13,9 +13,9 @@ model:
   subtract_mean_colour: true
 
 train:
-  steps: 2250
+  steps: 1800
   batch_size: 4
-  eval_every_steps: 250
+  eval_every_steps: 200
 
 optim:
   name: adam

@@ -15,10 +15,10 @@ from raytrain.config import schema
 from raytrain.errors import require
 from raytrain.families.base import Family
 from raytrain.families.datasets import Batch, Data, take
-from raytrain.families.keypoints.settings import KeypointsConfig, KeypointsDataConfig
 from raytrain.families.keypoints.metrics import reconstruction_loss, tracking_metrics, velocity_loss
 from raytrain.families.keypoints.networks import Decoder, Encoder, smallest_frame_side
 from raytrain.families.keypoints.reading import SNIPPET_FRAMES, read_video
+from raytrain.families.keypoints.settings import KeypointsConfig, KeypointsDataConfig
 from raytrain.families.keypoints.snippets import split
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Keypoints(Family):
         self.register_buffer("frame_shape", torch.tensor(shape))
         offset = torch.zeros(shape[0], 1, 1)
         if self.settings.subtract_mean_colour:
-            # Against a bright background, zero padding is the strongest edge and draws keypoints to the border.
+            # On a bright background, zero padding is the strongest edge and draws keypoints to the border.
             offset[:, 0, 0] = _evenly_spaced(train, _MEAN_COLOUR_SNIPPETS)["frames"].mean((0, 1, 3, 4))
         self.encoder = Encoder(config.model, offset)
         self.decoder = Decoder(config.model, offset)
@@ -64,7 +64,7 @@ class Keypoints(Family):
         height, width, side = video.sizes["H"], video.sizes["W"], smallest_frame_side(config.model)
         require(
             min(height, width) >= side,
-            f"{path}: expected frames of at least {side}x{side} pixels for this encoder, found {height}x{width}: "
+            f"{path}: expected frames of at least {side}x{side} pixels, found {height}x{width}: "
             "list fewer model.encoder_widths",
         )
         return dict(split(path, video, config.data.val_fraction, config.data.test_fraction))
@@ -116,7 +116,7 @@ class Keypoints(Family):
         return drawn
 
     def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
-        """Write `keypoints.npz`, whose `keypoints` are (sequences, frames, K, 2) in the files' (x, y) order."""
+        """Write `keypoints.npz`: `keypoints` (sequences, frames, K, 2) in the files' (x, y) order."""
         tracks, sequence, start = self._tracks(data, "sequence", "start")
         sequences, row = sequence.unique(return_inverse=True)
         frames, column = (start[:, None] + torch.arange(SNIPPET_FRAMES)).unique(return_inverse=True)
@@ -154,5 +154,5 @@ class Keypoints(Family):
         expected, found = tuple(self.frame_shape.tolist()), tuple(data[0]["frames"].shape[1:])
         require(
             found == expected,
-            f"data.path: expected frames of (channels, height, width) {expected} as in training, found {found}",
+            f"data.path: expected (channels, height, width) {expected} as in training, found {found}",
         )

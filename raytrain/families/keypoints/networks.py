@@ -134,7 +134,7 @@ def _keynet_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Mo
 
 
 class Decoder(nn.Module):
-    """Keypoints (B, K, 2) to images (B, C, *target_pixels), with no activation and `offset` (C, 1, 1) added."""
+    """Keypoints (B, K, 2) to images (B, C, *target_pixels): a linear output plus `offset` (C, 1, 1)."""
 
     offset: Tensor
 

@@ -55,9 +55,9 @@ def split(path: Path, video: Video, val_fraction: float, test_fraction: float) -
         fewest = 1 if name == "train" or video.sites is None else _FEWEST_TRACKED_SNIPPETS
         require(
             len(snippets) >= fewest,
-            f"{path}: expected {fewest} or more three-frame snippets in the {name} split, found {len(snippets)} "
-            f"in {len(sequences)} sequences of {len(frames)} frames: add video, or change data.val_fraction "
-            "and data.test_fraction",
+            f"{path}: expected {fewest} or more three-frame snippets in the {name} split, "
+            f"found {len(snippets)} in {len(sequences)} sequences of {len(frames)} frames: "
+            "add video, or change data.val_fraction and data.test_fraction",
         )
     return splits | {"predict": Snippets(video, sequences, frames)}
 
