@@ -2,32 +2,34 @@
 family: diffusion
 
 model:
-  width: 16
-  multipliers: [1, 2]
+  width: 32
+  multipliers: [1, 1]
   blocks_per_level: 1
   norm_groups: 4
-  patch_pixels: 2
+  # These three are what lets so short a training draw anatomy.
+  patch_pixels: 4
   position_map: true
-  output: velocity
-  image_std: 1.0
-  eval_min_draws: 60
+  target: image
+  eval_min_draws: 240
   sampler: {steps: 50}
 
 data:
   max_side_pixels: 48
 
 train:
-  steps: 1350
-  batch_size: 4
+  steps: 1800
+  batch_size: 8
 
 optim:
   name: adam
   lr: 3.0e-3
   betas: [0.9, 0.99]
-  schedule: {warmup: 50}
+  clip_norm: 1.0
+  schedule: {name: cosine, warmup: 50, floor: 0.2}
 
 ema:
-  decay: 0.99
+  decay: 0.98
 
 loss_weights:
+  noise: 0.01
   image: 1.0

@@ -7,7 +7,7 @@ model:
   multipliers: [1, 2, 2, 2]
   blocks_per_level: 4
   norm_groups: 32
-  image_std: null
+  standardize: false
   sampler: {name: ddim, steps: 400, eta: 0.95}
 
 data:

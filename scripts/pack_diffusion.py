@@ -14,8 +14,8 @@ import numpy as np
 
 TEMPLATE = "nilearn/datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
 PACK = Path(__file__).parents[1] / "raytrain/families/diffusion/data/icbm152_t1.npz"
-# In 1 mm voxels: a box around the brain, without the nearly empty slices at its top and bottom.
-BOX = np.s_[18:178, 21:213, 32:140]
+# In 1 mm voxels: a box around the cerebrum, from the base of the frontal lobes to near the top.
+BOX = np.s_[18:178, 21:213, 53:133]
 
 
 def main() -> None:

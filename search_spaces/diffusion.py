@@ -5,10 +5,10 @@ from raytrain import Sweep
 sweep = Sweep(
     config="../configs/diffusion.yaml",
     space={
-        "optim.lr": tune.loguniform(1e-3, 3e-2),
-        # Adam ignores the loss's scale, so `noise` stays at 1 and this sets the mix.
-        "loss_weights.image": tune.loguniform(0.3, 3),
-        "ema.decay": tune.choice([0.9, 0.97, 0.99]),
+        "optim.lr": tune.loguniform(1e-3, 2e-2),
+        # Adam ignores the loss's scale, so `image` stays at 1 and this sets the mix.
+        "loss_weights.noise": tune.loguniform(3e-3, 0.1),
+        "ema.decay": tune.choice([0.9, 0.98, 0.995]),
     },
     trials=12,
 )

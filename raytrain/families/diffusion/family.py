@@ -17,7 +17,7 @@ from raytrain.families.datasets import Batch, Data, in_order
 from raytrain.families.diffusion.figures import contact_sheet, samples_figure
 from raytrain.families.diffusion.loading import load_splits
 from raytrain.families.diffusion.process import LEVELS, Process
-from raytrain.families.diffusion.settings import DiffusionDataConfig, DiffusionConfig
+from raytrain.families.diffusion.settings import DiffusionConfig, DiffusionDataConfig
 from raytrain.families.diffusion.slices import spread_images
 from raytrain.families.diffusion.unet import UNet
 
@@ -50,7 +50,8 @@ class Diffusion(Family):
         self.process = Process()
         shape = train[0]["image"].shape
         self.unet = UNet(shape, self.settings)
-        offset, unit = _standardisation(train, self.settings.image_std)
+        unchanged = torch.zeros(shape[0], 1, 1), torch.ones(())
+        offset, unit = _mean_and_std(train) if self.settings.standardize else unchanged
         self.register_buffer("offset", offset)
         self.register_buffer("unit", unit)
         self.register_buffer("image_shape", torch.tensor(shape))
@@ -72,17 +73,15 @@ class Diffusion(Family):
         """
         time = batch["time"]
         errors = self._squared_errors(batch["image"], time, batch["noise"]).sum(dim=(1, 2, 3))
-        signal_scale, noise_scale = self.scales[time].T
-        return {"noise": errors.mean(), "image": (errors * (noise_scale / signal_scale).square()).mean()}
+        return {"noise": errors.mean(), "image": (errors * self._noise_to_signal(time)).mean()}
 
     def predict_noise(self, noisy: Tensor, time: Tensor) -> Tensor:
         """The z in noisy = sqrt(abar_t) (image - offset) / unit + sqrt(1 - abar_t) z."""
         output = self.unet(noisy, time).float()
-        if self.settings.output == "noise":
+        if self.settings.target == "noise":
             return output
-        # The velocity is sqrt(abar_t) z - sqrt(1 - abar_t) x_0 (Salimans and Ho 2022).
         signal_scale, noise_scale = self._scales_at(time)
-        return signal_scale * output + noise_scale * noisy
+        return (noisy - signal_scale * output) / noise_scale
 
     def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
         """The error per element. Every image counts the same, whatever its size."""
@@ -98,8 +97,10 @@ class Diffusion(Family):
                 noise = torch.randn(len(rows), *images.shape[1:], generator=rng).to(device)
                 squared = self._squared_errors(images[rows], time, noise)
                 errors[indices[rows], repeats] = squared.mean(dim=(1, 2, 3)).cpu().double()
-        bands = {f"{name}_mse": errors[inside] for name, inside in _bands(times).items() if inside.any()}
-        return {name: float(part.mean()) for name, part in {"noise_mse": errors, **bands}.items()}
+        parts = {"noise_mse": errors, "image_mse": errors * self._noise_to_signal(times.to(device)).cpu()}
+        for name, (first, end) in _NOISE_BANDS.items():
+            parts[f"{name}_mse"] = errors[(times >= first) & (times < end)]
+        return {name: float(part.mean()) for name, part in parts.items() if part.numel()}
 
     @torch.no_grad()
     def sample(self, count: int, rng: torch.Generator) -> Tensor:
@@ -133,12 +134,12 @@ class Diffusion(Family):
     def _scales_at(self, time: Tensor) -> tuple[Tensor, ...]:
         return self.scales[time][:, :, None, None, None].unbind(dim=1)
 
+    def _noise_to_signal(self, time: Tensor) -> Tensor:
+        signal_scale, noise_scale = self.scales[time].unbind(dim=-1)
+        return (noise_scale / signal_scale).square()
+
     def _images_per_pass(self) -> int:
         return max(1, _PIXELS_PER_PASS // int(self.image_shape[1:].prod()))
-
-
-def _bands(time: Tensor) -> dict[str, Tensor]:
-    return {name: (time >= first) & (time < end) for name, (first, end) in _NOISE_BANDS.items()}
 
 
 def _even_times(items: int, repeats: int, rng: torch.Generator) -> Tensor:
@@ -150,11 +151,9 @@ def _even_times(items: int, repeats: int, rng: torch.Generator) -> Tensor:
     return 1 + (2 * ranks + 1) * (LEVELS - 1) // (2 * items * repeats)
 
 
-def _standardisation(train: Data, image_std: float | None) -> tuple[Tensor, Tensor]:
-    """The offset per channel and the unit under which images have mean 0 and deviation `image_std`."""
-    if image_std is None:
-        return torch.zeros(len(train[0]["image"]), 1, 1), torch.ones(())
+def _mean_and_std(train: Data) -> tuple[Tensor, Tensor]:
+    """The mean (C, 1, 1) of each channel, and one standard deviation for all."""
     pixels = [image.flatten(1) for image in spread_images(train, _STATISTICS_IMAGES)]
     offset = torch.stack([image.double().mean(dim=1) for image in pixels]).mean(dim=0)[:, None]
     variance = torch.stack([(image - offset).square().mean() for image in pixels]).mean()
-    return offset[:, None].float(), (variance.sqrt() / image_std).float()
+    return offset[:, None].float(), variance.sqrt().float()

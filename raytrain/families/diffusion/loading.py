@@ -33,8 +33,8 @@ def load_splits(data: DiffusionDataConfig, min_side_pixels: int) -> dict[str, Da
         height, width = preparation.sizes(*stack.shape[1:])[-1]
         require(
             min(height, width) >= min_side_pixels,
-            f"{stack.path}: expected sides of at least {min_side_pixels} pixels for this model.multipliers and "
-            f"model.patch_pixels, found {height}x{width} after data.max_side_pixels and data.rescale",
+            f"{stack.path}: expected sides of at least {min_side_pixels} pixels for this model.multipliers "
+            f"and model.patch_pixels, found {height}x{width} after data.max_side_pixels and data.rescale",
         )
     datasets = {name: checked_dataset(split, preparation) for name, split in splits.items()}
     require(

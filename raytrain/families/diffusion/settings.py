@@ -1,4 +1,4 @@
-"""The `model` and `data` sections of a diffusion config. The defaults are the published values."""
+"""The `model` and `data` sections of a diffusion config."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,21 +33,22 @@ class DiffusionConfig:
     dropout: float = 0.0
     patch_pixels: int = 1
     position_map: bool = False
-    output: Literal["noise", "velocity"] = "noise"
-    image_std: float | None = None
+    target: Literal["noise", "image"] = "noise"
+    standardize: bool = True
     eval_min_draws: int = 1000
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
 
     def __post_init__(self) -> None:
         require_positive(self, "model", "width", "blocks_per_level", "norm_groups", "patch_pixels")
-        require_positive(self, "model", "image_std", "eval_min_draws")
+        require_positive(self, "model", "eval_min_draws")
         require(
             self.multipliers and min(self.multipliers) > 0,
             f"model.multipliers must list a number above 0 for each level, got {self.multipliers}",
         )
         require(
             self.width % 2 == 0 and self.width % self.norm_groups == 0,
-            f"model.width must be even and a multiple of model.norm_groups ({self.norm_groups}), got {self.width}",
+            f"model.width must be even and a multiple of model.norm_groups ({self.norm_groups}), "
+            f"got {self.width}",
         )
         require(0 <= self.dropout < 1, f"model.dropout must be at least 0 and below 1, got {self.dropout}")
 

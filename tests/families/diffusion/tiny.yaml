@@ -4,7 +4,6 @@ model:
   multipliers: [1]
   blocks_per_level: 1
   norm_groups: 2
-  image_std: 1.0
   eval_min_draws: 10
   sampler: {steps: 4, count: 3}
 data: {max_side_pixels: 8}

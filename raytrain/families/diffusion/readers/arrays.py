@@ -88,8 +88,8 @@ def _channels_first(path: Path, array: np.ndarray, channels_last: bool | None) -
         few_images = array.ndim == 3 and first and shape[0] > 1
         require(
             first != last and not few_images,
-            f"{path}: expected one clear channel axis, found shape {shape}: set data.channels_last to true or "
-            "false, or save the images as (N, C, H, W)",
+            f"{path}: expected one clear channel axis, found shape {shape}: set data.channels_last to true "
+            "or false, or save the images as (N, C, H, W)",
         )
         channels_last = last
     images = array if array.ndim == 4 else array[None]

@@ -104,7 +104,8 @@ def _combined(path: Path, sensitivity_path: Path, channels_last: bool | None) ->
     )
     require(
         len(fitting) == 1 or _COILS_LAST not in fitting,
-        f"{maps}: expected one clear coil axis, found shape {maps_shape}: set data.channels_last to true or false",
+        f"{maps}: expected one clear coil axis, found shape {maps_shape}: "
+        "set data.channels_last to true or false",
     )
     return stack_of(path, partial(_combined_slices, path, maps, fitting[0]), shape[0])
 
