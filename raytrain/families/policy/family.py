@@ -45,9 +45,9 @@ class Policy(Family):
         self.settings: PolicyConfig = config.model
         self.env = _rollout_env(config)
         item = train[0]
-        self.chunk_shape = item["actions"].shape
+        self.history_shape, self.chunk_shape = item["observations"].shape, item["actions"].shape
         self.process = Process(self.settings.denoising_steps, self.settings.target == "noise")
-        self.network = DenoisingMlp(self.settings, item["observations"].numel(), self.chunk_shape.numel())
+        self.network = DenoisingMlp(self.settings, self.history_shape.numel(), self.chunk_shape.numel())
         # Only names the exported checkpoint.
         epochs = config.train.epochs or math.ceil(
             (config.train.steps or 1) * config.train.batch_size / len(train)
@@ -89,6 +89,7 @@ class Policy(Family):
     @torch.no_grad()
     def sample(self, observations: Tensor, rng: torch.Generator) -> Tensor:
         """Chunks (B, chunk, action) for histories (B, history, observation), both scaled to [-1, 1]."""
+        _require_shape("observations", observations, self.history_shape)
         device, size = self._device(), len(observations)
         observation_code = self.network.cond_mlp(observations.to(device, torch.float32))
         time_codes = self.network.time_embedding(torch.arange(self.process.steps, device=device))
@@ -105,6 +106,7 @@ class Policy(Family):
         totals: dict[str, float] = {}
         for batch in self.batches(data, _EVAL_BATCH_SIZE, rng):
             actions = batch["actions"]
+            _require_shape("actions", actions, self.chunk_shape)
             means = {
                 "action_mse": (self.sample(batch["observations"], rng) - actions).square().mean(),
                 "previous_action_mse": (batch["previous_action"] - actions).square().mean(),
@@ -159,6 +161,13 @@ class Policy(Family):
         # Taken from the data, so that all trials meet the same episodes and the test split meets other ones.
         first_seed = zlib.crc32(item["observations"][-1].numpy().tobytes())
         return run_episodes(self.env, self.settings, normalization, sample, first_seed)
+
+
+def _require_shape(name: str, batch: Tensor, shape: torch.Size) -> None:
+    require(
+        batch.shape[1:] == shape,
+        f"this model was trained on {name} of shape (B, {shape[0]}, {shape[1]}), got {tuple(batch.shape)}",
+    )
 
 
 def _rollout_env(config: schema.Config) -> str | None:

@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+import torch
+
+from raytrain.config.reading import load_config
+from raytrain.errors import InputError
+from raytrain.families.policy import family as family_module
+from raytrain.families.policy.family import Policy
+from raytrain.training.loop import Loop
+from raytrain.training.scoring import render_figures, score
+
+SQUARE = ["model.width=1024", "model.time_features=32", "model.observation_widths=[512,64]"]
+
+
+def published(observation, action, overrides=()):
+    item = {"observations": torch.zeros(1, observation), "actions": torch.zeros(4, action)}
+    return Policy(load_config("policy_published", overrides), [item, item])
+
+
+def built(config):
+    data = Policy.load_data(config)
+    return Policy(config, data["train"]), data
+
+
+@pytest.mark.parametrize(("sizes", "count"), [((11, 3), 553_020), ((23, 7, SQUARE), 2_305_212)])
+def test_published_parameter_counts(sizes, count):
+    assert sum(parameter.numel() for parameter in published(*sizes).parameters()) == count
+
+
+@pytest.mark.parametrize("target", ["noise", "actions"])
+def test_terms_are_mean_squared_errors_of_the_target(tiny, target):
+    policy, data = built(tiny(f"model.target={target}"))
+    batch = next(policy.batches(data["train"], 64, torch.Generator()))
+    policy.network.forward = lambda noisy, *_: torch.zeros_like(noisy)
+    squares, terms = batch[target].square(), policy(batch)
+    assert terms["denoising"] == pytest.approx(squares.mean())
+    assert terms["high_noise"] == pytest.approx(squares[batch["times"] >= 10].sum() / squares.numel())
+
+
+def test_every_parameter_gets_a_gradient(tiny):
+    policy, data = built(tiny("model.observation_widths=[8,4]", "model.layer_norm=true", "model.blocks=2"))
+    policy(next(policy.batches(data["train"], 8, torch.Generator())))["denoising"].backward()
+    assert all(parameter.grad.any() for parameter in policy.parameters())
+
+
+def test_metrics_weigh_items_alike_and_own_data_has_no_rollouts(tiny, save, monkeypatch):
+    monkeypatch.setattr(family_module, "_EVAL_BATCH_SIZE", 2)
+    save([4], name="val.npz", states=np.zeros((4, 3)), actions=np.array([0, 0.1, 0.3, 1.0]))
+    policy, data = built(tiny(f"data.path={save(name='train.npz').parent}", "model.chunk_steps=2"))
+    policy.sample = lambda observations, rng: torch.zeros(len(observations), 2, 1)
+    metrics = score(policy, data["val"])
+    assert metrics.keys() == {"action_mse", "previous_action_mse", "denoising_mse"}
+    assert metrics["action_mse"] == pytest.approx(np.square([0, 0.1, 0.1, 0.3, 0.3, 1]).mean())
+    assert metrics["previous_action_mse"] == pytest.approx(np.square([0, 0.1, 0.1, 0.3, 0.2, 0.9]).mean())
+
+
+def test_all_trials_meet_the_same_episodes_and_the_test_split_other_ones(tiny):
+    def idle_return(split, *overrides):
+        policy, data = built(tiny(*overrides))
+        policy.sample = lambda observations, rng: torch.zeros(len(observations), *policy.chunk_shape)
+        return score(policy, data[split])["return"]
+
+    assert idle_return("val") == idle_return("val", "seed=1", "model.chunk_steps=2", "model.history_steps=1")
+    assert idle_return("val") != idle_return("test")
+
+
+@pytest.mark.parametrize("sampler", ["model.ddim_steps=5", "model.ddim_steps=null"])
+def test_a_model_built_without_its_data_reproduces_the_score(tiny, sampler):
+    policy, data = built(tiny(sampler))
+    loaded = Policy(tiny(sampler), [{key: torch.rand_like(t) for key, t in data["train"][0].items()}] * 2)
+    loaded.load_state_dict(policy.state_dict())
+    assert score(loaded, data["val"]) == score(policy, data["val"])
+
+
+@pytest.mark.parametrize(("key", "name"), [("states", "observations"), ("actions", "actions")])
+def test_data_of_other_sizes_is_refused(tiny, save, key, name):
+    policy, _ = built(tiny())
+    other = Policy.load_data(tiny(f"data.path={save(**{key: np.zeros((30, 2))})}"))
+    with pytest.raises(InputError, match=f"trained on {name} of shape"):
+        score(policy, other["val"])
+
+
+def test_predict_writes_chunks_in_both_units(tiny, tmp_path):
+    policy, data = built(tiny())
+    policy.predict(data["predict"], torch.Generator(), tmp_path)
+    chunks = np.load(tmp_path / "action_chunks.npy")
+    assert chunks.shape == (10 * 80, 4, 1)
+    np.testing.assert_allclose(np.load(tmp_path / "action_chunks_unscaled.npy"), 2 * chunks, atol=1e-6)
+    assert np.load(tmp_path / "normalization.npz")["action_max"] == [2]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "further"),
+    [
+        ([], []),
+        (["model.observation_widths=[8,4]"], [f"cond_mlp.moduleList.{i}.linear_1" for i in (0, 1)]),
+        (["model.layer_norm=true"], ["mlp_mean.layers.1.norm1", "mlp_mean.layers.1.norm2"]),
+    ],
+)
+def test_the_checkpoint_has_the_published_names(tmp_path, overrides, further):
+    policy = published(11, 3, overrides)
+    policy.predict([{"observations": torch.zeros(1, 11)}], torch.Generator(), tmp_path)
+    saved = torch.load(tmp_path / "checkpoint" / "state_200.pt", weights_only=True)
+    layers = ["time_embedding.1", "time_embedding.3", *further]
+    layers += [f"mlp_mean.layers.{name}" for name in ("0", "1.l1", "1.l2", "2")]
+    names = {f"network.{layer}.{kind}" for layer in layers for kind in ("weight", "bias")}
+    assert saved.keys() == {"epoch", "model", "ema"} and saved["epoch"] == 200
+    assert saved["model"].keys() == saved["ema"].keys() == names
+    assert all(torch.equal(saved["ema"][name], value) for name, value in policy.named_parameters())
+
+
+def test_figures(tiny):
+    policy, data = built(tiny())
+    headers = {name: png[:4] for name, png in render_figures(policy, data["val"]).items()}
+    assert headers == {"actions": b"\x89PNG", "rollouts": b"\x89PNG"}
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "model.ddim_steps=3",
+        "model.time_features=5",
+        "model.rollout.executed_steps=5",
+        "data.val_fraction=0.9",
+    ],
+)
+def test_bad_settings_name_their_key(tiny, override):
+    with pytest.raises(InputError, match=override.split("=")[0]):
+        tiny(override)
+
+
+@pytest.mark.slow
+def test_a_short_run_of_the_shipped_config_swings_the_pendulum_up():
+    config = load_config("policy", ["train.steps=2000"])
+    loop = Loop(config, Policy.load_data(config))
+    for _ in range(2000):
+        loop.step()
+    metrics = loop.evaluate()["ema_0.995"]
+    assert metrics["return"] > -300
+    assert metrics["action_mse"] < metrics["previous_action_mse"] / 4
