@@ -40,15 +40,18 @@ def random_sdf(rng: np.random.Generator) -> np.ndarray:
     return np.round(heights / RESOLUTION) * RESOLUTION
 
 
+def random_simulation(rng: np.random.Generator) -> np.ndarray:
+    """(3, H, W): the SDF in channel heights, then u and v in units of the mean inflow."""
+    sdf = random_sdf(rng)
+    viscosity = MEAN_INFLOW_CELLS_PER_STEP * HEIGHT / REYNOLDS_ON_HEIGHT
+    flow = simulate(sdf * HEIGHT, MEAN_INFLOW_CELLS_PER_STEP, viscosity, tolerance=3e-4)
+    return np.array([sdf, *flow.velocity / MEAN_INFLOW_CELLS_PER_STEP])
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
-    viscosity = MEAN_INFLOW_CELLS_PER_STEP * HEIGHT / REYNOLDS_ON_HEIGHT
-    fields = []
-    for _ in range(SIMULATIONS):
-        sdf = random_sdf(rng)
-        flow = simulate(sdf * HEIGHT, MEAN_INFLOW_CELLS_PER_STEP, viscosity, tolerance=3e-4)
-        fields.append([sdf, *flow.velocity / MEAN_INFLOW_CELLS_PER_STEP])
-    np.savez_compressed(PACK, differences=encode(np.array(fields)))
+    fields = np.array([random_simulation(rng) for _ in range(SIMULATIONS)])
+    np.savez_compressed(PACK, differences=encode(fields))
 
 
 if __name__ == "__main__":
