@@ -149,11 +149,11 @@ class Policy(Family):
         )
 
     def _roll_out(self, data: Data, rng: torch.Generator) -> list[list[float]]:
-        if self.env is None:
-            return []
         item = data[0]
         normalization = Normalization.of_item(item)
-        assert normalization, "load_data refuses rollouts without limits"
+        # A model of the embedded data keeps its environment when it is scored on a file without limits.
+        if self.env is None or normalization is None:
+            return []
 
         def sample(histories: np.ndarray) -> np.ndarray:
             return self.sample(torch.from_numpy(histories), rng).cpu().numpy()

@@ -80,6 +80,11 @@ def test_data_of_other_sizes_is_refused(tiny, save, key, name):
         score(policy, other["val"])
 
 
+def test_a_model_of_the_embedded_data_scores_a_file_without_limits(tiny, save):
+    policy, _ = built(tiny())
+    assert "return" not in score(policy, Policy.load_data(tiny(f"data.path={save()}"))["val"])
+
+
 def test_predict_writes_chunks_in_both_units(tiny, tmp_path):
     policy, data = built(tiny())
     policy.predict(data["predict"], torch.Generator(), tmp_path)
