@@ -35,39 +35,47 @@ class ConditionalFlow(nn.Module):
         # zuko's own sampling would draw from the global generator.
         return self._to_noise(x, t).inv(torch.randn(len(x), self.features, generator=rng).to(x))
 
+    def context(self, x: Tensor, t: Tensor) -> Tensor:
+        return torch.cat([self.position(x), self.time(t[:, None]).expand(len(x), -1)], dim=1)
+
     def _to_noise(self, x: Tensor, t: Tensor) -> Any:
-        context = torch.cat([self.position(x), self.time(t[:, None]).expand(len(x), -1)], dim=1)
-        return self.flow.transform(context)
+        return self.flow.transform(self.context(x, t))
 
 
-class _Gaussian(nn.Sequential):
+class _Gaussian(nn.Module):
     """Gives the mean and the log standard deviation of a diagonal Gaussian."""
 
     def __init__(self, inputs: int, width: int, outputs: int) -> None:
-        super().__init__(embedding(inputs, width), nn.Linear(width, 2 * outputs))
+        super().__init__()
+        self.layers = nn.Sequential(embedding(inputs, width), nn.Linear(width, 2 * outputs))
 
-    def forward(self, value: Tensor) -> tuple[Tensor, ...]:
-        return super().forward(value).chunk(2, dim=1)
+    def forward(self, value: Tensor, context: Tensor) -> tuple[Tensor, ...]:
+        return self.layers(torch.cat([value, context], dim=1)).chunk(2, dim=1)
 
 
 class VelocityVae(nn.Module):
-    """A VAE over v, whose prior is an autoregressive flow given (x, t)."""
+    """A VAE over v, whose prior is an autoregressive flow given (x, t).
+
+    The encoder and decoder see (x, t) too: through the prior alone, training settles on ignoring them.
+    """
 
     def __init__(self, dim: int, config: VaeConfig, prior: FlowConfig) -> None:
         super().__init__()
-        self.encoder = _Gaussian(dim, config.width, config.latents)
-        self.decoder = _Gaussian(config.latents, config.width, dim)
+        context = 2 * prior.embedding_width
+        self.encoder = _Gaussian(dim + context, config.width, config.latents)
+        self.decoder = _Gaussian(config.latents + context, config.width, dim)
         self.prior = ConditionalFlow("MAF", config.latents, dim, prior)
 
     def negative_elbo(self, v: Tensor, x: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         """One estimate per point, from standard normal `noise` of shape (points, latents)."""
-        mean, log_std = self.encoder(v)
+        context = self.prior.context(x, t)
+        mean, log_std = self.encoder(v, context)
         latent = mean + log_std.exp() * noise
         log_posterior = normal_log_density(noise) - log_std.sum(1)
-        mean, log_std = self.decoder(latent)
+        mean, log_std = self.decoder(latent, context)
         log_likelihood = normal_log_density((v - mean) / log_std.exp()) - log_std.sum(1)
         return log_posterior - self.prior.log_density(latent, x, t) - log_likelihood
 
     def sample(self, x: Tensor, t: Tensor, rng: Generator) -> Tensor:
-        mean, log_std = self.decoder(self.prior.sample(x, t, rng))
+        mean, log_std = self.decoder(self.prior.sample(x, t, rng), self.prior.context(x, t))
         return mean + log_std.exp() * torch.randn(x.shape, generator=rng).to(x)

@@ -68,13 +68,17 @@ def mostly_numbers(rows: list[Row], index: int) -> bool:
 
 
 def _is_numbered_header(path: Path, rows: list[Row]) -> bool:
-    """pandas calls the columns of a bare array 0, 1, 2 and so on."""
+    """pandas calls the columns of a bare array 0, 1, 2 and so on. People count from 1, or in years."""
     first = rows[0]
     names = first.cells if first.cells[0] else first.cells[1:]
-    if names != [str(index) for index in range(len(names))]:
+    start = int(names[0]) if names[0].isdecimal() and len(names) > 1 else 0
+    if names != [str(start + index) for index in range(len(names))]:
         return False
-    if not first.cells[0] or not any(cell.isdigit() for row in rows[1:SAMPLE_LINES] for cell in row.cells):
+    stands_out = not any(cell.isdecimal() for row in rows[1:SAMPLE_LINES] for cell in row.cells)
+    if start == 0 and (stands_out or not first.cells[0]):
         return True
+    if start and not stands_out:
+        return False
     raise InputError(
         f"{path}, line {first.line}: found {first.shown()}, which may be column names or a point: "
         "start the file with a header of words"

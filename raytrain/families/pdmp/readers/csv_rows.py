@@ -43,9 +43,22 @@ def read_rows(path: Path, decimal: str | None) -> tuple[str, list[Row], list[str
         separator = ";"
     rows = _split(path, lines, separator)
     require(rows, f"{path}: expected rows of numbers, found none")
+    for index, line in comments.items():
+        if index >= rows[0].line:
+            _refuse_label(path, index + 1, line, separator)
     above = [line.lstrip("# \t") for index, line in comments.items() if index < rows[0].line]
     names = above[-1].split(separator.strip() or None) if above else []
     return separator, rows, [name.strip() for name in names]
+
+
+def _refuse_label(path: Path, number: int, comment: str, separator: str) -> None:
+    """In `#12 Main St,1.5,2.5`, the # may belong to a point's label."""
+    label, *rest = [cell.strip() for cell in comment.split(separator.strip(" ") or None)]
+    if re.match(r"#\w", label) and any(map(is_number, rest)):
+        raise InputError(
+            f"{path}, line {number}: found '{label[:40]}', which may start a comment or a point: "
+            "put a space after the # of a comment, or quotes around a label"
+        )
 
 
 def _decode(path: Path) -> str:
