@@ -1,0 +1,205 @@
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from raytrain.config.reading import load_config
+from raytrain.errors import InputError, RunError
+from raytrain.families.datasets import Arrays
+from raytrain.families.pdmp.family import Pdmp
+from raytrain.families.pdmp.readers.points import read_points
+from raytrain.training.loop import Loop
+from raytrain.training.scoring import render_figures, score
+
+TINY = Path(__file__).with_name("tiny.yaml")
+PROCESSES = ["model.process=zigzag", "model.process=rhmc", "model.process=bps"]
+every_model = pytest.mark.parametrize("model", [*PROCESSES, "model.process=rhmc model.vae.enabled=true"])
+
+
+def start(overrides="", name=TINY):
+    config = load_config(name, overrides.split())
+    return Loop(config, Pdmp.load_data(config))
+
+
+def finish(loop):
+    for _ in range(loop.plan.total_steps):
+        loop.step()
+    return loop
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+@pytest.fixture
+def on_points(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def start_on(points, overrides=""):
+        np.save("points.npy", points)
+        return start(f"data.path=points.npy {overrides}")
+
+    return start_on
+
+
+def reference_mmds(loop):
+    """Of a Gaussian fitted to the training points, and of those points themselves."""
+    train = loop.data["train"].tensors["point"]
+    covariance, count = train.T.cov().numpy(), loop.config.model.eval_samples
+    gaussian = np.random.RandomState(0).multivariate_normal(train.mean(0).numpy(), covariance, count)
+    return [loop.family.mmd_to(points, loop.data["val"]) for points in (torch.from_numpy(gaussian), train)]
+
+
+def test_published_parameter_count():
+    assert sum(p.numel() for p in start(name="pdmp_published").family.parameters()) == 44_452
+
+
+def test_every_ratio_starts_at_the_published_value():
+    ratios = start().family.ratios(torch.randn(5, 2), torch.rand(5))
+    torch.testing.assert_close(ratios, torch.full((5, 2, 2), 3.4657), atol=1e-4, rtol=0)
+
+
+def test_splits_share_no_point_and_ignore_the_seed():
+    first, second = (
+        {name: split.tensors["point"] for name, split in start(f"seed={seed}").data.items()}
+        for seed in (0, 1)
+    )
+    torch.testing.assert_close(first, second)
+    assert {name: len(points) for name, points in first.items()} == {"train": 1841, "val": 614, "test": 614}
+    distinct = [len(points.unique(dim=0)) for points in first.values()]
+    assert len(torch.cat(list(first.values())).unique(dim=0)) == sum(distinct)
+
+
+@every_model
+def test_every_parameter_trains(model):
+    loop = start(f"{model} train.steps=3 optim.weight_decay=0")
+    before = {name: p.clone() for name, p in loop.family.named_parameters()}
+    finish(loop)
+    assert [name for name, p in loop.family.named_parameters() if p.equal(before[name])] == []
+
+
+def test_vae_is_a_second_model_with_its_own_rate():
+    loop = start("model.process=bps model.vae.enabled=true optim.models.vae.lr=0.5")
+    assert {name: loop.rate(name, 0) for name in loop.optimizers} == {"flow": 0.02, "vae": 0.5}
+
+
+@every_model
+def test_draws_are_row_wise_and_leave_the_batch_alone(model):
+    loop = start(model)
+    points = loop.data["train"].tensors["point"][:32]
+    others = torch.cat([points[:16], 3 * points[16:]])
+    original = points.clone()
+    first, second = (loop.family.draw({"point": batch}, seeded()) for batch in (points, others))
+    assert all(first[name][:16].equal(second[name][:16]) for name in first)
+    assert points.equal(original)
+
+
+@every_model
+def test_a_model_built_from_stand_ins_takes_over_the_score(model):
+    loop = finish(start(f"{model} train.steps=2"))
+    copy = Pdmp(loop.config, [{"point": torch.randn(2)} for _ in range(2)])
+    copy.load_state_dict(loop.family.state_dict())
+    assert score(copy, loop.data["val"]) == loop.evaluate()["raw"]
+
+
+@every_model
+def test_nan_weights_give_no_score_and_no_samples(model, tmp_path):
+    loop = start(model)
+    for parameter in loop.family.parameters():
+        parameter.data.fill_(math.nan)
+    assert math.isnan(score(loop.family, loop.data["val"])["mmd"])
+    with pytest.raises(RunError, match="NaN"):
+        loop.family.predict(None, seeded(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "process", [PROCESSES[0], *(pytest.param(slower, marks=pytest.mark.slow) for slower in PROCESSES[1:])]
+)
+def test_two_clusters_are_learned(process, on_points):
+    random = np.random.RandomState(0)
+    points = random.choice([-1, 1], (2000, 1)) + 0.1 * random.randn(2000, 1)
+    loop = on_points(
+        points, f"{process} train.steps=600 train.batch_size=400 optim.lr=0.01 model.sampler.steps=20"
+    )
+    samples = finish(loop).family.sample(1000, seeded())
+    # A fitted Gaussian puts 38 % there.
+    assert (samples.abs() < 0.5).float().mean() < 0.15
+    assert (samples > 0).float().mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_the_kernel_does_not_widen_with_the_samples():
+    loop = start()
+    points = loop.data["val"].tensors["point"]
+    near, far, farther = (loop.family.mmd_to(points + shift, loop.data["val"]) for shift in (0, 300, 600))
+    assert near == pytest.approx(0, abs=1e-6)
+    assert far == pytest.approx(farther, rel=1e-3)
+
+
+@pytest.mark.parametrize("process", PROCESSES)
+@pytest.mark.parametrize("dim", [1, 5])
+def test_predict_writes_points_in_the_units_of_the_data(process, dim, on_points, tmp_path):
+    loop = on_points(1.7e9 + np.random.RandomState(0).randn(100, dim), process)
+    loop.family.predict(None, seeded(), tmp_path)
+    samples = np.load(tmp_path / "samples.npy")
+    assert samples.shape == (100, dim)
+    # float32 has steps of 128 at this size.
+    assert np.abs(samples - 1.7e9).max() < 8
+    assert 0.5 < samples.std() < 2
+    np.testing.assert_array_equal(read_points(tmp_path / "samples.csv"), samples)
+
+
+def test_a_constant_coordinate_stays_constant(on_points):
+    loop = finish(on_points(np.c_[np.linspace(0, 1, 50), np.full(50, 0.1)], "train.steps=2"))
+    np.testing.assert_allclose(loop.family.sample(20, seeded())[:, 1], 0.1)
+    assert not loop.counters.reset_steps
+
+
+def test_samples_may_reach_a_distant_cluster():
+    points = torch.cat([torch.zeros(198, 1), torch.full((2, 1), 50.0)])
+    family = Pdmp(load_config(TINY), Arrays(point=points))
+    assert float(family.mean + family.std * family.max_deviations) == pytest.approx(50)
+
+
+@pytest.mark.parametrize(("dim", "names"), [(1, {"marginals"}), (3, {"marginals", "samples"})])
+def test_figures(dim, names, on_points):
+    loop = on_points(np.random.RandomState(0).randn(50, dim))
+    figures = render_figures(loop.family, loop.data["val"])
+    assert figures.keys() == names
+    assert all(picture.startswith(b"\x89PNG") for picture in figures.values())
+
+
+def test_points_of_another_dimension_are_refused():
+    with pytest.raises(InputError, match=r"2 coordinates.*found 3"):
+        score(start().family, Arrays(point=torch.randn(30, 3)))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.vae.enabled=true", "needs model.process=rhmc or bps"),
+        ("model.refresh_rate=0", "model.refresh_rate must be above 0"),
+        ("model.sampler.steps=0", "model.sampler.steps must be above 0"),
+        ("data.columns=[x,x]", "each once"),
+        ("data.decimal=comma", "needs data.path"),
+    ],
+)
+def test_bad_settings_are_refused(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config(TINY, [override])
+
+
+def test_only_the_flow_needs_zuko(monkeypatch):
+    monkeypatch.setitem(sys.modules, "zuko", None)
+    start().step()
+    with pytest.raises(InputError, match="pip install zuko"):
+        load_config(TINY, ["model.process=rhmc"])
+
+
+@pytest.mark.slow
+def test_the_small_config_gets_two_thirds_of_the_way_from_a_gaussian_to_the_training_points():
+    loop = finish(start(name="pdmp"))
+    gaussian, own = reference_mmds(loop)
+    assert loop.evaluate()["ema_0.99"]["mmd"] < gaussian - 2 / 3 * (gaussian - own)
