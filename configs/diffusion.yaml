@@ -17,7 +17,7 @@ data:
   max_side_pixels: 48
 
 train:
-  steps: 1800
+  steps: 1620
   batch_size: 8
 
 optim:

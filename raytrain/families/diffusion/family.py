@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from raytrain.config import schema
+from raytrain.errors import require
 from raytrain.families.base import Family
 from raytrain.families.datasets import Batch, Data, in_order
 from raytrain.families.diffusion.figures import contact_sheet, samples_figure
@@ -85,6 +86,8 @@ class Diffusion(Family):
 
     def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
         """The error per element. Every image counts the same, whatever its size."""
+        found, expected = len(data[0]["image"]), len(self.offset)
+        require(found == expected, f"data.path: expected images with {expected} channels, found {found}")
         times = _even_times(len(data), math.ceil(self.settings.eval_min_draws / len(data)), rng)
         errors = torch.empty(times.shape, dtype=torch.float64)
         device = self._device()

@@ -36,7 +36,7 @@ def samples_figure(real: list[Tensor], samples: Tensor, columns: int) -> Figure:
     rows = 1 + math.ceil(len(samples) / columns)
     aspect = min(max(samples.shape[2] / samples.shape[3], 0.5), 2)
     figure = Figure(figsize=(1.25 * columns, 1.25 * aspect * rows + 0.7), layout="constrained")
-    panels = figure.subfigures(2, 1, height_ratios=[1.15, rows - 1])
+    panels = figure.subfigures(2, 1, squeeze=False, height_ratios=[1.15, rows - 1]).ravel()
     for panel, title, images in zip(panels, ("Data", "Samples"), (real, list(samples)), strict=True):
         values = np.concatenate([image.double().numpy().ravel() for image in images])
         panel.suptitle(f"{title}: mean {values.mean():.3g}, standard deviation {values.std():.3g}")

@@ -49,8 +49,7 @@ def _stacks_by_split(data: DiffusionDataConfig) -> dict[str, list[Stack]]:
         volume = arrays.read(EMBEDDED, data)
         return hold_out([scaled_volume(volume, energy(volume))], with_test=True)
     given = {"val": data.val_path, "test": data.test_path}
-    paths = _split_folders(data.path) | {name: path for name, path in given.items() if path}
-    files = {name: _files(path) for name, path in paths.items()}
+    files = _files_by_split(data.path) | {name: _files(path) for name, path in given.items() if path}
     _require_disjoint(files)
     named = arrays.named_splits(data.path, data)
     splits = named | {
@@ -63,19 +62,27 @@ def _stacks_by_split(data: DiffusionDataConfig) -> dict[str, list[Stack]]:
     return splits
 
 
-def _split_folders(path: Path) -> dict[str, Path]:
-    """Subfolders such as `train` and `multicoil_val`, or else the whole path for training."""
-    folders = [child for child in sorted(path.iterdir()) if child.is_dir()] if path.is_dir() else []
-    named = [(name, folder) for folder in folders if (name := split_named(folder.name))]
-    names = [name for name, _ in named]
-    if not names:
-        return {"train": path}
+def _files_by_split(path: Path) -> dict[str, list[Path]]:
+    """By entries named like `train.npy` or `multicoil_val/`. Without any, everything is for training."""
+    files = _files(path)
+    if not path.is_dir():
+        return {"train": files}
+    entries: dict[str, list[Path]] = {}
+    for file in files:
+        entries.setdefault(file.relative_to(path).parts[0], []).append(file)
+    names = {entry: split_named(entry) for entry in entries}
+    folder_names = [name for entry, name in names.items() if name and (path / entry).is_dir()]
+    if not folder_names and "train" not in names.values():
+        return {"train": files}
     require(
-        "train" in names and len(set(names)) == len(names),
-        f"{path}: expected one folder each for train and, optionally, val and test, found "
-        f"{', '.join(folder.name for _, folder in named)}: set data.path and data.val_path to the right ones",
+        "train" in names.values() and all(names.values()) and len(set(folder_names)) == len(folder_names),
+        f"{path}: expected only train and, optionally, val and test, each as one folder or as files, "
+        f"found {', '.join(entries):.200}: set data.path and data.val_path to the right ones",
     )
-    return dict(named)
+    splits: dict[str, list[Path]] = {}
+    for entry, name in names.items():
+        splits.setdefault(str(name), []).extend(entries[entry])
+    return splits
 
 
 def _files(path: Path) -> list[Path]:

@@ -9,6 +9,7 @@ from raytrain.families.diffusion.stacks import Stack
 
 # A larger validation set would only slow every evaluation down.
 _MAX_HELD_OUT_IMAGES = 256
+_MIN_FILES_FOR_TEST = 5
 _MIN_IMAGES_FOR_BLOCKS = 20
 # Where the held-out blocks are centred, as shares of a stretch of one file.
 _BLOCKS = ((0.25, "val"), (0.65, "test"), (0.85, "val"))
@@ -38,7 +39,7 @@ def _by_file(stacks: list[Stack], with_test: bool) -> dict[str, list[Stack]]:
     count = max(1, min(len(stacks) // 10, max(8, round(_MAX_HELD_OUT_IMAGES / images_per_file))))
     # NumPy promises that this legacy generator's stream never changes.
     order = np.random.RandomState(0).permutation(len(stacks))
-    test_count = count if with_test and len(stacks) > 2 else 0
+    test_count = count if with_test and len(stacks) >= _MIN_FILES_FOR_TEST else 0
     val, test, train = np.split(order, [count, count + test_count])
     chosen = {"train": train, "val": val, "test": test}
     return {name: [stacks[index] for index in sorted(files)] for name, files in chosen.items() if len(files)}

@@ -1,0 +1,159 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from raytrain.config.reading import load_config
+from raytrain.errors import InputError
+from raytrain.families.datasets import Arrays, take
+from raytrain.families.diffusion.family import Diffusion
+from raytrain.training.loop import Loop
+from raytrain.training.scoring import fixed_draws, render_figures, score
+
+
+def rng():
+    return torch.Generator().manual_seed(0)
+
+
+def trained(config, data):
+    loop = Loop(config, data)
+    for _ in range(loop.plan.total_steps):
+        loop.step()
+    return loop.family
+
+
+def first_batch(tiny, *overrides):
+    config, data = tiny(*overrides)
+    family = Diffusion(config, data["train"])
+    return family, family.draw(take(data["train"], torch.arange(6)), rng())
+
+
+def test_the_default_loss_is_the_noise_error_summed_over_pixels(tiny):
+    family, batch = first_batch(tiny)
+    image = batch["image"].clone()
+    torch.testing.assert_close(family(batch)["noise"], batch["noise"].square().sum() / 6)
+    assert family.default_loss_weights == {"noise": 1, "image": 0}
+    assert torch.equal(batch["image"], image)
+
+
+def test_the_image_term_is_the_error_of_the_clean_estimate(tiny):
+    family, batch = first_batch(tiny, "model.target=image", "model.standardize=false")
+    torch.testing.assert_close(family(batch)["image"], batch["image"].square().sum() / 6, rtol=1e-4, atol=0)
+
+
+def test_training_draws_every_time_but_zero(tiny):
+    family, _ = first_batch(tiny)
+    times = family.draw({"image": torch.zeros(20_000, 1, 1, 1)}, rng())["time"]
+    assert times.unique().tolist() == list(range(1, 1000))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["model.target=image", "loss_weights.image=1", "loss_weights.noise=0.01"],
+        ["data.as_complex=true", "data.rescale=[1,0.7]", "model.position_map=true"],
+    ],
+)
+def test_training_halves_the_validation_error(tiny, overrides):
+    config, data = tiny(*overrides)
+    before = score(Diffusion(config, data["train"]), data["val"])["noise_mse"]
+    assert score(trained(config, data), data["val"])["noise_mse"] < before / 2
+
+
+def test_scores_depend_on_neither_the_call_nor_the_trial(tiny):
+    config, data = tiny("train.steps=3")
+    family = trained(config, data)
+    other = Diffusion(tiny("seed=3", "loss_weights.noise=9", "train.batch_size=3")[0], data["train"])
+    other.load_state_dict(family.state_dict())
+    assert score(family, data["val"]) == score(family, data["val"]) == score(other, data["val"])
+
+
+@pytest.mark.parametrize("side", [8, 24])
+def test_a_fresh_network_scores_one_at_any_resolution(tiny, side):
+    config, data = tiny(f"data.max_side_pixels={side}", "model.eval_min_draws=100")
+    assert score(Diffusion(config, data["train"]), data["val"])["noise_mse"] == pytest.approx(1, abs=0.06)
+
+
+def test_every_image_counts_once_whatever_its_size(tiny, load, folder):
+    for name, count, side, value in [("a", 3, 4, 1.0), ("b", 1, 12, 3.0)]:
+        np.save(folder / f"{name}.npy", np.full((count, 1, side, side + 1), value).repeat(2, axis=3))
+    np.save(own := folder.parent / "own.npy", np.random.default_rng(0).random((5, 8, 8)))
+    data = load(own, f"data.val_path={folder}")
+    family = Diffusion(tiny("model.target=image", "model.standardize=false")[0], data["train"])
+    assert score(family, data["val"])["image_mse"] == pytest.approx((3 * 1 + 9) / 4, rel=1e-4)
+
+
+def test_scoring_images_with_other_channels_is_refused(tiny):
+    family, _ = first_batch(tiny, "data.as_complex=true")
+    with pytest.raises(InputError, match="expected images with 2 channels, found 1"):
+        score(family, tiny()[1]["val"])
+
+
+def test_a_model_built_on_stand_ins_takes_everything_from_the_state_dict(tiny):
+    config, data = tiny("train.steps=3", "model.position_map=true")
+    family = trained(config, data)
+    loaded = Diffusion(config, [{"image": torch.rand(data["train"][0]["image"].shape)} for _ in range(2)])
+    loaded.load_state_dict(family.state_dict())
+    assert torch.equal(loaded.sample(2, rng()), family.sample(2, rng()))
+
+
+def test_samples_come_in_the_units_of_the_data(tiny):
+    config, _ = tiny("model.target=image")
+    images = 1000 + 50 * torch.randn(9, 1, 8, 8, generator=rng())
+    samples = Diffusion(config, Arrays(image=images)).sample(1, rng())
+    torch.testing.assert_close(samples, images.mean().expand(1, 1, 8, 8))
+
+
+@pytest.mark.parametrize(("name", "calls"), [("ddim", 4), ("ancestral", 1000)])
+def test_each_sampler_takes_its_number_of_steps(tiny, name, calls):
+    family, _ = first_batch(tiny, f"model.sampler.name={name}")
+    times = []
+    family.predict_noise = lambda noisy, time: times.append(time) or noisy
+    assert family.sample(1, rng()).isfinite().all()
+    assert len(times) == calls
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_predict_writes_samples_and_a_sheet(tiny, tmp_path, channels):
+    family = Diffusion(tiny()[0], Arrays(image=torch.rand(4, channels, 8, 6, generator=rng())))
+    with fixed_draws(family) as draws:
+        family.predict(None, draws, tmp_path)
+    samples = np.load(tmp_path / "samples.npy")
+    assert (samples.shape, samples.dtype) == ((3, channels, 8, 6), np.float32)
+    with Image.open(tmp_path / "samples.png") as sheet:
+        assert sheet.size == (2 * 6, 2 * 8)
+
+
+def test_the_figure_shows_complex_images_of_mixed_sizes(tiny):
+    config, data = tiny("data.as_complex=true", "data.rescale=[0.5,1]")
+    assert render_figures(Diffusion(config, data["train"]), data["val"])["samples"].startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.norm_groups=32", "multiple of model.norm_groups"),
+        ("model.multipliers=[]", "model.multipliers"),
+        ("model.multipliers=[1,1,1,1,1]", "at least 16 pixels.*found 8x7"),
+        ("model.dropout=1", "model.dropout"),
+        ("model.sampler.steps=1001", "model.sampler.steps"),
+        ("model.sampler.eta=1.5", "model.sampler.eta"),
+        ("data.rescale=[0]", "data.rescale"),
+        ("data.key=images", "data.key needs data.path"),
+    ],
+)
+def test_bad_settings_are_refused(tiny, override, message):
+    with pytest.raises(InputError, match=message):
+        tiny(override)
+
+
+@pytest.mark.slow
+def test_the_shipped_config_draws_varied_brain_slices():
+    config = load_config("diffusion")
+    data = Diffusion.load_data(config)
+    real = data["train"].tensors["image"].flatten(1)
+    nearest = torch.cdist(trained(config, data).sample(32, rng()).flatten(1), real).min(dim=1)
+    # The mean slice is the best that a model which ignores its input can draw.
+    assert nearest.values.mean() < 0.5 * (real - real.mean(dim=0)).norm(dim=1).mean()
+    assert len(nearest.indices.unique()) >= 8
