@@ -1,8 +1,12 @@
 """The errors that commands turn into one line and an exit status."""
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 
@@ -12,6 +16,44 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The work was tried and did not succeed. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """All that was done is saved in `folder`. Exit status 130."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(f"what was done is saved; run again with out={folder!r} to resume")
+        self.folder = folder
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as text, which can cross processes and be stored."""
+
+    message: str
+    traceback: str = ""
+    # Equal for two exceptions of one type that were raised on the same line.
+    signature: str = ""
+    is_input_error: bool = False
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        text = next(iter(str(error).strip().splitlines()), "")
+        if isinstance(error, InputError):
+            return Failure(text, signature=text, is_input_error=True)
+        details = traceback.TracebackException.from_exception(error)
+        frames = details.stack
+        # What leads up to the user's own code tells them nothing.
+        del frames[: next((n for n, frame in enumerate(frames) if is_users_file(frame.filename)), 0)]
+        name = type(error).__name__
+        line = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+        return Failure(f"{name}: {text}", "".join(details.format()).rstrip(), f"{name} {line}")
+
+
+def is_users_file(path: str) -> bool:
+    """Whether a source file belongs to neither raytrain, Python nor an installed package."""
+    ours = (f"{Path(__file__).parent}/", sysconfig.get_path("stdlib"), "<")
+    return not path.startswith(ours) and "site-packages" not in path
 
 
 def require(condition: object, message: str) -> None:

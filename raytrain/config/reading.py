@@ -137,4 +137,4 @@ def optim_for(config: Config, model: str) -> OptimConfig:
     shared = plain(config.optim)
     own = shared.pop("models").get(model, {})
     require("models" not in own, f"unknown key 'optim.models.{model}.models'")
-    return build(OptimConfig, nest(flatten(shared) | flatten(own)), f"optim.models.{model}", Draft()._anchor)
+    return build(OptimConfig, nest(flatten(shared) | flatten(own)), f"optim.models.{model}")

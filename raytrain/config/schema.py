@@ -172,9 +172,11 @@ class ScalingConfig:
     reduction: Literal["mean", "adasum"] = "mean"
     compression: Literal["none", "fp16", "bf16"] = "none"
     predivide: float | None = None
+    # How long to wait for a cluster that has no worker for us.
+    wait_seconds: float = 1800.0
 
     def __post_init__(self) -> None:
-        require_positive(self, "scaling", "workers", "cpus_per_worker", "predivide")
+        require_positive(self, "scaling", "workers", "cpus_per_worker", "predivide", "wait_seconds")
         require_not_negative(self, "scaling", "gpus_per_worker")
         for name in ("cpus_per_worker", "gpus_per_worker"):
             amount = getattr(self, name) or 0

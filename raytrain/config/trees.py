@@ -32,8 +32,8 @@ def nest(flat: Mapping[str, Any]) -> Tree:
 
 
 def within(key: str, *sections: str) -> bool:
-    """Whether `key` is one of `sections` or lies below one."""
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
+    """Whether `key` is one of `sections` or lies below one. The empty section holds every key."""
+    return any(section in (key, "") or key.startswith(f"{section}.") for section in sections)
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -18,7 +18,7 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: 
 _hints = cache(get_type_hints)
 
 
-def build(cls: Any, values: Any, key: str, anchor: Anchor) -> Any:
+def build(cls: Any, values: Any, key: str = "", anchor: Anchor = lambda key, path: Path(path)) -> Any:
     """An instance of the dataclass `cls` from a mapping of its fields."""
     values = {} if values is None else values
     require(isinstance(values, Mapping), f"{key} must be a section of keys, got {values!r}")

@@ -56,6 +56,7 @@ class Loop:
         self.plan = Plan(config, data["train"])
         self.family = build_family(config, data["train"]).to(self.ranks.device)
         self.weights = Weights(self.family)
+        self.parameters = sum(parameter.numel() for parameter in self.family.parameters())
         self._module: Any = self.ranks.wrap(self.family, config.scaling)
         self._forward = torch.compile(self._module) if config.train.compile else self._module
         self.optimizers = {
@@ -216,6 +217,18 @@ class Loop:
                     own[name] = score(self.family, self.data["val"])
             scores = {name: metrics for part in self.ranks.gather(own) for name, metrics in part.items()}
             return {name: scores[scored] for name, scored in stands_for.items()}
+
+    def close_interval(self) -> dict[str, float]:
+        """How training has gone since the last evaluation. Call once after each."""
+        counters = self.counters
+        means = {name: total / counters.term_steps for name, total in counters.term_sums.items()}
+        counters.evaluated_step, counters.term_sums, counters.term_steps = counters.step, {}, 0
+        return {
+            "lr": self.config.optim.lr,
+            "effective_lr": self.rate(next(iter(self.optimizers)), counters.step - 1),
+            "updates": counters.updates,
+            **{f"train_{name}": mean for name, mean in means.items()},
+        }
 
     def save(self) -> Checkpoint:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self._state().items()}

@@ -56,10 +56,9 @@ class Ranks:
         return wrapped
 
 
-def local_device(scaling: ScalingConfig) -> torch.device:
-    """The device of a process that Ray has not assigned one."""
-    wanted = torch.cuda.is_available() if scaling.gpus_per_worker is None else scaling.gpus_per_worker > 0
-    return torch.device("cuda" if wanted else "cpu")
+def available_device(scaling: ScalingConfig) -> torch.device:
+    """The device of a process that Ray has not assigned one: a GPU if there is one and the config allows it."""
+    return torch.device("cuda" if torch.cuda.is_available() and scaling.gpus_per_worker != 0 else "cpu")
 
 
 def _mean_hook(scaling: ScalingConfig, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -4,50 +4,29 @@ import io
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
 from raytrain.config.schema import Config
-from raytrain.errors import InputError, require, suggest
+from raytrain.errors import InputError, require
 from raytrain.families.base import Family
 from raytrain.families.datasets import Data
 from raytrain.training import seeds
+from raytrain.training.orders import Objective
 
 Metrics = dict[str, float]
 
 # Columns of the history that a metric cannot be named after.
-_RESERVED = ("trial_id", "step", "weights", "objective", "lr")
+_RESERVED = ("trial_id", "step", "weights", "objective", "lr", "effective_lr", "updates", "clones")
 
 
-@dataclass(frozen=True)
-class Objective:
-    metric: str
-    mode: str
-
-    @staticmethod
-    def of(config: Config, family: Family) -> "Objective":
-        if config.objective.metric and config.objective.mode:
-            return Objective(config.objective.metric, config.objective.mode)
-        declared = getattr(family, "objective", None)
-        if not (isinstance(declared, tuple | list) and len(declared) == 2 and declared[1] in ("min", "max")):
-            raise InputError(
-                f'{type(family).__name__}.objective must be (metric, "min" or "max"), got {declared!r}'
-            )
-        return Objective(*declared)
-
-    def read(self, metrics: Mapping[str, float]) -> float:
-        if self.metric not in metrics:
-            raise InputError(
-                f"the objective '{self.metric}' is not a metric: {suggest(self.metric, metrics)}"
-            )
-        return metrics[self.metric]
-
-    def cost(self, value: float | None) -> float:
-        """Lower is better, and what is missing or not finite comes last."""
-        if value is None or not math.isfinite(value):
-            return math.inf
-        return value if self.mode == "min" else -value
+def objective_of(config: Config, family: Family) -> Objective:
+    if config.objective.metric and config.objective.mode:
+        return Objective(config.objective.metric, config.objective.mode)
+    declared = getattr(family, "objective", None)
+    if not (isinstance(declared, tuple | list) and len(declared) == 2 and declared[1] in ("min", "max")):
+        raise InputError(f'{type(family).__name__}.objective must be (metric, "min" or "max"), got {declared!r}')
+    return Objective(*declared)
 
 
 @contextmanager

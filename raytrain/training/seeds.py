@@ -2,6 +2,8 @@
 
 import random
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -23,3 +25,15 @@ def seed_globals(value: int, device: torch.device | None = None) -> None:
     np.random.seed(value)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(value)
+
+
+@contextmanager
+def globals_kept() -> Iterator[None]:
+    """Leave the caller's generators as they were."""
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state(states[2])

@@ -1,0 +1,46 @@
+"""What the commands share: their arguments, and turning errors into a line and an exit status."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from raytrain.errors import Failure, InputError, Interrupted, RunError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"raytrain {command}", description=description, allow_abbrev=False)
+        self._command = command
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+    def add_overrides(self, meaning: str = "overrides a config key") -> None:
+        self.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=meaning)
+
+    def add_cluster_flags(self) -> None:
+        self.add_argument("--out", metavar="DIR|URI", help="resumes if it exists; default: a new folder in runs/")
+        self.add_argument("--address", metavar="ADDR", help="a Ray cluster; default: $RAY_ADDRESS, else this machine")
+
+    def run(self, work: Callable[[argparse.Namespace], object], arguments: Sequence[str] | None) -> int:
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        try:
+            options = self.parse_intermixed_args(words)
+            work(options)
+        except (InputError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, InputError) else 1
+        except Interrupted as interrupted:
+            out = [] if options.out else ["--out", interrupted.folder]
+            command = shlex.join(["python", "-m", f"raytrain.{self._command}", *words, *out])
+            print(f"Interrupted. What was done is saved. To resume:\n  {command}", file=sys.stderr)
+            return 130
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return 130
+        except Exception as error:
+            print(Failure.of(error).traceback, file=sys.stderr)
+            return 1
+        return 0

@@ -1,0 +1,141 @@
+"""Keeps a sweep's folder current, off the training path.
+
+Each save writes new checkpoints and weights, then the record that names them, then what follows from the
+record, and only then deletes what is no longer named. A kill or a full disk at any point leaves a whole state.
+"""
+
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import PurePosixPath
+from typing import Any
+
+from raytrain.errors import RunError
+from raytrain.families.own_code import OwnCode
+from raytrain.results.model_folder import model_files, summary_of
+from raytrain.results.progress import say
+from raytrain.results.record import RECORD_FILE, Record
+from raytrain.results.storage import PARTIAL_SUFFIX, Folder
+from raytrain.results.tables import parquet_files
+
+BEST = "best"
+_KINDS = ("checkpoints", "weights", "figures")
+_LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0
+# Saving takes at most about one part in this many of a core, however long the sweep grows.
+_GAP_PER_CPU_SECOND = 40
+_LAST_SAVE_TRIES = 3
+
+
+class Archive:
+    def __init__(self, folder: Folder, code: OwnCode, on_saved: Callable[[Record, "Archive"], None]) -> None:
+        self.folder, self._code, self._on_saved = folder, code, on_saved
+        self._unwritten: dict[str, bytes] = {}
+        self._written = {name for kind in _KINDS for name in folder.names(kind)}
+        self._exported: Any = "unknown"
+        self._thread = ThreadPoolExecutor(1, "archive")
+        self._saving: Future | None = None
+        self._next_save = 0.0
+        self._is_stale = self._is_failing = False
+        for name in folder.names():
+            if name.endswith(PARTIAL_SUFFIX):
+                folder.delete(name)
+
+    def put(self, name: str, content: bytes) -> str:
+        """Take a file for the next save. Its stored name holds a checksum, so a file is never overwritten."""
+        path = PurePosixPath(name)
+        stored = str(path.with_stem(f"{path.stem}-{zlib.crc32(content):08x}"))
+        self._unwritten[stored] = content
+        return stored
+
+    def get(self, name: str) -> bytes | None:
+        """None if the file is missing or damaged."""
+        return self._unwritten.get(name) or read_checked(self.folder, name)
+
+    def changed(self, record: Record) -> None:
+        self._is_stale = True
+        for name in self._unwritten.copy().keys() - record.files():
+            self._unwritten.pop(name, None)
+
+    def save_when_due(self, record: Record) -> None:
+        if self._saving and self._saving.done():
+            self._saving, done = None, self._saving
+            done.result()
+        if self._is_stale and not self._saving and time.monotonic() >= self._next_save:
+            self._is_stale = False
+            self._saving = self._thread.submit(self._save_or_warn, record.snapshot(), self._unwritten.copy())
+
+    def save_now(self, record: Record) -> None:
+        if self._saving:
+            self._saving, running = None, self._saving
+            running.result()
+        for tries_left in reversed(range(_LAST_SAVE_TRIES)):
+            try:
+                return self._save(record.snapshot(), self._unwritten.copy())
+            except OSError as error:
+                if not tries_left:
+                    raise RunError(
+                        f"cannot write to {self.folder}: {error}. What was saved before is intact, "
+                        "and the same command goes on from there"
+                    ) from error
+                time.sleep(1)
+
+    def _save_or_warn(self, record: Record, files: dict[str, bytes]) -> None:
+        started = time.thread_time()
+        try:
+            self._save(record, files)
+        except OSError as error:
+            if not self._is_failing:
+                say(f"Warning: cannot write to {self.folder}: {error}. The last save stays in use; still trying")
+            self._is_stale = self._is_failing = True
+        else:
+            if self._is_failing:
+                say(f"Writing to {self.folder} works again")
+            self._is_failing = False
+        shortest = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
+        self._next_save = time.monotonic() + max(shortest, _GAP_PER_CPU_SECOND * (time.thread_time() - started))
+
+    def _save(self, record: Record, files: dict[str, bytes]) -> None:
+        needed = record.files()
+        try:
+            for name in sorted(needed & files.keys()):
+                self.folder.write(name, files[name])
+                self._written.add(name)
+            self.folder.write(RECORD_FILE, record.to_json())
+        except OSError:
+            # On a full disk, files that no stored record names would only add to the trouble.
+            self._delete(self._written & files.keys() if self.folder.local else set())
+            raise
+        for name in needed & files.keys():
+            self._unwritten.pop(name, None)
+        self._delete(self._written - needed)
+        for name, content in parquet_files(record).items():
+            self.folder.write(name, content)
+        self._export(record, files)
+        self._on_saved(record, self)
+
+    def _delete(self, names: set[str]) -> None:
+        for name in names:
+            self.folder.delete(name)
+            self._written.remove(name)
+
+    def _export(self, record: Record, files: dict[str, bytes]) -> None:
+        winner = record.winner()
+        state = winner and (winner.weights, summary_of(record, winner))
+        if state == self._exported:
+            return
+        if winner and winner.weights:
+            weights = files.get(winner.weights) or self.get(winner.weights)
+            if weights is None:
+                raise RunError(f"the weights of {winner.id} are missing or damaged: {self.folder}/{winner.weights}")
+            self.folder.write_folder(BEST, model_files(record, winner, weights, self._code))
+        else:
+            self.folder.delete(BEST)
+        self._exported = state
+
+
+def read_checked(folder: Folder, name: str) -> bytes | None:
+    """A file that an archive stored, or None if it is missing or damaged."""
+    content = folder.read(name) if folder.has(name) else None
+    is_whole = content is not None and PurePosixPath(name).stem.endswith(f"-{zlib.crc32(content):08x}")
+    return content if is_whole else None

@@ -1,0 +1,70 @@
+"""The answer in a few sentences, for the terminal and the top of the report."""
+
+from collections import Counter
+
+from raytrain.results.record import Confirmation, Record, Trial
+from raytrain.results.tables import shown_status, swept_values
+from raytrain.results.wording import counted, duration, number, settings
+
+
+def verdict(record: Record) -> list[str]:
+    """The first line names the winner."""
+    winner = record.winner()
+    if not winner or not winner.best:
+        return [f"No winner: {tally(record)}."]
+    best, metric = winner.best, record.setup.objective.metric
+    score = f"{metric} {number(best.objective)} at step {best.step} with {best.weights} weights"
+    if record.setup.command == "train":
+        lines = [f"Best: {score}."]
+    else:
+        title = "Winner" if record.state in ("finished", "out_of_time") else "Best so far"
+        lines = [f"{title}: {winner.id}, {score}.", f"Settings: {settings(swept_values(record, winner))}"]
+        lines += [_against_baseline(record, winner)]
+        lines += _confirmation(record, record.confirmation) if record.confirmation else []
+    if record.final and record.final.test and record.final.weights == winner.weights:
+        lines.append(f"On the test split: {metric} {number(record.final.test.get(metric))}.")
+    return lines
+
+
+def tally(record: Record) -> str:
+    counts = Counter(shown_status(record, trial) for trial in record.trials)
+    details = ", ".join(f"{count} {status}" for status, count in counts.items())
+    return f"{counted(len(record.trials), 'trial')} in {duration(record.wall_seconds)} ({details or 'none began'})"
+
+
+def _against_baseline(record: Record, winner: Trial) -> str:
+    baseline, objective = record.trials[0], record.setup.objective
+    if winner is baseline:
+        return "That is the baseline: no trial " + ("held up against it." if record.confirmation else "beat it.")
+    if baseline.objective is None:
+        return f"The baseline has no score: it {'has not been evaluated' if baseline.status == 'running' else baseline.status}."
+    gain = objective.cost(baseline.objective) - objective.cost(winner.objective)
+    share = f" ({abs(gain / baseline.objective):.1%})" if baseline.objective else ""
+    line = f"Baseline: {number(baseline.objective)}. The winner is "
+    line += f"{'better' if gain >= 0 else 'worse'} by {number(abs(gain), 3)}{share}, on one seed."
+    if baseline.status == "running":
+        line += f" The baseline has only reached step {baseline.step} of {baseline.total_steps}."
+    return line
+
+
+def _confirmation(record: Record, confirmation: Confirmation) -> list[str]:
+    seeds = f"On {len(confirmation.seeds)} fresh seeds"
+    chosen = next(c for c in confirmation.contenders if c.trial_id == confirmation.chosen)
+    if confirmation.verdict == "baseline":
+        line = f"{seeds}: no finalist did better than the baseline."
+    elif chosen.interval is None:
+        line = f"{seeds}: no comparison, since runs diverged or failed."
+    else:
+        interval = f"95% interval {number(chosen.interval[0], 3)} to {number(chosen.interval[1], 3)}"
+        gain = number(chosen.gain, 3)
+        if confirmation.verdict == "better":
+            line = f"{seeds}: {chosen.trial_id} is better than the baseline by {gain}, {interval}."
+        else:
+            line = f"{seeds}: a tie with the baseline (gain {gain}, {interval})."
+    spreads = [
+        f"{c.trial_id} {number(c.mean)} ± {number(c.deviation, 2)}"
+        if c.mean is not None
+        else f"{c.trial_id} diverged or failed on {c.objectives.count(None)}"
+        for c in confirmation.contenders
+    ]
+    return [line, f"Mean ± standard deviation: {', '.join(spreads)}."]

@@ -1,0 +1,65 @@
+"""Retraining the finalists and the baseline on fresh seeds, and saying who is really better."""
+
+import itertools
+import math
+import statistics
+
+from raytrain.results.record import Confirmation, Contender, Phase, Record, Trial
+from raytrain.training.orders import Objective
+
+_CONFIDENCE = 0.95
+
+
+def fresh_seeds(record: Record, count: int) -> list[int]:
+    base = record.setup.config["seed"]
+    used = {trial.phases[0].values.get("seed", base) for trial in record.trials}
+    return list(itertools.islice((seed for seed in itertools.count(base + 1) if seed not in used), count))
+
+
+def repeats_for(record: Record, seeds: list[int]) -> list[Trial]:
+    """The runs that a confirmation needs, added to the record unless it has them."""
+    known = {run.id: run for run in record.repeats}
+    runs = []
+    for seed, trial in itertools.product(seeds, [record.trials[0], *record.finalists()]):
+        name, phase = f"{trial.id}-seed{seed}", trial.best_phase
+        if name not in known:
+            known[name] = Trial(name, [Phase(phase.params, phase.values | {"seed": seed})], origin=trial.id)
+            record.repeats.append(known[name])
+        runs.append(known[name])
+    return runs
+
+
+def conclude(runs: list[Trial], seeds: list[int], objective: Objective) -> Confirmation | None:
+    """`runs` are in the order of `repeats_for`. None if no contender got through every seed."""
+    contenders: dict[str, Contender] = {}
+    for run in runs:
+        assert run.origin
+        contenders.setdefault(run.origin, Contender(run.origin, [])).objectives.append(run.objective)
+    baseline, *finalists = contenders.values()
+    for contender in contenders.values():
+        values = [value for value in contender.objectives if value is not None]
+        if len(values) == len(seeds):
+            contender.mean, contender.deviation = statistics.fmean(values), statistics.stdev(values)
+    for finalist in finalists:
+        if finalist.mean is not None and baseline.mean is not None:
+            pairs = zip(baseline.objectives, finalist.objectives, strict=True)
+            gains = [objective.cost(theirs) - objective.cost(ours) for theirs, ours in pairs]
+            finalist.gain, finalist.interval = statistics.fmean(gains), _interval(gains, len(finalists))
+    chosen = min(contenders.values(), key=lambda contender: objective.cost(contender.mean))
+    if chosen.mean is None:
+        return None
+    confirmation = Confirmation(seeds, list(contenders.values()), chosen.trial_id, "unknown")
+    if chosen is baseline:
+        confirmation.verdict = "baseline"
+    elif chosen.interval:
+        confirmation.verdict = "better" if chosen.interval[0] > 0 else "tie"
+    return confirmation
+
+
+def _interval(gains: list[float], comparisons: int) -> list[float]:
+    """Student's interval for the mean of paired gains, widened (Bonferroni) since the best of several is chosen."""
+    from scipy.special import stdtrit
+
+    quantile = float(stdtrit(len(gains) - 1, 1 - (1 - _CONFIDENCE) / 2 / comparisons))
+    margin = quantile * statistics.stdev(gains) / math.sqrt(len(gains))
+    return [statistics.fmean(gains) - margin, statistics.fmean(gains) + margin]

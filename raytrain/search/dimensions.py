@@ -1,0 +1,234 @@
+"""The values that one key may take, as a map from the unit interval. Every search samples through it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Any
+
+from ray.tune.search import sample
+
+from raytrain.config.typed import plain
+from raytrain.errors import InputError, require
+from raytrain.results.record import Axis
+from raytrain.results.wording import number
+
+_EDGE = 1e-9
+
+
+class Dimension(ABC):
+    @abstractmethod
+    def at(self, unit: float) -> Any:
+        """The value at a quantile, from 0 to 1."""
+
+    @abstractmethod
+    def position(self, value: Any) -> float | None:
+        """The inverse of `at`. None for a value that is out of range."""
+
+    @abstractmethod
+    def axis(self) -> Axis: ...
+
+    def points(self) -> Sequence[Any] | None:
+        """Every value, if they can be listed."""
+        return None
+
+    def extremes(self) -> list[Any]:
+        """Values such that, if a config accepts these, it is likely to accept all."""
+        return [self.at(0), self.at(1)]
+
+    def nearest(self, value: Any) -> Any:
+        """`value` itself, or what takes its place if it is out of range."""
+        if self.position(value) is not None:
+            return value
+        numbers = [known for known in self.extremes() if is_number(known)]
+        return min(numbers, key=lambda known: abs(known - value)) if numbers and is_number(value) else self.at(0.5)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+@dataclass(frozen=True)
+class Range(Dimension):
+    """Both ends are included. With a `step`, values are rounded to its multiples."""
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+
+    def at(self, unit: float) -> float:
+        low, high = self._scaled_ends()
+        value = low + unit * (high - low)
+        value = math.exp(value) if self.log else value
+        # Six digits are plenty, and keep configs and tables readable.
+        return self.nearest(value if self.step else round(value, 6 - self._magnitude(value)))
+
+    def position(self, value: Any) -> float | None:
+        if not (is_number(value) and self.low <= value <= self.high):
+            return None
+        low, high = self._scaled_ends()
+        return ((math.log(value) if self.log else value) - low) / (high - low)
+
+    def nearest(self, value: Any) -> Any:
+        if self.step:
+            value = round(round(value / self.step) * self.step, 12)
+        return min(max(value, self.low), self.high)
+
+    def points(self) -> Sequence[Any] | None:
+        if not self.step:
+            return None
+        return _Multiples(round(self.low / self.step), round(self.high / self.step), self.step)
+
+    def extremes(self) -> list[Any]:
+        return [self.low, self.at(0.382), self.high]
+
+    def axis(self) -> Axis:
+        is_integer = isinstance(self.step, int)
+        name = f"{'log' * self.log}{'randint' if is_integer else 'uniform'}"
+        code = f"tune.q{name}({self.low!r}, {self.high!r}, {self.step!r})"
+        if self.step is None or (is_integer and self.step == 1):
+            code = f"tune.{name}({self.low!r}, {self.high + is_integer!r})"
+        text = f"{number(self.low)} to {number(self.high)}{', log scale' * self.log}"
+        return Axis(text + f", in steps of {self.step}" * bool(self.step), code, self.low, self.high, self.log, is_integer)
+
+    def _scaled_ends(self) -> tuple[float, float]:
+        # Half a step more on each side gives the end values their full share.
+        margin = (self.step or 0) / 2
+        low, high = self.low - margin, self.high + margin
+        return (math.log(low), math.log(high)) if self.log else (low, high)
+
+    def _magnitude(self, value: float) -> int:
+        width = self.high - self.low
+        return math.ceil(math.log10(min(value, width) if self.log else width))
+
+
+@dataclass(frozen=True)
+class _Multiples(Sequence):
+    """Counted without being listed, since a range may hold billions."""
+
+    first: int
+    last: int
+    step: float
+
+    def __len__(self) -> int:
+        return self.last - self.first + 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return round(range(self.first, self.last + 1)[index] * self.step, 12)
+
+
+@dataclass(frozen=True)
+class DecayRange(Dimension):
+    """Even in log(1 - decay): 0.99 lies midway between 0.9 and 0.999."""
+
+    low: float
+    high: float
+
+    def at(self, unit: float) -> float:
+        gap = (1 - self.low) * ((1 - self.high) / (1 - self.low)) ** unit
+        return self.nearest(round(1 - gap, 3 - math.ceil(math.log10(gap))))
+
+    def position(self, value: Any) -> float | None:
+        if not (is_number(value) and self.low <= value <= self.high):
+            return None
+        return math.log((1 - value) / (1 - self.low)) / math.log((1 - self.high) / (1 - self.low))
+
+    def extremes(self) -> list[Any]:
+        return [self.low, self.high]
+
+    def axis(self) -> Axis:
+        text = f"{self.low} to {self.high}, even in log(1 - decay)"
+        return Axis(text, f"tune.uniform({self.low!r}, {self.high!r})", self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Normal(Dimension):
+    mean: float
+    deviation: float
+    step: float | None = None
+
+    def at(self, unit: float) -> float:
+        value = NormalDist(self.mean, self.deviation).inv_cdf(min(max(unit, _EDGE), 1 - _EDGE))
+        return round(round(value / self.step) * self.step, 12) if self.step else value
+
+    def position(self, value: Any) -> float | None:
+        return NormalDist(self.mean, self.deviation).cdf(value) if is_number(value) else None
+
+    def extremes(self) -> list[Any]:
+        return [self.at(0.01), self.at(0.99)]
+
+    def axis(self) -> Axis:
+        arguments = ", ".join(repr(value) for value in (self.mean, self.deviation, self.step) if value is not None)
+        code = f"tune.{'q' * bool(self.step)}randn({arguments})"
+        return Axis(f"normal, mean {number(self.mean)}, deviation {number(self.deviation)}", code)
+
+
+@dataclass(frozen=True)
+class Choice(Dimension):
+    """Options with equal odds. One that is itself a dimension gives "off or log-scaled"."""
+
+    options: list[Any]
+
+    def at(self, unit: float) -> Any:
+        index = min(int(unit * len(self.options)), len(self.options) - 1)
+        option = self.options[index]
+        return option.at(unit * len(self.options) - index) if isinstance(option, Dimension) else option
+
+    def position(self, value: Any) -> float | None:
+        for index, option in enumerate(self.options):
+            inner = option.position(value) if isinstance(option, Dimension) else 0.5 if option == value else None
+            if inner is not None:
+                return (index + min(max(inner, _EDGE), 1 - _EDGE)) / len(self.options)
+        return None
+
+    def points(self) -> Sequence[Any] | None:
+        parts = [option.points() if isinstance(option, Dimension) else [option] for option in self.options]
+        return None if None in parts else [value for part in parts for value in part or []]
+
+    def extremes(self) -> list[Any]:
+        parts = (option.extremes() if isinstance(option, Dimension) else [option] for option in self.options)
+        return [value for part in parts for value in part]
+
+    def axis(self) -> Axis:
+        axes = [o.axis() if isinstance(o, Dimension) else Axis(number(o), repr(o), options=[o]) for o in self.options]
+        ranges = [axis for axis in axes if axis.low is not None]
+        codes = [axis.code for axis in axes if axis.code]
+        return replace(
+            ranges[0] if len(ranges) == 1 else axes[0],
+            text=(", or " if ranges else ", ").join(axis.text for axis in axes),
+            code=f"tune.choice([{', '.join(codes)}])" if len(codes) == len(axes) else None,
+            options=[option for axis in axes for option in axis.options],
+        )
+
+
+def is_swept(value: Any) -> bool:
+    return isinstance(value, Dimension | sample.Domain) or (isinstance(value, dict) and "grid_search" in value)
+
+
+def dimension_of(key: str, domain: Any) -> Dimension:
+    """The dimension that a Ray Tune domain stands for."""
+    if isinstance(domain, Dimension):
+        return domain
+    if isinstance(domain, dict | sample.Categorical):
+        options = list(domain["grid_search"] if isinstance(domain, dict) else domain.categories)
+        require(options, f"{key}: the choice has no options")
+        return Choice([dimension_of(key, option) if is_swept(option) else plain(option) for option in options])
+    if not isinstance(domain, sample.Float | sample.Integer):
+        raise InputError(f"{key}: cannot sample a {type(domain).__name__} here")
+    sampler, step = domain.get_sampler(), None
+    if isinstance(sampler, sample.Quantized):
+        sampler, step = sampler.sampler, sampler.q
+        require(step > 0, f"{key}: the step must be above 0, got {step}")
+    if isinstance(sampler, sample.Normal):
+        return Normal(sampler.mean, sampler.sd, step)
+    low, high, log = plain(domain.lower), plain(domain.upper), isinstance(sampler, sample.LogUniform)
+    require(low < high, f"{key}: the range is {'reversed' if low > high else 'empty'}, from {low} to {high}")
+    if isinstance(domain, sample.Float):
+        return Range(float(low), float(high), log, step and float(step))
+    # As in Tune, the upper end is left out unless there is a step above 1.
+    step = int(step or 1)
+    low, high = math.ceil(low / step) * step, math.floor((high - (step == 1)) / step) * step
+    require(low <= high, f"{key}: the range holds no multiple of {step}")
+    return Range(low, high, log, step)

@@ -1,0 +1,93 @@
+"""From what a user asked for to a checked job, without starting any worker."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from raytrain.config.reading import read_draft, shipped_file
+from raytrain.config.trees import flatten, within
+from raytrain.errors import require, suggest
+from raytrain.results.progress import say
+from raytrain.search.dimensions import is_swept
+from raytrain.search.preflight import inspect
+from raytrain.search.schedulers import Policy, make_policy
+from raytrain.search.searchers import make_searcher
+from raytrain.search.session import Job
+from raytrain.search.space import Space, entries
+from raytrain.search.space_checks import check_space
+from raytrain.search.strategy import Strategy
+from raytrain.training.ema import ema_warnings
+
+_DEFAULT_TRIALS = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of a `Sweep`, the file that made it, and the folder that its paths are relative to."""
+
+    config: str
+    space: Mapping[str, Any]
+    file: Path | None
+    folder: Path
+    trials: int | None
+    scheduler: Any
+    search: Any
+    objective: tuple[str, str] | None
+    only_if: Mapping[str, Mapping[str, Any]]
+    track_decays: bool
+
+
+@dataclass(frozen=True)
+class SweepJob(Job):
+    space: Space
+    policy: Policy
+
+
+def prepare(request: Request, overrides: Mapping[str, Any]) -> SweepJob:
+    config_file = shipped_file(request.config, "configs", ".yaml", request.folder)
+    given = entries(request.space)
+    fixed = {key: value for key, value in given.items() if not is_swept(value)}
+    if request.objective:
+        fixed |= {"objective.metric": request.objective[0], "objective.mode": request.objective[1]}
+    pinned = flatten(overrides)
+    domains = {key: value for key, value in given.items() if key not in fixed and not within(key, *pinned)}
+    for key in request.only_if:
+        require(key in given and key not in fixed, f"only_if: '{key}' is not swept: {suggest(key, domains)}")
+    draft = read_draft(config_file).updated(fixed, request.folder).updated(overrides)
+    conditions = {key: needs for key, needs in request.only_if.items() if key in domains}
+    space = Space(draft, domains, conditions, request.track_decays, request.folder)
+    space.check()
+    search = request.search or ("grid" if space.asks_for_grid and space.size() else "sobol")
+    trials = _trial_count(request.trials, space, search == "grid")
+
+    inspection = inspect(space.config)
+    policy = make_policy(request.scheduler, space, inspection.plan, inspection.objective)
+    searcher = make_searcher(search, space, inspection.objective, domains)
+    check_space(space, policy.mutated, inspection)
+    total_steps = inspection.plan.total_steps
+    ema = replace(space.config.ema, decay=space.decays or space.config.ema.decay)
+    for warning in ema_warnings(ema, total_steps, min(policy.rungs, default=total_steps)):
+        say(f"Warning: {warning}")
+    if policy.is_synchronous and search == "tpe":
+        say("Warning: this scheduler needs all its trials at once, so tpe has no results to learn from")
+
+    setup = inspection.setup("tune", config_file, fixed | pinned)
+    setup.space_file = str(request.file) if request.file else None
+    setup.space, setup.decays = space.axes()
+    setup.trials, setup.scheduler, setup.rungs = trials, policy.name, policy.rungs
+    setup.search = search if isinstance(search, str) else type(search).__name__
+    name = (request.file or config_file).stem
+    return SweepJob(name, setup, inspection, lambda record: Strategy(record, space, searcher, policy), space, policy)
+
+
+def _trial_count(asked: int | None, space: Space, is_grid: bool) -> int:
+    if asked is not None:
+        require(type(asked) is int and asked > 0, f"trials must be a whole number above 0, got {asked!r}")
+        return asked
+    if not is_grid:
+        return _DEFAULT_TRIALS
+    space.grid()
+    own = space.baseline().params
+    holds_baseline = all(own.get(key) in (d.points() or []) for key, d in space.dimensions.items())
+    return (space.size() or 0) + (not holds_baseline)

@@ -1,0 +1,133 @@
+"""What a sweep will do, and what it will cost, from a few real steps on this machine."""
+
+import math
+import os
+import time
+from dataclasses import dataclass
+
+import torch
+from ray.tune import schedulers as tune
+
+from raytrain.config.reading import config_from
+from raytrain.config.schema import Config
+from raytrain.errors import RunError
+from raytrain.results.record import FINALISTS
+from raytrain.results.wording import counted, duration, size
+from raytrain.search.preparing import SweepJob
+from raytrain.search.session import Options
+from raytrain.training.building import dump_weights
+from raytrain.training.loop import Diverged, Loop
+from raytrain.training.meter import peak_memory_bytes
+from raytrain.training.ranks import Ranks, available_device
+from raytrain.training.scoring import score
+
+_WARM_UP_STEPS = 2
+_TIMED_SECONDS = 1.5
+# Starting and ending Ray and its workers, measured on 2 cores.
+_OVERHEAD_SECONDS = 20.0
+_RAY_BYTES = 1.2e9
+
+
+@dataclass(frozen=True)
+class _Sample:
+    step_seconds: float
+    evaluation_seconds: float
+    checkpoint_bytes: int
+    weights_bytes: int
+    memory_bytes: int
+    parameters: int
+
+
+def preview(job: SweepJob) -> list[str]:
+    setup, plan = job.setup, job.inspection.plan
+    lines = [
+        f"{counted(setup.trials, 'trial')} of {plan.total_steps} steps, the baseline included, "
+        f"for the {'lowest' if setup.objective.mode == 'min' else 'highest'} {setup.objective.metric}"
+    ]
+    for key, axis in setup.space.items():
+        needs = " and ".join(f"{other} is {' or '.join(map(str, values))}" for other, values in axis.only_if.items())
+        lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
+    if setup.decays:
+        lines.append(f"  ema.decay: {setup.decays.text}, all tracked in every trial")
+    return [*lines, f"Search: {setup.search}. Scheduler: {setup.scheduler.partition('(')[0]}; {job.policy.preview}"]
+
+
+def quote(job: SweepJob, options: Options) -> list[str]:
+    setup, plan, scaling = job.setup, job.inspection.plan, job.space.config.scaling
+    device = available_device(scaling)
+    sample = _measure(job, config_from(setup.config, job.space.baseline().values), device)
+    units = torch.cuda.device_count() / (scaling.gpus_per_worker or 1) if device.type == "cuda" else None
+    fitting = (units or _cores() / scaling.cpus_per_worker) // scaling.workers
+    trials = min(setup.trials, (job.space.size() or math.inf) + 1)
+    slots = int(min(options.concurrency or max(fitting, 1), trials))
+    full = plan.total_steps * sample.step_seconds / scaling.workers + len(plan.eval_steps) * sample.evaluation_seconds
+    trainings = _expected_trainings(job, int(trials)) + (options.confirm or 0) * (FINALISTS + 1)
+    # The last trial to go the whole way leaves the other slots idle.
+    seconds = _OVERHEAD_SECONDS + full * max(1, trainings / slots + (1 - 1 / slots) / 2)
+    unfinished = trials if job.policy.is_synchronous else slots
+    per_trial = (3 + bool(job.policy.mutated)) * sample.checkpoint_bytes + 2 * sample.weights_bytes
+    disk = unfinished * per_trial + (FINALISTS + 3) * sample.weights_bytes
+    memory = f"{size(sample.memory_bytes)} a worker"
+    if device.type == "cpu":
+        memory = f"about {size(_RAY_BYTES + (slots * scaling.workers + 1) * sample.memory_bytes)} in all, {memory}"
+    return [
+        *preview(job),
+        f"Measured on this machine's {device.type.upper()}: {sample.step_seconds * 1e3:.3g} ms a step, "
+        f"{duration(sample.evaluation_seconds)} an evaluation, {sample.parameters:,} parameters",
+        f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {slots} at a time "
+        f"({trainings:.1f} full trainings of {duration(full)} each)",
+        f"Memory: {memory}",
+        f"Disk:   at most {size(disk)}, and {size((FINALISTS + 2) * sample.weights_bytes)} at the end",
+    ]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _measure(job: SweepJob, config: Config, device: torch.device) -> _Sample:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(int(config.scaling.cpus_per_worker), 1))
+    try:
+        loop = Loop(config, job.inspection.data.load(config), Ranks(device=device))
+        seconds: list[float] = []
+        while len(seconds) < loop.plan.total_steps and (len(seconds) <= _WARM_UP_STEPS or sum(seconds) < _TIMED_SECONDS):
+            started = time.perf_counter()
+            loop.step()
+            seconds.append(time.perf_counter() - started)
+        started = time.perf_counter()
+        job.inspection.objective.read(score(loop.family, loop.data["val"]))
+        sets = math.ceil((1 + len(config.ema.decays)) / config.scaling.workers)
+        evaluation_seconds = (time.perf_counter() - started) * sets
+    except Diverged as error:
+        raise RunError(f"the baseline diverges: {error}") from error
+    finally:
+        torch.set_num_threads(threads)
+    timed = seconds[_WARM_UP_STEPS:] or seconds
+    # Between evaluations, a checkpoint also holds the state that a rollback returns to.
+    checkpoint_bytes, weights_bytes = len(loop.save().to_bytes()), len(dump_weights(loop.family))
+    loop.feed.close()
+    return _Sample(
+        sum(timed) / len(timed), evaluation_seconds, checkpoint_bytes, weights_bytes, peak_memory_bytes(device), loop.parameters
+    )
+
+
+def _expected_trainings(job: SweepJob, trials: int) -> float:
+    """The work in full trainings, if trials come in random order and rank alike at every rung."""
+    scheduler, total = job.policy.prototype, job.inspection.plan.total_steps
+    if isinstance(scheduler, tune.HyperBandScheduler):
+        # Every bracket costs about as much as the first, whose trials all run to the end.
+        sizes = [scheduler._get_n0(bracket) for bracket in range(scheduler._s_max_1)]
+        return min(trials, 1 + sizes[0] * max(1, (trials - 1) * len(sizes) / sum(sizes)))
+    if isinstance(scheduler, tune.ASHAScheduler):
+        rungs, kept = job.policy.rungs, 1 / scheduler._reduction_factor
+    elif isinstance(scheduler, tune.MedianStoppingRule):
+        rungs, kept = job.policy.rungs[:1], 0.6
+    else:
+        return trials
+    alive, work, reached = trials - 1.0, 1.0, 0
+    for rung in rungs:
+        work += alive * (rung - reached) / total
+        # Early arrivals have few rivals, so more than the scheduler's share get through.
+        alive, reached = min(alive, alive * kept + 0.5), rung
+    return work + alive * (total - reached) / total

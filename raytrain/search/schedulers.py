@@ -1,0 +1,184 @@
+"""Ray Tune's schedulers, set up for a run's evaluations and checked against its objective."""
+
+import copy
+import math
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ray.tune import schedulers as tune
+
+from raytrain.config.schema import Config
+from raytrain.config.trees import flatten, nest
+from raytrain.config.typed import plain
+from raytrain.errors import InputError, require, suggest
+from raytrain.search.space import Params, Space
+from raytrain.training.orders import Objective
+from raytrain.training.plan import Plan
+from raytrain.training.schedules import warmup_steps
+
+NAMES = ("asha", "hyperband", "median", "pbt", "pb2", "fifo")
+# The clocks in a result: evaluations, steps, and seconds of worker time.
+EVALUATIONS, STEPS, SECONDS = "training_iteration", "step", "time_total_s"
+
+_REDUCTION = 3
+_RESAMPLE_ODDS = 0.25
+# A mutation moves a value by this share of its range, on the range's own scale.
+_MUTATION_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Policy:
+    """An unused scheduler, and what the controller needs to know of it."""
+
+    prototype: tune.TrialScheduler
+    # Differs between schedulers that would decide differently.
+    name: str
+    rungs: list[int]
+    preview: str
+    # The keys that a clone may change, and how they look to the scheduler.
+    mutated: list[str]
+    encode: Callable[[Params], dict[str, Any]]
+    decode: Callable[[dict[str, Any]], Params]
+
+    @property
+    def is_synchronous(self) -> bool:
+        """Its trials wait for each other, so all are drawn at once, and the baseline runs apart."""
+        return isinstance(self.prototype, tune.HyperBandScheduler | tune.PopulationBasedTraining)
+
+
+def make_policy(spec: Any, space: Space, plan: Plan, objective: Objective) -> Policy:
+    if isinstance(spec, str):
+        require(spec in NAMES, f"unknown scheduler '{spec}': {suggest(spec, NAMES)}")
+        scheduler, name = _named(spec, space, plan), spec
+    else:
+        is_scheduler = isinstance(spec, tune.TrialScheduler)
+        require(is_scheduler, f"scheduler must be a name or a Ray Tune scheduler, got {spec!r}")
+        scheduler, name = copy.deepcopy(spec), _describe(spec)
+    _aim(scheduler, objective)
+    mutations = getattr(scheduler, "_hyperparam_mutations", {})
+    mutated = list(flatten(mutations))
+    if isinstance(scheduler, tune.PopulationBasedTraining):
+        require(not space.config.train.changes, "population-based training writes train.changes: leave it out")
+        scheduler._log_config = False
+        mutated = mutated or list(space.dimensions)
+    for key in mutated:
+        require(key in space.dimensions, f"the scheduler mutates '{key}', which is not a dimension of the space")
+    encode: Any = nest if any(isinstance(value, dict) for value in mutations.values()) else dict
+    decode: Any = partial(_clamped, space)
+    if name == "pb2":
+        encode, decode = partial(_positions, space), lambda units: space.at([units[k] for k in space.dimensions])
+    rungs = _rungs(scheduler, plan)
+    return Policy(scheduler, name, rungs, _preview(scheduler, rungs), mutated, encode, decode)
+
+
+def _named(name: str, space: Space, plan: Plan) -> tune.TrialScheduler:
+    count = len(plan.eval_steps)
+    first = _first_rung(space.config, plan)
+    if name == "asha":
+        return tune.ASHAScheduler(EVALUATIONS, None, None, count, first, _REDUCTION, stop_last_trials=False)
+    if name == "hyperband":
+        return tune.HyperBandScheduler(EVALUATIONS, None, None, count, _REDUCTION, stop_last_trials=False)
+    if name == "median":
+        return tune.MedianStoppingRule(EVALUATIONS, grace_period=first, min_time_slice=math.inf)  # type: ignore[arg-type]
+    if name == "fifo":
+        return tune.FIFOScheduler()
+    require(space.dimensions, f"{name} needs a swept key other than ema.decay")
+    # In step with each other, trials are compared and cloned at equal steps, whatever their speed.
+    common: dict[str, Any] = {"time_attr": EVALUATIONS, "perturbation_interval": first, "synch": True}
+    if name == "pbt":
+        return tune.PopulationBasedTraining(custom_explore_fn=lambda params: mutate(space, params), **common)
+    from ray.tune.schedulers.pb2 import PB2
+
+    return PB2(hyperparam_bounds={key: [0.0, 1.0] for key in space.dimensions}, **common)
+
+
+def _first_rung(config: Config, plan: Plan) -> int:
+    """About a ninth of the evaluations, but past the rate's warm-up and the start of averaging."""
+    settled = max(warmup_steps(config.optim.schedule, plan.steps_per_epoch), config.ema.start_step)
+    count = len(plan.eval_steps)
+    return min(max(round(count / _REDUCTION**2), settled // plan.eval_every_steps + 1), count)
+
+
+def mutate(space: Space, params: Params) -> Params:
+    """A donor's values, each drawn anew or moved a little. None leaves its range."""
+    units = []
+    for key, dimension in space.dimensions.items():
+        position, points = dimension.position(params.get(key)), dimension.points()
+        if position is None or random.random() < _RESAMPLE_ODDS:
+            units.append(random.random())
+        else:
+            move = max(_MUTATION_SHARE, 1 / len(points) if points else 0)
+            units.append(min(max(position + random.choice([-move, move]), 0), 1))
+    return space.at(units)
+
+
+def _clamped(space: Space, config: dict[str, Any]) -> Params:
+    values = plain(flatten(config) | config)
+    return {key: d.nearest(values[key]) if key in values else d.at(0.5) for key, d in space.dimensions.items()}
+
+
+def _positions(space: Space, params: Params) -> dict[str, float]:
+    positions = {key: dimension.position(params.get(key)) for key, dimension in space.dimensions.items()}
+    return {key: 0.5 if position is None else position for key, position in positions.items()}
+
+
+def _aim(scheduler: tune.TrialScheduler, objective: Objective) -> None:
+    name, metric, mode = type(scheduler).__name__, scheduler.metric, getattr(scheduler, "_mode", None)
+    if isinstance(scheduler, tune.ResourceChangingScheduler):
+        raise InputError(f"{name} cannot be used: every trial of a sweep has the same resources")
+    require(
+        metric in (None, "objective", objective.metric) and mode in (None, objective.mode),
+        f"{name} has metric={metric!r} and mode={mode!r}, but the objective is "
+        f"{objective.metric} ({objective.mode}): leave them out",
+    )
+    clock, clocks = getattr(scheduler, "_time_attr", STEPS), (EVALUATIONS, STEPS, SECONDS)
+    require(clock in clocks, f"{name} has time_attr='{clock}': {suggest(clock, clocks)}")
+    scheduler.set_search_properties(None if metric else "objective", None if mode else objective.mode)
+
+
+def _describe(scheduler: tune.TrialScheduler) -> str:
+    values = {name.strip("_"): v for name, v in vars(scheduler).items() if isinstance(v, str | int | float) and v}
+    if isinstance(scheduler, tune.ASHAScheduler):
+        values["grace_period"] = min(_decision_times(scheduler, 0), default=0)
+    return f"{type(scheduler).__name__}({', '.join(f'{name}={value}' for name, value in sorted(values.items()))})"
+
+
+def _decision_times(scheduler: tune.TrialScheduler, end: int) -> Iterable[float]:
+    if isinstance(scheduler, tune.ASHAScheduler):
+        last = [scheduler._max_t] * scheduler._stop_last_trials
+        return [time for bracket in scheduler._brackets for time, _ in bracket._rungs] + last
+    if isinstance(scheduler, tune.HyperBandScheduler):
+        starts = {bracket: scheduler._get_r0(bracket) for bracket in range(scheduler._s_max_1)}
+        return [start * scheduler._eta**k for bracket, start in starts.items() if start for k in range(bracket)]
+    if isinstance(scheduler, tune.MedianStoppingRule):
+        return range(math.ceil(scheduler._grace_period), end)
+    if isinstance(scheduler, tune.PopulationBasedTraining):
+        interval = math.ceil(scheduler._perturbation_interval)
+        return range(max(interval, math.ceil(scheduler._burn_in_period)), end, interval)
+    return []
+
+
+def _rungs(scheduler: tune.TrialScheduler, plan: Plan) -> list[int]:
+    clock = getattr(scheduler, "_time_attr", SECONDS)
+    if clock == SECONDS:
+        return []
+    per_evaluation, count = 1 if clock == EVALUATIONS else plan.eval_every_steps, len(plan.eval_steps)
+    numbers = {max(math.ceil(time / per_evaluation), 1) for time in _decision_times(scheduler, count * per_evaluation)}
+    return [number * plan.eval_every_steps for number in sorted(numbers) if number < count]
+
+
+def _preview(scheduler: tune.TrialScheduler, rungs: list[int]) -> str:
+    if getattr(scheduler, "_time_attr", None) == SECONDS:
+        return "decides by seconds of worker time, so its decisions cannot be repeated"
+    if not rungs:
+        return "every trial runs to the end" if type(scheduler).__module__.startswith("ray.") else "your own rules"
+    shown = [*map(str, rungs[:3]), "...", str(rungs[-1])] if len(rungs) > 8 else map(str, rungs)
+    where = f"step{'s' * (len(rungs) > 1)} {', '.join(shown)}"
+    if isinstance(scheduler, tune.PopulationBasedTraining):
+        return f"trials pause at {where}, where the worst become mutated clones of the best"
+    if isinstance(scheduler, tune.HyperBandScheduler):
+        return f"trials pause at {where}, and the best of each bracket go on"
+    return f"a trial that lags at {where} is stopped for good; none pauses"

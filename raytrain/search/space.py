@@ -1,0 +1,206 @@
+"""A search space: its dimensions, the conditions among them, and the values that follow from them."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ray.tune.search import sample
+
+from raytrain.config.reading import Draft
+from raytrain.config.trees import flatten, nest, within
+from raytrain.config.typed import plain
+from raytrain.errors import InputError, require
+from raytrain.families.lookup import find_family
+from raytrain.results.record import Axis, Phase
+from raytrain.search.dimensions import Choice, DecayRange, Dimension, Range, dimension_of, is_number, is_swept
+from raytrain.training import seeds
+
+Params = dict[str, Any]
+
+DECAY = "ema.decay"
+MAX_GRID_POINTS = 1_000_000
+_DECAYS_PER_DECADE = 2
+_MAX_DECAYS = 8
+# A sweep has one family, one objective and one kind of worker.
+_FIXED = ["family", "objective", "wandb", "train.changes", "scaling.workers", "scaling.accelerator_type"]
+_FIXED += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.wait_seconds"]
+
+
+def entries(space: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A space, nested or not, by dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in space.items():
+        key = f"{prefix}{name}"
+        inner = entries(value, f"{key}.") if isinstance(value, Mapping) and not is_swept(value) else {key: value}
+        require(not inner.keys() & flat.keys(), f"the space has the key {', '.join(inner.keys() & flat.keys())} twice")
+        flat |= inner
+    return flat
+
+
+class Space:
+    def __init__(
+        self,
+        draft: Draft,
+        domains: Mapping[str, Any],
+        only_if: Mapping[str, Mapping[str, Any]] | None = None,
+        track_decays: bool = True,
+        folder: Path | None = None,
+    ) -> None:
+        """A swept path is relative to `folder`."""
+        self._draft, self._folder = draft, folder
+        self.config = draft.build()
+        self._own_values = flatten(plain(self.config))
+        for key in domains:
+            require(not within(key, *_FIXED), f"{key} cannot be swept: it is the same for all trials of a sweep")
+        self._functions = {key: d for key, d in domains.items() if isinstance(d, sample.Function)}
+        self.dimensions = {key: dimension_of(key, d) for key, d in domains.items() if key not in self._functions}
+        self.asks_for_grid = any(isinstance(domain, dict) for domain in domains.values())
+        self.decays: list[float] = []
+        self._decay_axis: Axis | None = None
+        if DECAY in self.dimensions:
+            self._arrange_decays(track_decays)
+        self._conditions = {
+            key: {other: plain(v) if isinstance(v, list | tuple) else [plain(v)] for other, v in needs.items()}
+            for key, needs in (only_if or {}).items()
+        }
+        self._check_conditions()
+
+    def _arrange_decays(self, track: bool) -> None:
+        dimension = self.dimensions[DECAY]
+        for decay in dimension.extremes():
+            is_valid = decay is None or (is_number(decay) and 0 <= decay < 1)
+            require(is_valid, f"ema.decay must be at least 0 and below 1, but the space has {decay}")
+        if isinstance(dimension, Range) and not dimension.step:
+            dimension = self.dimensions[DECAY] = DecayRange(dimension.low, dimension.high)
+        if not track:
+            return
+        del self.dimensions[DECAY]
+        points = dimension.points()
+        if isinstance(dimension, DecayRange):
+            decades = math.log10((1 - dimension.low) / (1 - dimension.high))
+            gaps = min(max(round(decades * _DECAYS_PER_DECADE), 2), _MAX_DECAYS - 1)
+            points = [dimension.at(number / gaps) for number in range(gaps + 1)]
+        require(points and len(points) <= 100, "ema.decay must be a range, or a choice among at most 100 decays")
+        # Raw weights are always scored, so None needs no average.
+        self.decays = sorted({float(decay) for decay in points or [] if decay is not None})
+        self._decay_axis = replace(Choice(self.decays).axis(), code=dimension.axis().code) if self.decays else None
+
+    def _check_conditions(self) -> None:
+        for key, needs in self._conditions.items():
+            for other, values in needs.items():
+                require(
+                    other in self.dimensions or other in self._own_values,
+                    f"only_if: {key} depends on '{other}', which is neither swept nor a config key",
+                )
+                for value in values if other in self.dimensions else []:
+                    is_possible = self.dimensions[other].position(value) is not None
+                    require(is_possible, f"only_if: {key} needs {other}={value!r}, which the space never gives")
+
+    def axes(self) -> tuple[dict[str, Axis], Axis | None]:
+        """The swept keys, and the decays that every trial tracks."""
+        axes = {key: dimension.axis() for key, dimension in self.dimensions.items()}
+        axes |= {key: Axis("a function of the other values") for key in self._functions}
+        return {k: replace(a, only_if=self._conditions.get(k, {})) for k, a in axes.items()}, self._decay_axis
+
+    def at(self, units: Sequence[float]) -> Params:
+        return {key: d.at(unit) for (key, d), unit in zip(self.dimensions.items(), units, strict=True)}
+
+    def size(self) -> int | None:
+        """How many combinations there are, before conditions. None if there is a continuous range."""
+        points = [dimension.points() for dimension in self.dimensions.values()]
+        return None if None in points else math.prod(len(values or []) for values in points)
+
+    def grid(self) -> Iterator[Params]:
+        for key, dimension in self.dimensions.items():
+            require(dimension.points(), f"a grid needs listed values, but {key} is {dimension.axis().text}")
+        count = self.size() or 0
+        require(count <= MAX_GRID_POINTS, f"the grid has {count:,} points, over the limit of {MAX_GRID_POINTS:,}")
+        combinations = itertools.product(*(dimension.points() or [] for dimension in self.dimensions.values()))
+        return (dict(zip(self.dimensions, values, strict=True)) for values in combinations)
+
+    def baseline(self) -> Phase:
+        """The config's own values. Its decays are tracked beside the swept ones."""
+        own = self._own_values | self._default_weights()
+        params = self._active({key: _lookup(own, key) for key in [*self.dimensions, *self._functions]})
+        values = {DECAY: sorted({*self.decays, *self.config.ema.decays})} if self.decays else {}
+        return Phase(params, values)
+
+    def _default_weights(self) -> dict[str, float]:
+        weights = find_family(self.config.family).default_loss_weights | self.config.loss_weights
+        swept = {key: 1.0 for key in self.dimensions if key.startswith("loss_weights.")}
+        return swept | {f"loss_weights.{term}": weight for term, weight in weights.items()}
+
+    def phase(self, drawn: Params, draw: int = 0) -> Phase:
+        """A trial's settings, resolved here so that derived values follow swept ones. Raises `InputError`."""
+        params = self._active(plain({key: value for key, value in drawn.items() if key not in self._functions}))
+        for key, function in self._functions.items():
+            if self._holds(key, params):
+                seeds.seed_globals(seeds.derive(self.config.seed, key, draw))
+                params[key] = plain(function.sample(_Values(nest(self._own_values | params))))
+        draft = self._draft.updated(params | ({DECAY: self.decays} if self.decays else {}), self._folder)
+        resolved = flatten(plain(draft.build()))
+        return Phase(params, {k: v for k, v in resolved.items() if (k, v) not in self._own_values.items()})
+
+    def identity(self, phase: Phase) -> str:
+        """Equal for two trials that would train the same weights."""
+        values = self._default_weights() | self._own_values | phase.values
+        return json.dumps(values | ({DECAY: None} if self.decays else {}), sort_keys=True)
+
+    def _active(self, params: Params) -> Params:
+        while inactive := [key for key in params if not self._holds(key, params)]:
+            params = {key: value for key, value in params.items() if key not in inactive}
+        return params
+
+    def _holds(self, key: str, params: Params) -> bool:
+        return all(
+            (other in params and params[other] in values) if other in self.dimensions else self._own_values[other] in values
+            for other, values in self._conditions.get(key, {}).items()
+        )
+
+    def variations(self, key: str) -> list[Params]:
+        """The extremes of one key, with the others in the middle of their ranges and its conditions met."""
+        middle = self.at([0.5] * len(self.dimensions))
+        middle |= {other: values[0] for other, values in self._conditions.get(key, {}).items() if other in middle}
+        return [middle | {key: value} for value in self.dimensions[key].extremes()]
+
+    def check(self) -> None:
+        """Refuse a key or a value that the config does not accept."""
+        for key, dimension in self.dimensions.items():
+            for value in dimension.extremes():
+                if not self._accepts({key: value}):
+                    # It may only be valid together with other swept values.
+                    self.phase(next(params for params in self.variations(key) if params[key] == value))
+        if self._functions:
+            self.phase(self.at([0.5] * len(self.dimensions)))
+
+    def _accepts(self, values: Params) -> bool:
+        try:
+            self._draft.updated(values, self._folder).build()
+        except InputError:
+            return False
+        return True
+
+
+def _lookup(values: Mapping[str, Any], key: str) -> Any:
+    """A key's value. One model's optimizer setting falls back on the shared one."""
+    parts = key.split(".")
+    if key not in values and within(key, "optim.models"):
+        return values.get(".".join(["optim", *parts[3:]]))
+    return values.get(key)
+
+
+class _Values(dict):
+    """What a `sample_from` function gets: config["optim.lr"], config["optim"]["lr"] or spec.config.optim.lr."""
+
+    def __getitem__(self, key: str) -> Any:
+        name, _, rest = key.partition(".")
+        value = self if name == "config" else super().__getitem__(name)
+        value = _Values(value) if isinstance(value, dict) else value
+        return value[rest] if rest else value
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name]

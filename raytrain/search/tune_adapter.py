@@ -1,0 +1,188 @@
+"""Runs an unmodified Ray Tune scheduler by standing in for Tune's controller and trials.
+
+Tune's own controller forgets the scheduler on a restore and cannot extend a finished sweep.
+Here a scheduler is a function of the calls that it has received, so replaying them restores it.
+"""
+
+import copy
+import random
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from ray.tune.experiment import Trial as TuneTrial
+from ray.tune.schedulers import TrialScheduler
+
+from raytrain.search.schedulers import Policy
+from raytrain.search.space import Params
+from raytrain.training import seeds
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What the scheduler holds in place of a checkpoint."""
+
+    trial_id: str
+    evaluation_index: int
+
+
+@dataclass(frozen=True)
+class Clone:
+    trial_id: str
+    source: Saved
+    params: Params
+
+
+class Member:
+    """A trial as a scheduler sees it."""
+
+    is_saving = False
+
+    def __init__(self, trial_id: str, config: dict[str, Any], changed: list["Member"]) -> None:
+        self.trial_id = self.experiment_tag = trial_id
+        self.config = config
+        self.status = TuneTrial.PENDING
+        self.evaluated_params: dict[str, Any] = {}
+        self.last_result: dict[str, Any] = {}
+        self.reports = 0
+        # The checkpoint that the scheduler last asked for, and may yet hand to another trial.
+        self.lent: Saved | None = None
+        self.temporary_state = SimpleNamespace(saving_to=None)
+        self.run_metadata = SimpleNamespace(
+            checkpoint_manager=SimpleNamespace(
+                checkpoint_config=SimpleNamespace(num_to_keep=None), _latest_checkpoint_result=None
+            )
+        )
+        self._changed = changed
+
+    def __repr__(self) -> str:
+        return self.trial_id
+
+    @property
+    def checkpoint(self) -> Saved | None:
+        self.lent = Saved(self.trial_id, self.reports - 1) if self.reports else None
+        return self.lent
+
+    def is_finished(self) -> bool:
+        return self.status in (TuneTrial.TERMINATED, TuneTrial.ERROR)
+
+    def set_config(self, config: dict[str, Any]) -> None:
+        self.config = config
+        self._changed.append(self)
+
+    def set_experiment_tag(self, tag: str) -> None:
+        self.experiment_tag = tag
+
+
+class TuneAdapter:
+    def __init__(self, policy: Policy, seed: int, searcher: Any = None) -> None:
+        self._policy, self._seed = policy, seed
+        self._scheduler = copy.deepcopy(policy.prototype)
+        self._calls = 0
+        self._members: dict[str, Member] = {}
+        self._live: dict[str, Member] = {}
+        self._stopped: list[str] = []
+        self._changed: list[Member] = []
+        # BOHB's scheduler tells its searcher of pauses.
+        deaf = SimpleNamespace(on_pause=lambda trial_id: None, on_unpause=lambda trial_id: None)
+        self.search_alg = SimpleNamespace(searcher=searcher if hasattr(searcher, "on_pause") else deaf)
+
+    # What the strategy calls.
+
+    def add(self, trial_id: str, params: Params) -> None:
+        if self._policy.is_synchronous and not self._live:
+            # Trials added to a finished population or bracket would wait for steps that lie behind it.
+            self._scheduler, self._members = copy.deepcopy(self._policy.prototype), {}
+        member = Member(trial_id, self._policy.encode(params), self._changed)
+        self._members[trial_id] = self._live[trial_id] = member
+        self._seeded().on_trial_add(self, member)
+
+    def is_held(self, trial_id: str) -> bool:
+        """Whether the trial must wait for the scheduler to choose it."""
+        return trial_id in self._live and self._live[trial_id].status != TuneTrial.RUNNING
+
+    def choose(self) -> str | None:
+        if all(member.status == TuneTrial.RUNNING for member in self._live.values()):
+            return None
+        member = self._scheduler.choose_trial_to_run(self)
+        return member.trial_id if member and self.is_held(member.trial_id) else None
+
+    def start(self, trial_id: str) -> None:
+        if trial_id in self._live:
+            self._live[trial_id].status = TuneTrial.RUNNING
+
+    def set_params(self, trial_id: str, params: Params) -> None:
+        if trial_id in self._live:
+            self._live[trial_id].config = self._policy.encode(params)
+
+    def report(self, trial_id: str, result: dict[str, Any], is_last: bool) -> None:
+        if not (member := self._live.get(trial_id)):
+            return
+        member.last_result = result | {"config": member.config}
+        member.reports += 1
+        if is_last:
+            return
+        decision = self._seeded().on_trial_result(self, member, member.last_result)
+        if decision == TrialScheduler.STOP:
+            self.stop_trial(member)
+        elif decision == TrialScheduler.PAUSE:
+            self.pause_trial(member)
+
+    def end(self, trial_id: str, has_failed: bool) -> None:
+        """The trial has ended, or goes on without the scheduler."""
+        if not (member := self._live.pop(trial_id, None)):
+            return
+        if has_failed:
+            self._seeded().on_trial_error(self, member)
+        elif member.status == TuneTrial.RUNNING:
+            self._seeded().on_trial_complete(self, member, member.last_result)
+        else:
+            self._seeded().on_trial_remove(self, member)
+        member.status = TuneTrial.ERROR if has_failed else TuneTrial.TERMINATED
+
+    def lent(self, trial_id: str) -> Saved | None:
+        return self._live[trial_id].lent if trial_id in self._live else None
+
+    def take_decisions(self) -> tuple[list[str], list[Clone]]:
+        """The trials that the scheduler has stopped, and those that it has changed, since the last call."""
+        stopped, self._stopped = self._stopped, []
+        clones = []
+        while self._changed:
+            member = self._changed.pop(0)
+            manager = member.run_metadata.checkpoint_manager
+            given, manager._latest_checkpoint_result = manager._latest_checkpoint_result, None
+            if source := given.checkpoint if given else member.checkpoint:
+                clones.append(Clone(member.trial_id, source, self._policy.decode(member.config)))
+        return stopped, clones
+
+    def _seeded(self) -> Any:
+        """Schedulers draw from the global generators, which training uses as well."""
+        self._calls += 1
+        random.seed(seeds.derive(self._seed, "scheduler", self._calls))
+        np.random.seed(seeds.derive(self._seed, "scheduler", self._calls))
+        return self._scheduler
+
+    # What the scheduler calls.
+
+    def get_trials(self) -> list[Member]:
+        return list(self._members.values())
+
+    def get_live_trials(self) -> list[Member]:
+        return list(self._live.values())
+
+    def pause_trial(self, trial: Member, should_checkpoint: bool = True) -> None:
+        self._set_trial_status(trial, TuneTrial.PAUSED)
+
+    def stop_trial(self, trial: Member) -> None:
+        if trial.trial_id in self._live:
+            self._stopped.append(trial.trial_id)
+            self.end(trial.trial_id, has_failed=False)
+
+    def _schedule_trial_save(self, trial: Member, result: Any = None) -> Saved | None:
+        # Every evaluation comes with a checkpoint.
+        return trial.checkpoint
+
+    def _set_trial_status(self, trial: Member, status: str) -> None:
+        if not trial.is_finished():
+            trial.status = status

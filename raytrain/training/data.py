@@ -1,0 +1,130 @@
+"""Loading a family's splits, keeping them across trials, and telling one data set from another."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.data import DataLoader
+
+from raytrain.config.schema import Config
+from raytrain.config.trees import flatten, within
+from raytrain.config.typed import plain
+from raytrain.config.watching import call_watched
+from raytrain.errors import require, suggest
+from raytrain.families.datasets import Data, batch_getter
+from raytrain.families.lookup import find_family
+from raytrain.training import seeds
+
+Splits = dict[str, Data]
+
+_SPLITS = ("train", "val", "test", "predict")
+_CHECKSUM_ITEMS_IN_MEMORY = 256
+_CHECKSUM_ITEMS = 8
+# Beyond this, files are told apart by name and size, and by the items of the checksum.
+_HASHED_BYTES = 256 * 2**20
+
+
+class DataKeeper:
+    """Loads data again only when a key that `load_data` read has another value."""
+
+    def __init__(self) -> None:
+        self.keys: set[str] = set()
+        self.checksum = ""
+        self._values: dict[str, Any] | None = None
+        self._splits: Splits = {}
+
+    def load(self, config: Config) -> Splits:
+        if self._values != self._relevant(config):
+            self.release()
+            path = config.data.path
+            require(not path or path.exists(), f"data.path: no such file or folder: {path}")
+            # A `random_split` without a generator must give every worker and seed the same split.
+            seeds.seed_globals(0)
+            splits, self.keys = call_watched(find_family(config.family).load_data, config)
+            self._splits = _checked(splits)
+            self.checksum = _checksum(self._splits)
+            self._values = self._relevant(config)
+        return self._splits
+
+    def release(self) -> None:
+        self._values, self._splits = None, {}
+
+    def is_unchanged(self) -> bool:
+        return _checksum(self._splits) == self.checksum
+
+    def _relevant(self, config: Config) -> dict[str, Any]:
+        values = flatten(plain(config))
+        return {key: value for key, value in values.items() if within(key, "family", *self.keys)}
+
+    def fingerprint(self, config: Config) -> str:
+        """Changes with the data, but not with where it lies."""
+        self.load(config)
+        digest = hashlib.sha256(self.checksum.encode())
+        budget = _HASHED_BYTES
+        for file in files_under(config.data.path) if config.data.path else []:
+            size = file.stat().st_size
+            digest.update(f"{file.relative_to(config.data.path)}\0{size}\0".encode(errors="replace"))
+            if size <= budget:
+                digest.update(file.read_bytes())
+                budget -= size
+        return digest.hexdigest()[:16]
+
+
+def files_under(path: Path) -> list[Path]:
+    """The file itself, or a folder's files in order, through links and without hidden ones."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+    children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
+    ancestors = {path.resolve(), *(parent.resolve() for parent in path.parents)}
+    return [
+        file
+        for child in children
+        if not (child.is_symlink() and child.resolve() in ancestors)
+        for file in files_under(child)
+    ]
+
+
+def _checked(splits: Any) -> Splits:
+    require(
+        isinstance(splits, Mapping),
+        f'load_data must return {{"train": ..., "val": ...}}, got {type(splits).__name__}',
+    )
+    splits = {name: data for name, data in splits.items() if data is not None}
+    for name, data in splits.items():
+        require(name in _SPLITS, f"load_data returns the split '{name}': {suggest(str(name), _SPLITS)}")
+        require(
+            hasattr(data, "__len__") and hasattr(data, "__getitem__"),
+            f"the split '{name}' must be a dataset with __len__ and __getitem__, got {type(data).__name__}"
+            + ": return its .dataset" * isinstance(data, DataLoader),
+        )
+        require(len(data), f"the split '{name}' has no items")
+    for name in ("train", "val"):
+        require(name in splits, f"load_data must return a split '{name}', but returns {', '.join(splits)}")
+    return splits
+
+
+def _checksum(splits: Splits) -> str:
+    """Sizes, and a sum over evenly spaced items that is rounded enough to agree between processors."""
+    parts = []
+    for name, data in sorted(splits.items()):
+        count = min(len(data), _CHECKSUM_ITEMS_IN_MEMORY if batch_getter(data) else _CHECKSUM_ITEMS)
+        seeds.seed_globals(0)
+        total = 0.0
+        for number in range(count):
+            total += (1 + number / count) * _magnitude(data[number * len(data) // count])
+        parts.append(f"{name} {len(data)} {total:.5g}")
+    return ", ".join(parts)
+
+
+def _magnitude(item: Any) -> float:
+    total = 0.0
+    for leaf in pytree.tree_leaves(item):
+        if isinstance(leaf, torch.Tensor):
+            total += float((leaf.abs() if leaf.is_complex() else leaf).double().abs().nansum())
+        elif isinstance(leaf, np.ndarray | np.number | int | float) and np.asarray(leaf).dtype.kind in "fiubc":
+            total += float(np.nansum(np.abs(leaf), dtype=np.float64))
+    return total
