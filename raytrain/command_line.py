@@ -21,8 +21,12 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=meaning)
 
     def add_cluster_flags(self) -> None:
-        self.add_argument("--out", metavar="DIR|URI", help="resumes if it exists; default: a new folder in runs/")
-        self.add_argument("--address", metavar="ADDR", help="a Ray cluster; default: $RAY_ADDRESS, else this machine")
+        self.add_argument(
+            "--out", metavar="DIR|URI", help="resumes if it exists; default: a new folder in runs/"
+        )
+        self.add_argument(
+            "--address", metavar="ADDR", help="a Ray cluster; default: $RAY_ADDRESS, else this machine"
+        )
 
     def run(self, work: Callable[[argparse.Namespace], object], arguments: Sequence[str] | None) -> int:
         words = list(sys.argv[1:] if arguments is None else arguments)

@@ -20,7 +20,9 @@ def _train(options: Namespace) -> None:
     from raytrain.search.session import Options
     from raytrain.search.single_run import train
 
-    train(options.config, options.overrides, Options(options.out, options.address, use_ray=not options.no_ray))
+    train(
+        options.config, options.overrides, Options(options.out, options.address, use_ray=not options.no_ray)
+    )
 
 
 if __name__ == "__main__":

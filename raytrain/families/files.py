@@ -51,6 +51,7 @@ def finite_float32(path: Path, name: str, array: np.ndarray) -> np.ndarray:
     if bad.any():
         first = tuple(int(index) for index in np.unravel_index(bad.argmax(), bad.shape))
         raise InputError(
-            f"{path}: expected finite numbers in {name}, found {bad.sum()} NaN or infinite, the first at {first}"
+            f"{path}: expected finite numbers in {name}, found {bad.sum()} NaN or infinite, "
+            f"the first at {first}"
         )
     return values

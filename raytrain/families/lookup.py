@@ -29,7 +29,8 @@ def find_family(family: str) -> type[Family]:
     if not where:
         require(
             family in BUILT_IN,
-            f"unknown family '{family}': {suggest(family, BUILT_IN)} (your own is FILE.py:CLASS or MODULE:CLASS)",
+            f"unknown family '{family}': {suggest(family, BUILT_IN)} "
+            "(your own is FILE.py:CLASS or MODULE:CLASS)",
         )
         where, name = f"raytrain.families.{family}.family", family.capitalize()
     module = import_file(Path(where)) if where.endswith(".py") else _import_module(where)

@@ -20,7 +20,7 @@ class OwnCode:
     files: dict[str, bytes] = field(default_factory=dict)
 
     def digest(self) -> str:
-        """Changes with what the code does, not with its comments or layout, nor with a space defined in it."""
+        """Changes with what the code does, not with comments, layout or a space that it defines."""
         digest = hashlib.sha256()
         for name, content in sorted(self.files.items()):
             tree = ast.parse(content)

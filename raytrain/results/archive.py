@@ -1,7 +1,7 @@
 """Keeps a sweep's folder current, off the training path.
 
 Each save writes new checkpoints and weights, then the record that names them, then what follows from the
-record, and only then deletes what is no longer named. A kill or a full disk at any point leaves a whole state.
+record, and only then deletes what is no longer named. A kill or a full disk always leaves a whole state.
 """
 
 import time
@@ -28,7 +28,7 @@ _LAST_SAVE_TRIES = 3
 
 
 class Archive:
-    def __init__(self, folder: Folder, code: OwnCode, on_saved: Callable[[Record, "Archive"], None]) -> None:
+    def __init__(self, folder: Folder, code: OwnCode, on_saved: Callable[[Record], None]) -> None:
         self.folder, self._code, self._on_saved = folder, code, on_saved
         self._unwritten: dict[str, bytes] = {}
         self._written = {name for kind in _KINDS for name in folder.names(kind)}
@@ -59,16 +59,13 @@ class Archive:
 
     def save_when_due(self, record: Record) -> None:
         if self._saving and self._saving.done():
-            self._saving, done = None, self._saving
-            done.result()
+            self._finish_saving()
         if self._is_stale and not self._saving and time.monotonic() >= self._next_save:
             self._is_stale = False
             self._saving = self._thread.submit(self._save_or_warn, record.snapshot(), self._unwritten.copy())
 
     def save_now(self, record: Record) -> None:
-        if self._saving:
-            self._saving, running = None, self._saving
-            running.result()
+        self._finish_saving()
         for tries_left in reversed(range(_LAST_SAVE_TRIES)):
             try:
                 return self._save(record.snapshot(), self._unwritten.copy())
@@ -80,20 +77,27 @@ class Archive:
                     ) from error
                 time.sleep(1)
 
+    def _finish_saving(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
     def _save_or_warn(self, record: Record, files: dict[str, bytes]) -> None:
         started = time.thread_time()
         try:
             self._save(record, files)
         except OSError as error:
             if not self._is_failing:
-                say(f"Warning: cannot write to {self.folder}: {error}. The last save stays in use; still trying")
+                say(f"Warning: cannot write to {self.folder}: {error}. The last save stays in use")
             self._is_stale = self._is_failing = True
         else:
             if self._is_failing:
                 say(f"Writing to {self.folder} works again")
             self._is_failing = False
         shortest = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
-        self._next_save = time.monotonic() + max(shortest, _GAP_PER_CPU_SECOND * (time.thread_time() - started))
+        self._next_save = time.monotonic() + max(
+            shortest, _GAP_PER_CPU_SECOND * (time.thread_time() - started)
+        )
 
     def _save(self, record: Record, files: dict[str, bytes]) -> None:
         needed = record.files()
@@ -112,7 +116,7 @@ class Archive:
         for name, content in parquet_files(record).items():
             self.folder.write(name, content)
         self._export(record, files)
-        self._on_saved(record, self)
+        self._on_saved(record)
 
     def _delete(self, names: set[str]) -> None:
         for name in names:
@@ -127,7 +131,9 @@ class Archive:
         if winner and winner.weights:
             weights = files.get(winner.weights) or self.get(winner.weights)
             if weights is None:
-                raise RunError(f"the weights of {winner.id} are missing or damaged: {self.folder}/{winner.weights}")
+                raise RunError(
+                    f"the weights of {winner.id} are missing or damaged: {self.folder}/{winner.weights}"
+                )
             self.folder.write_folder(BEST, model_files(record, winner, weights, self._code))
         else:
             self.folder.delete(BEST)

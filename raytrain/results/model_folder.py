@@ -73,7 +73,10 @@ def model_files(record: Record, trial: Trial, weights: bytes, code: OwnCode) -> 
     if isinstance(values["ema.decay"], list):
         values["ema.decay"] = summary["ema_decay"]
     escaped = {key: v.replace("${", r"\${") if isinstance(v, str) else v for key, v in values.items()}
-    summary |= {"code_root": code.root and str(code.root), "weights_sha256": hashlib.sha256(weights).hexdigest()}
+    summary |= {
+        "code_root": code.root and str(code.root),
+        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+    }
     return {
         WEIGHTS_FILE: weights,
         CONFIG_FILE: OmegaConf.to_yaml(nest(escaped)).encode(),
@@ -143,4 +146,6 @@ def _code_root(folder: Folder, original: Path) -> Path:
     code = OwnCode(original, {name.removeprefix("code/"): folder.read(name) for name in names})
     if code.lies_in(original):
         return original
-    return folder.local / "code" if folder.local else code.written_to(Path(tempfile.mkdtemp(prefix="raytrain-")))
+    return (
+        folder.local / "code" if folder.local else code.written_to(Path(tempfile.mkdtemp(prefix="raytrain-")))
+    )

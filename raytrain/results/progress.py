@@ -49,8 +49,8 @@ class Progress:
             say(f"{trial.id} {trial.status}: {trial.failure.message}")
         elif not self._is_terminal and self._record.setup.command == "tune":
             score = f"{self._record.setup.objective.metric} {number(trial.objective)}"
-            params = settings(trial.best_phase.params)
-            say(f"{trial.id} {trial.status} at step {trial.step}: {score}  {params}{' (baseline)' * trial.is_baseline}")
+            params = settings(trial.best_phase.params) + " (baseline)" * trial.is_baseline
+            say(f"{trial.id} {trial.status} at step {trial.step}: {score}  {params}")
 
     def show(self, training: Collection[str], at_once: bool = False) -> None:
         """`training` has the ids of the trials that a worker is on."""
@@ -61,7 +61,9 @@ class Progress:
             self._live.update(self._table(training), refresh=True)
         else:
             trials = self._record.trials + self._record.repeats
-            steps = (f"{t.id} at step {t.step}/{t.total_steps}" for t in trials if t.id in training and t.step)
+            steps = (
+                f"{t.id} at step {t.step}/{t.total_steps}" for t in trials if t.id in training and t.step
+            )
             say(", ".join([self._headline(), *steps]))
         self._next_frame = time.monotonic() + (_FRAME_SECONDS if self._is_terminal else _PIPE_SECONDS)
 
@@ -88,7 +90,10 @@ class Progress:
         for trial in shown:
             status = "paused" if trial.status == "running" and trial.id not in training else trial.status
             cells = [f"{trial.step}/{trial.total_steps or '?'}", number(trial.objective)]
-            cells += [trial.best.weights if trial.best else "", *(number(trial.phases[-1].params.get(k)) for k in keys)]
+            cells += [
+                trial.best.weights if trial.best else "",
+                *(number(trial.phases[-1].params.get(k)) for k in keys),
+            ]
             name = Text(trial.id + " baseline" * trial.is_baseline)
             table.add_row(name, Text(status, _COLOURS.get(status, "dim")), *map(Text, cells))
         return table

@@ -69,7 +69,7 @@ class Trial:
     items: int = 0
     parameters: int = 0
     peak_memory_bytes: int = 0
-    # Files of the sweep's folder. The newest checkpoint is last; the weights are those of the best evaluation.
+    # Files of the sweep's folder. The newest checkpoint is last; the weights are the best evaluation's.
     checkpoints: list[str] = field(default_factory=list)
     weights: str | None = None
     figures: dict[str, str] = field(default_factory=dict)

@@ -20,7 +20,9 @@ class Folder:
             try:
                 self._files, self._root = fs.FileSystem.from_uri(text)
             except (ArrowException, OSError, ValueError, ImportError) as error:
-                raise InputError(f"cannot open {_public(text)}: {error}".replace(text, _public(text))) from None
+                raise InputError(
+                    f"cannot open {_public(text)}: {error}".replace(text, _public(text))
+                ) from None
             self._root, self._uri = self._root.rstrip("/"), text
         else:
             self.local = Path(text).expanduser().resolve()
@@ -65,7 +67,7 @@ class Folder:
             self._files.move(path + PARTIAL_SUFFIX, path)
 
     def write_folder(self, name: str, files: Mapping[str, bytes]) -> None:
-        """Replace a subfolder. Where it cannot be swapped at once, it lacks its last file until it is whole."""
+        """Replace a subfolder. Where it cannot be swapped, it lacks its last file until it is whole."""
         if self.local:
             staged, old = (self.local / f"{name}{kind}{PARTIAL_SUFFIX}" for kind in (".new", ".old"))
             try:

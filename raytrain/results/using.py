@@ -32,7 +32,10 @@ def evaluate(folder: str | Path, overrides: Iterable[str], split: str) -> Number
 def predict(folder: str | Path, overrides: Iterable[str], out: Path) -> list[Path]:
     """The files written, or their folder if they are many."""
     require("://" not in str(out) and ":/" not in str(out), f"--out must be a local folder, got {out}")
-    require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists and is not an empty folder")
+    require(
+        not out.exists() or (out.is_dir() and not any(out.iterdir())),
+        f"{out} exists and is not an empty folder",
+    )
     model = open_model(folder, flatten(parse_overrides(overrides)))
     family, items = model.family.to(available_device(model.config.scaling)), None
     if family._predict_reads_data:

@@ -28,16 +28,19 @@ def verdict(record: Record) -> list[str]:
 
 def tally(record: Record) -> str:
     counts = Counter(shown_status(record, trial) for trial in record.trials)
-    details = ", ".join(f"{count} {status}" for status, count in counts.items())
-    return f"{counted(len(record.trials), 'trial')} in {duration(record.wall_seconds)} ({details or 'none began'})"
+    details = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none began"
+    return f"{counted(len(record.trials), 'trial')} in {duration(record.wall_seconds)} ({details})"
 
 
 def _against_baseline(record: Record, winner: Trial) -> str:
     baseline, objective = record.trials[0], record.setup.objective
     if winner is baseline:
-        return "That is the baseline: no trial " + ("held up against it." if record.confirmation else "beat it.")
+        return "That is the baseline: no trial " + (
+            "held up against it." if record.confirmation else "beat it."
+        )
     if baseline.objective is None:
-        return f"The baseline has no score: it {'has not been evaluated' if baseline.status == 'running' else baseline.status}."
+        fate = "has not been evaluated" if baseline.status == "running" else baseline.status
+        return f"The baseline has no score: it {fate}."
     gain = objective.cost(baseline.objective) - objective.cost(winner.objective)
     share = f" ({abs(gain / baseline.objective):.1%})" if baseline.objective else ""
     line = f"Baseline: {number(baseline.objective)}. The winner is "

@@ -1,4 +1,4 @@
-"""Which trial a free worker takes next. This one runs a fixed list to the end; a sweep's draws and stops trials."""
+"""Which trial a free worker takes next. This plain agenda runs a fixed list to the end."""
 
 from collections.abc import Callable, Collection, Iterable
 

@@ -57,7 +57,7 @@ def conclude(runs: list[Trial], seeds: list[int], objective: Objective) -> Confi
 
 
 def _interval(gains: list[float], comparisons: int) -> list[float]:
-    """Student's interval for the mean of paired gains, widened (Bonferroni) since the best of several is chosen."""
+    """Student's interval for the mean gain, widened (Bonferroni) since the best of several is chosen."""
     from scipy.special import stdtrit
 
     quantile = float(stdtrit(len(gains) - 1, 1 - (1 - _CONFIDENCE) / 2 / comparisons))

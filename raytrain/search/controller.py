@@ -1,6 +1,5 @@
 """Keeps the slots of a pool busy with an agenda's trials."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -25,7 +24,13 @@ class Controller:
         self, record: Record, archive: Archive, ledger: Ledger, clock: Stopwatch, pool: Callable[[], Pool]
     ) -> None:
         """`pool` is first called when there is work, so a finished sweep starts no cluster."""
-        self._record, self._archive, self._ledger, self._clock, self._pool = record, archive, ledger, clock, pool
+        self._record, self._archive, self._ledger, self._clock, self._pool = (
+            record,
+            archive,
+            ledger,
+            clock,
+            pool,
+        )
         self._progress = Progress(record)
         # The trial that each busy slot is on, and how many phases it had then.
         self._busy: dict[str, tuple[Trial, int]] = {}
@@ -136,8 +141,8 @@ class Controller:
                 break
         if isinstance(answer, Outcome):
             record.final = Final(winner.weights, answer.test, self._ledger.figures(winner, answer))
-            if answer.failure:
-                say(f"Warning: the winner could not be tested.\n{answer.failure.traceback or answer.failure.message}")
+            if failure := answer.failure:
+                say(f"Warning: the winner could not be tested.\n{failure.traceback or failure.message}")
 
     def _ask(self, order: Examination) -> Outcome | Lost | None:
         """The answer of any one slot. None if interrupted."""

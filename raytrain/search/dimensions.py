@@ -42,7 +42,11 @@ class Dimension(ABC):
         if self.position(value) is not None:
             return value
         numbers = [known for known in self.extremes() if is_number(known)]
-        return min(numbers, key=lambda known: abs(known - value)) if numbers and is_number(value) else self.at(0.5)
+        return (
+            min(numbers, key=lambda known: abs(known - value))
+            if numbers and is_number(value)
+            else self.at(0.5)
+        )
 
 
 def is_number(value: Any) -> bool:
@@ -91,7 +95,14 @@ class Range(Dimension):
         if self.step is None or (is_integer and self.step == 1):
             code = f"tune.{name}({self.low!r}, {self.high + is_integer!r})"
         text = f"{number(self.low)} to {number(self.high)}{', log scale' * self.log}"
-        return Axis(text + f", in steps of {self.step}" * bool(self.step), code, self.low, self.high, self.log, is_integer)
+        return Axis(
+            text + f", in steps of {self.step}" * bool(self.step),
+            code,
+            self.low,
+            self.high,
+            self.log,
+            is_integer,
+        )
 
     def _scaled_ends(self) -> tuple[float, float]:
         # Half a step more on each side gives the end values their full share.
@@ -160,7 +171,9 @@ class Normal(Dimension):
         return [self.at(0.01), self.at(0.99)]
 
     def axis(self) -> Axis:
-        arguments = ", ".join(repr(value) for value in (self.mean, self.deviation, self.step) if value is not None)
+        arguments = ", ".join(
+            repr(value) for value in (self.mean, self.deviation, self.step) if value is not None
+        )
         code = f"tune.{'q' * bool(self.step)}randn({arguments})"
         return Axis(f"normal, mean {number(self.mean)}, deviation {number(self.deviation)}", code)
 
@@ -178,7 +191,9 @@ class Choice(Dimension):
 
     def position(self, value: Any) -> float | None:
         for index, option in enumerate(self.options):
-            inner = option.position(value) if isinstance(option, Dimension) else 0.5 if option == value else None
+            inner = (
+                option.position(value) if isinstance(option, Dimension) else 0.5 if option == value else None
+            )
             if inner is not None:
                 return (index + min(max(inner, _EDGE), 1 - _EDGE)) / len(self.options)
         return None
@@ -192,7 +207,10 @@ class Choice(Dimension):
         return [value for part in parts for value in part]
 
     def axis(self) -> Axis:
-        axes = [o.axis() if isinstance(o, Dimension) else Axis(number(o), repr(o), options=[o]) for o in self.options]
+        axes = [
+            o.axis() if isinstance(o, Dimension) else Axis(number(o), repr(o), options=[o])
+            for o in self.options
+        ]
         ranges = [axis for axis in axes if axis.low is not None]
         codes = [axis.code for axis in axes if axis.code]
         return replace(
@@ -204,7 +222,9 @@ class Choice(Dimension):
 
 
 def is_swept(value: Any) -> bool:
-    return isinstance(value, Dimension | sample.Domain) or (isinstance(value, dict) and "grid_search" in value)
+    return isinstance(value, Dimension | sample.Domain) or (
+        isinstance(value, dict) and "grid_search" in value
+    )
 
 
 def dimension_of(key: str, domain: Any) -> Dimension:
@@ -214,7 +234,9 @@ def dimension_of(key: str, domain: Any) -> Dimension:
     if isinstance(domain, dict | sample.Categorical):
         options = list(domain["grid_search"] if isinstance(domain, dict) else domain.categories)
         require(options, f"{key}: the choice has no options")
-        return Choice([dimension_of(key, option) if is_swept(option) else plain(option) for option in options])
+        return Choice(
+            [dimension_of(key, option) if is_swept(option) else plain(option) for option in options]
+        )
     if not isinstance(domain, sample.Float | sample.Integer):
         raise InputError(f"{key}: cannot sample a {type(domain).__name__} here")
     sampler, step = domain.get_sampler(), None

@@ -58,7 +58,9 @@ class Ledger:
             trial.reset_steps, trial.parameters = outcome.reset_steps, outcome.parameters
         checkpoint = None
         if outcome.checkpoint:
-            checkpoint = self._archive.put(f"checkpoints/{trial.id}-{trial.step}.safetensors", outcome.checkpoint)
+            checkpoint = self._archive.put(
+                f"checkpoints/{trial.id}-{trial.step}.safetensors", outcome.checkpoint
+            )
             trial.checkpoints = [*(name for name in trial.checkpoints if name != checkpoint), checkpoint]
         trial.figures |= self.figures(trial, outcome)
         evaluation = outcome.evaluation

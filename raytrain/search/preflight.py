@@ -80,7 +80,9 @@ def inspect(config: Config) -> Inspection:
         inspection.objective.read(metrics)
     for change in config.train.changes:
         for key in flatten(change.values):
-            check_changeable(f"train.changes cannot set {key}", [config, config_at(config, change.step)], data)
+            check_changeable(
+                f"train.changes cannot set {key}", [config, config_at(config, change.step)], data
+            )
     return inspection
 
 
@@ -97,7 +99,7 @@ def check_terms(config: Config, data: DataKeeper, family: Family | None = None) 
 
 
 def probe_metrics(config: Config, data: DataKeeper, family: Family | None = None) -> Metrics | None:
-    """An untrained model's metrics, on a few items where the family allows. None if it cannot be evaluated here."""
+    """An untrained model's metrics, on a few items if the family allows. None if it cannot run here."""
     splits = data.load(config)
     family, val = family or build_family(config, splits["train"]), splits["val"]
     for items in (Subset(val, range(min(len(val), _PROBE_ITEMS))), val):
@@ -114,7 +116,9 @@ def check_changeable(refusal: str, configs: Sequence[Config], data: DataKeeper) 
         reason = None
         if fixed := [key for key in changed if not within(key, *_CHANGEABLE)]:
             reason = f"{fixed[0]} cannot change during a run"
-        elif len(first.ema.decays) != len(other.ema.decays) or ("ema.decay" in changed and len(first.ema.decays) > 1):
+        elif len(first.ema.decays) != len(other.ema.decays) or (
+            "ema.decay" in changed and len(first.ema.decays) > 1
+        ):
             reason = "only a single decay can change during a run"
         elif any(within(key, *data.keys) for key in changed):
             reason = "it changes the data"
@@ -129,7 +133,10 @@ def _structural_difference(first: Config, second: Config, data: DataKeeper) -> s
     if Plan(first, train).eval_steps != Plan(second, train).eval_steps:
         return "it changes the length of the run"
     families = build_family(first, train), build_family(second, train)
-    if any((optim_for(first, n).name == "sgd") != (optim_for(second, n).name == "sgd") for n in named_models(families[0])):
+    if any(
+        (optim_for(first, n).name == "sgd") != (optim_for(second, n).name == "sgd")
+        for n in named_models(families[0])
+    ):
         return "it changes the optimizer's state"
     one, two = (family.state_dict() for family in families)
     if [(name, tensor.shape) for name, tensor in one.items()] != [(name, t.shape) for name, t in two.items()]:

@@ -78,7 +78,9 @@ def prepare(request: Request, overrides: Mapping[str, Any]) -> SweepJob:
     setup.trials, setup.scheduler, setup.rungs = trials, policy.name, policy.rungs
     setup.search = search if isinstance(search, str) else type(search).__name__
     name = (request.file or config_file).stem
-    return SweepJob(name, setup, inspection, lambda record: Strategy(record, space, searcher, policy), space, policy)
+    return SweepJob(
+        name, setup, inspection, lambda record: Strategy(record, space, searcher, policy), space, policy
+    )
 
 
 def _trial_count(asked: int | None, space: Space, is_grid: bool) -> int:

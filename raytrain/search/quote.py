@@ -45,11 +45,16 @@ def preview(job: SweepJob) -> list[str]:
         f"for the {'lowest' if setup.objective.mode == 'min' else 'highest'} {setup.objective.metric}"
     ]
     for key, axis in setup.space.items():
-        needs = " and ".join(f"{other} is {' or '.join(map(str, values))}" for other, values in axis.only_if.items())
+        needs = " and ".join(
+            f"{other} is {' or '.join(map(str, values))}" for other, values in axis.only_if.items()
+        )
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
     if setup.decays:
         lines.append(f"  ema.decay: {setup.decays.text}, all tracked in every trial")
-    return [*lines, f"Search: {setup.search}. Scheduler: {setup.scheduler.partition('(')[0]}; {job.policy.preview}"]
+    return [
+        *lines,
+        f"Search: {setup.search}. Scheduler: {setup.scheduler.partition('(')[0]}; {job.policy.preview}",
+    ]
 
 
 def quote(job: SweepJob, options: Options) -> list[str]:
@@ -60,7 +65,10 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     fitting = (units or _cores() / scaling.cpus_per_worker) // scaling.workers
     trials = min(setup.trials, (job.space.size() or math.inf) + 1)
     slots = int(min(options.concurrency or max(fitting, 1), trials))
-    full = plan.total_steps * sample.step_seconds / scaling.workers + len(plan.eval_steps) * sample.evaluation_seconds
+    full = (
+        plan.total_steps * sample.step_seconds / scaling.workers
+        + len(plan.eval_steps) * sample.evaluation_seconds
+    )
     trainings = _expected_trainings(job, int(trials)) + (options.confirm or 0) * (FINALISTS + 1)
     # The last trial to go the whole way leaves the other slots idle.
     seconds = _OVERHEAD_SECONDS + full * max(1, trainings / slots + (1 - 1 / slots) / 2)
@@ -69,7 +77,9 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     disk = unfinished * per_trial + (FINALISTS + 3) * sample.weights_bytes
     memory = f"{size(sample.memory_bytes)} a worker"
     if device.type == "cpu":
-        memory = f"about {size(_RAY_BYTES + (slots * scaling.workers + 1) * sample.memory_bytes)} in all, {memory}"
+        memory = (
+            f"about {size(_RAY_BYTES + (slots * scaling.workers + 1) * sample.memory_bytes)} in all, {memory}"
+        )
     return [
         *preview(job),
         f"Measured on this machine's {device.type.upper()}: {sample.step_seconds * 1e3:.3g} ms a step, "
@@ -91,7 +101,9 @@ def _measure(job: SweepJob, config: Config, device: torch.device) -> _Sample:
     try:
         loop = Loop(config, job.inspection.data.load(config), Ranks(device=device))
         seconds: list[float] = []
-        while len(seconds) < loop.plan.total_steps and (len(seconds) <= _WARM_UP_STEPS or sum(seconds) < _TIMED_SECONDS):
+        while len(seconds) < loop.plan.total_steps and (
+            len(seconds) <= _WARM_UP_STEPS or sum(seconds) < _TIMED_SECONDS
+        ):
             started = time.perf_counter()
             loop.step()
             seconds.append(time.perf_counter() - started)
@@ -108,7 +120,12 @@ def _measure(job: SweepJob, config: Config, device: torch.device) -> _Sample:
     checkpoint_bytes, weights_bytes = len(loop.save().to_bytes()), len(dump_weights(loop.family))
     loop.feed.close()
     return _Sample(
-        sum(timed) / len(timed), evaluation_seconds, checkpoint_bytes, weights_bytes, peak_memory_bytes(device), loop.parameters
+        sum(timed) / len(timed),
+        evaluation_seconds,
+        checkpoint_bytes,
+        weights_bytes,
+        peak_memory_bytes(device),
+        loop.parameters,
     )
 
 

@@ -1,4 +1,4 @@
-"""Opening an output folder: a new record, or the stored one with the edits that keep its scores comparable."""
+"""Opening an output folder: a new record, or the stored one if its scores stay comparable."""
 
 import uuid
 from datetime import date
@@ -11,9 +11,11 @@ from raytrain.results.storage import Folder
 from raytrain.results.wording import counted
 
 # These change where and how fast a trial runs, not what it learns. Code and data are compared by content.
-_FREE = ["wandb", "data.path", "data.cache", "data.loader_workers", "data.prefetch_batches", "ema.on_cpu"]
+_FREE = ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", "ema.on_cpu"]
 _FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile"]
-_FREE += [f"scaling.{key}" for key in ("cpus_per_worker", "gpus_per_worker", "accelerator_type", "wait_seconds")]
+_FREE += [
+    f"scaling.{key}" for key in ("cpus_per_worker", "gpus_per_worker", "accelerator_type", "wait_seconds")
+]
 _LENGTHS = ("train.steps", "train.epochs")
 
 
@@ -34,7 +36,9 @@ def open_record(folder: Folder, setup: Setup, total_steps: int) -> Record:
         return Record(uuid.uuid4().hex[:8], setup)
     record = read_record(folder)
     old = record.setup
-    require(old.command == setup.command, f"{folder} belongs to `raytrain {old.command}`: choose another --out")
+    require(
+        old.command == setup.command, f"{folder} belongs to `raytrain {old.command}`: choose another --out"
+    )
     has_failed = any(trial.status == "failed" for trial in record.trials)
     is_single = setup.command == "train"
     conflicts = _conflicts(old, setup, is_mended=is_single and has_failed)
@@ -68,12 +72,15 @@ def _conflicts(old: Setup, new: Setup, is_mended: bool) -> list[str]:
     for key, (was, now) in differences(flatten(old.config), flatten(new.config)).items():
         is_longer = new.command == "train" and key in _LENGTHS and was and now and now > was
         is_moved = key == "family" and was.rpartition("/")[2] == now.rpartition("/")[2]
+        is_moved |= within(key, "data") and key.endswith("path")
         if not (within(key, *free) or is_longer or is_moved):
             conflicts.append(f"{key} was {was}, now {now}")
     if old.objective != new.objective:
         conflicts.append(f"the objective was {_goal(old)}, now {_goal(new)}")
     if old.data_fingerprint != new.data_fingerprint:
-        conflicts.append(f"the data has changed (fingerprint {old.data_fingerprint}, now {new.data_fingerprint})")
+        conflicts.append(
+            f"the data has changed (fingerprint {old.data_fingerprint}, now {new.data_fingerprint})"
+        )
     if old.code_digest != new.code_digest and not is_mended:
         conflicts.append(f"the code of {new.config['family']} has changed")
     if old.scheduler != new.scheduler:
@@ -89,10 +96,14 @@ def _edits(old: Setup, new: Setup) -> list[str]:
     def described(setup: Setup) -> dict[str, object]:
         axes = setup.space | ({"ema.decay": setup.decays} if setup.decays else {})
         ranges = {
-            f"the range of {key}": axis.text + f" if {axis.only_if}" * bool(axis.only_if) for key, axis in axes.items()
+            f"the range of {key}": axis.text + f" if {axis.only_if}" * bool(axis.only_if)
+            for key, axis in axes.items()
         }
         facts = {"trials": setup.trials, "the search": setup.search, "the code": setup.code_digest}
         return flatten(setup.config) | ranges | facts
 
     changed = differences(described(old), described(new))
-    return [f"{name} was {'unset' if was is None else was}, now {'unset' if now is None else now}" for name, (was, now) in changed.items()]
+    return [
+        f"{name} was {'unset' if was is None else was}, now {'unset' if now is None else now}"
+        for name, (was, now) in changed.items()
+    ]

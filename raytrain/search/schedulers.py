@@ -61,15 +61,22 @@ def make_policy(spec: Any, space: Space, plan: Plan, objective: Objective) -> Po
     mutations = getattr(scheduler, "_hyperparam_mutations", {})
     mutated = list(flatten(mutations))
     if isinstance(scheduler, tune.PopulationBasedTraining):
-        require(not space.config.train.changes, "population-based training writes train.changes: leave it out")
+        require(
+            not space.config.train.changes, "population-based training writes train.changes: leave it out"
+        )
         scheduler._log_config = False
         mutated = mutated or list(space.dimensions)
     for key in mutated:
-        require(key in space.dimensions, f"the scheduler mutates '{key}', which is not a dimension of the space")
+        require(
+            key in space.dimensions, f"the scheduler mutates '{key}', which is not a dimension of the space"
+        )
     encode: Any = nest if any(isinstance(value, dict) for value in mutations.values()) else dict
     decode: Any = partial(_clamped, space)
     if name == "pb2":
-        encode, decode = partial(_positions, space), lambda units: space.at([units[k] for k in space.dimensions])
+        encode, decode = (
+            partial(_positions, space),
+            lambda units: space.at([units[k] for k in space.dimensions]),
+        )
     rungs = _rungs(scheduler, plan)
     return Policy(scheduler, name, rungs, _preview(scheduler, rungs), mutated, encode, decode)
 
@@ -82,7 +89,7 @@ def _named(name: str, space: Space, plan: Plan) -> tune.TrialScheduler:
     if name == "hyperband":
         return tune.HyperBandScheduler(EVALUATIONS, None, None, count, _REDUCTION, stop_last_trials=False)
     if name == "median":
-        return tune.MedianStoppingRule(EVALUATIONS, grace_period=first, min_time_slice=math.inf)  # type: ignore[arg-type]
+        return tune.MedianStoppingRule(EVALUATIONS, grace_period=first, min_time_slice=math.inf)
     if name == "fifo":
         return tune.FIFOScheduler()
     require(space.dimensions, f"{name} needs a swept key other than ema.decay")
@@ -117,7 +124,9 @@ def mutate(space: Space, params: Params) -> Params:
 
 def _clamped(space: Space, config: dict[str, Any]) -> Params:
     values = plain(flatten(config) | config)
-    return {key: d.nearest(values[key]) if key in values else d.at(0.5) for key, d in space.dimensions.items()}
+    return {
+        key: d.nearest(values[key]) if key in values else d.at(0.5) for key, d in space.dimensions.items()
+    }
 
 
 def _positions(space: Space, params: Params) -> dict[str, float]:
@@ -140,10 +149,13 @@ def _aim(scheduler: tune.TrialScheduler, objective: Objective) -> None:
 
 
 def _describe(scheduler: tune.TrialScheduler) -> str:
-    values = {name.strip("_"): v for name, v in vars(scheduler).items() if isinstance(v, str | int | float) and v}
+    values = {
+        name.strip("_"): v for name, v in vars(scheduler).items() if isinstance(v, str | int | float) and v
+    }
     if isinstance(scheduler, tune.ASHAScheduler):
         values["grace_period"] = min(_decision_times(scheduler, 0), default=0)
-    return f"{type(scheduler).__name__}({', '.join(f'{name}={value}' for name, value in sorted(values.items()))})"
+    arguments = ", ".join(f"{name}={value}" for name, value in sorted(values.items()))
+    return f"{type(scheduler).__name__}({arguments})"
 
 
 def _decision_times(scheduler: tune.TrialScheduler, end: int) -> Iterable[float]:
@@ -152,7 +164,9 @@ def _decision_times(scheduler: tune.TrialScheduler, end: int) -> Iterable[float]
         return [time for bracket in scheduler._brackets for time, _ in bracket._rungs] + last
     if isinstance(scheduler, tune.HyperBandScheduler):
         starts = {bracket: scheduler._get_r0(bracket) for bracket in range(scheduler._s_max_1)}
-        return [start * scheduler._eta**k for bracket, start in starts.items() if start for k in range(bracket)]
+        return [
+            start * scheduler._eta**k for bracket, start in starts.items() if start for k in range(bracket)
+        ]
     if isinstance(scheduler, tune.MedianStoppingRule):
         return range(math.ceil(scheduler._grace_period), end)
     if isinstance(scheduler, tune.PopulationBasedTraining):
@@ -166,7 +180,10 @@ def _rungs(scheduler: tune.TrialScheduler, plan: Plan) -> list[int]:
     if clock == SECONDS:
         return []
     per_evaluation, count = 1 if clock == EVALUATIONS else plan.eval_every_steps, len(plan.eval_steps)
-    numbers = {max(math.ceil(time / per_evaluation), 1) for time in _decision_times(scheduler, count * per_evaluation)}
+    numbers = {
+        max(math.ceil(time / per_evaluation), 1)
+        for time in _decision_times(scheduler, count * per_evaluation)
+    }
     return [number * plan.eval_every_steps for number in sorted(numbers) if number < count]
 
 
@@ -174,7 +191,11 @@ def _preview(scheduler: tune.TrialScheduler, rungs: list[int]) -> str:
     if getattr(scheduler, "_time_attr", None) == SECONDS:
         return "decides by seconds of worker time, so its decisions cannot be repeated"
     if not rungs:
-        return "every trial runs to the end" if type(scheduler).__module__.startswith("ray.") else "your own rules"
+        return (
+            "every trial runs to the end"
+            if type(scheduler).__module__.startswith("ray.")
+            else "your own rules"
+        )
     shown = [*map(str, rungs[:3]), "...", str(rungs[-1])] if len(rungs) > 8 else map(str, rungs)
     where = f"step{'s' * (len(rungs) > 1)} {', '.join(shown)}"
     if isinstance(scheduler, tune.PopulationBasedTraining):

@@ -1,4 +1,4 @@
-"""What to try next. A suggestion follows from the seed, its number and the trials so far, so it needs no state."""
+"""What to try next. A suggestion follows from the seed, its number and the trials so far."""
 
 import copy
 import random
@@ -93,14 +93,18 @@ class TpeSearch(SobolSearch):
         states = optuna.trial.TrialState
         for trial in trials:
             known = trial.phases[0].params
-            positions = {key: d.position(known[key]) for key, d in self.space.dimensions.items() if key in known}
+            positions = {
+                key: d.position(known[key]) for key, d in self.space.dimensions.items() if key in known
+            }
             params = {key: position for key, position in positions.items() if position is not None}
             cost = self.objective.cost(trial.objective)
             # TPE ranks a pruned trial by how far it came, then by its value; one with no value comes last.
             reached = {trial.evaluations[-1].number: cost} if trial.objective is not None else {}
             study.add_trial(
                 optuna.trial.create_trial(
-                    state={"completed": states.COMPLETE, "running": states.RUNNING}.get(trial.status, states.PRUNED),
+                    state={"completed": states.COMPLETE, "running": states.RUNNING}.get(
+                        trial.status, states.PRUNED
+                    ),
                     value=cost if trial.status == "completed" else None,
                     intermediate_values=reached,
                     params=params,
@@ -119,7 +123,9 @@ def _category_count(dimension: Dimension) -> int:
 class ForeignSearch(Searcher):
     """A Ray Tune searcher. It has a state, which resuming rebuilds by asking it the same questions again."""
 
-    def __init__(self, space: Space, objective: Objective, searcher: TuneSearcher, domains: dict[str, Any]) -> None:
+    def __init__(
+        self, space: Space, objective: Objective, searcher: TuneSearcher, domains: dict[str, Any]
+    ) -> None:
         super().__init__(space, objective)
         self.searcher = copy.deepcopy(searcher)
         inner = getattr(self.searcher, "searcher", self.searcher)
@@ -135,7 +141,9 @@ class ForeignSearch(Searcher):
             is_set = self.searcher.set_search_properties("objective", objective.mode, domains)
         except (ValueError, TypeError) as error:
             raise InputError(f"{type(inner).__name__} cannot search this space: {error}") from error
-        require(is_set or inner.mode, f"{type(inner).__name__} has a space of its own: leave it to Sweep(space=)")
+        require(
+            is_set or inner.mode, f"{type(inner).__name__} has a space of its own: leave it to Sweep(space=)"
+        )
         self._asked: set[int] = set()
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params | None:
@@ -159,7 +167,7 @@ class ForeignSearch(Searcher):
         except Exhausted:
             return
         if again is not None and not trial.phases[0].params.items() <= again.items():
-            # The ranges have changed, or the searcher is not repeatable. It hears of the trial when that ends.
+            # The ranges have changed, or the searcher is not repeatable. `conclude` tells it instead.
             self._asked.remove(trial.draw)
             self.searcher.on_trial_complete(str(trial.draw), None, error=True)
 
@@ -172,10 +180,13 @@ class ForeignSearch(Searcher):
         if trial.draw is not None and trial.draw in self._asked:
             self._tell(trial.draw, trial)
         elif trial.objective is not None and all(
-            dimension.position(params.get(key)) is not None for key, dimension in self.space.dimensions.items()
+            dimension.position(params.get(key)) is not None
+            for key, dimension in self.space.dimensions.items()
         ):
             try:
-                self.searcher.add_evaluated_point({k: params[k] for k in self.space.dimensions}, trial.objective)
+                self.searcher.add_evaluated_point(
+                    {k: params[k] for k in self.space.dimensions}, trial.objective
+                )
             except NotImplementedError:
                 return
 

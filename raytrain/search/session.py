@@ -1,6 +1,7 @@
 """One command's work on an output folder, from taking its lock to the last line printed."""
 
 import itertools
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,7 +17,9 @@ from raytrain.results.locking import locked
 from raytrain.results.model_folder import summary_of
 from raytrain.results.progress import say
 from raytrain.results.record import FINALISTS, Record, Setup
+from raytrain.results.reporting.writing import REPORT_FILE, write_report
 from raytrain.results.storage import Folder
+from raytrain.results.tracking import Tracker, check_tracking
 from raytrain.results.verdict import tally, verdict
 from raytrain.results.wording import duration
 from raytrain.search import confirming
@@ -46,14 +49,21 @@ class Options:
     use_ray: bool = True
 
     def __post_init__(self) -> None:
-        require(self.concurrency is None or self.concurrency > 0, f"--concurrency must be 1 or more, got {self.concurrency}")
-        require(self.confirm is None or self.confirm > 1, f"--confirm needs 2 or more seeds for an interval, got {self.confirm}")
+        require(
+            self.concurrency is None or self.concurrency > 0,
+            f"--concurrency must be 1 or more, got {self.concurrency}",
+        )
+        require(
+            self.confirm is None or self.confirm > 1,
+            f"--confirm needs 2 or more seeds for an interval, got {self.confirm}",
+        )
 
 
 def run_job(job: Job, options: Options) -> dict[str, Any]:
-    """The winner's summary, with the folder under "out". Raises `InputError`, `RunError` and `Interrupted`."""
+    """The winner's summary, with the folder under "out". Raises `InputError`, `RunError`, `Interrupted`."""
     folder = Folder(options.out or _new_folder(job.name))
     refuse_foreign(folder)
+    check_tracking(job.inspection.config.wandb)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(folder))
@@ -62,13 +72,15 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         record = open_record(folder, job.setup, job.inspection.plan.total_steps)
         clock = Stopwatch(record.wall_seconds, options.budget_seconds)
         stack.enter_context(clock.listening())
-        archive = Archive(folder, job.inspection.code, lambda record, archive: None)
+        tracker = Tracker(job.inspection.config.wandb, folder, record)
+        stack.callback(tracker.close)
+        archive = Archive(folder, job.inspection.code, tracker.update)
         agenda = job.agenda(record)
         archive.save_now(record)
         say(f"Writing to {folder}")
         with ExitStack() as cluster:
             pool = cache(lambda: _open_pool(job, options, folder, cluster))
-            ledger = Ledger(record, archive, job.inspection.data_checksum, figures_at_end=False)
+            ledger = Ledger(record, archive, job.inspection.data_checksum, figures_at_end=tracker.is_on)
             try:
                 _work(Controller(record, archive, ledger, clock, pool), agenda, record, clock, options)
             finally:
@@ -95,15 +107,17 @@ def _open_pool(job: Job, options: Options, folder: Folder, stack: ExitStack) -> 
 
     # Workers load their own.
     inspection.data.release()
-    return stack.enter_context(ray_pool(inspection.config, inspection.code, options.address, options.concurrency, folder))
+    return stack.enter_context(
+        ray_pool(inspection.config.scaling, inspection.code, options.address, options.concurrency, folder)
+    )
 
 
 def _work(controller: Controller, agenda: Agenda, record: Record, clock: Stopwatch, options: Options) -> None:
     is_done = controller.train(agenda, slots_to_keep=(options.confirm or 0) * (FINALISTS + 1) or 1)
-    if is_done and options.confirm and record.finalists():
+    if is_done and options.confirm and (finalists := [trial.id for trial in record.finalists()]):
         seeds = confirming.fresh_seeds(record, options.confirm)
         runs = confirming.repeats_for(record, seeds)
-        say(f"Confirming {', '.join(t.id for t in record.finalists())} against the baseline on {len(seeds)} fresh seeds")
+        say(f"Confirming {', '.join(finalists)} against the baseline on {len(seeds)} fresh seeds")
         if is_done := controller.train(Agenda(runs)):
             record.confirmation = confirming.conclude(runs, seeds, record.setup.objective)
             if not record.confirmation:
@@ -111,18 +125,22 @@ def _work(controller: Controller, agenda: Agenda, record: Record, clock: Stopwat
     if clock.is_interrupted:
         return
     if not is_done:
-        say(f"The time budget of {duration(options.budget_seconds or 0)} is spent. A larger one goes on from here")
+        say(f"The time budget is spent after {duration(clock.seconds())}. A larger one goes on from here")
     record.state = "finished" if is_done else "out_of_time"
     controller.examine_winner()
 
 
 def _conclude(record: Record, folder: Folder) -> dict[str, Any]:
-    winner = record.winner()
+    winner, is_sweep = record.winner(), record.setup.command == "tune"
+    advice = write_report(record, folder) if is_sweep else []
+    for line in advice:
+        print(line, file=sys.stdout if winner else sys.stderr)
     if winner:
-        if record.setup.command == "tune":
-            print(f"{tally(record)}.")
-        print(*verdict(record), f"Model:   {folder / BEST}", sep="\n")
-        print(f"Results: {folder}")
+        places = [f"Model:   {folder / BEST}", f"Report:  {folder / REPORT_FILE}", f"Results: {folder}"]
+        lines = (
+            [f"{tally(record)}.", *verdict(record), *places] if is_sweep else [*verdict(record), *places[::2]]
+        )
+        print(*lines, sep="\n")
     if record.setup.command == "train" and (failure := record.trials[0].failure):
         raise RunError(f"the run {record.trials[0].status}: {failure.message}")
     if not winner:

@@ -20,7 +20,10 @@ def train(name: str | Path, overrides: Iterable[str], options: Options) -> dict[
     config = read_draft(file).updated(typed).build()
     if not options.use_ray:
         require(not options.address, "--no-ray and --address exclude each other")
-        require(config.scaling.workers == 1, f"--no-ray has one worker, but scaling.workers is {config.scaling.workers}")
+        require(
+            config.scaling.workers == 1,
+            f"--no-ray has one worker, but scaling.workers is {config.scaling.workers}",
+        )
     inspection = inspect(config)
     for warning in ema_warnings(config.ema, inspection.plan.total_steps, inspection.plan.total_steps):
         say(f"Warning: {warning}")

@@ -16,7 +16,7 @@ from raytrain.config.typed import plain
 from raytrain.errors import InputError, require
 from raytrain.families.lookup import find_family
 from raytrain.results.record import Axis, Phase
-from raytrain.search.dimensions import Choice, DecayRange, Dimension, Range, dimension_of, is_number, is_swept
+from raytrain.search.dimensions import Choice, DecayRange, Range, dimension_of, is_number, is_swept
 from raytrain.training import seeds
 
 Params = dict[str, Any]
@@ -35,8 +35,13 @@ def entries(space: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in space.items():
         key = f"{prefix}{name}"
-        inner = entries(value, f"{key}.") if isinstance(value, Mapping) and not is_swept(value) else {key: value}
-        require(not inner.keys() & flat.keys(), f"the space has the key {', '.join(inner.keys() & flat.keys())} twice")
+        inner = (
+            entries(value, f"{key}.") if isinstance(value, Mapping) and not is_swept(value) else {key: value}
+        )
+        require(
+            not inner.keys() & flat.keys(),
+            f"the space has the key {', '.join(inner.keys() & flat.keys())} twice",
+        )
         flat |= inner
     return flat
 
@@ -55,16 +60,22 @@ class Space:
         self.config = draft.build()
         self._own_values = flatten(plain(self.config))
         for key in domains:
-            require(not within(key, *_FIXED), f"{key} cannot be swept: it is the same for all trials of a sweep")
+            require(
+                not within(key, *_FIXED), f"{key} cannot be swept: it is the same for all trials of a sweep"
+            )
         self._functions = {key: d for key, d in domains.items() if isinstance(d, sample.Function)}
-        self.dimensions = {key: dimension_of(key, d) for key, d in domains.items() if key not in self._functions}
+        self.dimensions = {
+            key: dimension_of(key, d) for key, d in domains.items() if key not in self._functions
+        }
         self.asks_for_grid = any(isinstance(domain, dict) for domain in domains.values())
         self.decays: list[float] = []
         self._decay_axis: Axis | None = None
         if DECAY in self.dimensions:
             self._arrange_decays(track_decays)
         self._conditions = {
-            key: {other: plain(v) if isinstance(v, list | tuple) else [plain(v)] for other, v in needs.items()}
+            key: {
+                other: plain(v) if isinstance(v, list | tuple) else [plain(v)] for other, v in needs.items()
+            }
             for key, needs in (only_if or {}).items()
         }
         self._check_conditions()
@@ -84,10 +95,14 @@ class Space:
             decades = math.log10((1 - dimension.low) / (1 - dimension.high))
             gaps = min(max(round(decades * _DECAYS_PER_DECADE), 2), _MAX_DECAYS - 1)
             points = [dimension.at(number / gaps) for number in range(gaps + 1)]
-        require(points and len(points) <= 100, "ema.decay must be a range, or a choice among at most 100 decays")
+        require(
+            points and len(points) <= 100, "ema.decay must be a range, or a choice among at most 100 decays"
+        )
         # Raw weights are always scored, so None needs no average.
         self.decays = sorted({float(decay) for decay in points or [] if decay is not None})
-        self._decay_axis = replace(Choice(self.decays).axis(), code=dimension.axis().code) if self.decays else None
+        self._decay_axis = (
+            replace(Choice(self.decays).axis(), code=dimension.axis().code) if self.decays else None
+        )
 
     def _check_conditions(self) -> None:
         for key, needs in self._conditions.items():
@@ -98,7 +113,9 @@ class Space:
                 )
                 for value in values if other in self.dimensions else []:
                     is_possible = self.dimensions[other].position(value) is not None
-                    require(is_possible, f"only_if: {key} needs {other}={value!r}, which the space never gives")
+                    require(
+                        is_possible, f"only_if: {key} needs {other}={value!r}, which the space never gives"
+                    )
 
     def axes(self) -> tuple[dict[str, Axis], Axis | None]:
         """The swept keys, and the decays that every trial tracks."""
@@ -118,8 +135,12 @@ class Space:
         for key, dimension in self.dimensions.items():
             require(dimension.points(), f"a grid needs listed values, but {key} is {dimension.axis().text}")
         count = self.size() or 0
-        require(count <= MAX_GRID_POINTS, f"the grid has {count:,} points, over the limit of {MAX_GRID_POINTS:,}")
-        combinations = itertools.product(*(dimension.points() or [] for dimension in self.dimensions.values()))
+        require(
+            count <= MAX_GRID_POINTS, f"the grid has {count:,} points, over the limit of {MAX_GRID_POINTS:,}"
+        )
+        combinations = itertools.product(
+            *(dimension.points() or [] for dimension in self.dimensions.values())
+        )
         return (dict(zip(self.dimensions, values, strict=True)) for values in combinations)
 
     def baseline(self) -> Phase:
@@ -136,7 +157,9 @@ class Space:
 
     def phase(self, drawn: Params, draw: int = 0) -> Phase:
         """A trial's settings, resolved here so that derived values follow swept ones. Raises `InputError`."""
-        params = self._active(plain({key: value for key, value in drawn.items() if key not in self._functions}))
+        params = self._active(
+            plain({key: value for key, value in drawn.items() if key not in self._functions})
+        )
         for key, function in self._functions.items():
             if self._holds(key, params):
                 seeds.seed_globals(seeds.derive(self.config.seed, key, draw))
@@ -157,14 +180,18 @@ class Space:
 
     def _holds(self, key: str, params: Params) -> bool:
         return all(
-            (other in params and params[other] in values) if other in self.dimensions else self._own_values[other] in values
+            (other in params and params[other] in values)
+            if other in self.dimensions
+            else self._own_values[other] in values
             for other, values in self._conditions.get(key, {}).items()
         )
 
     def variations(self, key: str) -> list[Params]:
         """The extremes of one key, with the others in the middle of their ranges and its conditions met."""
         middle = self.at([0.5] * len(self.dimensions))
-        middle |= {other: values[0] for other, values in self._conditions.get(key, {}).items() if other in middle}
+        middle |= {
+            other: values[0] for other, values in self._conditions.get(key, {}).items() if other in middle
+        }
         return [middle | {key: value} for value in self.dimensions[key].extremes()]
 
     def check(self) -> None:
@@ -194,7 +221,7 @@ def _lookup(values: Mapping[str, Any], key: str) -> Any:
 
 
 class _Values(dict):
-    """What a `sample_from` function gets: config["optim.lr"], config["optim"]["lr"] or spec.config.optim.lr."""
+    """For `sample_from`: config["optim.lr"], config["optim"]["lr"] and spec.config.optim.lr all work."""
 
     def __getitem__(self, key: str) -> Any:
         name, _, rest = key.partition(".")

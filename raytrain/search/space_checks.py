@@ -36,7 +36,9 @@ def _check_objective_is_unscaled(key: str, configs: list[Config], inspection: In
     scaled = [name for name in low if abs(low[name] - high.get(name, math.nan)) > 1e-5 * abs(low[name])]
     if inspection.objective.metric in scaled:
         usable = [name for name in low if name not in scaled]
-        advice = f"use {' or '.join(map(repr, usable))}" if usable else "return an unweighted term from evaluate()"
+        advice = (
+            f"use {' or '.join(map(repr, usable))}" if usable else "return an unweighted term from evaluate()"
+        )
         raise InputError(
             f"the objective '{inspection.objective.metric}' is scaled by {key}, so the sweep would "
             f"reward the weight and not the model: {advice}"

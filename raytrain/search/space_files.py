@@ -23,7 +23,9 @@ def read_sweep(name: str, config: str | None) -> Sweep:
         if not is_refused:
             raise
         line = [frame.lineno for frame in frames if frame.filename == str(path)][-1]
-        raise InputError(f"{path}, line {line}: {_key_at(path, line or 0)}{' '.join(str(error).split())}") from error
+        raise InputError(
+            f"{path}, line {line}: {_key_at(path, line or 0)}{' '.join(str(error).split())}"
+        ) from error
     sweep = getattr(module, "sweep", None)
     if not isinstance(sweep, Sweep):
         raise InputError(f"{path} must define `sweep = raytrain.Sweep(...)`")

@@ -20,7 +20,10 @@ _PART = r"(\d+\.?\d*|\.\d+)\s*(min|[smhd])\s*"
 def parse_duration(value: str | float) -> float:
     """Seconds, from a number of them or from text such as 90s, 2h or 1h30m."""
     if isinstance(value, str):
-        require(re.fullmatch(f"({_PART})+", value), f"the time budget needs a unit, as in 90s, 45m or 2h; got '{value}'")
+        require(
+            re.fullmatch(f"({_PART})+", value),
+            f"the time budget needs a unit, as in 90s, 45m or 2h; got '{value}'",
+        )
         value = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_PART, value))
     require(value > 0, f"the time budget must be above 0, got {value}")
     return value

@@ -57,7 +57,10 @@ class Strategy(Agenda):
             evaluation = trial.evaluations[self._reports[trial.id]]
             self._reports[trial.id] += 1
             result: dict[str, Any] = {
-                **{name: math.nan if v is None else v for name, v in evaluation.scores[evaluation.weights].items()},
+                **{
+                    name: math.nan if v is None else v
+                    for name, v in evaluation.scores[evaluation.weights].items()
+                },
                 "objective": evaluation.objective,
                 "trial_id": trial.id,
                 EVALUATIONS: evaluation.number,
@@ -146,7 +149,9 @@ class Strategy(Agenda):
         trial = Trial(f"t{len(record.trials):03d}", [phase], is_baseline=not record.trials, draw=draw)
         record.trials.append(trial)
         record.confirmation = None
-        self._by_id[trial.id] = self.unfinished[trial.id] = self._by_identity[self._space.identity(phase)] = trial
+        self._by_id[trial.id] = self.unfinished[trial.id] = self._by_identity[self._space.identity(phase)] = (
+            trial
+        )
         self._log("add", trial)
         return trial
 
@@ -170,14 +175,14 @@ class Strategy(Agenda):
                 self.end(self._by_id[trial_id], "stopped")
 
     def _clone(self, clone: Clone) -> None:
-        """The new values become one more of the donor's `train.changes`, so `train` can replay the lineage."""
+        """The new values join the donor's `train.changes`, so `train` can replay the lineage."""
         trial, donor = self._by_id[clone.trial_id], self._by_id[clone.source.trial_id]
         source = donor.evaluations[clone.source.evaluation_index]
         inherited = donor.phases[source.phase]
         try:
             mutated = self._space.phase(clone.params, len(self._record.events))
         except InputError as error:
-            say(f"Warning: {trial.id} takes the values of {donor.id} unchanged, since its mutation is invalid: {error}")
+            say(f"Warning: {trial.id} keeps the values of {donor.id}, since the mutation is invalid: {error}")
             mutated = inherited
         changes = list(inherited.values.get("train.changes", []))
         in_force = flatten(self._record.config_of(inherited))
@@ -187,7 +192,9 @@ class Strategy(Agenda):
         wanted = {} if mutated is inherited else flatten(self._record.config_of(mutated))
         if values := {key: v for key, v in wanted.items() if v != in_force.get(key) and key not in skipped}:
             changes.append({"step": source.step, "values": values})
-        trial.phases.append(Phase(mutated.params, inherited.values | {"train.changes": changes}, source.step, donor.id))
+        trial.phases.append(
+            Phase(mutated.params, inherited.values | {"train.changes": changes}, source.step, donor.id)
+        )
         trial.step, trial.checkpoints = source.step, [source.checkpoint] if source.checkpoint else []
         self._adapter.set_params(trial.id, mutated.params)
 

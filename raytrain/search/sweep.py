@@ -42,7 +42,9 @@ class Sweep:
         only_if: Mapping[str, Mapping[str, Any]] | None = None,
         track_decays: bool = True,
     ) -> None:
-        require(isinstance(space, Mapping), f"space must be a dict of Ray Tune domains by key, got {space!r:.60}")
+        require(
+            isinstance(space, Mapping), f"space must be a dict of Ray Tune domains by key, got {space!r:.60}"
+        )
         require(
             objective is None or (isinstance(objective, tuple | list) and len(objective) == 2),
             f'objective must be (metric, "min" or "max"), got {objective!r}',
@@ -51,8 +53,17 @@ class Sweep:
         file = Path(caller).resolve() if caller else None
         folder = file.parent if file else Path.cwd()
         self._request = Request(
-            str(config), space, file, folder, trials, scheduler, search, objective, only_if or {}, track_decays,
-        )  # fmt: skip
+            str(config),
+            space,
+            file,
+            folder,
+            trials,
+            scheduler,
+            search,
+            objective,
+            only_if or {},
+            track_decays,
+        )
 
     def run(
         self,
@@ -76,8 +87,15 @@ class Sweep:
         budget_seconds = None if time_budget is None else parse_duration(time_budget)
         options = Options(out, address, concurrency, budget_seconds, confirm)
         config_file = config and str(shipped_file(str(config), "configs", ".yaml", Path.cwd()))
-        flags: dict[str, Any] = {"trials": trials, "scheduler": scheduler, "search": search, "config": config_file}
-        request = replace(self._request, **{name: value for name, value in flags.items() if value is not None})
+        flags: dict[str, Any] = {
+            "trials": trials,
+            "scheduler": scheduler,
+            "search": search,
+            "config": config_file,
+        }
+        request = replace(
+            self._request, **{name: value for name, value in flags.items() if value is not None}
+        )
         job = prepare(request, parse_overrides(overrides))
         if dry_run:
             print(*quote(job, options), sep="\n")

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
+from raytrain.config.paths import files_under, input_paths
 from raytrain.config.schema import Config
 from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
@@ -65,27 +66,18 @@ class DataKeeper:
         self.load(config)
         digest = hashlib.sha256(self.checksum.encode())
         budget = _HASHED_BYTES
-        for file in files_under(config.data.path) if config.data.path else []:
-            size = file.stat().st_size
-            digest.update(f"{file.relative_to(config.data.path)}\0{size}\0".encode(errors="replace"))
-            if size <= budget:
-                digest.update(file.read_bytes())
-                budget -= size
+        for path in self.paths(config).values():
+            for file in files_under(path):
+                size = file.stat().st_size
+                digest.update(f"{file.relative_to(path)}\0{size}\0".encode(errors="replace"))
+                if size <= budget:
+                    digest.update(file.read_bytes())
+                    budget -= size
         return digest.hexdigest()[:16]
 
-
-def files_under(path: Path) -> list[Path]:
-    """The file itself, or a folder's files in order, through links and without hidden ones."""
-    if not path.is_dir():
-        return [path] if path.is_file() else []
-    children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
-    ancestors = {path.resolve(), *(parent.resolve() for parent in path.parents)}
-    return [
-        file
-        for child in children
-        if not (child.is_symlink() and child.resolve() in ancestors)
-        for file in files_under(child)
-    ]
+    def paths(self, config: Config) -> dict[str, Path]:
+        """The files and folders that the loaded data came from, by config key."""
+        return {key: path for key, path in input_paths(config).items() if within(key, *self.keys)}
 
 
 def _checked(splits: Any) -> Splits:
@@ -125,6 +117,8 @@ def _magnitude(item: Any) -> float:
     for leaf in pytree.tree_leaves(item):
         if isinstance(leaf, torch.Tensor):
             total += float((leaf.abs() if leaf.is_complex() else leaf).double().abs().nansum())
-        elif isinstance(leaf, np.ndarray | np.number | int | float) and np.asarray(leaf).dtype.kind in "fiubc":
+        elif (
+            isinstance(leaf, np.ndarray | np.number | int | float) and np.asarray(leaf).dtype.kind in "fiubc"
+        ):
             total += float(np.nansum(np.abs(leaf), dtype=np.float64))
     return total

@@ -20,7 +20,7 @@ def set_decay(name: str) -> float | None:
 
 
 def decay_in_force(config: EmaConfig, decay: float, updates: int) -> float:
-    """The decay of the newest averaging after `updates` optimizer updates. It is 0, a copy, until the start."""
+    """The decay of the newest averaging after `updates` updates. It is 0, a copy, until the start."""
     count = updates // config.every_steps - config.start_step // config.every_steps
     if count <= 0:
         return 0.0

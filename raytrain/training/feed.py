@@ -23,7 +23,7 @@ class _StepBatches(Dataset):
     def own_rows(self, size: int) -> tuple[range, bool]:
         """This rank's rows of a batch, and whether they count.
 
-        A rank that a short batch leaves empty must still join the reduction, so it repeats the batch at weight 0.
+        A rank left empty by a short batch must still join the reduction: it repeats the batch at weight 0.
         """
         rank, count = self.ranks.rank, self.ranks.size
         rows = range(rank * size // count, (rank + 1) * size // count)

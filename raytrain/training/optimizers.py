@@ -51,8 +51,9 @@ class Optimizer:
                 gradient.mul_(factor)
             if config.name == "sgd":
                 sgd(
-                    [block.master], [gradient], [state["momentum"]], foreach=False, lr=lr, momentum=config.momentum,
-                    weight_decay=config.weight_decay, dampening=0.0, nesterov=False, maximize=False,
+                    [block.master], [gradient], [state["momentum"]], foreach=False, lr=lr,
+                    momentum=config.momentum, weight_decay=config.weight_decay, dampening=0.0,
+                    nesterov=False, maximize=False,
                 )  # fmt: skip
             else:
                 adam(

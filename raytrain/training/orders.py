@@ -22,7 +22,9 @@ class Objective:
 
     def read(self, metrics: Mapping[str, float | None]) -> float | None:
         if self.metric not in metrics:
-            raise InputError(f"the objective '{self.metric}' is not a metric: {suggest(self.metric, metrics)}")
+            raise InputError(
+                f"the objective '{self.metric}' is not a metric: {suggest(self.metric, metrics)}"
+            )
         return metrics[self.metric]
 
     def cost(self, value: float | None) -> float:

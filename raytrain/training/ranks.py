@@ -57,7 +57,7 @@ class Ranks:
 
 
 def available_device(scaling: ScalingConfig) -> torch.device:
-    """The device of a process that Ray has not assigned one: a GPU if there is one and the config allows it."""
+    """For a process outside Ray: a GPU if there is one and the config allows it."""
     return torch.device("cuda" if torch.cuda.is_available() and scaling.gpus_per_worker != 0 else "cpu")
 
 

@@ -112,7 +112,9 @@ class Runner:
                 save = order.save_at_end or not is_last
             elif _every(settings.checkpoint_every_steps, step):
                 save = True
-            elif not (_every(settings.figures_every_steps, step) or self._ranks.any(time.monotonic() > deadline)):
+            elif not (
+                _every(settings.figures_every_steps, step) or self._ranks.any(time.monotonic() > deadline)
+            ):
                 continue
             if _every(settings.figures_every_steps, step) or (is_last and order.figures_at_end):
                 with loop.using(outcome.evaluation.weights if outcome.evaluation else RAW):

@@ -25,7 +25,9 @@ def objective_of(config: Config, family: Family) -> Objective:
         return Objective(config.objective.metric, config.objective.mode)
     declared = getattr(family, "objective", None)
     if not (isinstance(declared, tuple | list) and len(declared) == 2 and declared[1] in ("min", "max")):
-        raise InputError(f'{type(family).__name__}.objective must be (metric, "min" or "max"), got {declared!r}')
+        raise InputError(
+            f'{type(family).__name__}.objective must be (metric, "min" or "max"), got {declared!r}'
+        )
     return Objective(*declared)
 
 

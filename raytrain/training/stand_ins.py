@@ -21,7 +21,7 @@ def stand_in_items(form: Any) -> list[Any]:
 
 
 def sufficient_form(config: Config, family: Family, train: Data) -> Any:
-    """The form of an item as JSON values, if stand-ins and the state dict restore all of `family`. Else None."""
+    """The form of an item as JSON values, if stand-ins and the state dict restore all of `family`."""
     try:
         form = _form(train[0])
         twin = build_family(config, stand_in_items(form))

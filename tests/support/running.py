@@ -1,0 +1,78 @@
+"""Ways to run raytrain from a test, and to read what it wrote."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from raytrain import Sweep
+from raytrain.config.yaml_text import parse_overrides
+from raytrain.results.record import read_record
+from raytrain.results.storage import Folder
+from raytrain.search.preparing import prepare
+from raytrain.search.session import Options, run_job
+from raytrain.search.single_run import train
+
+ROOT = Path(__file__).parents[2]
+TOY = ROOT / "tests/support/toy.yaml"
+TOY_SPACE = ROOT / "tests/support/toy_space.py"
+
+
+def sweep_here(out, space, *overrides, config=TOY, concurrency=1, confirm=None, budget_seconds=None, **sweep):
+    """The real controller, scheduler and files, with slots in this process. Gives the record."""
+    job = prepare(Sweep(config, space, **sweep)._request, parse_overrides(overrides))
+    run_job(job, Options(out, None, concurrency, budget_seconds, confirm, use_ray=False))
+    return record_in(out)
+
+
+def train_here(out, *overrides, config=TOY):
+    """What `train --no-ray` does. Gives the summary."""
+    return train(config, overrides, Options(out, use_ray=False))
+
+
+def record_in(out):
+    return read_record(Folder(out))
+
+
+def rows(out, table):
+    return pq.read_table(Path(out) / f"{table}.parquet").to_pylist()
+
+
+def timeless(trial_rows):
+    """Rows of the trials table without the columns that measure the machine."""
+    return [{k: v for k, v in row.items() if "second" not in k and "memory" not in k} for row in trial_rows]
+
+
+def start(name, *arguments, cwd=None, env=None):
+    """A command in a process group of its own, as a shell would start it."""
+    return subprocess.Popen(
+        [sys.executable, "-m", f"raytrain.{name}", *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def command(name, *arguments, status=0, timeout=300, **where):
+    """Run a command to its end, and check its exit status."""
+    process = start(name, *arguments, **where)
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, f"exit status {process.returncode}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {timeout} s"
+        time.sleep(0.05)
+    return value
