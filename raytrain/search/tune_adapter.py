@@ -5,7 +5,9 @@ Here a scheduler is a function of the calls that it has received, so replaying t
 """
 
 import copy
+import logging
 import random
+import warnings
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -96,7 +98,7 @@ class TuneAdapter:
             self._scheduler, self._members = copy.deepcopy(self._policy.prototype), {}
         member = Member(trial_id, self._policy.encode(params), self._changed)
         self._members[trial_id] = self._live[trial_id] = member
-        self._seeded().on_trial_add(self, member)
+        self._call("on_trial_add", member)
 
     def is_held(self, trial_id: str) -> bool:
         """Whether the trial must wait for the scheduler to choose it."""
@@ -123,7 +125,7 @@ class TuneAdapter:
         member.reports += 1
         if is_last:
             return
-        decision = self._seeded().on_trial_result(self, member, member.last_result)
+        decision = self._call("on_trial_result", member, member.last_result)
         if decision == TrialScheduler.STOP:
             self.stop_trial(member)
         elif decision == TrialScheduler.PAUSE:
@@ -134,11 +136,11 @@ class TuneAdapter:
         if not (member := self._live.pop(trial_id, None)):
             return
         if has_failed:
-            self._seeded().on_trial_error(self, member)
+            self._call("on_trial_error", member)
         elif member.status == TuneTrial.RUNNING:
-            self._seeded().on_trial_complete(self, member, member.last_result)
+            self._call("on_trial_complete", member, member.last_result)
         else:
-            self._seeded().on_trial_remove(self, member)
+            self._call("on_trial_remove", member)
         member.status = TuneTrial.ERROR if has_failed else TuneTrial.TERMINATED
 
     def lent(self, trial_id: str) -> Saved | None:
@@ -156,12 +158,15 @@ class TuneAdapter:
                 clones.append(Clone(member.trial_id, source, self._policy.decode(member.config)))
         return stopped, clones
 
-    def _seeded(self) -> Any:
-        """Schedulers draw from the global generators, which training uses as well."""
+    def _call(self, method: str, *arguments: Any) -> Any:
+        # Schedulers draw from the global generators, which training uses as well.
         self._calls += 1
         random.seed(seeds.derive(self._seed, "scheduler", self._calls))
         np.random.seed(seeds.derive(self._seed, "scheduler", self._calls))
-        return self._scheduler
+        # PBT logs every clone, and PB2's Gaussian process warns of every fit.
+        logging.getLogger("ray.tune.schedulers").setLevel(logging.WARNING)
+        with warnings.catch_warnings(action="ignore"):
+            return getattr(self._scheduler, method)(self, *arguments)
 
     # What the scheduler calls.
 

@@ -1,0 +1,160 @@
+import json
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+import ray
+
+from raytrain.__main__ import COMMANDS
+from raytrain.errors import InputError
+from raytrain.search.stopping import parse_duration
+from tests.support.running import ROOT, TOY, TOY_SPACE
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    """Runs a command in this process and in an empty folder, where it cannot start Ray."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ray, "init", lambda *arguments, **options: pytest.fail("Ray was started"))
+
+    def run(name, *arguments):
+        status = import_module(f"raytrain.{name}").main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_help_needs_neither_torch_nor_ray():
+    script = """
+import sys
+from raytrain.__main__ import COMMANDS, main
+for command in ["--help", *COMMANDS]:
+    sys.argv = ["raytrain", command, "--help"]
+    try:
+        main()
+    except SystemExit as exit:
+        assert exit.code == 0
+assert not {"torch", "ray"} & sys.modules.keys()
+"""
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout
+    assert all(f"usage: raytrain {name}" in printed for name in COMMANDS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["tune", TOY_SPACE, "optim.lrr=1"], "unknown key 'optim.lrr': did you mean 'optim.lr'?"),
+        (["tune", TOY_SPACE, "train.steps=-1"], "train.steps must be above 0"),
+        (["tune", TOY_SPACE, "data.path=./data"], "data.path: no such file or folder: /"),
+        (["tune", TOY_SPACE, "loss_weights.sise=1"], "did you mean 'loss_weights.size'"),
+        (["tune", TOY_SPACE, "--trials", "many"], "--trials: invalid int value"),
+        (["tune", TOY_SPACE, "--trails", "3"], "unrecognized arguments"),
+        (["tune", TOY_SPACE, "--time-budget", "2"], "needs a unit"),
+        (["tune", TOY_SPACE, "--confirm", "1"], "2 or more seeds"),
+        (["tune", TOY_SPACE, "--concurrency", "0"], "1 or more"),
+        (["tune", TOY_SPACE, "--search", "bayes"], "unknown search 'bayes'"),
+        (["tune", TOY_SPACE, "--config", "other.yaml"], "no such file"),
+        (["tune", "difusion"], "did you mean 'diffusion'?"),
+        (["tune", "missing.py"], "no such file"),
+        (["train", TOY, "--out", TOY], "is a file"),
+        (["train", TOY, "--out", "/proc/nowhere"], "cannot write to"),
+        (["train", TOY, "--out", "sftp://host/folder"], "cannot open"),
+        (["train", TOY, "--no-ray", "scaling.workers=2"], "--no-ray has one worker"),
+        (["train", TOY, "family=toys.py:Toy"], "no such file"),
+        (["train", TOY, "train.changes=[{step: 4, values: {model.width: 3}}]"], "changes the model's shapes"),
+        (["evaluate", "."], "is not a model folder"),
+        (["predict", "."], "--out"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2_before_anything_is_written(run, tmp_path, arguments, cause):
+    status, stdout, stderr = run(*arguments)
+    assert (status, stdout) == (2, "")
+    (line,) = stderr.splitlines()
+    assert line.startswith("error: ")
+    assert cause in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_train_writes_under_runs_and_evaluate_prints_only_json(run, tmp_path):
+    status, stdout, stderr = run("train", TOY, "--no-ray")
+    (out,) = (tmp_path / "runs").iterdir()
+    assert status == 0
+    assert "step 36/36" in stderr
+    assert f"{out}/best" in stdout
+    summary = json.loads((out / "best/summary.json").read_text())
+    assert json.loads(run("evaluate", out / "best")[1])["objective"] == summary["objective"]
+    assert (
+        json.loads(run("evaluate", out / "best", "--split", "test")[1])["objective"] == summary["test"]["mse"]
+    )
+    assert f"did you mean {out}/best?" in run("evaluate", out)[2]
+    assert "defines no predict" in run("predict", out / "best", "--out", "new")[2]
+    assert "not an empty folder" in run("predict", out / "best", "--out", out)[2]
+
+
+def test_a_diverged_run_exits_with_1_and_keeps_its_best_weights(run, tmp_path):
+    status, _, stderr = run(
+        "train", TOY, "--no-ray", "--out", "out", "model.nan_loss_at=[30]", "nan.policy=stop"
+    )
+    assert status == 1
+    assert stderr.splitlines()[-1] == "error: the run diverged: the loss is not finite at step 30"
+    summary = json.loads((tmp_path / "out/best/summary.json").read_text())
+    assert (summary["status"], summary["step"]) == ("diverged", 28)
+
+
+def test_an_error_in_a_users_code_shows_their_traceback_once(run, tmp_path):
+    run("init", ".")
+    family = tmp_path / "family.py"
+    family.write_text(family.read_text().replace("x = torch.randn(1500, 4)", "x = {}['images']"))
+    status, _, stderr = run("train", "config.yaml", "--no-ray")
+    assert status == 1
+    assert stderr.count('File "') == stderr.count("Traceback") == 1
+    assert stderr.endswith("KeyError: 'images'\n")
+
+
+def test_init_writes_under_sixty_lines_and_overwrites_nothing(run, tmp_path):
+    assert run("init", "a folder")[0] == 0
+    files = list((tmp_path / "a folder").iterdir())
+    assert len(files) == 3
+    assert sum(len(file.read_text().splitlines()) for file in files) < 60
+    assert run("init", "a folder")[0] == 2
+
+
+@pytest.mark.parametrize("space", sorted(path.stem for path in (ROOT / "search_spaces").glob("*.py")))
+def test_a_dry_run_of_each_shipped_space_gives_a_quote_and_writes_nothing(run, tmp_path, monkeypatch, space):
+    monkeypatch.setattr("raytrain.search.quote._TIMED_SECONDS", 0)
+    status, stdout, stderr = run("tune", space, "--dry-run")
+    assert (status, stderr) == (0, "")
+    assert all(
+        word in stdout for word in ("optim.lr: ", "ema.decay: ", "at steps", "Time:", "Memory:", "Disk:")
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_quotes_the_time_that_the_steps_take(run):
+    stdout = run(
+        "tune",
+        TOY_SPACE,
+        "--dry-run",
+        "--scheduler=fifo",
+        "--concurrency=1",
+        "model.step_seconds=0.5",
+        "train.steps=900",
+    )[1]
+    assert "about 60." in stdout or "about 61." in stdout
+    assert "8.0 full trainings" in stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("2h", 7200), ("1h30m", 5400), ("1.5 min", 90), (45, 45)]
+)
+def test_time_budgets(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "h", "-1h", "0s", "2 hours ago"])
+def test_a_time_budget_that_is_not_one_is_refused(text):
+    with pytest.raises(InputError, match="time budget"):
+        parse_duration(text)

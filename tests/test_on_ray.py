@@ -1,0 +1,132 @@
+"""The commands on a private Ray, as a user runs them on one machine."""
+
+import json
+import os
+import shutil
+import signal
+import time
+
+import psutil
+import pytest
+from ray import tune
+
+from tests.support.running import (
+    TOY,
+    command,
+    record_in,
+    rows,
+    start,
+    sweep_here,
+    timeless,
+    train_here,
+    wait_until,
+)
+
+pytestmark = pytest.mark.ray
+
+SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3), "ema.decay": tune.choice([0.3, 0.6])}
+SPACE_FILE = """
+from ray import tune
+from raytrain import Sweep
+
+space = {"optim.lr": tune.loguniform(1e-3, 0.3), "ema.decay": tune.choice([0.3, 0.6])}
+sweep = Sweep("toy.yaml", space, trials=8)
+"""
+WITNESS = """
+import os
+import ray.train
+from toy import Toy
+
+class Witness(Toy):
+    def evaluate(self, data, rng):
+        # Raises anywhere but in a Ray Train worker.
+        run = ray.train.get_context().get_experiment_name()
+        print("printed by the family")
+        return super().evaluate(data, rng) | {"pid": os.getpid(), "named": len(run) > 0}
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    for suffix in (".py", ".yaml"):
+        shutil.copy(TOY.with_suffix(suffix), tmp_path)
+    (tmp_path / "space.py").write_text(SPACE_FILE)
+    (tmp_path / "witness.py").write_text(WITNESS)
+    return tmp_path
+
+
+def scores(out, trial_id):
+    return [
+        (r["step"], r["weights"], r["objective"]) for r in rows(out, "history") if r["trial_id"] == trial_id
+    ]
+
+
+def test_warm_trainer_workers_serve_many_trials_and_leave_no_trace_in_them(project):
+    noisy = ["model.dropout=0.2", "model.batch_norm=true"]
+    result = command("tune", "space.py", "family=witness.py:Witness", *noisy, "--confirm", 2, cwd=project)
+    (out,) = (project / "runs").iterdir()
+    trials_by_worker = {}
+    for row in rows(out, "history"):
+        trials_by_worker.setdefault(row["pid"], {})[row["trial_id"]] = None
+    assert len(trials_by_worker) <= os.cpu_count()
+    assert max(map(len, trials_by_worker.values())) >= 2
+    assert "Ray dashboard: http://127.0.0.1:" in result.stderr
+    assert "printed by the family" not in result.stdout + result.stderr
+    assert "printed by the family" in (out / "ray.log").read_text()
+    assert all(words in result.stdout for words in ("Winner: t00", "fresh seeds", f"{out}/best"))
+
+    last = list(max(trials_by_worker.values(), key=len))[-1]
+    (row,) = (row for row in rows(out, "trials") if row["trial_id"] == last)
+    same = [*noisy, f"optim.lr={row['optim.lr']}", "ema.decay=[0.3,0.6]"]
+    command("train", "toy.yaml", *same, "--out", "first", cwd=project)
+    train_here(project / "no_ray", *same)
+    after_others = scores(out, last)
+    assert scores(project / "first", "t000")[: len(after_others)] == after_others
+    assert scores(project / "first", "t000") == scores(project / "no_ray", "t000")
+
+
+def test_a_serial_sweep_that_is_interrupted_and_then_killed_ends_as_an_undisturbed_one(project):
+    out, slow = project / "out", "model.step_seconds=0.04"
+    arguments = ["space.py", slow, "--concurrency", 1, "--out", "out"]
+
+    def has_reached(trial_count):
+        table = rows(out, "trials") if (out / "trials.parquet").exists() else []
+        return len(table) >= trial_count and table[-1]["status"] == "running" and table[-1]["step"]
+
+    process = start("tune", *arguments, cwd=project)
+    wait_until(lambda: has_reached(2))
+    descendants, pressed = psutil.Process(process.pid).children(recursive=True), time.monotonic()
+    os.killpg(process.pid, signal.SIGINT)
+    _, stderr = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert time.monotonic() - pressed < 15
+    assert f"python -m raytrain.tune space.py {slow} --concurrency 1 --out out" in stderr
+    assert "Traceback" not in stderr
+    assert len(descendants) > 5
+    assert not [child for child in descendants if child.is_running() and child.status() != "zombie"]
+    assert record_in(out).state == "interrupted"
+
+    process = start("tune", *arguments, cwd=project)
+    wait_until(lambda: has_reached(4))
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.wait()
+    assert any(row["status"] == "running" for row in rows(out, "trials"))
+    # Ray's agents would take a minute to notice.
+    for child in descendants:
+        if child.is_running():
+            child.kill()
+
+    command("tune", *arguments, cwd=project)
+    sweep_here(project / "undisturbed", SPACE, trials=8)
+    assert timeless(rows(out, "trials")) == timeless(rows(project / "undisturbed", "trials"))
+    assert rows(out, "history") == rows(project / "undisturbed", "history")
+
+
+def test_pbt_on_ray_clones_and_its_winner_can_be_replayed(project):
+    command("tune", "space.py", "--scheduler", "pbt", "--out", "out", cwd=project)
+    record, best = record_in(project / "out"), json.loads((project / "out/best/summary.json").read_text())
+    assert record.winner().best_phase.values["train.changes"]
+    train_here(project / "replay", config=project / "out/best/config.yaml")
+    weights = record.winner().best.weights
+    assert (best["step"], weights, best["objective"]) in scores(project / "replay", "t000")
