@@ -1,0 +1,254 @@
+"""What to sweep next. Each rule stays silent unless the trials support it: see `docs/report.md`."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal
+
+from raytrain.config.schema import EmaConfig
+from raytrain.config.typed import build
+from raytrain.results.record import Record, Trial
+from raytrain.results.reporting import evidence, revising
+from raytrain.results.reporting.comparing import (
+    DECAY,
+    Comparison,
+    ancestry,
+    comparisons,
+    has_clones,
+    is_number,
+    is_rate,
+    starting_values,
+)
+from raytrain.results.reporting.scales import Scale
+from raytrain.results.wording import number
+from raytrain.training.ema import RAW, decay_in_force, set_name
+
+_MIN_TRIALS = 8
+_EDGE_SHARE = 0.15
+_CHANCE = 0.02
+_NO_EFFECT_CHANCE, _NO_EFFECT_SHARE = 0.1, 0.2
+_TROUBLED_ABOVE, _TROUBLED_BELOW = 0.75, 0.1
+_DECAY_GAIN, _LATE_GAIN = 0.001, 0.01
+_LENGTHS = ("train.steps", "train.epochs")
+
+
+@dataclass(frozen=True)
+class Advice:
+    kind: Literal["divergence", "edge", "no difference", "still improving"]
+    key: str
+    finding: str
+    # What to do, for people and as the key's entry in the next space. The entry may be unknown.
+    action: str
+    code: str | None = None
+
+    @property
+    def text(self) -> str:
+        return f"{self.finding} {self.action}"
+
+
+def advise(record: Record) -> list[Advice]:
+    """At most one piece for each key."""
+    winner = record.winner()
+    if not winner or record.setup.command != "tune":
+        return []
+    judge = _Judge(record, winner)
+    by_key: dict[str, Advice] = {}
+    for advice in judge.findings():
+        by_key.setdefault(advice.key, advice)
+    # Another key's condition names this key's values, which therefore have to stay.
+    named = {other for axis in record.setup.space.values() for other in axis.only_if}
+    return [replace(advice, code=None) if key in named else advice for key, advice in by_key.items()]
+
+
+class _Judge:
+    def __init__(self, record: Record, winner: Trial) -> None:
+        self._record, self._winner, self._cost = record, winner, record.setup.objective.cost
+        self._values, self._comparisons = starting_values(record), comparisons(record)
+        self._scales = {
+            key: Scale(key, axis, [values[key] for values in self._values.values()])
+            for key, axis in record.setup.space.items()
+        }
+
+    def findings(self) -> Iterator[Advice]:
+        for key in filter(is_rate, self._scales):
+            yield from self._divergence(key)
+        if self._winner.status != "completed":
+            return
+        # A population's values change as it trains, so no value can be credited with a result.
+        for key in [] if has_clones(self._record) else self._scales:
+            if key != "seed" and self._record.setup.space[key].code:
+                yield from self._edge(key)
+                yield from self._no_difference(key)
+        yield from self._decay_edge()
+        yield from self._still_improving()
+
+    def _divergence(self, key: str) -> Iterator[Advice]:
+        runs = [
+            (rate, _is_troubled(trial))
+            for trial in self._record.trials
+            if len(trial.phases) == 1 and is_number(rate := self._values[trial.id][key])
+            if _is_troubled(trial) or trial.status in ("completed", "stopped")
+        ]
+        onsets = sorted({rate for rate, is_troubled in runs if is_troubled}, reverse=True)
+        if not onsets:
+            return
+        onset = max(onsets, key=lambda cut: sum(1 if bad else -1 for rate, bad in runs if rate >= cut))
+        above, below = ([bad for rate, bad in runs if (rate >= onset) == side] for side in (True, False))
+        chance = evidence.chance_of_cluster(len(runs), sum(above + below), len(above), sum(above))
+        if chance > _CHANCE or sum(above) < 2 or len(below) < 3:
+            return
+        winning = [t.phases[e.phase].params.get(key) for t, e in ancestry(self._record, self._winner)]
+        has_won_above = any(rate is not None and rate >= onset for rate in winning)
+        if fmean(above) < _TROUBLED_ABOVE or fmean(below) > _TROUBLED_BELOW or has_won_above:
+            return
+        highest = max(rate for rate, bad in runs if rate < onset and not bad)
+        revision = revising.capped(self._record.setup.space[key], highest)
+        yield Advice(
+            "divergence",
+            key,
+            f"Divergence starts at about {key}={number(onset, 3)}: {sum(above)} of the {len(above)} trials "
+            f"from there up diverged or were reset after a NaN, and {sum(below)} of the {len(below)} below.",
+            f"Stay at or below {number(highest, 3)}.",
+            revision and revision.code,
+        )
+
+    def _edge(self, key: str) -> Iterator[Advice]:
+        axis, scale, best = (
+            self._record.setup.space[key],
+            self._scales[key],
+            self._values[self._winner.id][key],
+        )
+        ends = revising.ends(axis)
+        if not ends or not scale.holds(best):
+            return
+        low, high = (scale.place(end) if scale.holds(end) else 0 for end in ends)
+        upward = scale.place(best) > (low + high) / 2
+        edge = ends[upward]
+        # With "off" among the options, what lies below the range has been tried.
+        if high <= low or any(is_number(o) and (o > edge if upward else o < edge) for o in axis.options):
+            return
+        if not scale.holds(edge):
+            return
+
+        def closeness(value: float) -> float:
+            share = (scale.place(value) - low) / (high - low)
+            return share if upward else 1 - share
+
+        if closeness(best) < (1 - 1e-9 if axis.low is None else 1 - _EDGE_SHARE):
+            return
+        widest = self._comparisons[0]
+        points = [point for point in widest.points if scale.holds(point.values[key])]
+        near, costs = [closeness(p.values[key]) for p in points], [self._cost(p.objective) for p in points]
+        if len(points) < _MIN_TRIALS or evidence.chance_of_descent(near, costs) > _CHANCE:
+            return
+        # A trend over the whole range also shows where the best lies just inside it.
+        by_closeness = [
+            cost for _, cost in sorted(zip(near, evidence.ranks(costs), strict=True), reverse=True)
+        ]
+        quarter = max(len(points) // 4, 2)
+        if fmean(by_closeness[:quarter]) >= fmean(by_closeness[quarter : 2 * quarter]):
+            return
+        further = [
+            trial
+            for trial in self._record.trials
+            if scale.holds(value := self._values[trial.id][key]) and closeness(value) >= closeness(best)
+        ]
+        if any(_is_troubled(trial) or trial.status == "failed" for trial in further):
+            return
+        if revision := revising.extended(self._record.setup, axis, scale, upward, best):
+            yield Advice(
+                "edge",
+                key,
+                f"The best {key}, {number(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
+                f"its range, and {len(points)} trials compared {widest.when} get better towards it.",
+                f"Try {revision.text}.",
+                revision.code,
+            )
+
+    def _no_difference(self, key: str) -> Iterator[Advice]:
+        """It has to hold at full length, as a key such as the weight decay acts late."""
+        axis, best = self._record.setup.space[key], self._values[self._winner.id][key]
+        if (axis.only_if and best is None) or not all(
+            self._shows_no_effect(key, c) for c in self._comparisons
+        ):
+            return
+        yield Advice(
+            "no difference",
+            key,
+            f"{key} made no detectable difference in {len(self._comparisons[-1].scored)} full-length trials.",
+            f"Fix it at the winner's {self._scales[key].label(best)}.",
+            revising.choice_code([best]) if axis.only_if else repr(best),
+        )
+
+    def _shows_no_effect(self, key: str, comparison: Comparison) -> bool:
+        is_conditional = self._record.setup.space[key].only_if
+        points = [p for p in comparison.points if p.values[key] is not None or not is_conditional]
+        if sum(bool(point.evaluation) for point in points) < _MIN_TRIALS:
+            return False
+        costs = [self._cost(point.objective) for point in points]
+        effect = evidence.effect_of(key, self._scales, [point.values for point in points], costs)
+        return bool(effect and effect.chance > _NO_EFFECT_CHANCE and effect.at_most < _NO_EFFECT_SHARE)
+
+    def _decay_edge(self) -> Iterator[Advice]:
+        """Tracked decays are compared within each trial, where nothing else differs."""
+        setup, axis = self._record.setup, self._record.setup.decays
+        if not axis or len(axis.options) < 2:
+            return
+        names = [RAW, *map(set_name, axis.options)]
+        completed = [trial for trial in self._record.ranking() if trial.status == "completed"]
+        leaders = completed[: max(len(completed) // 4, 3)]
+        ema = build(EmaConfig, setup.config["ema"])
+        # An average that never left its warm-up would be the same with any higher decay.
+        can_rise = decay_in_force(ema, 1.0, self._winner.total_steps) > axis.options[-1]
+        for upward, decay in [(False, axis.options[0])] + [(True, axis.options[-1])] * can_rise:
+            agreeing = [trial for trial in leaders if self._prefers(trial, set_name(decay), names)]
+            if self._winner not in agreeing or len(agreeing) < max(2, len(leaders) * 2 / 3):
+                continue
+            listed = replace(axis, code=revising.choice_code(axis.options))
+            if revision := revising.extended(setup, listed, Scale(DECAY, axis, []), upward, decay):
+                yield Advice(
+                    "edge",
+                    DECAY,
+                    f"The best {DECAY}, {decay}, is the {'highest' if upward else 'lowest'} that was "
+                    f"tracked, in {len(agreeing)} of the best {len(leaders)} trials.",
+                    f"Try {revision.text}.",
+                    revision.code,
+                )
+
+    def _prefers(self, trial: Trial, weights: str, names: list[str]) -> bool:
+        scores = trial.best.scores if trial.best else {}
+        if not scores.keys() >= set(names):
+            return False
+        costs = {name: self._cost(scores[name][self._record.setup.objective.metric]) for name in names}
+        own = costs.pop(weights)
+        return min(costs.values()) - own > _DECAY_GAIN * abs(own)
+
+    def _still_improving(self) -> Iterator[Advice]:
+        setup, winner = self._record.setup, self._winner
+        curve = [evaluation for _, evaluation in ancestry(self._record, winner)]
+        if len(curve) < 4 or curve[-1] is not winner.best or any(key in setup.space for key in _LENGTHS):
+            return
+        earlier = [e for e in curve if e.step <= 0.8 * curve[-1].step] or curve[:1]
+        costs = [self._cost(evaluation.objective) for evaluation in curve]
+        before = min(earlier, key=lambda evaluation: self._cost(evaluation.objective))
+        # Three stretches of the curve's end, each a tenth of it, must each be better than the one before.
+        length = max(len(curve) // 10, 1)
+        stretches = [fmean(costs[len(costs) - (n + 1) * length :][:length]) for n in range(4)]
+        is_steady = all(later < sooner for later, sooner in itertools.pairwise(stretches))
+        if not is_steady or self._cost(before.objective) - costs[-1] <= _LATE_GAIN * abs(costs[-1]):
+            return
+        name = "steps" if setup.config["train"]["steps"] else "epochs"
+        longer = 2 * setup.config["train"][name]
+        yield Advice(
+            "still improving",
+            f"train.{name}",
+            f"The winner was still improving: {setup.objective.metric} went from "
+            f"{number(before.objective)} to {number(curve[-1].objective)} after step {earlier[-1].step}.",
+            f"Try train.{name}={longer}.",
+            repr(longer),
+        )
+
+
+def _is_troubled(trial: Trial) -> bool:
+    return trial.status == "diverged" or bool(trial.reset_steps)

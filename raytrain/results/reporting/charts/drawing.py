@@ -1,0 +1,117 @@
+"""What the charts share. A chart is Plotly's plain JSON, since its Python classes take seconds to load."""
+
+import html
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raytrain.results.record import Record, Trial
+from raytrain.results.reporting.scales import Scale
+from raytrain.results.tables import shown_status
+from raytrain.results.wording import number
+
+Json = dict[str, Any]
+
+# In drawing order: what matters most lies on top.
+COLOURS = {
+    "stopped": "#a3acb9",
+    "failed": "#8c564b",
+    "diverged": "#d1342f",
+    "running": "#9467bd",
+    "completed": "#3b7dd8",
+    "baseline": "#1c2430",
+    "winner": "#e88a00",
+}
+SERIES = ["#3b7dd8", "#2a9d8f", "#9467bd", "#d1608f", "#7a9a01", "#8c564b", "#17becf", "#a3acb9"]
+# From this many trials on, marks are smaller and lines thinner.
+CROWD = 100
+_LABEL_LENGTH, _HOVER_LENGTH = 28, 80
+_LOG_RATIO = 5
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    data: list[Json]
+    layout: Json
+    height: int = 300
+
+
+def text(value: str, length: int = _HOVER_LENGTH) -> str:
+    """Plotly reads tags and entities in every label, so a user's words all pass through here."""
+    return html.escape(value if len(value) <= length else f"{value[: length - 1]}…", quote=False)
+
+
+def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
+    settings = [f"{key} = {number(value)}" for key, value in (values or {}).items() if value is not None]
+    return "<br>".join(map(text, [*lines, *settings]))
+
+
+def roles(record: Record) -> dict[str, str]:
+    """Each trial's key in `COLOURS`."""
+    winner = record.winner()
+
+    def role(trial: Trial) -> str:
+        return (
+            "winner" if trial is winner else "baseline" if trial.is_baseline else shown_status(record, trial)
+        )
+
+    return {trial.id: role(trial) for trial in record.trials}
+
+
+def scatter(name: str, points: Iterable[tuple[Any, Any, str | None]], mode: str, **style: Any) -> Json:
+    """From (x, y, hover text). A point of None breaks a line."""
+    x, y, hovers = [list(column) for column in zip(*points, strict=True)] or ([], [], [])
+    trace = {"type": "scatter", "name": text(name), "mode": mode, "x": x, "y": y}
+    return trace | {"hovertext": hovers, "hoverinfo": "text"} | style
+
+
+def titled(title: str, **more: Any) -> Json:
+    return {"title": {"text": text(title)}} | more
+
+
+def ticks_of(scale: Scale) -> Json:
+    ticks = scale.ticks()
+    return {"tickvals": list(ticks), "ticktext": [text(label, _LABEL_LENGTH) for label in ticks.values()]}
+
+
+def key_axis(scale: Scale) -> Json:
+    places = [*scale.ticks(), *([0, 1] if scale.numbers else [])]
+    return titled(scale.key, range=[min(places) - 0.08, max(places) + 0.08], **ticks_of(scale))
+
+
+class ObjectiveAxis:
+    """Limits that always hold the best value, and leave out the far worse ones."""
+
+    def __init__(self, record: Record, values: Iterable[float | None], kept: Iterable[float] = ()) -> None:
+        self._objective = objective = record.setup.objective
+        known = np.array([value for value in values if value is not None] or [0.0], float)
+        can_be_log = objective.mode == "min" and known.min() > 0
+        costs = np.log10(known) if can_be_log else known * objective.cost(1.0)
+        lower, upper = np.quantile(costs, [0.25, 0.75], method="lower")
+        inside = known[costs <= upper + 3 * (upper - lower)] if upper > lower else known
+        self.low, self.high = float(min([inside.min(), *kept])), float(max([inside.max(), *kept]))
+        self.is_log = bool(can_be_log and self.high > _LOG_RATIO * self.low)
+
+    def stretch(self, value: float) -> float:
+        return math.log10(value) if self.is_log else value
+
+    def clip(self, value: float | None) -> float:
+        """What is too bad to show, or has no value, goes just outside the worst value that is shown."""
+        if value is not None and self.low <= value <= self.high:
+            return value
+        low, high = self._padded(0.07)
+        edge = high if self._objective.mode == "min" else low
+        return 10**edge if self.is_log else edge
+
+    def layout(self) -> Json:
+        kind = {"type": "log", "tickformat": ".3~g"} if self.is_log else {"exponentformat": "e"}
+        return titled(self._objective.metric, range=self._padded(0.12), **kind)
+
+    def _padded(self, share: float) -> list[float]:
+        low, high = self.stretch(self.low), self.stretch(self.high)
+        margin = share * (high - low or abs(high) or 1)
+        return [low - margin, high + margin]

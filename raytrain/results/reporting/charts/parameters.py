@@ -1,0 +1,139 @@
+"""Charts of the objective against the swept keys, among trials that trained equally long."""
+
+from raytrain.results.record import Axis, Record
+from raytrain.results.reporting.charts.drawing import (
+    COLOURS,
+    CROWD,
+    Chart,
+    Json,
+    ObjectiveAxis,
+    hover,
+    key_axis,
+    roles,
+    scatter,
+    text,
+    ticks_of,
+    titled,
+)
+from raytrain.results.reporting.comparing import DECAY, Comparison, Point
+from raytrain.results.reporting.evidence import ranks
+from raytrain.results.reporting.scales import Scale
+from raytrain.results.wording import counted, number
+from raytrain.training.ema import set_decay
+
+# From the best to the worst.
+_SHADES = [[0, "#14246e"], [0.25, "#2468b2"], [0.5, "#3fb0bf"], [0.75, "#b3d99b"], [1, "#f0dd7c"]]
+
+
+def heading(comparison: Comparison) -> str:
+    return f"{comparison.when.capitalize()}: {counted(len(comparison.scored), 'trial')}"
+
+
+def against_key(record: Record, comparison: Comparison, scale: Scale) -> Chart:
+    role, size = roles(record), 4 if len(comparison.points) >= CROWD else 9
+    axis = _axis(record, comparison)
+    outwards = "triangle-up" if record.setup.objective.mode == "min" else "triangle-down"
+    data = []
+    for name, colour in COLOURS.items():
+        if points := [point for point in comparison.points if role[point.trial.id] == name]:
+            shape = {"winner": "star", "baseline": "diamond"}.get(name, "circle")
+            symbols = [
+                shape if axis.clip(p.objective) == p.objective else outwards if p.evaluation else "x"
+                for p in points
+            ]
+            marker = {
+                "color": colour,
+                "symbol": symbols,
+                "size": {"winner": 15, "baseline": 10}.get(name, size),
+            }
+            marks = [
+                (scale.place(p.values[scale.key]), axis.clip(p.objective), _described(p)) for p in points
+            ]
+            data.append(scatter(name, marks, "markers", marker=marker))
+    layout = {"xaxis": key_axis(scale), "yaxis": axis.layout() | {"visible": bool(comparison.scored)}}
+    return Chart("", data, layout, 260)
+
+
+def _axis(record: Record, comparison: Comparison) -> ObjectiveAxis:
+    kept = [p.evaluation.objective for p in comparison.points if p.evaluation and p.trial.is_baseline]
+    return ObjectiveAxis(record, (point.objective for point in comparison.points), kept)
+
+
+def _described(point: Point) -> str:
+    score = f"{number(point.objective)} ({point.evaluation.weights})" if point.evaluation else "diverged"
+    return hover(f"{point.trial.id}: {score}", values=point.values)
+
+
+def rate_and_decay(record: Record, comparison: Comparison, rate: Scale) -> Chart | None:
+    """Each trial scores all of its weight sets, which makes a column. None if there are no averages."""
+    objective = record.setup.objective
+    cells = [
+        (point, set_decay(name), score, name == point.evaluation.weights)
+        for point in comparison.points
+        if point.evaluation
+        for name, metrics in point.evaluation.scores.items()
+        if (score := metrics.get(objective.metric)) is not None
+    ]
+    if all(decay is None for _, decay, _, _ in cells):
+        return None
+    scale = Scale(DECAY, Axis(""), [decay for _, decay, _, _ in cells])
+    marks = [
+        (
+            rate.place(point.values[rate.key]),
+            scale.place(decay),
+            hover(f"{point.trial.id}, decay {scale.label(decay)}: {number(score)}", values=point.values),
+        )
+        for point, decay, score, _ in cells
+    ]
+    size = 6 if len(comparison.points) >= CROWD else 15
+    marker = _shaded(record, [score for _, _, score, _ in cells]) | {"size": size, "symbol": "square"}
+    best = [mark for mark, cell in zip(marks, cells, strict=True) if cell[3]]
+    dot = {"size": size / 2.5, "color": "white", "line": {"color": COLOURS["baseline"], "width": size / 15}}
+    data = [scatter("", marks, "markers", marker=marker), scatter("", best, "markers", marker=dot)]
+    if lost := [point for point in comparison.points if not point.evaluation]:
+        crosses = [(rate.place(p.values[rate.key]), scale.place(cells[0][1]), _described(p)) for p in lost]
+        marker = {"symbol": "x", "color": COLOURS["diverged"], "size": size / 1.5}
+        data.append(scatter("", crosses, "markers", marker=marker))
+    return Chart(heading(comparison), data, {"xaxis": key_axis(rate), "yaxis": key_axis(scale)}, 320)
+
+
+def _shaded(record: Record, scores: list[float]) -> Json:
+    """Colours go by rank, so the good trials can be told apart however bad the worst are."""
+    objective = record.setup.objective
+    ordered = sorted(scores, key=objective.cost)
+    shares = [0, 0.25, 0.5, 0.75, 1]
+    labels = [number(ordered[round(share * (len(ordered) - 1))], 4) for share in shares]
+    bar = {"tickvals": shares, "ticktext": labels, "thickness": 10, "outlinewidth": 0}
+    bar["title"] = {"text": text(objective.metric), "side": "right"}
+    colours = ranks([objective.cost(score) for score in scores]).round(4).tolist()
+    return {"color": colours, "colorscale": _SHADES, "cmin": 0, "cmax": 1, "colorbar": bar}
+
+
+def parallel_coordinates(record: Record, comparison: Comparison, scales: dict[str, Scale]) -> Chart:
+    objective = record.setup.objective
+    # The best are drawn last, on top.
+    points = sorted(comparison.scored, key=lambda point: -objective.cost(point.objective))
+    dimensions = [
+        {"label": text(key, 32), "values": [scale.place(point.values[key]) for point in points]}
+        | {"range": key_axis(scale)["range"]}
+        | ticks_of(scale)
+        for key, scale in scales.items()
+    ]
+    line = _shaded(record, [point.evaluation.objective for point in points if point.evaluation])
+    bar = line.pop("colorbar")
+    by_rank = {"label": text(f"{objective.metric}, by rank"), "values": line["color"], "range": [1, 0]}
+    dimensions.append(by_rank | {"tickvals": bar["tickvals"], "ticktext": bar["ticktext"]})
+    trace = {"type": "parcoords", "dimensions": dimensions, "line": line, "tickfont": {"size": 11}}
+    return Chart(heading(comparison), [trace], {"margin": {"l": 90, "r": 90, "t": 50, "b": 20}}, 360)
+
+
+def importance_bars(comparison: Comparison, shares: dict[str, float]) -> Chart:
+    rows = list(range(len(shares)))
+    trace = {"type": "bar", "orientation": "h", "x": list(shares.values()), "y": rows, "hoverinfo": "skip"}
+    trace |= {
+        "text": [f"{share:.0%}" for share in shares.values()],
+        "marker": {"color": COLOURS["completed"]},
+    }
+    names = {"tickvals": rows, "ticktext": [text(key) for key in shares], "autorange": "reversed"}
+    layout = {"xaxis": titled("share of the importance", range=[0, 1], tickformat=".0%"), "yaxis": names}
+    return Chart(heading(comparison), [trace], layout, 80 + 32 * len(shares))

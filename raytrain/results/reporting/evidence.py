@@ -1,0 +1,85 @@
+"""The statistical tests behind the advice. They work on ranks, so a few terrible trials decide nothing."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from raytrain.results.reporting.scales import Scale
+
+_MIN_SPARE_TRIALS = 5
+
+
+def ranks(values: Sequence[float]) -> np.ndarray:
+    """From 0 for the lowest to 1 for the highest. Equal values share a rank."""
+    ordered = np.sort(values)
+    doubled = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right") - 1
+    return doubled / (2 * max(len(values) - 1, 1))
+
+
+def chance_of_descent(places: Sequence[float], costs: Sequence[float]) -> float:
+    """The one-sided p-value of Spearman's test that costs fall as places rise."""
+    if len(places) < 3 or len(set(places)) < 2 or len(set(costs)) < 2:
+        return 1.0
+    correlation, spare = np.corrcoef(ranks(places), ranks(costs))[0, 1], len(places) - 2
+    return float(special.stdtr(spare, correlation * math.sqrt(spare / max(1 - correlation**2, 1e-12))))
+
+
+def chance_of_cluster(total: int, marked: int, drawn: int, found: int) -> float:
+    """Fisher's one-sided p-value of finding this many marked trials, or more, among those drawn."""
+    ways = sum(
+        math.comb(marked, count) * math.comb(total - marked, drawn - count)
+        for count in range(found, min(marked, drawn) + 1)
+    )
+    return ways / math.comb(total, drawn)
+
+
+@dataclass(frozen=True)
+class Effect:
+    # The p-value of the F test that the key has none.
+    chance: float
+    # The upper end of a 95% interval for the most that the key moves a trial, as a share of the ranking.
+    at_most: float
+
+
+def effect_of(
+    key: str, scales: dict[str, Scale], rows: Sequence[dict[str, Any]], costs: Sequence[float]
+) -> Effect | None:
+    """From a least-squares fit of the rank to a curve for each key. None if the trials cannot tell."""
+    own = _columns(scales[key], [row[key] for row in rows], degree=2)
+    others = [_columns(s, [row[k] for row in rows], degree=3) for k, s in scales.items() if k != key]
+    rest = np.column_stack([np.ones(len(rows)), *others])
+    spare = len(rows) - np.linalg.matrix_rank(rest) - own.shape[1]
+    if not own.size or spare < _MIN_SPARE_TRIALS:
+        return None
+    # What the other keys explain is taken out of both sides (Frisch-Waugh).
+    both = np.column_stack([own, ranks(costs)])
+    both -= rest @ np.linalg.lstsq(rest, both, rcond=None)[0]
+    unexplained, rank = both[:, :-1], both[:, -1]
+    if np.linalg.matrix_rank(unexplained, tol=1e-8) < own.shape[1]:
+        return None
+    inverse = np.linalg.inv(unexplained.T @ unexplained)
+    slopes = inverse @ unexplained.T @ rank
+    fitted = unexplained @ slopes
+    variance = max(np.sum((rank - fitted) ** 2) / spare, 1e-12)
+    chance = special.fdtrc(own.shape[1], spare, np.sum(fitted**2) / own.shape[1] / variance)
+    levels = np.unique(own.round(1), axis=0)
+    gaps = np.array([a - b for a, b in itertools.combinations_with_replacement(levels, 2)])
+    errors = np.sqrt(variance * np.einsum("ij,jk,ik->i", gaps, inverse, gaps).clip(0))
+    return Effect(
+        float(chance), float(np.max(np.abs(gaps @ slopes) + special.stdtrit(spare, 0.975) * errors))
+    )
+
+
+def _columns(scale: Scale, values: list[Any], degree: int) -> np.ndarray:
+    """(trials, terms): powers of a number's place, and an indicator for each other value but one."""
+    places = np.array([scale.place(value) for value in values])
+    is_numeric = np.array([scale.holds(value) for value in values])
+    powers = range(1, min(degree, len(set(places[is_numeric])) - 1) + 1)
+    slots = sorted(set(places[~is_numeric]))[not is_numeric.any() :]
+    terms = [is_numeric * (2 * places - 1) ** power for power in powers] + [places == slot for slot in slots]
+    return np.array(terms, float).reshape(len(terms), len(values)).T

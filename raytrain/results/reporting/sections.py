@@ -1,0 +1,114 @@
+"""The report's charts under their headings. A section with nothing to show is left out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from raytrain.results.record import Record
+from raytrain.results.reporting.charts import curves, parameters, totals
+from raytrain.results.reporting.charts.drawing import Chart
+from raytrain.results.reporting.comparing import Comparison, comparisons, has_clones, is_rate, starting_values
+from raytrain.results.reporting.importance import importances, trials_needed
+from raytrain.results.reporting.scales import Scale
+from raytrain.results.wording import counted, duration
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    title: str
+    note: str
+    # Charts that stand side by side, by the heading above them.
+    rows: list[tuple[str, list[Chart]]] = field(default_factory=list)
+
+
+def search_sections(record: Record) -> Iterator[Section]:
+    if confirmation := record.confirmation:
+        note = "The best trials and the baseline, trained again. A dot is a seed, and a bar is their mean."
+        yield Section("seeds", "Fresh seeds", note, [("", [totals.fresh_seeds(record, confirmation)])])
+    yield from _curves(record)
+    scales, compared = _scales(record), comparisons(record)
+    if scales and has_clones(record):
+        note = "The worst trials take the weights of the best, and go on with changed values."
+        schedules = [curves.schedule(record, scale) for scale in scales.values()]
+        yield Section("lineage", "Lineage", note, [("", [curves.lineage(record)]), ("", schedules)])
+    if scales and compared:
+        yield from _parameters(record, compared, scales)
+        yield from _interplay(record, compared, scales)
+
+
+def time_section(record: Record) -> Iterator[Section]:
+    if total := sum(sum(trial.seconds.values()) for trial in record.trials + record.repeats):
+        note = f"Workers were busy for {duration(total)} in all. Wall time: {duration(record.wall_seconds)}."
+        if saved := sum(t.total_steps - t.step for t in record.trials if t.status == "stopped"):
+            note += (
+                f" Stopping early saved {saved / sum(t.total_steps for t in record.trials):.0%} of the steps."
+            )
+        yield Section("time", "Where the time went", note, [("", [totals.time_spent(record)])])
+
+
+def _scales(record: Record) -> dict[str, Scale]:
+    rows = list(starting_values(record).values())
+    if has_clones(record):
+        rows += [phase.params for trial in record.trials for phase in trial.phases]
+    return {key: Scale(key, axis, [row.get(key) for row in rows]) for key, axis in record.setup.space.items()}
+
+
+def _curves(record: Record) -> Iterator[Section]:
+    if not any(trial.evaluations for trial in record.trials):
+        return
+    charts, winner = [curves.learning_curves(record)], record.winner()
+    if winner and winner.best and len(winner.best.scores) > 1:
+        charts.append(curves.weight_sets(record, winner))
+    note = "At each evaluation a trial counts with the best of its raw and averaged weights."
+    note += " Dotted lines are where the scheduler decides." * bool(charts[0].layout["shapes"])
+    note += " Far worse values are off the chart: double-click to see them."
+    yield Section("curves", "Learning curves", note, [("", charts)])
+
+
+def _parameters(record: Record, compared: list[Comparison], scales: dict[str, Scale]) -> Iterator[Section]:
+    note = "Each row compares trials that trained equally long, by their best score until then."
+    if has_clones(record):
+        note = "Compared before the first cloning, since a clone owes its score to its donor as well."
+    note += (
+        " The star is the winner and the diamond the baseline; a triangle is off the chart; a cross diverged."
+    )
+    rows = [
+        (parameters.heading(c), [parameters.against_key(record, c, scale) for scale in scales.values()])
+        for c in compared
+    ]
+    yield Section("keys", "Objective against each parameter", note, rows)
+    maps = [
+        ("", charts)
+        for key in filter(is_rate, scales)
+        if (
+            charts := list(
+                filter(None, (parameters.rate_and_decay(record, c, scales[key]) for c in compared))
+            )
+        )
+    ]
+    if maps:
+        note = "A column is one trial, and the dot its best weights. Darker is better; the shades go by rank."
+        note += " Columns differ in the other parameters too." * (len(scales) > 1)
+        yield Section("decay", "Learning rate and EMA decay", note, maps)
+
+
+def _interplay(record: Record, compared: list[Comparison], scales: dict[str, Scale]) -> Iterator[Section]:
+    widest = compared[0]
+    varied = {k: s for k, s in scales.items() if len({s.place(p.values[k]) for p in widest.points}) > 1}
+    if len(varied) < 2 or len(widest.scored) < 2:
+        return
+    note = "A line is a trial, and darker is better. Drag along an axis to pick out a range."
+    chart = parameters.parallel_coordinates(record, widest, varied)
+    yield Section("parallel", "Parallel coordinates", note, [("", [chart])])
+    needed = trials_needed(len(varied))
+    if len(widest.points) < needed:
+        note = (
+            f"Too few trials to tell: {counted(len(varied), 'parameter')} need {needed} comparable trials, "
+        )
+        yield Section("importance", "Importance", f"{note}and there are {len(widest.points)}.")
+    elif shares := importances(record, widest, varied):
+        note = "How much each parameter sets the best trials apart from the rest, by Optuna's PED-ANOVA."
+        note += " With so few trials this is rough: trust only large gaps." * (
+            len(widest.points) < 3 * needed
+        )
+        yield Section("importance", "Importance", note, [("", [parameters.importance_bars(widest, shares)])])
