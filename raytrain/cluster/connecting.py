@@ -15,7 +15,7 @@ from unittest import mock
 
 import ray
 
-from raytrain.errors import InputError, require
+from raytrain.errors import InputError, RunError, require
 from raytrain.results.progress import say
 from raytrain.results.storage import Folder
 
@@ -48,38 +48,52 @@ def connected(address: str | None, folder: Folder) -> Iterator[bool]:
         f"cannot drive a sweep through {address}: use `ray job submit`, or run on a node with --address auto",
     )
     with ExitStack() as stack:
-        _divert_output(stack, stack.enter_context(_log_file(folder)))
+        log = stack.enter_context(_log_file(folder))
+        _divert_workers(stack, log)
         # Under `uv run`, Ray would build a new environment for every worker.
         stack.enter_context(
             mock.patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
         )
         stack.callback(ray.shutdown, wait_for_processes=True)
-        with _signal_handlers_kept():
-            if address == "local":
-                _start_private(stack)
-            else:
-                _join(address)
+        _divert_loggers(stack, log)
+        with _signal_handlers_kept(), _stderr_into(log):
+            dashboard = _start_private(stack) if address == "local" else _join(address)
+        # `ray.init` has removed a handler.
+        _divert_loggers(stack, log)
+        if dashboard:
+            has_login = ray._private.authentication.authentication_utils.is_token_auth_enabled()
+            say(f"Ray dashboard: http://{dashboard}" + " (`ray get-auth-token` prints the login)" * has_login)
+        if folder.local and "runtime_resources" in folder.local.parts:
+            say(f"Warning: Ray will delete {folder} with the job's working folder. Put --out elsewhere")
         yield address == "local"
 
 
-def _start_private(stack: ExitStack) -> None:
+def _start_private(stack: ExitStack) -> str | None:
     stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_CLUSTER_SETTINGS))
     stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
-    context = ray.init("local", include_dashboard=True, configure_logging=False)
-    if context.dashboard_url:
-        say(f"Ray dashboard: http://{context.dashboard_url} (`ray get-auth-token` prints the login)")
+    return ray.init("local", configure_logging=False).dashboard_url
 
 
-def _join(address: str) -> None:
+def _join(address: str) -> str | None:
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
     # Workers run this very raytrain, whichever their nodes have. A job's own list cannot be added to.
     environment = {} if job.get("py_modules") else {"py_modules": [str(Path(__file__).parents[1])]}
     try:
-        context = ray.init(address, configure_logging=False, runtime_env=environment)
-    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        return ray.init(address, configure_logging=False, runtime_env=environment).dashboard_url
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}") from error
-    if context.dashboard_url:
-        say(f"Ray dashboard: http://{context.dashboard_url}")
+
+
+@contextmanager
+def _stderr_into(log: TextIO) -> Iterator[None]:
+    """Ray's C++ parts write to the descriptor, past Python's logging."""
+    own = os.dup(2)
+    os.dup2(log.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(own, 2)
+        os.close(own)
 
 
 @contextmanager
@@ -97,17 +111,20 @@ def _signal_handlers_kept() -> Iterator[None]:
 def _log_file(folder: Folder) -> Iterator[TextIO]:
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         path = (folder.local or Path(scratch)) / LOG_FILE
+        with suppress(OSError):
+            if not folder.local and folder.has(LOG_FILE):
+                path.write_bytes(folder.read(LOG_FILE))
         file = path.open("a", buffering=1, errors="replace")
         try:
             yield file
         finally:
-            with suppress(OSError):
+            with suppress(OSError, RunError):
                 file.close()
                 if not folder.local:
                     folder.write(LOG_FILE, path.read_bytes())
 
 
-def _divert_output(stack: ExitStack, file: TextIO) -> None:
+def _divert_workers(stack: ExitStack, file: TextIO) -> None:
     def write(data: dict[str, Any], ignore_prefix: bool) -> None:
         # The autoscaler repeats its whole status every few seconds; `ray status` shows it.
         if data.get("pid") != "autoscaler":
@@ -117,6 +134,9 @@ def _divert_output(stack: ExitStack, file: TextIO) -> None:
 
     # What workers print, and what Ray's services report, reaches the driver through this one function.
     stack.enter_context(mock.patch.object(ray._private.worker, "print_to_stdstream", write))
+
+
+def _divert_loggers(stack: ExitStack, file: TextIO) -> None:
     handler = logging.StreamHandler(file)
     handler.handleError = lambda record: None  # type: ignore[method-assign]
     for name in ("ray", "ray.train", "ray.tune", "ray.data"):

@@ -16,11 +16,11 @@ from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.accelerators import AcceleratorSetupCallback
 from ray.train.v2._internal.callbacks.state_manager import StateManagerCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
-from ray.train.v2._internal.execution.controller import TrainController
 from ray.util.placement_group import PlacementGroup
 
 from raytrain.cluster.connecting import on_this_node
-from raytrain.cluster.train_parts import PlacementOnlyPolicy, SlotBackendConfig
+from raytrain.cluster.pool import last_line
+from raytrain.cluster.train_parts import PlacementOnlyPolicy, SlotBackendConfig, SlotTrainController
 from raytrain.cluster.worker import Posting, serve
 
 _CONTROLLER_SETTINGS = {
@@ -28,6 +28,10 @@ _CONTROLLER_SETTINGS = {
     # A lost node is handled like any other lost worker.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+    # It would put each printed line into the log twice.
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    # The pool decides how long to wait. Train would withdraw its demand every minute and ask anew.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "1000000",
 }
 
 
@@ -44,8 +48,8 @@ class _LeanTrainer(TorchTrainer):
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         arguments["scaling_policy"] = PlacementOnlyPolicy(self.scaling_config)
-        environment = {"env_vars": _CONTROLLER_SETTINGS | get_env_vars_to_propagate()}
-        controller = on_this_node(TrainController, runtime_env=environment).remote(**arguments)
+        settings = _CONTROLLER_SETTINGS | get_env_vars_to_propagate()
+        controller = on_this_node(SlotTrainController).remote(settings, **arguments)
         self.on_controller(controller)
         ray.get(controller.run.remote())
         return ray.get(controller.get_result.remote())
@@ -56,7 +60,7 @@ class Crew:
         self, name: str, slots: list[str], posting: Posting, on_end: Callable[["Crew"], None]
     ) -> None:
         self.name, self.slots = name, slots
-        self.error: Exception | None = None
+        self._error: Exception | None = None
         self._posting, self._on_end = posting, on_end
         self._controller: Any = None
         self._is_killed = False
@@ -65,6 +69,7 @@ class Crew:
 
     def _run(self) -> None:
         posting, slots, scaling = self._posting, self.slots, self._posting.scaling
+        no_retries = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
         try:
             with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
                 trainer = _LeanTrainer(
@@ -76,17 +81,21 @@ class Crew:
                         resources_per_worker={"CPU": scaling.cpus_per_worker, "GPU": posting.gpus_per_worker},
                         accelerator_type=scaling.accelerator_type,
                     ),
-                    run_config=RunConfig(
-                        self.name, unused_storage, failure_config=FailureConfig(max_preemption_failures=0)
-                    ),
+                    run_config=RunConfig(self.name, unused_storage, failure_config=no_retries),
                 )
                 trainer.on_controller = self._adopt
                 trainer.fit()
         except Exception as error:
-            self.error = error
-        self._remove_reservations()
-        self._controller = None
-        self._on_end(self)
+            self._error = error
+        try:
+            # A placement group outlives the controller that made it.
+            with suppress(ray.exceptions.RayError):
+                for group in self._reservations():
+                    identity = ray.PlacementGroupID(group.placement_group_id)
+                    ray.util.remove_placement_group(PlacementGroup(identity))
+        finally:
+            self._controller = None
+            self._on_end(self)
 
     def _adopt(self, controller: Any) -> None:
         self._controller = controller
@@ -105,20 +114,27 @@ class Crew:
     def failed_slots(self) -> set[str]:
         return {
             self.slots[rank // self._posting.scaling.workers]
-            for rank in getattr(self.error, "worker_failures", {})
+            for rank in getattr(self._error, "worker_failures", {})
         }
 
-    def _remove_reservations(self) -> None:
-        """A placement group outlives the controller that made it."""
-        if self._controller is None:
-            return
-        with suppress(ray.exceptions.RayError):
-            for row in ray._private.state.state._connect_and_get_accessor().get_placement_group_table():
-                group = PlacementGroupTableData.FromString(row)
-                if (
-                    group.creator_actor_id == self._controller._actor_id.binary()
-                    and group.state != group.REMOVED
-                ):
-                    ray.util.remove_placement_group(
-                        PlacementGroup(ray.PlacementGroupID(group.placement_group_id))
-                    )
+    def cause_of_end(self) -> str:
+        failures = list(getattr(self._error, "worker_failures", {}).values())
+        cause = getattr(failures[0], "health_check_failure", failures[0]) if failures else self._error
+        if isinstance(cause, ray.exceptions.OutOfMemoryError):
+            return "its node ran out of memory"
+        if isinstance(cause, ray.exceptions.RayActorError):
+            return "its node is gone" if "node has died" in str(cause) else "the process died"
+        return last_line(cause)
+
+    def is_placed(self) -> bool:
+        return any(group.state == group.CREATED for group in self._reservations())
+
+    def _reservations(self) -> list[Any]:
+        if (controller := self._controller) is None:
+            return []
+        rows = ray._private.state.state._connect_and_get_accessor().get_placement_group_table()
+        return [
+            group
+            for group in map(PlacementGroupTableData.FromString, rows)
+            if group.creator_actor_id == controller._actor_id.binary() and group.state != group.REMOVED
+        ]

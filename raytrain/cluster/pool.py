@@ -20,6 +20,17 @@ class Lost:
     is_to_blame: bool
 
 
+@dataclass(frozen=True)
+class Breakdown:
+    """The answer of a worker that cannot go on, and takes its trainer down with it."""
+
+    answer: Outcome | Lost
+
+
+def last_line(error: BaseException | None) -> str:
+    return str(error).strip().rpartition("\n")[2][:300] or type(error).__name__
+
+
 class Pool(Protocol):
     def want(self, slots: int) -> None:
         """Start or release slots, so that there are as many as can be used."""

@@ -4,18 +4,22 @@ import hashlib
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 import ray
 
-from raytrain.config.paths import Manifest, input_paths, manifest_of
+from raytrain.cluster.mailbox import manifest_with
+from raytrain.config.paths import Manifest, input_paths
 from raytrain.config.reading import config_from
 from raytrain.config.trees import Tree, flatten, nest
 from raytrain.families.own_code import OwnCode, rehomed
 
 _PIECE_BYTES = 32 * 2**20
+# By family, the files that it reads beside the one that `data.path` names.
+_READ_BESIDE = {"policy": ["normalization.npz"]}
 
 
 class Depot:
@@ -35,21 +39,24 @@ class Depot:
             values["family"] = rehomed(values["family"], self._code_root)
         for key, path in input_paths(config_from(nest(values))).items():
             if path not in self._local:
-                self._local[path] = self._place(path)
+                beside = _READ_BESIDE.get(values["family"], []) if key == "data.path" else []
+                self._local[path] = self._place(path, beside)
             values[key] = str(self._local[path])
         return nest(values)
 
     def _place_code(self, root: Path) -> Path:
-        if self._code.lies_in(root):
-            return root
+        with suppress(PermissionError):
+            if self._code.lies_in(root):
+                return root
         copy = self._shelf(self._code)
         with filelock.FileLock(f"{copy}.lock"):
             return copy if self._code.lies_in(copy) else self._code.written_to(copy)
 
-    def _place(self, path: Path) -> Path:
-        manifest: Manifest = ray.get(self._mailbox.manifest.remote(str(path)))
-        if not manifest or manifest == manifest_of(path):
-            return path
+    def _place(self, path: Path, beside: list[str]) -> Path:
+        manifest: Manifest = ray.get(self._mailbox.manifest.remote(str(path), beside))
+        with suppress(PermissionError):
+            if not manifest or manifest == manifest_with(path, beside):
+                return path
         copy = self._shelf((path, manifest))
         with filelock.FileLock(f"{copy}.lock"):
             if not copy.exists():
@@ -64,6 +71,8 @@ class Depot:
 
     def _shelf(self, contents: object) -> Path:
         self._home.mkdir(mode=0o700, exist_ok=True)
+        if self._home.lstat().st_uid != os.getuid():
+            raise OSError(f"{self._home} belongs to another user, whose code must not be run")
         return self._home / hashlib.sha256(repr(contents).encode(errors="replace")).hexdigest()[:16]
 
     def _fetch(self, source: Path, size: int, target: Path) -> None:

@@ -1,10 +1,14 @@
 """The parts of a trainer that run in Ray Train's controller, which then needs no torch."""
 
+import os
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+from ray.train.v2._internal.execution.worker_group import state, worker_group
 
 
 class _SlotBackend(Backend):
@@ -20,6 +24,17 @@ class SlotBackendConfig(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _SlotBackend
+
+
+class SlotTrainController(TrainController):
+    def __init__(self, settings: dict[str, str], **arguments: Any) -> None:
+        # As a runtime environment, these would keep Ray from using a process that it has started already.
+        os.environ.update(settings)
+        # Our workers never meet in `ray.train.report`, so the process for that is left out.
+        no_barrier = SimpleNamespace(remote=lambda **options: "no barrier")
+        worker_group.SynchronizationActor = SimpleNamespace(options=lambda **options: no_barrier)
+        state._shutdown_sync_actor = lambda actor: None
+        super().__init__(**arguments)
 
 
 class PlacementOnlyPolicy(FixedScalingPolicy):

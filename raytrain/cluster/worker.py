@@ -1,12 +1,14 @@
 """The function that each `TorchTrainer` worker runs: it serves one trial after another until dismissed."""
 
 import os
+import re
 import socket
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 import torch
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from ray.util.metrics import Gauge
 
 from raytrain.cluster.parcels import pack, unpack
+from raytrain.cluster.pool import Breakdown, Lost
 from raytrain.cluster.shipping import Depot
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import Failure
@@ -21,6 +24,9 @@ from raytrain.families.own_code import OwnCode
 from raytrain.training.orders import Examination, Order, Outcome
 from raytrain.training.ranks import Ranks
 from raytrain.training.runner import Runner
+
+# How torch's collectives fail when another rank has died.
+_BROKEN_LINK = re.compile(r"Dist(Backend|Network)Error|RuntimeError: .*(gloo/transport|NCCL communicator)")
 
 
 @dataclass(frozen=True)
@@ -33,13 +39,6 @@ class Posting:
     code: OwnCode
     working_folder: Path
     sweep: str
-
-
-@dataclass(frozen=True)
-class Breakdown:
-    """The outcome of a worker that cannot go on, and takes its trainer down with it."""
-
-    outcome: Outcome
 
 
 def serve(posting: Posting, slots: list[str]) -> None:
@@ -59,18 +58,30 @@ def serve(posting: Posting, slots: list[str]) -> None:
             return
         try:
             if order.config:
-                ray._raylet.setproctitle(f"ray::RayTrainWorker {posting.sweep} {order.trial_id} rank {rank}")
+                _show(f"{posting.sweep}/{order.trial_id}" + f"/rank{rank}" * (ranks.size > 1))
                 order.config = depot.localised(order.config)
         except Exception as error:
             outcome = Outcome(failure=Failure.of(error))
         outcome = outcome or runner.run(order)
         if outcome.failure and not _can_go_on(ranks):
-            parcel = pack(Breakdown(outcome))
+            is_cut_off = ranks.size > 1 and _BROKEN_LINK.match(outcome.failure.message)
+            cut_off = Lost(f"its workers were cut off from each other ({outcome.failure.message:.200})", True)
+            parcel = pack(Breakdown(cut_off if is_cut_off else outcome))
             ray.get(mailbox.answer.remote(slot, parcel))
             # The driver ends the trainer once it has the outcome, which lives only as long as this worker.
             ray.get(mailbox.take.remote(slot, -1))
         if rank == 0 and isinstance(order, Order):
             gauges.update(order.trial_id, outcome)
+        # An order may hold a checkpoint.
+        del order
+
+
+def _show(task: str) -> None:
+    """The dashboard lists a worker under its process title, of which it shows the first word."""
+    # Ray would put its own title back at the controller's next poll.
+    ray._private.worker._changeproctitle = lambda title, next_title: nullcontext()
+    ray._raylet.setproctitle(f"ray::{task}".replace(" ", "_"))
+    print(f"raytrain: on {task}")
 
 
 def _can_go_on(ranks: Ranks) -> bool:
@@ -89,6 +100,11 @@ def _join_slot(posting: Posting, slot: str, rank: int) -> Ranks:
     if posting.gpus_per_worker:
         from ray.train.torch import get_device
 
+        if not torch.cuda.is_available():
+            raise RuntimeError(
+                f"torch {torch.__version__} cannot use the GPU of {socket.gethostname()}: "
+                "install a CUDA build there, or set scaling.gpus_per_worker=0"
+            )
         device = get_device()
         torch.cuda.set_device(device)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
@@ -114,8 +130,6 @@ def _join_slot(posting: Posting, slot: str, rank: int) -> Ranks:
 
 
 def _interface_of(host: str) -> str | None:
-    import psutil  # Ray brings it along.
-
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(e.address == host for e in entries)), None)
 

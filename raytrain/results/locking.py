@@ -1,5 +1,6 @@
 """One process at a time may write to an output folder."""
 
+import itertools
 import threading
 import time
 import uuid
@@ -8,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import filelock
 
-from raytrain.errors import InputError
+from raytrain.errors import InputError, RunError
 from raytrain.results.progress import say
 from raytrain.results.storage import Folder
 
@@ -42,22 +43,31 @@ def _leased(folder: Folder, busy: InputError) -> Iterator[None]:
     """An object store has no locks. The holder keeps rewriting a file; one that stands still is abandoned."""
     if (seen := _read(folder)) is not None:
         say(f"Checking whether the last process to use {folder} is still alive")
-        for _ in range(int(_BEAT_SECONDS * _MISSED_BEATS)):
-            time.sleep(1)
-            if _read(folder) not in (seen, None):
+        deadline = time.monotonic() + _BEAT_SECONDS * _MISSED_BEATS
+        while time.monotonic() < deadline and (latest := _read(folder)) is not None:
+            if latest != seen:
                 raise busy
-    token = uuid.uuid4().bytes.hex().encode()
-    folder.write(LOCK_FILE, token)
+            time.sleep(_BEAT_SECONDS / 4)
+    owner, done = uuid.uuid4().hex.encode(), threading.Event()
+    folder.write(LOCK_FILE, owner)
     # Of two processes that start together, the one that wrote last goes on.
-    time.sleep(1)
-    if _read(folder) != token:
+    time.sleep(_BEAT_SECONDS / 4)
+    if _read(folder) != owner:
         raise busy
-    done = threading.Event()
+
+    def is_ours() -> bool:
+        """A holder that was suspended or cut off for long may find that another has taken over."""
+        if not (_read(folder) or owner).startswith(owner):
+            folder.refusal = RunError(f"another raytrain process has taken over {folder}")
+        return not folder.refusal
 
     def beat() -> None:
-        while not done.wait(_BEAT_SECONDS):
+        for number in itertools.count():
+            if done.wait(_BEAT_SECONDS):
+                return
             with suppress(OSError):
-                folder.write(LOCK_FILE, uuid.uuid4().bytes.hex().encode())
+                if is_ours():
+                    folder.write(LOCK_FILE, b"%s %d" % (owner, number))
 
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()
@@ -67,8 +77,11 @@ def _leased(folder: Folder, busy: InputError) -> Iterator[None]:
         done.set()
         thread.join()
         with suppress(OSError):
-            folder.delete(LOCK_FILE)
+            if is_ours():
+                folder.delete(LOCK_FILE)
 
 
 def _read(folder: Folder) -> bytes | None:
-    return folder.read(LOCK_FILE) if folder.has(LOCK_FILE) else None
+    with suppress(FileNotFoundError):
+        return folder.read(LOCK_FILE)
+    return None

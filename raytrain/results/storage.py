@@ -1,40 +1,61 @@
 """A folder on any pyarrow filesystem, whose files are written whole or not at all."""
 
+import copy
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import unquote
 
 from pyarrow import ArrowException, fs
 
-from raytrain.errors import InputError
+from raytrain.errors import InputError, require
 
 PARTIAL_SUFFIX = ".partial"
+# A password before the host, or a secret among the options. `host:8020/a@b` has neither.
+_CREDENTIALS = re.compile(
+    r"://[^/]*:(?!\d+/).*@|[?&](sig|\w*(secret|password|token|_key)\w*)=", re.IGNORECASE
+)
 
 
 class Folder:
     def __init__(self, location: str | Path) -> None:
-        text = str(location).removeprefix("file://")
+        text = str(location)
         self.local: Path | None = None
-        if "://" in text:
-            try:
-                self._files, self._root = fs.FileSystem.from_uri(text)
-            except (ArrowException, OSError, ValueError, ImportError) as error:
-                raise InputError(
-                    f"cannot open {_public(text)}: {error}".replace(text, _public(text))
-                ) from None
-            self._root, self._uri = self._root.rstrip("/"), text
-        else:
-            self.local = Path(text).expanduser().resolve()
+        # Once set, this is raised in place of any change.
+        self.refusal: Exception | None = None
+        if text.startswith("file://") or "://" not in text:
+            path = unquote(text.removeprefix("file://")) if "://" in text else text
+            self.local = Path(path).expanduser().resolve()
             self._files, self._root, self._uri = fs.LocalFileSystem(), str(self.local), str(self.local)
+            return
+        # The command line ends up in Ray's dashboard and logs, and in the line that says how to resume.
+        require(
+            not _CREDENTIALS.search(text),
+            f"found credentials in the {text.partition(':')[0]}:// address: leave them out, and give them "
+            "in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+        )
+        try:
+            self._files, root = fs.FileSystem.from_uri(text)
+            self._root, self._uri = root.rstrip("/"), text
+            self.is_file()
+        except (ArrowException, OSError, ValueError, ImportError) as error:
+            raise InputError(f"cannot open {text}: {' '.join(str(error).split())}") from None
+
+    @property
+    def name(self) -> str:
+        return self._root.rpartition("/")[2]
 
     def __str__(self) -> str:
-        """Safe to print and to store: a URI's credentials are left out."""
-        return self._uri if self.local else _public(self._uri)
+        return self._uri
 
     def __truediv__(self, name: str) -> "Folder":
-        path, mark, query = (self._uri, "", "") if self.local else self._uri.partition("?")
-        return Folder(f"{path.rstrip('/')}/{name}{mark}{query}")
+        if self.local:
+            return Folder(self.local / name)
+        inner, (path, mark, query) = copy.copy(self), self._uri.partition("?")
+        inner._root, inner._uri = f"{self._root}/{name}", f"{path.rstrip('/')}/{name}{mark}{query}"
+        return inner
 
     def has(self, name: str) -> bool:
         return self._files.get_file_info(f"{self._root}/{name}").type != fs.FileType.NotFound
@@ -53,6 +74,8 @@ class Folder:
             return file.read()
 
     def write(self, name: str, content: bytes) -> None:
+        if self.refusal:
+            raise self.refusal
         if self.local:
             _replace_file(self.local / name, content)
             return
@@ -81,24 +104,21 @@ class Folder:
                 shutil.rmtree(old, ignore_errors=True)
             return
         self.delete(f"{name}/{list(files)[-1]}")
+        for stale in set(self.names(name, recursive=True)) - {f"{name}/{inner}" for inner in files}:
+            self.delete(stale)
         for inner, content in files.items():
             self.write(f"{name}/{inner}", content)
 
     def delete(self, name: str) -> None:
         """Remove a file or a subfolder, if it is there."""
+        if self.refusal:
+            raise self.refusal
         path = f"{self._root}/{name}"
         kind = self._files.get_file_info(path).type
         if kind == fs.FileType.Directory:
             self._files.delete_dir(path)
         elif kind != fs.FileType.NotFound:
             self._files.delete_file(path)
-
-
-def _public(uri: str) -> str:
-    scheme, _, rest = uri.partition("://")
-    path, mark, query = rest.partition("?")
-    has_credentials = ":" in path.partition("/")[0] and "@" in path
-    return f"{scheme}://{path.partition('@')[2] if has_credentials else path}{mark}{query}"
 
 
 def _replace_file(path: Path, content: bytes) -> None:

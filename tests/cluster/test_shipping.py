@@ -1,0 +1,76 @@
+"""A node's depot, fed by a real mailbox whose files lie where the node does not look."""
+
+import asyncio
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from raytrain.cluster import shipping
+from raytrain.cluster.mailbox import Mailbox
+from raytrain.config.reading import config_from, load_config
+from raytrain.config.typed import plain
+from raytrain.families.own_code import own_code
+from tests.support.projects import make_project
+from tests.support.running import ROOT
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """After `leave()`, what was in `home` can be had only through the mailbox."""
+    home, away, mailbox = tmp_path / "home", tmp_path / "away/home", Mailbox()
+    away.parent.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(shipping.ray, "get", asyncio.run)
+
+    def remote(method):
+        def call(path, *arguments):
+            return method(path.replace(str(home), str(away)) if away.exists() else path, *arguments)
+
+        return SimpleNamespace(remote=call)
+
+    handle = SimpleNamespace(manifest=remote(mailbox.manifest), read=remote(mailbox.read))
+    return SimpleNamespace(home=home, away=away, mailbox=handle, leave=lambda: home.rename(away))
+
+
+def prepared(driver, config, *overrides):
+    config = load_config(config, overrides)
+    code = own_code(config.family)
+    return lambda: shipping.Depot(driver.mailbox, code).localised(plain(config))
+
+
+def test_files_on_a_shared_disk_are_used_in_place(driver):
+    config = make_project(driver.home) / "config.yaml"
+    assert config_from(prepared(driver, config)()) == load_config(config)
+
+
+def test_code_and_data_are_copied_in_pieces_and_once(driver, monkeypatch, capsys):
+    monkeypatch.setattr(shipping, "_PIECE_BYTES", 1000)
+    on_a_new_worker = prepared(driver, make_project(driver.home) / "config.yaml")
+    driver.leave()
+    config = on_a_new_worker()
+    assert on_a_new_worker() == config
+    assert capsys.readouterr().out.count("copying") == 1
+    assert Path(config["data"]["path"]).read_bytes() == (driver.away / "data/points.npy").read_bytes()
+    assert sorted(file.name for file in Path(config["family"]).parent.glob("*.py")) == ["gated.py", "toy.py"]
+
+
+def test_another_file_at_the_same_path_is_not_taken_for_the_data(driver):
+    on_a_new_worker = prepared(driver, make_project(driver.home) / "config.yaml")
+    driver.leave()
+    (make_project(driver.home) / "data/points.npy").write_bytes(b"older")
+    assert (
+        Path(on_a_new_worker()["data"]["path"]).read_bytes() == (driver.away / "data/points.npy").read_bytes()
+    )
+
+
+@pytest.mark.parametrize("named", ["", "train.npz"])
+def test_a_policys_limits_travel_with_its_demonstrations(driver, named):
+    shutil.copytree(ROOT / "raytrain/families/policy/data", driver.home)
+    on_a_new_worker = prepared(driver, "policy", f"data.path={driver.home / named}")
+    driver.leave()
+    path = Path(on_a_new_worker()["data"]["path"])
+    copy = (path.parent if named else path) / "normalization.npz"
+    assert copy.read_bytes() == (driver.away / "normalization.npz").read_bytes()
