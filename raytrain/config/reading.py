@@ -1,14 +1,15 @@
 """From config files and overrides to a checked `Config`."""
 
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from raytrain.config.schema import Config, OptimConfig
+from raytrain.config.schema import Config, OptimConfig, TrainConfig
 from raytrain.config.trees import Tree, flatten, nest, within
 from raytrain.config.typed import build, plain
 from raytrain.config.yaml_text import parse_overrides, read_yaml
@@ -38,10 +39,28 @@ class Draft:
 
     def build(self) -> Config:
         tree = nest(self.values)
-        config = self._typed(_interpolate(tree) if "${" in repr(tree) else tree)
+        config = self._typed(self._interpolated(tree) if "${" in repr(tree) else tree)
         for name in config.optim.models:
             optim_for(config, name)
         return config
+
+    def _interpolated(self, tree: Tree) -> Tree:
+        """Resolve `${...}`. A key that no file sets stands for its default."""
+        defaults = _defaults(Config) | {"train": _defaults(TrainConfig)}
+        name = tree.get("family")
+        if isinstance(name, str) and "${" not in name:
+            family = find_family(anchored(name, self.folders.get("family", Path.cwd())))
+            defaults |= {"model": _defaults(family.Config), "data": _defaults(family._DataConfig)}
+        own = flatten(tree)
+        try:
+            filled = OmegaConf.create(nest(flatten(defaults) | own))
+            resolved: Any = OmegaConf.to_container(filled, resolve=True)
+        except OmegaConfBaseException as error:
+            problem = str(error).splitlines()[0]
+            if missing := re.fullmatch(r"Interpolation key '(.*)' not found", problem):
+                problem += f": {suggest(missing[1], flatten(defaults) | own)}"
+            raise InputError(f"{error.full_key}: {problem}") from error
+        return nest({key: value for key, value in flatten(resolved).items() if within(key, *own)})
 
     def _typed(self, tree: Tree) -> Config:
         config = build(Config, tree, "", self._anchor)
@@ -57,18 +76,15 @@ class Draft:
         return (self.folders.get(key, Path.cwd()) / Path(path).expanduser()).resolve()
 
 
-def _interpolate(tree: Tree) -> Tree:
-    """Resolve `${...}`. A key that no file sets stands for its default."""
-    defaults = {
-        name: plain(section.default_factory())
-        for name, section in Config.__dataclass_fields__.items()
-        if callable(section.default_factory)
-    }
-    try:
-        filled = OmegaConf.create(nest({"seed": Config.seed} | flatten(defaults) | flatten(tree)))
-        return OmegaConf.to_container(filled, resolve=True)  # type: ignore[return-value]
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+def _defaults(section: Any) -> Tree:
+    """The values that a dataclass has for the keys that no one sets."""
+    values = {}
+    for known in fields(section) if is_dataclass(section) else ():
+        if known.default is not MISSING:
+            values[known.name] = known.default
+        elif callable(known.default_factory):
+            values[known.name] = known.default_factory()
+    return plain(values)
 
 
 def shipped_file(name: str, kind: str, suffix: str, folder: Path) -> Path:
@@ -98,9 +114,14 @@ def read_draft(name: str | Path, folder: Path | None = None, children: tuple[Pat
     base = read_draft(parent, path.parent, (*children, path)) if parent else Draft()
     # A heading with nothing under it changes nothing.
     sections = Config.__dataclass_fields__
-    return base.updated(
-        {k: v for k, v in document.items() if v is not None or k not in sections}, path.parent
-    )
+    values = {k: v for k, v in flatten(document).items() if v is not None or k not in sections}
+    for key in (key for key, value in values.items() if value is None):
+        require(
+            not any(inherited.startswith(f"{key}.") for inherited in base.values),
+            f"{path}: {key} is empty, which could mean keeping or dropping what {parent} has there: "
+            "remove the heading, or set its keys",
+        )
+    return base.updated(values, path.parent)
 
 
 def _refuse_repeats(document: Tree, path: Path, prefix: str = "") -> None:

@@ -1,7 +1,7 @@
 """Plain values to dataclasses and back, with errors that name the key."""
 
-import math
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cache
@@ -26,7 +26,7 @@ def build(cls: Any, values: Any, key: str = "", anchor: Anchor = lambda key, pat
     known = {field.name: field for field in fields(cls) if field.init}
     for name in values:
         if name not in known:
-            raise InputError(f"unknown key '{prefix}{name}': {suggest(str(name), known, prefix)}")
+            raise InputError(f"unknown key '{prefix}{name}': {_suggest_key(str(name), cls, prefix)}")
     arguments = {}
     for name, field in known.items():
         kind = _hints(cls)[name]
@@ -43,6 +43,20 @@ def build(cls: Any, values: Any, key: str = "", anchor: Anchor = lambda key, pat
         raise
     except (ValueError, AssertionError) as error:
         raise InputError(f"{key}: {error}") from error
+
+
+def _suggest_key(name: str, cls: Any, prefix: str) -> str:
+    """A key may be spelt right but stand in the wrong section, as `lr` for `optim.lr`."""
+    keys = list(_keys(cls))
+    below = [key for key in keys if key.endswith(f".{name}")]
+    return suggest(below[0] if below else name, below[:1] or [key for key in keys if "." not in key], prefix)
+
+
+def _keys(cls: Any) -> Iterator[str]:
+    for name in (field.name for field in fields(cls) if field.init):
+        yield name
+        if is_dataclass(kind := _hints(cls)[name]):
+            yield from (f"{name}.{inner}" for inner in _keys(kind))
 
 
 def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
@@ -76,7 +90,7 @@ def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
             _convert(inner, item, key, anchor) for inner, item in zip(arguments, value, strict=True)
         )
     elif kind in (int, float) and type(value) in (int, float):
-        require(math.isfinite(value), f"{key} must be finite, got {value}")
+        require(abs(value) <= sys.float_info.max, f"{key} must be finite, got {value}")
         if kind is float or value == int(value):
             return kind(value)
     elif kind in (bool, str) and isinstance(value, kind):
@@ -85,7 +99,13 @@ def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
         return anchor(key, str(value))
     elif isinstance(kind, type) and issubclass(kind, Enum):
         return kind[_convert(Literal[tuple(kind.__members__)], value, key, anchor)]
-    raise InputError(f"{key} must be {_describe(kind)}, got {value!r}")
+    raise InputError(f"{key} must be {_describe(kind)}, got {value!r}{_hint(kind, value)}")
+
+
+def _hint(kind: Any, value: Any) -> str:
+    if kind in (str, Path) and isinstance(value, int | float):
+        return ": put it in quotes"
+    return ": to leave it unset, write null" if value in ("None", "none") else ""
 
 
 def _describe(kind: Any) -> str:

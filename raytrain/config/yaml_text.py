@@ -1,6 +1,7 @@
 """YAML as people type and save it."""
 
 import codecs
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from raytrain.errors import InputError, require
 MAX_FILE_BYTES = 1_000_000
 MAX_EXPANDED_NODES = 100_000
 MAX_DEPTH = 50
+# Text pasted from a web page has these in its indentation or after a key, where YAML takes them for letters.
+_ODD_SPACE = re.compile(r"^ *(-|[\w.]+: *)?[\u00a0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
 
 # OmegaConf's loader reads 1e-4 as a number, refuses duplicate keys and bounds alias expansion.
 _Loader = get_yaml_loader(max_yaml_expanded_nodes=MAX_EXPANDED_NODES)
@@ -26,13 +29,26 @@ def _integer(loader: Any, node: yaml.ScalarNode) -> int | str:
     return int(text) if text.lstrip("+-").isdigit() else loader.construct_yaml_int(node)
 
 
+def _real(loader: Any, node: yaml.ScalarNode) -> float | str:
+    return node.value if ":" in node.value else loader.construct_yaml_float(node)
+
+
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+_Loader.add_constructor("tag:yaml.org,2002:float", _real)
+# Numbers that it would leave as text: 08, -.5 and .5e3.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?0[0-9]+$"), list("-+0"))
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\.[0-9]+([eE][-+]?[0-9]+)?$"), list("-+.")
+)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     require(path.is_file(), f"no such file: {path}")
     require(path.stat().st_size <= MAX_FILE_BYTES, f"{path}: over the limit of {MAX_FILE_BYTES:,} bytes")
-    return parse_document(path.read_bytes(), str(path))
+    try:
+        return parse_document(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
 def parse_document(content: bytes, source: str) -> dict[str, Any]:
@@ -42,8 +58,12 @@ def parse_document(content: bytes, source: str) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{source}, line {line}: not UTF-8 text; save the file as UTF-8") from error
+    if pasted := _ODD_SPACE.search(text):
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise InputError(f"{source}, line {line}: found a no-break or wide space; YAML needs a plain one")
     document = _parse(text, source)
-    require(isinstance(document, dict), f"{source}: expected `key: value` lines, found {document!r:.60}")
+    found = "nothing" if document is None else f"{document!r:.60}"
+    require(isinstance(document, dict), f"{source}: expected `key: value` lines, found {found}")
     return document
 
 
@@ -70,8 +90,15 @@ def _parse(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         problem = (error.problem or "not YAML").split(" See http")[0]
-        if "\t" in "".join(text.splitlines()[line : line + 1]):
+        if problem.startswith("but "):
+            problem = f"{error.context}, {problem}"
+        found = "".join(text.splitlines()[line : line + 1])
+        if "\t" in found:
             problem += " (YAML is indented with spaces, not tabs)"
+        elif found.startswith("```"):
+            problem += " (remove Markdown's ``` lines)"
         raise InputError(f"{source}, line {line + 1}: {problem}") from error
-    except yaml.YAMLError as error:
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{source}: {' '.join(str(error).split())}") from error
