@@ -1,0 +1,153 @@
+"""The distributions of W&B's sweeps that Ray Tune has no domain for."""
+
+import bisect
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from scipy import special
+
+from raytrain.results.record import Axis
+from raytrain.results.wording import number
+from raytrain.search.dimensions import Dimension, Range, is_number
+
+_EDGE = 1e-9
+
+
+def _sampler_code(expression: str) -> str:
+    """For a space file, which may have imported nothing but `tune`."""
+    return f"tune.sample_from(lambda _: {expression})".replace("random.", '__import__("random").', 1)
+
+
+@dataclass(frozen=True)
+class Weighted(Dimension):
+    """Each probability is above 0, and they sum to 1."""
+
+    options: list[Any]
+    probabilities: list[float]
+
+    def at(self, unit: float) -> Any:
+        return self.options[bisect.bisect(list(itertools.accumulate(self.probabilities[:-1])), unit)]
+
+    def position(self, value: Any) -> float | None:
+        if value not in self.options:
+            return None
+        index = self.options.index(value)
+        return sum(self.probabilities[:index]) + self.probabilities[index] / 2
+
+    def points(self) -> Sequence[Any]:
+        return self.options
+
+    def extremes(self) -> list[Any]:
+        return self.options
+
+    def axis(self) -> Axis:
+        odds = zip(self.options, self.probabilities, strict=True)
+        return Axis(
+            ", ".join(f"{number(option)} ({100 * share:g} %)" for option, share in odds),
+            _sampler_code(f"random.choices({self.options!r}, {self.probabilities!r})[0]"),
+            options=self.options,
+        )
+
+
+@dataclass(frozen=True)
+class Rounded(Dimension):
+    """A draw from `source`, rounded to a multiple of `step` even where that lies outside `source`."""
+
+    source: Range
+    step: float
+
+    @property
+    def multiples(self) -> Range:
+        # A bound midway between two multiples gives the outer one no share.
+        first = math.floor(self.source.low / self.step + 0.5 + _EDGE)
+        last = math.ceil(self.source.high / self.step - 0.5 - _EDGE)
+        low, high = round(first * self.step, 12), round(last * self.step, 12)
+        return Range(low, high, self.source.log and low > 0, self.step)
+
+    def at(self, unit: float) -> Any:
+        return self.multiples.nearest(self.source.at(unit))
+
+    def position(self, value: Any) -> float | None:
+        if self.multiples.position(value) is None:
+            return None
+        return self.source.position(self.source.nearest(value))
+
+    def nearest(self, value: Any) -> Any:
+        return self.multiples.nearest(value)
+
+    def points(self) -> Sequence[Any] | None:
+        return self.multiples.points()
+
+    def axis(self) -> Axis:
+        axis, source = self.multiples.axis(), self.source
+        if source.log == axis.log:
+            return axis
+        # A log range that rounds down to 0.
+        draw = f"10 ** random.uniform({math.log10(source.low)!r}, {math.log10(source.high)!r})"
+        code = _sampler_code(f"round({draw} / {self.step!r}) * {self.step!r}")
+        return replace(axis, text=f"{axis.text}, drawn on a log scale", code=code)
+
+
+class _Shaped(Dimension):
+    """A distribution with no ends to reach, rounded to multiples of `step` if there is one."""
+
+    step: float | None
+
+    @abstractmethod
+    def _quantile(self, unit: float) -> float: ...
+
+    def at(self, unit: float) -> float:
+        value = float(self._quantile(min(max(unit, _EDGE), 1 - _EDGE)))
+        return round(round(value / self.step) * self.step, 12) if self.step else value
+
+    def extremes(self) -> list[Any]:
+        return [self.at(0.01), self.at(0.99)]
+
+    def _axis(self, name: str, draw: str) -> Axis:
+        low, high = map(number, self.extremes())
+        text = f"{name}, 98 % from {low} to {high}" + f", in steps of {self.step}" * bool(self.step)
+        return Axis(text, _sampler_code(f"round({draw} / {self.step}) * {self.step}" if self.step else draw))
+
+
+@dataclass(frozen=True)
+class LogNormal(_Shaped):
+    """`mu` and `sigma` describe ln x."""
+
+    mu: float
+    sigma: float
+    step: float | None = None
+
+    def _quantile(self, unit: float) -> float:
+        return math.exp(self.mu + self.sigma * special.ndtri(unit))
+
+    def position(self, value: Any) -> float | None:
+        if not is_number(value) or value <= 0:
+            return 0.0 if value == 0 and self.step else None
+        return float(special.ndtr((math.log(value) - self.mu) / self.sigma))
+
+    def axis(self) -> Axis:
+        arguments = f"({self.mu!r}, {self.sigma!r})"
+        return self._axis(f"log-normal {arguments}", f"random.lognormvariate{arguments}")
+
+
+@dataclass(frozen=True)
+class Beta(_Shaped):
+    a: float
+    b: float
+    step: float | None = None
+
+    def _quantile(self, unit: float) -> float:
+        return special.betaincinv(self.a, self.b, unit)
+
+    def position(self, value: Any) -> float | None:
+        if not (is_number(value) and 0 <= value <= max(self.at(1), 1)):
+            return None
+        return float(special.betainc(self.a, self.b, min(value, 1)))
+
+    def axis(self) -> Axis:
+        arguments = f"({self.a!r}, {self.b!r})"
+        return self._axis(f"beta {arguments}", f"random.betavariate{arguments}")

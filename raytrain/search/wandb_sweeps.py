@@ -1,0 +1,172 @@
+"""A W&B sweep file as a `Sweep`."""
+
+import difflib
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ray.tune.schedulers import ASHAScheduler
+
+from raytrain.config.reading import shipped_file
+from raytrain.config.yaml_text import read_yaml
+from raytrain.errors import InputError, require, suggest
+from raytrain.results.progress import say
+from raytrain.search.dimensions import Dimension, Range
+from raytrain.search.schedulers import EVALUATIONS
+from raytrain.search.space import DECAY
+from raytrain.search.sweep import Sweep
+from raytrain.search.wandb_parameters import Warn, finite, read_parameters, section
+
+_SEARCHES = {"grid": "grid", "random": "random", "bayes": "tpe"}
+_MODES = {"minimize": "min", "maximize": "max"}
+_HONOURED = ("method", "parameters", "metric", "early_terminate", "run_cap")
+_UNUSED = {
+    **dict.fromkeys(["program", "command"], "what is trained, and with which settings, is up to --config"),
+    **dict.fromkeys(["name", "description"], "the sweep is named after its file"),
+    **dict.fromkeys(["project", "entity"], "to log to W&B, set wandb.project and wandb.entity"),
+    **dict.fromkeys(
+        ["scheduler", "controller", "job", "image_uri", "apiVersion", "kind"], "Ray runs the trials"
+    ),
+}
+# More evaluations than any run has.
+_LAST_RUNG = 10**9
+_MAX_RUNGS = 100
+_MAX_TRACKED_DECAYS = 100
+
+
+def read_wandb_sweep(path: Path, config: str | None) -> Sweep:
+    document = read_yaml(path)
+    require(
+        "method" in document or not document.keys() & {"family", "extends"},
+        f"{path} is a config, not a search space: `raytrain train` takes it",
+    )
+    if config is None:
+        raise InputError(f"{path}: a W&B sweep file needs --config, the config whose keys it sweeps")
+    base = shipped_file(config, "configs", ".yaml", Path.cwd())
+    warnings: list[str] = []
+    try:
+        sweep = _sweep(document, base, warnings.append)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    for warning in warnings:
+        say(f"Warning: {path.name}: {warning}")
+    sweep._request = replace(sweep._request, file=path, folder=path.parent)
+    return sweep
+
+
+def _sweep(document: dict[str, Any], config: Path, warn: Warn) -> Sweep:
+    _name_unused(document, warn)
+    method = _one_of(document.get("method"), "method", _SEARCHES)
+    if method == "bayes":
+        warn("bayes is searched with TPE, not with W&B's Gaussian process")
+    space = read_parameters(document.get("parameters"), method == "grid", warn)
+    track_decays = _can_track(space.get(DECAY), warn)
+    varying = [value for key, value in space.items() if not (key == DECAY and track_decays)]
+    return Sweep(
+        config,
+        space,
+        trials=_trials(document.get("run_cap"), varying if method == "grid" else None, warn),
+        scheduler=_scheduler(document.get("early_terminate"), warn),
+        search=_SEARCHES[method],
+        objective=_objective(document.get("metric"), warn),
+        track_decays=track_decays,
+    )
+
+
+def _name_unused(document: dict[str, Any], warn: Warn) -> None:
+    require("metrics" not in document, "`metrics` cannot be used: a sweep has one objective, under `metric`")
+    unused: dict[str, list[str]] = {}
+    for key in (str(key) for key in document if key not in _HONOURED):
+        if key not in _UNUSED and difflib.get_close_matches(key.lower(), _HONOURED, cutoff=0.7):
+            raise InputError(f"unknown key '{key}': {suggest(key.lower(), _HONOURED)}")
+        unused.setdefault(_UNUSED.get(key, "W&B has no such key"), []).append(f"`{key}`")
+    for reason, keys in unused.items():
+        warn(f"ignoring {' and '.join(keys)}: {reason}")
+
+
+def _one_of(value: Any, key: str, known: Any) -> str:
+    require(value is not None, f"`{key}` is missing: expected one of: {', '.join(known)}")
+    require(
+        isinstance(value, str) and value in known, f"{key} cannot be {value!r}: {suggest(str(value), known)}"
+    )
+    return value
+
+
+def _count(value: Any, key: str) -> int:
+    require(finite(value, key) >= 1 and value % 1 == 0, f"{key} must be a whole number above 0, got {value}")
+    return int(value)
+
+
+def _can_track(decay: Any, warn: Warn) -> bool:
+    """Whether each trial can score all the decays, instead of drawing one."""
+    if isinstance(decay, Range) and not decay.step:
+        warn(f"{DECAY} is not drawn: every trial tracks several decays from that range")
+        return True
+    return not isinstance(decay, Dimension) or 0 < len(decay.points() or []) <= _MAX_TRACKED_DECAYS
+
+
+def _trials(run_cap: Any, grid: list[Any] | None, warn: Warn) -> int | None:
+    if run_cap is None:
+        if grid is None:
+            warn("with no run_cap, W&B goes on until it is stopped; here --trials sets the number")
+        return None
+    cap = _count(run_cap, "run_cap")
+    size = math.prod(len(value.points() or []) for value in grid or [] if isinstance(value, Dimension))
+    return None if grid is not None and cap > size else cap
+
+
+def _objective(metric: Any, warn: Warn) -> tuple[str, str] | None:
+    if metric is None:
+        return None
+    section(metric, "metric", ["name", "goal", "target", "impute", "impute_while_running"])
+    name = metric.get("name")
+    require(
+        isinstance(name, str) and name, f"metric.name must name one of the family's metrics, got {name!r}"
+    )
+    if "goal" not in metric:
+        warn(f"metric has no goal, so {name} is minimized")
+    if "target" in metric:
+        warn("ignoring metric.target: the sweep goes on after it is reached")
+    if metric.get("impute", "worst") != "worst":
+        warn("ignoring metric.impute: a trial that fails counts as the worst")
+    if metric.get("impute_while_running") not in (None, False, "false"):
+        warn("ignoring metric.impute_while_running: the search learns from trials that have ended")
+    return name, _MODES[_one_of(metric.get("goal", "minimize"), "metric.goal", _MODES)]
+
+
+def _scheduler(rule: Any, warn: Warn) -> Any:
+    if rule is None:
+        return "fifo"
+    section(rule, "early_terminate", ["type", "min_iter", "max_iter", "s", "eta", "strict"])
+    _one_of(rule.get("type"), "early_terminate.type", ["hyperband"])
+    eta = finite(rule.get("eta", 3), "early_terminate.eta")
+    require(eta > 1, f"early_terminate.eta must be above 1, got {eta}")
+    strict = rule.get("strict", True)
+    require(isinstance(strict, bool), f"early_terminate.strict must be true or false, got {strict!r}")
+    if not strict:
+        warn("ignoring early_terminate.strict: trials are compared by their value at a rung, not their best")
+    rungs = _rungs(rule, eta, warn)
+    scheduler = ASHAScheduler(EVALUATIONS, None, None, rungs[-1], rungs[0], eta, stop_last_trials=False)
+    # Tune multiplies up from the first rung, which misses the rungs that W&B has rounded down.
+    scheduler._brackets[0]._rungs = [(rung, {}) for rung in reversed(rungs)]
+    return scheduler
+
+
+def _rungs(rule: dict[str, Any], eta: float, warn: Warn) -> list[int]:
+    """In evaluations, each of which logs the metric once."""
+    given = {k: _count(rule[k], f"early_terminate.{k}") for k in ("min_iter", "max_iter", "s") if k in rule}
+    is_downward = "max_iter" in given
+    require(
+        ("s" if is_downward else "min_iter") in given, "early_terminate needs min_iter, or max_iter and s"
+    )
+    if (idle := "min_iter" if is_downward else "s") in given:
+        warn(f"ignoring early_terminate.{idle}, as W&B does {'with' if is_downward else 'without'} max_iter")
+    rung = given["max_iter"] / eta if is_downward else given["min_iter"]
+    rungs = set()
+    for _ in range(min(given["s"], _MAX_RUNGS) if is_downward else _MAX_RUNGS):
+        if 1 <= rung <= _LAST_RUNG:
+            rungs.add(int(rung))
+        rung = rung / eta if is_downward else rung * float(eta)
+    require(rungs, f"early_terminate has no rung from 1 to {_LAST_RUNG:,} with eta: {eta} and {given}")
+    return sorted(rungs)
