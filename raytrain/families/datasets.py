@@ -2,7 +2,8 @@
 
 A dataset may have three optional methods:
 
-- `get_batch(indices)` returns a whole batch, which spares collating item by item;
+- `get_batch(indices)` returns a whole batch, which spares collating item by item, unless a subclass
+  overrides `__getitem__` alone;
 - `collate(items)` replaces torch's default collation;
 - `item_shapes()` gives one hashable per item, and only items with equal ones share a batch.
 """
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+
+from raytrain.errors import require
 
 # Any object with __len__ and __getitem__; torch's Dataset type declares no length.
 Data = Any
@@ -37,20 +40,39 @@ class Arrays(Dataset):
         return {name: tensor[index] for name, tensor in self.tensors.items()}
 
     def get_batch(self, indices: Tensor) -> dict[str, Tensor]:
-        return {name: tensor.index_select(0, indices) for name, tensor in self.tensors.items()}
+        return {name: _rows(tensor, indices) for name, tensor in self.tensors.items()}
+
+
+def _rows(tensor: Tensor, indices: Tensor) -> Tensor:
+    # Several times as fast as tensor[indices]. The data may be on a GPU already.
+    return tensor.index_select(0, indices.to(tensor.device))
+
+
+def is_plain_tensors(data: Data) -> bool:
+    """Whether items are rows of tensors in memory, which no code of the user's touches."""
+    while type(data) is Subset:
+        data = data.dataset
+    return type(data) in (Arrays, TensorDataset, Tensor)
 
 
 def batch_getter(data: Data) -> Callable[[Tensor], Batch] | None:
     """A function from indices to a batch, where the dataset can do without collation."""
     # Exact types: a subclass may transform items in __getitem__.
     if type(data) is TensorDataset:
-        return lambda indices: [tensor[indices] for tensor in data.tensors]
+        return lambda indices: [_rows(tensor, indices) for tensor in data.tensors]
     if type(data) is Tensor:
-        return lambda indices: data[indices]
+        return lambda indices: _rows(data, indices)
     if type(data) is Subset and (parent := batch_getter(data.dataset)):
-        chosen = torch.as_tensor(data.indices)
+        whole: Data = data.dataset
+        chosen = torch.as_tensor(data.indices) % len(whole)
         return lambda indices: parent(chosen[indices])
-    return getattr(data, "get_batch", None)
+    for cls in type(data).__mro__:
+        if "get_batch" in vars(cls):
+            return data.get_batch
+        # An inherited or forwarded get_batch knows nothing of this __getitem__.
+        if "__getitem__" in vars(cls):
+            break
+    return None
 
 
 def collate(data: Data, items: list[Any]) -> Batch:
@@ -61,14 +83,16 @@ def collate(data: Data, items: list[Any]) -> Batch:
 
 def take(data: Data, indices: Tensor) -> Batch:
     """The batch of the items at `indices`. It shares no memory with the dataset."""
-    if getter := batch_getter(data):
-        return getter(indices)
-    return collate(data, [data[index] for index in indices.tolist()])
+    return _taker(data)(indices)
+
+
+def _taker(data: Data) -> Callable[[Tensor], Batch]:
+    return batch_getter(data) or (lambda indices: collate(data, [data[index] for index in indices.tolist()]))
 
 
 def shape_groups(data: Data) -> list[Tensor]:
     """The indices of all items, in groups that can share a batch."""
-    shapes = _item_shapes(data)
+    shapes = item_shapes(data)
     if shapes is None:
         return [torch.arange(len(data))]
     groups: dict[Hashable, list[int]] = {}
@@ -77,25 +101,39 @@ def shape_groups(data: Data) -> list[Tensor]:
     return [torch.tensor(group) for group in groups.values()]
 
 
-def _item_shapes(data: Data) -> list[Hashable] | None:
-    if hasattr(data, "item_shapes"):
-        return list(data.item_shapes())
-    if isinstance(data, Subset) and (shapes := _item_shapes(data.dataset)) is not None:
+def item_shapes(data: Data) -> list[Hashable] | None:
+    if hasattr(data, "item_shapes") and (shapes := data.item_shapes()) is not None:
+        shapes = list(shapes)
+        require(
+            len(shapes) == len(data),
+            f"{type(data).__name__}.item_shapes must give one shape for each of {len(data)} items, "
+            f"got {len(shapes)}",
+        )
+        return shapes
+    if isinstance(data, Subset) and (shapes := item_shapes(data.dataset)) is not None:
         return [shapes[index] for index in data.indices]
     return None
 
 
 def in_order(data: Data, batch_size: int) -> Iterator[tuple[Tensor, Batch]]:
     """Every item exactly once, as (indices, batch)."""
+    taker = _taker(data)
     for group in shape_groups(data):
         for indices in group.split(batch_size):
-            yield indices, take(data, indices)
+            yield indices, taker(indices)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
     if device.type == "cpu":
         return batch
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=True)
+        # Such as a tokenizer's output or a batch of graphs.
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return pytree.tree_map(move, batch)
 
 
 def select_rows(batch: Batch, rows: Tensor, size: int) -> Batch:

@@ -12,7 +12,7 @@ from raytrain.families.base import Family
 from raytrain.families.datasets import Data
 from raytrain.families.lookup import find_family
 from raytrain.training import seeds
-from raytrain.training.weights import named_models
+from raytrain.training.weights import cpu_copies, named_models
 
 WEIGHTS_FILE = "weights.safetensors"
 
@@ -33,8 +33,7 @@ def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
 
 def dump_weights(family: Family) -> bytes:
     """The state dict as a safetensors file. Tied tensors stand under each of their names."""
-    state = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in family.state_dict().items()}
-    return safetensors.torch.save(state, {"format": "pt"})
+    return safetensors.torch.save(cpu_copies(family.state_dict()), {"format": "pt"})
 
 
 def load_weights(family: Family, content: bytes, source: str) -> None:

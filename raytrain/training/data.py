@@ -1,14 +1,16 @@
 """Loading a family's splits, keeping them across trials, and telling one data set from another."""
 
 import hashlib
+import json
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from raytrain.config.paths import files_under, input_paths
 from raytrain.config.schema import Config
@@ -16,9 +18,11 @@ from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
 from raytrain.config.watching import call_watched
 from raytrain.errors import require, suggest
-from raytrain.families.datasets import Data, batch_getter
+from raytrain.families.datasets import Data, batch_getter, is_plain_tensors
 from raytrain.families.lookup import find_family
+from raytrain.families.own_code import own_code
 from raytrain.training import seeds
+from raytrain.training.cache import cached, is_lazy
 
 Splits = dict[str, Data]
 
@@ -27,6 +31,8 @@ _CHECKSUM_ITEMS_IN_MEMORY = 256
 _CHECKSUM_ITEMS = 8
 # Beyond this, files are told apart by name and size, and by the items of the checksum.
 _HASHED_BYTES = 256 * 2**20
+# The family counts by its code, which a worker may hold in another place.
+_NOT_OF_ITEMS = ("family", "data.cache", "data.loader_workers", "data.prefetch_batches")
 
 
 class DataKeeper:
@@ -46,7 +52,8 @@ class DataKeeper:
             # A `random_split` without a generator must give every worker and seed the same split.
             seeds.seed_globals(0)
             splits, self.keys = call_watched(find_family(config.family).load_data, config)
-            self._splits = _checked(splits)
+            splits = _checked(splits)
+            self._splits = self._cached(config, splits) if config.data.cache else splits
             self.checksum = _checksum(self._splits)
             self._values = self._relevant(config)
         return self._splits
@@ -59,7 +66,32 @@ class DataKeeper:
 
     def _relevant(self, config: Config) -> dict[str, Any]:
         values = flatten(plain(config))
-        return {key: value for key, value in values.items() if within(key, "family", *self.keys)}
+        return {
+            key: value for key, value in values.items() if within(key, "family", "data.cache", *self.keys)
+        }
+
+    def _cached(self, config: Config, splits: Splits) -> Splits:
+        # Nothing reads the split `predict` twice.
+        lazy = [name for name, data in splits.items() if name != "predict" and is_lazy(data)]
+        if not lazy:
+            return splits
+        require(
+            "" not in self.keys,
+            "data.cache: load_data keeps the whole config, so every trial would store a cache of its own: "
+            "keep only the values that the data depends on",
+        )
+        origin = self._origin(config)
+        return splits | {name: cached(splits[name], name, config.data.cache, origin) for name in lazy}
+
+    def _origin(self, config: Config) -> str:
+        """All that the items follow from: files, code and settings."""
+        cache, files = config.data.cache, []
+        for key, path in self.paths(config).items():
+            require(not cache.is_relative_to(path), f"data.cache must lie outside {key}, got {cache}")
+            files += [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files_under(path)]
+        values = {key: value for key, value in self._relevant(config).items() if key not in _NOT_OF_ITEMS}
+        code = [find_family(config.family).__name__, own_code(config.family).digest(), version("raytrain")]
+        return json.dumps([files, code, values], sort_keys=True)
 
     def fingerprint(self, config: Config) -> str:
         """Changes with the data, but not with where it lies."""
@@ -89,7 +121,9 @@ def _checked(splits: Any) -> Splits:
     for name, data in splits.items():
         require(name in _SPLITS, f"load_data returns the split '{name}': {suggest(str(name), _SPLITS)}")
         require(
-            hasattr(data, "__len__") and hasattr(data, "__getitem__"),
+            hasattr(data, "__len__")
+            and hasattr(data, "__getitem__")
+            and not isinstance(data, IterableDataset),
             f"the split '{name}' must be a dataset with __len__ and __getitem__, got {type(data).__name__}"
             + ": return its .dataset" * isinstance(data, DataLoader),
         )
@@ -103,13 +137,18 @@ def _checksum(splits: Splits) -> str:
     """Sizes, and a sum over evenly spaced items that is rounded enough to agree between processors."""
     parts = []
     for name, data in sorted(splits.items()):
-        count = min(len(data), _CHECKSUM_ITEMS_IN_MEMORY if batch_getter(data) else _CHECKSUM_ITEMS)
-        seeds.seed_globals(0)
-        total = 0.0
-        for number in range(count):
-            total += (1 + number / count) * _magnitude(data[number * len(data) // count])
-        parts.append(f"{name} {len(data)} {total:.5g}")
+        total = _sum_of_items(data)
+        # An augmentation with a generator of its own gives other items each time, which is no fault.
+        is_steady = is_plain_tensors(data) or total == _sum_of_items(data)
+        parts.append(f"{name} {len(data)} {total if is_steady else 'random'}")
     return ", ".join(parts)
+
+
+def _sum_of_items(data: Data) -> str:
+    count = min(len(data), _CHECKSUM_ITEMS_IN_MEMORY if batch_getter(data) else _CHECKSUM_ITEMS)
+    seeds.seed_globals(0)
+    total = sum((1 + n / count) * _magnitude(data[n * len(data) // count]) for n in range(count))
+    return f"{total:.5g}"
 
 
 def _magnitude(item: Any) -> float:

@@ -39,11 +39,13 @@ def ema_warnings(config: EmaConfig, total_steps: int, first_decision_step: int) 
             f"the EMA warm-up only reaches {reached:.5f} in {total_steps} steps, "
             f"so the decays {', '.join(map(str, hidden))} give the same weights"
         )
-    slow = [decay for decay in config.decays if config.every_steps / (1 - decay) > first_decision_step]
-    if slow and not config.warmup and not config.start_step:
+    averaged_steps = first_decision_step - config.start_step
+    slow = [decay for decay in config.decays if config.every_steps / (1 - decay) > averaged_steps > 0]
+    if slow and not config.warmup:
+        start = f"the weights of step {config.start_step}" if config.start_step else "the initial weights"
         warnings.append(
             f"without ema.warmup, the averages of {', '.join(map(str, slow))} are still mostly "
-            f"the initial weights at step {first_decision_step}"
+            f"{start} at step {first_decision_step}"
         )
     return warnings
 

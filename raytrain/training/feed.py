@@ -1,5 +1,6 @@
 """One rank's part of each step's batch, loaded in this process or ahead of time by loader workers."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -8,99 +9,140 @@ from torch.utils.data import DataLoader, Dataset
 
 from raytrain.config.schema import Config
 from raytrain.families.base import Family
-from raytrain.families.datasets import Batch, Data, batch_getter, collate, select_rows, to_device
+from raytrain.families.datasets import (
+    Batch,
+    Data,
+    batch_getter,
+    collate,
+    is_plain_tensors,
+    select_rows,
+    to_device,
+)
 from raytrain.training import seeds
 from raytrain.training.plan import Plan
 from raytrain.training.ranks import Ranks
 
 
+def split_rows(rows: range, parts: int, full_size: int) -> list[range]:
+    """At most `parts` even pieces, none larger than those of `full_size` rows.
+
+    Within that limit no piece has a single row, which BatchNorm refuses.
+    """
+    needed = math.ceil(len(rows) / math.ceil(full_size / parts))
+    count = min(parts, max(needed, len(rows) // 2))
+    return [rows[number * len(rows) // count : (number + 1) * len(rows) // count] for number in range(count)]
+
+
 class _StepBatches(Dataset):
-    """Maps a step to the items that this rank trains on."""
+    """Maps a step to this rank's items: one batch for each micro-batch, or a single one if `is_joined`."""
 
-    def __init__(self, data: Data, plan: Plan, ranks: Ranks, seed: int) -> None:
-        self.data, self.plan, self.ranks, self.seed = data, plan, ranks, seed
+    def __init__(self, config: Config, data: Data, plan: Plan, ranks: Ranks, is_joined: bool) -> None:
+        self._config, self._data, self._plan, self._ranks = config, data, plan, ranks
+        self._is_joined = is_joined
+        self._getter, self._may_draw = batch_getter(data), not is_plain_tensors(data)
+        self._layouts: dict[int, tuple[range, list[range], bool]] = {}
 
-    def own_rows(self, size: int) -> tuple[range, bool]:
-        """This rank's rows of a batch, and whether they count.
+    def layout(self, size: int) -> tuple[range, list[range], bool]:
+        """This rank's rows of a batch, the same as micro-batches, and whether they count.
 
-        A rank left empty by a short batch must still join the reduction: it repeats the batch at weight 0.
+        A rank left empty by a short batch must still join the reduction: it repeats another's at weight 0.
         """
-        rank, count = self.ranks.rank, self.ranks.size
-        rows = range(rank * size // count, (rank + 1) * size // count)
-        return (rows, True) if rows else (range(size), False)
+        if size not in self._layouts:
+            rank, count, full_size = self._ranks.rank, self._ranks.size, self._plan.batch_size
+            by_rank = split_rows(range(size), count, full_size)
+            rows = by_rank[rank % len(by_rank)]
+            pieces = split_rows(rows, self._config.train.micro_batches, math.ceil(full_size / count))
+            self._layouts[size] = rows, pieces, rank < len(by_rank)
+        return self._layouts[size]
 
-    def __getitem__(self, step: int) -> Batch:
-        indices = self.plan.indices(step)
-        rows, _ = self.own_rows(len(indices))
-        own = indices if len(rows) == len(indices) else indices[rows.start : rows.stop]
-        if getter := batch_getter(self.data):
-            return getter(own)
+    def __getitem__(self, step: int) -> list[Batch]:
+        indices = self._plan.indices(step)
+        rows, pieces, _ = self.layout(indices.numel())
+        return [self._batch(indices, part, step) for part in ([rows] if self._is_joined else pieces)]
+
+    def _batch(self, indices: Tensor, rows: range, step: int) -> Batch:
+        own = indices if len(rows) == indices.numel() else indices[rows.start : rows.stop]
+        if self._getter:
+            if self._may_draw:
+                self._seed_row(step, rows.start)
+            return self._getter(own)
         items = []
         for row, index in zip(rows, own.tolist(), strict=True):
-            # An item's augmentation then depends on neither the rank nor the loader worker.
-            seeds.seed_globals(seeds.derive(self.seed, "item", step * self.plan.batch_size + row))
-            items.append(self.data[index])
-        return collate(self.data, items)
+            self._seed_row(step, row)
+            items.append(self._data[index])
+        return collate(self._data, items)
+
+    def _seed_row(self, step: int, row: int) -> None:
+        """An item's augmentation then depends on neither the rank nor the loader worker."""
+        seeds.seed_globals(seeds.derive(self._config.seed, "item", step * self._plan.batch_size + row))
 
 
-def _unchanged(batch: Batch) -> Batch:
-    return batch
+class _NoneOnError(Dataset):
+    """A loader worker's exception would arrive as text, so the step is loaded again to raise it properly."""
+
+    def __init__(self, source: _StepBatches) -> None:
+        self._source = source
+
+    def __getitem__(self, step: int) -> list[Batch] | None:
+        try:
+            return self._source[step]
+        except Exception:
+            return None
 
 
 class Feed:
-    def __init__(self, config: Config, train: Data, plan: Plan, ranks: Ranks) -> None:
-        self._config, self._plan, self._ranks = config, plan, ranks
-        self._source = _StepBatches(train, plan, ranks, config.seed)
+    def __init__(self, config: Config, family: Family, train: Data, plan: Plan, ranks: Ranks) -> None:
+        self._config, self._family, self._plan, self._ranks = config, family, plan, ranks
+        self._draws = type(family).draw is not Family.draw
+        self._source = _StepBatches(config, train, plan, ranks, is_joined=self._draws)
         self._rng = torch.Generator()
-        self._ahead: Iterator[Batch] | None = None
+        self._ahead: Iterator[list[Batch] | None] | None = None
         self._next_step = -1
 
-    def micro_batches(self, family: Family, step: int) -> list[tuple[Batch, float]]:
+    def micro_batches(self, step: int) -> list[tuple[Batch, float]]:
         """This rank's pieces of the step's batch, each with its share of the global batch."""
-        size = len(self._plan.indices(step))
-        rows, counts = self._source.own_rows(size)
-        batch = self._load(step)
+        size, ranks = self._plan.indices(step).numel(), self._ranks
+        rows, pieces, counts = self._source.layout(size)
+        batches = self._load(step)
         seeds.seed_globals(
-            seeds.derive(self._config.seed, "step", step * self._ranks.size + self._ranks.rank),
-            self._ranks.device,
+            seeds.derive(self._config.seed, "step", step * ranks.size + ranks.rank), ranks.device
         )
-        if type(family).draw is not Family.draw:
-            batch = self._draw(family, batch, rows, size, step)
-        batch = to_device(batch, self._ranks.device)
-        pieces = min(self._config.train.micro_batches, len(rows))
-        if pieces == 1:
-            return [(batch, counts * len(rows) / size)]
+        if self._draws:
+            batches = self._draw(batches[0], rows, pieces, size, step)
         return [
-            (select_rows(batch, piece, len(rows)), counts * len(piece) / size)
-            for piece in torch.arange(len(rows)).tensor_split(pieces)
+            (to_device(batch, ranks.device), counts * len(piece) / size)
+            for batch, piece in zip(batches, pieces, strict=True)
         ]
 
     def close(self) -> None:
         self._ahead = None
 
-    def _draw(self, family: Family, batch: Batch, rows: range, size: int, step: int) -> Batch:
+    def _draw(self, batch: Batch, rows: range, pieces: list[range], size: int, step: int) -> list[Batch]:
         self._rng.manual_seed(seeds.derive(self._config.seed, "draw", step))
-        if len(rows) == size:
-            return family.draw(batch, self._rng)
-        # Drawing for a batch of the global size gives each item the noise it gets with one worker.
-        filler: Tensor = (torch.arange(size) - rows.start) % len(rows)
-        drawn = family.draw(select_rows(batch, filler, len(rows)), self._rng)
-        return select_rows(drawn, torch.arange(rows.start, rows.stop), size)
+        if len(rows) < size:
+            # Drawing for a batch of the global size gives each item the noise it gets with one worker.
+            batch = select_rows(batch, (torch.arange(size) - rows.start) % len(rows), len(rows))
+        drawn = self._family.draw(batch, self._rng)
+        if len(pieces[0]) == size:
+            return [drawn]
+        return [select_rows(drawn, torch.arange(piece.start, piece.stop), size) for piece in pieces]
 
-    def _load(self, step: int) -> Batch:
+    def _load(self, step: int) -> list[Batch]:
         settings = self._config.data
         if not settings.loader_workers:
             return self._source[step]
         if self._ahead is None or step != self._next_step:
             loader = DataLoader(
-                self._source,
+                _NoneOnError(self._source),
                 batch_size=None,
                 sampler=range(step, self._plan.total_steps),
-                collate_fn=_unchanged,
+                collate_fn=lambda batches: batches,
                 num_workers=settings.loader_workers,
                 prefetch_factor=settings.prefetch_batches,
                 pin_memory=self._ranks.device.type == "cuda",
+                # A spawned worker could not import a family that was loaded from a file.
+                multiprocessing_context="fork",
             )
             self._ahead = iter(loader)
         self._next_step = step + 1
-        return next(self._ahead)
+        return next(self._ahead) or self._source[step]

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -24,7 +25,7 @@ from raytrain.training.plan import Plan
 from raytrain.training.ranks import Ranks
 from raytrain.training.schedules import rate_factor
 from raytrain.training.scoring import Metrics, score
-from raytrain.training.weights import Tensors, Weights
+from raytrain.training.weights import Tensors, Weights, cpu_copies
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -58,12 +59,14 @@ class Loop:
         self.weights = Weights(self.family)
         self.parameters = sum(parameter.numel() for parameter in self.family.parameters())
         self._module: Any = self.ranks.wrap(self.family, config.scaling)
+        # DDP has copied the first rank's weights.
+        self.weights.adopt()
         self._forward = torch.compile(self._module) if config.train.compile else self._module
         self.optimizers = {
             name: Optimizer(optim_for(config, name), blocks) for name, blocks in self.weights.models.items()
         }
         self.averages = Averages(config.ema, self.weights.averaged_values())
-        self.feed = Feed(config, data["train"], self.plan, self.ranks)
+        self.feed = Feed(config, self.family, data["train"], self.plan, self.ranks)
         self.counters = Counters()
         # False while an update is half applied, when the state must not be saved.
         self.is_whole = True
@@ -75,7 +78,7 @@ class Loop:
     def step(self) -> None:
         """Train on one batch. Raises `Diverged`."""
         started = time.perf_counter()
-        pieces = self.feed.micro_batches(self.family, self.counters.step)
+        pieces = self.feed.micro_batches(self.counters.step)
         loaded = time.perf_counter()
         # A forward pass that fails or gives NaN has already changed BatchNorm's statistics.
         buffers = {name: buffer.clone() for name, buffer in self.weights.buffers().items()}
@@ -110,7 +113,10 @@ class Loop:
                     terms = self._forward(batch)
                 # DDP averages over ranks, whose shares may differ.
                 self._weighted(terms, share * self.ranks.size * self._loss_scale.value).backward()
-            means.append([_scaled(terms[name].detach().float(), share) for name in self._term_weights])
+            values = (
+                terms[name].detach().to(self.ranks.device, torch.float32) for name in self._term_weights
+            )
+            means.append([_scaled(value, share) for value in values])
         totals = means[0] if len(means) == 1 else [torch.stack(t).sum() for t in zip(*means, strict=True)]
         if self.ranks.size > 1:
             totals = list(self.ranks.sum(torch.stack(totals)))
@@ -159,7 +165,9 @@ class Loop:
     def reset(self, cause: str) -> None:
         """Apply the NaN policy. Models, optimizers, averages and buffers recover together."""
         counters, nan = self.counters, self.config.nan
-        if nan.policy == "stop" or len(counters.reset_steps) >= nan.max_resets:
+        # Skipping changes no weight, so the same evaluation would follow.
+        is_futile = nan.policy == "skip" and cause == "objective"
+        if nan.policy == "stop" or is_futile or len(counters.reset_steps) >= nan.max_resets:
             count = len(counters.reset_steps)
             after = f" after {count} reset{'s' * (count > 1)}" if count else ""
             raise Diverged(f"the {cause} is not finite at step {counters.step}{after}")
@@ -167,6 +175,7 @@ class Loop:
         if nan.policy == "skip":
             return
         counters.term_sums, counters.term_steps = {}, 0
+        self._loss_scale.restart()
         if nan.policy == "rollback":
             self._write_state(self._good)
             counters.updates = counters.good_updates
@@ -176,8 +185,8 @@ class Loop:
     def _reinitialise(self) -> None:
         fresh = build_family(self.config, self.data["train"], attempt=len(self.counters.reset_steps))
         self.family.load_state_dict(fresh.state_dict())
-        for block in self.weights.blocks.values():
-            block.adopt()
+        self.ranks.copy_from_first(list(self.family.state_dict().values()))
+        self.weights.adopt()
         for optimizer in self.optimizers.values():
             for tensor in optimizer.state().values():
                 tensor.zero_()
@@ -231,23 +240,25 @@ class Loop:
         }
 
     def save(self) -> Checkpoint:
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in self._state().items()}
-        if self._good and self.counters.good_updates != self.counters.updates:
-            tensors |= {f"good/{name}": tensor.contiguous() for name, tensor in self._good.items()}
+        tensors = self._state()
+        if self.counters.good_updates != self.counters.updates:
+            tensors |= {f"good/{name}": tensor for name, tensor in self._good.items()}
         facts = {
             "counters": asdict(self.counters),
             "decays": self.config.ema.decays,
             "layout": self.weights.layout(),
             "loss_scale": [self._loss_scale.value, self._loss_scale.calm_steps],
         }
-        return Checkpoint(tensors, facts)
+        return Checkpoint(cpu_copies(tensors), facts)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Take over a saved state. Rates, decays and loss weights stay those of this loop's config."""
         facts, tensors = checkpoint.facts, checkpoint.tensors
         require(
-            list(facts["layout"].items()) == list(self.weights.layout().items()),
-            "the checkpoint belongs to a model with other tensors or shapes",
+            list(facts["layout"].items()) == list(self.weights.layout().items())
+            and {f"weights/{name}" for name in self.weights.state()}
+            == {name for name in tensors if name.startswith("weights/")},
+            "the checkpoint belongs to a model with other tensors or shapes, or other frozen ones",
         )
         saved, wanted = facts["decays"], self.config.ema.decays
         if len(saved) == len(wanted) == 1:
@@ -259,7 +270,7 @@ class Loop:
         self._write_state(tensors)
         for name, tensor in self._good.items():
             tensor.copy_(tensors.get(f"good/{name}", tensors[name]))
-        self.counters = Counters(**facts["counters"])
+        self.counters = Counters(**deepcopy(facts["counters"]))
         self._loss_scale.value, self._loss_scale.calm_steps = facts["loss_scale"]
 
     def _state(self) -> Tensors:

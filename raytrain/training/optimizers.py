@@ -8,6 +8,9 @@ from torch.optim.sgd import sgd
 from raytrain.config.schema import OptimConfig
 from raytrain.training.weights import Block, Tensors, at_least_float32
 
+# BLAS counts elements in 32 bits.
+_DOT_ELEMENTS = 2**30
+
 
 class Optimizer:
     """torch's update rules on flat blocks.
@@ -37,7 +40,8 @@ class Optimizer:
         for name, block in self._blocks.items():
             block.relink()
             gradient = self._gradients[name] = at_least_float32(block.gradients)
-            squares.append(gradient.dot(gradient).float())
+            parts = gradient.split(_DOT_ELEMENTS) if gradient.numel() > _DOT_ELEMENTS else [gradient]
+            squares += [part.dot(part).float() for part in parts]
         return squares[0] if len(squares) == 1 else torch.stack(squares).sum()
 
     def step(self, lr: float, gradient_norm: float, loss_scale: float) -> None:
@@ -72,7 +76,10 @@ class LossScale:
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self.value = 2.0**16 if enabled else 1.0
+        self.restart()
+
+    def restart(self) -> None:
+        self.value = 2.0**16 if self._enabled else 1.0
         self.calm_steps = 0
 
     def back_off(self) -> bool:

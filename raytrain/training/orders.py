@@ -78,6 +78,8 @@ class Examination:
     trial_id: str
     config: dict[str, Any]
     weights: bytes
+    # Where the weights were evaluated, which settles the `train.changes` in force.
+    step: int = 0
 
 
 @dataclass
@@ -94,6 +96,8 @@ class Outcome:
     weights: bytes | None = None
     figures: dict[str, bytes] = field(default_factory=dict)
     test: Numbers | None = None
+    # From an examination: the form of an item, if the model can be built from that alone.
+    stand_in: Any = None
     # Why the trial can go no further, if so.
     divergence: str | None = None
     failure: Failure | None = None

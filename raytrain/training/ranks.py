@@ -1,5 +1,6 @@
 """The workers of one trial, and how their gradients are combined."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.config.schema import ScalingConfig
+from raytrain.training.weights import at_least_float32
 
 _WIRE_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -56,6 +58,23 @@ class Ranks:
         return wrapped
 
 
+class Deadline:
+    """Passes for all ranks after the same step."""
+
+    def __init__(self, ranks: Ranks, seconds: float) -> None:
+        self._ranks, self._end = ranks, time.monotonic() + seconds
+        self._steps = self._next_vote = 0
+
+    def has_passed(self) -> bool:
+        """Call after each step."""
+        self._steps += 1
+        if self._ranks.size > 1 and self._steps < self._next_vote:
+            return False
+        # A vote waits for every device, so they grow rarer. That overruns the time by at most a quarter.
+        self._next_vote = self._steps + self._steps // 4
+        return self._ranks.any(time.monotonic() > self._end)
+
+
 def available_device(scaling: ScalingConfig) -> torch.device:
     """For a process outside Ray: a GPU if there is one and the config allows it."""
     return torch.device("cuda" if torch.cuda.is_available() and scaling.gpus_per_worker != 0 else "cpu")
@@ -66,7 +85,8 @@ def _mean_hook(scaling: ScalingConfig, bucket: dist.GradBucket) -> torch.futures
     before = scaling.predivide or size
     wire = buffer.div_(before).to(_WIRE_TYPES.get(scaling.compression, buffer.dtype))
     reduced = dist.all_reduce(wire, async_op=True).get_future()
-    return reduced.then(lambda _: buffer.copy_(wire).mul_(before / size))
+    # A callback also runs after a failed exchange; only `value` raises.
+    return reduced.then(lambda done: buffer.copy_(done.value()[0]).mul_(before / size))
 
 
 def _adasum_hook(scaling: ScalingConfig, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -75,8 +95,9 @@ def _adasum_hook(scaling: ScalingConfig, bucket: dist.GradBucket) -> torch.futur
     gathered = [torch.empty_like(wire) for _ in range(dist.get_world_size())]
     sizes = [gradient.numel() for gradient in bucket.gradients()]
 
-    def combine(_: Any) -> Tensor:
-        per_tensor = zip(*(flat.to(buffer.dtype).split(sizes) for flat in gathered), strict=True)
+    def combine(done: torch.futures.Future) -> Tensor:
+        done.value()
+        per_tensor = zip(*(at_least_float32(flat).split(sizes) for flat in gathered), strict=True)
         return buffer.copy_(torch.cat([adasum(list(gradients)) for gradients in per_tensor]))
 
     return dist.all_gather(gathered, wire, async_op=True).get_future().then(combine)

@@ -17,8 +17,9 @@ from raytrain.training.ema import RAW
 from raytrain.training.loop import Diverged, Loop
 from raytrain.training.meter import Meter, peak_memory_bytes
 from raytrain.training.orders import Evaluation, Examination, Order, Outcome, finite_or_none
-from raytrain.training.ranks import Ranks
+from raytrain.training.ranks import Deadline, Ranks
 from raytrain.training.scoring import objective_of, render_figures, score
+from raytrain.training.stand_ins import sufficient_form
 
 # Between evaluations, a checkpoint is taken this often, unless that would take over a twentieth of the time.
 _CHECKPOINT_EVERY_SECONDS = 60
@@ -33,6 +34,7 @@ class Runner:
         self._meter = Meter()
         self._loop: Loop | None = None
         self._next_save = math.inf
+        self._compiled_model: object = None
 
     def run(self, order: Order | Examination) -> Outcome:
         outcome = Outcome()
@@ -83,6 +85,10 @@ class Runner:
         """A loop with the values that are in force after `step` steps."""
         self.release()
         config = config_at(self._config, step)
+        if config.train.compile and config.model != self._compiled_model:
+            # torch gives up compiling a function after a few variants, and a sweep has many.
+            torch.compiler.reset()
+            self._compiled_model = config.model
         loop = Loop(config, self._data.load(config), self._ranks, self._meter)
         if checkpoint:
             loop.load(checkpoint)
@@ -96,14 +102,18 @@ class Runner:
                 self._take_up(order)
         loop = self._loop
         assert loop
-        settings, deadline = self._config.train, time.monotonic() + order.seconds
+        settings, deadline = self._config.train, Deadline(self._ranks, order.seconds)
         save = order.save or time.monotonic() > self._next_save
         while order.seconds:
             step = loop.counters.step
             if not self._evaluation_is_due(loop):
+                require(step < loop.plan.total_steps, f"the run has done its {loop.plan.total_steps} steps")
                 if step in self._later_changes:
                     with self._meter.phase("setup"):
-                        loop = self._build(step, loop.save())
+                        checkpoint = loop.save()
+                        # A GPU may have no room for two.
+                        del loop
+                        loop = self._build(step, checkpoint)
                 loop.step()
                 step += 1
             is_last = step >= loop.plan.total_steps
@@ -112,9 +122,7 @@ class Runner:
                 save = order.save_at_end or not is_last
             elif _every(settings.checkpoint_every_steps, step):
                 save = True
-            elif not (
-                _every(settings.figures_every_steps, step) or self._ranks.any(time.monotonic() > deadline)
-            ):
+            elif not (_every(settings.figures_every_steps, step) or deadline.has_passed()):
                 continue
             if _every(settings.figures_every_steps, step) or (is_last and order.figures_at_end):
                 with loop.using(outcome.evaluation.weights if outcome.evaluation else RAW):
@@ -163,7 +171,9 @@ class Runner:
 
     def _save_after_failure(self, loop: Loop, outcome: Outcome) -> None:
         try:
-            self._save(loop, outcome)
+            # Weights that are not finite may be the cause, and must not displace an earlier checkpoint.
+            if all(parameter.isfinite().all() for parameter in loop.family.parameters()):
+                self._save(loop, outcome)
         except Exception:
             # A broken device cannot be read. The failure to report is the first one.
             outcome.checkpoint = None
@@ -181,10 +191,12 @@ class Runner:
         if self._ranks.rank:
             return
         with self._meter.phase("setup"):
-            config = config_from(order.config, {"train.init_from": None})
+            config = config_at(config_from(order.config, {"train.init_from": None}), order.step - 1)
             data = self._data.load(config)
-            family = build_family(config, data["train"]).to(self._ranks.device)
+            family = build_family(config, data["train"])
             load_weights(family, order.weights, f"trial {order.trial_id}")
+            outcome.stand_in = sufficient_form(config, family, data["train"])
+            family.to(self._ranks.device)
         self._draw(family, data["val"], outcome)
         if "test" in data:
             with self._meter.phase("evaluation"):

@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -69,9 +70,7 @@ def render_figures(family: Family, data: Data) -> dict[str, bytes]:
         file = io.BytesIO()
         figure.savefig(file, format="png", bbox_inches="tight")
         rendered[name] = file.getvalue()
-    if figures:
-        from matplotlib import pyplot
-
-        # pyplot would keep a user's figures alive for as long as the worker lives.
-        pyplot.close("all")
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            # It would keep a user's figures alive for as long as the worker lives.
+            pyplot.close(figure)
     return rendered

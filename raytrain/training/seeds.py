@@ -22,9 +22,16 @@ def seed_globals(value: int, device: torch.device | None = None) -> None:
     """Seed what dropout, initialisers and users' augmentations draw from."""
     torch.default_generator.manual_seed(value)
     random.seed(value)
-    np.random.seed(value)
+    # From one seed, NumPy and torch make the same bits, and two coin flips would always agree.
+    np.random.seed(value ^ 0x5BD1E995)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(value)
+
+
+def globals_state() -> tuple:
+    """Changes with every draw from a global generator on the CPU."""
+    _, words, *position = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), bytes(words), position  # type: ignore[arg-type]
 
 
 @contextmanager

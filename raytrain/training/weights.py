@@ -35,6 +35,11 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.element_size() >= 4 else tensor.float()
 
 
+def cpu_copies(tensors: Mapping[str, Tensor]) -> Tensors:
+    """Contiguous, and sharing memory with nothing, as a safetensors file needs them."""
+    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+
+
 class Block:
     """The parameters of one model and dtype as views of one flat tensor, and their gradients likewise."""
 
@@ -84,7 +89,7 @@ class Weights:
                 by_type.setdefault(f"{model}/{parameter.dtype}", []).append(parameter)
             self.models[model] = {name: Block(group) for name, group in by_type.items()}
         self.blocks = {name: block for blocks in self.models.values() for name, block in blocks.items()}
-        self._frozen = {name: p.detach() for name, p in family.named_parameters() if not p.requires_grad}
+        self._frozen = {name: p for name, p in family.named_parameters() if not p.requires_grad}
         stored = family.state_dict()
         for name, value in stored.items():
             require(isinstance(value, Tensor), f"{name} in the state dict is no tensor: keep it in a buffer")
@@ -109,7 +114,9 @@ class Weights:
 
     def state(self) -> Tensors:
         """Live tensors that together determine the family's state dict."""
-        others = {f"other/{name}": tensor for name, tensor in (self._frozen | self.buffers()).items()}
+        others = {
+            f"other/{name}": tensor.detach() for name, tensor in (self._frozen | self.buffers()).items()
+        }
         return {name: block.master for name, block in self.blocks.items()} | others
 
     def averaged_values(self) -> Tensors:
@@ -123,6 +130,10 @@ class Weights:
     def publish(self) -> None:
         for block in self.blocks.values():
             block.publish()
+
+    def adopt(self) -> None:
+        for block in self.blocks.values():
+            block.adopt()
 
     @contextmanager
     def replaced_by(self, average: Mapping[str, Tensor] | None) -> Iterator[None]:

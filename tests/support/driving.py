@@ -1,0 +1,128 @@
+"""Driving the training loop directly, in this process or on several ranks without Ray."""
+
+import math
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from raytrain.config.reading import config_from, read_draft
+from raytrain.config.schema import Config
+from raytrain.config.typed import plain
+from raytrain.config.yaml_text import parse_overrides
+from raytrain.training.checkpoints import Checkpoint
+from raytrain.training.data import DataKeeper
+from raytrain.training.loop import Loop
+from raytrain.training.orders import Order, Outcome
+from raytrain.training.ranks import Ranks
+from raytrain.training.runner import Runner
+
+TOY = Path(__file__).with_name("toy.yaml")
+_TIMEOUT_SECONDS = 120
+
+# One server imports torch, and each process is a fork of it.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["raytrain.training.runner", "torch._dynamo", "pytest", "hypothesis"])
+# The classes of a family file exist only in a process that has read a config which names it.
+ForkingPickler.register(Config, lambda config: (config_from, (plain(config),)))
+
+
+def configured(*overrides, family=None, config=TOY):
+    """The toy's config, or that of a class in a test module. A later override wins."""
+    named = [f"family={family.__module__}:{family.__name__}"] if family else []
+    draft = read_draft(config)
+    for override in [*named, *overrides]:
+        draft = draft.updated(parse_overrides([override]))
+    return draft.build()
+
+
+def looped(config, steps=0, ranks=None):
+    loop = Loop(config, DataKeeper().load(config), ranks)
+    for _ in range(steps):
+        loop.step()
+    return loop
+
+
+@dataclass
+class Run:
+    evaluations: list
+    last: Outcome
+    # Every tensor of this rank's training state, at the end.
+    state: dict
+
+    @property
+    def history(self):
+        return [(e.step, e.scores, e.training) for e in self.evaluations]
+
+
+def drive(config, checkpoint=None, until=math.inf, ranks=None):
+    """Give a runner orders until the run ends, or has a checkpoint at or after step `until`."""
+    runner, evaluations = Runner(ranks or Ranks()), []
+    order = Order("t", math.inf, plain(config), checkpoint, save_at_end=True, cost_to_beat=math.inf)
+    while True:
+        outcome = runner.run(order)
+        evaluations += filter(None, [outcome.evaluation])
+        if outcome.failure or outcome.divergence or outcome.step >= min(until, outcome.total_steps):
+            return Run(evaluations, outcome, runner._loop.save().tensors if runner._loop else {})
+        order.config = order.checkpoint = None
+
+
+def finish(config, checkpoint=None, until=math.inf, ranks=None):
+    """`drive`, for a run that must go well."""
+    run = drive(config, checkpoint, until, ranks)
+    assert not run.last.failure, run.last.failure.traceback or run.last.failure.message
+    assert not run.last.divergence, run.last.divergence
+    return run
+
+
+def counters_in(checkpoint):
+    return Checkpoint.from_bytes(checkpoint).facts["counters"]
+
+
+def assert_identical(tensors, expected):
+    torch.testing.assert_close(dict(tensors), dict(expected), rtol=0, atol=0)
+
+
+def on_ranks(size, function, *arguments, backend="gloo", devices=None):
+    """Each rank's `function(*arguments, ranks=...)`, in a fresh process. A rank that hangs fails the test."""
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [Ranks(rank, size, torch.device(devices[rank] if devices else "cpu")) for rank in range(size)]
+        processes = [
+            _processes.Process(target=_serve, args=(Path(folder), own, backend, function, arguments))
+            for own in ranks
+        ]
+        try:
+            for process in processes:
+                process.start()
+            deadline = time.monotonic() + _TIMEOUT_SECONDS
+            while alive := [process.sentinel for process in processes if process.is_alive()]:
+                assert wait(alive, max(deadline - time.monotonic(), 0)), "a rank hangs"
+                assert not any(process.exitcode for process in processes), "a rank failed: see its stderr"
+        finally:
+            for process in filter(lambda process: process.pid, processes):
+                process.kill()
+        return [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in range(size)]
+
+
+def _serve(folder, ranks, backend, function, arguments):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    torch.set_num_threads(1)
+    if ranks.device.type == "cuda":
+        torch.cuda.set_device(ranks.device)
+    if ranks.size > 1:
+        store = dist.FileStore(str(folder / "store"), ranks.size)
+        timeout = timedelta(seconds=_TIMEOUT_SECONDS)
+        dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=timeout)
+    (folder / str(ranks.rank)).write_bytes(pickle.dumps(function(*arguments, ranks=ranks)))
+    if ranks.size > 1:
+        dist.barrier()
+        dist.destroy_process_group()

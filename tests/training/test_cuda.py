@@ -1,0 +1,107 @@
+"""A GPU sums in another order than the CPU, so these compare closely rather than exactly."""
+
+import math
+
+import pytest
+import torch
+
+from raytrain.config.typed import plain
+from raytrain.training.orders import Examination, Order
+from raytrain.training.ranks import Ranks, available_device
+from raytrain.training.runner import Runner
+from tests.support.driving import configured, finish, looped, on_ranks
+from tests.support.habits import Lazy, MixedShapes, Ragged, Tangled
+from tests.support.toy import Toy
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+GPU = Ranks(device=torch.device("cuda"))
+# Adam would blow up the rounding noise of a gradient that is truly 0, as before BatchNorm.
+SGD = "optim={name: sgd, lr: 0.05, clip_norm: 1}"
+
+
+def assert_close(state, expected):
+    # cuDNN's recurrent layers may multiply in TF32, which has 10 bits.
+    torch.testing.assert_close(state, expected, rtol=5e-3, atol=2e-3)
+
+
+class ConstantTerm(Toy):
+    def forward(self, batch):
+        return super().forward(batch) | {"unused": torch.tensor(0.0)}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        (Toy, ["optim={weight_decay: 0.1, clip_norm: 1}"]),
+        (Toy, [SGD, "model.batch_norm=true", "ema.on_cpu=true"]),
+        (Toy, [SGD, "model={batch_norm: true, nan_loss_at: [6]}"]),
+        (Toy, [SGD, "model.nan_gradient_at=[6]", "nan.policy=reinit"]),
+        (Tangled, [SGD, "train.micro_batches=2"]),
+        (Lazy, [SGD, "data.loader_workers=2"]),
+        (ConstantTerm, [SGD]),
+        (MixedShapes, [SGD]),
+        (Ragged, [SGD]),
+    ],
+)
+def test_a_gpu_trains_as_the_cpu_does(family, overrides):
+    config = configured(*overrides, family=family)
+    on_gpu, on_cpu = finish(config, ranks=GPU), finish(config)
+    assert_close(on_gpu.state, on_cpu.state)
+    assert on_gpu.last.reset_steps == on_cpu.last.reset_steps
+    assert on_gpu.evaluations[-1].objective == pytest.approx(on_cpu.evaluations[-1].objective, rel=0.02)
+
+
+@pytest.mark.parametrize("setting", ["train.precision=bf16", "train.precision=fp16", "train.compile=true"])
+def test_half_precision_and_compiling_learn_as_well(setting):
+    run, exact = (finish(configured(SGD, "train.steps=200", *extra), ranks=GPU) for extra in ([setting], []))
+    assert run.last.reset_steps == []
+    assert run.evaluations[-1].objective == pytest.approx(exact.evaluations[-1].objective, rel=0.1)
+
+
+def test_a_resume_repeats_the_gpus_dropout():
+    config = configured(SGD, "model.dropout=0.3", "train.checkpoint_every_steps=5")
+    checkpoint = finish(config, until=10, ranks=GPU).last.checkpoint
+    torch.testing.assert_close(finish(config, checkpoint, ranks=GPU).state, finish(config, ranks=GPU).state)
+
+
+def test_checkpoints_and_weights_move_between_gpu_and_cpu():
+    config = configured()
+    on_gpu = finish(config, finish(config, until=12).last.checkpoint, until=24, ranks=GPU).last
+    assert_close(finish(config, on_gpu.checkpoint).state, finish(config).state)
+    order = Examination("t", plain(config), on_gpu.weights)
+    assert Runner(GPU).run(order).test == pytest.approx(Runner(Ranks()).run(order).test, rel=1e-3)
+
+
+def test_averages_stay_off_the_gpu_on_request():
+    for on_cpu, device in [("true", "cpu"), ("false", "cuda")]:
+        loop = looped(configured(f"ema.on_cpu={on_cpu}"), steps=2, ranks=GPU)
+        assert {tensor.device.type for tensor in loop.averages.state().values()} == {device}
+
+
+def test_peak_memory_is_the_gpus_and_a_release_frees_it():
+    runner = Runner(GPU)
+    runner.release()
+    outcome = runner.run(Order("t", math.inf, plain(configured("model.ballast_mb=64"))))
+    assert outcome.peak_memory_bytes == torch.cuda.max_memory_allocated() >= 64 * 2**20
+    held = torch.cuda.memory_allocated()
+    runner.release()
+    assert held - torch.cuda.memory_allocated() >= 64 * 2**20
+
+
+def test_a_gpu_is_used_unless_the_config_asks_for_none():
+    assert available_device(configured().scaling).type == "cuda"
+    assert available_device(configured("scaling.gpus_per_worker=0").scaling).type == "cpu"
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("scaling", ["compression: none", "compression: fp16", "reduction: adasum"])
+def test_two_ranks_on_gpus_train_as_two_on_the_cpu(backend, scaling):
+    if backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    trouble = "model={batch_norm: true, trouble_rank: 1, nan_loss_at: [6]}"
+    config = configured(SGD, trouble, f"scaling={{{scaling}}}", "ema.on_cpu=true", "train.drop_last=true")
+    devices = ["cuda:0", "cuda:1" if backend == "nccl" else "cuda:0"]
+    first, second = on_ranks(2, finish, config, backend=backend, devices=devices)
+    torch.testing.assert_close(second.state, first.state, rtol=0, atol=0)
+    assert_close(first.state, on_ranks(2, finish, config)[0].state)

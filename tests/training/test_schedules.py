@@ -1,0 +1,98 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raytrain.config.schema import ScheduleConfig
+from raytrain.training.schedules import rate_factor, warmup_steps
+from tests.support.driving import configured, finish, looped
+
+GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
+
+
+def factors(schedule, total, steps_per_epoch=1):
+    return [rate_factor(schedule, step, total, steps_per_epoch) for step in range(total)]
+
+
+def published(name):
+    """Our rates and the published schedule's."""
+    inputs = GOLDEN[name]["inputs"]
+    schedule = ScheduleConfig(
+        "cosine",
+        warmup=inputs["warmup_steps"],
+        period=inputs["first_cycle_steps"],
+        period_growth=inputs["cycle_mult"],
+        gamma=inputs["gamma"],
+        floor=inputs["min_lr"] / inputs["max_lr"],
+    )
+    return [inputs["max_lr"] * f for f in factors(schedule, inputs["count"])], GOLDEN[name]["expected"]["lr"]
+
+
+@pytest.mark.parametrize("name", ["cosine_restarts_fixed_cycle", "cosine_restarts_growing_cycle"])
+def test_cosine_restarts_give_the_published_rates(name):
+    ours, expected = published(name)
+    assert ours == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_cosine_without_warmup_starts_at_its_peak():
+    ours, expected = published("cosine_restarts_no_warmup")
+    assert ours[1:] == pytest.approx(expected[1:], rel=1e-6)
+    # The published one starts its first cycle at the floor and all others at the peak. With the default
+    # floor of 0 that wastes a step, and a whole epoch where the schedule counts epochs.
+    assert ours[0] == ours[5] == pytest.approx(expected[5])
+
+
+def test_step_decay_follows_the_warmup_and_stops_at_the_floor():
+    schedule = ScheduleConfig("step", warmup=2, period=2, gamma=0.5, floor=0.2)
+    assert factors(schedule, 10) == pytest.approx([0.2, 0.6, 1, 1, 0.5, 0.5, 0.25, 0.25, 0.2, 0.2])
+
+
+def test_a_cosine_without_a_period_spans_the_run():
+    assert factors(ScheduleConfig("cosine"), 4) == pytest.approx([1, 0.8535534, 0.5, 0.1464466])
+
+
+@st.composite
+def schedules(draw):
+    name, warmup = draw(st.sampled_from(["constant", "step", "cosine"])), draw(st.integers(0, 8))
+    period = warmup + draw(st.integers(1, 12))
+    return ScheduleConfig(
+        name,
+        warmup=warmup,
+        period=period if name == "step" or draw(st.booleans()) else None,
+        period_growth=draw(st.floats(1, 3)),
+        gamma=draw(st.floats(0.01, 0.99)),
+        floor=draw(st.floats(0, 1)),
+    )
+
+
+@given(schedules(), st.integers(1, 60))
+def test_the_rate_rises_through_the_warmup_and_stays_between_floor_and_peak(schedule, total):
+    values = factors(schedule, total)
+    assert all(schedule.floor - 1e-12 <= value <= 1 + 1e-12 for value in values)
+    rising = values[: schedule.warmup + 1]
+    assert rising == sorted(rising)
+    assert total <= schedule.warmup or rising[-1] == pytest.approx(1)
+
+
+@given(schedules(), st.integers(1, 20), st.integers(1, 5))
+def test_a_schedule_in_epochs_holds_each_rate_for_an_epoch(schedule, epochs, steps_per_epoch):
+    by_step = factors(schedule, epochs)
+    schedule.unit = "epochs"
+    expected = [value for value in by_step for _ in range(steps_per_epoch)]
+    assert factors(schedule, epochs * steps_per_epoch, steps_per_epoch) == expected
+    assert warmup_steps(schedule, steps_per_epoch) == schedule.warmup * steps_per_epoch
+
+
+def test_the_history_has_the_peak_and_the_rate_in_force():
+    run = finish(configured("optim.schedule={name: step, period: 8, gamma: 0.5}"), until=12)
+    rates = [(e.training["lr"], e.training["effective_lr"]) for e in run.evaluations]
+    assert rates == [(0.01, 0.01), (0.01, 0.01), (0.01, 0.005)]
+
+
+@pytest.mark.parametrize(("reduction", "rate"), [("mean", 0.04), ("adasum", 0.01)])
+def test_rate_and_batch_scale_with_the_workers_on_request(reduction, rate):
+    scaling = f"scaling={{workers: 4, scale_lr: true, scale_batch: true, reduction: {reduction}}}"
+    loop = looped(configured(scaling), steps=1)
+    assert (loop.plan.batch_size, loop.close_interval()["effective_lr"]) == (32, rate)
