@@ -1,20 +1,178 @@
-"""Weights & Biases."""
+"""Weights & Biases, fed from saved records by a thread that nothing else waits for."""
+
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from raytrain.config.schema import WandbConfig
+from raytrain.errors import InputError, require
+from raytrain.results.progress import say
 from raytrain.results.record import Record
 from raytrain.results.storage import Folder
+from raytrain.results.tracking_process import ClientProcess, TrackingError
+from raytrain.results.tracking_runs import Destination, Receipts, Runs, group_of, offline_home
+from raytrain.results.wording import counted
+
+_CLOSE_SECONDS, _INTERRUPTED_CLOSE_SECONDS = 120.0, 5.0
+# The wait at the end grows with the winner: 4 bytes a parameter, at 1 MB/s.
+_UPLOAD_SECONDS_PER_PARAMETER = 4e-6
+_RETRY_SECONDS = 30.0
+_SILENT_WAIT_SECONDS = 5.0
+# The values of WANDB_MODE that keep a run off the network.
+_LOCAL_MODES = {"offline": "offline", "dryrun": "offline", "disabled": "disabled"}
+
+
+def _destination(config: WandbConfig) -> Destination | None:
+    """The environment fills in what the config leaves open, but never turns tracking on."""
+    mode = config.mode or _LOCAL_MODES.get(os.environ.get("WANDB_MODE", "").lower(), "online")
+    if mode == "disabled" or not (config.mode or config.project):
+        return None
+    project = config.project or os.environ.get("WANDB_PROJECT") or "raytrain"
+    return Destination(mode, project, config.entity or os.environ.get("WANDB_ENTITY"))
 
 
 def check_tracking(config: WandbConfig) -> None:
     """Refuse settings that cannot work, before the first trial."""
+    if not (destination := _destination(config)):
+        return
+    require(
+        re.fullmatch(r"[^/\\#?%:]{1,128}", destination.project),
+        f"wandb.project must have at most 128 characters and none of / \\ # ? % :, "
+        f"got '{destination.project}'. A team's name goes in wandb.entity",
+    )
+    for tag in config.tags:
+        require(0 < len(tag) <= 64, f"each of wandb.tags must have 1 to 64 characters, got '{tag}'")
+    if destination.mode == "offline":
+        return
+    try:
+        with closing(ClientProcess()) as client:
+            found = client.call("look_around")
+    except TrackingError as error:
+        raise InputError(f"W&B cannot be used: {error}") from error
+    require(
+        config.mode or found["mode"] not in _LOCAL_MODES,
+        f"W&B's own settings say '{found['mode']}': set wandb.mode to online, offline or disabled",
+    )
+    require(
+        found["has_key"],
+        "W&B has no API key: run `wandb login` or set WANDB_API_KEY, or else set wandb.mode=offline",
+    )
 
 
 class Tracker:
     def __init__(self, config: WandbConfig, folder: Folder, record: Record) -> None:
-        self.is_on = False
+        destination = _destination(config)
+        self.is_on = destination is not None
+        if not destination:
+            return
+        self._destination, self._tags, self._folder, self._record = destination, config.tags, folder, record
+        self._receipts = Receipts(folder, record.id, destination)
+        self._saved: Record | None = None
+        self._runs: Runs | None = None
+        self._trouble: str | None = None
+        self._refused: set[str] = set()
+        self._has_news, self._is_closing, self._is_abandoned = (threading.Event() for _ in range(3))
+        self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
+        self._thread.start()
+        where = f"W&B: project {destination.project}, group {group_of(record)}"
+        if destination.mode == "offline":
+            where += f". To upload: wandb sync {offline_home(folder)}/wandb/offline-run-*"
+        say(where)
 
     def update(self, record: Record) -> None:
         """Called from the archive's thread with each snapshot that has been saved."""
+        if self.is_on:
+            self._saved = record
+            self._has_news.set()
 
     def close(self) -> None:
         """Called once, after the last save."""
+        if not self.is_on:
+            return
+        self._is_closing.set()
+        self._has_news.set()
+        with suppress(KeyboardInterrupt), _interruptible():
+            self._wait()
+        self._is_abandoned.set()
+        if runs := self._runs:
+            runs.client.kill()
+        self._thread.join(1)
+        if unsent := self._unsent():
+            reason = self._trouble or "there was no time left"
+            say(f"Warning: W&B lacks {unsent} ({reason}). Run again with --out {self._folder} to send that")
+
+    def _wait(self) -> None:
+        winner = self._record.winner()
+        limit = _CLOSE_SECONDS + _UPLOAD_SECONDS_PER_PARAMETER * (winner.parameters if winner else 0)
+        if self._record.state == "interrupted":
+            limit = _INTERRUPTED_CLOSE_SECONDS
+        deadline = time.monotonic() + limit
+        self._thread.join(min(limit, _SILENT_WAIT_SECONDS))
+        if self._thread.is_alive() and limit > _SILENT_WAIT_SECONDS:
+            say(f"Waiting up to {limit:.0f} s for W&B. All results are saved, and Ctrl-C ends the wait")
+            self._thread.join(deadline - time.monotonic())
+
+    def _unsent(self) -> str:
+        if not self._saved:
+            return ""
+        ids = [trial.id for trial in self._receipts.owed_trials(self._saved)]
+        shown = ", ".join(ids[:5] + ["..."] * (len(ids) > 5))
+        parts = [f"all or part of {counted(len(ids), 'trial')}: {shown}"] * bool(ids)
+        return ", and ".join(
+            parts + ["the winner's artifact"] * bool(self._receipts.owed_winner(self._saved))
+        )
+
+    def _work(self) -> None:
+        with TemporaryDirectory(prefix="raytrain-wandb-", ignore_cleanup_errors=True) as scratch:
+            is_last = False
+            while not (is_last or self._is_abandoned.is_set()):
+                self._has_news.wait()
+                self._has_news.clear()
+                is_last = self._is_closing.is_set()
+                try:
+                    self._send(Path(scratch), is_last)
+                except Exception as error:
+                    # A new client resumes each run from what has arrived, so no point is lost with this one.
+                    self._end_client(0)
+                    if self._is_abandoned.is_set():
+                        return
+                    if not (self._trouble or self._is_closing.is_set()):
+                        say(f"Warning: W&B does not work, and will be tried again. Training goes on: {error}")
+                    self._trouble = str(error)
+                    self._is_closing.wait(_RETRY_SECONDS)
+                    self._has_news.set()
+            self._end_client(_INTERRUPTED_CLOSE_SECONDS)
+
+    def _send(self, scratch: Path, is_last: bool) -> None:
+        if not (record := self._saved):
+            return
+        # The client is slow to start, so that begins as soon as there are trials to come.
+        if not self._runs and (self._unsent() or len(record.trials) < record.setup.trials):
+            self._runs = Runs(self._destination, self._tags, self._folder, self._receipts, scratch)
+        if self._runs and not self._is_abandoned.is_set():
+            self._runs.send(record, is_last, self._refused)
+            self._trouble = None
+
+    def _end_client(self, wait_seconds: float) -> None:
+        if runs := self._runs:
+            runs.client.close(wait_seconds)
+            self._runs = None
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """While a sweep runs, its signals only set a flag."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] * is_main
+    before = [signal.signal(number, signal.default_int_handler) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
