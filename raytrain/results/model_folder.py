@@ -56,8 +56,16 @@ def summary_of(record: Record, trial: Trial) -> dict[str, Any]:
         "parameters": trial.parameters,
         "versions": _versions(),
         "data_fingerprint": None if has_own_data else setup.data_fingerprint,
-        "stand_in": None if has_own_data else setup.stand_in,
+        "stand_in": _stand_in(record, trial),
     }
+
+
+def _stand_in(record: Record, trial: Trial) -> Any:
+    """The form of an item, if it is proved that this very model can be built from that alone."""
+    if record.final and record.final.weights == trial.weights:
+        return record.final.stand_in
+    keys = ("model", "train.changes", *record.setup.data_keys)
+    return None if any(within(key, *keys) for key in trial.best_phase.values) else record.setup.stand_in
 
 
 @cache
@@ -106,6 +114,9 @@ def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
     summary = _read_summary(folder)
     draft = Draft().updated(parse_document(folder.read(CONFIG_FILE), f"{folder}/{CONFIG_FILE}"), folder.local)
     draft = draft.updated({"train.init_from": None})
+    for change in draft.values.get("train.changes", []):
+        if change["step"] < summary["step"]:
+            draft = draft.updated(change["values"])
     if summary["code_root"] and "family" not in overrides:
         root = _code_root(folder, Path(summary["code_root"]))
         draft = draft.updated({"family": rehomed(draft.values["family"], root)})

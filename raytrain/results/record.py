@@ -118,6 +118,7 @@ class Final:
     weights: str
     test: Numbers | None = None
     figures: dict[str, str] = field(default_factory=dict)
+    stand_in: Any = None
 
 
 @dataclass
@@ -143,7 +144,7 @@ class Setup:
     data_fingerprint: str = ""
     # The config keys that the data depends on.
     data_keys: list[str] = field(default_factory=list)
-    # The form of an item, if the model can be built from that alone.
+    # The form of an item, if the baseline's model can be built from that alone.
     stand_in: Any = None
 
 

@@ -133,14 +133,16 @@ class Controller:
         record, winner = self._record, self._record.winner()
         if not (winner and winner.weights) or (record.final and record.final.weights == winner.weights):
             return
-        if not (weights := self._archive.get(winner.weights)):
+        if not (winner.best and (weights := self._archive.get(winner.weights))):
             return
+        config = record.config_of(winner.best_phase)
         for _ in range(_CRASHES):
-            answer = self._ask(Examination(winner.id, record.config_of(winner.best_phase), weights))
+            answer = self._ask(Examination(winner.id, config, weights, winner.best.step))
             if not isinstance(answer, Lost):
                 break
         if isinstance(answer, Outcome):
-            record.final = Final(winner.weights, answer.test, self._ledger.figures(winner, answer))
+            figures = self._ledger.figures(winner, answer)
+            record.final = Final(winner.weights, answer.test, figures, answer.stand_in)
             if failure := answer.failure:
                 say(f"Warning: the winner could not be tested.\n{failure.traceback or failure.message}")
 

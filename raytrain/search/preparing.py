@@ -12,7 +12,7 @@ from raytrain.results.progress import say
 from raytrain.search.dimensions import is_swept
 from raytrain.search.preflight import inspect
 from raytrain.search.schedulers import Policy, make_policy
-from raytrain.search.searchers import make_searcher
+from raytrain.search.searchers import DEFAULT_SEARCH, make_searcher
 from raytrain.search.session import Job
 from raytrain.search.space import Space, entries
 from raytrain.search.space_checks import check_space
@@ -58,7 +58,7 @@ def prepare(request: Request, overrides: Mapping[str, Any]) -> SweepJob:
     conditions = {key: needs for key, needs in request.only_if.items() if key in domains}
     space = Space(draft, domains, conditions, request.track_decays, request.folder)
     space.check()
-    search = request.search or ("grid" if space.asks_for_grid and space.size() else "sobol")
+    search = request.search or ("grid" if space.asks_for_grid and space.size() else DEFAULT_SEARCH)
     trials = _trial_count(request.trials, space, search == "grid")
 
     inspection = inspect(space.config)

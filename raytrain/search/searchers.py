@@ -201,6 +201,7 @@ class ForeignSearch(Searcher):
 
 
 SEARCHES = {"random": RandomSearch, "sobol": SobolSearch, "grid": GridSearch, "tpe": TpeSearch}
+DEFAULT_SEARCH = "sobol"
 
 
 def make_searcher(search: Any, space: Space, objective: Objective, domains: dict[str, Any]) -> Searcher:

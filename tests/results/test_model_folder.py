@@ -6,12 +6,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from ray import tune
 
 import raytrain
 from raytrain.errors import InputError
 from raytrain.families.own_code import own_code
 from raytrain.results.using import evaluate
-from tests.support.running import TOY, train_here
+from tests.support.running import TOY, sweep_here, train_here
 
 SCALED = """
 from pathlib import Path
@@ -113,3 +114,26 @@ def test_damaged_weights_and_a_newer_format_are_refused(tmp_path):
     summary.write_text(json.dumps(json.loads(summary.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="needs a newer raytrain"):
         raytrain.load(tmp_path / "best")
+
+
+def test_a_winner_that_needs_its_data_gets_it_although_the_baseline_does_not(project):
+    code = SCALED.replace(".std())", ".std()) if config.model.width > 8 else 1.0")
+    (project / "scaled.py").write_text(code)
+    space, family = {"model.width": tune.choice([32])}, f"family={project}/scaled.py:Scaled"
+    record = sweep_here(
+        project / "out",
+        space,
+        family,
+        config=project / "toy.yaml",
+        scheduler="fifo",
+        objective=("size", "min"),
+    )
+    assert record.setup.stand_in
+    assert not record.winner().is_baseline
+    assert evaluate(project / "out/best", [], "val")["objective"] == record.winner().objective
+
+
+def test_a_model_has_the_changes_that_were_in_force_at_its_best_step(tmp_path):
+    changes = "[{step: 4, values: {model.dropout: 0.01}}, {step: 36, values: {model.dropout: 0.9}}]"
+    train_here(tmp_path, f"train.changes={changes}")
+    assert raytrain.load(tmp_path / "best").settings.dropout == 0.01

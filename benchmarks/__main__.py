@@ -1,0 +1,21 @@
+"""python -m benchmarks [NAME ...] runs the named benchmarks, or all. Keep the machine otherwise idle."""
+
+import subprocess
+import sys
+
+from benchmarks import search, sweeps
+
+BENCHMARKS = {
+    "step": lambda: subprocess.run([sys.executable, "-m", "benchmarks.step"], check=True),
+    "search": search.main,
+    "start": sweeps.start_up,
+    "growth": sweeps.growth,
+    "optuna": sweeps.against_optuna,
+    "ray": sweeps.against_ray,
+}
+
+if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+    sys.exit(f"unknown benchmark {', '.join(unknown)}: expected {', '.join(BENCHMARKS)}")
+for name in sys.argv[1:] or BENCHMARKS:
+    print(f"\n== {name}", flush=True)
+    BENCHMARKS[name]()

@@ -1,0 +1,3 @@
+family: stamped.py:Stamped
+train: {steps: 1000, batch_size: 128}
+optim: {clip_norm: 1.0, weight_decay: 0.01}

@@ -1,0 +1,76 @@
+"""Trains a family at 21 rates with several decays, and stores the curves that `search.py` replays.
+
+python -m benchmarks.record_curves FAMILY
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from raytrain.config.reading import load_config
+from raytrain.search.dimensions import DecayRange
+from raytrain.training.data import DataKeeper
+from raytrain.training.ema import RAW
+from raytrain.training.loop import Diverged, Loop
+from raytrain.training.scoring import objective_of
+
+CURVES = Path(__file__).with_name("curves")
+RATES = [float(f"{rate:.3g}") for rate in np.geomspace(1e-4, 1e-1, 21)]
+DECAYS = [DecayRange(0.9, 0.9997).at(number / 5) for number in range(6)]
+
+
+def loop_for(family: str, data: DataKeeper, rate: float, decays: list[float]) -> Loop:
+    config = load_config(family, [f"optim.lr={rate}", f"ema.decay={decays}"])
+    return Loop(config, data.load(config))
+
+
+def curve(loop: Loop) -> list[dict[str, float]]:
+    """The objective by weight set at each evaluation. It ends early if the run diverges."""
+    metric, points = objective_of(loop.config, loop.family).metric, []
+    try:
+        for step in loop.plan.eval_steps:
+            while loop.counters.step < step:
+                loop.step()
+            points.append({name: float(f"{m[metric]:.6g}") for name, m in loop.evaluate().items()})
+            loop.mark_good()
+    except Diverged:
+        pass
+    return points
+
+
+def costs(family: str, data: DataKeeper) -> dict[str, object]:
+    """CPU seconds of a step with one average and with all, and of scoring one weight set."""
+    loops = {"one": loop_for(family, data, 1e-3, DECAYS[:1]), "all": loop_for(family, data, 1e-3, DECAYS)}
+    seconds: dict[str, list[float]] = {name: [] for name in [*loops, "scoring"]}
+    for _ in range(9):
+        for name, loop in loops.items():
+            started = time.process_time()
+            for _ in range(20):
+                loop.step()
+            seconds[name].append((time.process_time() - started) / 20)
+        started = time.process_time()
+        sets = len(loops["one"].evaluate())
+        seconds["scoring"].append((time.process_time() - started) / sets)
+    loop = loops["all"]
+    # Averages that the warm-up cannot yet tell apart are scored once.
+    scored = [len({RAW, *loop.averages.representatives(step).values()}) for step in loop.plan.eval_steps]
+    return {
+        "seconds": {name: float(np.median(times)) for name, times in seconds.items()},
+        "sets_scored": scored,
+    }
+
+
+def main(family: str) -> None:
+    torch.set_num_threads(1)
+    data = DataKeeper()
+    curves = [curve(loop_for(family, data, rate, DECAYS)) for rate in RATES]
+    recording = {"rates": RATES, "decays": DECAYS, **costs(family, data), "curves": curves}
+    (CURVES / f"{family}.json").write_text(json.dumps(recording) + "\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,106 @@
+"""The manual's examples run, and its references hold."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from raytrain.config.reading import load_config
+from raytrain.config.trees import flatten, within
+from raytrain.config.typed import plain
+from tests.support.running import ROOT, TOY, rows
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+NAMED_FILE = re.compile(r'```\w+ title="(.+?)"\n(.*?)```', re.DOTALL)
+
+
+def write_files_of(page, folder):
+    files = NAMED_FILE.findall((ROOT / page).read_text())
+    for name, content in files:
+        (folder / name).write_text(content)
+    return [name for name, _ in files]
+
+
+def commands_of(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [line for block in blocks for line in block.splitlines() if line.startswith("python -m raytrain")]
+
+
+def run_here(line):
+    _, _, module, *arguments = shlex.split(line, comments=True)
+    assert import_module(module).main(arguments) == 0
+
+
+def run_in_shell(line, folder):
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    result = subprocess.run(
+        line, shell=True, cwd=folder, env=os.environ | path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def scaffold(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("raytrain.search.quote._TIMED_SECONDS", 0)
+    run_here("python -m raytrain.init .")
+    return tmp_path
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_the_page_on_your_own_model_leads_to_a_confirmed_winner(tmp_path):
+    write_files_of("docs/own-model.md", tmp_path)
+    lines = ["python script.py", *commands_of("docs/own-model.md"), "python use.py"]
+    printed = "".join(run_in_shell(line, tmp_path) for line in lines)
+    assert all(words in printed for words in ("Time:", "On 3 fresh seeds", '"accuracy": 0.9', "tensor([["))
+    assert (tmp_path / "runs/digits/report.html").exists()
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_the_readmes_commands_sweep_the_scaffold(tmp_path):
+    for line in commands_of("README.md"):
+        run_in_shell(line, tmp_path)
+    (out,) = (tmp_path / "runs").iterdir()
+    assert {row["status"] for row in rows(out, "trials")} == {"completed", "stopped"}
+
+
+def test_the_example_spaces_pass_a_dry_run(scaffold, capsys):
+    for name in write_files_of("docs/search-spaces.md", scaffold):
+        run_here(f"python -m raytrain.tune {name} --dry-run")
+    printed = capsys.readouterr().out
+    assert "only if optim.name is sgd" in printed
+    assert "steps 400, 800, 1600" in printed
+
+
+def test_the_example_config_extends_the_scaffolds(scaffold):
+    (name,) = write_files_of("docs/config.md", scaffold)
+    config = load_config(name)
+    assert (config.train.steps, config.train.batch_size, config.ema.start_step) == (3600, 64, 100)
+
+
+def test_the_example_model_folder_is_scored_and_predicts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for line in commands_of("docs/results.md"):
+        run_here(line)
+    assert (tmp_path / "actions/action_chunks.npy").exists()
+
+
+def test_the_config_page_lists_exactly_the_keys_that_exist():
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
+    listed = {key for cell in cells for key in re.findall(r"`(.+?)`", cell)}
+    existing = {key for key in flatten(plain(load_config(TOY))) if not within(key, "model")}
+    assert listed == existing | {"model", "loss_weights", "optim.models"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
