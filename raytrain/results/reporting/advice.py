@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from raytrain.config.schema import EmaConfig
 from raytrain.config.typed import build
-from raytrain.results.record import Record, Trial
+from raytrain.results.record import Axis, Record, Trial
 from raytrain.results.reporting import evidence, revising
 from raytrain.results.reporting.comparing import (
     DECAY,
@@ -23,11 +23,12 @@ from raytrain.results.reporting.comparing import (
 from raytrain.results.reporting.scales import Scale
 from raytrain.results.wording import number
 from raytrain.training.ema import RAW, decay_in_force, set_name
+from raytrain.training.orders import Evaluation
 
 _MIN_TRIALS = 8
 _EDGE_SHARE = 0.15
-_CHANCE = 0.02
-_NO_EFFECT_CHANCE, _NO_EFFECT_SHARE = 0.1, 0.2
+_CHANCE, _RISK_RATIO = 0.02, 1.5
+_NO_EFFECT_CHANCE, _NO_EFFECT_SHARE = 0.1, 0.1
 _TROUBLED_ABOVE, _TROUBLED_BELOW = 0.75, 0.1
 _DECAY_GAIN, _LATE_GAIN = 0.001, 0.01
 _LENGTHS = ("train.steps", "train.epochs")
@@ -110,61 +111,51 @@ class _Judge:
             f"Divergence starts at about {key}={number(onset, 3)}: {sum(above)} of the {len(above)} trials "
             f"from there up diverged or were reset after a NaN, and {sum(below)} of the {len(below)} below.",
             f"Stay at or below {number(highest, 3)}.",
-            revision and revision.code,
+            revision.code if revision else None,
         )
 
     def _edge(self, key: str) -> Iterator[Advice]:
-        axis, scale, best = (
-            self._record.setup.space[key],
-            self._scales[key],
-            self._values[self._winner.id][key],
-        )
-        ends = revising.ends(axis)
+        axis, scale = self._record.setup.space[key], self._scales[key]
+        ends, best = revising.ends(axis), self._values[self._winner.id][key]
         if not ends or not scale.holds(best):
             return
         low, high = (scale.place(end) if scale.holds(end) else 0 for end in ends)
         upward = scale.place(best) > (low + high) / 2
-        edge = ends[upward]
+        edge, sign = ends[upward], 1 if upward else -1
         # With "off" among the options, what lies below the range has been tried.
-        if high <= low or any(is_number(o) and (o > edge if upward else o < edge) for o in axis.options):
+        if not scale.holds(edge) or any(is_number(o) and sign * (o - edge) > 0 for o in axis.options):
             return
-        if not scale.holds(edge):
-            return
-
-        def closeness(value: float) -> float:
-            share = (scale.place(value) - low) / (high - low)
-            return share if upward else 1 - share
-
-        if closeness(best) < (1 - 1e-9 if axis.low is None else 1 - _EDGE_SHARE):
+        margin = 0 if axis.low is None else _EDGE_SHARE * (high - low)
+        if sign * (scale.place(edge) - scale.place(best)) > margin:
             return
         widest = self._comparisons[0]
         points = [point for point in widest.points if scale.holds(point.values[key])]
-        near, costs = [closeness(p.values[key]) for p in points], [self._cost(p.objective) for p in points]
-        if len(points) < _MIN_TRIALS or evidence.chance_of_descent(near, costs) > _CHANCE:
+        places, costs = [sign * p.values[key] for p in points], [self._cost(p.objective) for p in points]
+        if len(points) < _MIN_TRIALS or not evidence.descends_to_the_end(places, costs, _CHANCE):
             return
-        # A trend over the whole range also shows where the best lies just inside it.
-        by_closeness = [
-            cost for _, cost in sorted(zip(near, evidence.ranks(costs), strict=True), reverse=True)
-        ]
-        quarter = max(len(points) // 4, 2)
-        if fmean(by_closeness[:quarter]) >= fmean(by_closeness[quarter : 2 * quarter]):
-            return
-        further = [
-            trial
-            for trial in self._record.trials
-            if scale.holds(value := self._values[trial.id][key]) and closeness(value) >= closeness(best)
-        ]
-        if any(_is_troubled(trial) or trial.status == "failed" for trial in further):
-            return
-        if revision := revising.extended(self._record.setup, axis, scale, upward, best):
+        revision = revising.extended(self._record.setup, axis, scale, upward, best)
+        if revision and not self._is_risky(key, best, sign):
             yield Advice(
                 "edge",
                 key,
                 f"The best {key}, {number(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
-                f"its range, and {len(points)} trials compared {widest.when} get better towards it.",
+                f"its range, and scores improve towards it ({len(points)} trials, {widest.when}).",
                 f"Try {revision.text}.",
                 revision.code,
             )
+
+    def _is_risky(self, key: str, best: float, sign: int) -> bool:
+        """Whether trials go wrong from the winner's value outwards."""
+        runs = [
+            (sign * (value - best) >= 0, _is_troubled(trial) or trial.status == "failed")
+            for trial in self._record.trials
+            if is_number(value := self._values[trial.id][key])
+        ]
+        outer = [is_bad for is_outer, is_bad in runs if is_outer]
+        everywhere = [is_bad for _, is_bad in runs]
+        if is_rate(key) and sign > 0:
+            return any(outer)
+        return fmean(outer) > _RISK_RATIO * fmean(everywhere)
 
     def _no_difference(self, key: str) -> Iterator[Advice]:
         """It has to hold at full length, as a key such as the weight decay acts late."""
@@ -178,12 +169,12 @@ class _Judge:
             key,
             f"{key} made no detectable difference in {len(self._comparisons[-1].scored)} full-length trials.",
             f"Fix it at the winner's {self._scales[key].label(best)}.",
-            revising.choice_code([best]) if axis.only_if else repr(best),
+            repr(best),
         )
 
     def _shows_no_effect(self, key: str, comparison: Comparison) -> bool:
-        is_conditional = self._record.setup.space[key].only_if
-        points = [p for p in comparison.points if p.values[key] is not None or not is_conditional]
+        axis = self._record.setup.space[key]
+        points = [point for point in comparison.points if _offers(axis, point.values[key])]
         if sum(bool(point.evaluation) for point in points) < _MIN_TRIALS:
             return False
         costs = [self._cost(point.objective) for point in points]
@@ -198,12 +189,18 @@ class _Judge:
         names = [RAW, *map(set_name, axis.options)]
         completed = [trial for trial in self._record.ranking() if trial.status == "completed"]
         leaders = completed[: max(len(completed) // 4, 3)]
+        index = self._winner.best_index or 0
+        beside_best = [e for n, e in enumerate(self._winner.evaluations) if abs(n - index) == 1]
         ema = build(EmaConfig, setup.config["ema"])
         # An average that never left its warm-up would be the same with any higher decay.
         can_rise = decay_in_force(ema, 1.0, self._winner.total_steps) > axis.options[-1]
         for upward, decay in [(False, axis.options[0])] + [(True, axis.options[-1])] * can_rise:
-            agreeing = [trial for trial in leaders if self._prefers(trial, set_name(decay), names)]
-            if self._winner not in agreeing or len(agreeing) < max(2, len(leaders) * 2 / 3):
+            name = set_name(decay)
+            agreeing = [trial for trial in leaders if trial.best and self._prefers(trial.best, name, names)]
+            if self._winner not in agreeing or len(agreeing) < max(2, len(leaders) * 0.75):
+                continue
+            # One evaluation can be luck.
+            if not any(self._prefers(evaluation, name, names) for evaluation in beside_best):
                 continue
             listed = replace(axis, code=revising.choice_code(axis.options))
             if revision := revising.extended(setup, listed, Scale(DECAY, axis, []), upward, decay):
@@ -216,8 +213,8 @@ class _Judge:
                     revision.code,
                 )
 
-    def _prefers(self, trial: Trial, weights: str, names: list[str]) -> bool:
-        scores = trial.best.scores if trial.best else {}
+    def _prefers(self, evaluation: Evaluation, weights: str, names: list[str]) -> bool:
+        scores = evaluation.scores
         if not scores.keys() >= set(names):
             return False
         costs = {name: self._cost(scores[name][self._record.setup.objective.metric]) for name in names}
@@ -227,7 +224,8 @@ class _Judge:
     def _still_improving(self) -> Iterator[Advice]:
         setup, winner = self._record.setup, self._winner
         curve = [evaluation for _, evaluation in ancestry(self._record, winner)]
-        if len(curve) < 4 or curve[-1] is not winner.best or any(key in setup.space for key in _LENGTHS):
+        is_best_last = winner.evaluations[-1] is winner.best
+        if len(curve) < 4 or not is_best_last or any(key in setup.space for key in _LENGTHS):
             return
         earlier = [e for e in curve if e.step <= 0.8 * curve[-1].step] or curve[:1]
         costs = [self._cost(evaluation.objective) for evaluation in curve]
@@ -248,6 +246,13 @@ class _Judge:
             f"Try train.{name}={longer}.",
             repr(longer),
         )
+
+
+def _offers(axis: Axis, value: Any) -> bool:
+    """Whether the space can give this value. The baseline's may lie far outside it."""
+    if value in axis.options or not is_number(value):
+        return value in axis.options
+    return not axis.options if axis.low is None or axis.high is None else axis.low <= value <= axis.high
 
 
 def _is_troubled(trial: Trial) -> bool:

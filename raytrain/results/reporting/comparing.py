@@ -98,10 +98,10 @@ def comparisons(record: Record) -> list[Comparison]:
 
 
 def ancestry(record: Record, trial: Trial) -> list[tuple[Trial, Evaluation]]:
-    """The evaluations of the weights that a trial has now, through its donors, oldest first."""
+    """The evaluations of the line that holds a trial's best weights, through its donors, oldest first."""
     by_id = {other.id: other for other in record.trials}
     line: list[tuple[Trial, Evaluation]] = []
-    index, until = trial.evaluations[-1].phase if trial.evaluations else 0, float("inf")
+    index, until = trial.best.phase if trial.best else 0, float("inf")
     while True:
         line[:0] = [(trial, e) for e in trial.evaluations if e.phase == index and e.step <= until]
         phase = trial.phases[index]

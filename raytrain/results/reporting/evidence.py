@@ -11,7 +11,7 @@ from scipy import special
 
 from raytrain.results.reporting.scales import Scale
 
-_MIN_SPARE_TRIALS = 5
+_MIN_SPARE_TRIALS, _CUBIC_TRIALS = 5, 24
 
 
 def ranks(values: Sequence[float]) -> np.ndarray:
@@ -21,12 +21,22 @@ def ranks(values: Sequence[float]) -> np.ndarray:
     return doubled / (2 * max(len(values) - 1, 1))
 
 
-def chance_of_descent(places: Sequence[float], costs: Sequence[float]) -> float:
+def _chance_of_descent(places: Sequence[float], costs: Sequence[float]) -> float:
     """The one-sided p-value of Spearman's test that costs fall as places rise."""
     if len(places) < 3 or len(set(places)) < 2 or len(set(costs)) < 2:
         return 1.0
     correlation, spare = np.corrcoef(ranks(places), ranks(costs))[0, 1], len(places) - 2
     return float(special.stdtr(spare, correlation * math.sqrt(spare / max(1 - correlation**2, 1e-12))))
+
+
+def descends_to_the_end(places: Sequence[float], costs: Sequence[float], chance: float) -> bool:
+    """Whether costs fall as places rise, and do not turn up again in the last quarter."""
+    if _chance_of_descent(places, costs) > chance:
+        return False
+    ordered, quarter = ranks(costs)[np.argsort(places, kind="stable")[::-1]], max(len(costs) // 4, 2)
+    # Where many trials share the last place, they all count as the end.
+    quarter = max(quarter, list(places).count(max(places)))
+    return bool(ordered[:quarter].mean() < ordered[quarter : 2 * quarter].mean())
 
 
 def chance_of_cluster(total: int, marked: int, drawn: int, found: int) -> float:
@@ -51,7 +61,10 @@ def effect_of(
 ) -> Effect | None:
     """From a least-squares fit of the rank to a curve for each key. None if the trials cannot tell."""
     own = _columns(scales[key], [row[key] for row in rows], degree=2)
-    others = [_columns(s, [row[k] for row in rows], degree=3) for k, s in scales.items() if k != key]
+    best, others = rows[int(np.argmin(costs))], []
+    for other in sorted(scales.keys() - {key}):
+        values = [row[other] for row in rows]
+        others.append(_columns(scales[other], values, 2 + (len(rows) >= _CUBIC_TRIALS), corner=best[other]))
     rest = np.column_stack([np.ones(len(rows)), *others])
     spare = len(rows) - np.linalg.matrix_rank(rest) - own.shape[1]
     if not own.size or spare < _MIN_SPARE_TRIALS:
@@ -75,11 +88,14 @@ def effect_of(
     )
 
 
-def _columns(scale: Scale, values: list[Any], degree: int) -> np.ndarray:
+def _columns(scale: Scale, values: list[Any], degree: int, corner: Any = None) -> np.ndarray:
     """(trials, terms): powers of a number's place, and an indicator for each other value but one."""
     places = np.array([scale.place(value) for value in values])
     is_numeric = np.array([scale.holds(value) for value in values])
     powers = range(1, min(degree, len(set(places[is_numeric])) - 1) + 1)
     slots = sorted(set(places[~is_numeric]))[not is_numeric.any() :]
     terms = [is_numeric * (2 * places - 1) ** power for power in powers] + [places == slot for slot in slots]
+    if scale.holds(corner):
+        # Ranks fall to the best value and rise from it in a V, which no polynomial follows.
+        terms.append(is_numeric * abs(places - scale.place(corner)))
     return np.array(terms, float).reshape(len(terms), len(values)).T

@@ -28,9 +28,7 @@ def next_space(record: Record, advice: list[Advice]) -> str | None:
         return None
     entries, notes = _entries(record)
     for key, piece in changes.items():
-        entries[key] = (
-            repr(_anchored(record, key, _winning(record, key))) if _is_plain_pin(piece) else piece.code or ""
-        )
+        entries[key] = _pinned(record, key) if key in pinned else str(piece.code)
         is_guess = piece.kind == "edge" and is_familys(key)
         notes[key] = piece.text + " Check that your family accepts these values." * is_guess
     lines = [*_imports(setup), "", "sweep = Sweep(", f"    config={setup.config_file!r},", "    space={"]
@@ -53,13 +51,16 @@ def _signed(body: str) -> str:
     )
 
 
-def _is_plain_pin(piece: Advice) -> bool:
-    return piece.kind == "no difference" and not (piece.code or "").startswith("tune.")
-
-
-def _winning(record: Record, key: str) -> Any:
+def _pinned(record: Record, key: str) -> str:
+    """The winner's value. A key with a condition has to stay a swept one."""
     winner = record.winner()
-    return swept_values(record, winner).get(key) if winner else None
+    assert winner
+    value = swept_values(record, winner)[key]
+    is_conditional = record.setup.space[key].only_if
+    if value is None and is_conditional:
+        value = flatten(record.setup.config).get(key)
+    value = _anchored(record, key, value)
+    return choice_code([value]) if is_conditional else repr(value)
 
 
 def _entries(record: Record) -> tuple[dict[str, str], dict[str, str]]:
@@ -76,9 +77,7 @@ def _entries(record: Record) -> tuple[dict[str, str], dict[str, str]]:
         if axis.code:
             entries[key] = axis.code if options == axis.options else choice_code(options)
         else:
-            value = _winning(record, key)
-            value = resolved.get(key) if value is None else _anchored(record, key, value)
-            entries[key] = choice_code([value]) if axis.only_if else repr(value)
+            entries[key] = _pinned(record, key)
             notes[key] = f"This was {axis.text}, which cannot be written here: copy it from your own space."
     return entries, notes
 

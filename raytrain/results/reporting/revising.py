@@ -37,17 +37,18 @@ def ends(axis: Axis) -> tuple[float, float] | None:
 
 
 def extended(setup: Setup, axis: Axis, scale: Scale, upward: bool, best: float) -> Revision | None:
-    """A range moves by half of its width, and a list gains a value. None if there is nowhere to go."""
+    """A range moves by half its width, or a decade at most. A list gains a value. None if it cannot."""
     if axis.low is None or axis.high is None:
         return _with_one_more(setup, axis, scale, upward)
     edge, far = (axis.high, axis.low) if upward else (axis.low, axis.high)
     half = (scale.stretch(edge) - scale.stretch(far)) / 2
+    half = min(max(half, -1), 1) if scale.is_log else half
     # The baseline can win from outside the range.
     start = max(edge, best) if upward else min(edge, best)
     outer = _valid_towards(setup, axis, scale, start, scale.unstretch(scale.stretch(start) + half))
     if outer is None:
         return None
-    inner = _rounded(axis, scale, scale.unstretch(scale.stretch(edge) - half))
+    inner = _rounded(axis, scale, scale.unstretch(scale.stretch(far) + half))
     return _with_ends(axis, *sorted((inner, outer)))
 
 
@@ -79,8 +80,8 @@ def _with_one_more(setup: Setup, axis: Axis, scale: Scale, upward: bool) -> Revi
 
 def _valid_towards(setup: Setup, axis: Axis, scale: Scale, edge: float, wanted: float) -> float | None:
     """`wanted`, or else a valid value between it and `edge`."""
-    for share in (1, 1 / 2, 1 / 4, 1 / 8):
-        value = _rounded(axis, scale, edge + share * (wanted - edge))
+    for halvings in range(6):
+        value = _rounded(axis, scale, edge + (wanted - edge) / 2**halvings)
         is_beyond = (value - edge) * (wanted - edge) > 0
         if is_beyond and scale.holds(value) and _is_valid(setup, scale.key, edge, value):
             return value

@@ -11,7 +11,7 @@ from raytrain.results.wording import number
 # Listed numbers that span this ratio are taken to be meant on a log scale.
 _LOG_RATIO = 4
 _SLOT_WIDTH = 0.2
-_MAX_TICKS = 7
+_MAX_TICKS = 6
 
 
 class Scale:
@@ -61,13 +61,13 @@ class Scale:
         return number(value, 4 if self.key == DECAY else 3)
 
     def _round_numbers(self) -> list[float]:
-        if len(self.numbers) < 2 or (self._axis.low is None and len(self.numbers) <= _MAX_TICKS + 2):
+        if len(self.numbers) < 2 or (self._axis.low is None and len(self.numbers) <= 2 * _MAX_TICKS):
             return self.numbers
         low, high = self.numbers[0], self.numbers[-1]
         if self.key == DECAY:
-            ticks = [round(1 - gap, 12) for gap in _log_ticks(1 - high, 1 - low)]
+            ticks = [round(1 - gap, 12) for gap in log_ticks(1 - high, 1 - low)]
         else:
-            ticks = _log_ticks(low, high) if self.is_log else []
+            ticks = log_ticks(low, high) if self.is_log else []
         if len(ticks) < 3:
             unit = 10.0 ** math.floor(math.log10((high - low) / _MAX_TICKS))
             step = next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) < _MAX_TICKS)
@@ -79,7 +79,7 @@ class Scale:
         return [tick for tick in ticks if self.holds(tick)]
 
 
-def _log_ticks(low: float, high: float) -> list[float]:
+def log_ticks(low: float, high: float) -> list[float]:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for digits in ((1, 2, 5), (1, 3), (1,)):
         ticks = [float(f"{digit}e{power}") for power in powers for digit in digits]

@@ -69,9 +69,8 @@ def _parameters(record: Record, compared: list[Comparison], scales: dict[str, Sc
     note = "Each row compares trials that trained equally long, by their best score until then."
     if has_clones(record):
         note = "Compared before the first cloning, since a clone owes its score to its donor as well."
-    note += (
-        " The star is the winner and the diamond the baseline; a triangle is off the chart; a cross diverged."
-    )
+    note += " The star is the winner." * (not has_clones(record))
+    note += " The diamond is the baseline, a triangle is off the chart, and a cross diverged."
     rows = [
         (parameters.heading(c), [parameters.against_key(record, c, scale) for scale in scales.values()])
         for c in compared

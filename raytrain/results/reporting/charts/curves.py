@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import Any
 
 from raytrain.results.record import Record, Trial
 from raytrain.results.reporting.charts.drawing import (
@@ -11,6 +10,7 @@ from raytrain.results.reporting.charts.drawing import (
     SERIES,
     Chart,
     Json,
+    Mark,
     ObjectiveAxis,
     hover,
     key_axis,
@@ -18,7 +18,7 @@ from raytrain.results.reporting.charts.drawing import (
     scatter,
     titled,
 )
-from raytrain.results.reporting.comparing import ancestry
+from raytrain.results.reporting.comparing import ancestry, has_clones
 from raytrain.results.reporting.scales import Scale
 from raytrain.results.wording import number, settings
 from raytrain.training.ema import RAW
@@ -37,17 +37,21 @@ _MARKS = {
 
 
 def learning_curves(record: Record) -> Chart:
-    role, is_crowded = roles(record), len(record.trials) >= CROWD
+    winner, role = record.winner(), roles(record, not has_clones(record))
+    is_crowded = len(record.trials) >= CROWD
     count = sum(len(trial.evaluations) for trial in record.trials)
-    kept = [t.best.objective for t in record.trials if t.best and role[t.id] in ("winner", "baseline")]
-    axis = ObjectiveAxis(record, (e.objective for t in record.trials for e in t.evaluations), kept)
+    kept = [t.best.objective for t in record.trials if t.best and (t is winner or t.is_baseline)]
+    sound = record.ranking() or record.trials
+    axis = ObjectiveAxis(record, (e.objective for t in sound for e in t.evaluations), kept)
     data = []
     for name, colour in COLOURS.items():
         is_main = name in ("winner", "baseline")
         stride = 1 if is_main else math.ceil(count / _POINT_BUDGET)
-        points = [
+        points: list[Mark] = [
             p for trial in record.trials if role[trial.id] == name for p in _curve(record, trial, stride)
         ]
+        if name == "winner" and winner and has_clones(record):
+            points = [(e.step, e.objective, _score(trial, e)) for trial, e in ancestry(record, winner)]
         line = {"color": colour, "width": 2.5 if is_main else 0.6 if is_crowded else 1.3}
         line |= {"dash": "dash"} if name == "baseline" else {}
         if points:
@@ -57,7 +61,7 @@ def learning_curves(record: Record) -> Chart:
         marker = _MARKS[name] | {"size": (4 if is_crowded else 8) - (name == "stopped here")}
         data += [scatter(name, points, "markers", marker=marker)] if points else []
     rungs = record.setup.rungs if len(record.setup.rungs) <= _MAX_RUNG_LINES else []
-    line = {"color": "#c4cad4", "width": 1, "dash": "dot"}
+    line = {"color": "#8b95a5", "width": 1.2, "dash": "dot"}
     shapes = [
         {
             "type": "line",
@@ -75,9 +79,9 @@ def learning_curves(record: Record) -> Chart:
     return Chart("Every trial", data, layout | {"showlegend": True}, 420)
 
 
-def _curve(record: Record, trial: Trial, stride: int) -> list[tuple[Any, Any, str | None]]:
+def _curve(record: Record, trial: Trial, stride: int) -> list[Mark]:
     """A clone's curve breaks where it takes its donor's weights."""
-    points: list[tuple[Any, Any, str | None]] = []
+    points: list[Mark] = []
     for index, run in itertools.groupby(trial.evaluations, lambda evaluation: evaluation.phase):
         evaluations, phase = list(run), trial.phases[index]
         donors = (other for other in record.trials if other.id == phase.donor) if phase.donor else ()
@@ -96,8 +100,8 @@ def _score(trial: Trial, evaluation: Evaluation) -> str:
     return hover(f"{trial.id}, step {evaluation.step}: {number(evaluation.objective)} ({evaluation.weights})")
 
 
-def _events(record: Record, axis: ObjectiveAxis) -> dict[str, list[tuple[int, float, str]]]:
-    events: dict[str, list[tuple[int, float, str]]] = {name: [] for name in _MARKS}
+def _events(record: Record, axis: ObjectiveAxis) -> dict[str, list[Mark]]:
+    events: dict[str, list[Mark]] = {name: [] for name in _MARKS}
     for trial in record.trials:
         happened = [("NaN reset", step, "") for step in trial.reset_steps]
         happened.append((f"{trial.status} here", trial.step, trial.failure.message if trial.failure else ""))
@@ -140,7 +144,8 @@ def lineage(record: Record) -> Chart:
         scatter("clone", clones, "markers", marker={"color": COLOURS["completed"], "size": 7}),
     ]
     if winner := record.winner():
-        path, step = [], 0
+        path: list[Mark] = []
+        step = 0
         for trial, e in ancestry(record, winner):
             is_cloned_here = step and step == trial.phases[e.phase].step
             path.append((step + lean * bool(is_cloned_here), lanes[trial.id], None))
@@ -155,8 +160,8 @@ def lineage(record: Record) -> Chart:
 def schedule(record: Record, scale: Scale) -> Chart:
     """One key's value over time, in every trial and along the winner's line."""
 
-    def stairs(history: list[tuple[Trial, Evaluation]]) -> list[tuple[Any, Any, str | None]]:
-        points: list[tuple[Any, Any, str | None]] = []
+    def stairs(history: list[tuple[Trial, Evaluation]]) -> list[Mark]:
+        points: list[Mark] = []
         for trial, evaluation in history:
             phase = trial.phases[evaluation.phase]
             value = phase.params.get(scale.key)

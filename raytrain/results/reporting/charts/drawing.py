@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from raytrain.results.record import Record, Trial
-from raytrain.results.reporting.scales import Scale
+from raytrain.results.reporting.scales import Scale, log_ticks
 from raytrain.results.tables import shown_status
 from raytrain.results.wording import number
 
 Json = dict[str, Any]
+# x, y and the hover text. One of all None breaks a line.
+Mark = tuple[Any, Any, str | None]
 
 # In drawing order: what matters most lies on top.
 COLOURS = {
@@ -29,7 +31,7 @@ SERIES = ["#3b7dd8", "#2a9d8f", "#9467bd", "#d1608f", "#7a9a01", "#8c564b", "#17
 # From this many trials on, marks are smaller and lines thinner.
 CROWD = 100
 _LABEL_LENGTH, _HOVER_LENGTH = 28, 80
-_LOG_RATIO = 5
+_LOG_RATIO, _MAX_DECADES = 5, 4
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,12 @@ class Chart:
 
 
 def text(value: str, length: int = _HOVER_LENGTH) -> str:
-    """Plotly reads tags and entities in every label, so a user's words all pass through here."""
-    return html.escape(value if len(value) <= length else f"{value[: length - 1]}…", quote=False)
+    """Plotly reads tags and entities in labels, so a user's words pass through here."""
+    return html.escape(_shortened(value, length), quote=False)
+
+
+def _shortened(value: str, length: int) -> str:
+    return value if len(value) <= length else f"{value[: length - 1]}…"
 
 
 def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
@@ -50,9 +56,9 @@ def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
     return "<br>".join(map(text, [*lines, *settings]))
 
 
-def roles(record: Record) -> dict[str, str]:
+def roles(record: Record, with_winner: bool = True) -> dict[str, str]:
     """Each trial's key in `COLOURS`."""
-    winner = record.winner()
+    winner = record.winner() if with_winner else None
 
     def role(trial: Trial) -> str:
         return (
@@ -62,8 +68,7 @@ def roles(record: Record) -> dict[str, str]:
     return {trial.id: role(trial) for trial in record.trials}
 
 
-def scatter(name: str, points: Iterable[tuple[Any, Any, str | None]], mode: str, **style: Any) -> Json:
-    """From (x, y, hover text). A point of None breaks a line."""
+def scatter(name: str, points: Iterable[Mark], mode: str, **style: Any) -> Json:
     x, y, hovers = [list(column) for column in zip(*points, strict=True)] or ([], [], [])
     trace = {"type": "scatter", "name": text(name), "mode": mode, "x": x, "y": y}
     return trace | {"hovertext": hovers, "hoverinfo": "text"} | style
@@ -73,9 +78,9 @@ def titled(title: str, **more: Any) -> Json:
     return {"title": {"text": text(title)}} | more
 
 
-def ticks_of(scale: Scale) -> Json:
-    ticks = scale.ticks()
-    return {"tickvals": list(ticks), "ticktext": [text(label, _LABEL_LENGTH) for label in ticks.values()]}
+def ticks_of(scale: Scale, escape: bool = True) -> Json:
+    ticks, shown = scale.ticks(), text if escape else _shortened
+    return {"tickvals": list(ticks), "ticktext": [shown(label, _LABEL_LENGTH) for label in ticks.values()]}
 
 
 def key_axis(scale: Scale) -> Json:
@@ -92,7 +97,8 @@ class ObjectiveAxis:
         can_be_log = objective.mode == "min" and known.min() > 0
         costs = np.log10(known) if can_be_log else known * objective.cost(1.0)
         lower, upper = np.quantile(costs, [0.25, 0.75], method="lower")
-        inside = known[costs <= upper + 3 * (upper - lower)] if upper > lower else known
+        fence = upper + 3 * (upper - lower) if upper > lower else math.inf
+        inside = known[costs <= min(fence, lower + _MAX_DECADES if can_be_log else math.inf)]
         self.low, self.high = float(min([inside.min(), *kept])), float(max([inside.max(), *kept]))
         self.is_log = bool(can_be_log and self.high > _LOG_RATIO * self.low)
 
@@ -101,14 +107,18 @@ class ObjectiveAxis:
 
     def clip(self, value: float | None) -> float:
         """What is too bad to show, or has no value, goes just outside the worst value that is shown."""
-        if value is not None and self.low <= value <= self.high:
+        cost = self._objective.cost
+        if value is not None and cost(value) <= max(cost(self.low), cost(self.high)):
             return value
         low, high = self._padded(0.07)
         edge = high if self._objective.mode == "min" else low
         return 10**edge if self.is_log else edge
 
     def layout(self) -> Json:
-        kind = {"type": "log", "tickformat": ".3~g"} if self.is_log else {"exponentformat": "e"}
+        kind: Json = {"exponentformat": "e"}
+        if self.is_log:
+            ticks = log_ticks(*(10**end for end in self._padded(0.12)))
+            kind = {"type": "log", "tickvals": ticks, "ticktext": [number(tick) for tick in ticks]}
         return titled(self._objective.metric, range=self._padded(0.12), **kind)
 
     def _padded(self, share: float) -> list[float]:

@@ -15,14 +15,14 @@ from raytrain.results.reporting.charts.drawing import (
     ticks_of,
     titled,
 )
-from raytrain.results.reporting.comparing import DECAY, Comparison, Point
+from raytrain.results.reporting.comparing import DECAY, Comparison, Point, has_clones
 from raytrain.results.reporting.evidence import ranks
 from raytrain.results.reporting.scales import Scale
 from raytrain.results.wording import counted, number
 from raytrain.training.ema import set_decay
 
-# From the best to the worst.
-_SHADES = [[0, "#14246e"], [0.25, "#2468b2"], [0.5, "#3fb0bf"], [0.75, "#b3d99b"], [1, "#f0dd7c"]]
+# From the worst to the best.
+_SHADES = [[0, "#e3c84f"], [0.25, "#8cc084"], [0.5, "#35a3b5"], [0.75, "#2468b2"], [1, "#14246e"]]
 
 
 def heading(comparison: Comparison) -> str:
@@ -30,7 +30,8 @@ def heading(comparison: Comparison) -> str:
 
 
 def against_key(record: Record, comparison: Comparison, scale: Scale) -> Chart:
-    role, size = roles(record), 4 if len(comparison.points) >= CROWD else 9
+    # A clone did not win with the values that it began with.
+    role, size = roles(record, not has_clones(record)), 4 if len(comparison.points) >= CROWD else 9
     axis = _axis(record, comparison)
     outwards = "triangle-up" if record.setup.objective.mode == "min" else "triangle-down"
     data = []
@@ -100,36 +101,42 @@ def rate_and_decay(record: Record, comparison: Comparison, rate: Scale) -> Chart
 def _shaded(record: Record, scores: list[float]) -> Json:
     """Colours go by rank, so the good trials can be told apart however bad the worst are."""
     objective = record.setup.objective
-    ordered = sorted(scores, key=objective.cost)
+    ordered = sorted(scores, key=objective.cost, reverse=True)
     shares = [0, 0.25, 0.5, 0.75, 1]
     labels = [number(ordered[round(share * (len(ordered) - 1))], 4) for share in shares]
-    bar = {"tickvals": shares, "ticktext": labels, "thickness": 10, "outlinewidth": 0}
+    bar: Json = {"tickvals": shares, "ticktext": labels, "thickness": 10, "outlinewidth": 0}
     bar["title"] = {"text": text(objective.metric), "side": "right"}
-    colours = ranks([objective.cost(score) for score in scores]).round(4).tolist()
+    colours = ranks([-objective.cost(score) for score in scores]).round(4).tolist()
     return {"color": colours, "colorscale": _SHADES, "cmin": 0, "cmax": 1, "colorbar": bar}
 
 
 def parallel_coordinates(record: Record, comparison: Comparison, scales: dict[str, Scale]) -> Chart:
     objective = record.setup.objective
-    # The best are drawn last, on top.
-    points = sorted(comparison.scored, key=lambda point: -objective.cost(point.objective))
+    points = comparison.scored
     dimensions = [
         {"label": text(key, 32), "values": [scale.place(point.values[key]) for point in points]}
         | {"range": key_axis(scale)["range"]}
-        | ticks_of(scale)
+        # These are the only labels that Plotly shows as they are.
+        | ticks_of(scale, escape=False)
         for key, scale in scales.items()
     ]
     line = _shaded(record, [point.evaluation.objective for point in points if point.evaluation])
     bar = line.pop("colorbar")
-    by_rank = {"label": text(f"{objective.metric}, by rank"), "values": line["color"], "range": [1, 0]}
+    by_rank = {"label": text(f"{objective.metric}, by rank"), "values": line["color"], "range": [0, 1]}
     dimensions.append(by_rank | {"tickvals": bar["tickvals"], "ticktext": bar["ticktext"]})
-    trace = {"type": "parcoords", "dimensions": dimensions, "line": line, "tickfont": {"size": 11}}
+    trace: Json = {"type": "parcoords", "dimensions": dimensions, "line": line, "tickfont": {"size": 11}}
     return Chart(heading(comparison), [trace], {"margin": {"l": 90, "r": 90, "t": 50, "b": 20}}, 360)
 
 
 def importance_bars(comparison: Comparison, shares: dict[str, float]) -> Chart:
     rows = list(range(len(shares)))
-    trace = {"type": "bar", "orientation": "h", "x": list(shares.values()), "y": rows, "hoverinfo": "skip"}
+    trace: Json = {
+        "type": "bar",
+        "orientation": "h",
+        "x": list(shares.values()),
+        "y": rows,
+        "hoverinfo": "skip",
+    }
     trace |= {
         "text": [f"{share:.0%}" for share in shares.values()],
         "marker": {"color": COLOURS["completed"]},
