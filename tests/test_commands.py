@@ -158,3 +158,12 @@ def test_time_budgets(text, seconds):
 def test_a_time_budget_that_is_not_one_is_refused(text):
     with pytest.raises(InputError, match="time budget"):
         parse_duration(text)
+
+
+def test_a_file_that_would_start_a_sweep_in_every_process_that_imports_it_is_refused(run, tmp_path):
+    run("init", ".")
+    with (tmp_path / "family.py").open("a") as file:
+        file.write("import raytrain\nraytrain.Sweep('config.yaml', {}).run()\n")
+    status, _, stderr = run("tune", "space.py")
+    assert status == 2
+    assert "family.py calls run() on import" in stderr

@@ -5,6 +5,8 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +15,10 @@ from raytrain.errors import InputError, require, suggest
 from raytrain.families.base import Family
 
 BUILT_IN = ("diffusion", "keypoints", "pdmp", "flow", "policy")
+
+
+# The user's files that are being run for their definitions.
+under_import: list[str] = []
 
 
 def anchored(family: str, folder: Path) -> str:
@@ -59,11 +65,21 @@ def import_file(path: Path) -> ModuleType:
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        with _importing(str(path)):
+            spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
     return module
+
+
+@contextmanager
+def _importing(name: str) -> Iterator[None]:
+    under_import.append(name)
+    try:
+        yield
+    finally:
+        under_import.pop()
 
 
 def _import_module(name: str) -> ModuleType:
@@ -71,7 +87,8 @@ def _import_module(name: str) -> ModuleType:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return importlib.import_module(name)
+        with _importing(name):
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name and f"{name}.".startswith(f"{error.name}."):
             raise InputError(f"family: no module named '{name}'") from error

@@ -132,7 +132,7 @@ class Archive:
             weights = files.get(winner.weights) or self.get(winner.weights)
             if weights is None:
                 raise RunError(
-                    f"the weights of {winner.id} are missing or damaged: {self.folder}/{winner.weights}"
+                    f"the weights of {winner.id} are missing or damaged: {self.folder / winner.weights}"
                 )
             self.folder.write_folder(BEST, model_files(record, winner, weights, self._code))
         else:

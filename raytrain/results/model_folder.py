@@ -112,7 +112,7 @@ def load(folder: str | Path) -> Family:
 def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
     folder = Folder(location)
     summary = _read_summary(folder)
-    draft = Draft().updated(parse_document(folder.read(CONFIG_FILE), f"{folder}/{CONFIG_FILE}"), folder.local)
+    draft = Draft().updated(parse_document(folder.read(CONFIG_FILE), str(folder / CONFIG_FILE)), folder.local)
     draft = draft.updated({"train.init_from": None})
     for change in draft.values.get("train.changes", []):
         if change["step"] < summary["step"]:
@@ -131,9 +131,9 @@ def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
     weights = folder.read(WEIGHTS_FILE)
     require(
         hashlib.sha256(weights).hexdigest() == summary["weights_sha256"],
-        f"{folder}/{WEIGHTS_FILE} is damaged: it is not the file that {SUMMARY_FILE} describes",
+        f"{folder / WEIGHTS_FILE} is damaged: it is not the file that {SUMMARY_FILE} describes",
     )
-    load_weights(family, weights, f"{folder}/{WEIGHTS_FILE}")
+    load_weights(family, weights, str(folder / WEIGHTS_FILE))
     return Model(draft.updated(overrides).build(), family.eval(), summary)
 
 
@@ -146,7 +146,7 @@ def _read_summary(folder: Folder) -> dict[str, Any]:
         summary = json.loads(folder.read(SUMMARY_FILE))
         stored = int(summary["format_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder}/{SUMMARY_FILE} is damaged, or was not written by raytrain") from error
+        raise InputError(f"{folder / SUMMARY_FILE} is damaged, or was not written by raytrain") from error
     require(stored <= FORMAT_VERSION, f"{folder} has format {stored}, which needs a newer raytrain")
     return summary
 

@@ -213,7 +213,7 @@ def _shallow(value: Any) -> Any:
 
 
 def read_record(folder: Folder) -> Record:
-    where = f"{folder}/{RECORD_FILE}"
+    where = str(folder / RECORD_FILE)
     require(folder.has(RECORD_FILE), f"{folder} is not the folder of a sweep: it has no {RECORD_FILE}")
     try:
         stored = json.loads(folder.read(RECORD_FILE))

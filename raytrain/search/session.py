@@ -136,12 +136,11 @@ def _conclude(record: Record, folder: Folder) -> dict[str, Any]:
     for line in advice:
         print(line, file=sys.stdout if winner else sys.stderr)
     if winner:
-        places = [f"Model:   {folder / BEST}", f"Report:  {folder / REPORT_FILE}", f"Results: {folder}"]
-        lines = (
-            [f"{tally(record)}.", *verdict(record), *places] if is_sweep else [*verdict(record), *places[::2]]
-        )
-        print(*lines, sep="\n")
-    if record.setup.command == "train" and (failure := record.trials[0].failure):
+        print(*[f"{tally(record)}."] * is_sweep, *verdict(record), f"Model:   {folder / BEST}", sep="\n")
+        if is_sweep and folder.has(REPORT_FILE):
+            print(f"Report:  {folder / REPORT_FILE}")
+        print(f"Results: {folder}")
+    if not is_sweep and (failure := record.trials[0].failure):
         raise RunError(f"the run {record.trials[0].status}: {failure.message}")
     if not winner:
         raise RunError(f"no winner: {tally(record)}. See {folder}")

@@ -8,7 +8,8 @@ from typing import Any
 
 from raytrain.config.reading import shipped_file
 from raytrain.config.yaml_text import parse_overrides
-from raytrain.errors import require
+from raytrain.errors import InputError, require
+from raytrain.families.lookup import under_import
 from raytrain.results.progress import say
 from raytrain.search.preparing import Request, prepare
 from raytrain.search.quote import preview, quote
@@ -84,6 +85,10 @@ class Sweep:
         Returns the winner's `summary.json`, with the output folder under "out"; nothing on a dry run.
         Raises `ValueError` on bad input, and `RuntimeError` when there is no winner.
         """
+        if under_import:
+            # Every worker imports the family's file, and each would start a sweep of its own.
+            name = under_import[-1]
+            raise InputError(f'{name} calls run() on import: put that under `if __name__ == "__main__":`')
         budget_seconds = None if time_budget is None else parse_duration(time_budget)
         options = Options(out, address, concurrency, budget_seconds, confirm)
         config_file = config and str(shipped_file(str(config), "configs", ".yaml", Path.cwd()))
