@@ -22,9 +22,9 @@ from raytrain.training.loop import Loop
 
 BARE = "bare forward + backward"
 DECAYS = [0.999, 0.9, 0.97, 0.99, 0.997, 0.9997, 0.9999, 0.99997]
-_WARM_UP_STEPS = 12
+_WARM_UP_STEPS = 4
 # Whole epochs, so that every round pays for the same number of shuffles.
-_ROUND_STEPS = 48
+_ROUND_STEPS = 24
 
 # Runs one round, and gives its CPU seconds per step.
 Contender = Callable[[], float]
@@ -116,7 +116,7 @@ def table(seconds: dict[str, list[float]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time one training step in several loops.")
-    parser.add_argument("--rounds", type=int, default=21, help="2 or more")
+    parser.add_argument("--rounds", type=int, default=41, help="2 or more")
     rounds = parser.parse_args().rounds
     torch.set_num_threads(1)
     data = Mlp.load_data()

@@ -45,7 +45,7 @@ class Arrays(Dataset):
 
 def _rows(tensor: Tensor, indices: Tensor) -> Tensor:
     # Several times as fast as tensor[indices]. The data may be on a GPU already.
-    return tensor.index_select(0, indices.to(tensor.device))
+    return tensor.index_select(0, indices if tensor.is_cpu else indices.to(tensor.device))
 
 
 def is_plain_tensors(data: Data) -> bool:

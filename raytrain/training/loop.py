@@ -88,7 +88,7 @@ class Loop:
             self.weights.write_buffers(buffers)
             raise
         self.is_whole = False
-        self.meter.items += len(self.plan.indices(self.counters.step))
+        self.meter.items += self.plan.indices(self.counters.step).numel()
         loss_is_finite = math.isfinite(sum(terms))
         if loss_is_finite and math.isfinite(sum(norms)):
             self._update(terms, norms)
@@ -113,10 +113,10 @@ class Loop:
                     terms = self._forward(batch)
                 # DDP averages over ranks, whose shares may differ.
                 self._weighted(terms, share * self.ranks.size * self._loss_scale.value).backward()
-            values = (
-                terms[name].detach().to(self.ranks.device, torch.float32) for name in self._term_weights
-            )
-            means.append([_scaled(value, share) for value in values])
+            means.append([_scaled(terms[name].detach().float(), share) for name in self._term_weights])
+        if self.ranks.device.type != "cpu":
+            # A term that is a constant may lie on the CPU.
+            means = [[mean.to(self.ranks.device) for mean in piece] for piece in means]
         totals = means[0] if len(means) == 1 else [torch.stack(t).sum() for t in zip(*means, strict=True)]
         if self.ranks.size > 1:
             totals = list(self.ranks.sum(torch.stack(totals)))

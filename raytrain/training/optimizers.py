@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from raytrain.config.schema import OptimConfig
@@ -24,7 +23,7 @@ class Optimizer:
         moments = ("momentum",) if config.name == "sgd" else ("mean", "square")
         self._state = {
             name: {moment: torch.zeros_like(block.master) for moment in moments}
-            | {"count": torch.zeros((), device=block.master.device)}
+            | {"count": torch.zeros((), dtype=torch.float32, device=block.master.device)}
             for name, block in blocks.items()
         }
         self._gradients: Tensors = {}
@@ -60,11 +59,12 @@ class Optimizer:
                     nesterov=False, maximize=False,
                 )  # fmt: skip
             else:
-                adam(
-                    [block.master], [gradient], [state["mean"]], [state["square"]], [], [state["count"]],
-                    fused=True, lr=lr, beta1=config.betas[0], beta2=config.betas[1], eps=config.eps,
-                    weight_decay=config.weight_decay, decoupled_weight_decay=config.name == "adamw",
-                    amsgrad=False, maximize=False,
+                # What `fused=True` runs, without a wrapper that on small models doubles its time.
+                kernel = torch._fused_adamw_ if config.name == "adamw" else torch._fused_adam_
+                kernel(
+                    [block.master], [gradient], [state["mean"]], [state["square"]], [],
+                    [state["count"].add_(1)], lr=lr, beta1=config.betas[0], beta2=config.betas[1],
+                    eps=config.eps, weight_decay=config.weight_decay, amsgrad=False, maximize=False,
                 )  # fmt: skip
             block.publish()
 

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -17,9 +16,11 @@ SGD = "optim={name: sgd, lr: 0.1, clip_norm: 1}"
 
 
 class Unseeded(Bfloat):
+    """Starts differently on each rank, as with a generator of its own."""
+
     def __init__(self, config, train):
         super().__init__(config, train)
-        self.head.bias.data.fill_(np.random.default_rng().normal())
+        self.head.bias.data.fill_(0.1 * torch.distributed.get_rank())
 
 
 class Counting(Toy):
@@ -60,7 +61,7 @@ ONLY_ON_TWO = {
     **{wire: short(SGD, f"scaling.compression={wire}") for wire in ("fp16", "bf16")},
     "adasum": short(SGD, "scaling={reduction: adasum, compression: bf16}"),
     "autocast": short(SGD, "train.precision=fp16"),
-    "unseeded": short(SGD, "nan.policy=reinit", "model.nan_loss_at=[5]", family=Unseeded),
+    "unseeded": short(SGD, "nan.policy=reinit", "model.nan_loss_at=[5]", "train.steps=17", family=Unseeded),
 }
 
 
