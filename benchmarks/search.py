@@ -21,7 +21,7 @@ from raytrain.config.reading import read_draft
 from raytrain.results.record import Record
 from raytrain.search.preflight import Inspection, inspect
 from raytrain.search.schedulers import make_policy
-from raytrain.search.searchers import DEFAULT_SEARCH, make_searcher
+from raytrain.search.searchers import DEFAULT_SEARCH, named_searcher
 from raytrain.search.space import Space
 from raytrain.search.strategy import Strategy
 from raytrain.training.ema import set_name
@@ -72,7 +72,7 @@ def raytrain_search(recording: Recording, seed: int, search: str = DEFAULT_SEARC
         read_draft(recording.family).updated({"seed": seed, "optim.lr": recording.guess(seed)["lr"]}), domains
     )
     record = Record("replay", replace(inspection.setup("tune", CURVES, {}), trials=MAX_TRIALS))
-    searcher = make_searcher(search, space, objective, domains)
+    searcher = named_searcher(search, space, objective)
     strategy = Strategy(record, space, searcher, make_policy("asha", space, plan, objective))
     while trial := strategy.next_trial(()):
         number, curve = len(trial.evaluations), recording.curve(trial.phases[0].params["optim.lr"])

@@ -4,6 +4,7 @@ Each save writes new checkpoints and weights, then the record that names them, t
 record, and only then deletes what is no longer named. A kill or a full disk always leaves a whole state.
 """
 
+import re
 import time
 import zlib
 from collections.abc import Callable
@@ -13,11 +14,12 @@ from typing import Any
 
 from raytrain.errors import RunError
 from raytrain.families.own_code import OwnCode
-from raytrain.results.model_folder import model_files, summary_of
+from raytrain.results.model_folder import MODEL_FILES, SUMMARY_FILE, model_files, summary_of
 from raytrain.results.progress import say
 from raytrain.results.record import RECORD_FILE, Record
 from raytrain.results.storage import PARTIAL_SUFFIX, Folder
 from raytrain.results.tables import parquet_files
+from raytrain.training.building import WEIGHTS_FILE
 
 BEST = "best"
 _KINDS = ("checkpoints", "weights", "figures")
@@ -25,18 +27,22 @@ _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0
 # Saving takes at most about one part in this many of a core, however long the sweep grows.
 _GAP_PER_CPU_SECOND = 40
 _LAST_SAVE_TRIES = 3
+# Training on without saving only adds to what would be lost.
+_FAILING_SECONDS = 600.0
+_OURS = re.compile(r"-[0-9a-f]{8}\.(safetensors|png)$")
 
 
 class Archive:
     def __init__(self, folder: Folder, code: OwnCode, on_saved: Callable[[Record], None]) -> None:
         self.folder, self._code, self._on_saved = folder, code, on_saved
         self._unwritten: dict[str, bytes] = {}
-        self._written = {name for kind in _KINDS for name in folder.names(kind)}
+        self._written = {name for kind in _KINDS for name in folder.names(kind) if _OURS.search(name)}
         self._exported: Any = "unknown"
         self._thread = ThreadPoolExecutor(1, "archive")
         self._saving: Future | None = None
         self._next_save = 0.0
-        self._is_stale = self._is_failing = False
+        self._is_stale = False
+        self._failing_since: float | None = None
         for name in folder.names():
             if name.endswith(PARTIAL_SUFFIX):
                 folder.delete(name)
@@ -51,6 +57,18 @@ class Archive:
     def get(self, name: str) -> bytes | None:
         """None if the file is missing or damaged."""
         return self._unwritten.get(name) or read_checked(self.folder, name)
+
+    def mend(self, record: Record) -> None:
+        """Deal with stored weights that are damaged: `best/` may have a copy."""
+        for trial in record.trials:
+            if not trial.weights or self.get(trial.weights):
+                continue
+            exported = f"{BEST}/{WEIGHTS_FILE}"
+            if self.folder.has(exported) and _fits(trial.weights, copy := self.folder.read(exported)):
+                self._unwritten[trial.weights] = copy
+            else:
+                say(f"Warning: {trial.weights} is missing or damaged, so {trial.id} cannot win with it")
+                trial.weights = record.confirmation = None
 
     def changed(self, record: Record) -> None:
         self._is_stale = True
@@ -71,11 +89,17 @@ class Archive:
                 return self._save(record.snapshot(), self._unwritten.copy())
             except OSError as error:
                 if not tries_left:
-                    raise RunError(
-                        f"cannot write to {self.folder}: {error}. What was saved before is intact, "
-                        "and the same command goes on from there"
-                    ) from error
+                    raise self._refusal(error) from error
                 time.sleep(1)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _refusal(self, error: OSError) -> RunError:
+        return RunError(
+            f"cannot write to {self.folder}: {error}. What was saved before is intact, "
+            "and the same command goes on from there"
+        )
 
     def _finish_saving(self) -> None:
         saving, self._saving = self._saving, None
@@ -87,13 +111,16 @@ class Archive:
         try:
             self._save(record, files)
         except OSError as error:
-            if not self._is_failing:
+            if self._failing_since is None:
+                self._failing_since = time.monotonic()
                 say(f"Warning: cannot write to {self.folder}: {error}. The last save stays in use")
-            self._is_stale = self._is_failing = True
+            elif time.monotonic() - self._failing_since > _FAILING_SECONDS:
+                raise self._refusal(error) from error
+            self._is_stale = True
         else:
-            if self._is_failing:
+            if self._failing_since is not None:
                 say(f"Writing to {self.folder} works again")
-            self._is_failing = False
+            self._failing_since = None
         shortest = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
         self._next_save = time.monotonic() + max(
             shortest, _GAP_PER_CPU_SECOND * (time.thread_time() - started)
@@ -134,14 +161,28 @@ class Archive:
                 raise RunError(
                     f"the weights of {winner.id} are missing or damaged: {self.folder / winner.weights}"
                 )
-            self.folder.write_folder(BEST, model_files(record, winner, weights, self._code))
+            model = model_files(record, winner, weights, self._code)
+            if not self._holds(model):
+                self.folder.write_folder(BEST, model)
         else:
-            self.folder.delete(BEST)
+            ours = {f"{BEST}/{name}" for name in MODEL_FILES}
+            for name in ours if set(self.folder.names(BEST)) - ours else [BEST]:
+                self.folder.delete(name)
         self._exported = state
+
+    def _holds(self, model: dict[str, bytes]) -> bool:
+        """Whether an earlier process has exported this model already. The user may have edited its config."""
+        is_complete = self._exported == "unknown" and all(self.folder.has(f"{BEST}/{name}") for name in model)
+        return is_complete and all(
+            self.folder.read(f"{BEST}/{name}") == model[name] for name in (SUMMARY_FILE, WEIGHTS_FILE)
+        )
 
 
 def read_checked(folder: Folder, name: str) -> bytes | None:
     """A file that an archive stored, or None if it is missing or damaged."""
     content = folder.read(name) if folder.has(name) else None
-    is_whole = content is not None and PurePosixPath(name).stem.endswith(f"-{zlib.crc32(content):08x}")
-    return content if is_whole else None
+    return content if content is not None and _fits(name, content) else None
+
+
+def _fits(name: str, content: bytes) -> bool:
+    return PurePosixPath(name).stem.endswith(f"-{zlib.crc32(content):08x}")

@@ -20,7 +20,7 @@ from raytrain.config.yaml_text import parse_document
 from raytrain.errors import InputError, require
 from raytrain.families.base import Family
 from raytrain.families.own_code import OwnCode, rehomed
-from raytrain.results.record import Record, Trial
+from raytrain.results.record import Record, Trial, read_versioned
 from raytrain.results.storage import Folder
 from raytrain.results.tables import shown_status, swept_values
 from raytrain.training import seeds
@@ -31,6 +31,7 @@ from raytrain.training.stand_ins import stand_in_items
 
 CONFIG_FILE = "config.yaml"
 SUMMARY_FILE = "summary.json"
+MODEL_FILES = (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, "code")
 FORMAT_VERSION = 1
 
 
@@ -38,7 +39,7 @@ def summary_of(record: Record, trial: Trial) -> dict[str, Any]:
     setup, best = record.setup, trial.best
     assert best and record.baseline
     has_own_data = any(within(key, *setup.data_keys) for key in trial.best_phase.values)
-    is_examined = record.final and record.final.weights == trial.weights
+    final = record.final_of(trial)
     return {
         "format_version": FORMAT_VERSION,
         "objective": best.objective,
@@ -51,7 +52,7 @@ def summary_of(record: Record, trial: Trial) -> dict[str, Any]:
         "ema_decay": set_decay(best.weights),
         "params": swept_values(record, trial),
         "metrics": best.scores[best.weights],
-        "test": record.final.test if record.final and is_examined else None,
+        "test": final.test if final else None,
         "confirmation": asdict(record.confirmation) if record.confirmation else None,
         "parameters": trial.parameters,
         "versions": _versions(),
@@ -62,8 +63,8 @@ def summary_of(record: Record, trial: Trial) -> dict[str, Any]:
 
 def _stand_in(record: Record, trial: Trial) -> Any:
     """The form of an item, if it is proved that this very model can be built from that alone."""
-    if record.final and record.final.weights == trial.weights:
-        return record.final.stand_in
+    if final := record.final_of(trial):
+        return final.stand_in
     keys = ("model", "train.changes", *record.setup.data_keys)
     return None if any(within(key, *keys) for key in trial.best_phase.values) else record.setup.stand_in
 
@@ -142,13 +143,7 @@ def _read_summary(folder: Folder) -> dict[str, Any]:
         if not folder.has(name):
             hint = f"; did you mean {folder / 'best'}?" if folder.has(f"best/{SUMMARY_FILE}") else ""
             raise InputError(f"{folder} is not a model folder: it has no {name}{hint}")
-    try:
-        summary = json.loads(folder.read(SUMMARY_FILE))
-        stored = int(summary["format_version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder / SUMMARY_FILE} is damaged, or was not written by raytrain") from error
-    require(stored <= FORMAT_VERSION, f"{folder} has format {stored}, which needs a newer raytrain")
-    return summary
+    return read_versioned(folder, SUMMARY_FILE, FORMAT_VERSION)
 
 
 def _code_root(folder: Folder, original: Path) -> Path:

@@ -13,7 +13,7 @@ from raytrain.training.orders import Evaluation, Numbers, Objective
 
 RECORD_FILE = "sweep.json"
 FORMAT_VERSION = 1
-# How many of the best trials keep their weights, and can be confirmed.
+# How many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
@@ -46,6 +46,8 @@ class Phase:
     values: dict[str, Any]
     step: int = 0
     donor: str | None = None
+    # Which of the searcher's suggestions this began as. It seeds `sample_from` functions.
+    draw: int | None = None
 
 
 @dataclass
@@ -53,8 +55,6 @@ class Trial:
     id: str
     phases: list[Phase]
     is_baseline: bool = False
-    # Which of the searcher's suggestions this was.
-    draw: int | None = None
     # Set on a run that repeats this trial with a fresh seed.
     origin: str | None = None
     status: Status = "running"
@@ -75,6 +75,10 @@ class Trial:
     figures: dict[str, str] = field(default_factory=dict)
     # Why it diverged or failed.
     failure: Failure | None = None
+
+    @property
+    def draw(self) -> int | None:
+        return self.phases[0].draw
 
     @property
     def best(self) -> Evaluation | None:
@@ -142,6 +146,8 @@ class Setup:
     rungs: list[int] = field(default_factory=list)
     code_digest: str = ""
     data_fingerprint: str = ""
+    # Of the weights that `train.init_from` names.
+    start_digest: str = ""
     # The config keys that the data depends on.
     data_keys: list[str] = field(default_factory=list)
     # The form of an item, if the baseline's model can be built from that alone.
@@ -175,8 +181,21 @@ class Record:
         return sorted(ranked, key=lambda trial: self.setup.objective.cost(trial.objective))
 
     def finalists(self) -> list[Trial]:
-        """The best finished trials other than the baseline."""
-        return [t for t in self.ranking() if t.status != "running" and not t.is_baseline][:FINALISTS]
+        """The best trials that differ from the baseline, and from each other, in more than the seed.
+
+        A stopped trial counts only if it leads: a full-length repeat says little about its weights.
+        """
+        ended = [trial for trial in self.ranking() if trial.status != "running" and trial.weights]
+        seen, finalists = [_recipe(trial) for trial in self.trials[:1]], []
+        for trial in ended:
+            if (trial.status == "completed" or trial is ended[0]) and _recipe(trial) not in seen:
+                seen.append(_recipe(trial))
+                finalists.append(trial)
+        return finalists[:FINALISTS]
+
+    def final_of(self, trial: Trial | None) -> Final | None:
+        """The examination of this trial's best weights, if they have had one."""
+        return self.final if trial and self.final and self.final.weights == trial.weights else None
 
     def winner(self) -> Trial | None:
         if self.confirmation:
@@ -206,6 +225,10 @@ class Record:
         return json.dumps(self, default=vars, allow_nan=False, separators=(",", ":")).encode()
 
 
+def _recipe(trial: Trial) -> list[dict[str, Any]]:
+    return [{key: value for key, value in phase.params.items() if key != "seed"} for phase in trial.phases]
+
+
 def _shallow(value: Any) -> Any:
     twin = copy.copy(value)
     vars(twin).update({name: part.copy() for name, part in vars(value).items() if type(part) in (list, dict)})
@@ -213,15 +236,20 @@ def _shallow(value: Any) -> Any:
 
 
 def read_record(folder: Folder) -> Record:
-    where = str(folder / RECORD_FILE)
     require(folder.has(RECORD_FILE), f"{folder} is not the folder of a sweep: it has no {RECORD_FILE}")
-    try:
-        stored = json.loads(folder.read(RECORD_FILE))
-        version = int(stored["format_version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{where} is damaged, or was not written by raytrain") from error
-    require(version <= FORMAT_VERSION, f"{where} has format {version}, which needs a newer raytrain")
+    stored = read_versioned(folder, RECORD_FILE, FORMAT_VERSION)
     try:
         return build(Record, stored)
     except InputError as error:
-        raise InputError(f"{where} is damaged: {error}") from error
+        raise InputError(f"{folder / RECORD_FILE} is damaged: {error}") from error
+
+
+def read_versioned(folder: Folder, name: str, newest: int) -> dict[str, Any]:
+    """A JSON file of ours, whose `format_version` is at most `newest`."""
+    try:
+        stored = json.loads(folder.read(name))
+        version = int(stored["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder / name} is damaged, or was not written by raytrain") from error
+    require(version <= newest, f"{folder / name} has format {version}, which needs a newer raytrain")
+    return stored

@@ -90,12 +90,15 @@ class Folder:
             self._files.move(path + PARTIAL_SUFFIX, path)
 
     def write_folder(self, name: str, files: Mapping[str, bytes]) -> None:
-        """Replace a subfolder. Where it cannot be swapped, it lacks its last file until it is whole."""
+        """Replace these entries of a subfolder together. Where it cannot be swapped, the last comes last."""
+        replaced = {f"{name}/{inner.partition('/')[0]}" for inner in files}
         if self.local:
             staged, old = (self.local / f"{name}{kind}{PARTIAL_SUFFIX}" for kind in (".new", ".old"))
             try:
                 for inner, content in files.items():
                     _replace_file(staged / inner, content)
+                for other in set(self.names(name)) - replaced:
+                    _link(self.local / other, staged / Path(other).name)
                 if (self.local / name).exists():
                     (self.local / name).rename(old)
                 staged.rename(self.local / name)
@@ -105,7 +108,8 @@ class Folder:
             return
         self.delete(f"{name}/{list(files)[-1]}")
         for stale in set(self.names(name, recursive=True)) - {f"{name}/{inner}" for inner in files}:
-            self.delete(stale)
+            if "/".join(stale.split("/")[:2]) in replaced:
+                self.delete(stale)
         for inner, content in files.items():
             self.write(f"{name}/{inner}", content)
 
@@ -119,6 +123,19 @@ class Folder:
             self._files.delete_dir(path)
         elif kind != fs.FileType.NotFound:
             self._files.delete_file(path)
+
+
+def _link(source: Path, target: Path) -> None:
+    """A second name for a file or for a folder's files, or a copy where the filesystem has no links."""
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir()
+        for child in source.iterdir():
+            _link(child, target / child.name)
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _replace_file(path: Path, content: bytes) -> None:

@@ -143,7 +143,7 @@ class Runs:
 
     def _upload(self, record: Record, winner: Trial) -> None:
         facts = summary_of(record, winner)
-        final = record.final if record.final and record.final.weights == winner.weights else None
+        final = record.final_of(winner)
         figures = {f"winner/{name}": file for name, file in final.figures.items()} if final else {}
         self._log(record, winner, [], figures, {f"test/{k}": v for k, v in (facts["test"] or {}).items()})
         if not self._folder.local:

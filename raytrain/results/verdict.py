@@ -21,8 +21,8 @@ def verdict(record: Record) -> list[str]:
         lines = [f"{title}: {winner.id}, {score}.", f"Settings: {settings(swept_values(record, winner))}"]
         lines += [_against_baseline(record, winner)]
         lines += _confirmation(record, record.confirmation) if record.confirmation else []
-    if record.final and record.final.test and record.final.weights == winner.weights:
-        lines.append(f"On the test split: {metric} {number(record.final.test.get(metric))}.")
+    if (final := record.final_of(winner)) and final.test:
+        lines.append(f"On the test split: {metric} {number(final.test.get(metric))}.")
     return lines
 
 

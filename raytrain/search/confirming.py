@@ -19,18 +19,25 @@ def fresh_seeds(record: Record, count: int) -> list[int]:
 def repeats_for(record: Record, seeds: list[int]) -> list[Trial]:
     """The runs that a confirmation needs, added to the record unless it has them."""
     known = {run.id: run for run in record.repeats}
+    swept = record.setup.decays.options if record.setup.decays else []
     runs = []
     for seed, trial in itertools.product(seeds, [record.trials[0], *record.finalists()]):
         name, phase = f"{trial.id}-seed{seed}", trial.best_phase
         if name not in known:
-            known[name] = Trial(name, [Phase(phase.params, phase.values | {"seed": seed})], origin=trial.id)
+            values = phase.values | {"seed": seed}
+            if isinstance(decays := values.get("ema.decay"), list):
+                # The swept decays may have been edited since this trial ran.
+                values["ema.decay"] = sorted({*decays, *swept})
+            known[name] = Trial(name, [Phase(phase.params, values)], origin=trial.id)
             record.repeats.append(known[name])
         runs.append(known[name])
     return runs
 
 
-def conclude(runs: list[Trial], seeds: list[int], objective: Objective) -> Confirmation | None:
-    """`runs` are in the order of `repeats_for`. None if no contender got through every seed."""
+def conclude(
+    runs: list[Trial], seeds: list[int], objective: Objective, baseline_has_weights: bool = True
+) -> Confirmation | None:
+    """`runs` are in the order of `repeats_for`. None if nothing that has weights got through every seed."""
     contenders: dict[str, Contender] = {}
     for run in runs:
         assert run.origin
@@ -45,14 +52,17 @@ def conclude(runs: list[Trial], seeds: list[int], objective: Objective) -> Confi
             pairs = zip(baseline.objectives, finalist.objectives, strict=True)
             gains = [objective.cost(theirs) - objective.cost(ours) for theirs, ours in pairs]
             finalist.gain, finalist.interval = statistics.fmean(gains), _interval(gains, len(finalists))
-    chosen = min(contenders.values(), key=lambda contender: objective.cost(contender.mean))
+    chosen = min(
+        [baseline] * baseline_has_weights + finalists, key=lambda contender: objective.cost(contender.mean)
+    )
     if chosen.mean is None:
         return None
     confirmation = Confirmation(seeds, list(contenders.values()), chosen.trial_id, "unknown")
     if chosen is baseline:
         confirmation.verdict = "baseline"
     elif chosen.interval:
-        confirmation.verdict = "better" if chosen.interval[0] > 0 else "tie"
+        low, high = chosen.interval
+        confirmation.verdict = "better" if low > 0 else "tie" if high >= 0 else "baseline"
     return confirmation
 
 

@@ -36,6 +36,8 @@ class Controller:
         self._busy: dict[str, tuple[Trial, int]] = {}
         self._crashes: Counter[str] = Counter()
         self._agenda = Agenda([])
+        # In this process: failures that an earlier one has reported must not bar the way for good.
+        self._first_has_failed = False
 
     def train(self, agenda: Agenda, slots_to_keep: int = 1) -> bool:
         """Whether the agenda was finished. If not, the trials under way have saved where they stand."""
@@ -49,7 +51,8 @@ class Controller:
                     self._fill_slots()
                 for slot, answer in self._pool().receive(_POLL_SECONDS):
                     self._take(slot, answer)
-                self._stop_if_all_fail()
+                if self._first_has_failed:
+                    self._stop_if_all_fail()
                 self._tick()
         finally:
             self._progress.close()
@@ -114,6 +117,7 @@ class Controller:
     def _ended(self, trial: Trial) -> None:
         if trial.failure:
             self._ledger.show_traceback(trial.failure)
+        self._first_has_failed |= trial.status == "failed" and trial in self._record.trials[:_FIRST_FAILURES]
         self._progress.ended(trial)
         self._ledger.close(trial)
         self._archive.changed(self._record)
@@ -131,7 +135,7 @@ class Controller:
     def examine_winner(self) -> None:
         """Draw the winner's figures and score it on the test split, once."""
         record, winner = self._record, self._record.winner()
-        if not (winner and winner.weights) or (record.final and record.final.weights == winner.weights):
+        if not (winner and winner.weights) or record.final_of(winner):
             return
         if not (winner.best and (weights := self._archive.get(winner.weights))):
             return

@@ -1,5 +1,6 @@
 """What the driver checks and learns before it asks for any worker."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from raytrain.families.base import Family
 from raytrain.families.datasets import take
 from raytrain.families.own_code import OwnCode, own_code
 from raytrain.results.record import Setup
-from raytrain.training.building import build_family, term_weights
+from raytrain.training.building import WEIGHTS_FILE, build_family, term_weights
 from raytrain.training.data import DataKeeper
 from raytrain.training.orders import Objective
 from raytrain.training.plan import Plan
@@ -51,9 +52,15 @@ class Inspection:
             overrides=plain(overrides),
             code_digest=self.code.digest(),
             data_fingerprint=self.data_fingerprint,
+            start_digest=_start_digest(self.config),
             data_keys=self.data_keys,
             stand_in=self.stand_in,
         )
+
+
+def _start_digest(config: Config) -> str:
+    folder = config.train.init_from
+    return hashlib.sha256((folder / WEIGHTS_FILE).read_bytes()).hexdigest()[:16] if folder else ""
 
 
 def inspect(config: Config) -> Inspection:

@@ -10,6 +10,7 @@ from ray.tune import schedulers as tune
 
 from raytrain.config.reading import config_from
 from raytrain.config.schema import Config
+from raytrain.config.trees import within
 from raytrain.errors import RunError
 from raytrain.results.record import FINALISTS
 from raytrain.results.wording import counted, duration, size
@@ -51,10 +52,14 @@ def preview(job: SweepJob) -> list[str]:
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
     if setup.decays:
         lines.append(f"  ema.decay: {setup.decays.text}, all tracked in every trial")
-    return [
-        *lines,
-        f"Search: {setup.search}. Scheduler: {setup.scheduler.partition('(')[0]}; {job.policy.preview}",
-    ]
+    lines.append(
+        f"Search: {setup.search}. Scheduler: {setup.scheduler.partition('(')[0]}; {job.policy.preview}"
+    )
+    if any(within(key, "train") for key in setup.space):
+        lines.append(
+            "These steps are the baseline's. Trials of other lengths are compared evaluation by evaluation"
+        )
+    return lines
 
 
 def quote(job: SweepJob, options: Options) -> list[str]:
@@ -74,7 +79,7 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     seconds = _OVERHEAD_SECONDS + full * max(1, trainings / slots + (1 - 1 / slots) / 2)
     unfinished = trials if job.policy.is_synchronous else slots
     per_trial = (3 + bool(job.policy.mutated)) * sample.checkpoint_bytes + 2 * sample.weights_bytes
-    disk = unfinished * per_trial + (FINALISTS + 3) * sample.weights_bytes
+    disk = unfinished * per_trial + (FINALISTS + 4) * sample.weights_bytes
     memory = f"{size(sample.memory_bytes)} a worker"
     if device.type == "cpu":
         memory = (
@@ -87,7 +92,7 @@ def quote(job: SweepJob, options: Options) -> list[str]:
         f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {slots} at a time "
         f"({trainings:.1f} full trainings of {duration(full)} each)",
         f"Memory: {memory}",
-        f"Disk:   at most {size(disk)}, and {size((FINALISTS + 2) * sample.weights_bytes)} at the end",
+        f"Disk:   at most {size(disk)}, and {size((FINALISTS + 3) * sample.weights_bytes)} at the end",
     ]
 
 

@@ -12,7 +12,7 @@ from raytrain.results.wording import counted
 
 # These change where and how fast a trial runs, not what it learns. Code and data are compared by content.
 _FREE = ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", "ema.on_cpu"]
-_FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile"]
+_FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile", "train.init_from"]
 _FREE += [
     f"scaling.{key}" for key in ("cpus_per_worker", "gpus_per_worker", "accelerator_type", "wait_seconds")
 ]
@@ -81,6 +81,8 @@ def _conflicts(old: Setup, new: Setup, is_mended: bool) -> list[str]:
         conflicts.append(
             f"the data has changed (fingerprint {old.data_fingerprint}, now {new.data_fingerprint})"
         )
+    if old.start_digest != new.start_digest:
+        conflicts.append("train.init_from names other weights")
     if old.code_digest != new.code_digest and not is_mended:
         conflicts.append(f"the code of {new.config['family']} has changed")
     if old.scheduler != new.scheduler:

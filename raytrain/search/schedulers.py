@@ -83,7 +83,8 @@ def make_policy(spec: Any, space: Space, plan: Plan, objective: Objective) -> Po
 
 def _named(name: str, space: Space, plan: Plan) -> tune.TrialScheduler:
     count = len(plan.eval_steps)
-    first = _first_rung(space.config, plan)
+    configs = [space.config, *(space.config_of(phase.values) for phase in space.samples())]
+    first = max(_first_rung(config, plan) for config in configs)
     if name == "asha":
         return tune.ASHAScheduler(EVALUATIONS, None, None, count, first, _REDUCTION, stop_last_trials=False)
     if name == "hyperband":

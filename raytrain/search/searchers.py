@@ -1,16 +1,13 @@
 """What to try next. A suggestion follows from the seed, its number and the trials so far."""
 
-import copy
 import random
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from ray.tune.search import BasicVariantGenerator
-from ray.tune.search import Searcher as TuneSearcher
 
-from raytrain.errors import InputError, require, suggest
+from raytrain.errors import require, suggest
 from raytrain.results.record import Trial
 from raytrain.search.dimensions import Choice, Dimension
 from raytrain.search.space import Params, Space
@@ -120,93 +117,11 @@ def _category_count(dimension: Dimension) -> int:
     return len(dimension.options) if isinstance(dimension, Choice) and is_plain else 0
 
 
-class ForeignSearch(Searcher):
-    """A Ray Tune searcher. It has a state, which resuming rebuilds by asking it the same questions again."""
-
-    def __init__(
-        self, space: Space, objective: Objective, searcher: TuneSearcher, domains: dict[str, Any]
-    ) -> None:
-        super().__init__(space, objective)
-        self.searcher = copy.deepcopy(searcher)
-        inner = getattr(self.searcher, "searcher", self.searcher)
-        if getattr(inner, "_seed", 0) is None:
-            inner._seed = self.seed
-        require(
-            inner.mode in (None, objective.mode) and inner.metric in (None, "objective", objective.metric),
-            f"the searcher has metric={inner.metric!r} and mode={inner.mode!r}, but the objective is "
-            f"{objective.metric} ({objective.mode}): leave them out",
-        )
-        self._seed_globals(-1)
-        try:
-            is_set = self.searcher.set_search_properties("objective", objective.mode, domains)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{type(inner).__name__} cannot search this space: {error}") from error
-        require(
-            is_set or inner.mode, f"{type(inner).__name__} has a space of its own: leave it to Sweep(space=)"
-        )
-        self._asked: set[int] = set()
-
-    def suggest(self, draw: int, trials: Sequence[Trial]) -> Params | None:
-        self._seed_globals(draw)
-        drawn: Any = self.searcher.suggest(str(draw))
-        if drawn == TuneSearcher.FINISHED:
-            raise Exhausted
-        if drawn is None:
-            return None
-        self._asked.add(draw)
-        return {key: dimension.nearest(drawn[key]) for key, dimension in self.space.dimensions.items()}
-
-    def reject(self, draw: int, twin: Trial) -> None:
-        self._tell(draw, twin)
-
-    def recall(self, trial: Trial) -> None:
-        if trial.draw is None:
-            return
-        try:
-            again = self.suggest(trial.draw, [])
-        except Exhausted:
-            return
-        if again is not None and not trial.phases[0].params.items() <= again.items():
-            # The ranges have changed, or the searcher is not repeatable. `conclude` tells it instead.
-            self._asked.remove(trial.draw)
-            self.searcher.on_trial_complete(str(trial.draw), None, error=True)
-
-    def observe(self, trial: Trial, result: dict[str, Any]) -> None:
-        if trial.draw in self._asked:
-            self.searcher.on_trial_result(str(trial.draw), result)
-
-    def conclude(self, trial: Trial) -> None:
-        params = trial.phases[0].params
-        if trial.draw is not None and trial.draw in self._asked:
-            self._tell(trial.draw, trial)
-        elif trial.objective is not None and all(
-            dimension.position(params.get(key)) is not None
-            for key, dimension in self.space.dimensions.items()
-        ):
-            try:
-                self.searcher.add_evaluated_point(
-                    {k: params[k] for k in self.space.dimensions}, trial.objective
-                )
-            except NotImplementedError:
-                return
-
-    def _tell(self, draw: int, trial: Trial) -> None:
-        result = dict.fromkeys(["objective", self.objective.metric], trial.objective)
-        has_failed = trial.objective is None
-        self.searcher.on_trial_complete(str(draw), None if has_failed else result, error=has_failed)
-
-    def _seed_globals(self, draw: int) -> None:
-        random.seed(seeds.derive(self.seed, "searcher", draw))
-        np.random.seed(seeds.derive(self.seed, "searcher", draw))
-
-
 SEARCHES = {"random": RandomSearch, "sobol": SobolSearch, "grid": GridSearch, "tpe": TpeSearch}
 DEFAULT_SEARCH = "sobol"
 
 
-def make_searcher(search: Any, space: Space, objective: Objective, domains: dict[str, Any]) -> Searcher:
-    if isinstance(search, TuneSearcher):
-        return ForeignSearch(space, objective, search, {key: domains[key] for key in space.dimensions})
+def named_searcher(search: Any, space: Space, objective: Objective) -> Searcher:
     name = "random" if isinstance(search, BasicVariantGenerator) else search
     require(isinstance(name, str), f"search must be a name or a Ray Tune searcher, got {search!r}")
     require(name in SEARCHES, f"unknown search '{name}': {suggest(name, SEARCHES)}")

@@ -75,6 +75,8 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         tracker = Tracker(job.inspection.config.wandb, folder, record)
         stack.callback(tracker.close)
         archive = Archive(folder, job.inspection.code, tracker.update)
+        stack.callback(archive.close)
+        archive.mend(record)
         agenda = job.agenda(record)
         archive.save_now(record)
         say(f"Writing to {folder}")
@@ -83,14 +85,21 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             ledger = Ledger(record, archive, job.inspection.data_checksum, figures_at_end=tracker.is_on)
             try:
                 _work(Controller(record, archive, ledger, clock, pool), agenda, record, clock, options)
-            finally:
-                if record.state == "running" or clock.is_interrupted:
-                    record.state = "interrupted"
-                record.wall_seconds = clock.seconds()
-                archive.save_now(record)
+            except (InputError, RunError):
+                _save_last(record, archive, clock)
+                raise
+            # Any other exception may leave the record half updated, so the last save stands, as after a kill.
+            _save_last(record, archive, clock)
         if clock.is_interrupted:
             raise Interrupted(str(folder))
         return _conclude(record, folder)
+
+
+def _save_last(record: Record, archive: Archive, clock: Stopwatch) -> None:
+    if record.state == "running" or clock.is_interrupted:
+        record.state = "interrupted"
+    record.wall_seconds = clock.seconds()
+    archive.save_now(record)
 
 
 def _new_folder(name: str) -> Path:
@@ -114,20 +123,34 @@ def _open_pool(job: Job, options: Options, folder: Folder, stack: ExitStack) -> 
 
 def _work(controller: Controller, agenda: Agenda, record: Record, clock: Stopwatch, options: Options) -> None:
     is_done = controller.train(agenda, slots_to_keep=(options.confirm or 0) * (FINALISTS + 1) or 1)
-    if is_done and options.confirm and (finalists := [trial.id for trial in record.finalists()]):
-        seeds = confirming.fresh_seeds(record, options.confirm)
-        runs = confirming.repeats_for(record, seeds)
-        say(f"Confirming {', '.join(finalists)} against the baseline on {len(seeds)} fresh seeds")
-        if is_done := controller.train(Agenda(runs)):
-            record.confirmation = confirming.conclude(runs, seeds, record.setup.objective)
-            if not record.confirmation:
-                say("Warning: nothing is confirmed, since every contender diverged or failed on a fresh seed")
+    if is_done and options.confirm:
+        is_done = _confirm(controller, record, options.confirm)
     if clock.is_interrupted:
         return
-    if not is_done:
+    if is_done:
+        record.repeats = [run for run in record.repeats if run.status != "running"]
+    else:
         say(f"The time budget is spent after {duration(clock.seconds())}. A larger one goes on from here")
     record.state = "finished" if is_done else "out_of_time"
     controller.examine_winner()
+
+
+def _confirm(controller: Controller, record: Record, count: int) -> bool:
+    """Whether it came to its end."""
+    if not (finalists := [trial.id for trial in record.finalists()]):
+        say("There is nothing to confirm: no trial with other settings than the baseline's came through")
+        return True
+    seeds = confirming.fresh_seeds(record, count)
+    runs = confirming.repeats_for(record, seeds)
+    say(f"Confirming {', '.join(finalists)} against the baseline on {count} fresh seeds")
+    if not controller.train(Agenda(runs)):
+        return False
+    record.confirmation = confirming.conclude(
+        runs, seeds, record.setup.objective, bool(record.trials[0].weights)
+    )
+    if not record.confirmation:
+        say("Warning: nothing is confirmed, since every contender diverged or failed on a fresh seed")
+    return True
 
 
 def _conclude(record: Record, folder: Folder) -> dict[str, Any]:

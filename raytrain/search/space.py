@@ -4,13 +4,15 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ray.tune.search import sample
 
-from raytrain.config.reading import Draft
+from raytrain.config.reading import Draft, config_from
+from raytrain.config.schema import Config
 from raytrain.config.trees import flatten, nest, within
 from raytrain.config.typed import plain
 from raytrain.errors import InputError, require
@@ -72,7 +74,7 @@ class Space:
         self._decay_axis: Axis | None = None
         if DECAY in self.dimensions:
             self._arrange_decays(track_decays)
-        self._conditions = {
+        self.conditions = {
             key: {
                 other: plain(v) if isinstance(v, list | tuple) else [plain(v)] for other, v in needs.items()
             }
@@ -105,11 +107,18 @@ class Space:
         )
 
     def _check_conditions(self) -> None:
-        for key, needs in self._conditions.items():
+        for key, needs in self.conditions.items():
             for other, values in needs.items():
                 require(
                     other in self.dimensions or other in self._own_values,
                     f"only_if: {key} depends on '{other}', which is neither swept nor a config key",
+                )
+                follows = within(other, *self._functions, *self.dimensions) or "${" in str(
+                    self._draft.values.get(other)
+                )
+                require(
+                    other in self.dimensions or not follows,
+                    f"only_if: {key} depends on '{other}', which follows from other keys: name those",
                 )
                 for value in values if other in self.dimensions else []:
                     is_possible = self.dimensions[other].position(value) is not None
@@ -121,7 +130,7 @@ class Space:
         """The swept keys, and the decays that every trial tracks."""
         axes = {key: dimension.axis() for key, dimension in self.dimensions.items()}
         axes |= {key: Axis("a function of the other values") for key in self._functions}
-        return {k: replace(a, only_if=self._conditions.get(k, {})) for k, a in axes.items()}, self._decay_axis
+        return {k: replace(a, only_if=self.conditions.get(k, {})) for k, a in axes.items()}, self._decay_axis
 
     def at(self, units: Sequence[float]) -> Params:
         return {key: d.at(unit) for (key, d), unit in zip(self.dimensions.items(), units, strict=True)}
@@ -160,13 +169,23 @@ class Space:
         params = self._active(
             plain({key: value for key, value in drawn.items() if key not in self._functions})
         )
-        for key, function in self._functions.items():
+        for number, (key, function) in enumerate(self._functions.items()):
             if self._holds(key, params):
+                later = {
+                    name: _Pending(f"{key} reads {name}, which must come before it in the space")
+                    for name in list(self._functions)[number + 1 :]
+                }
+                values = _Values(nest(self._resolved(params) | later))
                 seeds.seed_globals(seeds.derive(self.config.seed, key, draw))
-                params[key] = plain(function.sample(_Values(nest(self._own_values | params))))
-        draft = self._draft.updated(params | ({DECAY: self.decays} if self.decays else {}), self._folder)
-        resolved = flatten(plain(draft.build()))
-        return Phase(params, {k: v for k, v in resolved.items() if (k, v) not in self._own_values.items()})
+                params[key] = plain(function.sample(values))
+        resolved = self._resolved(params)
+        return Phase(
+            params, {k: v for k, v in resolved.items() if (k, v) not in self._own_values.items()}, draw=draw
+        )
+
+    def _resolved(self, params: Params) -> dict[str, Any]:
+        tracked = {DECAY: self.decays} if self.decays else {}
+        return flatten(plain(self._draft.updated(params | tracked, self._folder).build()))
 
     def identity(self, phase: Phase) -> str:
         """Equal for two trials that would train the same weights."""
@@ -183,16 +202,31 @@ class Space:
             (other in params and params[other] in values)
             if other in self.dimensions
             else self._own_values[other] in values
-            for other, values in self._conditions.get(key, {}).items()
+            for other, values in self.conditions.get(key, {}).items()
         )
 
     def variations(self, key: str) -> list[Params]:
         """The extremes of one key, with the others in the middle of their ranges and its conditions met."""
         middle = self.at([0.5] * len(self.dimensions))
         middle |= {
-            other: values[0] for other, values in self._conditions.get(key, {}).items() if other in middle
+            other: values[0] for other, values in self.conditions.get(key, {}).items() if other in middle
         }
         return [middle | {key: value} for value in self.dimensions[key].extremes()]
+
+    def samples(self) -> list[Phase]:
+        """Trials that show what the space can do: each key's extremes, and a few draws of any functions."""
+        drawn = [params for key in self.dimensions for params in self.variations(key)]
+        phases = []
+        for draw, params in enumerate(
+            drawn + [self.at([0.5] * len(self.dimensions))] * 4 * bool(self._functions)
+        ):
+            # Such a trial would fail alone.
+            with suppress(Exception):
+                phases.append(self.phase(params, draw))
+        return phases
+
+    def config_of(self, values: Params) -> Config:
+        return config_from(plain(self.config), values)
 
     def check(self) -> None:
         """Refuse a key or a value that the config does not accept."""
@@ -217,7 +251,14 @@ def _lookup(values: Mapping[str, Any], key: str) -> Any:
     parts = key.split(".")
     if key not in values and within(key, "optim.models"):
         return values.get(".".join(["optim", *parts[3:]]))
-    return values.get(key)
+    section = nest(
+        {name.removeprefix(f"{key}."): value for name, value in values.items() if within(name, key)}
+    )
+    return values.get(key, section or None)
+
+
+class _Pending(InputError):
+    """Stands for a value that is not drawn yet."""
 
 
 class _Values(dict):
@@ -226,6 +267,8 @@ class _Values(dict):
     def __getitem__(self, key: str) -> Any:
         name, _, rest = key.partition(".")
         value = self if name == "config" else super().__getitem__(name)
+        if isinstance(value, _Pending):
+            raise value
         value = _Values(value) if isinstance(value, dict) else value
         return value[rest] if rest else value
 

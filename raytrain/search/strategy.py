@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from raytrain.config.trees import flatten
-from raytrain.errors import Failure, InputError
+from raytrain.errors import Failure
 from raytrain.results.progress import say
 from raytrain.results.record import Phase, Record, Status, Trial
 from raytrain.search.agenda import Agenda
+from raytrain.search.cloning import cloned_phase
 from raytrain.search.schedulers import EVALUATIONS, SECONDS, STEPS, Policy
 from raytrain.search.searchers import Exhausted, GridSearch, Searcher
-from raytrain.search.space import DECAY, MAX_GRID_POINTS, Params, Space
+from raytrain.search.space import MAX_GRID_POINTS, Params, Space
 from raytrain.search.tune_adapter import Clone, TuneAdapter
 
 # After this many suggestions in a row that were tried already, the space is searched point by point.
@@ -30,7 +30,7 @@ class Strategy(Agenda):
         self._is_exhausted = False
         self._replay()
         if not record.trials:
-            self._add(space.baseline(), None)
+            self._add(space.baseline())
 
     def _replay(self) -> None:
         """The record already holds what was decided. This only brings back the memory behind it."""
@@ -53,6 +53,8 @@ class Strategy(Agenda):
                 adapter.add(trial.id, trial.phases[0].params)
         elif event == "start":
             adapter.start(trial.id)
+        elif event == "reminder":
+            adapter.remind(trial.id)
         elif event in ("result", "last result"):
             evaluation = trial.evaluations[self._reports[trial.id]]
             self._reports[trial.id] += 1
@@ -88,15 +90,21 @@ class Strategy(Agenda):
     def next_trial(self, training: Collection[str]) -> Trial | None:
         while self._policy.is_synchronous and self._draw(training):
             continue
+        is_reminded = False
         while True:
             if trial := super().next_trial(training):
                 return trial
             chosen = self._adapter.choose()
             if chosen is None and self._draw(training):
                 continue
-            if chosen is None and not training:
+            if chosen is None and not training and self.unfinished:
                 # A trial that the others were waiting for has ended, and the scheduler has not noticed.
-                chosen = next(iter(self.unfinished), None)
+                chosen = next(iter(self.unfinished))
+                if not is_reminded:
+                    self._log("reminder", self._by_id[chosen])
+                    self._follow_scheduler()
+                    is_reminded = True
+                    continue
             if chosen is None or chosen in training:
                 return None
             self._log("start", self._by_id[chosen])
@@ -109,12 +117,12 @@ class Strategy(Agenda):
             failure = None
             try:
                 phase = self._space.phase(params, draw)
-            except InputError as error:
-                phase, failure = Phase(params, params), Failure.of(error)
+            except Exception as error:
+                phase, failure = Phase(params, params, draw=draw), Failure.of(error)
             if twin := self._by_identity.get(self._space.identity(phase)):
                 self._searcher.reject(draw, twin)
                 continue
-            trial = self._add(phase, draw)
+            trial = self._add(phase)
             if failure:
                 self.end(trial, "failed", failure)
             return True
@@ -144,14 +152,13 @@ class Strategy(Agenda):
             f"{record.setup.trials}. To train one several times, sweep `seed` or use --confirm"
         )
 
-    def _add(self, phase: Phase, draw: int | None) -> Trial:
+    def _add(self, phase: Phase) -> Trial:
         record = self._record
-        trial = Trial(f"t{len(record.trials):03d}", [phase], is_baseline=not record.trials, draw=draw)
+        trial = Trial(f"t{len(record.trials):03d}", [phase], is_baseline=not record.trials)
         record.trials.append(trial)
         record.confirmation = None
-        self._by_id[trial.id] = self.unfinished[trial.id] = self._by_identity[self._space.identity(phase)] = (
-            trial
-        )
+        self._by_id[trial.id] = self.unfinished[trial.id] = trial
+        self._by_identity[self._space.identity(phase)] = trial
         self._log("add", trial)
         return trial
 
@@ -175,28 +182,11 @@ class Strategy(Agenda):
                 self.end(self._by_id[trial_id], "stopped")
 
     def _clone(self, clone: Clone) -> None:
-        """The new values join the donor's `train.changes`, so `train` can replay the lineage."""
         trial, donor = self._by_id[clone.trial_id], self._by_id[clone.source.trial_id]
         source = donor.evaluations[clone.source.evaluation_index]
-        inherited = donor.phases[source.phase]
-        try:
-            mutated = self._space.phase(clone.params, len(self._record.events))
-        except InputError as error:
-            say(f"Warning: {trial.id} keeps the values of {donor.id}, since the mutation is invalid: {error}")
-            mutated = inherited
-        changes = list(inherited.values.get("train.changes", []))
-        in_force = flatten(self._record.config_of(inherited))
-        for change in changes:
-            in_force |= change["values"]
-        skipped = ["train.changes", *[DECAY] * bool(self._space.decays)]
-        wanted = {} if mutated is inherited else flatten(self._record.config_of(mutated))
-        if values := {key: v for key, v in wanted.items() if v != in_force.get(key) and key not in skipped}:
-            changes.append({"step": source.step, "values": values})
-        trial.phases.append(
-            Phase(mutated.params, inherited.values | {"train.changes": changes}, source.step, donor.id)
-        )
+        trial.phases.append(cloned_phase(self._space, donor, source, clone.params))
         trial.step, trial.checkpoints = source.step, [source.checkpoint] if source.checkpoint else []
-        self._adapter.set_params(trial.id, mutated.params)
+        self._adapter.set_params(trial.id, trial.phases[-1].params)
 
     def lent_checkpoint(self, trial: Trial) -> str | None:
         saved = self._adapter.lent(trial.id)

@@ -123,8 +123,15 @@ class TuneAdapter:
             return
         member.last_result = result | {"config": member.config}
         member.reports += 1
-        if is_last:
-            return
+        if not is_last:
+            self._consult(member)
+
+    def remind(self, trial_id: str) -> None:
+        """Repeat a paused trial's last result, so that the scheduler looks again at whom it waits for."""
+        if (member := self._live.get(trial_id)) and member.reports:
+            self._consult(member)
+
+    def _consult(self, member: Member) -> None:
         decision = self._call("on_trial_result", member, member.last_result)
         if decision == TrialScheduler.STOP:
             self.stop_trial(member)

@@ -8,7 +8,7 @@ from scipy import stats
 from raytrain.results.record import Phase, Trial
 from raytrain.search.confirming import conclude
 from raytrain.training.orders import Evaluation, Objective
-from tests.support.running import rows, sweep_here, train_here
+from tests.support.running import TOY, rows, sweep_here, train_here
 
 LOWEST = Objective("mse", "min")
 
@@ -56,14 +56,9 @@ def test_a_finalist_that_diverges_on_a_fresh_seed_is_not_chosen():
     assert concluded(base=[5, None], fragile=[None, 1]) is None
 
 
-def test_fresh_seeds_are_ones_that_the_sweep_has_not_seen(tmp_path):
-    record = sweep_here(tmp_path, {"seed": tune.choice([0, 2])}, trials=2, confirm=3)
-    assert record.confirmation.seeds == [1, 3, 4]
-
-
 def test_confirmation_retrains_the_finalists_and_prints_the_spread(tmp_path, capsys):
     space = {"optim.lr": tune.loguniform(0.04, 0.1), "train.steps": 9}
-    record = sweep_here(tmp_path / "out", space, trials=6, confirm=6)
+    record = sweep_here(tmp_path / "out", space, trials=6, scheduler="fifo", confirm=6)
     printed = capsys.readouterr().out
     assert "is better than the baseline by" in printed
     assert "95% interval" in printed
@@ -76,8 +71,39 @@ def test_confirmation_retrains_the_finalists_and_prints_the_spread(tmp_path, cap
     assert record.confirmation.contenders[0].objectives[2] == alone["objective"]
 
 
-def test_a_difference_that_is_only_seed_noise_is_not_called_better(tmp_path):
-    record = sweep_here(tmp_path, {"seed": tune.randint(10, 99)}, trials=6, confirm=2)
+def test_a_lead_that_is_only_seed_luck_is_not_called_better(tmp_path):
+    space = {"seed": tune.randint(10, 99), "model.only_while": tune.choice(["no effect", "none either"])}
+    record = sweep_here(tmp_path, space, trials=6, confirm=2)
     assert record.ranking()[0].objective < record.baseline.objective
     assert record.confirmation.verdict == "baseline"
     assert record.winner().is_baseline
+
+
+def test_a_trial_that_was_stopped_early_is_no_finalist(tmp_path, capsys):
+    record = sweep_here(tmp_path, {"optim.lr": tune.choice([0.001])}, trials=2, confirm=2)
+    assert record.trials[1].status == "stopped"
+    assert record.winner().is_baseline
+    assert "nothing to confirm" in capsys.readouterr().err
+
+
+def test_finalists_differ_in_more_than_the_seed(tmp_path):
+    space = {"optim.lr": tune.grid_search([0.05, 0.02]), "seed": tune.grid_search([0, 1, 2])}
+    record = sweep_here(tmp_path, space, "train.steps=9", scheduler="fifo", confirm=2)
+    assert [trial.phases[0].params["optim.lr"] for trial in record.finalists()] == [0.05, 0.02]
+    assert record.confirmation.seeds == [3, 4]
+
+
+def test_a_baseline_that_failed_in_the_sweep_has_no_weights_to_be_chosen(tmp_path):
+    out, switch, space = (
+        tmp_path / "out",
+        tmp_path / "broken",
+        {"model.raise_at": tune.choice([999]), "optim.lr": tune.choice([0.001])},
+    )
+    config = tmp_path / "config.yaml"
+    config.write_text(f"extends: {TOY}\nmodel: {{raise_at: 9, only_while: {switch}}}")
+    switch.touch()
+    sweep_here(out, space, config=config, trials=2, scheduler="fifo")
+    switch.unlink()
+    record = sweep_here(out, space, config=config, trials=2, scheduler="fifo", confirm=3)
+    assert (record.confirmation.verdict, record.confirmation.chosen) == ("baseline", "t001")
+    assert (out / "best/weights.safetensors").exists()

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler
 
 from raytrain.errors import InputError, RunError
 from raytrain.results.archive import Archive
@@ -177,3 +178,78 @@ def test_a_failed_run_goes_on_from_its_last_step_once_the_bug_is_fixed(tmp_path)
     for name in ("run", "whole"):
         train_here(tmp_path / name, *overrides)
     assert rows(tmp_path / "run", "history") == rows(tmp_path / "whole", "history")
+
+
+def test_failures_that_ended_an_earlier_command_do_not_end_the_next(tmp_path):
+    switch = tmp_path / "broken"
+    switch.touch()
+    arguments = (tmp_path / "out", SPACE, "model.raise_at=10", f"model.only_while={switch}")
+    with pytest.raises(RunError, match="failed alike"):
+        sweep_here(*arguments, trials=6, scheduler="fifo", concurrency=4)
+    switch.unlink()
+    assert len(sweep_here(*arguments, trials=6, scheduler="fifo").ranking()) == 3
+
+
+def test_an_exception_in_a_scheduler_leaves_a_state_that_resumes_exactly(tmp_path, monkeypatch):
+    sweep_here(tmp_path / "whole", SPACE, trials=6)
+    decide = ASHAScheduler.on_trial_result
+    with monkeypatch.context() as patch:
+        patch.setattr(Archive, "save_when_due", Archive.save_now)
+        patch.setattr(
+            ASHAScheduler,
+            "on_trial_result",
+            lambda *given: 1 / 0 if given[2].trial_id == "t003" else decide(*given),
+        )
+        with pytest.raises(ZeroDivisionError):
+            sweep_here(tmp_path / "out", SPACE, trials=6)
+    sweep_here(tmp_path / "out", SPACE, trials=6)
+    assert timeless(rows(tmp_path / "out", "trials")) == timeless(rows(tmp_path / "whole", "trials"))
+
+
+def test_a_users_files_in_the_folder_survive_a_resume_and_a_new_winner(tmp_path):
+    sweep_here(tmp_path, SPACE, trials=1)
+    own = [tmp_path / name for name in ("weights/mine.safetensors", "best/notes.txt", "best/samples/0.png")]
+    for file in own:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("mine")
+    (tmp_path / "best/config.yaml").write_text("# edited")
+    sweep_here(tmp_path, SPACE, trials=1)
+    assert (tmp_path / "best/config.yaml").read_text() == "# edited"
+    assert not sweep_here(tmp_path, SPACE, trials=4).winner().is_baseline
+    assert [file.read_text() for file in own] == ["mine"] * 3
+
+
+def test_damaged_weights_are_restored_from_the_export_or_else_the_next_best_wins(tmp_path, capsys):
+    first, second, *_ = sweep_here(tmp_path, SPACE, trials=4, scheduler="fifo").ranking()
+    (tmp_path / first.weights).write_bytes(b"cut")
+    assert sweep_here(tmp_path, SPACE, trials=4, scheduler="fifo").winner().id == first.id
+    for file in (first.weights, "best/weights.safetensors"):
+        (tmp_path / file).write_bytes(b"cut")
+    sweep_here(tmp_path, SPACE, trials=4, scheduler="fifo")
+    assert f"{first.id} cannot win" in capsys.readouterr().err
+    assert evaluate(tmp_path / "best", [], "val")["objective"] == second.objective
+
+
+def test_starting_weights_are_compared_by_content(tmp_path):
+    for name, seed in (("one", 1), ("same", 1), ("other", 2)):
+        train_here(tmp_path / name, f"seed={seed}")
+    for trials, name in ((2, "one"), (3, "same")):
+        sweep_here(tmp_path / "out", SPACE, f"train.init_from={tmp_path / name}/best", trials=trials)
+    with pytest.raises(InputError, match="init_from names other weights"):
+        sweep_here(tmp_path / "out", SPACE, f"train.init_from={tmp_path}/other/best", trials=4)
+
+
+def test_a_disk_that_stays_full_ends_the_sweep(tmp_path, monkeypatch):
+    write = Folder.write
+
+    def write_no_weights(folder, name, content):
+        if name.startswith("weights/"):
+            raise OSError("No space left on device")
+        write(folder, name, content)
+
+    monkeypatch.setattr(Folder, "write", write_no_weights)
+    for name, value in (("_FAILING_SECONDS", 0), ("_LOCAL_GAP_SECONDS", 0), ("_LAST_SAVE_TRIES", 1)):
+        monkeypatch.setattr(f"raytrain.results.archive.{name}", value)
+    with pytest.raises(RunError, match="No space left"):
+        sweep_here(tmp_path, SPACE, trials=10**6)
+    assert record_in(tmp_path).trials

@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 
@@ -208,3 +209,42 @@ def test_any_tune_scheduler_object_works_and_is_left_unused(scheduler, stops):
 def test_a_scheduler_that_would_silently_do_the_wrong_thing_is_refused(scheduler, message):
     with pytest.raises(InputError, match=message):
         job_for(RATES, scheduler=scheduler)
+
+
+def test_the_first_rung_lies_past_the_longest_swept_warm_up():
+    assert job_for({"optim.schedule.warmup": tune.choice([0, 16])}).setup.rungs == [20]
+
+
+def test_a_population_stays_in_step_when_the_last_trial_to_reach_a_rung_diverges():
+    calls = itertools.count(1)
+    # The baseline's nine evaluations come first, then the population's six at each rung.
+    record = play(
+        job_for(RATES, trials=7, scheduler="pbt"),
+        lambda *given: math.nan if next(calls) == 21 else bowl(*given),
+    )
+    assert [(t.status, t.step) for t in record.trials if t.status != "completed"] == [("diverged", 8)]
+    assert {phase.step for trial in record.trials for phase in trial.phases[1:]} == set(record.setup.rungs)
+    assert all([e.number for e in t.evaluations] == list(range(1, 10)) for t in record.ranking())
+
+
+def test_a_clone_changes_only_what_was_mutated_or_follows_from_that():
+    space = {
+        **RATES,
+        "optim.eps": tune.sample_from(lambda config: config["optim.lr"] / 100),
+        "model.width": tune.sample_from(lambda: random.randint(2, 99)),
+    }
+    first = play(
+        job_for(space | {"ema.decay": tune.choice([0.3, 0.6])}, trials=6, scheduler="pbt"), evaluations=20
+    )
+    job = job_for(space, trials=6, scheduler="pbt")
+    record = play(job, record=reopened(first, job))
+    changes = [
+        change for trial in record.trials for change in trial.phases[-1].values.get("train.changes", [])
+    ]
+    assert {frozenset(change["values"]) for change in changes} == {frozenset(["optim.lr", "optim.eps"])}
+
+
+def test_pbt_refuses_a_key_that_turns_others_on_and_off():
+    space = {"optim.name": tune.choice(["adam", "adamw"]), "loss_weights.size": tune.uniform(0, 1)}
+    with pytest.raises(InputError, match=r"cannot mutate optim\.name: only_if"):
+        job_for(space, scheduler="pbt", only_if={"loss_weights.size": {"optim.name": "adam"}})

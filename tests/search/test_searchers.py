@@ -90,3 +90,11 @@ def test_a_searcher_that_limits_concurrency_holds_trials_back_and_loses_none():
         under_way += {"add": 1, "end": -1}.get(event, 0) * (trial_id != "t000")
         most = max(most, under_way)
     assert (len(record.trials), most) == (9, 2)
+
+
+def test_a_tune_searcher_covers_a_range_inside_a_choice():
+    space = {**RATES, "loss_weights.size": tune.choice([0.0, tune.loguniform(0.01, 10)])}
+    record = play(job_for(space, trials=12, search=OptunaSearch()))
+    weights = {trial.phases[0].params["loss_weights.size"] for trial in record.trials[1:]}
+    assert 0 in weights
+    assert len(weights) > 3

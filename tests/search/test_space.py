@@ -183,5 +183,40 @@ class Weighted(import_file(Path({str(ROOT / "tests/support/toy.py")!r})).Toy):
     )
     with pytest.raises(InputError, match=r"'total' is scaled by loss_weights.size.*use 'mse'"):
         job_for(space, family)
+    with pytest.raises(InputError, match="is scaled by"):
+        job_for({**RATES, "loss_weights.size": "${optim.lr}"}, family)
     assert job_for(space, family, objective=("mse", "min")).setup.objective.metric == "mse"
     assert job_for(RATES, family).setup.objective.metric == "total"
+
+
+def test_a_function_reads_this_trials_interpolated_values():
+    space = {
+        **RATES,
+        "optim.eps": "${optim.lr}",
+        "optim.clip_norm": tune.sample_from(lambda c: c["optim.eps"] * 2),
+    }
+    assert all(c["optim"]["clip_norm"] == c["optim"]["lr"] * 2 for c in configs(job_for(space, trials=4))[1:])
+
+
+def test_a_value_that_is_not_known_in_time_is_refused_and_not_taken_from_the_baseline():
+    reader, read = tune.sample_from(lambda config: config["optim.lr"]), tune.sample_from(lambda: 0.5)
+    with pytest.raises(InputError, match=r"optim\.eps reads optim\.lr, which must come before"):
+        job_for({"optim.eps": reader, "optim.lr": read})
+    with pytest.raises(InputError, match="follows from other keys"):
+        job_for(
+            {"optim.lr": read, "optim.eps": tune.uniform(0.1, 1)}, only_if={"optim.eps": {"optim.lr": 0.5}}
+        )
+
+
+def test_a_function_that_raises_for_one_draw_fails_that_trial_alone():
+    space = {
+        "model.width": tune.grid_search([2, 3, 4]),
+        "optim.lr": tune.sample_from(lambda c: 1 / (c["model.width"] - 2)),
+    }
+    record = play(job_for(space), lambda params, number: 1.0)
+    assert [trial.status for trial in record.trials] == ["completed", "failed", "completed", "completed"]
+
+
+def test_the_baseline_has_a_value_for_a_choice_among_sections():
+    job = job_for({"nan": tune.choice([{"policy": "skip"}, {"policy": "stop"}])})
+    assert job.space.baseline().params == {"nan": {"policy": "rollback", "max_resets": 3}}

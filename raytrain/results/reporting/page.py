@@ -72,8 +72,8 @@ def render(
 
 def _figures(record: Record, folder: Folder) -> list[tuple[str, str]]:
     """Captions and PNG files in base 64: the winner's, or else the best trials' latest."""
-    winner, final = record.winner(), record.final
-    if winner and final and final.figures and final.weights == winner.weights:
+    winner, final = record.winner(), record.final_of(record.winner())
+    if winner and final and final.figures:
         sources = {f"{winner.id}, best weights": final.figures}
     else:
         trials = [trial for trial in record.ranking() or record.trials if trial.figures]
