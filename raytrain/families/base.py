@@ -54,6 +54,11 @@ class Family(nn.Module):
         """The splits `train` and `val`, and optionally `test` and `predict`."""
         raise InputError("a family must define load_data(config)")
 
+    @staticmethod
+    def _read_new_inputs(config: schema.Config) -> Data | None:
+        """All of a `data.path` that is given to `predict`, unsplit. None leaves that to `load_data`."""
+        return None
+
     def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
         """Add noise, times or other random inputs to a batch on the CPU, one row per item."""
         return batch

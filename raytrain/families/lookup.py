@@ -13,6 +13,7 @@ from types import ModuleType
 
 from raytrain.errors import InputError, require, suggest
 from raytrain.families.base import Family
+from raytrain.families.definition import check_definition
 
 BUILT_IN = ("diffusion", "keypoints", "pdmp", "flow", "policy")
 
@@ -26,7 +27,16 @@ def anchored(family: str, folder: Path) -> str:
     where, _, name = family.rpartition(":")
     if where.endswith(".py"):
         return f"{(folder / Path(where).expanduser()).resolve()}:{name}"
+    # A package beside the config. It comes last, so that it hides nothing that is installed.
+    package = folder.resolve() / where.partition(".")[0]
+    if where and (package.is_dir() or package.with_suffix(".py").is_file()):
+        _search_last(package.parent)
     return family
+
+
+def _search_last(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 @cache
@@ -39,7 +49,7 @@ def find_family(family: str) -> type[Family]:
             "(your own is FILE.py:CLASS or MODULE:CLASS)",
         )
         where, name = f"raytrain.families.{family}.family", family.capitalize()
-    module = import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    module = _family_module(where)
     families = {
         key: value
         for key, value in vars(module).items()
@@ -49,7 +59,21 @@ def find_family(family: str) -> type[Family]:
         name in families,
         f"{where} has no subclass of raytrain.Family named '{name}': {suggest(name, families)}",
     )
+    check_definition(families[name])
     return families[name]
+
+
+def _family_module(where: str) -> ModuleType:
+    try:
+        return import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    except SyntaxError as error:
+        raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
+    except ImportError as error:
+        if where.endswith(".py") and "no known parent package" in str(error):
+            raise InputError(
+                f"{where} has a relative import: name the family as package.module:CLASS"
+            ) from error
+        raise
 
 
 def import_file(path: Path) -> ModuleType:
@@ -84,8 +108,7 @@ def _importing(name: str) -> Iterator[None]:
 
 def _import_module(name: str) -> ModuleType:
     # `python -m` searches the working directory; the `raytrain` command must find the same modules.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    _search_last(Path.cwd())
     try:
         with _importing(name):
             return importlib.import_module(name)

@@ -8,7 +8,7 @@ from raytrain.config.yaml_text import parse_overrides
 from raytrain.errors import require
 from raytrain.results.model_folder import open_model
 from raytrain.results.progress import say
-from raytrain.training.data import DataKeeper
+from raytrain.training.data import DataKeeper, items_to_predict
 from raytrain.training.orders import Numbers, finite_or_none
 from raytrain.training.ranks import available_device
 from raytrain.training.scoring import fixed_draws, objective_of, score
@@ -19,6 +19,13 @@ _LISTED_FILES = 10
 def evaluate(folder: str | Path, overrides: Iterable[str], split: str) -> Numbers:
     typed = flatten(parse_overrides(overrides))
     model, data = open_model(folder, typed), DataKeeper()
+    own_files = f"{split}_path"
+    require(
+        "data.path" not in typed
+        or f"data.{own_files}" in typed
+        or not getattr(model.config.data, own_files, None),
+        f"the split '{split}' comes from data.{own_files}, not from data.path: set that too, or to null",
+    )
     splits = data.load(model.config)
     require(split in splits, f"there is no split '{split}', only {', '.join(splits)}")
     if not typed and model.summary["data_fingerprint"] not in (None, data.fingerprint(model.config)):
@@ -36,11 +43,15 @@ def predict(folder: str | Path, overrides: Iterable[str], out: Path) -> list[Pat
         not out.exists() or (out.is_dir() and not any(out.iterdir())),
         f"{out} exists and is not an empty folder",
     )
-    model = open_model(folder, flatten(parse_overrides(overrides)))
+    typed = flatten(parse_overrides(overrides))
+    model, is_new = open_model(folder, typed), bool(typed.get("data.path"))
     family, items = model.family.to(available_device(model.config.scaling)), None
     if family._predict_reads_data:
-        splits = DataKeeper().load(model.config)
-        items = next(splits[name] for name in ("predict", "test", "val") if name in splits)
+        split, items = items_to_predict(model.config, is_new)
+        if is_new and split != "predict":
+            say(f"Warning: load_data returns no split 'predict', so only its split '{split}' is used")
+    elif is_new:
+        say("Warning: this family generates from noise, so data.path does not change what it writes")
     out.mkdir(parents=True, exist_ok=True)
     with fixed_draws(family, model.config.seed) as rng:
         family.predict(items, rng, out)

@@ -47,12 +47,8 @@ class DataKeeper:
     def load(self, config: Config) -> Splits:
         if self._values != self._relevant(config):
             self.release()
-            path = config.data.path
-            require(not path or path.exists(), f"data.path: no such file or folder: {path}")
-            # A `random_split` without a generator must give every worker and seed the same split.
-            seeds.seed_globals(0)
-            splits, self.keys = call_watched(find_family(config.family).load_data, config)
-            splits = _checked(splits)
+            splits, self.keys = _load(config)
+            _require_trainable(splits)
             self._splits = self._cached(config, splits) if config.data.cache else splits
             self.checksum = _checksum(self._splits)
             self._values = self._relevant(config)
@@ -112,6 +108,31 @@ class DataKeeper:
         return {key: path for key, path in input_paths(config).items() if within(key, *self.keys)}
 
 
+def items_to_predict(config: Config, is_new: bool) -> tuple[str, Data]:
+    """A split's name and its items. `is_new` data need not be enough to train on."""
+    _require_path(config)
+    if is_new and (items := find_family(config.family)._read_new_inputs(config)) is not None:
+        return "predict", items
+    splits, _ = _load(config)
+    names = [name for name in ("predict", "test", "val") if len(splits.get(name, ()))]
+    require(names, "load_data gives no items to predict on: also return them as the split 'predict'")
+    return names[0], splits[names[0]]
+
+
+def _require_path(config: Config) -> None:
+    path = config.data.path
+    require(not path or path.exists(), f"data.path: no such file or folder: {path}")
+
+
+def _load(config: Config) -> tuple[Splits, set[str]]:
+    """The splits, and the config keys that they depend on."""
+    _require_path(config)
+    # A `random_split` without a generator must give every worker and seed the same split.
+    seeds.seed_globals(0)
+    splits, keys = call_watched(find_family(config.family).load_data, config)
+    return _checked(splits), keys
+
+
 def _checked(splits: Any) -> Splits:
     require(
         isinstance(splits, Mapping),
@@ -127,10 +148,14 @@ def _checked(splits: Any) -> Splits:
             f"the split '{name}' must be a dataset with __len__ and __getitem__, got {type(data).__name__}"
             + ": return its .dataset" * isinstance(data, DataLoader),
         )
+    return splits
+
+
+def _require_trainable(splits: Splits) -> None:
+    for name, data in splits.items():
         require(len(data), f"the split '{name}' has no items")
     for name in ("train", "val"):
         require(name in splits, f"load_data must return a split '{name}', but returns {', '.join(splits)}")
-    return splits
 
 
 def _checksum(splits: Splits) -> str:

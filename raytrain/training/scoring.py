@@ -65,6 +65,10 @@ def render_figures(family: Family, data: Data) -> dict[str, bytes]:
     """The family's figures as PNG files."""
     with fixed_draws(family) as rng:
         figures = family.figures(data, rng)
+    require(
+        isinstance(figures, Mapping) and all(hasattr(figure, "savefig") for figure in figures.values()),
+        f"{type(family).__name__}.figures must return a dict of Matplotlib figures, got {figures!r:.60}",
+    )
     rendered = {}
     for name, figure in figures.items():
         file = io.BytesIO()

@@ -15,7 +15,7 @@ from raytrain.errors import require
 from raytrain.families.base import Family
 from raytrain.families.datasets import Batch, Data, in_order
 from raytrain.families.flow.embedded import embedded_splits
-from raytrain.families.flow.folders import EXPORTED_SPLITS, Exported, read_folders
+from raytrain.families.flow.folders import Exported, read_folders, read_geometries
 from raytrain.families.flow.netcdf import write_prediction
 from raytrain.families.flow.network import Generator
 from raytrain.families.flow.scaling import Statistics, outside_obstacles
@@ -61,6 +61,11 @@ class Flow(Family):
     def load_data(config: schema.Config) -> dict[str, Data]:
         splits: dict[str, Data] = read_folders(config.data.path) if config.data.path else embedded_splits()
         return {**splits, "predict": Exported(splits)}
+
+    @staticmethod
+    def _read_new_inputs(config: schema.Config) -> Data | None:
+        path = config.data.path
+        return read_geometries(path) if path and not (path / "val").is_dir() else None
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         terms = {}
@@ -108,9 +113,8 @@ class Flow(Family):
     def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
         for batch, predicted in self._predictions(data):
             for row, flow in enumerate(predicted):
-                split = EXPORTED_SPLITS[batch["split"][row]]
-                path = out / split / f"{split}{int(batch['position'][row]):06d}_Lv2.h5"
-                write_prediction(path, batch["sdf2"][row], batch["flow2"][row], flow)
+                reference = batch["flow2"][row] if "flow2" in batch else None
+                write_prediction(out / f"{batch['name'][row]}_Lv2.h5", batch["sdf2"][row], reference, flow)
 
     def _scaled_flows(self, batch: Batch) -> list[Tensor]:
         return self.generator([self.scalings[f"sdf{level}"](batch[f"sdf{level}"]) for level in LEVELS])

@@ -1,8 +1,9 @@
 """A user's folders of simulations, and the items that `predict` runs on."""
 
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
@@ -10,7 +11,6 @@ from raytrain.errors import require
 from raytrain.families.datasets import Arrays, Data
 from raytrain.families.flow.netcdf import read_simulation
 
-EXPORTED_SPLITS = ("val", "test")
 _SUFFIXES = (".h5", ".hdf5", ".nc", ".nc4")
 _MAX_SPLIT_BYTES_IN_MEMORY = 2**28
 
@@ -29,24 +29,36 @@ class Files(Dataset):
 
 
 class Exported(Dataset):
-    """The held-out splits end to end. Items tell their `split` in EXPORTED_SPLITS and `position` in it."""
+    """The held-out splits end to end. An item's `name` is that of its output file."""
 
     def __init__(self, splits: dict[str, Data]) -> None:
-        self.splits = [splits.get(name, ()) for name in EXPORTED_SPLITS]
-        self.places = [
-            (split, position) for split, data in enumerate(self.splits) for position in range(len(data))
-        ]
+        self.splits = splits
+        self.places = [(name, n) for name in ("val", "test") for n in range(len(splits.get(name, ())))]
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         split, position = self.places[index]
-        return {
-            **self.splits[split][position],
-            "split": torch.tensor(split),
-            "position": torch.tensor(position),
-        }
+        return {**self.splits[split][position], "name": f"{split}/{split}{position:06d}"}
+
+
+class Geometries(Files):
+    """Cases of which only the SDF is read. An item's `name` is that of its output file."""
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {**read_simulation(self.paths[index], with_flow=False), "name": self.paths[index].stem}
+
+
+def read_geometries(path: Path) -> Geometries:
+    """One file, or the files of one folder."""
+    cases = Geometries(_simulations(path) if path.is_dir() else [path])
+    stem, count = Counter(file.stem for file in cases.paths).most_common(1)[0]
+    require(count == 1, f"{path}: expected one file for each case, found {count} named {stem}")
+    first = cases[0]
+    for index, file in enumerate(cases.paths):
+        _check_geometry(file, cases[index], first)
+    return cases
 
 
 def read_folders(root: Path) -> dict[str, Data]:
@@ -73,15 +85,19 @@ def _checked(paths: list[Path], first: dict[str, Tensor]) -> Data:
     items = []
     for path in paths:
         item = read_simulation(path)
-        expected, found = (tuple(fields["sdf2"].shape[1:]) for fields in (first, item))
-        require(
-            found == expected,
-            f"{path}: expected {expected} cells at level 2, as in the first training file, found {found}",
-        )
-        require(
-            (item["sdf2"] > 0).any(),
-            f"{path}: expected SDF_lv2 to be above 0 in the fluid, found at most {item['sdf2'].max():.4g}",
-        )
+        _check_geometry(path, item, first)
         if fits:
             items.append(item)
     return Arrays(**default_collate(items)) if fits else Files(paths)
+
+
+def _check_geometry(path: Path, item: dict[str, Tensor], first: dict[str, Tensor]) -> None:
+    expected, found = (tuple(fields["sdf2"].shape[1:]) for fields in (first, item))
+    require(
+        found == expected,
+        f"{path}: expected {expected} cells at level 2, as in the first file, found {found}",
+    )
+    require(
+        (item["sdf2"] > 0).any(),
+        f"{path}: expected SDF_lv2 to be above 0 in the fluid, found at most {item['sdf2'].max():.4g}",
+    )

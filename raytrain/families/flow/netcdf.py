@@ -16,23 +16,25 @@ _FIELDS = ("SDF", "u", "v")
 _UNWRITTEN = 9.969209968386869e36
 
 
-def read_simulation(path: Path) -> dict[str, Tensor]:
+def read_simulation(path: Path, with_flow: bool = True) -> dict[str, Tensor]:
     """`sdf0` to `sdf2` of shape (1, H, W), and `flow0` to `flow2` of shape (2, H, W)."""
+    names = _FIELDS if with_flow else _FIELDS[:1]
     with open_hdf5(path) as file:
-        require_keys(path, list(file), *(f"{name}_lv{level}" for level in LEVELS for name in _FIELDS))
-        levels = [[_read_field(path, file, name, level) for name in _FIELDS] for level in LEVELS]
+        require_keys(path, list(file), *(f"{name}_lv{level}" for level in LEVELS for name in names))
+        levels = [[_read_field(path, file, name, level) for name in names] for level in LEVELS]
     rows, columns = levels[0][0].shape
     item = {}
     for level, fields in enumerate(levels):
         expected = (rows << level, columns << level)
-        for name, field in zip(_FIELDS, fields, strict=True):
+        for name, field in zip(names, fields, strict=True):
             require(
                 field.shape == expected,
                 f"{path}: expected {name}_lv{level} to cover {expected} cells, since each level doubles "
                 f"the one before, found {field.shape}",
             )
         item[f"sdf{level}"] = torch.from_numpy(fields[0][None])
-        item[f"flow{level}"] = torch.from_numpy(np.stack(fields[1:]))
+        if with_flow:
+            item[f"flow{level}"] = torch.from_numpy(np.stack(fields[1:]))
     return item
 
 
@@ -90,14 +92,15 @@ def _unpacked(path: Path, name: str, variable: Any) -> np.ndarray:
     return values
 
 
-def write_prediction(path: Path, sdf: Tensor, flow: Tensor, predicted: Tensor) -> None:
+def write_prediction(path: Path, sdf: Tensor, flow: Tensor | None, predicted: Tensor) -> None:
     """Fields of shape (1, H, W), (2, H, W) and (2, H, W), in physical units."""
     h5netcdf = import_extra("h5netcdf", "hdf5")
     path.parent.mkdir(parents=True, exist_ok=True)
-    fields = torch.cat([sdf, flow, predicted]).cpu().numpy()
+    known = sdf if flow is None else torch.cat([sdf, flow])
+    fields = torch.cat([known, predicted]).cpu().numpy()
     with h5netcdf.File(path, "w") as file:
         file.dimensions = {"y": fields.shape[1], "x": fields.shape[2]}
         for name, size in zip("yx", fields.shape[1:], strict=True):
             file.create_variable(name, (name,), data=np.arange(size))
-        for name, field in zip((*_FIELDS, "u_hat", "v_hat"), fields, strict=True):
+        for name, field in zip((*_FIELDS[: len(known)], "u_hat", "v_hat"), fields, strict=True):
             file.create_variable(name, ("y", "x"), data=field)

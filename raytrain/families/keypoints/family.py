@@ -19,7 +19,7 @@ from raytrain.families.keypoints.metrics import reconstruction_loss, tracking_me
 from raytrain.families.keypoints.networks import Decoder, Encoder, smallest_frame_side
 from raytrain.families.keypoints.reading import SNIPPET_FRAMES, read_video
 from raytrain.families.keypoints.settings import KeypointsConfig, KeypointsDataConfig
-from raytrain.families.keypoints.snippets import split
+from raytrain.families.keypoints.snippets import Snippets, split
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,6 +68,11 @@ class Keypoints(Family):
             "list fewer model.encoder_widths",
         )
         return dict(split(path, video, config.data.val_fraction, config.data.test_fraction))
+
+    @staticmethod
+    def _read_new_inputs(config: schema.Config) -> Data:
+        video = read_video(config.data.path or _EMBEDDED, config.data.max_memory_gb)
+        return Snippets(video, np.arange(video.sizes["S"]), range(video.sizes["F"]))
 
     def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
         if not self.settings.input_noise_std:

@@ -109,16 +109,43 @@ def _lengths(path: Path, array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.ravel().astype(np.int64))
 
 
-def load_splits(data: PolicyDataConfig, settings: PolicyConfig) -> dict[str, Chunks]:
-    given = data.path or EMBEDDED
+def _main_file(given: Path) -> Path:
     path = given / "train.npz" if given.is_dir() else given
     require(path.is_file(), f"{path}: no such file; data.path must be an npz file or a folder with train.npz")
-    source = read_demonstrations(path, data.max_trajectories)
+    return path
 
-    limits = data.normalization or path.with_name("normalization.npz")
-    normalization = (
-        Normalization.read(limits, *source.sizes) if data.normalization or limits.exists() else None
+
+def _limits(data: PolicyDataConfig, path: Path, states: int, actions: int | None) -> Normalization | None:
+    file = data.normalization_path or path.with_name("normalization.npz")
+    return Normalization.read(file, states, actions) if data.normalization_path or file.exists() else None
+
+
+def read_unsplit(data: PolicyDataConfig, settings: PolicyConfig) -> Chunks:
+    """Every step of a file that needs no `actions`. States with nothing else are one trajectory."""
+    path = _main_file(data.path or EMBEDDED)
+    arrays = read_arrays(path)
+    if path.suffix.lower() == ".npy":
+        arrays = {"states": arrays[path.stem]}
+    require_keys(path, arrays, "states")
+    states = _rows(path, "states", arrays["states"])
+    if arrays.keys() <= {"states", "actions"}:
+        arrays["traj_lengths"] = np.array([len(states)])
+    require_keys(path, arrays, "traj_lengths")
+    lengths = _lengths(path, arrays["traj_lengths"])
+    require(
+        len(states) == lengths.sum(),
+        f"{path}: expected {lengths.sum()} rows in states, the sum of traj_lengths, found {len(states)}",
     )
+    source = Demonstrations(path, states, torch.empty(len(states), 0), lengths)
+    normalization = _limits(data, path, states.shape[1], None)
+    return Chunks(source, torch.arange(len(lengths)), settings, normalization, every_step=True)
+
+
+def load_splits(data: PolicyDataConfig, settings: PolicyConfig) -> dict[str, Chunks]:
+    given = data.path or EMBEDDED
+    path = _main_file(given)
+    source = read_demonstrations(path, data.max_trajectories)
+    normalization = _limits(data, path, *source.sizes)
 
     usable = _long_enough(source, settings.chunk_steps)
     if (given / "val.npz").is_file():

@@ -15,7 +15,7 @@ from raytrain.config import schema
 from raytrain.errors import require
 from raytrain.families.base import Family
 from raytrain.families.datasets import Batch, Data, take
-from raytrain.families.policy.demonstrations import load_splits
+from raytrain.families.policy.demonstrations import load_splits, read_unsplit
 from raytrain.families.policy.network import DenoisingMlp
 from raytrain.families.policy.normalization import Normalization
 from raytrain.families.policy.process import Process
@@ -63,7 +63,7 @@ class Policy(Family):
             require(
                 splits["train"].limits,
                 f"{source.path}: rollouts need the limits that scaled this file, "
-                "in normalization.npz beside it or in the file that data.normalization names",
+                "in normalization.npz beside it or in the file that data.normalization_path names",
             )
             require(
                 source.states.abs().max() <= _MAX_SCALED_STATE,
@@ -71,6 +71,10 @@ class Policy(Family):
                 f"found {source.states.min():.4g} to {source.states.max():.4g}",
             )
         return splits
+
+    @staticmethod
+    def _read_new_inputs(config: schema.Config) -> Data:
+        return read_unsplit(config.data, config.model)
 
     def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
         actions = batch["actions"]
@@ -98,8 +102,8 @@ class Policy(Family):
             return self.network.denoise(noisy, time_codes[t].expand(size, -1), observation_code)
 
         noise = torch.randn(size, *self.chunk_shape, generator=rng).to(device)
-        if self.settings.ddim_steps:
-            return self.process.ddim(network, noise, self.settings.ddim_steps)
+        if self.settings.sampler.steps:
+            return self.process.ddim(network, noise, self.settings.sampler.steps)
         return self.process.ddpm(network, noise, rng)
 
     def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
@@ -129,13 +133,17 @@ class Policy(Family):
         return figures
 
     def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
-        (out / "checkpoint").mkdir(parents=True, exist_ok=True)
+        normalization = Normalization.of_item(data[0])
+        if normalization:
+            expected, found = self.chunk_shape[1], len(normalization.action_min)
+            require(found == expected, f"expected limits for this model's {expected} actions, found {found}")
         sampled = [
             self.sample(batch["observations"], rng).cpu() for batch in self.batches(data, _EVAL_BATCH_SIZE)
         ]
+        (out / "checkpoint").mkdir(parents=True, exist_ok=True)
         chunks = torch.cat(sampled).numpy()
         np.save(out / "action_chunks.npy", chunks)
-        if normalization := Normalization.of_item(data[0]):
+        if normalization:
             np.save(out / "action_chunks_unscaled.npy", normalization.unscale_actions(chunks))
             normalization.write(out / "normalization.npz")
 

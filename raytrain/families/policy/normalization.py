@@ -20,7 +20,7 @@ class Normalization:
     action_max: np.ndarray
 
     @classmethod
-    def read(cls, path: Path, observation_size: int, action_size: int) -> Self:
+    def read(cls, path: Path, observation_size: int, action_size: int | None) -> Self:
         arrays = read_arrays(path)
         require_keys(path, arrays, *(field.name for field in fields(cls)))
         limits = []
@@ -28,6 +28,7 @@ class Normalization:
             low, high = (
                 finite_float32(path, key, arrays[key]).ravel() for key in (f"{kind}_min", f"{kind}_max")
             )
+            size = size or len(low)
             require(
                 len(low) == len(high) == size,
                 f"{path}: expected {size} values in {kind}_min and {kind}_max, as in the demonstrations, "

@@ -23,6 +23,12 @@ class RolloutConfig:
 
 
 @dataclass
+class SamplerConfig:
+    # Of DDIM. Unset means the DDPM sampler.
+    steps: int | None = None
+
+
+@dataclass
 class PolicyConfig:
     chunk_steps: int = 4
     history_steps: int = 1
@@ -34,13 +40,12 @@ class PolicyConfig:
     layer_norm: bool = False
     target: Literal["noise", "actions"] = "noise"
     denoising_steps: int = 20
-    # Unset means the DDPM sampler.
-    ddim_steps: int | None = None
+    sampler: SamplerConfig = field(default_factory=SamplerConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
 
     def __post_init__(self) -> None:
         require_positive(self, "model", "chunk_steps", "history_steps", "width", "blocks")
-        require_positive(self, "model", "denoising_steps", "ddim_steps")
+        require_positive(self, "model", "denoising_steps")
         require(
             self.time_features >= 4 and self.time_features % 2 == 0,
             f"model.time_features must be even and at least 4, got {self.time_features}",
@@ -49,11 +54,12 @@ class PolicyConfig:
             all(width > 0 for width in self.observation_widths),
             f"model.observation_widths must be above 0, got {self.observation_widths}",
         )
+        steps = self.sampler.steps
         # Otherwise the evenly strided times would stop short of the noisy end.
         require(
-            self.ddim_steps is None or (self.ddim_steps > 1 and self.denoising_steps % self.ddim_steps == 0),
-            f"model.ddim_steps must be at least 2 and divide model.denoising_steps ({self.denoising_steps}), "
-            f"got {self.ddim_steps}",
+            steps is None or (steps > 1 and self.denoising_steps % steps == 0),
+            "model.sampler.steps must be at least 2 and divide model.denoising_steps "
+            f"({self.denoising_steps}), got {steps}",
         )
         require(
             (self.rollout.executed_steps or 0) <= self.chunk_steps,
@@ -64,7 +70,7 @@ class PolicyConfig:
 
 @dataclass
 class PolicyDataConfig(DataConfig):
-    normalization: Path | None = None
+    normalization_path: Path | None = None
     max_trajectories: int | None = None
     val_fraction: float = 0.1
     test_fraction: float = 0.1

@@ -64,7 +64,7 @@ def test_all_trials_meet_the_same_episodes_and_the_test_split_other_ones(tiny):
     assert idle_return("val") != idle_return("test")
 
 
-@pytest.mark.parametrize("sampler", ["model.ddim_steps=5", "model.ddim_steps=null"])
+@pytest.mark.parametrize("sampler", ["model.sampler.steps=5", "model.sampler.steps=null"])
 def test_a_model_built_without_its_data_reproduces_the_score(tiny, sampler):
     policy, data = built(tiny(sampler))
     loaded = Policy(tiny(sampler), [{key: torch.rand_like(t) for key, t in data["train"][0].items()}] * 2)
@@ -123,7 +123,7 @@ def test_figures(tiny):
 @pytest.mark.parametrize(
     "override",
     [
-        "model.ddim_steps=3",
+        "model.sampler.steps=3",
         "model.time_features=5",
         "model.rollout.executed_steps=5",
         "data.val_fraction=0.9",
