@@ -17,6 +17,7 @@ from raytrain.cluster.site import Site, present_nodes
 from raytrain.cluster.slots import RayPool
 from raytrain.cluster.worker import Posting
 from raytrain.config.schema import ScalingConfig
+from raytrain.errors import require
 from raytrain.families.own_code import OwnCode
 from raytrain.results.progress import say
 from raytrain.results.storage import Folder
@@ -51,6 +52,12 @@ def _capacity(scaling: ScalingConfig, is_private: bool) -> Capacity:
     if not is_private:
         return fit(scaling, present_nodes(), *growth())
     # Ray also counts GPUs that this torch cannot use: Apple's, or any beside a CPU build.
-    if scaling.gpus_per_worker is None and not torch.cuda.is_available():
+    has_cuda = torch.cuda.is_available()
+    if scaling.gpus_per_worker is None and not has_cuda:
         scaling = replace(scaling, gpus_per_worker=0.0)
-    return fit(scaling, present_nodes())
+    capacity = fit(scaling, present_nodes())
+    require(
+        has_cuda or not scaling.gpus_per_worker,
+        f"scaling.gpus_per_worker is {scaling.gpus_per_worker}, but torch {torch.__version__} can use no GPU",
+    )
+    return capacity

@@ -8,7 +8,7 @@ import ray
 
 from raytrain.cluster.capacity import Resources
 from raytrain.cluster.crew import Crew
-from raytrain.cluster.parcels import pack, unpack
+from raytrain.cluster.parcels import Parcel, pack, unpack
 from raytrain.cluster.pool import Breakdown, Lost
 from raytrain.cluster.worker import Posting
 from raytrain.training.orders import Examination, Order
@@ -29,17 +29,19 @@ class Site:
         """Fetches outcomes, which may be large, without holding up the other slots' orders."""
         try:
             while True:
-                for slot, parcel in ray.get(self._posting.mailbox.collect.remote()):
-                    self.events.put((slot, self._opened(parcel)))
+                answers = ray.get(self._posting.mailbox.collect.remote())
+                # A parcel that is kept would keep its checkpoint in the object store.
+                while answers:
+                    self.events.put(self._opened(*answers.pop(0)))
         except Exception as error:
             self.events.put(error)
 
     @staticmethod
-    def _opened(parcel: Any) -> Any:
+    def _opened(slot: str, parcel: Parcel) -> tuple[str, Any]:
         try:
-            return unpack(parcel)
+            return slot, unpack(parcel)
         except ray.exceptions.ObjectLostError:
-            return Breakdown(Lost("its answer was lost on the way", is_to_blame=True))
+            return slot, Breakdown(Lost("its answer was lost on the way", is_to_blame=True))
 
     def hire(self, name: str, size: int) -> Crew:
         return Crew(name, [f"{name}/{number}" for number in range(size)], self._posting, self.events.put)

@@ -13,8 +13,8 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
-from ray.util.metrics import Gauge
 
+from raytrain.cluster.gauges import Gauges
 from raytrain.cluster.parcels import pack, unpack
 from raytrain.cluster.pool import Breakdown, Lost
 from raytrain.cluster.shipping import Depot
@@ -48,7 +48,7 @@ def serve(posting: Posting, slots: list[str]) -> None:
         os.chdir(posting.working_folder)
     torch.set_num_threads(max(int(posting.scaling.cpus_per_worker), 1))
     ranks = _join_slot(posting, slot, rank)
-    runner, depot, gauges = Runner(ranks), Depot(mailbox, posting.code), _Gauges(posting.sweep)
+    runner, depot, gauges = Runner(ranks), Depot(mailbox, posting.code), Gauges(posting.sweep)
     outcome = None
     while True:
         reply = mailbox.take.remote(slot, rank) if rank else mailbox.exchange.remote(slot, pack(outcome))
@@ -132,25 +132,3 @@ def _join_slot(posting: Posting, slot: str, rank: int) -> Ranks:
 def _interface_of(host: str) -> str | None:
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(e.address == host for e in entries)), None)
-
-
-class _Gauges:
-    """Ray exports these to Prometheus, with the prefix `ray_`."""
-
-    def __init__(self, sweep: str) -> None:
-        meanings = {
-            "objective": "The latest objective",
-            "step": "Steps done",
-            "nan_resets": "NaN resets so far",
-        }
-        self._gauges = {
-            name: Gauge(f"raytrain_{name}", text, ("sweep", "trial")) for name, text in meanings.items()
-        }
-        self._sweep = sweep
-
-    def update(self, trial_id: str, outcome: Outcome) -> None:
-        values: dict[str, float] = {"step": outcome.step, "nan_resets": len(outcome.reset_steps)}
-        if outcome.evaluation:
-            values["objective"] = outcome.evaluation.objective
-        for name, value in values.items():
-            self._gauges[name].set(value, {"sweep": self._sweep, "trial": trial_id})

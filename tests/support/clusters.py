@@ -30,9 +30,9 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
-def fetch(url, token=None):
+def fetch(url, token):
     """None while nothing answers."""
-    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
     with suppress(OSError), _DIRECT.open(request, timeout=30) as response:
         return response.read().decode()
 
@@ -83,9 +83,6 @@ class Node:
     def pids(self):
         return {member.pid for member in family_of(self.process.pid)}
 
-    def metrics(self):
-        return fetch(f"http://{self.host}:{self.metrics_port}/metrics") or ""
-
 
 class Cluster:
     """A head without CPUs, and the nodes that are added. `folder` must be short, since it holds sockets."""
@@ -133,6 +130,9 @@ class Cluster:
     def listed(self, kind, *states):
         rows = self.ask(f"/api/v0/{kind}?limit=10000&detail=1")["data"]["result"]["result"]
         return [row for row in rows if not states or row["state"] in states]
+
+    def metrics(self, node):
+        return fetch(f"http://{node.host}:{node.metrics_port}/metrics", self._token) or ""
 
     def train_runs(self, sweep):
         runs = self.ask("/api/train/v2/runs/v1")["train_runs"]

@@ -1,0 +1,43 @@
+"""A trial's progress as Ray metrics, which Ray exports to Prometheus with the prefix `ray_`."""
+
+import threading
+import time
+
+from ray.util.metrics import Gauge
+
+from raytrain.training.orders import Outcome
+
+_MEANINGS = {"objective": "The latest objective", "step": "Steps done", "nan_resets": "NaN resets so far"}
+_REFRESH_SECONDS = 1.0
+
+
+class Gauges:
+    def __init__(self, sweep: str) -> None:
+        self._gauges = {
+            name: Gauge(f"raytrain_{name}", text, ("sweep", "trial")).set_default_tags({"sweep": sweep})
+            for name, text in _MEANINGS.items()
+        }
+        self._trial_id = ""
+        self._values: dict[str, float] = {}
+        self._lock = threading.Lock()
+        threading.Thread(target=self._refresh, daemon=True).start()
+
+    def update(self, trial_id: str, outcome: Outcome) -> None:
+        with self._lock:
+            if trial_id != self._trial_id:
+                self._trial_id, self._values = trial_id, {}
+            self._values |= {"step": outcome.step, "nan_resets": len(outcome.reset_steps)}
+            if outcome.evaluation:
+                self._values["objective"] = outcome.evaluation.objective
+        self._publish()
+
+    def _refresh(self) -> None:
+        """Ray drops a value that is not set again within seconds, and evaluations may be hours apart."""
+        while True:
+            time.sleep(_REFRESH_SECONDS)
+            self._publish()
+
+    def _publish(self) -> None:
+        with self._lock:
+            for name, value in self._values.items():
+                self._gauges[name].set(value, {"trial": self._trial_id})
