@@ -60,7 +60,7 @@ def test_a_tpe_sweep_takes_the_cluster_from_no_nodes_to_two_and_back(tune, clust
     assert cluster.worker_count() == 2
     gate.open(but_for=[min(held)])
     while_running(process, lambda: cluster.worker_count() == 1)
-    assert len(cluster.listed("placement_groups", "CREATED", "PENDING")) == 1
+    while_running(process, lambda: len(cluster.listed("placement_groups", "CREATED", "PENDING")) == 1)
     gate.open()
     output = finish(process)
     assert "Asking the autoscaler for room for 8 trials: a trial needs 1 worker with 1 CPU, 0 GPU" in output
