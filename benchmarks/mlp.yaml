@@ -1,3 +1,3 @@
-family: stamped.py:Stamped
-train: {steps: 1000, batch_size: 128}
+family: mlp.py:Mlp
+train: {steps: 1620, batch_size: 128}
 optim: {clip_norm: 1.0, weight_decay: 0.01}

@@ -4,6 +4,10 @@ from raytrain import Sweep
 
 sweep = Sweep(
     config="mlp.yaml",
-    space={"optim.lr": tune.loguniform(1e-4, 1e-2), "ema.decay": tune.choice([0.9, 0.97, 0.99])},
+    space={
+        "family": "stamped.py:Stamped",
+        "optim.lr": tune.loguniform(1e-4, 1e-2),
+        "ema.decay": tune.choice([0.9, 0.97, 0.99]),
+    },
     scheduler="fifo",
 )

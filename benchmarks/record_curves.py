@@ -23,8 +23,13 @@ RATES = [float(f"{rate:.3g}") for rate in np.geomspace(1e-4, 1e-1, 21)]
 DECAYS = [DecayRange(0.9, 0.9997).at(number / 5) for number in range(6)]
 
 
+def config_of(family: str) -> str:
+    """A built-in's shipped config, or that of the benchmarks' own model."""
+    return str(CURVES.with_name("mlp.yaml")) if family == "mlp" else family
+
+
 def loop_for(family: str, data: DataKeeper, rate: float, decays: list[float]) -> Loop:
-    config = load_config(family, [f"optim.lr={rate}", f"ema.decay={decays}"])
+    config = load_config(config_of(family), [f"optim.lr={rate}", f"ema.decay={decays}"])
     return Loop(config, data.load(config))
 
 

@@ -11,12 +11,12 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from itertools import islice
 
 import optuna
 from ray import tune
 
-from benchmarks.record_curves import CURVES
+from benchmarks.record_curves import CURVES, config_of
 from raytrain.config.reading import read_draft
 from raytrain.results.record import Record
 from raytrain.search.preflight import Inspection, inspect
@@ -27,8 +27,9 @@ from raytrain.search.strategy import Strategy
 from raytrain.training.ema import set_name
 from raytrain.training.orders import Evaluation
 
-FAMILIES = ("diffusion", "policy")
+FAMILIES = ("mlp", "flow", "policy", "diffusion")
 SEARCH_SEEDS = 100
+MAX_TRAININGS = 20
 MAX_TRIALS = 200
 
 # A search yields, for each evaluation: the best objective there, and the seconds since the one before.
@@ -58,10 +59,10 @@ class Recording:
 
 @cache
 def _inspected(family: str) -> Inspection:
-    return inspect(read_draft(family).build())
+    return inspect(read_draft(config_of(family)).build())
 
 
-def raytrain_search(recording: Recording, seed: int, search: str = DEFAULT_SEARCH) -> Search:
+def raytrain_search(recording: Recording, seed: int) -> Search:
     inspection, decays = _inspected(recording.family), recording.decays
     plan, objective = inspection.plan, inspection.objective
     domains = {
@@ -69,10 +70,13 @@ def raytrain_search(recording: Recording, seed: int, search: str = DEFAULT_SEARC
         "ema.decay": tune.choice(decays),
     }
     space = Space(
-        read_draft(recording.family).updated({"seed": seed, "optim.lr": recording.guess(seed)["lr"]}), domains
+        read_draft(config_of(recording.family)).updated(
+            {"seed": seed, "optim.lr": recording.guess(seed)["lr"]}
+        ),
+        domains,
     )
     record = Record("replay", replace(inspection.setup("tune", CURVES, {}), trials=MAX_TRIALS))
-    searcher = named_searcher(search, space, objective)
+    searcher = named_searcher(DEFAULT_SEARCH, space, objective)
     strategy = Strategy(record, space, searcher, make_policy("asha", space, plan, objective))
     while trial := strategy.next_trial(()):
         number, curve = len(trial.evaluations), recording.curve(trial.phases[0].params["optim.lr"])
@@ -114,38 +118,31 @@ def optuna_search(recording: Recording, seed: int) -> Search:
 
 
 def cost(search: Search, target: float, evaluations_per_training: int) -> tuple[float, float]:
-    """Full trainings and seconds until the target is met. Infinite if it never is."""
+    """Full trainings and seconds until the target is met. Infinite if it is not within the budget."""
     total = 0.0
-    for count, (value, seconds) in enumerate(search, 1):
+    for count, (value, seconds) in enumerate(islice(search, MAX_TRAININGS * evaluations_per_training), 1):
         total += seconds
         if value <= target:
             return count / evaluations_per_training, total
     return math.inf, math.inf
 
 
-def compare(family: str, **searches: Any) -> None:
+def compare(family: str) -> None:
     recording = Recording(family, **json.loads((CURVES / f"{family}.json").read_text()))
     target = 1.02 * min(value for curve in recording.curves for point in curve for value in point.values())
-    medians = []
-    for name, search in searches.items():
-        costs = [
-            cost(search(recording, seed), target, len(recording.sets_scored)) for seed in range(SEARCH_SEEDS)
-        ]
+    evaluations, medians = len(recording.sets_scored), []
+    for name, search in {"raytrain": raytrain_search, "Optuna": optuna_search}.items():
+        costs = [cost(search(recording, seed), target, evaluations) for seed in range(SEARCH_SEEDS)]
         trainings, seconds = (sorted(values) for values in zip(*costs, strict=True))
         medians.append((statistics.median(trainings), statistics.median(seconds)))
         quartiles = f"{trainings[SEARCH_SEEDS // 4]:.1f} to {trainings[3 * SEARCH_SEEDS // 4]:.1f}"
-        print(
-            f"{family}, {name}: {medians[-1][0]:.1f} full trainings ({quartiles}), {medians[-1][1]:.0f} s",
-            end="",
-        )
-        print(f", never there in {trainings.count(math.inf)} of {SEARCH_SEEDS} searches")
-    (our_steps, our_seconds), (their_steps, their_seconds) = medians[0], medians[-1]
-    print(
-        f"{family}: {their_steps / our_steps:.2f}x fewer steps, {their_seconds / our_seconds:.2f}x less time"
-    )
+        print(f"{family}, {name}: {medians[-1][0]:.1f} full trainings ({quartiles}), ", end="")
+        print(f"{medians[-1][1]:.0f} s; {trainings.count(math.inf)} of {SEARCH_SEEDS} never got there")
+    steps, time = (theirs / ours for ours, theirs in zip(*medians, strict=True))
+    print(f"{family}: Optuna needs {steps:.2f}x the steps and {time:.2f}x the time")
 
 
 def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     for family in FAMILIES:
-        compare(family, raytrain=raytrain_search, Optuna=optuna_search)
+        compare(family)

@@ -45,9 +45,11 @@ class Progress:
             say(f"step {last.step}/{trial.total_steps}: {metric} {number(last.objective)} ({last.weights})")
 
     def ended(self, trial: "Trial") -> None:
+        if self._record.setup.command == "train":
+            return
         if trial.failure:
             say(f"{trial.id} {trial.status}: {trial.failure.message}")
-        elif not self._is_terminal and self._record.setup.command == "tune":
+        elif not self._is_terminal:
             score = f"{self._record.setup.objective.metric} {number(trial.objective)}"
             params = settings(trial.best_phase.params) + " (baseline)" * trial.is_baseline
             say(f"{trial.id} {trial.status} at step {trial.step}: {score}  {params}")

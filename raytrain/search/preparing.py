@@ -84,6 +84,8 @@ def prepare(request: Request, overrides: Mapping[str, Any]) -> SweepJob:
     setup.trials, setup.scheduler, setup.rungs = trials, policy.name, policy.rungs
     setup.search = search if isinstance(search, str) else type(search).__name__
     name = (request.file or config_file).stem
+    if name == "space":
+        name = request.folder.name or name
     return SweepJob(
         name, setup, inspection, lambda record: Strategy(record, space, searcher, policy), space, policy
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from raytrain.config.schema import Config
+from raytrain.errors import require
 from raytrain.families.base import Family
 from raytrain.families.datasets import (
     Batch,
@@ -123,6 +124,7 @@ class Feed:
             # Drawing for a batch of the global size gives each item the noise it gets with one worker.
             batch = select_rows(batch, (torch.arange(size) - rows.start) % len(rows), len(rows))
         drawn = self._family.draw(batch, self._rng)
+        require(drawn is not None, "draw(batch, rng) must return the batch")
         if len(pieces[0]) == size:
             return [drawn]
         return [select_rows(drawn, torch.arange(piece.start, piece.stop), size) for piece in pieces]

@@ -9,6 +9,7 @@ const template = {
     yaxis: axis,
     showlegend: false,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    modebar: { orientation: "v" },
     hovermode: "closest",
     hoverlabel: { align: "left" },
   },
