@@ -36,14 +36,15 @@ class Archive:
     def __init__(self, folder: Folder, code: OwnCode, on_saved: Callable[[Record], None]) -> None:
         self.folder, self._code, self._on_saved = folder, code, on_saved
         self._unwritten: dict[str, bytes] = {}
-        self._written = {name for kind in _KINDS for name in folder.names(kind) if _OURS.search(name)}
+        stored = [name for kind in _KINDS for name in folder.names(kind)]
+        self._written = set(filter(_OURS.search, stored))
         self._exported: Any = "unknown"
         self._thread = ThreadPoolExecutor(1, "archive")
         self._saving: Future | None = None
         self._next_save = 0.0
         self._is_stale = False
         self._failing_since: float | None = None
-        for name in folder.names():
+        for name in folder.names() + stored:
             if name.endswith(PARTIAL_SUFFIX):
                 folder.delete(name)
 

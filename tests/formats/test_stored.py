@@ -43,4 +43,6 @@ def test_an_interrupted_sweep_goes_on_from_its_checkpoint_to_the_same_end(stored
         timeless(rows(out, "trials")), timeless(rows(stored / "finished", "trials")), strict=True
     ):
         # Another processor rounds differently.
-        assert row == pytest.approx(expected, rel=1e-4)
+        assert row == {
+            k: pytest.approx(v, rel=1e-4) if isinstance(v, float) else v for k, v in expected.items()
+        }

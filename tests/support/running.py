@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain import Sweep
@@ -38,7 +39,8 @@ def record_in(out):
 
 
 def rows(out, table):
-    return pq.read_table(Path(out) / f"{table}.parquet").to_pylist()
+    # Given a path, pyarrow opens it twice, and a running sweep may replace it in between.
+    return pq.read_table(pa.BufferReader((Path(out) / f"{table}.parquet").read_bytes())).to_pylist()
 
 
 def timeless(trial_rows):

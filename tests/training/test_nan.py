@@ -105,7 +105,7 @@ class Fussy(Toy):
     """Raises on weights that are not finite, as torch's distributions do."""
 
     def forward(self, batch):
-        torch.distributions.Normal(self.head.weight - self.head.weight, 1)
+        torch.distributions.Normal(self.head.weight - self.head.weight, 1, validate_args=True)
         return super().forward(batch)
 
 
