@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -76,8 +77,19 @@ def _trial_seconds(run: Run) -> float:
     return statistics.median(trial["seconds"] for trial in run.trials)
 
 
+@cache
+def _step_seconds() -> float:
+    """With both cores busy, as they will be."""
+    run = ours(2, "train.steps=900")
+    return statistics.fmean(trial["data_seconds"] + trial["compute_seconds"] for trial in run.trials) / 900
+
+
+def _steps_for(seconds: float, evaluations: int) -> int:
+    return round(seconds / _step_seconds() / evaluations) * evaluations
+
+
 def against_ray() -> None:
-    trials, steps, evaluations = 32, 600, 5
+    trials, steps, evaluations = 32, _steps_for(1.3, 5), 5
     run = ours(trials, f"train.steps={steps}", f"train.eval_every_steps={steps // evaluations}")
     seconds, _ = peer("ray_documented", trials, steps, evaluations)
     print(f"{trials} trials of {_trial_seconds(run):.1f} s: raytrain {run.seconds:.0f} s, ", end="")
@@ -85,7 +97,7 @@ def against_ray() -> None:
 
 
 def against_optuna() -> None:
-    trials, steps, evaluations = 64, 2250, 9
+    trials, steps, evaluations = 64, _steps_for(5, 9), 9
     run = ours(trials, f"train.steps={steps}")
     seconds, _ = peer("optuna_plain", trials, steps, evaluations)
     print(f"{trials} trials of {_trial_seconds(run):.1f} s: raytrain {run.seconds:.0f} s, ", end="")

@@ -78,8 +78,10 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     # The last trial to go the whole way leaves the other slots idle.
     seconds = _OVERHEAD_SECONDS + full * max(1, trainings / slots + (1 - 1 / slots) / 2)
     unfinished = trials if job.policy.is_synchronous else slots
-    per_trial = (3 + bool(job.policy.mutated)) * sample.checkpoint_bytes + 2 * sample.weights_bytes
-    disk = unfinished * per_trial + (FINALISTS + 4) * sample.weights_bytes
+    per_trial = (2 + bool(job.policy.mutated)) * sample.checkpoint_bytes + sample.weights_bytes
+    # The leader, the finalists, the baseline and `best/`. A save writes before it deletes.
+    lasting = (FINALISTS + 3) * sample.weights_bytes
+    disk = 2 * (unfinished * per_trial + lasting)
     memory = f"{size(sample.memory_bytes)} a worker"
     if device.type == "cpu":
         memory = (
@@ -92,7 +94,7 @@ def quote(job: SweepJob, options: Options) -> list[str]:
         f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {slots} at a time "
         f"({trainings:.1f} full trainings of {duration(full)} each)",
         f"Memory: {memory}",
-        f"Disk:   at most {size(disk)}, and {size((FINALISTS + 3) * sample.weights_bytes)} at the end",
+        f"Disk:   at most {size(disk)}, and {size(lasting)} at the end",
     ]
 
 
