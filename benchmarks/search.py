@@ -139,7 +139,8 @@ def compare(family: str) -> None:
         print(f"{family}, {name}: {medians[-1][0]:.1f} full trainings ({quartiles}), ", end="")
         print(f"{medians[-1][1]:.0f} s; {trainings.count(math.inf)} of {SEARCH_SEEDS} never got there")
     steps, time = (theirs / ours for ours, theirs in zip(*medians, strict=True))
-    print(f"{family}: Optuna needs {steps:.2f}x the steps and {time:.2f}x the time")
+    if not math.isnan(steps):
+        print(f"{family}: Optuna needs {steps:.2f}x the steps and {time:.2f}x the time")
 
 
 def main() -> None:
