@@ -25,7 +25,7 @@ optim:
   lr: 3.0e-3
   betas: [0.9, 0.99]
   clip_norm: 1.0
-  schedule: {name: cosine, warmup: 50, floor: 0.2}
+  schedule: {name: cosine, warmup: 50, floor_fraction: 0.2}
 
 ema:
   decay: 0.98

@@ -17,7 +17,7 @@ train:
 optim:
   name: adam
   lr: 1.0e-2
-  schedule: {name: cosine, warmup: 10, floor: 0.05}
+  schedule: {name: cosine, warmup: 10, floor_fraction: 0.05}
 
 ema:
   decay: 0.95

@@ -19,7 +19,7 @@ train:
 optim:
   lr: 2.0e-3
   weight_decay: 0.01
-  schedule: {name: cosine, floor: 0.1}
+  schedule: {name: cosine, floor_fraction: 0.1}
 
 ema:
   decay: 0.99

@@ -21,7 +21,7 @@ optim:
   name: adamw
   lr: 5.0e-3
   weight_decay: 1.0e-6
-  schedule: {name: cosine, warmup: 50, floor: 0.1}
+  schedule: {name: cosine, warmup: 50, floor_fraction: 0.1}
 
 ema:
   decay: 0.995

@@ -19,7 +19,7 @@ optim:
   name: adamw
   lr: 1.0e-3
   weight_decay: 1.0e-6
-  schedule: {name: cosine, unit: epochs, warmup: 1, floor: 0.1}
+  schedule: {name: cosine, unit: epochs, warmup: 1, floor_fraction: 0.1}
 
 ema:
   decay: 0.995

@@ -80,14 +80,17 @@ class ScheduleConfig:
     period: int | None = None
     period_growth: float = 1.0
     gamma: float = 1.0
-    floor: float = 0.0
+    floor_fraction: float = 0.0
 
     def __post_init__(self) -> None:
         prefix = "optim.schedule"
         require_not_negative(self, prefix, "warmup")
         require_positive(self, prefix, "period")
         require(0 < self.gamma <= 1, f"{prefix}.gamma must be above 0 and at most 1, got {self.gamma}")
-        require(0 <= self.floor <= 1, f"{prefix}.floor is a share of the rate, 0 to 1, got {self.floor}")
+        require(
+            0 <= self.floor_fraction <= 1,
+            f"{prefix}.floor_fraction must be from 0 to 1, got {self.floor_fraction}",
+        )
         require(
             self.period_growth >= 1, f"{prefix}.period_growth must be 1 or more, got {self.period_growth}"
         )
@@ -170,7 +173,7 @@ class ScalingConfig:
     scale_batch: bool = False
     scale_lr: bool = False
     reduction: Literal["mean", "adasum"] = "mean"
-    compression: Literal["none", "fp16", "bf16"] = "none"
+    compression: Literal["fp16", "bf16"] | None = None
     predivide: float | None = None
     # How long to wait for a cluster that has no worker for us.
     wait_seconds: float = 1800.0

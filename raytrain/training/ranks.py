@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from raytrain.config.schema import ScalingConfig
 from raytrain.training.weights import at_least_float32
 
-_WIRE_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_WIRE_TYPES: dict[str | None, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Ranks:
         wrapped = DistributedDataParallel(family, find_unused_parameters=True)
         if scaling.reduction == "adasum":
             wrapped.register_comm_hook(scaling, _adasum_hook)
-        elif scaling.compression != "none" or scaling.predivide:
+        elif scaling.compression or scaling.predivide:
             wrapped.register_comm_hook(scaling, _mean_hook)
         return wrapped
 

@@ -95,7 +95,7 @@ def test_a_gpu_is_used_unless_the_config_asks_for_none():
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
-@pytest.mark.parametrize("scaling", ["compression: none", "compression: fp16", "reduction: adasum"])
+@pytest.mark.parametrize("scaling", ["compression: null", "compression: fp16", "reduction: adasum"])
 def test_two_ranks_on_gpus_train_as_two_on_the_cpu(backend, scaling):
     if backend == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

@@ -43,7 +43,9 @@ def test_a_rollback_after_a_resume_returns_to_the_same_state():
 
 
 def test_reinit_starts_weights_optimizers_averages_and_schedule_afresh():
-    config = troubled("nan.policy=reinit", "model.nan_loss_at=[6]", "optim.schedule={warmup: 4, floor: 0.2}")
+    config = troubled(
+        "nan.policy=reinit", "model.nan_loss_at=[6]", "optim.schedule={warmup: 4, floor_fraction: 0.2}"
+    )
     start, loop = looped(config), looped(config, steps=6)
     assert not torch.equal(loop.family.head.weight, start.family.head.weight)
     assert_identical(loop.family.body[1].state_dict(), start.family.body[1].state_dict())

@@ -25,7 +25,7 @@ def published(name):
         period=inputs["first_cycle_steps"],
         period_growth=inputs["cycle_mult"],
         gamma=inputs["gamma"],
-        floor=inputs["min_lr"] / inputs["max_lr"],
+        floor_fraction=inputs["min_lr"] / inputs["max_lr"],
     )
     return [inputs["max_lr"] * f for f in factors(schedule, inputs["count"])], GOLDEN[name]["expected"]["lr"]
 
@@ -45,7 +45,7 @@ def test_a_cosine_without_warmup_starts_at_its_peak():
 
 
 def test_step_decay_follows_the_warmup_and_stops_at_the_floor():
-    schedule = ScheduleConfig("step", warmup=2, period=2, gamma=0.5, floor=0.2)
+    schedule = ScheduleConfig("step", warmup=2, period=2, gamma=0.5, floor_fraction=0.2)
     assert factors(schedule, 10) == pytest.approx([0.2, 0.6, 1, 1, 0.5, 0.5, 0.25, 0.25, 0.2, 0.2])
 
 
@@ -63,14 +63,14 @@ def schedules(draw):
         period=period if name == "step" or draw(st.booleans()) else None,
         period_growth=draw(st.floats(1, 3)),
         gamma=draw(st.floats(0.01, 0.99)),
-        floor=draw(st.floats(0, 1)),
+        floor_fraction=draw(st.floats(0, 1)),
     )
 
 
 @given(schedules(), st.integers(1, 60))
 def test_the_rate_rises_through_the_warmup_and_stays_between_floor_and_peak(schedule, total):
     values = factors(schedule, total)
-    assert all(schedule.floor - 1e-12 <= value <= 1 + 1e-12 for value in values)
+    assert all(schedule.floor_fraction - 1e-12 <= value <= 1 + 1e-12 for value in values)
     rising = values[: schedule.warmup + 1]
     assert rising == sorted(rising)
     assert total <= schedule.warmup or rising[-1] == pytest.approx(1)
