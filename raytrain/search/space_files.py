@@ -8,7 +8,7 @@ from raytrain.config.reading import shipped_file
 from raytrain.errors import InputError, require
 from raytrain.families.lookup import import_file
 from raytrain.search.sweep import Sweep
-from raytrain.search.wandb_sweeps import read_wandb_sweep
+from raytrain.search.wandb_sweeps.reading import read_wandb_sweep
 
 
 def read_sweep(name: str, config: str | None) -> Sweep:

@@ -15,10 +15,10 @@ from ray import tune
 
 from raytrain.config.schema import WandbConfig
 from raytrain.errors import InputError
-from raytrain.results import tracking
 from raytrain.results.storage import Folder
-from raytrain.results.tracking import Tracker, check_tracking
-from raytrain.results.tracking_runs import Receipts
+from raytrain.results.tracking import tracker as tracking
+from raytrain.results.tracking.runs import Receipts
+from raytrain.results.tracking.tracker import Tracker, check_tracking
 from tests.support.running import ROOT, TOY, record_in, sweep_here, train_here, wait_until
 from tests.support.wandb_runs import Service, offline_runs, values
 

@@ -10,7 +10,7 @@ from scipy import stats
 from raytrain.config.yaml_text import parse_document
 from raytrain.errors import InputError
 from raytrain.search.dimensions import dimension_of
-from raytrain.search.wandb_parameters import read_parameters
+from raytrain.search.wandb_sweeps.parameters import read_parameters
 
 UNITS = (np.arange(2000) + 0.5) / 2000
 E = math.e

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from raytrain.results.tracking_client import records_in
+from raytrain.results.tracking.client import records_in
 
 
 @dataclass

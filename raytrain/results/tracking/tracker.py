@@ -15,8 +15,8 @@ from raytrain.errors import InputError, require
 from raytrain.results.progress import say
 from raytrain.results.record import Record
 from raytrain.results.storage import Folder
-from raytrain.results.tracking_process import ClientProcess, TrackingError
-from raytrain.results.tracking_runs import Destination, Receipts, Runs, group_of, offline_home
+from raytrain.results.tracking.process import ClientProcess, TrackingError
+from raytrain.results.tracking.runs import Destination, Receipts, Runs, group_of, offline_home
 from raytrain.results.wording import counted
 
 _CLOSE_SECONDS, _INTERRUPTED_CLOSE_SECONDS = 120.0, 5.0

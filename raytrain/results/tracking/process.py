@@ -22,7 +22,7 @@ class ClientProcess:
         """`defaults` are environment variables, for where the user has not set them."""
         inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("tracking_client.py"))],
+            [sys.executable, "-P", str(Path(__file__).with_name("client.py"))],
             env={"WANDB_ERROR_REPORTING": "false", **(defaults or {}), **inherited},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -33,7 +33,7 @@ class ClientProcess:
         )
 
     def call(self, method: str, **arguments: Any) -> Any:
-        """A method of `tracking_client.Client`. Blocks until it answers or is killed."""
+        """A method of `client.Client`. Blocks until it answers or is killed."""
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
         try:

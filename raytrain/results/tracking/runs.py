@@ -13,7 +13,7 @@ from raytrain.results.model_folder import summary_of
 from raytrain.results.record import Record, Trial
 from raytrain.results.storage import Folder
 from raytrain.results.tables import shown_status
-from raytrain.results.tracking_process import ClientProcess
+from raytrain.results.tracking.process import ClientProcess
 from raytrain.training.orders import Evaluation
 
 RECEIPTS_FILE = "wandb.json"

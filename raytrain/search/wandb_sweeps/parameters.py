@@ -10,7 +10,7 @@ from raytrain.errors import InputError, require, suggest
 from raytrain.results.wording import number
 from raytrain.search.dimensions import Choice, Dimension, Normal, Range, is_number
 from raytrain.search.space import MAX_GRID_POINTS
-from raytrain.search.wandb_dimensions import Beta, LogNormal, Rounded, Weighted
+from raytrain.search.wandb_sweeps.dimensions import Beta, LogNormal, Rounded, Weighted
 
 Warn = Callable[[str], None]
 

@@ -16,7 +16,7 @@ from raytrain.search.dimensions import Dimension, Range
 from raytrain.search.schedulers import EVALUATIONS
 from raytrain.search.space import DECAY
 from raytrain.search.sweep import Sweep
-from raytrain.search.wandb_parameters import Warn, finite, read_parameters, section
+from raytrain.search.wandb_sweeps.parameters import Warn, finite, read_parameters, section
 
 _SEARCHES = {"grid": "grid", "random": "random", "bayes": "tpe"}
 _MODES = {"minimize": "min", "maximize": "max"}
