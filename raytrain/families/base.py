@@ -39,10 +39,10 @@ class Family(nn.Module):
     objective: tuple[str, str]
     """A key of `evaluate()`, and "min" or "max"."""
 
-    default_loss_weights: ClassVar[dict[str, float]] = {}
-    """Weights of the terms that the config leaves out. Other terms weigh 1."""
-
+    # Members with an underscore serve the built-in families, and are free to change.
     _DataConfig: ClassVar[type[schema.DataConfig]] = schema.DataConfig
+    # For terms that the config leaves out. Others weigh 1.
+    _default_loss_weights: ClassVar[dict[str, float]] = {}
     _predict_reads_data: ClassVar[bool] = True
 
     def __init__(self, config: schema.Config | None = None, train: Data = None) -> None:

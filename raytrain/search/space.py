@@ -160,7 +160,7 @@ class Space:
         return Phase(params, values)
 
     def _default_weights(self) -> dict[str, float]:
-        weights = find_family(self.config.family).default_loss_weights | self.config.loss_weights
+        weights = find_family(self.config.family)._default_loss_weights | self.config.loss_weights
         swept = {key: 1.0 for key in self.dimensions if key.startswith("loss_weights.")}
         return swept | {f"loss_weights.{term}": weight for term, weight in weights.items()}
 

@@ -58,5 +58,5 @@ def term_weights(config: Config, family: Family, terms: Any) -> dict[str, float]
         require(
             name in terms, f"loss_weights.{name} is not a loss term: {suggest(name, terms, 'loss_weights.')}"
         )
-    weights = family.default_loss_weights | config.loss_weights
+    weights = family._default_loss_weights | config.loss_weights
     return {name: weights.get(name, 1.0) for name in terms}

@@ -44,7 +44,7 @@ def subject(request, tmp_path_factory):
 
 def test_the_loss_falls(subject):
     config = subject.config()
-    weights = find_family(config.family).default_loss_weights | config.loss_weights
+    weights = find_family(config.family)._default_loss_weights | config.loss_weights
     losses = [
         sum(
             weights.get(name.removeprefix("train_"), 1) * value

@@ -38,7 +38,7 @@ class ToyConfig:
 class Toy(Family):
     Config = ToyConfig
     objective = ("mse", "min")
-    default_loss_weights = {"size": 0.0}
+    _default_loss_weights = {"size": 0.0}
 
     def __init__(self, config, train):
         super().__init__()

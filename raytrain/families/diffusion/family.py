@@ -36,7 +36,7 @@ _PIXELS_PER_PASS = 2**16
 class Diffusion(Family):
     Config = DiffusionConfig
     objective = ("noise_mse", "min")
-    default_loss_weights = {"noise": 1.0, "image": 0.0}
+    _default_loss_weights = {"noise": 1.0, "image": 0.0}
     _DataConfig = DiffusionDataConfig
     _predict_reads_data = False
 

@@ -32,7 +32,7 @@ _FIGURE_ITEMS = 4
 class Flow(Family):
     Config = FlowConfig
     objective = ("mae", "min")
-    default_loss_weights = {
+    _default_loss_weights = {
         "l1": 1.0,
         "l2": 0.0,
         "l1_level0": 0.0,

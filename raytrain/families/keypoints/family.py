@@ -38,7 +38,7 @@ class Keypoints(Family):
     Config = KeypointsConfig
     _DataConfig = KeypointsDataConfig
     objective = ("affine_error", "min")
-    default_loss_weights = {"reconstruction": 1.0, "velocity": 0.1}
+    _default_loss_weights = {"reconstruction": 1.0, "velocity": 0.1}
 
     frame_shape: Tensor
 

@@ -35,7 +35,7 @@ class Pdmp(Family):
 
     Config = PdmpConfig
     objective = ("mmd", "min")
-    default_loss_weights = {"kl": 0.0, "square": 0.0, "logistic": 0.0}
+    _default_loss_weights = {"kl": 0.0, "square": 0.0, "logistic": 0.0}
     _DataConfig = PointsConfig
     _predict_reads_data = False
 

@@ -36,7 +36,7 @@ class Policy(Family):
     Config = PolicyConfig
     _DataConfig = PolicyDataConfig
     objective = ("action_mse", "min")
-    default_loss_weights = {"denoising": 1.0, "high_noise": 0.0}
+    _default_loss_weights = {"denoising": 1.0, "high_noise": 0.0}
 
     planned_epochs: Tensor
 

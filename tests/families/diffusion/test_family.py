@@ -32,7 +32,7 @@ def test_the_default_loss_is_the_noise_error_summed_over_pixels(tiny):
     family, batch = first_batch(tiny)
     image = batch["image"].clone()
     torch.testing.assert_close(family(batch)["noise"], batch["noise"].square().sum() / 6)
-    assert family.default_loss_weights == {"noise": 1, "image": 0}
+    assert family._default_loss_weights == {"noise": 1, "image": 0}
     assert torch.equal(batch["image"], image)
 
 

@@ -52,7 +52,7 @@ def test_terms_compare_scaled_fields_and_default_to_the_published_loss(tiny):
         std, mean = torch.std_mean(raw, (0, 2, 3), correction=0, keepdim=True)
         assert terms[f"l1{suffix}"] == pytest.approx(((raw - mean) / std).abs().mean().item(), rel=1e-5)
         assert terms[f"l2{suffix}"] == pytest.approx(1, rel=1e-5)
-    assert Flow.default_loss_weights == dict.fromkeys(terms, 0) | {"l1": 1}
+    assert Flow._default_loss_weights == dict.fromkeys(terms, 0) | {"l1": 1}
 
 
 @pytest.mark.parametrize(("scaling", "is_bounded"), [("min_max", True), ("standard", False)])
