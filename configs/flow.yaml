@@ -6,8 +6,8 @@ model:
   global_blocks: 0
   enhancer_blocks: 1
   padding: replicate
-  # Halves the error of the published min_max in a run this short.
-  scaling: standard
+  # Halves the error of the published scaling in a run this short.
+  standardize: true
 
 train:
   steps: 630

@@ -6,7 +6,7 @@ model:
   global_blocks: 9
   enhancer_blocks: 3
   padding: reflect
-  scaling: min_max
+  standardize: false
 
 train:
   epochs: 3

@@ -6,11 +6,11 @@ model:
   keypoints: 16
   encoder_widths: [8, 16]
   decoder_widths: [16]
-  target_pixels: [16, 16]
+  output_pixels: [16, 16]
   heatmap_std: 0.2
   learn_heatmap_std: true
   background_bias: true
-  subtract_mean_colour: true
+  subtract_mean: true
 
 train:
   steps: 1800

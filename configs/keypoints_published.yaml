@@ -4,7 +4,7 @@ family: keypoints
 
 model:
   architecture: keynet
-  target_pixels: [64, 64]
+  output_pixels: [64, 64]
   heatmap_std: 0.1
   learn_heatmap_std: true
   background_bias: true

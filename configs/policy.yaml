@@ -8,7 +8,7 @@ model:
   width: 96
   # Learns far faster than the published target, the noise, in a run this short.
   target: actions
-  sampler: {steps: 5}
+  sampler: {name: ddim, steps: 5}
   rollout:
     episodes: 10
 

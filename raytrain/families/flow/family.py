@@ -53,7 +53,7 @@ class Flow(Family):
             for name, running in statistics.items():
                 running.add(batch[name])
         self.scalings = nn.ModuleDict(
-            {name: running.scaling(config.model.scaling) for name, running in statistics.items()}
+            {name: running.scaling(config.model.standardize) for name, running in statistics.items()}
         )
         self.register_buffer("mean_field", (total / len(train)).float())
 

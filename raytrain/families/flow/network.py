@@ -81,5 +81,5 @@ def _up(width: int) -> nn.Module:
 
 def _head(width: int, settings: FlowConfig) -> nn.Module:
     # A tanh could not reach standardised targets beyond one deviation.
-    limit = nn.Tanh() if settings.scaling == "min_max" else nn.Identity()
+    limit = nn.Identity() if settings.standardize else nn.Tanh()
     return nn.Sequential(*_normalised(width, 2, settings.padding, kernel=7), limit)

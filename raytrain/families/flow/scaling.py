@@ -18,9 +18,10 @@ class Statistics:
             torch.stack([values.amin(2), values.amax(2), values.mean(2), values.square().mean(2)])
         )
 
-    def scaling(self, kind: str) -> "Scaling":
+    def scaling(self, standardize: bool) -> "Scaling":
+        """To mean 0 and deviation 1, or else to [-1, 1]."""
         low, high, means, squares = torch.cat(self.rows, dim=1)
-        if kind == "min_max":
+        if not standardize:
             return Scaling.min_max(low.amin(0), high.amax(0))
         mean = means.mean(0)
         return Scaling(mean, (squares.mean(0) - mean.square()).clamp(min=0).sqrt())

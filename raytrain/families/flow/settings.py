@@ -17,7 +17,7 @@ class FlowConfig:
     enhancer_blocks: int = 3
     padding: Literal["reflect", "replicate"] = "reflect"
     dropout: float = 0.0
-    scaling: Literal["min_max", "standard"] = "min_max"
+    standardize: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self, "model", "width")

@@ -47,11 +47,11 @@ class Keypoints(Family):
         self.settings: KeypointsConfig = config.model
         item = train[0]
         if "sites" not in item:
-            self.objective = ("reconstruction", "min")
+            self.objective = ("reconstruction_mse", "min")
         shape = item["frames"].shape[1:]
         self.register_buffer("frame_shape", torch.tensor(shape))
         offset = torch.zeros(shape[0], 1, 1)
-        if self.settings.subtract_mean_colour:
+        if self.settings.subtract_mean:
             # On a bright background, zero padding is the strongest edge and draws keypoints to the border.
             offset[:, 0, 0] = _evenly_spaced(train, _MEAN_COLOUR_SNIPPETS)["frames"].mean((0, 1, 3, 4))
         self.encoder = Encoder(config.model, offset)
@@ -98,9 +98,14 @@ class Keypoints(Family):
             if "sites" in batch:
                 sites.append(batch["sites"])
         points = torch.cat(tracks).cpu()
-        terms = {"reconstruction": float(torch.cat(errors).mean()), "velocity": float(velocity_loss(points))}
-        # One fit over the whole split: fits per batch would flatter the result.
-        return terms | tracking_metrics(points[:, 0], torch.cat(sites).cpu()) if sites else terms
+        metrics = {
+            "reconstruction_mse": float(torch.cat(errors).mean()),
+            "velocity_mse": float(velocity_loss(points)),
+        }
+        if sites:
+            # One fit over the whole split: fits per batch would flatter the result.
+            metrics |= tracking_metrics(points[:, 0], torch.cat(sites).cpu())
+        return metrics
 
     def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
         from raytrain.families.keypoints import figures
@@ -132,7 +137,7 @@ class Keypoints(Family):
         np.savez(out / "keypoints.npz", keypoints=keypoints.flip(-1).numpy())
 
     def _targets(self, frames: Tensor) -> Tensor:
-        return functional.interpolate(frames, tuple(self.settings.target_pixels), mode="bilinear")
+        return functional.interpolate(frames, tuple(self.settings.output_pixels), mode="bilinear")
 
     def _tracks(self, data: Data, *keys: str) -> list[Tensor]:
         """Every snippet's keypoints (N, 3, K, 2), then its values of `keys`, on the CPU."""

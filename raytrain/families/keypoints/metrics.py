@@ -48,5 +48,5 @@ def tracking_metrics(points: Tensor, sites: Tensor) -> dict[str, float]:
     errors["constant"] = constant_errors(sites)
     metrics = {f"{name}_error": float(per_site.mean()) for name, per_site in errors.items()}
     for name in ("affine", "constant"):
-        metrics |= {f"{name}_error_site_{site}": error for site, error in enumerate(errors[name].tolist())}
+        metrics |= {f"{name}_error_site{site}": error for site, error in enumerate(errors[name].tolist())}
     return metrics

@@ -112,7 +112,7 @@ class _HeatMaps(nn.Module):
 
 
 def _basic_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Module]:
-    layers: list[nn.Module] = [_HeatMaps(model, model.target_pixels)]
+    layers: list[nn.Module] = [_HeatMaps(model, model.output_pixels)]
     for inputs, width in pairwise(widths):
         layers += _conv_norm_relu(inputs, width)
     return layers
@@ -120,11 +120,11 @@ def _basic_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Mod
 
 def _keynet_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Module]:
     # Each stage doubles the size. Rounding up serves targets that the halvings do not divide.
-    height, width = model.target_pixels
+    height, width = model.output_pixels
     sizes = [(math.ceil(height / 2**n), math.ceil(width / 2**n)) for n in reversed(range(len(widths) - 1))]
     require(
         min(sizes[0]) >= 2,
-        f"model.target_pixels {[height, width]} is too small for {len(sizes)} model.decoder_widths",
+        f"model.output_pixels {[height, width]} is too small for {len(sizes)} model.decoder_widths",
     )
     layers: list[nn.Module] = []
     for size, (inputs, outputs) in zip(sizes, pairwise(widths), strict=True):
@@ -134,7 +134,7 @@ def _keynet_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Mo
 
 
 class Decoder(nn.Module):
-    """Keypoints (B, K, 2) to images (B, C, *target_pixels): a linear output plus `offset` (C, 1, 1)."""
+    """Keypoints (B, K, 2) to images (B, C, *output_pixels): a linear output plus `offset` (C, 1, 1)."""
 
     offset: Tensor
 
@@ -142,7 +142,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.register_buffer("offset", offset.clone())
         channels = len(offset)
-        shape = (channels, *model.target_pixels)
+        shape = (channels, *model.output_pixels)
         keypoints = _keypoint_count(model)
         if model.architecture == "dsae":
             layers = [nn.Flatten(), nn.Linear(2 * keypoints, math.prod(shape)), nn.Unflatten(1, shape)]

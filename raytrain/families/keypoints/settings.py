@@ -14,12 +14,12 @@ class KeypointsConfig:
     keypoints: int | None = None
     encoder_widths: list[int] | None = None
     decoder_widths: list[int] | None = None
-    target_pixels: tuple[int, int] = (64, 64)
+    output_pixels: tuple[int, int] = (64, 64)
     temperature: float = 1.0
     heatmap_std: float = 0.1
     learn_heatmap_std: bool = False
     background_bias: bool = False
-    subtract_mean_colour: bool = False
+    subtract_mean: bool = False
     input_noise_std: float = 0.001
 
     def __post_init__(self) -> None:
@@ -32,8 +32,8 @@ class KeypointsConfig:
                 f"model.{name} must list one or more widths above 0, got {widths}",
             )
         require(
-            min(self.target_pixels) >= 2,
-            f"model.target_pixels must be at least 2 by 2, got {list(self.target_pixels)}",
+            min(self.output_pixels) >= 2,
+            f"model.output_pixels must be at least 2 by 2, got {list(self.output_pixels)}",
         )
 
 

@@ -19,7 +19,7 @@ from raytrain.families.pdmp.mmd import mean_squared_distance, mmd
 from raytrain.families.pdmp.processes import FORWARD
 from raytrain.families.pdmp.ratio_network import RatioNetwork
 from raytrain.families.pdmp.readers.points import read_points, split_points
-from raytrain.families.pdmp.settings import PdmpConfig, PointsConfig
+from raytrain.families.pdmp.settings import PdmpConfig, PdmpDataConfig
 from raytrain.families.pdmp.velocity_models import ConditionalFlow, VelocityVae
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Pdmp(Family):
     Config = PdmpConfig
     objective = ("mmd", "min")
     _default_loss_weights = {"kl": 0.0, "square": 0.0, "logistic": 0.0}
-    _DataConfig = PointsConfig
+    _DataConfig = PdmpDataConfig
     _predict_reads_data = False
 
     mean: Tensor

@@ -68,7 +68,7 @@ class PdmpConfig:
 
 
 @dataclass
-class PointsConfig(DataConfig):
+class PdmpDataConfig(DataConfig):
     columns: list[str] | None = None
     decimal: Literal["point", "comma"] | None = None
 

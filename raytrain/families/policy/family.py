@@ -102,9 +102,10 @@ class Policy(Family):
             return self.network.denoise(noisy, time_codes[t].expand(size, -1), observation_code)
 
         noise = torch.randn(size, *self.chunk_shape, generator=rng).to(device)
-        if self.settings.sampler.steps:
-            return self.process.ddim(network, noise, self.settings.sampler.steps)
-        return self.process.ddpm(network, noise, rng)
+        sampler = self.settings.sampler
+        if sampler.name == "ddim":
+            return self.process.ddim(network, noise, sampler.steps or self.process.steps)
+        return self.process.ancestral(network, noise, rng)
 
     def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
         totals: dict[str, float] = {}

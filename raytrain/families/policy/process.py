@@ -40,7 +40,9 @@ class Process:
         of_noisy = (1 - before) * math.sqrt(1 - beta) / (1 - now)
         return (of_clean * clean).add(noisy, alpha=of_noisy), beta * (1 - before) / (1 - now)
 
-    def ddpm(self, network: Callable[[Tensor, int], Tensor], noise: Tensor, rng: torch.Generator) -> Tensor:
+    def ancestral(
+        self, network: Callable[[Tensor, int], Tensor], noise: Tensor, rng: torch.Generator
+    ) -> Tensor:
         x = noise
         draws = torch.randn(self.steps, *x.shape, generator=rng).clamp(-_MAX_DRAW, _MAX_DRAW).to(x.device)
         for t in reversed(range(self.steps)):

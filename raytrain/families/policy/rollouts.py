@@ -67,7 +67,7 @@ def run_episodes(
 
 
 def episode_metrics(rewards: list[list[float]], success_reward: float | None) -> dict[str, float]:
-    metrics = {"return": float(np.mean([sum(episode) for episode in rewards]))}
+    metrics = {"episode_return": float(np.mean([sum(episode) for episode in rewards]))}
     if success_reward is not None:
         metrics["success_rate"] = float(np.mean([max(episode) >= success_reward for episode in rewards]))
     return metrics

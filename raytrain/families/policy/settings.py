@@ -24,7 +24,10 @@ class RolloutConfig:
 
 @dataclass
 class SamplerConfig:
-    # Of DDIM. Unset means the DDPM sampler.
+    """The ancestral sampler has no use for `steps`."""
+
+    name: Literal["ddim", "ancestral"] = "ancestral"
+    # Unset means every denoising step.
     steps: int | None = None
 
 
@@ -57,7 +60,7 @@ class PolicyConfig:
         steps = self.sampler.steps
         # Otherwise the evenly strided times would stop short of the noisy end.
         require(
-            steps is None or (steps > 1 and self.denoising_steps % steps == 0),
+            steps is None or self.sampler.name != "ddim" or (steps > 1 and self.denoising_steps % steps == 0),
             "model.sampler.steps must be at least 2 and divide model.denoising_steps "
             f"({self.denoising_steps}), got {steps}",
         )

@@ -55,10 +55,10 @@ def test_terms_compare_scaled_fields_and_default_to_the_published_loss(tiny):
     assert Flow._default_loss_weights == dict.fromkeys(terms, 0) | {"l1": 1}
 
 
-@pytest.mark.parametrize(("scaling", "is_bounded"), [("min_max", True), ("standard", False)])
-def test_only_min_max_outputs_are_bounded(tiny, scaling, is_bounded):
+@pytest.mark.parametrize(("standardize", "is_bounded"), [("false", True), ("true", False)])
+def test_only_min_max_outputs_are_bounded(tiny, standardize, is_bounded):
     sdfs = [random_fields().tensors[f"sdf{level}"] for level in range(3)]
-    assert (Generator(tiny(f"model.scaling={scaling}").model)(sdfs)[2].abs().max() <= 1) == is_bounded
+    assert (Generator(tiny(f"model.standardize={standardize}").model)(sdfs)[2].abs().max() <= 1) == is_bounded
 
 
 @pytest.mark.parametrize("items_per_batch", [1, 2, 5])

@@ -37,7 +37,7 @@ def test_statistics_of_uneven_batches_with_a_constant_channel():
     statistics = Statistics()
     for batch in fields.split(3):
         statistics.add(batch)
-    ranged, standard = (statistics.scaling(kind)(fields) for kind in ("min_max", "standard"))
+    ranged, standard = (statistics.scaling(standardize)(fields) for standardize in (False, True))
     assert ranged[:, 0].aminmax() == pytest.approx((-1, 1), abs=1e-5)
     assert torch.std_mean(standard[:, 0], correction=0) == pytest.approx((1, 0), abs=1e-5)
     assert not ranged[:, 1].any() and not standard[:, 1].any()

@@ -61,7 +61,7 @@ def test_published_parameter_counts(architecture, options, count):
 
 @pytest.mark.parametrize("architecture", ["basic", "keynet", "dsae"])
 def test_every_parameter_gets_a_gradient_at_odd_sizes(architecture):
-    overrides = ["model.decoder_widths=[4,4,4]", "model.target_pixels=[9,13]"]
+    overrides = ["model.decoder_widths=[4,4,4]", "model.output_pixels=[9,13]"]
     config, items = (
         load_config(TINY, [f"model.architecture={architecture}", *overrides]),
         stand_ins(1, 27, 35),
@@ -74,17 +74,17 @@ def test_every_parameter_gets_a_gradient_at_odd_sizes(architecture):
 
 def test_the_loss_falls():
     loop = trained(steps=0)
-    before = loop.evaluate()["raw"]["reconstruction"]
+    before = loop.evaluate()["raw"]["reconstruction_mse"]
     for _ in range(40):
         loop.step()
-    assert loop.evaluate()["raw"]["reconstruction"] < before / 2
+    assert loop.evaluate()["raw"]["reconstruction_mse"] < before / 2
 
 
 def test_evaluation_equals_one_pass_over_the_whole_split(loop):
     data = loop.data["val"]
     batch = everything(data)
     with fixed_draws(loop.family):
-        expected = {name: float(term) for name, term in loop.family(batch).items()}
+        expected = {f"{name}_mse": float(term) for name, term in loop.family(batch).items()}
         expected |= tracking_metrics(loop.family.encoder(batch["frames"][:, 0]), batch["sites"])
     assert score(loop.family, data) == pytest.approx(expected, rel=1e-3)
 
@@ -128,8 +128,8 @@ def test_weights_load_into_a_family_built_from_stand_ins(loop):
 
 def test_video_without_sites_is_ranked_on_reconstruction(grey_video):
     loop = trained(grey_video)
-    assert loop.family.objective == ("reconstruction", "min")
-    assert list(loop.evaluate()["raw"]) == ["reconstruction", "velocity"]
+    assert loop.family.objective == ("reconstruction_mse", "min")
+    assert list(loop.evaluate()["raw"]) == ["reconstruction_mse", "velocity_mse"]
     assert list(render_figures(loop.family, loop.data["val"])) == ["reconstructions"]
 
 
@@ -171,7 +171,7 @@ def test_embedded_sites_lie_on_the_blue_pusher(loop):
         "model.keypoints=0",
         "model.heatmap_std=0",
         "model.encoder_widths=[]",
-        "model.target_pixels=[1,8]",
+        "model.output_pixels=[1,8]",
         "model.decoder_widths=[4,4,4,4]",
         "data.val_fraction=0.99",
     ],
@@ -185,4 +185,4 @@ def test_impossible_settings_are_refused_by_name(override):
 def test_the_shipped_config_tracks_both_objects():
     metrics = trained(steps=1800, name="keypoints").evaluate()["ema_0.98"]
     for site in range(2):
-        assert metrics[f"affine_error_site_{site}"] < metrics[f"constant_error_site_{site}"] / 20
+        assert metrics[f"affine_error_site{site}"] < metrics[f"constant_error_site{site}"] / 20

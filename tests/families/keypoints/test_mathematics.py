@@ -79,7 +79,7 @@ def test_a_constant_keypoint_scores_the_constant_error():
     variances = sites.numpy().var(0).sum(-1)
     for name in ("affine_error", "scale_translate_error", "constant_error"):
         assert metrics[name] == pytest.approx(variances.mean())
-    assert metrics["constant_error_site_1"] == pytest.approx(variances[1])
+    assert metrics["constant_error_site1"] == pytest.approx(variances[1])
 
 
 def test_a_keypoint_that_moves_along_one_axis_explains_that_axis():

@@ -4,7 +4,7 @@ model:
   keypoints: 4
   encoder_widths: [4, 4]
   decoder_widths: [4]
-  target_pixels: [8, 8]
+  output_pixels: [8, 8]
 
 data:
   val_fraction: 0.05

@@ -58,18 +58,33 @@ def test_all_trials_meet_the_same_episodes_and_the_test_split_other_ones(tiny):
     def idle_return(split, *overrides):
         policy, data = built(tiny(*overrides))
         policy.sample = lambda observations, rng: torch.zeros(len(observations), *policy.chunk_shape)
-        return score(policy, data[split])["return"]
+        return score(policy, data[split])["episode_return"]
 
     assert idle_return("val") == idle_return("val", "seed=1", "model.chunk_steps=2", "model.history_steps=1")
     assert idle_return("val") != idle_return("test")
 
 
-@pytest.mark.parametrize("sampler", ["model.sampler.steps=5", "model.sampler.steps=null"])
+@pytest.mark.parametrize("sampler", ["model.sampler.name=ddim", "model.sampler.name=ancestral"])
 def test_a_model_built_without_its_data_reproduces_the_score(tiny, sampler):
     policy, data = built(tiny(sampler))
     loaded = Policy(tiny(sampler), [{key: torch.rand_like(t) for key, t in data["train"][0].items()}] * 2)
     loaded.load_state_dict(policy.state_dict())
     assert score(loaded, data["val"]) == score(policy, data["val"])
+
+
+@pytest.mark.parametrize(
+    ("override", "times"),
+    [
+        ("model.sampler.steps=4", [15, 10, 5, 0]),
+        ("model.sampler.steps=null", list(range(19, -1, -1))),
+        ("model.sampler.name=ancestral", list(range(19, -1, -1))),
+    ],
+)
+def test_the_times_that_a_sampler_visits(tiny, override, times):
+    (policy, _), visited = built(tiny(override)), []
+    policy.process.clean_estimate = lambda noisy, t, output: visited.append(t) or output
+    policy.sample(torch.zeros(1, 2, 3), torch.Generator())
+    assert visited == times
 
 
 @pytest.mark.parametrize(("key", "name"), [("states", "observations"), ("actions", "actions")])
@@ -82,7 +97,7 @@ def test_data_of_other_sizes_is_refused(tiny, save, key, name):
 
 def test_a_model_of_the_embedded_data_scores_a_file_without_limits(tiny, save):
     policy, _ = built(tiny())
-    assert "return" not in score(policy, Policy.load_data(tiny(f"data.path={save()}"))["val"])
+    assert "episode_return" not in score(policy, Policy.load_data(tiny(f"data.path={save()}"))["val"])
 
 
 def test_predict_writes_chunks_in_both_units(tiny, tmp_path):
@@ -141,5 +156,5 @@ def test_a_short_run_of_the_shipped_config_swings_the_pendulum_up():
     for _ in range(2000):
         loop.step()
     metrics = loop.evaluate()["ema_0.995"]
-    assert metrics["return"] > -300
+    assert metrics["episode_return"] > -300
     assert metrics["action_mse"] < metrics["previous_action_mse"] / 4

@@ -39,7 +39,7 @@ def test_the_true_noise_gives_the_chunk_back():
 
 
 @pytest.mark.parametrize("predicts_noise", [True, False])
-@pytest.mark.parametrize("sampler", ["ddpm", "ddim"])
+@pytest.mark.parametrize("sampler", ["ancestral", "ddim"])
 def test_an_exact_denoiser_samples_its_gaussian(sampler, predicts_noise):
     mean, std, rng = 0.2, 0.2, torch.Generator().manual_seed(0)
     process = Process(400, predicts_noise)
@@ -50,7 +50,9 @@ def test_an_exact_denoiser_samples_its_gaussian(sampler, predicts_noise):
         return score * (1 - signal) ** 0.5 if predicts_noise else mean + score * signal**0.5 * std**2
 
     noise = torch.randn(4000, 1, 1, generator=rng)
-    samples = process.ddpm(exact, noise, rng) if sampler == "ddpm" else process.ddim(exact, noise, 400)
+    samples = (
+        process.ancestral(exact, noise, rng) if sampler == "ancestral" else process.ddim(exact, noise, 400)
+    )
     assert (samples.mean(), samples.std()) == pytest.approx((mean, std), abs=0.01)
 
 

@@ -50,8 +50,8 @@ def test_the_time_limit_ends_an_episode():
 
 def test_a_diverged_policy_has_no_return():
     rewards = run_episodes("Counter-v0", SETTINGS, LIMITS, lambda _: np.full((2, 3, 1), np.nan), 3)
-    assert math.isnan(episode_metrics(rewards, None)["return"])
+    assert math.isnan(episode_metrics(rewards, None)["episode_return"])
 
 
 def test_success_counts_the_best_step():
-    assert episode_metrics([[0, 1, 0], [0.9, 0.9, 0.2]], 1) == {"return": 1.5, "success_rate": 0.5}
+    assert episode_metrics([[0, 1, 0], [0.9, 0.9, 0.2]], 1) == {"episode_return": 1.5, "success_rate": 0.5}
