@@ -8,12 +8,6 @@ from typing import Any
 from raytrain.config.paths import Manifest, manifest_of
 
 
-def manifest_with(path: Path, beside: list[str]) -> Manifest:
-    """Of a folder, or of a file and those of the named ones beside it that exist."""
-    paths = [path, *(path.with_name(name) for name in beside if path.is_file())]
-    return {name: facts for each in paths for name, facts in manifest_of(each).items()}
-
-
 class Mailbox:
     def __init__(self) -> None:
         self._orders: defaultdict[tuple[str, int], asyncio.Queue] = defaultdict(asyncio.Queue)
@@ -41,9 +35,9 @@ class Mailbox:
             answers.append(self._answers.get_nowait())
         return answers
 
-    async def manifest(self, path: str, beside: list[str]) -> Manifest:
+    async def manifest(self, path: str) -> Manifest:
         if path not in self._manifests:
-            self._manifests[path] = await asyncio.to_thread(manifest_with, Path(path), beside)
+            self._manifests[path] = await asyncio.to_thread(manifest_of, Path(path))
         return self._manifests[path]
 
     async def read(self, path: str, offset: int, length: int) -> bytes:

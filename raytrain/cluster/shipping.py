@@ -11,15 +11,12 @@ from typing import Any
 import filelock
 import ray
 
-from raytrain.cluster.mailbox import manifest_with
-from raytrain.config.paths import Manifest, input_paths
+from raytrain.config.paths import Manifest, manifest_of, with_paths_moved
 from raytrain.config.reading import config_from
-from raytrain.config.trees import Tree, flatten, nest
+from raytrain.config.trees import Tree
 from raytrain.families.own_code import OwnCode, rehomed
 
 _PIECE_BYTES = 32 * 2**20
-# By family, the files that it reads beside the one that `data.path` names.
-_READ_BESIDE = {"policy": ["normalization.npz"]}
 
 
 class Depot:
@@ -29,20 +26,19 @@ class Depot:
         self._mailbox, self._code = mailbox, code
         self._home = Path(tempfile.gettempdir()) / f"raytrain-{os.getuid()}"
         self._code_root: Path | None = None
-        self._local: dict[Path, Path] = {}
+        self._local: dict[Path, Path | None] = {}
 
     def localised(self, config: Tree) -> Tree:
         """The config with paths that hold on this node."""
-        values = flatten(config)
         if self._code.root:
             self._code_root = self._code_root or self._place_code(self._code.root)
-            values["family"] = rehomed(values["family"], self._code_root)
-        for key, path in input_paths(config_from(nest(values))).items():
-            if path not in self._local:
-                beside = _READ_BESIDE.get(values["family"], []) if key == "data.path" else []
-                self._local[path] = self._place(path, beside)
-            values[key] = str(self._local[path])
-        return nest(values)
+            config = config | {"family": rehomed(config["family"], self._code_root)}
+        return with_paths_moved(config_from(config), self._local_path)
+
+    def _local_path(self, path: Path) -> Path | None:
+        if path not in self._local:
+            self._local[path] = self._place(path)
+        return self._local[path]
 
     def _place_code(self, root: Path) -> Path:
         with suppress(PermissionError):
@@ -52,10 +48,13 @@ class Depot:
         with filelock.FileLock(f"{copy}.lock"):
             return copy if self._code.lies_in(copy) else self._code.written_to(copy)
 
-    def _place(self, path: Path, beside: list[str]) -> Path:
-        manifest: Manifest = ray.get(self._mailbox.manifest.remote(str(path), beside))
+    def _place(self, path: Path) -> Path | None:
+        """None if the driver has no file there."""
+        manifest: Manifest = ray.get(self._mailbox.manifest.remote(str(path)))
+        if not manifest:
+            return None
         with suppress(PermissionError):
-            if not manifest or manifest == manifest_with(path, beside):
+            if manifest == manifest_of(path):
                 return path
         copy = self._shelf((path, manifest))
         with filelock.FileLock(f"{copy}.lock"):

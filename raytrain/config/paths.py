@@ -1,23 +1,52 @@
 """The files that a config names."""
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
+
+from raytrain.config.trees import Tree
+from raytrain.config.typed import plain
 
 # Each file's size and time of change in seconds, by its path relative to the named one's parent.
 Manifest = dict[str, tuple[int, int]]
 
 
-def input_paths(section: Any, prefix: str = "") -> dict[str, Path]:
-    """Every value of type `Path` by dotted key, other than the cache, which is written."""
-    paths: dict[str, Path] = {}
-    for field in fields(section):
-        key, value = prefix + field.name, getattr(section, field.name)
-        if is_dataclass(value):
-            paths |= input_paths(value, f"{key}.")
-        elif isinstance(value, Path) and key != "data.cache":
-            paths[key] = value
-    return paths
+def input_paths(config: Any) -> dict[str, Path]:
+    """Every `Path` that is read, by dotted key. Those in a list have their position as a last part."""
+    return {".".join(map(str, route)): path for route, path in _paths(config, ())}
+
+
+def with_paths_moved(config: Any, move: Callable[[Path], Path | None]) -> Tree:
+    """The config's values, with `move(path)` for each input path. None leaves a key as it is."""
+    tree = plain(config)
+    for (*parents, name), path in _paths(config, ()):
+        if moved := move(path):
+            reduce(getitem, parents, tree)[name] = str(moved)
+    return tree
+
+
+def _paths(value: Any, route: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Path]]:
+    # The cache is written, not read.
+    if isinstance(value, Path) and route != ("data", "cache"):
+        yield route, value
+    for name, part in _parts(value).items():
+        yield from _paths(part, (*route, name))
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    """A section's `_implied_paths()` gives, by unset field, the files that are read if they exist.
+
+    They stay out of the config, where they would outlive the path that they were found beside.
+    """
+    if is_dataclass(value):
+        parts = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+        return parts | getattr(value, "_implied_paths", dict)()
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else {}
 
 
 def files_under(path: Path) -> list[Path]:

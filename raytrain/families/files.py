@@ -11,6 +11,19 @@ import numpy as np
 
 from raytrain.errors import InputError, import_extra, require
 
+NUMPY_SUFFIXES = (".npy", ".npz")
+
+
+def checked_suffix(path: Path, content: str, suffixes: Collection[str]) -> str:
+    """The suffix, in lower case, of a file that must exist and have one of `suffixes`."""
+    require(
+        path.is_file(),
+        f"{path}: expected a file of {content}, found {'a folder' if path.is_dir() else 'nothing'}",
+    )
+    suffix = path.suffix.lower()
+    require(suffix in suffixes, f"{path}: expected a name ending in {', '.join(suffixes)}, found '{suffix}'")
+    return suffix
+
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """The arrays of an npz file by name, or the one array of an npy file under the file's stem."""

@@ -7,14 +7,26 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from raytrain.cluster import shipping
 from raytrain.cluster.mailbox import Mailbox
 from raytrain.config.reading import config_from, load_config
 from raytrain.config.typed import plain
 from raytrain.families.own_code import own_code
+from raytrain.families.policy.family import Policy
 from tests.support.projects import make_project
 from tests.support.running import ROOT
+
+LISTING = """
+import dataclasses, pathlib, raytrain
+
+class Listing(raytrain.Family):
+    @dataclasses.dataclass
+    class Config:
+        parts: list[pathlib.Path]
+        named: dict[str, pathlib.Path]
+"""
 
 
 @pytest.fixture
@@ -67,10 +79,29 @@ def test_another_file_at_the_same_path_is_not_taken_for_the_data(driver):
 
 
 @pytest.mark.parametrize("named", ["", "train.npz"])
-def test_a_policys_limits_travel_with_its_demonstrations(driver, named):
+@pytest.mark.parametrize("has_limits", [True, False])
+def test_a_policys_limits_travel_with_its_demonstrations(driver, named, has_limits):
     shutil.copytree(ROOT / "raytrain/families/policy/data", driver.home)
-    on_a_new_worker = prepared(driver, "policy", f"data.path={driver.home / named}")
+    if not has_limits:
+        (driver.home / "normalization.npz").unlink()
+    path = f"data.path={driver.home / named}"
+    on_a_new_worker = prepared(driver, "policy", path)
+    expected = Policy.load_data(load_config("policy", [path]))["val"][0]
     driver.leave()
-    path = Path(on_a_new_worker()["data"]["path"])
-    copy = (path.parent if named else path) / "normalization.npz"
-    assert copy.read_bytes() == (driver.away / "normalization.npz").read_bytes()
+    found = Policy.load_data(config_from(on_a_new_worker()))["val"][0]
+    torch.testing.assert_close(found, expected)
+    assert ("obs_min" in found) == has_limits
+
+
+def test_paths_in_lists_and_mappings_travel(driver):
+    driver.home.mkdir()
+    for name in "abc":
+        (driver.home / name).write_text(name)
+    (driver.home / "listing.py").write_text(LISTING)
+    (driver.home / "config.yaml").write_text(
+        "{family: 'listing.py:Listing', train: {steps: 1}, model: {parts: [a, b], named: {last: c}}}"
+    )
+    on_a_new_worker = prepared(driver, driver.home / "config.yaml")
+    driver.leave()
+    model = config_from(on_a_new_worker()).model
+    assert [path.read_text() for path in (*model.parts, model.named["last"])] == ["a", "b", "c"]

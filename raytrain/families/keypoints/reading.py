@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raytrain.errors import InputError, require
-from raytrain.families.files import finite_float32, open_hdf5, read_arrays
+from raytrain.families.files import NUMPY_SUFFIXES, checked_suffix, finite_float32, open_hdf5, read_arrays
 
 SNIPPET_FRAMES = 3
 
@@ -62,13 +62,8 @@ class Video:
 
 def read_video(path: Path, max_memory_gb: float) -> Video:
     """HDF5 frames that take more than `max_memory_gb` stay on disk."""
-    require(
-        path.is_file(), f"{path}: expected a video file, found {'a folder' if path.is_dir() else 'nothing'}"
-    )
-    suffix = path.suffix.lower()
-    if suffix in (".npz", ".npy"):
+    if checked_suffix(path, "video", (".hdf5", ".h5", *NUMPY_SUFFIXES)) in NUMPY_SUFFIXES:
         return _video(path, read_arrays(path), {}, np.inf)
-    require(suffix in (".hdf5", ".h5"), f"{path}: expected a .hdf5, .h5, .npz or .npy file, found '{suffix}'")
     with open_hdf5(path) as file:
         try:
             arrays = {name: entry for name, entry in file.items() if hasattr(entry, "dtype")}

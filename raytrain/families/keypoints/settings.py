@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytrain.config.schema import DataConfig, require_not_negative, require_positive
+from raytrain.config.schema import require_not_negative, require_positive
 from raytrain.errors import require
+from raytrain.families.held_out import HeldOutConfig
 
 
 @dataclass
@@ -38,14 +39,11 @@ class KeypointsConfig:
 
 
 @dataclass
-class KeypointsDataConfig(DataConfig):
+class KeypointsDataConfig(HeldOutConfig):
     val_fraction: float = 0.25
     test_fraction: float = 0.25
     max_memory_gb: float = 2.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "data", "val_fraction")
-        require_not_negative(self, "data", "test_fraction", "max_memory_gb")
-        held_out = self.val_fraction + self.test_fraction
-        require(held_out < 1, f"data.val_fraction and data.test_fraction must sum to below 1, got {held_out}")
+        require_not_negative(self, "data", "max_memory_gb")

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from raytrain.errors import require
-from raytrain.families.files import finite_float32, read_arrays, require_keys
-from raytrain.families.policy.normalization import Normalization
+from raytrain.families.files import NUMPY_SUFFIXES, checked_suffix, finite_float32, read_arrays, require_keys
+from raytrain.families.policy.normalization import NORMALIZATION_FILE, Normalization
 from raytrain.families.policy.settings import PolicyConfig, PolicyDataConfig
 
 EMBEDDED = Path(__file__).parent / "data"
@@ -112,11 +112,12 @@ def _lengths(path: Path, array: np.ndarray) -> Tensor:
 def _main_file(given: Path) -> Path:
     path = given / "train.npz" if given.is_dir() else given
     require(path.is_file(), f"{path}: no such file; data.path must be an npz file or a folder with train.npz")
+    checked_suffix(path, "demonstrations", NUMPY_SUFFIXES)
     return path
 
 
 def _limits(data: PolicyDataConfig, path: Path, states: int, actions: int | None) -> Normalization | None:
-    file = data.normalization_path or path.with_name("normalization.npz")
+    file = data.normalization_path or path.with_name(NORMALIZATION_FILE)
     return Normalization.read(file, states, actions) if data.normalization_path or file.exists() else None
 
 

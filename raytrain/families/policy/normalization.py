@@ -9,6 +9,7 @@ import numpy as np
 from raytrain.errors import require
 from raytrain.families.files import finite_float32, read_arrays, require_keys
 
+NORMALIZATION_FILE = "normalization.npz"
 _EPSILON = 1e-6
 
 

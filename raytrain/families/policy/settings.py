@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from raytrain.config.schema import DataConfig, require_not_negative, require_positive
+from raytrain.config.schema import require_not_negative, require_positive
 from raytrain.errors import require
+from raytrain.families.files import NUMPY_SUFFIXES
+from raytrain.families.held_out import HeldOutConfig
+from raytrain.families.policy.normalization import NORMALIZATION_FILE
 
 
 @dataclass
@@ -72,18 +75,16 @@ class PolicyConfig:
 
 
 @dataclass
-class PolicyDataConfig(DataConfig):
+class PolicyDataConfig(HeldOutConfig):
     normalization_path: Path | None = None
     max_trajectories: int | None = None
-    val_fraction: float = 0.1
-    test_fraction: float = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "data", "max_trajectories", "val_fraction")
-        require_not_negative(self, "data", "test_fraction")
-        require(
-            self.val_fraction + self.test_fraction < 1,
-            "data.val_fraction and data.test_fraction must add up to less than 1, "
-            f"got {self.val_fraction} and {self.test_fraction}",
-        )
+        require_positive(self, "data", "max_trajectories")
+
+    def _implied_paths(self) -> dict[str, Path]:
+        # By the name alone, since a worker asks before it has the files. A folder holds its own limits.
+        if self.path and self.path.suffix.lower() in NUMPY_SUFFIXES and not self.normalization_path:
+            return {"normalization_path": self.path.with_name(NORMALIZATION_FILE)}
+        return {}

@@ -6,6 +6,7 @@ from raytrain.errors import InputError
 from raytrain.families.datasets import take
 from raytrain.families.policy.demonstrations import read_demonstrations
 from raytrain.families.policy.family import Policy
+from raytrain.training.data import DataKeeper
 
 LIMITS = {"obs_min": [-1, -1, -8], "obs_max": [1, 1, 8], "action_min": [-2], "action_max": [2]}
 
@@ -96,3 +97,16 @@ def test_rollouts_that_could_not_be_right_are_refused(tiny, save, env, limits, s
     with pytest.raises(InputError, match=message) as refusal:
         Policy.load_data(tiny(f"data.path={path}", f"model.rollout.env={env}"))
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("named", ["", "train.npz"])
+def test_the_fingerprint_follows_the_limits_beside_the_demonstrations(tiny, save, named):
+    folder = save(name="train.npz").parent
+    config = tiny(f"data.path={folder / named}")
+    fingerprints = []
+    # The same magnitudes, which the checksum of the items cannot tell apart.
+    for obs_max in ([1, 1, 8], [1, 1, 8], [8, 1, 1]):
+        np.savez(folder / "normalization.npz", **LIMITS | {"obs_max": obs_max})
+        fingerprints.append(DataKeeper().fingerprint(config))
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+    assert config.data.normalization_path is None

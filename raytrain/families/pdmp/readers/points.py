@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from raytrain.errors import InputError, require
-from raytrain.families.files import finite_float32, read_arrays, require_keys
+from raytrain.families.files import NUMPY_SUFFIXES, checked_suffix, finite_float32, read_arrays, require_keys
 from raytrain.families.pdmp.readers.columns import choose_columns, refuse_row_numbers
 from raytrain.families.pdmp.readers.csv_table import read_csv
 
@@ -13,26 +13,18 @@ _MIN_POINTS = 20
 _HELD_OUT_SHARE = 0.2
 # The MMD's cost grows with the square of this.
 _MAX_HELD_OUT = 10_000
+_PARQUET_SUFFIXES = (".parquet", ".pq")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 
 
 def read_points(path: Path, columns: list[str] | None = None, decimal: str | None = None) -> np.ndarray:
     """Finite float64 of shape (points, dim)."""
-    require(
-        path.is_file(),
-        f"{path}: expected a file of points, found {'a folder' if path.is_dir() else 'nothing'}",
-    )
-    suffix = path.suffix.lower()
+    suffix = checked_suffix(path, "points", (*NUMPY_SUFFIXES, *_PARQUET_SUFFIXES, *_TEXT_SUFFIXES))
     if suffix in _TEXT_SUFFIXES:
         named = read_csv(path, columns, decimal)
-    elif suffix in (".parquet", ".pq"):
+    elif suffix in _PARQUET_SUFFIXES:
         named = _read_parquet(path, columns)
     else:
-        require(
-            suffix in (".npy", ".npz"),
-            f"{path}: expected a name ending in .npy, .npz, .parquet, {', '.join(_TEXT_SUFFIXES)}, "
-            f"found '{suffix}'",
-        )
         named = _read_numpy(path, columns)
     parts = {name: _as_rows(path, name, array) for name, array in named.items()}
     lengths = {name: len(part) for name, part in parts.items()}
