@@ -1,14 +1,11 @@
 """From config files and overrides to a checked `Config`."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from raytrain.config.interpolation import interpolated
 from raytrain.config.schema import Config, OptimConfig, TrainConfig
 from raytrain.config.trees import Tree, flatten, nest, within
 from raytrain.config.typed import build, plain
@@ -39,32 +36,24 @@ class Draft:
 
     def build(self) -> Config:
         tree = nest(self.values)
-        config = self._typed(self._interpolated(tree) if "${" in repr(tree) else tree)
+        if "${" in repr(tree):
+            tree = nest(interpolated(flatten(tree), flatten(self._defaults(tree.get("family")))))
+        config = self._typed(tree)
+        # Building each model's settings checks them.
         for name in config.optim.models:
             optim_for(config, name)
         return config
 
-    def _interpolated(self, tree: Tree) -> Tree:
-        """Resolve `${...}`. A key that no file sets stands for its default."""
-        defaults = _defaults(Config) | {"train": _defaults(TrainConfig)}
-        name = tree.get("family")
-        if isinstance(name, str) and "${" not in name:
-            family = find_family(anchored(name, self.folders.get("family", Path.cwd())))
-            defaults |= {"model": _defaults(family.Config), "data": _defaults(family._DataConfig)}
-        own = flatten(tree)
-        try:
-            filled = OmegaConf.create(nest(flatten(defaults) | own))
-            resolved: Any = OmegaConf.to_container(filled, resolve=True)
-        except OmegaConfBaseException as error:
-            problem = str(error).splitlines()[0]
-            if missing := re.fullmatch(r"Interpolation key '(.*)' not found", problem):
-                problem += f": {suggest(missing[1], flatten(defaults) | own)}"
-            raise InputError(f"{error.full_key}: {problem}") from error
-        return nest({key: value for key, value in flatten(resolved).items() if within(key, *own)})
+    def _defaults(self, family_name: object) -> Tree:
+        defaults = _defaults_of(Config) | {"train": _defaults_of(TrainConfig)}
+        if isinstance(family_name, str) and "${" not in family_name:
+            family = find_family(anchored(family_name, self._folder("family")))
+            defaults |= {"model": _defaults_of(family.Config), "data": _defaults_of(family._DataConfig)}
+        return defaults
 
     def _typed(self, tree: Tree) -> Config:
         config = build(Config, tree, "", self._anchor)
-        config.family = anchored(config.family, self.folders.get("family", Path.cwd()))
+        config.family = anchored(config.family, self._folder("family"))
         family = find_family(config.family)
         require(is_dataclass(family.Config), f"{family.__name__}.Config must be a dataclass")
         config.model = build(family.Config, config.model, "model", self._anchor)
@@ -73,10 +62,13 @@ class Draft:
 
     def _anchor(self, key: str, path: str) -> Path:
         require("://" not in path, f"{key} must be a local or mounted path, got {path}")
-        return (self.folders.get(key, Path.cwd()) / Path(path).expanduser()).resolve()
+        return (self._folder(key) / Path(path).expanduser()).resolve()
+
+    def _folder(self, key: str) -> Path:
+        return self.folders.get(key) or Path.cwd()
 
 
-def _defaults(section: Any) -> Tree:
+def _defaults_of(section: Any) -> Tree:
     """The values that a dataclass has for the keys that no one sets."""
     values = {}
     for known in fields(section) if is_dataclass(section) else ():
@@ -102,16 +94,17 @@ def shipped_file(name: str, kind: str, suffix: str, folder: Path) -> Path:
     return shipped[name]
 
 
-def read_draft(name: str | Path, folder: Path | None = None, children: tuple[Path, ...] = ()) -> Draft:
+def read_draft(name: str | Path, folder: Path | None = None, extended_by: tuple[Path, ...] = ()) -> Draft:
+    """A config file's values, on top of those of the files that it extends."""
     path = shipped_file(str(name), "configs", ".yaml", folder or Path.cwd())
-    require(path not in children, f"{path} extends itself")
+    require(path not in extended_by, f"{path} extends itself")
     document = read_yaml(path)
     parent = document.pop("extends", None)
     require(
         parent is None or isinstance(parent, str), f"{path}: `extends` must name one config, got {parent!r}"
     )
     _refuse_repeats(document, path)
-    base = read_draft(parent, path.parent, (*children, path)) if parent else Draft()
+    base = read_draft(parent, path.parent, (*extended_by, path)) if parent else Draft()
     # A heading with nothing under it changes nothing.
     sections = Config.__dataclass_fields__
     values = {k: v for k, v in flatten(document).items() if v is not None or k not in sections}

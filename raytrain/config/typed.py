@@ -1,5 +1,6 @@
 """Plain values to dataclasses and back, with errors that name the key."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
@@ -66,30 +67,25 @@ def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
     if is_dataclass(kind):
         return build(kind, value, key, anchor)
     if origin in (Union, UnionType):
-        if value is None and NoneType in arguments:
-            return None
-        options = [option for option in arguments if option is not NoneType]
-        for option in options:
-            try:
-                return _convert(option, value, key, anchor)
-            except InputError:
-                if len(options) == 1:
-                    raise
-    elif origin is Literal:
+        return _convert_union(kind, value, key, anchor)
+    if origin is Literal:
         if any(value == option and type(value) is type(option) for option in arguments):
             return value
         raise InputError(f"{key} cannot be {value!r}: {suggest(str(value), map(str, arguments))}")
-    elif origin is dict and (value is None or isinstance(value, Mapping)):
-        inner = arguments[1] if arguments else Any
-        return {name: _convert(inner, item, f"{key}.{name}", anchor) for name, item in (value or {}).items()}
-    elif origin in (list, tuple) and isinstance(value, list | tuple):
+    if origin is dict and (value is None or isinstance(value, Mapping)):
+        names, inner = arguments or (str, Any)
+        return {
+            _convert_name(names, name, key): _convert(inner, item, f"{key}.{name}", anchor)
+            for name, item in (value or {}).items()
+        }
+    if origin in (list, tuple) and isinstance(value, list | tuple):
         if origin is list or not arguments or arguments[-1] is ...:
             arguments = (arguments[0] if arguments else Any,) * len(value)
         require(len(arguments) == len(value), f"{key} must have {len(arguments)} values, got {list(value)}")
         return origin(
             _convert(inner, item, key, anchor) for inner, item in zip(arguments, value, strict=True)
         )
-    elif kind in (int, float) and type(value) in (int, float):
+    if kind in (int, float) and type(value) in (int, float):
         require(abs(value) <= sys.float_info.max, f"{key} must be finite, got {value}")
         if kind is float or value == int(value):
             return kind(value)
@@ -99,13 +95,37 @@ def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
         return anchor(key, str(value))
     elif isinstance(kind, type) and issubclass(kind, Enum):
         return kind[_convert(Literal[tuple(kind.__members__)], value, key, anchor)]
-    raise InputError(f"{key} must be {_describe(kind)}, got {value!r}{_hint(kind, value)}")
+    # `data.cache=true` takes the key for a switch, which quotes would not mend.
+    needs_quotes = (kind is str and type(value) is bool) or (
+        kind in (str, Path) and type(value) in (int, float)
+    )
+    raise InputError(f"{key} must be {_describe(kind)}, got {value!r}" + ": put it in quotes" * needs_quotes)
 
 
-def _hint(kind: Any, value: Any) -> str:
-    if kind in (str, Path) and isinstance(value, int | float):
-        return ": put it in quotes"
-    return ": to leave it unset, write null" if value in ("None", "none") else ""
+def _convert_union(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
+    is_optional = NoneType in get_args(kind)
+    if value is None and is_optional:
+        return None
+    errors = []
+    for option in (option for option in get_args(kind) if option is not NoneType):
+        try:
+            return _convert(option, value, key, anchor)
+        except InputError as error:
+            errors.append(error)
+    if is_optional and value in ("None", "none"):
+        raise InputError(f"{key} cannot be {value!r}: to leave it unset, write null")
+    raise errors[0] if len(errors) == 1 else InputError(f"{key} must be {_describe(kind)}, got {value!r}")
+
+
+def _convert_name(kind: Any, name: Any, key: str) -> Any:
+    """A dict's key, which became text when it was part of a dotted one."""
+    if kind is int:
+        require(
+            re.fullmatch(r"-?[0-9]+", str(name)), f"the keys of {key} must be whole numbers, got {name!r}"
+        )
+        return int(name)
+    require(kind not in (float, bool), f"the keys of {key} can only be text or whole numbers")
+    return name
 
 
 def _describe(kind: Any) -> str:

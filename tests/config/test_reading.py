@@ -1,4 +1,5 @@
 import codecs
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from raytrain.config.trees import flatten, nest
 from raytrain.config.typed import plain
 from raytrain.config.yaml_text import MAX_DEPTH, MAX_FILE_BYTES, parse_overrides
 from raytrain.errors import InputError
-from tests.support.running import TOY
+from tests.support.driving import TOY, configured
+from tests.support.toy import Toy
 
 HEAD = f"family: {TOY.with_suffix('.py')}:Toy\ntrain: {{steps: 10}}\n"
 
@@ -95,6 +97,7 @@ def test_a_file_is_read_however_it_is_saved(write, content):
         ("optim: {lr: .nan}", "optim.lr must be finite"),
         ("optim: {lr: 1" + "0" * 400 + "}", "optim.lr must be finite"),
         ("optim: {clip_norm: None}", "to leave it unset, write null"),
+        ("scaling: {compression: none}", "to leave it unset, write null"),
         ("optim: {betas: [0.9]}", "optim.betas must have 2 values"),
         ("optim: 3", "optim must be a section of keys"),
         ("wandb: {project: 2024}", "wandb.project must be text, got 2024: put it in quotes"),
@@ -110,6 +113,7 @@ def test_a_file_is_read_however_it_is_saved(write, content):
         ("seed: !!python/name:os.getcwd", "line 3: could not determine a constructor"),
         ("seed: ${optim.lrr}", "seed: Interpolation key 'optim.lrr' not found: did you mean 'optim.lr'?"),
         ("seed: ${seed}", "seed: Recursive interpolation"),
+        ("optim: {x: '${ema}'}\nema: {x: '${optim}'}", "makes a section or a list contain itself"),
         ("seed: ${optim", "seed: "),
         ("extends: [a, b]", "`extends` must name one config"),
         ("extends: config.yaml", "config.yaml extends itself"),
@@ -139,6 +143,39 @@ def test_the_limits_are_enforced_and_leave_room(write):
     assert (
         load_config(write(f"model: {{nan_loss_at: {list(range(20_000))}}}")).model.nan_loss_at[-1] == 19_999
     )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("doubled", ["${a#}${a#}", "['${a#}', '${a#}']"])
+def test_interpolation_that_keeps_doubling_is_refused(write, doubled, order):
+    lines = ["a0: text", *(f"a{n + 1}: {doubled.replace('#', str(n))}" for n in range(24))]
+    assert "limit of 100,000 values or 1,000,000 characters" in refusal(write("\n".join(lines[::order])))
+
+
+def test_the_limit_on_interpolation_leaves_room(write):
+    text = f"model: {{nan_loss_at: {list(range(5_000))}, inf_loss_at: '${{.nan_loss_at}}'}}"
+    assert load_config(write(text)).model.inf_loss_at == list(range(5_000))
+
+
+def test_a_hint_is_given_only_where_it_helps():
+    assert refusal(TOY, "data.cache=true") == "data.cache must be a path, got True"
+    assert refusal(TOY, "optim.lr=none") == "optim.lr must be a number, got 'none'"
+
+
+class ByClass(Toy):
+    @dataclass
+    class Config:
+        weights: dict[int, float] = field(default_factory=lambda: {3: 0.5})
+        levels: dict[float, str] = field(default_factory=dict)
+
+
+def test_whole_numbers_stay_numbers_as_the_keys_of_a_dict():
+    assert config_from(plain(configured(family=ByClass))).model.weights == {3: 0.5}
+    assert configured("model.weights={1: 2, -1: 4}", family=ByClass).model.weights == {1: 2.0, -1: 4.0}
+    with pytest.raises(InputError, match=r"keys of model\.weights must be whole numbers, got 'cat'"):
+        configured("model.weights.cat=1", family=ByClass)
+    with pytest.raises(InputError, match=r"keys of model\.levels can only be text or whole numbers"):
+        configured("model.levels={1: high}", family=ByClass)
 
 
 def test_anchors_and_merges_work(write):
