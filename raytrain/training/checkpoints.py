@@ -6,19 +6,16 @@ from typing import Any
 
 import safetensors.torch
 
-from raytrain.errors import require
+from raytrain.errors import InputError
 from raytrain.training.weights import Tensors
 
 FORMAT_VERSION = 1
 
 
-class DamagedCheckpoint(Exception):
-    pass
-
-
 @dataclass
 class Checkpoint:
     tensors: Tensors
+    # JSON values: the counters, and what the tensors mean.
     facts: dict[str, Any]
 
     def to_bytes(self) -> bytes:
@@ -28,11 +25,12 @@ class Checkpoint:
     @staticmethod
     def from_bytes(content: bytes) -> "Checkpoint":
         try:
-            tensors = safetensors.torch.load(content)
             length = int.from_bytes(content[:8], "little")
             facts = json.loads(json.loads(content[8 : 8 + length])["__metadata__"]["raytrain"])
-        except (safetensors.SafetensorError, ValueError, KeyError) as error:
-            raise DamagedCheckpoint(str(error)) from error
-        version = facts.pop("format_version")
-        require(version <= FORMAT_VERSION, f"a checkpoint has format {version}, which needs a newer raytrain")
-        return Checkpoint(tensors, facts)
+            version = facts.pop("format_version")
+            # The tensors of a newer format may be unreadable, which is no damage.
+            if version <= FORMAT_VERSION:
+                return Checkpoint(safetensors.torch.load(content), facts)
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"a checkpoint is damaged, or was not written by raytrain: {error}") from error
+        raise InputError(f"a checkpoint has format {version}, which needs a newer raytrain")

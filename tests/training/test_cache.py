@@ -91,6 +91,13 @@ def test_an_edited_file_or_setting_gives_a_new_cache(scans, tmp_path):
     assert len(stored(tmp_path)) == 3
 
 
+def test_a_file_of_another_format_is_neither_read_nor_replaced(scans, tmp_path, monkeypatch):
+    DataKeeper().load(scans())
+    monkeypatch.setattr("raytrain.training.cache._FORMAT_VERSION", 99)
+    DataKeeper().load(scans())
+    assert (reads_of_last_item(tmp_path), len(stored(tmp_path))) == (2, 2)
+
+
 def test_edited_code_gives_a_new_cache(tmp_path):
     code = """
 from tests.support.toy import Toy

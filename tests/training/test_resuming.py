@@ -8,7 +8,7 @@ import torch
 
 from raytrain.config.typed import plain
 from raytrain.errors import InputError
-from raytrain.training.checkpoints import Checkpoint, DamagedCheckpoint
+from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.orders import Examination, Order
 from raytrain.training.ranks import Ranks
 from raytrain.training.runner import Runner
@@ -157,11 +157,16 @@ def test_a_truncated_or_newer_checkpoint_is_told_apart():
     checkpoint = looped(configured()).save()
     content = checkpoint.to_bytes()
     for length in (0, 7, 100, len(content) - 1):
-        with pytest.raises(DamagedCheckpoint):
+        with pytest.raises(InputError, match="a checkpoint is damaged"):
             Checkpoint.from_bytes(content[:length])
+    for header in ("{}", '{"format_version": null}'):
+        with pytest.raises(InputError, match="was not written by raytrain"):
+            Checkpoint.from_bytes(safetensors.torch.save(checkpoint.tensors, {"raytrain": header}))
     checkpoint.facts["format_version"] = 99
-    with pytest.raises(InputError, match="needs a newer raytrain"):
-        Checkpoint.from_bytes(checkpoint.to_bytes())
+    newer = checkpoint.to_bytes()
+    for content in (newer, newer.replace(b'"F32"', b'"X32"')):
+        with pytest.raises(InputError, match="needs a newer raytrain"):
+            Checkpoint.from_bytes(content)
 
 
 def test_init_from_starts_weights_and_averages_from_a_model_folder(tmp_path):
