@@ -1,4 +1,4 @@
-"""Loading a family's splits, keeping them across trials, and telling one data set from another."""
+"""Loading a family's splits, checking them, and keeping them across trials."""
 
 import hashlib
 import json
@@ -7,9 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, IterableDataset
 
 from raytrain.config.paths import files_under, input_paths
@@ -18,27 +15,27 @@ from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
 from raytrain.config.watching import call_watched
 from raytrain.errors import require, suggest
-from raytrain.families.datasets import Data, batch_getter, is_plain_tensors
+from raytrain.families.datasets import Data
 from raytrain.families.lookup import find_family
 from raytrain.families.own_code import own_code
 from raytrain.training import seeds
 from raytrain.training.cache import cached, is_lazy
+from raytrain.training.checksums import checksum_of
 
 Splits = dict[str, Data]
 
 _SPLITS = ("train", "val", "test", "predict")
-_CHECKSUM_ITEMS_IN_MEMORY = 256
-_CHECKSUM_ITEMS = 8
 # Beyond this, files are told apart by name and size, and by the items of the checksum.
 _HASHED_BYTES = 256 * 2**20
-# The family counts by its code, which a worker may hold in another place.
-_NOT_OF_ITEMS = ("family", "data.cache", "data.loader_workers", "data.prefetch_batches")
+# These change no item. The family counts by its code, which a worker may hold in another place.
+_LEFT_OUT_OF_ORIGIN = ("family", "data.cache", "data.loader_workers", "data.prefetch_batches")
 
 
 class DataKeeper:
     """Loads data again only when a key that `load_data` read has another value."""
 
     def __init__(self) -> None:
+        # The config keys and sections that `load_data` read. "" is the whole config.
         self.keys: set[str] = set()
         self.checksum = ""
         self._values: dict[str, Any] | None = None
@@ -50,7 +47,7 @@ class DataKeeper:
             splits, self.keys = _load(config)
             _require_trainable(splits)
             self._splits = self._cached(config, splits) if config.data.cache else splits
-            self.checksum = _checksum(self._splits)
+            self.checksum = checksum_of(self._splits)
             self._values = self._relevant(config)
         return self._splits
 
@@ -58,7 +55,7 @@ class DataKeeper:
         self._values, self._splits = None, {}
 
     def is_unchanged(self) -> bool:
-        return _checksum(self._splits) == self.checksum
+        return checksum_of(self._splits) == self.checksum
 
     def _relevant(self, config: Config) -> dict[str, Any]:
         values = flatten(plain(config))
@@ -85,7 +82,9 @@ class DataKeeper:
         for key, path in self.paths(config).items():
             require(not cache.is_relative_to(path), f"data.cache must lie outside {key}, got {cache}")
             files += [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files_under(path)]
-        values = {key: value for key, value in self._relevant(config).items() if key not in _NOT_OF_ITEMS}
+        values = {
+            key: value for key, value in self._relevant(config).items() if key not in _LEFT_OUT_OF_ORIGIN
+        }
         code = [find_family(config.family).__name__, own_code(config.family).digest(), version("raytrain")]
         return json.dumps([files, code, values], sort_keys=True)
 
@@ -156,33 +155,3 @@ def _require_trainable(splits: Splits) -> None:
         require(len(data), f"the split '{name}' has no items")
     for name in ("train", "val"):
         require(name in splits, f"load_data must return a split '{name}', but returns {', '.join(splits)}")
-
-
-def _checksum(splits: Splits) -> str:
-    """Sizes, and a sum over evenly spaced items that is rounded enough to agree between processors."""
-    parts = []
-    for name, data in sorted(splits.items()):
-        total = _sum_of_items(data)
-        # An augmentation with a generator of its own gives other items each time, which is no fault.
-        is_steady = is_plain_tensors(data) or total == _sum_of_items(data)
-        parts.append(f"{name} {len(data)} {total if is_steady else 'random'}")
-    return ", ".join(parts)
-
-
-def _sum_of_items(data: Data) -> str:
-    count = min(len(data), _CHECKSUM_ITEMS_IN_MEMORY if batch_getter(data) else _CHECKSUM_ITEMS)
-    seeds.seed_globals(0)
-    total = sum((1 + n / count) * _magnitude(data[n * len(data) // count]) for n in range(count))
-    return f"{total:.5g}"
-
-
-def _magnitude(item: Any) -> float:
-    total = 0.0
-    for leaf in pytree.tree_leaves(item):
-        if isinstance(leaf, torch.Tensor):
-            total += float((leaf.abs() if leaf.is_complex() else leaf).double().abs().nansum())
-        elif (
-            isinstance(leaf, np.ndarray | np.number | int | float) and np.asarray(leaf).dtype.kind in "fiubc"
-        ):
-            total += float(np.nansum(np.abs(leaf), dtype=np.float64))
-    return total

@@ -1,4 +1,4 @@
-"""The workers of one trial, and how their gradients are combined."""
+"""The workers of one trial, and what they do together."""
 
 import time
 from dataclasses import dataclass, field
@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.config.schema import ScalingConfig
-from raytrain.training.weights import at_least_float32
-
-_WIRE_TYPES: dict[str | None, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
+from raytrain.training.reduction import adasum_hook, mean_hook
 
 
 @dataclass(frozen=True)
@@ -52,9 +50,9 @@ class Ranks:
             return family
         wrapped = DistributedDataParallel(family, find_unused_parameters=True)
         if scaling.reduction == "adasum":
-            wrapped.register_comm_hook(scaling, _adasum_hook)
+            wrapped.register_comm_hook(scaling, adasum_hook)
         elif scaling.compression or scaling.predivide:
-            wrapped.register_comm_hook(scaling, _mean_hook)
+            wrapped.register_comm_hook(scaling, mean_hook)
         return wrapped
 
 
@@ -78,36 +76,3 @@ class Deadline:
 def available_device(scaling: ScalingConfig) -> torch.device:
     """For a process outside Ray: a GPU if there is one and the config allows it."""
     return torch.device("cuda" if torch.cuda.is_available() and scaling.gpus_per_worker != 0 else "cpu")
-
-
-def _mean_hook(scaling: ScalingConfig, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    buffer, size = bucket.buffer(), dist.get_world_size()
-    before = scaling.predivide or size
-    wire = buffer.div_(before).to(_WIRE_TYPES.get(scaling.compression, buffer.dtype))
-    reduced = dist.all_reduce(wire, async_op=True).get_future()
-    # A callback also runs after a failed exchange; only `value` raises.
-    return reduced.then(lambda done: buffer.copy_(done.value()[0]).mul_(before / size))
-
-
-def _adasum_hook(scaling: ScalingConfig, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    buffer = bucket.buffer()
-    wire = buffer.to(_WIRE_TYPES.get(scaling.compression, buffer.dtype))
-    gathered = [torch.empty_like(wire) for _ in range(dist.get_world_size())]
-    sizes = [gradient.numel() for gradient in bucket.gradients()]
-
-    def combine(done: torch.futures.Future) -> Tensor:
-        done.value()
-        per_tensor = zip(*(at_least_float32(flat).split(sizes) for flat in gathered), strict=True)
-        return buffer.copy_(torch.cat([adasum(list(gradients)) for gradients in per_tensor]))
-
-    return dist.all_gather(gathered, wire, async_op=True).get_future().then(combine)
-
-
-def adasum(gradients: list[Tensor]) -> Tensor:
-    """Maleki et al. 2021, pairwise: the sum of orthogonal gradients, the mean of equal ones."""
-    if len(gradients) == 1:
-        return gradients[0]
-    half = len(gradients) // 2
-    a, b = adasum(gradients[:half]), adasum(gradients[half:])
-    overlap, tiny = a.dot(b), torch.finfo(a.dtype).tiny
-    return (1 - overlap / (2 * a.dot(a) + tiny)) * a + (1 - overlap / (2 * b.dot(b) + tiny)) * b

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from raytrain.config.typed import plain
 from raytrain.training.orders import Order
-from raytrain.training.ranks import adasum
+from raytrain.training.reduction import adasum
 from raytrain.training.runner import Runner
 from tests.support.driving import assert_identical, configured, drive, finish, looped, on_ranks
 from tests.support.habits import Bfloat, Lazy, MixedShapes, Ragged, Tangled

@@ -1,0 +1,44 @@
+"""Telling one data set from another by a few of its items."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from raytrain.families.datasets import Data, batch_getter, is_plain_tensors
+from raytrain.training import seeds
+
+_ITEMS_IN_MEMORY = 256
+_ITEMS = 8
+
+
+def checksum_of(splits: Mapping[str, Data]) -> str:
+    """Sizes, and a sum over evenly spaced items that is rounded enough to agree between processors."""
+    parts = []
+    for name, data in sorted(splits.items()):
+        total = _sum_of_items(data)
+        # An augmentation with a generator of its own gives other items each time, which is no fault.
+        is_steady = is_plain_tensors(data) or total == _sum_of_items(data)
+        parts.append(f"{name} {len(data)} {total if is_steady else 'random'}")
+    return ", ".join(parts)
+
+
+def _sum_of_items(data: Data) -> str:
+    count = min(len(data), _ITEMS_IN_MEMORY if batch_getter(data) else _ITEMS)
+    seeds.seed_globals(0)
+    total = sum((1 + n / count) * _magnitude(data[n * len(data) // count]) for n in range(count))
+    return f"{total:.5g}"
+
+
+def _magnitude(item: Any) -> float:
+    total = 0.0
+    for leaf in pytree.tree_leaves(item):
+        if isinstance(leaf, torch.Tensor):
+            total += float((leaf.abs() if leaf.is_complex() else leaf).double().abs().nansum())
+        elif (
+            isinstance(leaf, np.ndarray | np.number | int | float) and np.asarray(leaf).dtype.kind in "fiubc"
+        ):
+            total += float(np.nansum(np.abs(leaf), dtype=np.float64))
+    return total
