@@ -1,4 +1,4 @@
-"""Making a family from a config, and checking that the two fit."""
+"""Making a family from a config, checking that the two fit, and its weights as a file."""
 
 from collections.abc import Mapping
 from typing import Any

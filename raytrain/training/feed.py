@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +35,15 @@ def split_rows(rows: range, parts: int, full_size: int) -> list[range]:
     return [rows[number * len(rows) // count : (number + 1) * len(rows) // count] for number in range(count)]
 
 
+class _Layout(NamedTuple):
+    """One rank's part of a global batch."""
+
+    rows: range
+    pieces: list[range]
+    # A rank left empty by a short batch must still join the reduction: it repeats another's at weight 0.
+    is_counted: bool
+
+
 class _StepBatches(Dataset):
     """Maps a step to this rank's items: one batch for each micro-batch, or a single one if `is_joined`."""
 
@@ -41,19 +51,15 @@ class _StepBatches(Dataset):
         self._config, self._data, self._plan, self._ranks = config, data, plan, ranks
         self._is_joined = is_joined
         self._getter, self._may_draw = batch_getter(data), not is_plain_tensors(data)
-        self._layouts: dict[int, tuple[range, list[range], bool]] = {}
+        self._layouts: dict[int, _Layout] = {}
 
-    def layout(self, size: int) -> tuple[range, list[range], bool]:
-        """This rank's rows of a batch, the same as micro-batches, and whether they count.
-
-        A rank left empty by a short batch must still join the reduction: it repeats another's at weight 0.
-        """
+    def layout(self, size: int) -> _Layout:
         if size not in self._layouts:
             rank, count, full_size = self._ranks.rank, self._ranks.size, self._plan.batch_size
             by_rank = split_rows(range(size), count, full_size)
             rows = by_rank[rank % len(by_rank)]
             pieces = split_rows(rows, self._config.train.micro_batches, math.ceil(full_size / count))
-            self._layouts[size] = rows, pieces, rank < len(by_rank)
+            self._layouts[size] = _Layout(rows, pieces, rank < len(by_rank))
         return self._layouts[size]
 
     def __getitem__(self, step: int) -> list[Batch]:
@@ -103,7 +109,7 @@ class Feed:
     def micro_batches(self, step: int) -> list[tuple[Batch, float]]:
         """This rank's pieces of the step's batch, each with its share of the global batch."""
         size, ranks = self._plan.indices(step).numel(), self._ranks
-        rows, pieces, counts = self._source.layout(size)
+        rows, pieces, is_counted = self._source.layout(size)
         batches = self._load(step)
         seeds.seed_globals(
             seeds.derive(self._config.seed, "step", step * ranks.size + ranks.rank), ranks.device
@@ -111,7 +117,7 @@ class Feed:
         if self._draws:
             batches = self._draw(batches[0], rows, pieces, size, step)
         return [
-            (to_device(batch, ranks.device), counts * len(piece) / size)
+            (to_device(batch, ranks.device), is_counted * len(piece) / size)
             for batch, piece in zip(batches, pieces, strict=True)
         ]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raytrain.config.reading import optim_for
 from raytrain.config.schema import Config
-from raytrain.errors import require
+from raytrain.errors import InputError, require
 from raytrain.families.datasets import Batch, Data
 from raytrain.training.building import build_family, term_weights
 from raytrain.training.checkpoints import Checkpoint
@@ -39,7 +39,9 @@ class Counters:
     # A step spends one batch, whether or not its update is kept. Only `updates` goes back on a reset.
     step: int = 0
     updates: int = 0
+    # Of the state that a rollback returns to.
     good_updates: int = 0
+    # The step of the last `reinit`.
     schedule_start: int = 0
     reset_steps: list[int] = field(default_factory=list)
     evaluated_step: int = 0
@@ -49,6 +51,12 @@ class Counters:
 
 
 class Loop:
+    """One rank's training state.
+
+    The caller repeats `step`. When `plan` has an evaluation, it calls `evaluate` and `close_interval`,
+    and `mark_good` if the raw weights' objective is finite.
+    """
+
     def __init__(
         self, config: Config, data: Mapping[str, Data], ranks: Ranks | None = None, meter: Meter | None = None
     ) -> None:
@@ -89,15 +97,17 @@ class Loop:
             raise
         self.is_whole = False
         self.meter.items += self.plan.indices(self.counters.step).numel()
-        loss_is_finite = math.isfinite(sum(terms))
-        if loss_is_finite and math.isfinite(sum(norms)):
+        if math.isfinite(sum(terms)) and math.isfinite(sum(norms)):
             self._update(terms, norms)
             self.counters.step += 1
         else:
             self.weights.write_buffers(buffers)
             self.counters.step += 1
-            if not (loss_is_finite and self._loss_scale.back_off()):
-                self.reset("gradient" if loss_is_finite else "loss")
+            if not math.isfinite(sum(terms)):
+                self.reset("loss")
+            # Under fp16, gradients that overflow only ask for a smaller scale.
+            elif not self._loss_scale.back_off():
+                self.reset("gradient")
         self.is_whole = True
         self.meter.seconds["data"] += loaded - started
         self.meter.seconds["compute"] += time.perf_counter() - loaded
@@ -108,32 +118,37 @@ class Loop:
             block.gradients.zero_()
         means = []
         for number, (batch, share) in enumerate(pieces, 1):
+            # Ranks exchange gradients once, after the last piece.
             with self._module.no_sync() if self.ranks.size > 1 and number < len(pieces) else nullcontext():
                 with self._autocast():
                     terms = self._forward(batch)
                 # DDP averages over ranks, whose shares may differ.
-                self._weighted(terms, share * self.ranks.size * self._loss_scale.value).backward()
+                self._loss(terms, share * self.ranks.size * self._loss_scale.value).backward()
             means.append([_scaled(terms[name].detach().float(), share) for name in self._term_weights])
-        if self.ranks.device.type != "cpu":
-            # A term that is a constant may lie on the CPU.
-            means = [[mean.to(self.ranks.device) for mean in piece] for piece in means]
-        totals = means[0] if len(means) == 1 else [torch.stack(t).sum() for t in zip(*means, strict=True)]
-        if self.ranks.size > 1:
-            totals = list(self.ranks.sum(torch.stack(totals)))
+        totals = self._totals(means)
         squares = [optimizer.squared_gradient_norm() for optimizer in self.optimizers.values()]
         # The step's only wait for the device.
         numbers = torch.stack(totals + squares).tolist()
         return numbers[: len(totals)], [math.sqrt(square) for square in numbers[len(totals) :]]
 
-    def _weighted(self, terms: Any, factor: float) -> Tensor:
+    def _loss(self, terms: Any, factor: float) -> Tensor:
+        """The weighted sum of the terms, times `factor`."""
         if not self._term_weights:
             self._term_weights = term_weights(self.config, self.family, terms)
         if terms.keys() != self._term_weights.keys():
-            require(
-                False, f"forward must always return {list(self._term_weights)}, but returned {list(terms)}"
+            raise InputError(
+                f"forward must always return {list(self._term_weights)}, but returned {list(terms)}"
             )
         first, *rest = (_scaled(terms[name], weight * factor) for name, weight in self._term_weights.items())
         return sum(rest, first)
+
+    def _totals(self, means: list[list[Tensor]]) -> list[Tensor]:
+        """Each term's sum over pieces and ranks. `means` has a list of terms for each piece."""
+        if self.ranks.device.type != "cpu":
+            # A term that is a constant may lie on the CPU.
+            means = [[mean.to(self.ranks.device) for mean in piece] for piece in means]
+        totals = means[0] if len(means) == 1 else [torch.stack(t).sum() for t in zip(*means, strict=True)]
+        return list(self.ranks.sum(torch.stack(totals))) if self.ranks.size > 1 else totals
 
     def _autocast(self) -> AbstractContextManager:
         dtype = _AUTOCAST_TYPES.get(self.config.train.precision)
@@ -153,14 +168,13 @@ class Loop:
 
     def rate(self, model: str, step: int) -> float:
         """The learning rate of the update that follows `step` finished steps."""
-        optim, scaling, start = (
-            self.optimizers[model].config,
-            self.config.scaling,
-            self.counters.schedule_start,
-        )
+        optim, scaling = self.optimizers[model].config, self.config.scaling
         workers = scaling.workers if scaling.scale_lr and scaling.reduction == "mean" else 1
-        steps = (max(step - start, 0), self.plan.total_steps - start, self.plan.steps_per_epoch)
-        return optim.lr * workers * rate_factor(optim.schedule, *steps)
+        start, plan = self.counters.schedule_start, self.plan
+        factor = rate_factor(
+            optim.schedule, max(step - start, 0), plan.total_steps - start, plan.steps_per_epoch
+        )
+        return optim.lr * workers * factor
 
     def reset(self, cause: str) -> None:
         """Apply the NaN policy. Models, optimizers, averages and buffers recover together."""
@@ -196,10 +210,9 @@ class Loop:
     def mark_good(self) -> None:
         """Make the present state the one that a rollback returns to."""
         if self.config.nan.policy == "rollback":
-            self._good = self._good or {
-                name: torch.empty_like(t, device="cpu") for name, t in self._state().items()
-            }
-            for name, tensor in self._state().items():
+            state = self._state()
+            self._good = self._good or {name: torch.empty_like(t, device="cpu") for name, t in state.items()}
+            for name, tensor in state.items():
                 self._good[name].copy_(tensor)
             self.counters.good_updates = self.counters.updates
 
@@ -216,12 +229,11 @@ class Loop:
         """
         with self.meter.phase("evaluation"):
             # BatchNorm sees other items on each rank; the first rank's statistics are the model's.
-            shared = self.averages.state()
-            self.ranks.copy_from_first(list(self.weights.buffers().values()))
-            self.ranks.copy_from_first([tensor for name, tensor in shared.items() if "/buffers/" in name])
+            averaged = [tensor for name, tensor in self.averages.state().items() if "/buffers/" in name]
+            self.ranks.copy_from_first([*self.weights.buffers().values(), *averaged])
             stands_for = {RAW: RAW} | self.averages.representatives(self.counters.updates)
-            own = {}
-            for name in list(dict.fromkeys(stands_for.values()))[self.ranks.rank :: self.ranks.size]:
+            distinct, own = list(dict.fromkeys(stands_for.values())), {}
+            for name in distinct[self.ranks.rank :: self.ranks.size]:
                 with self.using(name):
                     own[name] = score(self.family, self.data["val"])
             scores = {name: metrics for part in self.ranks.gather(own) for name, metrics in part.items()}
@@ -241,6 +253,7 @@ class Loop:
 
     def save(self) -> Checkpoint:
         tensors = self._state()
+        # Just after `mark_good` or a rollback, the good state is the present one and is stored once.
         if self.counters.good_updates != self.counters.updates:
             tensors |= {f"good/{name}": tensor for name, tensor in self._good.items()}
         facts = {
@@ -253,6 +266,15 @@ class Loop:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Take over a saved state. Rates, decays and loss weights stay those of this loop's config."""
+        tensors = self._fitting_tensors(checkpoint)
+        self._write_state(tensors)
+        for name, tensor in self._good.items():
+            tensor.copy_(tensors.get(f"good/{name}", tensors[name]))
+        self.counters = Counters(**deepcopy(checkpoint.facts["counters"]))
+        self._loss_scale.value, self._loss_scale.calm_steps = checkpoint.facts["loss_scale"]
+
+    def _fitting_tensors(self, checkpoint: Checkpoint) -> Tensors:
+        """A checkpoint's tensors under this loop's names. Refuses those of another model or other decays."""
         facts, tensors = checkpoint.facts, checkpoint.tensors
         require(
             list(facts["layout"].items()) == list(self.weights.layout().items())
@@ -264,14 +286,9 @@ class Loop:
         if len(saved) == len(wanted) == 1:
             # A lone decay that changed in mid-run carries its average on.
             old, new = f"{set_name(saved[0])}/", f"{set_name(wanted[0])}/"
-            tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
-        else:
-            require(set(wanted) <= set(saved), f"the checkpoint has averages for {saved}, not for {wanted}")
-        self._write_state(tensors)
-        for name, tensor in self._good.items():
-            tensor.copy_(tensors.get(f"good/{name}", tensors[name]))
-        self.counters = Counters(**deepcopy(facts["counters"]))
-        self._loss_scale.value, self._loss_scale.calm_steps = facts["loss_scale"]
+            return {name.replace(old, new): tensor for name, tensor in tensors.items()}
+        require(set(wanted) <= set(saved), f"the checkpoint has averages for {saved}, not for {wanted}")
+        return tensors
 
     def _state(self) -> Tensors:
         state = {f"weights/{name}": tensor for name, tensor in self.weights.state().items()}

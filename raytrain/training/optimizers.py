@@ -1,4 +1,4 @@
-"""One named model's optimizer."""
+"""One named model's optimizer, and the loss scale of fp16."""
 
 import torch
 from torch import Tensor
