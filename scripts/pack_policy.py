@@ -3,9 +3,9 @@
 import gymnasium
 import numpy as np
 
-from raytrain.families.policy.demonstrations import EMBEDDED
+from raytrain.families.policy.chunks import EMBEDDED
 from raytrain.families.policy.family import EMBEDDED_ENV
-from raytrain.families.policy.normalization import Normalization
+from raytrain.families.policy.normalization import NORMALIZATION_FILE, Normalization
 
 EPISODES = 200
 # The swing-up is over by then, and the rest of an episode would only repeat the upright state.
@@ -38,7 +38,7 @@ def main() -> None:
             observation, *_ = env.step(taken[-1])
     states, actions = np.array(visited), np.array(taken)
     normalization = Normalization(states.min(0), states.max(0), actions.min(0), actions.max(0))
-    normalization.write(EMBEDDED / "normalization.npz")
+    normalization.write(EMBEDDED / NORMALIZATION_FILE)
     np.savez_compressed(
         EMBEDDED / "train.npz",
         states=normalization.scale_observations(states).astype(np.float16),

@@ -81,11 +81,18 @@ def test_actions_for_states_alone(trained, tmp_path):
     with pytest.raises(InputError, match="expected traj_lengths, found states, lengths"):
         predicted(model, tmp_path / "misnamed.npz")
 
-    limits = {"obs_min": [0] * 3, "obs_max": [1] * 3, "action_min": [-2], "action_max": [2]}
-    np.savez(tmp_path / "limits.npz", **limits)
-    np.save(tmp_path / "again.npy", states)
-    out = predicted(model, tmp_path / "again.npy", f"data.normalization_path={tmp_path / 'limits.npz'}")
-    np.testing.assert_allclose(np.load(out / "action_chunks_unscaled.npy"), 2 * bare, atol=1e-6)
+    unscaled = np.load(tmp_path / "from bare.npy/action_chunks_unscaled.npy")
+    np.testing.assert_allclose(unscaled, 2 * bare, atol=1e-6)
+
+
+def test_states_in_the_environments_units_are_refused_but_a_stray_one_is_not(trained, tmp_path):
+    states = random(200, 3)
+    np.save(tmp_path / "unscaled.npy", states * [1, 1, 8])
+    with pytest.raises(InputError, match=r"expected states scaled as in training, .* ±1, found up to ±7\.9"):
+        predicted(trained("policy"), tmp_path / "unscaled.npy")
+    states[0] = 8
+    np.save(tmp_path / "stray.npy", states)
+    assert len(np.load(predicted(trained("policy"), tmp_path / "stray.npy") / "action_chunks.npy")) == 200
 
 
 @pytest.mark.parametrize("given", ["cases", "cases/wing.h5"])
@@ -99,6 +106,13 @@ def test_flow_around_a_geometry_that_was_never_simulated(trained, tmp_path, give
         assert set(file) == {"SDF", "u_hat", "v_hat", "x", "y"}
         found = [file["u_hat"][()], file["v_hat"][()]]
     np.testing.assert_allclose(found, raytrain.load(trained("flow")).velocity(batch)[0], atol=1e-5)
+
+
+def test_a_distance_field_in_other_units_is_refused(trained, tmp_path):
+    with h5py.File(tmp_path / "in cells.h5", "w") as file:
+        file.update({f"SDF_lv{level}": 32 * random(8 << level, 16 << level) for level in range(3)})
+    with pytest.raises(InputError, match="in cells: expected an SDF in the units of training"):
+        predicted(trained("flow"), tmp_path / "in cells.h5")
 
 
 def test_a_new_path_that_would_change_nothing_is_pointed_out(trained, tmp_path, capsys):

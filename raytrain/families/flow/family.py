@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _TERM_SUFFIXES = ("_level0", "_level1", "")
 _CELLS_PER_EVAL_BATCH = 2**17
 _FIGURE_ITEMS = 4
+# Over the training split, the scaled SDF's mean magnitude is at most 1.
+_MAX_MEAN_SCALED_SDF = 10
 
 
 class Flow(Family):
@@ -113,8 +115,18 @@ class Flow(Family):
     def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
         for batch, predicted in self._predictions(data):
             for row, flow in enumerate(predicted):
+                name, sdf = batch["name"][row], batch["sdf2"][row]
+                self._require_trained_units(name, sdf)
                 reference = batch["flow2"][row] if "flow2" in batch else None
-                write_prediction(out / f"{batch['name'][row]}_Lv2.h5", batch["sdf2"][row], reference, flow)
+                write_prediction(out / f"{name}_Lv2.h5", sdf, reference, flow)
+
+    def _require_trained_units(self, name: str, sdf: Tensor) -> None:
+        scaling = self.scalings["sdf2"]
+        require(
+            scaling(sdf).abs().mean() <= _MAX_MEAN_SCALED_SDF,
+            f"{name}: expected an SDF in the units of training, where it lies around "
+            f"{scaling.get_buffer('centre').item():.3g}, found a mean of {sdf.mean():.3g}",
+        )
 
     def _scaled_flows(self, batch: Batch) -> list[Tensor]:
         return self.generator([self.scalings[f"sdf{level}"](batch[f"sdf{level}"]) for level in LEVELS])

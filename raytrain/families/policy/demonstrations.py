@@ -1,19 +1,15 @@
-"""Reading demonstration files, and cutting trajectories into histories and action chunks."""
+"""Reading demonstration files."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from raytrain.errors import require
-from raytrain.families.files import NUMPY_SUFFIXES, checked_suffix, finite_float32, read_arrays, require_keys
-from raytrain.families.policy.normalization import NORMALIZATION_FILE, Normalization
-from raytrain.families.policy.settings import PolicyConfig, PolicyDataConfig
+from raytrain.families.files import finite_float32, read_arrays, require_keys
 
-EMBEDDED = Path(__file__).parent / "data"
 # Leaves room for the rounding of float16 files.
 _MAX_ACTION = 1.002
 
@@ -30,51 +26,6 @@ class Demonstrations:
     @property
     def sizes(self) -> tuple[int, int]:
         return self.states.shape[1], self.actions.shape[1]
-
-
-class Chunks(Dataset):
-    """One item per step of the chosen trajectories at which a whole chunk starts.
-
-    With `every_step`, also the later steps, whose chunks repeat the trajectory's last action.
-    """
-
-    def __init__(
-        self,
-        source: Demonstrations,
-        trajectories: Tensor,
-        settings: PolicyConfig,
-        normalization: Normalization | None,
-        every_step: bool = False,
-    ) -> None:
-        self.source = source
-        self.history = torch.arange(1 - settings.history_steps, 1)
-        self.chunk = torch.arange(settings.chunk_steps)
-        # Items carry these, since wrappers such as Subset pass on nothing else.
-        self.limits = (
-            {k: torch.from_numpy(v) for k, v in asdict(normalization).items()} if normalization else {}
-        )
-
-        trajectory = torch.repeat_interleave(source.lengths)
-        steps = torch.arange(len(trajectory))
-        last = source.lengths.cumsum(0)[trajectory] - 1
-        first = last + 1 - source.lengths[trajectory]
-        kept = torch.isin(trajectory, trajectories) & ((steps + self.chunk[-1] <= last) | every_step)
-        self.bounds = torch.stack([first, steps, last], 1)[kept]
-
-    def __len__(self) -> int:
-        return len(self.bounds)
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return {name: rows[0] for name, rows in self.get_batch(torch.tensor([index])).items()}
-
-    def get_batch(self, indices: Tensor) -> dict[str, Tensor]:
-        first, step, last = self.bounds[indices].split(1, dim=1)
-        return {
-            "observations": self.source.states[torch.maximum(step + self.history, first)],
-            "actions": self.source.actions[torch.minimum(step + self.chunk, last)],
-            "previous_action": self.source.actions[torch.maximum(step - 1, first)],
-            **{name: limit.expand(len(indices), -1).clone() for name, limit in self.limits.items()},
-        }
 
 
 def read_demonstrations(path: Path, max_trajectories: int | None = None) -> Demonstrations:
@@ -96,34 +47,8 @@ def read_demonstrations(path: Path, max_trajectories: int | None = None) -> Demo
     return Demonstrations(path, states[: lengths.sum()], actions[: lengths.sum()], lengths)
 
 
-def _rows(path: Path, name: str, array: np.ndarray) -> Tensor:
-    require(array.ndim in (1, 2), f"{path}: expected {name} of shape (steps, size), found {array.shape}")
-    return torch.from_numpy(finite_float32(path, name, array)).reshape(len(array), -1)
-
-
-def _lengths(path: Path, array: np.ndarray) -> Tensor:
-    values = finite_float32(path, "traj_lengths", array)
-    require(values.squeeze().ndim <= 1, f"{path}: expected a list in traj_lengths, found shape {array.shape}")
-    bad = values[(values < 0) | (values % 1 != 0)]
-    require(not bad.size, f"{path}: expected whole step counts in traj_lengths, found {bad[:3]}")
-    return torch.from_numpy(array.ravel().astype(np.int64))
-
-
-def _main_file(given: Path) -> Path:
-    path = given / "train.npz" if given.is_dir() else given
-    require(path.is_file(), f"{path}: no such file; data.path must be an npz file or a folder with train.npz")
-    checked_suffix(path, "demonstrations", NUMPY_SUFFIXES)
-    return path
-
-
-def _limits(data: PolicyDataConfig, path: Path, states: int, actions: int | None) -> Normalization | None:
-    file = data.normalization_path or path.with_name(NORMALIZATION_FILE)
-    return Normalization.read(file, states, actions) if data.normalization_path or file.exists() else None
-
-
-def read_unsplit(data: PolicyDataConfig, settings: PolicyConfig) -> Chunks:
-    """Every step of a file that needs no `actions`. States with nothing else are one trajectory."""
-    path = _main_file(data.path or EMBEDDED)
+def read_states(path: Path) -> Demonstrations:
+    """Trajectories without actions. States with nothing else are one trajectory."""
     arrays = read_arrays(path)
     if path.suffix.lower() == ".npy":
         arrays = {"states": arrays[path.stem]}
@@ -137,51 +62,17 @@ def read_unsplit(data: PolicyDataConfig, settings: PolicyConfig) -> Chunks:
         len(states) == lengths.sum(),
         f"{path}: expected {lengths.sum()} rows in states, the sum of traj_lengths, found {len(states)}",
     )
-    source = Demonstrations(path, states, torch.empty(len(states), 0), lengths)
-    normalization = _limits(data, path, states.shape[1], None)
-    return Chunks(source, torch.arange(len(lengths)), settings, normalization, every_step=True)
+    return Demonstrations(path, states, torch.empty(len(states), 0), lengths)
 
 
-def load_splits(data: PolicyDataConfig, settings: PolicyConfig) -> dict[str, Chunks]:
-    given = data.path or EMBEDDED
-    path = _main_file(given)
-    source = read_demonstrations(path, data.max_trajectories)
-    normalization = _limits(data, path, *source.sizes)
-
-    usable = _long_enough(source, settings.chunk_steps)
-    if (given / "val.npz").is_file():
-        val = read_demonstrations(given / "val.npz")
-        require(
-            val.sizes == source.sizes,
-            f"{val.path}: expected state and action sizes {source.sizes} as in train.npz, found {val.sizes}",
-        )
-        parts = {"train": (source, usable), "val": (val, _long_enough(val, settings.chunk_steps))}
-    else:
-        parts = {name: (source, chosen) for name, chosen in _split(path, usable, data).items()}
-    splits = {name: Chunks(*part, settings, normalization) for name, part in parts.items()}
-    everything = torch.arange(len(source.lengths))
-    return {**splits, "predict": Chunks(source, everything, settings, normalization, every_step=True)}
+def _rows(path: Path, name: str, array: np.ndarray) -> Tensor:
+    require(array.ndim in (1, 2), f"{path}: expected {name} of shape (steps, size), found {array.shape}")
+    return torch.from_numpy(finite_float32(path, name, array)).reshape(len(array), -1)
 
 
-def _long_enough(source: Demonstrations, chunk_steps: int) -> Tensor:
-    (trajectories,) = torch.where(source.lengths >= chunk_steps)
-    require(
-        len(trajectories),
-        f"{source.path}: expected a trajectory of at least model.chunk_steps ({chunk_steps}) steps, "
-        f"found at most {source.lengths.max()}",
-    )
-    return trajectories
-
-
-def _split(path: Path, trajectories: Tensor, data: PolicyDataConfig) -> dict[str, Tensor]:
-    """Whole trajectories, since neighbouring chunks overlap. The order is the same for every seed."""
-    count = len(trajectories)
-    val, test = max(1, round(count * data.val_fraction)), round(count * data.test_fraction)
-    require(
-        val + test < count,
-        f"{path}: expected more than {val + test} trajectories as long as a chunk, "
-        f"to hold out whole ones, found {count}",
-    )
-    shuffled = trajectories[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
-    parts = {"train": shuffled[val + test :], "val": shuffled[:val], "test": shuffled[val : val + test]}
-    return {name: chosen for name, chosen in parts.items() if len(chosen)}
+def _lengths(path: Path, array: np.ndarray) -> Tensor:
+    values = finite_float32(path, "traj_lengths", array)
+    require(values.squeeze().ndim <= 1, f"{path}: expected a list in traj_lengths, found shape {array.shape}")
+    bad = values[(values < 0) | (values % 1 != 0)]
+    require(not bad.size, f"{path}: expected whole step counts in traj_lengths, found {bad[:3]}")
+    return torch.from_numpy(array.ravel().astype(np.int64))

@@ -14,10 +14,10 @@ from torch import Tensor
 from raytrain.config import schema
 from raytrain.errors import require
 from raytrain.families.base import Family
-from raytrain.families.datasets import Batch, Data, take
-from raytrain.families.policy.demonstrations import load_splits, read_unsplit
+from raytrain.families.datasets import Batch, Data, in_order, take
+from raytrain.families.policy.chunks import load_splits, load_unsplit
 from raytrain.families.policy.network import DenoisingMlp
-from raytrain.families.policy.normalization import Normalization
+from raytrain.families.policy.normalization import NORMALIZATION_FILE, Normalization
 from raytrain.families.policy.process import Process
 from raytrain.families.policy.rollouts import check_env, episode_metrics, run_episodes
 from raytrain.families.policy.settings import PolicyConfig, PolicyDataConfig
@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 EMBEDDED_ENV = "Pendulum-v1"
 _EVAL_BATCH_SIZE = 1024
 _FIGURE_STEPS = 96
-# Scaled states may pass 1 a little where the limits come from other trajectories.
-_MAX_SCALED_STATE = 2
+# States may pass their range a little where the limits come from other trajectories, and a few by far.
+_STATE_RANGE_MARGIN = 2
+_MAX_SHARE_OUT_OF_RANGE = 0.01
 
 
 class Policy(Family):
@@ -39,6 +40,7 @@ class Policy(Family):
     _default_loss_weights = {"denoising": 1.0, "high_noise": 0.0}
 
     planned_epochs: Tensor
+    state_range: Tensor
 
     def __init__(self, config: schema.Config, train: Data) -> None:
         super().__init__()
@@ -53,6 +55,12 @@ class Policy(Family):
             (config.train.steps or 1) * config.train.batch_size / len(train)
         )
         self.register_buffer("planned_epochs", torch.tensor(epochs))
+        self.register_buffer("state_range", _state_magnitudes(train).max().clamp(min=1))
+        limits = Normalization.among(item) or Normalization.unknown(
+            self.history_shape[1], self.chunk_shape[1]
+        )
+        for name, limit in limits.tensors().items():
+            self.register_buffer(name, limit)
 
     @staticmethod
     def load_data(config: schema.Config) -> dict[str, Data]:
@@ -66,7 +74,7 @@ class Policy(Family):
                 "in normalization.npz beside it or in the file that data.normalization_path names",
             )
             require(
-                source.states.abs().max() <= _MAX_SCALED_STATE,
+                source.states.abs().max() <= _STATE_RANGE_MARGIN,
                 f"{source.path}: rollouts need states scaled to [-1, 1], "
                 f"found {source.states.min():.4g} to {source.states.max():.4g}",
             )
@@ -74,7 +82,7 @@ class Policy(Family):
 
     @staticmethod
     def _read_new_inputs(config: schema.Config) -> Data:
-        return read_unsplit(config.data, config.model)
+        return load_unsplit(config.data, config.model)
 
     def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
         actions = batch["actions"]
@@ -134,33 +142,55 @@ class Policy(Family):
         return figures
 
     def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
-        normalization = Normalization.of_item(data[0])
-        if normalization:
-            expected, found = self.chunk_shape[1], len(normalization.action_min)
-            require(found == expected, f"expected limits for this model's {expected} actions, found {found}")
+        _require_shape("observations", data[0]["observations"][None], self.history_shape)
+        normalization = self._normalization(data)
+        self._require_trained_units(data)
         sampled = [
             self.sample(batch["observations"], rng).cpu() for batch in self.batches(data, _EVAL_BATCH_SIZE)
         ]
-        (out / "checkpoint").mkdir(parents=True, exist_ok=True)
         chunks = torch.cat(sampled).numpy()
         np.save(out / "action_chunks.npy", chunks)
         if normalization:
             np.save(out / "action_chunks_unscaled.npy", normalization.unscale_actions(chunks))
-            normalization.write(out / "normalization.npz")
+            normalization.write(out / NORMALIZATION_FILE)
+        self._write_checkpoint(out / "checkpoint")
 
+    def _write_checkpoint(self, folder: Path) -> None:
+        """In the published layout, for fine-tuning."""
+        folder.mkdir(exist_ok=True)
         # Cloned, since saving a view would store all of the buffer behind it.
         weights = {
             name: tensor.cpu().clone() for name, tensor in self.network.state_dict(prefix="network.").items()
         }
         epoch = int(self.planned_epochs)
-        torch.save(
-            {"epoch": epoch, "model": weights, "ema": weights}, out / "checkpoint" / f"state_{epoch}.pt"
+        torch.save({"epoch": epoch, "model": weights, "ema": weights}, folder / f"state_{epoch}.pt")
+
+    def _normalization(self, data: Data) -> Normalization | None:
+        """The limits of training, or else those that come with `data`."""
+        own, given = Normalization.among(dict(self.named_buffers())), Normalization.among(data[0])
+        if given:
+            expected, found = self.chunk_shape[1], len(given.action_min)
+            require(found == expected, f"expected limits for this model's {expected} actions, found {found}")
+            require(
+                own is None or own.agrees_with(given),
+                "data.path comes with other limits than this model was trained with: scale it with those, "
+                f"which predict writes to {NORMALIZATION_FILE}",
+            )
+        return own or given
+
+    def _require_trained_units(self, data: Data) -> None:
+        # The sampler clips its chunks, so those for unscaled states would look plausible.
+        magnitudes = _state_magnitudes(data)
+        beyond = magnitudes > _STATE_RANGE_MARGIN * float(self.state_range)
+        require(
+            beyond.float().mean() <= _MAX_SHARE_OUT_OF_RANGE,
+            "data.path: expected states scaled as in training, where they stay within "
+            f"±{self.state_range:.4g}, found up to ±{magnitudes.max():.4g}: "
+            "scale each column by 2 (x - min) / (max - min) - 1, with the training data's limits",
         )
 
     def _roll_out(self, data: Data, rng: torch.Generator) -> list[list[float]]:
-        item = data[0]
-        normalization = Normalization.of_item(item)
-        # A model of the embedded data keeps its environment when it is scored on a file without limits.
+        normalization = self._normalization(data)
         if self.env is None or normalization is None:
             return []
 
@@ -168,8 +198,14 @@ class Policy(Family):
             return self.sample(torch.from_numpy(histories), rng).cpu().numpy()
 
         # Taken from the data, so that all trials meet the same episodes and the test split meets other ones.
-        first_seed = zlib.crc32(item["observations"][-1].numpy().tobytes())
+        first_seed = zlib.crc32(data[0]["observations"][-1].numpy().tobytes())
         return run_episodes(self.env, self.settings, normalization, sample, first_seed)
+
+
+def _state_magnitudes(data: Data) -> Tensor:
+    """The largest absolute value in each item's newest state."""
+    batches = in_order(data, _EVAL_BATCH_SIZE)
+    return torch.cat([batch["observations"][:, -1].abs().amax(1) for _, batch in batches])
 
 
 def _require_shape(name: str, batch: Tensor, shape: torch.Size) -> None:

@@ -1,10 +1,13 @@
 """The map between an environment's units and the [-1, 1] of the demonstration files."""
 
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from raytrain.errors import require
 from raytrain.families.files import finite_float32, read_arrays, require_keys
@@ -40,10 +43,26 @@ class Normalization:
         return cls(*limits)
 
     @classmethod
-    def of_item(cls, item: dict[str, Any]) -> Self | None:
-        if "obs_min" not in item:
-            return None
-        return cls(*(item[field.name].numpy() for field in fields(cls)))
+    def unknown(cls, observation_size: int, action_size: int) -> Self:
+        """All zeros, for a place that must hold tensors."""
+        sizes = (observation_size, observation_size, action_size, action_size)
+        return cls(*(np.zeros(size, np.float32) for size in sizes))
+
+    @classmethod
+    def among(cls, tensors: Mapping[str, Tensor]) -> Self | None:
+        """The limits among an item's or a model's tensors. None if they are absent or unknown."""
+        limits = [tensors[field.name].cpu().numpy() for field in fields(cls) if field.name in tensors]
+        return cls(*limits) if any(limit.any() for limit in limits) else None
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(limit) for name, limit in asdict(self).items()}
+
+    def agrees_with(self, other: Self) -> bool:
+        # Loose enough for a copy in float16.
+        return all(
+            own.shape == given.shape and np.allclose(own, given, rtol=1e-3)
+            for own, given in zip(astuple(self), astuple(other), strict=True)
+        )
 
     def write(self, path: Path) -> None:
         np.savez(path, **asdict(self))

@@ -95,9 +95,27 @@ def test_data_of_other_sizes_is_refused(tiny, save, key, name):
         score(policy, other["val"])
 
 
-def test_a_model_of_the_embedded_data_scores_a_file_without_limits(tiny, save):
-    policy, _ = built(tiny())
-    assert "episode_return" not in score(policy, Policy.load_data(tiny(f"data.path={save()}"))["val"])
+def test_rollouts_use_the_models_limits_and_a_file_with_others_is_refused(tiny, save):
+    (policy, _), path = built(tiny()), save()
+    config = tiny(f"data.path={path}")
+    assert score(policy, Policy.load_data(config)["val"])["episode_return"] < 0
+    limits = {"obs_min": [0] * 3, "obs_max": [1] * 3, "action_min": [-2], "action_max": [2]}
+    np.savez(path.with_name("normalization.npz"), **limits)
+    with pytest.raises(InputError, match="other limits than this model was trained with"):
+        score(policy, Policy.load_data(config)["val"])
+
+
+def test_a_model_without_limits_predicts_in_the_units_that_it_saw(tiny, save, tmp_path):
+    policy, data = built(tiny(f"data.path={save(states=np.full((30, 3), 50))}"))
+    policy.predict(data["predict"], torch.Generator(), tmp_path)
+    assert not (tmp_path / "action_chunks_unscaled.npy").exists()
+
+    limits = {"obs_min": [0] * 3, "obs_max": [1] * 3, "action_min": [-3], "action_max": [3]}
+    np.savez(tmp_path / "limits.npz", **limits)
+    config = tiny(f"data.path={save()}", f"data.normalization_path={tmp_path / 'limits.npz'}")
+    policy.predict(Policy.load_data(config)["predict"], torch.Generator(), tmp_path)
+    scaled, unscaled = (np.load(tmp_path / f"action_chunks{kind}.npy") for kind in ("", "_unscaled"))
+    np.testing.assert_allclose(unscaled, 3 * scaled, atol=1e-6)
 
 
 def test_predict_writes_chunks_in_both_units(tiny, tmp_path):
