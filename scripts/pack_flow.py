@@ -1,10 +1,13 @@
-"""Simulate the flow family's embedded data: steady channel flows around random obstacles."""
+"""Simulate the flow family's embedded data: steady channel flows around random obstacles.
+
+python -m scripts.pack_flow
+"""
 
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
 from raytrain.families.flow.embedded import PACK, RESOLUTION, encode
-from raytrain.families.flow.lattice_boltzmann import simulate
+from scripts.lattice_boltzmann import simulate
 
 SIMULATIONS = 400
 HEIGHT, WIDTH = 32, 64

@@ -3,7 +3,7 @@ import pytest
 
 from raytrain.errors import RunError
 from raytrain.families.flow.embedded import RESOLUTION, embedded_splits
-from raytrain.families.flow.lattice_boltzmann import simulate
+from scripts.lattice_boltzmann import simulate
 from scripts.pack_flow import random_simulation
 
 
