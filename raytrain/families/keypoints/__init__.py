@@ -1,1 +1,0 @@
-"""A spatial autoencoder that learns keypoints from video without labels."""

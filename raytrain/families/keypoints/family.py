@@ -15,9 +15,10 @@ from raytrain.config import schema
 from raytrain.errors import require
 from raytrain.families.base import Family
 from raytrain.families.datasets import Batch, Data, take
+from raytrain.families.keypoints.layouts import SNIPPET_FRAMES
 from raytrain.families.keypoints.metrics import reconstruction_loss, tracking_metrics, velocity_loss
 from raytrain.families.keypoints.networks import Decoder, Encoder, smallest_frame_side
-from raytrain.families.keypoints.reading import SNIPPET_FRAMES, read_video
+from raytrain.families.keypoints.reading import read_video
 from raytrain.families.keypoints.settings import KeypointsConfig, KeypointsDataConfig
 from raytrain.families.keypoints.snippets import Snippets, split
 

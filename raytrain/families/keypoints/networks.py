@@ -72,14 +72,14 @@ _ARCHITECTURES = {
 }
 
 
-def _keypoint_count(model: KeypointsConfig) -> int:
-    return model.keypoints or _ARCHITECTURES[model.architecture].keypoints
+def _keypoint_count(settings: KeypointsConfig) -> int:
+    return settings.keypoints or _ARCHITECTURES[settings.architecture].keypoints
 
 
-def smallest_frame_side(model: KeypointsConfig) -> int:
+def smallest_frame_side(settings: KeypointsConfig) -> int:
     """The fewest pixels that give feature maps 2 wide. On a map 1 wide, a keypoint cannot move."""
-    stages = len(model.encoder_widths or _ARCHITECTURES[model.architecture].encoder_widths)
-    return {"basic": 2, "keynet": 2 ** (stages - 1) + 1, "dsae": 8 * stages + 9}[model.architecture]
+    stages = len(settings.encoder_widths or _ARCHITECTURES[settings.architecture].encoder_widths)
+    return {"basic": 2, "keynet": 2 ** (stages - 1) + 1, "dsae": 8 * stages + 9}[settings.architecture]
 
 
 class Encoder(nn.Module):
@@ -87,13 +87,13 @@ class Encoder(nn.Module):
 
     offset: Tensor
 
-    def __init__(self, model: KeypointsConfig, offset: Tensor) -> None:
+    def __init__(self, settings: KeypointsConfig, offset: Tensor) -> None:
         super().__init__()
         self.register_buffer("offset", offset.clone())
-        published = _ARCHITECTURES[model.architecture]
-        widths = [len(offset), *(model.encoder_widths or published.encoder_widths)]
-        self.layers = nn.Sequential(*published.encoder(widths, _keypoint_count(model)))
-        self.temperature = _Scale(model.temperature, learned=model.architecture == "dsae")
+        published = _ARCHITECTURES[settings.architecture]
+        widths = [len(offset), *(settings.encoder_widths or published.encoder_widths)]
+        self.layers = nn.Sequential(*published.encoder(widths, _keypoint_count(settings)))
+        self.temperature = _Scale(settings.temperature, learned=settings.architecture == "dsae")
 
     def forward(self, frames: Tensor) -> Tensor:
         inputs = (frames - self.offset).contiguous(memory_format=torch.channels_last)
@@ -101,26 +101,26 @@ class Encoder(nn.Module):
 
 
 class _HeatMaps(nn.Module):
-    def __init__(self, model: KeypointsConfig, size: Sequence[int]) -> None:
+    def __init__(self, settings: KeypointsConfig, size: Sequence[int]) -> None:
         super().__init__()
         self.height, self.width = size
-        self.std = _Scale(model.heatmap_std, learned=model.learn_heatmap_std)
+        self.std = _Scale(settings.heatmap_std, learned=settings.learn_heatmap_std)
 
     def forward(self, points: Tensor) -> Tensor:
         maps = gaussian_maps(points, self.height, self.width, self.std())
         return maps.contiguous(memory_format=torch.channels_last)
 
 
-def _basic_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Module]:
-    layers: list[nn.Module] = [_HeatMaps(model, model.output_pixels)]
+def _basic_decoder(settings: KeypointsConfig, widths: Sequence[int]) -> list[nn.Module]:
+    layers: list[nn.Module] = [_HeatMaps(settings, settings.output_pixels)]
     for inputs, width in pairwise(widths):
         layers += _conv_norm_relu(inputs, width)
     return layers
 
 
-def _keynet_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Module]:
+def _keynet_decoder(settings: KeypointsConfig, widths: Sequence[int]) -> list[nn.Module]:
     # Each stage doubles the size. Rounding up serves targets that the halvings do not divide.
-    height, width = model.output_pixels
+    height, width = settings.output_pixels
     sizes = [(math.ceil(height / 2**n), math.ceil(width / 2**n)) for n in reversed(range(len(widths) - 1))]
     require(
         min(sizes[0]) >= 2,
@@ -128,7 +128,7 @@ def _keynet_decoder(model: KeypointsConfig, widths: Sequence[int]) -> list[nn.Mo
     )
     layers: list[nn.Module] = []
     for size, (inputs, outputs) in zip(sizes, pairwise(widths), strict=True):
-        layers.append(nn.Upsample(size, mode="bilinear") if layers else _HeatMaps(model, size))
+        layers.append(nn.Upsample(size, mode="bilinear") if layers else _HeatMaps(settings, size))
         layers += _conv_norm_relu(inputs, outputs) + _conv_norm_relu(outputs, outputs)
     return layers
 
@@ -138,20 +138,23 @@ class Decoder(nn.Module):
 
     offset: Tensor
 
-    def __init__(self, model: KeypointsConfig, offset: Tensor) -> None:
+    def __init__(self, settings: KeypointsConfig, offset: Tensor) -> None:
         super().__init__()
         self.register_buffer("offset", offset.clone())
         channels = len(offset)
-        shape = (channels, *model.output_pixels)
-        keypoints = _keypoint_count(model)
-        if model.architecture == "dsae":
+        shape = (channels, *settings.output_pixels)
+        keypoints = _keypoint_count(settings)
+        if settings.architecture == "dsae":
             layers = [nn.Flatten(), nn.Linear(2 * keypoints, math.prod(shape)), nn.Unflatten(1, shape)]
         else:
-            widths = [keypoints, *(model.decoder_widths or _ARCHITECTURES[model.architecture].decoder_widths)]
-            build = _basic_decoder if model.architecture == "basic" else _keynet_decoder
-            layers = [*build(model, widths), nn.Conv2d(widths[-1], channels, 1)]
+            widths = [
+                keypoints,
+                *(settings.decoder_widths or _ARCHITECTURES[settings.architecture].decoder_widths),
+            ]
+            build = _basic_decoder if settings.architecture == "basic" else _keynet_decoder
+            layers = [*build(settings, widths), nn.Conv2d(widths[-1], channels, 1)]
         self.layers = nn.Sequential(*layers)
-        self.background = nn.Parameter(torch.zeros(shape)) if model.background_bias else 0.0
+        self.background = nn.Parameter(torch.zeros(shape)) if settings.background_bias else 0.0
 
     def forward(self, points: Tensor) -> Tensor:
         return self.layers(points).float() + (self.background + self.offset)

@@ -12,13 +12,7 @@ from torch import Tensor
 
 from raytrain.errors import InputError, require
 from raytrain.families.files import NUMPY_SUFFIXES, checked_suffix, finite_float32, open_hdf5, read_arrays
-
-SNIPPET_FRAMES = 3
-
-# Axes: Sequences, Frames, Channels, Height, Width.
-_LAYOUTS = ("SFHWC", "SFCHW", "SFHW", "FHWC", "FCHW", "FHW")
-_AXIS_NAMES = {"S": "sequences", "F": "frames", "C": "channels", "H": "height", "W": "width"}
-_CHANNEL_COUNTS = (1, 3, 4)
+from raytrain.families.keypoints.layouts import SNIPPET_FRAMES, find_layout, leading_sizes, sites_match
 
 
 @dataclass
@@ -86,11 +80,11 @@ def _video(
     require(pixels.size, f"{path}: expected data in {name}, found an empty array of shape {pixels.shape}")
 
     sites = None if sites_name is None else finite_float32(path, sites_name, np.asarray(arrays[sites_name]))
-    layout = _layout(path, name, pixels.shape, sites, _flag(path, attributes, "channels_first"))
+    layout = find_layout(path, name, pixels.shape, sites, _flag(path, attributes, "channels_first"))
     sizes = {"S": 1, "C": 1} | dict(zip(layout, pixels.shape, strict=True))
     ordered_sites = None
     if sites is not None:
-        _check_sites(path, str(sites_name), sites, _leading(layout, pixels.shape))
+        _check_sites(path, str(sites_name), sites, leading_sizes(layout, pixels.shape))
         ordered_sites = torch.tensor(sites).view(sizes["S"], sizes["F"], -1, 2)
         if not _flag(path, attributes, "y_first"):
             ordered_sites = ordered_sites.flip(-1)
@@ -120,59 +114,9 @@ def _flag(path: Path, attributes: Mapping[str, Any], name: str) -> bool | None:
     return bool(value)
 
 
-def _layout(
-    path: Path, name: str, shape: tuple[int, ...], sites: np.ndarray | None, channels_first: bool | None
-) -> str:
-    layouts = [layout for layout in _LAYOUTS if _can_hold(layout, shape)]
-    require(
-        layouts,
-        f"{path}: expected {name} as {_spelled(_LAYOUTS[0])} or with channels first, with at least "
-        f"{SNIPPET_FRAMES} frames of 5x5 pixels and 1, 3 or 4 channels, found shape {shape}",
-    )
-    if channels_first is not None:
-        layouts = [layout for layout in layouts if "C" not in layout or ("CH" in layout) == channels_first]
-        require(
-            layouts,
-            f"{path}: expected channels {'first' if channels_first else 'last'} in {name}, "
-            f"as the attribute save/format/channels_first says, found shape {shape}",
-        )
-    if sites is not None:
-        layouts = [layout for layout in layouts if _sites_match(sites, _leading(layout, shape))] or layouts
-    require(
-        len(layouts) == 1,
-        f"{path}: found {name} of shape {shape}, which could be {' or '.join(map(_spelled, layouts))}; "
-        f"expected all five axes, {_spelled(_LAYOUTS[0])}",
-    )
-    return layouts[0]
-
-
-def _can_hold(layout: str, shape: tuple[int, ...]) -> bool:
-    sizes = dict(zip(layout, shape, strict=False))
-    return (
-        len(layout) == len(shape)
-        and sizes["F"] >= SNIPPET_FRAMES
-        and sizes.get("C", 1) in _CHANNEL_COUNTS
-        and min(sizes["H"], sizes["W"]) > max(_CHANNEL_COUNTS)
-    )
-
-
-def _spelled(layout: str) -> str:
-    return f"({', '.join(_AXIS_NAMES[axis] for axis in layout)})"
-
-
-def _leading(layout: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The sizes of the axes that pick one frame."""
-    return shape[: layout.index("F") + 1]
-
-
-def _sites_match(sites: np.ndarray, leading: tuple[int, ...]) -> bool:
-    # A single site may come without an axis of its own.
-    return sites.shape[-1] == 2 and leading in (sites.shape[:-2], sites.shape[:-1])
-
-
 def _check_sites(path: Path, name: str, sites: np.ndarray, leading: tuple[int, ...]) -> None:
     require(
-        _sites_match(sites, leading),
+        sites_match(sites, leading),
         f"{path}: expected {name} of shape ({', '.join(map(str, leading))}, sites, 2), found {sites.shape}",
     )
     # Objects may leave the picture, but where most lie outside it the unit is something else, such as pixels.

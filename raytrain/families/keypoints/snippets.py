@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from raytrain.errors import require
-from raytrain.families.keypoints.reading import SNIPPET_FRAMES, Video
+from raytrain.families.keypoints.layouts import SNIPPET_FRAMES
+from raytrain.families.keypoints.reading import Video
 
 # An affine map fits any 3 frames exactly, and the best of many keypoints nearly fits a few more.
 _FEWEST_TRACKED_SNIPPETS = 10

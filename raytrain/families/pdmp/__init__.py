@@ -1,1 +1,0 @@
-"""Piecewise deterministic generative models (Bertazzi et al. 2024) on points of any dimension."""

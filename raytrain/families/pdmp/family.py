@@ -1,4 +1,4 @@
-"""The `pdmp` family: its data, loss terms and metric."""
+"""Piecewise deterministic generative models (Bertazzi et al. 2024) on points of any dimension."""
 
 from __future__ import annotations
 
@@ -141,7 +141,8 @@ class Pdmp(Family):
             return samplers.zigzag(noise, times, settings.refresh_rate, rng, self.ratios)
         sampler = samplers.rhmc if settings.process == "rhmc" else samplers.bps
         redraw = self.vae.sample if settings.vae.enabled else self.flow.sample
-        return sampler(noise, times, settings.refresh_rate, rng, self.flow.log_density, redraw)
+        law = samplers.VelocityLaw(self.flow.log_density, redraw)
+        return sampler(noise, times, settings.refresh_rate, rng, law)
 
 
 def _all_points(data: Data) -> Tensor:

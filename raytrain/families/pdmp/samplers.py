@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -11,8 +12,13 @@ from raytrain.families.pdmp.processes import dot, random_signs, reflect, rotate
 
 # All points share one time t, of shape (1,).
 Ratios = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> (points, 2, dim)
-LogDensity = Callable[[Tensor, Tensor, Tensor], Tensor]  # (v, x, t) -> log q(v | x, t)
-Redraw = Callable[[Tensor, Tensor, Generator], Tensor]  # (x, t, rng) -> v
+
+
+class VelocityLaw(NamedTuple):
+    """q(v | x, t). The draws may come from another model than the density."""
+
+    log_density: Callable[[Tensor, Tensor, Tensor], Tensor]  # (v, x, t) -> (points,)
+    sample: Callable[[Tensor, Tensor, Generator], Tensor]  # (x, t, rng) -> v
 
 
 def time_grid(horizon: float, steps: int) -> Tensor:
@@ -22,8 +28,7 @@ def time_grid(horizon: float, steps: int) -> Tensor:
 
 def zigzag(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, ratios: Ratios) -> Tensor:
     v = random_signs(x.shape, rng).to(x)
-    for start, end in pairwise(times[:, None]):
-        half = (start - end) / 2
+    for start, _, half in _intervals(times):
         x = x - v * half
         rate = ratio_of(ratios(x, start - half), v) * ((-v * x).relu() + refresh_rate)
         v = torch.where(_fires(rate, 2 * half, rng), -v, v)
@@ -32,43 +37,40 @@ def zigzag(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, ratios
     return x
 
 
-def rhmc(
-    x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, log_q: LogDensity, redraw: Redraw
-) -> Tensor:
+def rhmc(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, q: VelocityLaw) -> Tensor:
     v = torch.randn(x.shape, generator=rng).to(x)
-    for start, end in pairwise(times[:, None]):
-        half = (start - end) / 2
+    for start, _, half in _intervals(times):
         x, v = rotate(x, v, -half)
-        v = _refresh(x, v, start - half, refresh_rate * 2 * half, rng, log_q, redraw)
+        v = _refresh(x, v, start - half, refresh_rate * 2 * half, rng, q)
         x, v = rotate(x, v, -half)
     return x
 
 
-def bps(
-    x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, log_q: LogDensity, redraw: Redraw
-) -> Tensor:
+def bps(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, q: VelocityLaw) -> Tensor:
     v = torch.randn(x.shape, generator=rng).to(x)
-    for start, end in pairwise(times[:, None]):
-        half = (start - end) / 2
-        v = _refresh(x, v, start, refresh_rate * half, rng, log_q, redraw)
+    for start, end, half in _intervals(times):
+        v = _refresh(x, v, start, refresh_rate * half, rng, q)
         x = x - v * half
         reflected = reflect(x, v)
-        ratio = (log_q(reflected, x, start - half) - log_q(v, x, start - half)).exp()
+        ratio = (q.log_density(reflected, x, start - half) - q.log_density(v, x, start - half)).exp()
         v = torch.where(_fires((-dot(v, x)).relu() * ratio[:, None], 2 * half, rng), reflected, v)
         x = x - v * half
-        v = _refresh(x, v, end, refresh_rate * half, rng, log_q, redraw)
+        v = _refresh(x, v, end, refresh_rate * half, rng, q)
     return x
 
 
-def _refresh(
-    x: Tensor, v: Tensor, t: Tensor, exposure: Tensor, rng: Generator, log_q: LogDensity, redraw: Redraw
-) -> Tensor:
+def _intervals(times: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each step's start, its end and half its length."""
+    return [(start, end, (start - end) / 2) for start, end in pairwise(times[:, None])]
+
+
+def _refresh(x: Tensor, v: Tensor, t: Tensor, exposure: Tensor, rng: Generator, q: VelocityLaw) -> Tensor:
     """Redraw v with probability 1 - exp(-exposure nu(v) / q(v | x, t))."""
-    ratio = (normal_log_density(v) - log_q(v, x, t)).exp()
+    ratio = (normal_log_density(v) - q.log_density(v, x, t)).exp()
     chosen = _fires(ratio, exposure, rng)
     v = v.where(~ratio.isnan()[:, None], torch.nan)
     if chosen.any():
-        v[chosen] = redraw(x[chosen], t, rng)
+        v[chosen] = q.sample(x[chosen], t, rng)
     return v
 
 

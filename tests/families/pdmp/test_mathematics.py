@@ -127,11 +127,12 @@ def test_reflection_flips_the_part_along_x_and_spares_the_origin():
 
 @pytest.mark.parametrize("process", processes.FORWARD)
 def test_sampler_with_the_stationary_model_keeps_the_standard_normal(process, rng):
-    models = [lambda v, x, t: normal_log_density(v), lambda x, t, rng: torch.randn(x.shape, generator=rng)]
-    if process == "zigzag":
-        models = [lambda x, t: torch.ones(len(x), 2, 2)]
+    law = samplers.VelocityLaw(
+        lambda v, x, t: normal_log_density(v), lambda x, t, rng: torch.randn(x.shape, generator=rng)
+    )
+    model = (lambda x, t: torch.ones(len(x), 2, 2)) if process == "zigzag" else law
     start = torch.randn(POINTS, 2, generator=rng)
-    x = getattr(samplers, process)(start, samplers.time_grid(3, 20), 1.0, rng, *models)
+    x = getattr(samplers, process)(start, samplers.time_grid(3, 20), 1.0, rng, model)
     assert_standard_normal(x)
     assert (x * start).mean() < 0.5
 
