@@ -10,7 +10,8 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Leaves by dotted key. A list is a leaf."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        if isinstance(value, Mapping):
+        # An empty dict among a family's keys is a value: without it, the family's default would return.
+        if isinstance(value, Mapping) and (value or not f"{prefix}{name}".startswith("model.")):
             flat |= flatten(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value
@@ -27,7 +28,8 @@ def nest(flat: Mapping[str, Any]) -> Tree:
             if not isinstance(node.get(parent), dict):
                 node[parent] = {}
             node = node[parent]
-        node[name] = value
+        # Later keys may go into an empty dict, which must not be the caller's.
+        node[name] = dict(value) if isinstance(value, dict) else value
     return tree
 
 

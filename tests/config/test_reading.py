@@ -178,6 +178,15 @@ def test_whole_numbers_stay_numbers_as_the_keys_of_a_dict():
         configured("model.levels={1: high}", family=ByClass)
 
 
+@pytest.mark.parametrize("empty", ["{}", "null"])
+def test_a_dict_that_was_emptied_does_not_return_to_its_default(empty):
+    config = configured(
+        "model.weights={1: 2}", f"model.weights={empty}", "seed=${train.steps}", family=ByClass
+    )
+    assert config.model.weights == config_from(plain(config)).model.weights == {}
+    assert config_from(plain(config), {"model.weights.4": 1}).model.weights == {4: 1.0}
+
+
 def test_anchors_and_merges_work(write):
     text = "optim:\n  models:\n    body: &slow {lr: 1e-5, eps: 1e-6}\n    head: {<<: *slow, lr: 1e-2}"
     assert load_config(write(text)).optim.models["head"] == {"lr": 1e-2, "eps": 1e-6}
@@ -253,3 +262,9 @@ TREES = st.recursive(st.integers(), lambda inner: st.dictionaries(NAMES, inner, 
 @given(st.dictionaries(NAMES, TREES, max_size=3))
 def test_nesting_undoes_flattening(tree):
     assert nest(flatten(tree)) == tree
+
+
+def test_nesting_leaves_its_argument_alone():
+    flat = {"model.weights": {}, "model.weights.a": 1}
+    assert nest(flat) == {"model": {"weights": {"a": 1}}}
+    assert flat["model.weights"] == {}
