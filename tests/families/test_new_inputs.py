@@ -9,8 +9,12 @@ import pytest
 import torch
 
 import raytrain
+from raytrain.config.reading import load_config
 from raytrain.errors import InputError
+from raytrain.families.policy.family import Policy
 from raytrain.results import using
+from raytrain.training.building import build_family
+from raytrain.training.scoring import score
 from tests.support.running import train_here
 
 OWN_FAMILY = """
@@ -139,3 +143,14 @@ def test_a_users_family_predicts_on_one_item_and_says_when_it_leaves_some_out(tm
     assert "only its split 'val' is used" in capsys.readouterr().err
     with pytest.raises(InputError, match="as the split 'predict'"):
         predicted(model, tmp_path / "one.npy")
+
+
+def test_a_policy_is_not_trained_further_on_data_with_other_limits(trained, tmp_path):
+    np.savez(tmp_path / "train.npz", states=random(40, 3), actions=random(40, 1), traj_lengths=[4] * 10)
+    limits = {"obs_min": [0] * 3, "obs_max": [1] * 3, "action_min": [-2], "action_max": [2]}
+    np.savez(tmp_path / "normalization.npz", **limits)
+    overrides = [f"data.path={tmp_path}", f"train.init_from={trained('policy')}"]
+    config = load_config(Path(__file__).with_name("policy") / "tiny.yaml", overrides)
+    data = Policy.load_data(config)
+    with pytest.raises(InputError, match="other limits than this model was trained with"):
+        score(build_family(config, data["train"]), data["val"])
