@@ -71,7 +71,7 @@ class Family(nn.Module):
         """Metrics on a whole split. By default, each loss term's mean over its items."""
         totals: dict[str, float] = {}
         for indices, batch in in_order(data, _EVAL_BATCH_SIZE):
-            for name, term in self(to_device(self.draw(batch, rng), self._device())).items():
+            for name, term in self(to_device(self.draw(batch, rng), device_of(self))).items():
                 totals[name] = totals.get(name, 0.0) + float(term) * len(indices)
         return {name: total / len(data) for name, total in totals.items()}
 
@@ -86,7 +86,9 @@ class Family(nn.Module):
     def batches(self, data: Data, batch_size: int, rng: torch.Generator | None = None) -> Iterator[Any]:
         """Every item once, on this model's device. With an `rng`, batches pass through `draw` first."""
         for _, batch in in_order(data, batch_size):
-            yield to_device(batch if rng is None else self.draw(batch, rng), self._device())
+            yield to_device(batch if rng is None else self.draw(batch, rng), device_of(self))
 
-    def _device(self) -> torch.device:
-        return next(chain(self.parameters(), self.buffers())).device
+
+def device_of(module: nn.Module) -> torch.device:
+    # Not a method, since a user's family may well have a `device` or `_device` of its own.
+    return next(chain(module.parameters(), module.buffers())).device

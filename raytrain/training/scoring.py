@@ -10,7 +10,7 @@ import torch
 
 from raytrain.config.schema import Config
 from raytrain.errors import InputError, require
-from raytrain.families.base import Family
+from raytrain.families.base import Family, device_of
 from raytrain.families.datasets import Data
 from raytrain.training import seeds
 from raytrain.training.orders import Objective
@@ -36,7 +36,7 @@ def objective_of(config: Config, family: Family) -> Objective:
 def fixed_draws(family: Family, seed: int = 0) -> Iterator[torch.Generator]:
     """Evaluation mode, no gradients, and generators that start alike in every trial."""
     modes = [(module, module.training) for module in family.modules()]
-    seeds.seed_globals(seeds.derive(seed, "evaluation globals"), family._device())
+    seeds.seed_globals(seeds.derive(seed, "evaluation globals"), device_of(family))
     family.eval()
     try:
         with torch.no_grad():

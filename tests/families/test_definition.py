@@ -7,7 +7,7 @@ import torch
 from raytrain import Family
 from raytrain.errors import InputError
 from raytrain.families.lookup import anchored, find_family
-from raytrain.training.scoring import render_figures
+from raytrain.training.scoring import render_figures, score
 
 HEAD = "import dataclasses, torch, raytrain\nclass Mine(raytrain.Family):\n    "
 CONFIG = "@dataclasses.dataclass\n    class Config:\n        "
@@ -59,6 +59,13 @@ def test_a_package_beside_the_config_is_found_from_elsewhere(tmp_path):
     (tmp_path / "beside_config").mkdir()
     (tmp_path / "beside_config/nets.py").write_text(HEAD + "pass")
     assert find_family(anchored("beside_config.nets:Mine", tmp_path)).__module__ == "beside_config.nets"
+
+
+def test_a_family_may_keep_a_device_of_its_own():
+    family = Family()
+    family.net, family.forward = torch.nn.Linear(1, 1), lambda batch: {"mean": batch.mean()}
+    family.device = family._device = torch.device("cpu")
+    assert score(family, torch.full((3, 1), 2.0)) == {"mean": 2}
 
 
 @pytest.mark.parametrize("figures", [None, {"mask": "axes"}])

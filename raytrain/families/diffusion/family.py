@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raytrain.config import schema
 from raytrain.errors import require
-from raytrain.families.base import Family
+from raytrain.families.base import Family, device_of
 from raytrain.families.datasets import Batch, Data, in_order
 from raytrain.families.diffusion.figures import contact_sheet, samples_figure
 from raytrain.families.diffusion.loading import load_splits
@@ -90,7 +90,7 @@ class Diffusion(Family):
         require(found == expected, f"data.path: expected images with {expected} channels, found {found}")
         times = _even_times(len(data), math.ceil(self.settings.eval_min_draws / len(data)), rng)
         errors = torch.empty(times.shape, dtype=torch.float64)
-        device = self._device()
+        device = device_of(self)
         for indices, batch in in_order(data, self._images_per_pass()):
             images = batch["image"].to(device)
             draws = torch.cartesian_prod(torch.arange(len(indices)), torch.arange(times.shape[1]))
@@ -112,7 +112,7 @@ class Diffusion(Family):
         steps, eta = (LEVELS, 1.0) if sampler.name == "ancestral" else (sampler.steps, sampler.eta)
 
         def draw_noise(size: int) -> Tensor:
-            return torch.randn(size, *self.image_shape.tolist(), generator=rng).to(self._device())
+            return torch.randn(size, *self.image_shape.tolist(), generator=rng).to(device_of(self))
 
         batches = [
             self.process.sample(self.predict_noise, partial(draw_noise, len(part)), steps, eta)

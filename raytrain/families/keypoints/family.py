@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from raytrain.config import schema
 from raytrain.errors import require
-from raytrain.families.base import Family
+from raytrain.families.base import Family, device_of
 from raytrain.families.datasets import Batch, Data, take
 from raytrain.families.keypoints.layouts import SNIPPET_FRAMES
 from raytrain.families.keypoints.metrics import reconstruction_loss, tracking_metrics, velocity_loss
@@ -114,7 +114,7 @@ class Keypoints(Family):
         self._require_trained_shape(data)
         shown = _evenly_spaced(data, _FIGURE_FRAMES)
         frames = shown["frames"][:, 0]
-        points = self.encoder(frames.to(self._device()))
+        points = self.encoder(frames.to(device_of(self)))
         images = self.decoder(points).cpu()
         drawn = {
             "reconstructions": figures.reconstructions(
@@ -155,7 +155,7 @@ class Keypoints(Family):
         """
         self._require_trained_shape(data)
         for batch in self.batches(data, _EVAL_SNIPPETS):
-            offsets = torch.arange(SNIPPET_FRAMES, device=self._device())
+            offsets = torch.arange(SNIPPET_FRAMES, device=device_of(self))
             ids = (batch["sequence"] * 2**32 + batch["start"])[:, None] + offsets
             _, first, slots = np.unique(ids.cpu().numpy().ravel(), return_index=True, return_inverse=True)
             yield batch, batch["frames"].flatten(0, 1)[first], torch.from_numpy(slots).view(ids.shape)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raytrain.config import schema
 from raytrain.errors import require
-from raytrain.families.base import Family
+from raytrain.families.base import Family, device_of
 from raytrain.families.datasets import Batch, Data, in_order, take
 from raytrain.families.policy.chunks import load_splits, load_unsplit
 from raytrain.families.policy.network import DenoisingMlp
@@ -102,7 +102,7 @@ class Policy(Family):
     def sample(self, observations: Tensor, rng: torch.Generator) -> Tensor:
         """Chunks (B, chunk, action) for histories (B, history, observation), both scaled to [-1, 1]."""
         _require_shape("observations", observations, self.history_shape)
-        device, size = self._device(), len(observations)
+        device, size = device_of(self), len(observations)
         observation_code = self.network.cond_mlp(observations.to(device, torch.float32))
         time_codes = self.network.time_embedding(torch.arange(self.process.steps, device=device))
 
