@@ -1,18 +1,15 @@
 """The `parameters` of a W&B sweep file, as a space."""
 
 import math
-import sys
-from collections.abc import Callable, Collection
 from typing import Any
 
 from raytrain.config.trees import within
 from raytrain.errors import InputError, require, suggest
 from raytrain.results.wording import number
-from raytrain.search.dimensions import Choice, Dimension, Normal, Range, is_number
+from raytrain.search.dimensions import Choice, Dimension, Normal, Range
 from raytrain.search.space import MAX_GRID_POINTS
+from raytrain.search.wandb_sweeps.checks import Warn, finite, section
 from raytrain.search.wandb_sweeps.dimensions import Beta, LogNormal, Rounded, Weighted
-
-Warn = Callable[[str], None]
 
 # Each distribution's keys, with their defaults. None means required.
 _BOUNDS = {"min": None, "max": None}
@@ -32,19 +29,6 @@ _KEYS: dict[str, dict[str, Any]] = {
 _ON_A_GRID = ("constant", "categorical", "int_uniform", "q_uniform")
 # e to a larger power is close to what a float cannot hold.
 _MAX_EXPONENT = 700
-
-
-def section(value: Any, where: str, known: Collection[str]) -> dict[str, Any]:
-    """`value`, which must be a mapping with no unknown key."""
-    require(isinstance(value, dict), f"{where} must be a section of keys, got {value!r:.60}")
-    for name in value:
-        require(name in known, f"{where} cannot have the key '{name}': {suggest(str(name), known)}")
-    return value
-
-
-def finite(value: Any, where: str) -> float:
-    require(is_number(value) and abs(value) <= sys.float_info.max, f"{where} must be a number, got {value!r}")
-    return value
 
 
 def read_parameters(parameters: Any, is_grid: bool, warn: Warn, prefix: str = "") -> dict[str, Any]:

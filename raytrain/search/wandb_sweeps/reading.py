@@ -6,17 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ray.tune.schedulers import ASHAScheduler
-
 from raytrain.config.reading import shipped_file
 from raytrain.config.yaml_text import read_yaml
 from raytrain.errors import InputError, require, suggest
 from raytrain.results.progress import say
 from raytrain.search.dimensions import Dimension, Range
-from raytrain.search.schedulers import EVALUATIONS
 from raytrain.search.space import DECAY
 from raytrain.search.sweep import Sweep
-from raytrain.search.wandb_sweeps.parameters import Warn, finite, read_parameters, section
+from raytrain.search.wandb_sweeps.checks import Warn, count, one_of, section
+from raytrain.search.wandb_sweeps.early_terminate import scheduler_for
+from raytrain.search.wandb_sweeps.parameters import read_parameters
 
 _SEARCHES = {"grid": "grid", "random": "random", "bayes": "tpe"}
 _MODES = {"minimize": "min", "maximize": "max"}
@@ -29,9 +28,6 @@ _UNUSED = {
         ["scheduler", "controller", "job", "image_uri", "apiVersion", "kind"], "Ray runs the trials"
     ),
 }
-# More evaluations than any run has.
-_LAST_RUNG = 10**9
-_MAX_RUNGS = 100
 _MAX_TRACKED_DECAYS = 100
 
 
@@ -57,7 +53,7 @@ def read_wandb_sweep(path: Path, config: str | None) -> Sweep:
 
 def _sweep(document: dict[str, Any], config: Path, warn: Warn) -> Sweep:
     _name_unused(document, warn)
-    method = _one_of(document.get("method"), "method", _SEARCHES)
+    method = one_of(document.get("method"), "method", _SEARCHES)
     if method == "bayes":
         warn("bayes is searched with TPE, not with W&B's Gaussian process")
     space = read_parameters(document.get("parameters"), method == "grid", warn)
@@ -67,7 +63,7 @@ def _sweep(document: dict[str, Any], config: Path, warn: Warn) -> Sweep:
         config,
         space,
         trials=_trials(document.get("run_cap"), varying if method == "grid" else None, warn),
-        scheduler=_scheduler(document.get("early_terminate"), warn),
+        scheduler=scheduler_for(document.get("early_terminate"), warn),
         search=_SEARCHES[method],
         objective=_objective(document.get("metric"), warn),
         track_decays=track_decays,
@@ -85,19 +81,6 @@ def _name_unused(document: dict[str, Any], warn: Warn) -> None:
         warn(f"ignoring {' and '.join(keys)}: {reason}")
 
 
-def _one_of(value: Any, key: str, known: Any) -> str:
-    require(value is not None, f"`{key}` is missing: expected one of: {', '.join(known)}")
-    require(
-        isinstance(value, str) and value in known, f"{key} cannot be {value!r}: {suggest(str(value), known)}"
-    )
-    return value
-
-
-def _count(value: Any, key: str) -> int:
-    require(finite(value, key) >= 1 and value % 1 == 0, f"{key} must be a whole number above 0, got {value}")
-    return int(value)
-
-
 def _can_track(decay: Any, warn: Warn) -> bool:
     """Whether each trial can score all the decays, instead of drawing one."""
     if isinstance(decay, Range) and not decay.step:
@@ -111,7 +94,7 @@ def _trials(run_cap: Any, grid: list[Any] | None, warn: Warn) -> int | None:
         if grid is None:
             warn("with no run_cap, W&B goes on until it is stopped; here --trials sets the number")
         return None
-    cap = _count(run_cap, "run_cap")
+    cap = count(run_cap, "run_cap")
     size = math.prod(len(value.points() or []) for value in grid or [] if isinstance(value, Dimension))
     return None if grid is not None and cap > size else cap
 
@@ -132,41 +115,4 @@ def _objective(metric: Any, warn: Warn) -> tuple[str, str] | None:
         warn("ignoring metric.impute: a trial that fails counts as the worst")
     if metric.get("impute_while_running") not in (None, False, "false"):
         warn("ignoring metric.impute_while_running: the search learns from trials that have ended")
-    return name, _MODES[_one_of(metric.get("goal", "minimize"), "metric.goal", _MODES)]
-
-
-def _scheduler(rule: Any, warn: Warn) -> Any:
-    if rule is None:
-        return "fifo"
-    section(rule, "early_terminate", ["type", "min_iter", "max_iter", "s", "eta", "strict"])
-    _one_of(rule.get("type"), "early_terminate.type", ["hyperband"])
-    eta = finite(rule.get("eta", 3), "early_terminate.eta")
-    require(eta > 1, f"early_terminate.eta must be above 1, got {eta}")
-    strict = rule.get("strict", True)
-    require(isinstance(strict, bool), f"early_terminate.strict must be true or false, got {strict!r}")
-    if not strict:
-        warn("ignoring early_terminate.strict: trials are compared by their value at a rung, not their best")
-    rungs = _rungs(rule, eta, warn)
-    scheduler = ASHAScheduler(EVALUATIONS, None, None, rungs[-1], rungs[0], eta, stop_last_trials=False)
-    # Tune multiplies up from the first rung, which misses the rungs that W&B has rounded down.
-    scheduler._brackets[0]._rungs = [(rung, {}) for rung in reversed(rungs)]
-    return scheduler
-
-
-def _rungs(rule: dict[str, Any], eta: float, warn: Warn) -> list[int]:
-    """In evaluations, each of which logs the metric once."""
-    given = {k: _count(rule[k], f"early_terminate.{k}") for k in ("min_iter", "max_iter", "s") if k in rule}
-    is_downward = "max_iter" in given
-    require(
-        ("s" if is_downward else "min_iter") in given, "early_terminate needs min_iter, or max_iter and s"
-    )
-    if (idle := "min_iter" if is_downward else "s") in given:
-        warn(f"ignoring early_terminate.{idle}, as W&B does {'with' if is_downward else 'without'} max_iter")
-    rung = given["max_iter"] / eta if is_downward else given["min_iter"]
-    rungs = set()
-    for _ in range(min(given["s"], _MAX_RUNGS) if is_downward else _MAX_RUNGS):
-        if 1 <= rung <= _LAST_RUNG:
-            rungs.add(int(rung))
-        rung = rung / eta if is_downward else rung * float(eta)
-    require(rungs, f"early_terminate has no rung from 1 to {_LAST_RUNG:,} with eta: {eta} and {given}")
-    return sorted(rungs)
+    return name, _MODES[one_of(metric.get("goal", "minimize"), "metric.goal", _MODES)]
