@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain.config.trees import flatten
-from raytrain.results.record import Record, Status, Trial
+from raytrain.results.record import Phase, Record, Status, Trial
 from raytrain.training.ema import set_decay
 from raytrain.training.meter import PHASES
 
@@ -46,45 +46,59 @@ def shown_status(record: Record, trial: Trial) -> Status:
     return "stopped" if trial.status == "running" and record.state == "out_of_time" else trial.status
 
 
-def swept_values(record: Record, trial: Trial) -> dict[str, Any]:
-    """Each swept key's value at the trial's best evaluation. None where the key was inactive."""
-    phase, base = trial.best_phase, flatten(record.setup.config)
+def values_in(record: Record, phase: Phase) -> dict[str, Any]:
+    """Each swept key's value. None where the key was inactive."""
     values = {key: phase.params.get(key) for key in record.setup.space}
     for key, axis in record.setup.space.items():
         # The trial is older than this key's place in the space.
         if key not in phase.params and not axis.only_if:
-            values[key] = phase.values.get(key, base.get(key))
-    values |= phase.params
-    if record.setup.decays:
-        values["ema.decay"] = set_decay(trial.best.weights) if trial.best else None
+            values[key] = flatten(record.config_of(phase)).get(key)
     return values
 
 
-def trial_rows(record: Record) -> list[dict[str, Any]]:
+def swept_values(record: Record, trial: Trial) -> dict[str, Any]:
+    """The values at the trial's best evaluation, with those of keys that have since left the space."""
+    values = values_in(record, trial.best_phase) | trial.best_phase.params
+    if record.setup.decays:
+        values["ema.decay"] = _best_decay(trial)
+    return values
+
+
+def result_of(record: Record, trial: Trial) -> dict[str, Any]:
+    """The columns that a trial's W&B run shows too."""
+    return {
+        "trial_id": trial.id,
+        "status": shown_status(record, trial),
+        "is_baseline": trial.is_baseline,
+        "objective": trial.objective,
+        "best_step": trial.best.step if trial.best else None,
+        "ema_decay": _best_decay(trial),
+        "nan_resets": len(trial.reset_steps),
+        "error": trial.failure.message if trial.failure else None,
+    }
+
+
+def _best_decay(trial: Trial) -> float | None:
+    return set_decay(trial.best.weights) if trial.best else None
+
+
+def _trial_rows(record: Record) -> list[dict[str, Any]]:
     rows = []
     for trial in record.trials:
         training_seconds = trial.seconds.get("data", 0) + trial.seconds.get("compute", 0)
-        row = {
-            "trial_id": trial.id,
-            "status": shown_status(record, trial),
-            "is_baseline": trial.is_baseline,
+        effort = {
             "step": trial.step,
-            "objective": trial.objective,
-            "best_step": trial.best.step if trial.best else None,
-            "ema_decay": set_decay(trial.best.weights) if trial.best else None,
-            "nan_resets": len(trial.reset_steps),
-            "error": trial.failure.message if trial.failure else None,
             "parameters": trial.parameters,
             "seconds": sum(trial.seconds.values()),
             **{f"{phase}_seconds": seconds for phase, seconds in trial.seconds.items()},
             "items_per_second": trial.items / training_seconds if training_seconds else None,
             "peak_memory_bytes": trial.peak_memory_bytes,
         }
-        rows.append(row | swept_values(record, trial))
+        rows.append(result_of(record, trial) | effort | swept_values(record, trial))
     return rows
 
 
-def history_rows(record: Record) -> list[dict[str, Any]]:
+def _history_rows(record: Record) -> list[dict[str, Any]]:
     metric = record.setup.objective.metric
     return [
         {"trial_id": trial.id, "step": evaluation.step, "weights": weights, "objective": metrics[metric]}
@@ -98,8 +112,10 @@ def history_rows(record: Record) -> list[dict[str, Any]]:
 
 
 def parquet_files(record: Record) -> dict[str, bytes]:
-    files = {"history.parquet": _parquet(history_rows(record), _HISTORY_COLUMNS)}
-    return files | {"trials.parquet": _parquet(trial_rows(record), _TRIAL_COLUMNS)}
+    return {
+        "history.parquet": _parquet(_history_rows(record), _HISTORY_COLUMNS),
+        "trials.parquet": _parquet(_trial_rows(record), _TRIAL_COLUMNS),
+    }
 
 
 def _parquet(rows: list[dict[str, Any]], types: dict[str, pa.DataType]) -> bytes:

@@ -19,7 +19,8 @@ from raytrain.results.progress import say
 from raytrain.results.record import FINALISTS, Record, Setup
 from raytrain.results.reporting.writing import REPORT_FILE, write_report
 from raytrain.results.storage import Folder
-from raytrain.results.tracking.tracker import Tracker, check_tracking
+from raytrain.results.tracking.destination import check_tracking
+from raytrain.results.tracking.tracker import Tracker
 from raytrain.results.verdict import tally, verdict
 from raytrain.results.wording import duration
 from raytrain.search import confirming

@@ -17,14 +17,16 @@ from raytrain.config.schema import WandbConfig
 from raytrain.errors import InputError
 from raytrain.results.storage import Folder
 from raytrain.results.tracking import tracker as tracking
-from raytrain.results.tracking.runs import Receipts
-from raytrain.results.tracking.tracker import Tracker, check_tracking
-from tests.support.running import ROOT, TOY, record_in, sweep_here, train_here, wait_until
+from raytrain.results.tracking.destination import check_tracking, destination_of
+from raytrain.results.tracking.receipts import Receipts
+from raytrain.results.tracking.tracker import Tracker
+from tests.support.running import ROOT, TOY, record_in, rows, sweep_here, train_here, wait_until
 from tests.support.wandb_runs import Service, offline_runs, values
 
 KEY = "0123456789abcdef" * 3
 RATES = {"optim.lr": tune.loguniform(1e-3, 0.3)}
 OFFLINE, ONLINE = WandbConfig("offline"), WandbConfig("online")
+COLUMNS = ("trial_id", "status", "is_baseline", "objective", "best_step", "ema_decay", "nan_resets", "error")
 DRAWING_FAMILY = """
 from matplotlib.figure import Figure
 from tests.support.toy import Toy
@@ -93,7 +95,7 @@ def test_a_sweep_gives_one_full_run_per_trial_and_the_winner_once(tmp_path, capf
     assert sorted(runs) == [trial.id for trial in record.trials]
     assert {trial.status for trial in record.trials} == {"completed", "stopped"}
     assert len({start.run_group for run in runs.values() for start in run.starts}) == 1
-    for trial in record.trials:
+    for trial, row in zip(record.trials, rows(out, "trials"), strict=True):
         run, last = runs[trial.id], trial.evaluations[-1]
         [start] = run.starts
         assert (start.project, list(start.tags)) == ("p", ["a"] + ["baseline"] * trial.is_baseline)
@@ -102,7 +104,7 @@ def test_a_sweep_gives_one_full_run_per_trial_and_the_winner_once(tmp_path, capf
         assert run.points[-1]["train_size"] == last.training["train_size"]
         for weights in "raw", "ema_0.5", "ema_0.9":
             assert run.points[-1][f"{weights}/mse"] == last.scores[weights]["mse"]
-        assert (run.summary["status"], run.summary["best_objective"]) == (trial.status, trial.objective)
+        assert {column: run.summary[column] for column in COLUMNS} == {c: row[c] for c in COLUMNS}
         assert any(key.startswith("figures/bias") for key in run.summary) == bool(trial.figures)
         assert len(run.artifacts) == (trial is record.winner())
     winner = runs[record.winner().id]
@@ -138,7 +140,8 @@ def test_resuming_after_a_kill_neither_drops_nor_repeats_points(tmp_path):
     train_here(out, "train.steps=120", "train.eval_every_steps=1")
     record = record_in(out)
     send(OFFLINE, Folder(out), earlier(record, 100))
-    assert offline_runs(out)["t000"].summary["status"] == "interrupted"
+    [run] = offline_runs(out).values()
+    assert (run.summary["status"], run.exit_code) == ("running", 255)
     # A kill leaves a file that ends in mid-record, and no receipt.
     [file] = out.glob("wandb/*/*.wandb")
     file.write_bytes(file.read_bytes()[:70_000])
@@ -169,14 +172,26 @@ def test_a_remote_sweep_goes_on_from_another_machine_and_uploads_its_winner(tmp_
 
 
 def test_receipts_hold_only_for_their_own_sweep_and_project(tmp_path):
-    here, there = (tracking._destination(WandbConfig("offline", project)) for project in "ab")
-    receipts = Receipts(Folder(tmp_path), "one", here)
-    receipts.winner = "weights"
-    receipts.save()
-    found = [
-        Receipts(Folder(tmp_path), *key).winner for key in [("one", here), ("two", here), ("one", there)]
-    ]
-    assert found == ["weights", None, None]
+    train_here(tmp_path / "out")
+    record, folder = record_in(tmp_path / "out"), Folder(tmp_path / "out")
+    here, there = (destination_of(WandbConfig("offline", project)) for project in "ab")
+    [trial] = record.trials
+    Receipts(folder, "one", here).add(record, trial, trial.weights)
+    found = [Receipts(folder, *key) for key in [("one", here), ("two", here), ("one", there)]]
+    assert [receipts.owed_trials(record) for receipts in found] == [[], [trial], [trial]]
+    assert [receipts.owed_winner(record) for receipts in found] == [None, trial, trial]
+
+
+def test_damaged_receipts_are_done_without_and_newer_ones_are_refused(tmp_path):
+    out = tmp_path / "out"
+    train_here(out)
+    record = record_in(out)
+    (out / "wandb.json").write_text('{"format_ver')
+    assert Receipts(Folder(out), record.id, destination_of(OFFLINE)).owed_trials(record) == record.trials
+    (out / "wandb.json").write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match=r"wandb\.json has format 2, which needs a newer raytrain"):
+        train_here(out, "wandb.mode=offline")
+    assert (out / "wandb.json").read_text() == '{"format_version": 2}'
 
 
 @pytest.mark.parametrize(
@@ -195,13 +210,14 @@ def test_tracking_is_off_unless_the_config_asks_for_it(tmp_path, monkeypatch, co
     assert not Tracker(config, Folder(tmp_path), None).is_on
 
 
-def test_a_run_without_tracking_does_not_import_wandb(tmp_path):
+def test_a_single_run_without_tracking_imports_neither_wandb_nor_the_reports_libraries(tmp_path):
     code = (
         "import sys; from raytrain.train import main;"
-        f"main([{str(TOY)!r}, '--no-ray', '--out', {str(tmp_path / 'out')!r}]); print('wandb' in sys.modules)"
+        f"main([{str(TOY)!r}, '--no-ray', '--out', {str(tmp_path / 'out')!r}]);"
+        "print(sys.modules.keys() & {'wandb', 'jinja2', 'scipy', 'plotly'})"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT).stdout
-    assert printed.endswith("False\n")
+    assert printed.endswith("set()\n")
     assert (tmp_path / "out/best").is_dir()
     assert not list(tmp_path.glob("out/wandb*"))
 
@@ -273,5 +289,7 @@ def test_online_the_server_says_where_to_go_on_and_an_outage_is_caught_up(tmp_pa
         send(ONLINE, folder, earlier(record, 9))
         server.shutdown()
     assert steps(map(json.loads, server.lines.values())) == expected_steps(record.trials[0])
+    # `earlier` makes the first evaluation the best.
+    assert server.summary["objective"] == record.trials[0].evaluations[0].objective
     assert "W&B lacks" not in capfd.readouterr().err
     assert not holds_key(tmp_path / "out")

@@ -62,6 +62,8 @@ class Service(BaseHTTPRequestHandler):
         if self.path.endswith("file_stream"):
             chunk = request.get("files", {}).get("wandb-history.jsonl", {"offset": 0, "content": []})
             server.lines |= dict(enumerate(chunk["content"], chunk["offset"]))
+            if summary := request.get("files", {}).get("wandb-summary.json"):
+                server.summary = json.loads(summary["content"][-1])
         elif "upsertBucket" in request["query"]:
             data = {"upsertBucket": {"bucket": bucket}}
         elif "createRunFiles" in request["query"]:

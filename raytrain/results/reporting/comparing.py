@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.trees import flatten
 from raytrain.results.record import Axis, Record, Trial
+from raytrain.results.tables import values_in
 from raytrain.training.orders import Evaluation
 
 DECAY = "ema.decay"
@@ -53,16 +53,8 @@ def all_axes(record: Record) -> dict[str, Axis]:
 
 
 def starting_values(record: Record) -> dict[str, dict[str, Any]]:
-    """By trial id, the values that it was drawn with. A key may have joined the space after the trial."""
-    base, space = flatten(record.setup.config), record.setup.space
-    return {
-        trial.id: {
-            key: first.params.get(key, None if axis.only_if else first.values.get(key, base.get(key)))
-            for key, axis in space.items()
-        }
-        for trial in record.trials
-        for first in trial.phases[:1]
-    }
+    """By trial id, the values that it was drawn with."""
+    return {trial.id: values_in(record, trial.phases[0]) for trial in record.trials}
 
 
 def comparisons(record: Record) -> list[Comparison]:

@@ -46,7 +46,7 @@ class Client:
     def __init__(self) -> None:
         self._runs: dict[str, wandb.Run] = {}
 
-    def look_around(self) -> dict[str, Any]:
+    def read_settings(self) -> dict[str, Any]:
         """What W&B's own settings say. Nothing is asked of the user or the server."""
         settings = wandb_setup.singleton().settings
         key = wbauth.authenticate_session(host=settings.base_url, source="raytrain", prompt=False)

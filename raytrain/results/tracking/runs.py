@@ -1,62 +1,23 @@
 """Brings a sweep's W&B runs up to date with its record. Every call may block or fail, and can be repeated."""
 
-import json
 import math
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from raytrain.results.archive import BEST, read_checked
 from raytrain.results.model_folder import summary_of
 from raytrain.results.record import Record, Trial
 from raytrain.results.storage import Folder
-from raytrain.results.tables import shown_status
+from raytrain.results.tables import result_of, shown_status
+from raytrain.results.tracking.destination import Destination
 from raytrain.results.tracking.process import ClientProcess
+from raytrain.results.tracking.receipts import Receipts
 from raytrain.training.orders import Evaluation
 
-RECEIPTS_FILE = "wandb.json"
-FORMAT_VERSION = 1
-
 # W&B shows 1 as failed, and 255 as killed.
-_EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "interrupted": 255}
-
-
-@dataclass(frozen=True)
-class Destination:
-    mode: str
-    project: str
-    entity: str | None
-
-
-class Receipts:
-    """What W&B has acknowledged. It is kept in the sweep's folder, so that no later command repeats it."""
-
-    def __init__(self, folder: Folder, sweep_id: str, destination: Destination) -> None:
-        self._folder = folder
-        self._head = {"format_version": FORMAT_VERSION, "sweep": sweep_id, **asdict(destination)}
-        # By trial: its count of points and its status, when its run was last finished.
-        self.runs: dict[str, list[Any]] = {}
-        # The weights that went into the artifact.
-        self.winner: str | None = None
-        # Without receipts each run is opened again, which repeats no point.
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            stored = json.loads(folder.read(RECEIPTS_FILE))
-            if all(stored[key] == value for key, value in self._head.items()):
-                self.runs, self.winner = stored["runs"], stored["winner"]
-
-    def save(self) -> None:
-        content = json.dumps(self._head | {"runs": self.runs, "winner": self.winner})
-        self._folder.write(RECEIPTS_FILE, content.encode())
-
-    def owed_trials(self, record: Record) -> list[Trial]:
-        begun = [trial for trial in record.trials if trial.step or trial.status != "running"]
-        return [trial for trial in begun if self.runs.get(trial.id) != _progress(record, trial)]
-
-    def owed_winner(self, record: Record) -> Trial | None:
-        winner = record.winner() if record.state in ("finished", "out_of_time") else None
-        return winner if winner and winner.weights != self.winner else None
+_EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255}
 
 
 @dataclass
@@ -99,7 +60,7 @@ class Runs:
 
     def _update(self, record: Record, trial: Trial, is_last: bool) -> None:
         run = self._open.get(trial.id) or self._start(record, trial)
-        run_id, status = _run_id(record, trial), _status(record, trial)
+        run_id, status = _run_id(record, trial), shown_status(record, trial)
         if run.phases != len(trial.phases):
             self.client.call("configure", run_id=run_id, config=record.config_of(trial.phases[-1]))
             run.phases = len(trial.phases)
@@ -107,7 +68,8 @@ class Runs:
         if not (points or status != run.status or is_last):
             return
         figures = {f"figures/{name}": file for name, file in trial.figures.items() if file not in run.figures}
-        self._log(record, trial, points, figures, _summary(record, trial))
+        # W&B would keep the last point's objective. The table has the best.
+        self._log(record, trial, points, figures, result_of(record, trial))
         run.points += len(points)
         run.status, run.figures = status, tuple(trial.figures.values())
 
@@ -117,7 +79,7 @@ class Runs:
             "open",
             run_id=_run_id(record, trial),
             config=record.config_of(trial.phases[-1]),
-            known_points=self._receipts.runs.get(trial.id, [0])[0],
+            known_points=self._receipts.points_of(trial),
             dir=str(self._home),
             group=group_of(record),
             name=trial.id if is_sweep else group_of(record),
@@ -158,12 +120,10 @@ class Runs:
         )
 
     def _finish(self, record: Record, trial: Trial, uploaded: str | None = None) -> None:
-        exit_code = _EXIT_CODES.get(_status(record, trial), _EXIT_CODES["interrupted"])
+        exit_code = _EXIT_CODES[shown_status(record, trial)]
         self.client.call("finish", run_id=_run_id(record, trial), exit_code=exit_code)
         del self._open[trial.id]
-        self._receipts.runs[trial.id] = _progress(record, trial)
-        self._receipts.winner = uploaded or self._receipts.winner
-        self._receipts.save()
+        self._receipts.add(record, trial, uploaded)
 
 
 def offline_home(folder: Folder) -> Path:
@@ -179,28 +139,8 @@ def _run_id(record: Record, trial: Trial) -> str:
     return f"{record.id}-{trial.id}"
 
 
-def _status(record: Record, trial: Trial) -> str:
-    is_cut_short = trial.status == "running" and record.state == "interrupted"
-    return "interrupted" if is_cut_short else shown_status(record, trial)
-
-
-def _progress(record: Record, trial: Trial) -> list[Any]:
-    return [len(trial.evaluations), _status(record, trial)]
-
-
 def _point(evaluation: Evaluation) -> dict[str, float]:
     values = {"step": evaluation.step, "objective": evaluation.objective, **evaluation.training}
     for weights, metrics in evaluation.scores.items():
         values |= {f"{weights}/{name}": value for name, value in metrics.items()}
     return {name: math.nan if value is None else value for name, value in values.items()}
-
-
-def _summary(record: Record, trial: Trial) -> dict[str, Any]:
-    return {
-        "status": _status(record, trial),
-        "best_objective": trial.objective,
-        "best_step": trial.best and trial.best.step,
-        "best_weights": trial.best and trial.best.weights,
-        "nan_resets": len(trial.reset_steps),
-        "error": trial.failure and trial.failure.message,
-    }

@@ -1,22 +1,20 @@
 """Weights & Biases, fed from saved records by a thread that nothing else waits for."""
 
-import os
-import re
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from raytrain.config.schema import WandbConfig
-from raytrain.errors import InputError, require
 from raytrain.results.progress import say
 from raytrain.results.record import Record
 from raytrain.results.storage import Folder
-from raytrain.results.tracking.process import ClientProcess, TrackingError
-from raytrain.results.tracking.runs import Destination, Receipts, Runs, group_of, offline_home
+from raytrain.results.tracking.destination import destination_of
+from raytrain.results.tracking.receipts import Receipts
+from raytrain.results.tracking.runs import Runs, group_of, offline_home
 from raytrain.results.wording import counted
 
 _CLOSE_SECONDS, _INTERRUPTED_CLOSE_SECONDS = 120.0, 5.0
@@ -24,50 +22,11 @@ _CLOSE_SECONDS, _INTERRUPTED_CLOSE_SECONDS = 120.0, 5.0
 _UPLOAD_SECONDS_PER_PARAMETER = 4e-6
 _RETRY_SECONDS = 30.0
 _SILENT_WAIT_SECONDS = 5.0
-# The values of WANDB_MODE that keep a run off the network.
-_LOCAL_MODES = {"offline": "offline", "dryrun": "offline", "disabled": "disabled"}
-
-
-def _destination(config: WandbConfig) -> Destination | None:
-    """The environment fills in what the config leaves open, but never turns tracking on."""
-    mode = config.mode or _LOCAL_MODES.get(os.environ.get("WANDB_MODE", "").lower(), "online")
-    if mode == "disabled" or not (config.mode or config.project):
-        return None
-    project = config.project or os.environ.get("WANDB_PROJECT") or "raytrain"
-    return Destination(mode, project, config.entity or os.environ.get("WANDB_ENTITY"))
-
-
-def check_tracking(config: WandbConfig) -> None:
-    """Refuse settings that cannot work, before the first trial."""
-    if not (destination := _destination(config)):
-        return
-    require(
-        re.fullmatch(r"[^/\\#?%:]{1,128}", destination.project),
-        f"wandb.project must have at most 128 characters and none of / \\ # ? % :, "
-        f"got '{destination.project}'. A team's name goes in wandb.entity",
-    )
-    for tag in config.tags:
-        require(0 < len(tag) <= 64, f"each of wandb.tags must have 1 to 64 characters, got '{tag}'")
-    if destination.mode == "offline":
-        return
-    try:
-        with closing(ClientProcess()) as client:
-            found = client.call("look_around")
-    except TrackingError as error:
-        raise InputError(f"W&B cannot be used: {error}") from error
-    require(
-        config.mode or found["mode"] not in _LOCAL_MODES,
-        f"W&B's own settings say '{found['mode']}': set wandb.mode to online, offline or disabled",
-    )
-    require(
-        found["has_key"],
-        "W&B has no API key: run `wandb login` or set WANDB_API_KEY, or else set wandb.mode=offline",
-    )
 
 
 class Tracker:
     def __init__(self, config: WandbConfig, folder: Folder, record: Record) -> None:
-        destination = _destination(config)
+        destination = destination_of(config)
         self.is_on = destination is not None
         if not destination:
             return
