@@ -8,12 +8,14 @@ from raytrain.config.reading import shipped_file
 from raytrain.errors import InputError, require
 from raytrain.families.lookup import import_file
 from raytrain.search.sweep import Sweep
-from raytrain.search.wandb_sweeps.reading import read_wandb_sweep
 
 
 def read_sweep(name: str, config: str | None) -> Sweep:
     path = shipped_file(name, "search_spaces", ".py", Path.cwd())
     if path.suffix.lower() in (".yaml", ".yml"):
+        # This loads SciPy.
+        from raytrain.search.wandb_sweeps.reading import read_wandb_sweep
+
         return read_wandb_sweep(path, config)
     require(path.suffix == ".py", f"{path}: a search space is a Python file or a W&B sweep's YAML file")
     try:

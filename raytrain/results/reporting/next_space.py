@@ -11,6 +11,7 @@ from raytrain.results.record import Record, Setup
 from raytrain.results.reporting.advice import Advice
 from raytrain.results.reporting.comparing import DECAY, all_axes
 from raytrain.results.reporting.revising import choice_code, is_familys
+from raytrain.results.storage import Folder
 from raytrain.results.tables import swept_values
 
 _LINE_LENGTH = 100
@@ -38,10 +39,13 @@ def next_space(record: Record, advice: list[Advice]) -> str | None:
     return _signed("\n".join(lines))
 
 
-def is_untouched(content: bytes) -> bool:
-    """Whether this is a file that `next_space` gave, and that nobody has edited since."""
-    text = content.decode(errors="replace")
-    return _signed(text.partition("\n")[2]) == text
+def is_users(record: Record, folder: Folder, name: str) -> bool:
+    """Whether the user has edited this file, or started the sweep from it."""
+    if not folder.has(name):
+        return False
+    is_in_use = folder.local is not None and record.setup.space_file == str(folder.local / name)
+    text = folder.read(name).decode(errors="replace")
+    return is_in_use or _signed(text.partition("\n")[2]) != text
 
 
 def _signed(body: str) -> str:

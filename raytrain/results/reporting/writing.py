@@ -1,12 +1,7 @@
 """Writes `report.html`, and `next_space.py` where there is advice."""
 
-from pathlib import Path
-
 from raytrain.results.progress import say
 from raytrain.results.record import Record
-from raytrain.results.reporting.advice import advise
-from raytrain.results.reporting.next_space import is_untouched, next_space
-from raytrain.results.reporting.page import render
 from raytrain.results.storage import Folder
 
 REPORT_FILE = "report.html"
@@ -24,8 +19,13 @@ def write_report(record: Record, folder: Folder) -> list[str]:
 
 def write_files(record: Record, folder: Folder) -> list[str]:
     """As `write_report`, but raises `OSError`."""
+    # These load SciPy and Jinja, which `train`, a dry run and a refused command have no use for.
+    from raytrain.results.reporting.advice import advise
+    from raytrain.results.reporting.next_space import is_users, next_space
+    from raytrain.results.reporting.page import render
+
     advice = advise(record)
-    source, is_kept = next_space(record, advice), _is_users(record, folder)
+    source, is_kept = next_space(record, advice), is_users(record, folder, NEXT_SPACE_FILE)
     lines = [f"Advice: {piece.text}" for piece in advice]
     if is_kept:
         note = f"{NEXT_SPACE_FILE} was edited or is in use, and is left alone. The report has the new space."
@@ -38,11 +38,3 @@ def write_files(record: Record, folder: Folder) -> list[str]:
     page = render(record, folder, advice, source, is_saved=not is_kept)
     folder.write(REPORT_FILE, page.encode(errors="backslashreplace"))
     return lines
-
-
-def _is_users(record: Record, folder: Folder) -> bool:
-    if not folder.has(NEXT_SPACE_FILE):
-        return False
-    started_from = record.setup.space_file and Path(record.setup.space_file)
-    is_in_use = folder.local and started_from == folder.local / NEXT_SPACE_FILE
-    return bool(is_in_use) or not is_untouched(folder.read(NEXT_SPACE_FILE))
