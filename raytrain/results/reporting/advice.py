@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from statistics import fmean
+from statistics import fmean, median_high
 from typing import Any, Literal
 
 from raytrain.config.schema import EmaConfig
@@ -13,6 +13,7 @@ from raytrain.results.reporting import evidence, revising
 from raytrain.results.reporting.comparing import (
     DECAY,
     Comparison,
+    Point,
     ancestry,
     comparisons,
     has_clones,
@@ -85,15 +86,17 @@ class _Judge:
         yield from self._still_improving()
 
     def _divergence(self, key: str) -> Iterator[Advice]:
+        trials = [t for t in self._record.trials if len(t.phases) == 1 and is_number(self._values[t.id][key])]
+        if not (troubles := [min([t.step, *t.reset_steps]) for t in trials if _is_troubled(t)]):
+            return
+        # A trial that was stopped before most troubles begin has not shown its rate to be sound.
+        long_enough = median_high(troubles)
         runs = [
-            (rate, _is_troubled(trial))
-            for trial in self._record.trials
-            if len(trial.phases) == 1 and is_number(rate := self._values[trial.id][key])
-            if _is_troubled(trial) or trial.status in ("completed", "stopped")
+            (self._values[t.id][key], _is_troubled(t))
+            for t in trials
+            if _is_troubled(t) or t.status == "completed" or (t.status == "stopped" and t.step >= long_enough)
         ]
         onsets = sorted({rate for rate, is_troubled in runs if is_troubled}, reverse=True)
-        if not onsets:
-            return
         onset = max(onsets, key=lambda cut: sum(1 if bad else -1 for rate, bad in runs if rate >= cut))
         above, below = ([bad for rate, bad in runs if (rate >= onset) == side] for side in (True, False))
         chance = evidence.chance_of_cluster(len(runs), sum(above + below), len(above), sum(above))
@@ -129,9 +132,11 @@ class _Judge:
         if sign * (scale.place(edge) - scale.place(best)) > margin:
             return
         widest = self._comparisons[0]
-        points = [point for point in widest.points if scale.holds(point.values[key])]
-        places, costs = [sign * p.values[key] for p in points], [self._cost(p.objective) for p in points]
-        if len(points) < _MIN_TRIALS or not evidence.descends_to_the_end(places, costs, _CHANCE):
+        places, costs = self._along(key, sign, widest.points)
+        if len(places) < _MIN_TRIALS or not evidence.descends_to_the_end(places, costs, _CHANCE):
+            return
+        # Values that only start fast lead at the first rung, and may be all that a scheduler lets through.
+        if evidence.correlation(*self._along(key, sign, self._comparisons[-1].scored)) >= 0:
             return
         revision = revising.extended(self._record.setup, axis, scale, upward, best)
         if revision and not self._is_risky(key, best, sign):
@@ -139,10 +144,15 @@ class _Judge:
                 "edge",
                 key,
                 f"The best {key}, {number(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
-                f"its range, and scores improve towards it ({len(points)} trials, {widest.when}).",
+                f"its range, and scores improve towards it ({len(places)} trials, {widest.when}).",
                 f"Try {revision.text}.",
                 revision.code,
             )
+
+    def _along(self, key: str, sign: int, points: list[Point]) -> tuple[list[float], list[float]]:
+        """The key's numbers, rising towards the edge, and their trials' costs."""
+        held = [point for point in points if self._scales[key].holds(point.values[key])]
+        return [sign * point.values[key] for point in held], [self._cost(point.objective) for point in held]
 
     def _is_risky(self, key: str, best: float, sign: int) -> bool:
         """Whether trials go wrong from the winner's value outwards."""

@@ -11,7 +11,7 @@ from scipy import special
 
 from raytrain.results.reporting.scales import Scale
 
-_MIN_SPARE_TRIALS, _CUBIC_TRIALS = 5, 24
+MIN_SPARE_TRIALS, _CUBIC_TRIALS = 5, 24
 
 
 def ranks(values: Sequence[float]) -> np.ndarray:
@@ -21,12 +21,17 @@ def ranks(values: Sequence[float]) -> np.ndarray:
     return doubled / (2 * max(len(values) - 1, 1))
 
 
+def correlation(places: Sequence[float], costs: Sequence[float]) -> float:
+    """Spearman's. It is 0 where either side has a single value."""
+    if len(set(places)) < 2 or len(set(costs)) < 2:
+        return 0.0
+    return float(np.corrcoef(ranks(places), ranks(costs))[0, 1])
+
+
 def _chance_of_descent(places: Sequence[float], costs: Sequence[float]) -> float:
     """The one-sided p-value of Spearman's test that costs fall as places rise."""
-    if len(places) < 3 or len(set(places)) < 2 or len(set(costs)) < 2:
-        return 1.0
-    correlation, spare = np.corrcoef(ranks(places), ranks(costs))[0, 1], len(places) - 2
-    return float(special.stdtr(spare, correlation * math.sqrt(spare / max(1 - correlation**2, 1e-12))))
+    rho, spare = correlation(places, costs), len(places) - 2
+    return float(special.stdtr(spare, rho * math.sqrt(spare / max(1 - rho**2, 1e-12))))
 
 
 def descends_to_the_end(places: Sequence[float], costs: Sequence[float], chance: float) -> bool:
@@ -60,14 +65,16 @@ def effect_of(
     key: str, scales: dict[str, Scale], rows: Sequence[dict[str, Any]], costs: Sequence[float]
 ) -> Effect | None:
     """From a least-squares fit of the rank to a curve for each key. None if the trials cannot tell."""
-    own = _columns(scales[key], [row[key] for row in rows], degree=2)
+    own = curve_terms(scales[key], [row[key] for row in rows], degree=2)
     best, others = rows[int(np.argmin(costs))], []
     for other in sorted(scales.keys() - {key}):
         values = [row[other] for row in rows]
-        others.append(_columns(scales[other], values, 2 + (len(rows) >= _CUBIC_TRIALS), corner=best[other]))
+        others.append(
+            curve_terms(scales[other], values, 2 + (len(rows) >= _CUBIC_TRIALS), corner=best[other])
+        )
     rest = np.column_stack([np.ones(len(rows)), *others])
     spare = len(rows) - np.linalg.matrix_rank(rest) - own.shape[1]
-    if not own.size or spare < _MIN_SPARE_TRIALS:
+    if not own.size or spare < MIN_SPARE_TRIALS:
         return None
     # What the other keys explain is taken out of both sides (Frisch-Waugh).
     both = np.column_stack([own, ranks(costs)])
@@ -88,7 +95,7 @@ def effect_of(
     )
 
 
-def _columns(scale: Scale, values: list[Any], degree: int, corner: Any = None) -> np.ndarray:
+def curve_terms(scale: Scale, values: list[Any], degree: int, corner: Any = None) -> np.ndarray:
     """(trials, terms): powers of a number's place, and an indicator for each other value but one."""
     places = np.array([scale.place(value) for value in values])
     is_numeric = np.array([scale.holds(value) for value in values])

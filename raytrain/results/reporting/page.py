@@ -94,17 +94,7 @@ def _figures(record: Record, folder: Folder) -> list[tuple[str, str]]:
 def _table(record: Record) -> tuple[list[str], list[tuple[str, list[_Cell]]]]:
     """The headings, and each trial's role and cells, best first."""
     keys, role, objective = list(record.setup.space), roles(record), record.setup.objective
-    columns = [
-        "trial",
-        "status",
-        objective.metric,
-        "weights",
-        "best step",
-        "steps",
-        *keys,
-        "NaN resets",
-        "time",
-    ]
+    columns = ["trial", "status", objective.metric, "weights", "best step", "step", *keys]
     rows = []
     for trial in sorted(record.trials, key=lambda trial: objective.cost(trial.objective)):
         values, best, seconds = swept_values(record, trial), trial.best, sum(trial.seconds.values())
@@ -113,7 +103,7 @@ def _table(record: Record) -> tuple[list[str], list[tuple[str, list[_Cell]]]]:
         shown += [best and best.weights, best and best.step, trial.step, *(values[key] for key in keys)]
         cells = [_Cell(number(v), v if is_number(v) else None) for v in [*shown, len(trial.reset_steps)]]
         rows.append((role[trial.id], [*cells, _Cell(duration(seconds), seconds)]))
-    return columns, rows
+    return [*columns, "NaN resets", "time"], rows
 
 
 def _failures(record: Record) -> list[tuple[Failure, list[str]]]:

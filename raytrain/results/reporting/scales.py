@@ -18,7 +18,7 @@ class Scale:
     """Numbers lie from 0 to 1. Every other value has a slot of its own, to their left."""
 
     def __init__(self, key: str, axis: Axis, values: Iterable[Any]) -> None:
-        self.key, self._axis = key, axis
+        self.key, self.axis = key, axis
         known = [*axis.options, *values, *(end for end in (axis.low, axis.high) if end is not None)]
         listed = [option for option in axis.options if is_number(option) and option > 0]
         is_spread = axis.low is None and len(listed) > 1 and max(listed) >= _LOG_RATIO * min(listed)
@@ -61,7 +61,7 @@ class Scale:
         return number(value, 4 if self.key == DECAY else 3)
 
     def _round_numbers(self) -> list[float]:
-        if len(self.numbers) < 2 or (self._axis.low is None and len(self.numbers) <= 2 * _MAX_TICKS):
+        if len(self.numbers) < 2 or (self.axis.low is None and len(self.numbers) <= 2 * _MAX_TICKS):
             return self.numbers
         low, high = self.numbers[0], self.numbers[-1]
         if self.key == DECAY:
@@ -74,7 +74,7 @@ class Scale:
             ticks = [
                 step * n for n in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
             ]
-        if self._axis.integer:
+        if self.axis.integer:
             return [round(tick) for tick in ticks if math.isclose(tick, round(tick))]
         return [tick for tick in ticks if self.holds(tick)]
 

@@ -9,7 +9,7 @@ from raytrain.results.reporting.charts.drawing import Chart
 from raytrain.results.reporting.comparing import Comparison, comparisons, has_clones, is_rate, starting_values
 from raytrain.results.reporting.importance import importances, trials_needed
 from raytrain.results.reporting.scales import Scale
-from raytrain.results.wording import counted, duration
+from raytrain.results.wording import duration
 
 
 @dataclass(frozen=True)
@@ -99,15 +99,11 @@ def _interplay(record: Record, compared: list[Comparison], scales: dict[str, Sca
     note = "A line is a trial, and darker is better. Drag along an axis to pick out a range."
     chart = parameters.parallel_coordinates(record, widest, varied)
     yield Section("parallel", "Parallel coordinates", note, [("", [chart])])
-    needed = trials_needed(len(varied))
-    if len(widest.points) < needed:
-        note = (
-            f"Too few trials to tell: {counted(len(varied), 'parameter')} need {needed} comparable trials, "
-        )
-        yield Section("importance", "Importance", f"{note}and there are {len(widest.points)}.")
-    elif shares := importances(record, widest, varied):
-        note = "How much each parameter sets the best trials apart from the rest, by Optuna's PED-ANOVA."
-        note += " With so few trials this is rough: trust only large gaps." * (
-            len(widest.points) < 3 * needed
-        )
+    count, needed = len(widest.points), trials_needed(widest, varied)
+    if count < needed:
+        note = f"Too few trials to tell: these parameters need {needed} comparable ones, and have {count}."
+        yield Section("importance", "Importance", note)
+    elif shares := importances(record.setup.objective, widest, varied):
+        note = "How much of the trials' order each parameter explains. The rest is noise and joint effects."
+        note += " With so few trials this is rough: trust only large gaps." * (count < 3 * needed)
         yield Section("importance", "Importance", note, [("", [parameters.importance_bars(widest, shares)])])

@@ -33,7 +33,9 @@ def recorded(space, cost, trials=16, *, stop=False, curve=settled, noise=0.01, s
     """`cost` takes the swept values, and gives None for a trial that diverges.
 
     With `stop`, a trial that is not in the best third so far is stopped at the first or third evaluation.
+    `head_start` takes the swept values too, and lowers the cost by what has faded out by the end.
     """
+    head_start = more.pop("head_start", lambda params: 0)
     by_decay, overrides = more.pop("by_decay", lambda decay: 0), more.pop("overrides", {})
     searched, rng = Space(_draft().updated(overrides), space, **more), random.Random(seed)
     setup = Setup("tune", plain(searched.config), Objective("mse", mode), str(TOY), None, overrides)
@@ -54,6 +56,7 @@ def recorded(space, cost, trials=16, *, stop=False, curve=settled, noise=0.01, s
         trial.status, trial.weights = "completed", f"weights/{trial.id}"
         for number in range(1, EVALUATIONS + 1):
             base = 1 + level + luck + curve(number / EVALUATIONS) + rng.gauss(0, noise / 4)
+            base -= head_start(params) * (1 - number / EVALUATIONS)
             costs = {set_name(decay): base + by_decay(decay) for decay in [None, *searched.decays]}
             _evaluate(trial, number, costs, setup.objective)
             if stop and number in seen:
@@ -62,6 +65,15 @@ def recorded(space, cost, trials=16, *, stop=False, curve=settled, noise=0.01, s
                     trial.status = "stopped"
                     break
     return record
+
+
+def cut_short(trial, evaluations):
+    """Put a trial back to where it was after this many evaluations, each better than the one before."""
+    trial.status, trial.evaluations = "running", trial.evaluations[:evaluations]
+    trial.step, trial.best_index = (
+        evaluations * STEPS // EVALUATIONS,
+        evaluations - 1 if evaluations else None,
+    )
 
 
 @cache

@@ -10,7 +10,7 @@ from raytrain.results.record import Phase
 from raytrain.results.reporting import evidence
 from raytrain.results.reporting.advice import advise
 from raytrain.results.reporting.comparing import comparisons
-from tests.results.reporting.recorded import RATES, bowl, recorded
+from tests.results.reporting.recorded import RATES, bowl, cut_short, recorded
 
 DECAYS = RATES | {"ema.decay": tune.choice([0.3, 0.5, 0.7])}
 TWO_KEYS = RATES | {"optim.weight_decay": tune.loguniform(1e-5, 1e-1)}
@@ -54,6 +54,28 @@ def test_a_lucky_winner_at_the_edge_is_no_trend():
     )
     assert record.winner().phases[0].params["optim.lr"] > 0.07
     assert advise(record) == []
+
+
+@pytest.mark.parametrize("is_baseline_done", [True, False])
+def test_a_rate_that_only_starts_fast_does_not_move_the_range(is_baseline_done):
+    def head_start(values):
+        return 3 * math.log10(values["optim.lr"])
+
+    winners = []
+    for seed in range(40):
+        record = recorded(RATES, best_rate(2e-2), 32, stop=True, seed=seed, head_start=head_start)
+        if not is_baseline_done:
+            cut_short(record.baseline, 2)
+        winners.append(record.winner().phases[0].params["optim.lr"])
+        assert codes(record, "edge") == {}
+    # The scheduler has led some of these sweeps into the outer 15% of the range.
+    assert max(winners) > 10**-1.45
+
+
+def test_a_true_edge_is_found_while_the_baseline_is_unfinished():
+    record = recorded(RATES, best_rate(1.0), 32, stop=True)
+    cut_short(record.baseline, 2)
+    assert codes(record, "edge") == {"optim.lr": "tune.loguniform(0.001, 1.0)"}
 
 
 def test_a_higher_rate_is_not_advised_next_to_a_nan():
@@ -122,6 +144,16 @@ def test_the_range_ends_below_the_onset_of_divergence(stop):
     (advice,) = advise(recorded(RATES, diverging_above(0.02), stop=stop))
     assert advice.text.startswith("Divergence starts at about optim.lr=0.0316: 3 of the 3 trials")
     assert advice.code == "tune.loguniform(0.0001, 0.02)"
+
+
+def test_a_trial_stopped_before_the_others_diverged_does_not_vouch_for_its_rate():
+    record = recorded(RATES, diverging_above(0.02))
+    by_rate = sorted(record.trials, key=lambda trial: trial.phases[0].params["optim.lr"])
+    for trial in by_rate[-3:]:
+        trial.step, trial.reset_steps = 21, [20]
+    cut_short(by_rate[-4], 1)
+    by_rate[-4].status = "stopped"
+    assert codes(record, "divergence") == {"optim.lr": "tune.loguniform(0.0001, 0.0126)"}
 
 
 def test_listed_rates_lose_those_that_diverge():

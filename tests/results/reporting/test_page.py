@@ -25,7 +25,7 @@ from raytrain.results.reporting.sections import search_sections
 from raytrain.results.reporting.writing import write_report
 from raytrain.results.storage import Folder
 from tests.results.reporting.browsing import CHROMIUM, chromium, opened
-from tests.results.reporting.recorded import RATES, bowl, recorded
+from tests.results.reporting.recorded import RATES, bowl, cut_short, recorded
 from tests.support.running import record_in, sweep_here, train_here
 
 SPACE = RATES | {
@@ -126,8 +126,7 @@ def test_a_sweep_can_be_drawn_at_any_moment(tmp_path_factory, evaluations, mode)
     record = recorded(space, by_rate, len(evaluations), stop=True, mode=mode, only_if=only_if)
     for trial, count in zip(record.trials, evaluations, strict=True):
         if count < len(trial.evaluations):
-            trial.status, trial.evaluations = "running", trial.evaluations[:count]
-            trial.best_index = count - 1 if count else None
+            cut_short(trial, count)
     # The space was edited: a range is narrower, and a key is new.
     record.setup.space["optim.lr"].low = 0.01
     record.setup.space["model.width"] = Axis("4, 16", "tune.choice([4, 16])", options=[4, 16])

@@ -142,5 +142,8 @@ def importance_bars(comparison: Comparison, shares: dict[str, float]) -> Chart:
         "marker": {"color": COLOURS["completed"]},
     }
     names = {"tickvals": rows, "ticktext": [text(key) for key in shares], "autorange": "reversed"}
-    layout = {"xaxis": titled("share of the importance", range=[0, 1], tickformat=".0%"), "yaxis": names}
+    layout = {
+        "xaxis": titled("share of the variance in rank", range=[0, 1], tickformat=".0%"),
+        "yaxis": names,
+    }
     return Chart(heading(comparison), [trace], layout, 80 + 32 * len(shares))
