@@ -13,9 +13,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from raytrain.config.reading import Draft
+from raytrain.config.reading import Draft, config_at, config_from
 from raytrain.config.schema import Config
 from raytrain.config.trees import flatten, nest, within
+from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_document
 from raytrain.errors import InputError, require
 from raytrain.families.base import Family
@@ -39,13 +40,15 @@ def summary_of(record: Record, trial: Trial) -> dict[str, Any]:
     setup, best = record.setup, trial.best
     assert best and record.baseline
     has_own_data = any(within(key, *setup.data_keys) for key in trial.best_phase.values)
+    # Beside a full training's score, that of a shorter one would overstate the gain.
+    is_ahead = trial.status == "completed" and record.baseline.status == "running"
     final = record.final_of(trial)
     return {
         "format_version": FORMAT_VERSION,
         "objective": best.objective,
         "metric": setup.objective.metric,
         "mode": setup.objective.mode,
-        "baseline_objective": record.baseline.objective,
+        "baseline_objective": None if is_ahead else record.baseline.objective,
         "trial_id": trial.id,
         "status": shown_status(record, trial),
         "step": best.step,
@@ -115,19 +118,17 @@ def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
     summary = _read_summary(folder)
     draft = Draft().updated(parse_document(folder.read(CONFIG_FILE), str(folder / CONFIG_FILE)), folder.local)
     draft = draft.updated({"train.init_from": None})
-    for change in draft.values.get("train.changes", []):
-        if change["step"] < summary["step"]:
-            draft = draft.updated(change["values"])
     if summary["code_root"] and "family" not in overrides:
         root = _code_root(folder, Path(summary["code_root"]))
         draft = draft.updated({"family": rehomed(draft.values["family"], root)})
     # Other data may be scored, but the model is built as it was on its own.
-    config = draft.updated({key: v for key, v in overrides.items() if not within(key, "data")}).build()
+    config = _as_scored(draft, summary, {key: v for key, v in overrides.items() if not within(key, "data")})
+    overridden = _as_scored(draft, summary, overrides)
     if summary["stand_in"]:
         train = stand_in_items(summary["stand_in"])
     else:
         is_moved = config.data.path and not config.data.path.exists()
-        train = DataKeeper().load(draft.updated(overrides).build() if is_moved else config)["train"]
+        train = DataKeeper().load(overridden if is_moved else config)["train"]
     family = build_family(config, train)
     weights = folder.read(WEIGHTS_FILE)
     require(
@@ -135,7 +136,14 @@ def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
         f"{folder / WEIGHTS_FILE} is damaged: it is not the file that {SUMMARY_FILE} describes",
     )
     load_weights(family, weights, str(folder / WEIGHTS_FILE))
-    return Model(draft.updated(overrides).build(), family.eval(), summary)
+    return Model(overridden, family.eval(), summary)
+
+
+def _as_scored(draft: Draft, summary: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """The config at the step of the weights. An override outranks `train.changes`."""
+    config = draft.updated(overrides).build()
+    typed = {key: value for key, value in flatten(plain(config)).items() if within(key, *overrides)}
+    return config_from(plain(config_at(config, summary["step"] - 1)), typed)
 
 
 def _read_summary(folder: Folder) -> dict[str, Any]:

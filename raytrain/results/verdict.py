@@ -19,7 +19,9 @@ def verdict(record: Record) -> list[str]:
     else:
         title = "Winner" if record.state in ("finished", "out_of_time") else "Best so far"
         lines = [f"{title}: {winner.id}, {score}.", f"Settings: {settings(swept_values(record, winner))}"]
-        lines += [_against_baseline(record, winner)]
+        if winner.status != "completed":
+            lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
+        lines.append(_against_baseline(record, winner))
         lines += _confirmation(record, record.confirmation) if record.confirmation else []
     if (final := record.final_of(winner)) and final.test:
         lines.append(f"On the test split: {metric} {number(final.test.get(metric))}.")
@@ -32,22 +34,34 @@ def tally(record: Record) -> str:
     return f"{counted(len(record.trials), 'trial')} in {duration(record.wall_seconds)} ({details})"
 
 
+def _share_done(trial: Trial) -> str:
+    return f"{trial.step} of {trial.total_steps} steps"
+
+
 def _against_baseline(record: Record, winner: Trial) -> str:
     baseline, objective = record.trials[0], record.setup.objective
     if winner is baseline:
-        return "That is the baseline: no trial " + (
-            "held up against it." if record.confirmation else "beat it."
-        )
+        return f"That is the baseline: {_why_baseline(record)}."
     if baseline.objective is None:
         fate = "has not been evaluated" if baseline.status == "running" else baseline.status
         return f"The baseline has no score: it {fate}."
+    line = f"Baseline: {number(baseline.objective)}"
+    if baseline.status == "running":
+        return f"{line} after only {_share_done(baseline)}, so it may yet do better than {winner.id}."
     gain = objective.cost(baseline.objective) - objective.cost(winner.objective)
     share = f" ({abs(gain / baseline.objective):.1%})" if baseline.objective else ""
-    line = f"Baseline: {number(baseline.objective)}. The winner is "
-    line += f"{'better' if gain >= 0 else 'worse'} by {number(abs(gain), 3)}{share}, on one seed."
-    if baseline.status == "running":
-        line += f" The baseline has only reached step {baseline.step} of {baseline.total_steps}."
-    return line
+    side = "better" if gain >= 0 else "worse"
+    return f"{line}. The winner is {side} by {number(abs(gain), 3)}{share}, on one seed."
+
+
+def _why_baseline(record: Record) -> str:
+    if record.confirmation:
+        return "no trial held up against it"
+    rivals = [trial for trial in record.ranking() if not trial.is_baseline]
+    if not rivals:
+        return "no other trial has a score"
+    is_contested = any(trial.status == "completed" for trial in rivals)
+    return "no trial beat it" if is_contested else "no trial beat it, but no other ran to the end"
 
 
 def _confirmation(record: Record, confirmation: Confirmation) -> list[str]:

@@ -11,6 +11,7 @@ from ray import tune
 import raytrain
 from raytrain.errors import InputError
 from raytrain.families.own_code import own_code
+from raytrain.results.model_folder import open_model
 from raytrain.results.using import evaluate
 from tests.support.running import TOY, sweep_here, train_here
 
@@ -137,3 +138,4 @@ def test_a_model_has_the_changes_that_were_in_force_at_its_best_step(tmp_path):
     changes = "[{step: 4, values: {model.dropout: 0.01}}, {step: 36, values: {model.dropout: 0.9}}]"
     train_here(tmp_path, f"train.changes={changes}")
     assert raytrain.load(tmp_path / "best").settings.dropout == 0.01
+    assert open_model(tmp_path / "best", {"model.dropout": 0.5}).family.settings.dropout == 0.5

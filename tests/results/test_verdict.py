@@ -1,0 +1,40 @@
+from raytrain.results.model_folder import summary_of
+from raytrain.results.verdict import verdict
+from tests.results.reporting.recorded import RATES, bowl, cut_short, recorded
+
+
+def best_at(rate, **options):
+    """The baseline's rate is 0.01."""
+    return recorded(RATES, lambda values: bowl(values["optim.lr"], rate), noise=0, **options)
+
+
+def test_a_gain_is_claimed_only_over_a_finished_baseline():
+    record = best_at(1e-3, stop=True)
+    winner, baseline = record.winner(), record.baseline
+    assert "The winner is better by" in verdict(record)[-1]
+    assert summary_of(record, winner)["baseline_objective"] == baseline.objective
+    cut_short(baseline, 2)
+    record.state = "out_of_time"
+    assert verdict(record)[-1].endswith(
+        f"after only 8 of 36 steps, so it may yet do better than {winner.id}."
+    )
+    assert summary_of(record, winner)["baseline_objective"] is None
+
+
+def test_an_unfinished_winner_says_how_far_it_came():
+    record = best_at(1e-3, trials=4)
+    for trial in record.trials:
+        cut_short(trial, 2)
+    assert f"{record.winner().id} has trained for only 8 of 36 steps." in verdict(record)
+    assert summary_of(record, record.winner())["baseline_objective"] == record.baseline.objective
+
+
+def test_a_winning_baseline_says_what_it_was_up_against():
+    record = best_at(1e-2, trials=4)
+    assert verdict(record)[-1] == "That is the baseline: no trial beat it."
+    for trial in record.trials[1:]:
+        cut_short(trial, 1)
+        trial.status = "stopped"
+    assert verdict(record)[-1] == "That is the baseline: no trial beat it, but no other ran to the end."
+    del record.trials[1:]
+    assert verdict(record)[-1] == "That is the baseline: no other trial has a score."
