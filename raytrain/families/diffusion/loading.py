@@ -1,6 +1,6 @@
 """From the `data` section to the splits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from raytrain.errors import InputError, require
@@ -91,14 +91,23 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     kinds: dict[tuple[str, ...], list[Path]] = {}
-    for file in sorted(path.rglob("*")):
-        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        if (kind := _kind(file)) and not hidden and not file.name.endswith(fastmri.SENSITIVITY_SUFFIX):
+    for file in _visible_files(path):
+        if (kind := _kind(file)) and not file.name.endswith(fastmri.SENSITIVITY_SUFFIX):
             kinds.setdefault(kind, []).append(file)
     require(kinds, f"{path}: expected {_EXPECTED}, found no such files")
     examples = " and ".join(files[0].name for files in kinds.values())
     require(len(kinds) == 1, f"{path}: expected files of one kind, found {examples}")
     return next(iter(kinds.values()))
+
+
+def _visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """In sorted order. Unlike `rglob`, it enters linked folders, as splits often are."""
+    above = (*above, folder.resolve())
+    for entry in sorted(folder.glob("[!.]*")):
+        if not entry.is_dir():
+            yield entry
+        elif entry.resolve() not in above:
+            yield from _visible_files(entry, above)
 
 
 def _kind(file: Path) -> tuple[str, ...] | None:

@@ -62,6 +62,17 @@ def test_names_of_files_and_folders_set_the_splits(load, folder, names):
     assert marks(load(folder)) == {"train": {0}, "val": {1}, "test": {2}}
 
 
+def test_linked_folders_are_read_once_even_with_a_link_back(load, folder):
+    store = folder.parent / "store"
+    save_marked(store, "first/a.npy", "second/a.npy")
+    (folder / "train").symlink_to(store / "first")
+    (folder / "val").symlink_to(store / "second")
+    (store / "first/back").symlink_to(folder)
+    splits = load(folder)
+    assert marks(splits) == {"train": {0}, "val": {1}}
+    assert len(splits["train"]) == 5
+
+
 def test_names_of_npz_arrays_set_the_splits(load, folder):
     images = np.random.default_rng(0).random((47, 6, 6))
     np.savez(folder / "set.npz", x_train=images[:40], y_train=np.arange(40), x_test=images[40:])
