@@ -5,7 +5,7 @@ import json
 import platform
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -21,7 +21,7 @@ from raytrain.config.yaml_text import parse_document
 from raytrain.errors import InputError, require
 from raytrain.families.base import Family
 from raytrain.families.own_code import OwnCode, rehomed
-from raytrain.results.record import Record, Trial, read_versioned
+from raytrain.results.record import Confirmation, Record, Trial, read_versioned
 from raytrain.results.storage import Folder
 from raytrain.results.tables import shown_status, swept_values
 from raytrain.training import seeds
@@ -54,14 +54,31 @@ def summary_of(record: Record, trial: Trial) -> dict[str, Any]:
         "step": best.step,
         "ema_decay": set_decay(best.weights),
         "params": swept_values(record, trial),
-        "metrics": best.scores[best.weights],
+        "val": best.scores[best.weights],
         "test": final.test if final else None,
-        "confirmation": asdict(record.confirmation) if record.confirmation else None,
-        "parameters": trial.parameters,
+        "confirmation": _confirmation(record.confirmation) if record.confirmation else None,
+        "parameter_count": trial.parameters,
         "versions": _versions(),
         "data_fingerprint": None if has_own_data else setup.data_fingerprint,
-        "stand_in": _stand_in(record, trial),
+        # What only loading needs. It is no part of the public format.
+        "internal": {"stand_in": _stand_in(record, trial)},
     }
+
+
+def _confirmation(confirmation: Confirmation) -> dict[str, Any]:
+    """Field by field, so that the record can change and the summary stay."""
+    contenders = [
+        {
+            "trial_id": contender.trial_id,
+            "objectives": contender.objectives,
+            "mean": contender.mean,
+            "deviation": contender.deviation,
+            "gain": contender.gain,
+            "interval": contender.interval,
+        }
+        for contender in confirmation.contenders
+    ]
+    return {"verdict": confirmation.verdict, "seeds": confirmation.seeds, "contenders": contenders}
 
 
 def _stand_in(record: Record, trial: Trial) -> Any:
@@ -85,7 +102,7 @@ def model_files(record: Record, trial: Trial, weights: bytes, code: OwnCode) -> 
     if isinstance(values["ema.decay"], list):
         values["ema.decay"] = summary["ema_decay"]
     escaped = {key: v.replace("${", r"\${") if isinstance(v, str) else v for key, v in values.items()}
-    summary |= {
+    summary["internal"] |= {
         "code_root": code.root and str(code.root),
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
     }
@@ -116,23 +133,24 @@ def load(folder: str | Path) -> Family:
 def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
     folder = Folder(location)
     summary = _read_summary(folder)
+    internal = summary["internal"]
     draft = Draft().updated(parse_document(folder.read(CONFIG_FILE), str(folder / CONFIG_FILE)), folder.local)
     draft = draft.updated({"train.init_from": None})
-    if summary["code_root"] and "family" not in overrides:
-        root = _code_root(folder, Path(summary["code_root"]))
+    if internal["code_root"] and "family" not in overrides:
+        root = _code_root(folder, Path(internal["code_root"]))
         draft = draft.updated({"family": rehomed(draft.values["family"], root)})
     # Other data may be scored, but the model is built as it was on its own.
     config = _as_scored(draft, summary, {key: v for key, v in overrides.items() if not within(key, "data")})
     overridden = _as_scored(draft, summary, overrides)
-    if summary["stand_in"]:
-        train = stand_in_items(summary["stand_in"])
+    if internal["stand_in"]:
+        train = stand_in_items(internal["stand_in"])
     else:
         is_moved = config.data.path and not config.data.path.exists()
         train = DataKeeper().load(overridden if is_moved else config)["train"]
     family = build_family(config, train)
     weights = folder.read(WEIGHTS_FILE)
     require(
-        hashlib.sha256(weights).hexdigest() == summary["weights_sha256"],
+        hashlib.sha256(weights).hexdigest() == internal["weights_sha256"],
         f"{folder / WEIGHTS_FILE} is damaged: it is not the file that {SUMMARY_FILE} describes",
     )
     load_weights(family, weights, str(folder / WEIGHTS_FILE))

@@ -23,7 +23,7 @@ _TRIAL_COLUMNS = {
     "ema_decay": pa.float64(),
     "nan_resets": pa.int64(),
     "error": pa.string(),
-    "parameters": pa.int64(),
+    "parameter_count": pa.int64(),
     "seconds": pa.float64(),
     **{f"{phase}_seconds": pa.float64() for phase in PHASES},
     "items_per_second": pa.float64(),
@@ -88,7 +88,7 @@ def _trial_rows(record: Record) -> list[dict[str, Any]]:
         training_seconds = trial.seconds.get("data", 0) + trial.seconds.get("compute", 0)
         effort = {
             "step": trial.step,
-            "parameters": trial.parameters,
+            "parameter_count": trial.parameters,
             "seconds": sum(trial.seconds.values()),
             **{f"{phase}_seconds": seconds for phase, seconds in trial.seconds.items()},
             "items_per_second": trial.items / training_seconds if training_seconds else None,
