@@ -31,5 +31,8 @@ ema:
   decay: 0.98
 
 loss_weights:
-  noise: 0.01
+  noise: 1.0
   image: 1.0
+
+# With `target: image`, the default of `noise_mse` sees only the lowest noise, and picks blurred models.
+objective: {metric: geometric_mse, mode: min}

@@ -7,8 +7,8 @@ sweep = Sweep(
     config="../configs/diffusion.yaml",
     space={
         "optim.schedule.name": "constant",
-        "optim.lr": tune.loguniform(3e-4, 2e-2),
-        "loss_weights.noise": tune.loguniform(4e-3, 4e-2),
+        "optim.lr": tune.loguniform(3e-4, 1e-2),
+        "loss_weights.noise": tune.loguniform(0.3, 300),
         "ema.decay": tune.choice([0.9, 0.98, 0.995]),
     },
     trials=9,

@@ -103,7 +103,9 @@ class Diffusion(Family):
         parts = {"noise_mse": errors, "image_mse": errors * self._noise_to_signal(times.to(device)).cpu()}
         for name, (first, end) in _NOISE_BANDS.items():
             parts[f"{name}_mse"] = errors[(times >= first) & (times < end)]
-        return {name: float(part.mean()) for name, part in parts.items() if part.numel()}
+        means = {name: float(part.mean()) for name, part in parts.items() if part.numel()}
+        # A factor gained counts the same at any time, so this ranks models alike by noise and by image error.
+        return means | {"geometric_mse": float(errors.log().mean().exp())}
 
     @torch.no_grad()
     def sample(self, count: int, rng: torch.Generator) -> Tensor:

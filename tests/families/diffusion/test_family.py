@@ -72,7 +72,24 @@ def test_scores_depend_on_neither_the_call_nor_the_trial(tiny):
 @pytest.mark.parametrize("side", [8, 24])
 def test_a_fresh_network_scores_one_at_any_resolution(tiny, side):
     config, data = tiny(f"data.max_side_pixels={side}", "model.eval_min_draws=100")
-    assert score(Diffusion(config, data["train"]), data["val"])["noise_mse"] == pytest.approx(1, abs=0.06)
+    metrics = score(Diffusion(config, data["train"]), data["val"])
+    assert (metrics["noise_mse"], metrics["geometric_mse"]) == pytest.approx((1, 1), abs=0.06)
+
+
+def test_the_geometric_error_values_a_gain_alike_at_low_and_at_high_noise(tiny):
+    config, data = tiny("model.target=image")
+    family = Diffusion(config, data["train"])
+    errors, before = family._squared_errors, score(family, data["val"])
+
+    def gains(is_improved):
+        family._squared_errors = lambda image, time, noise: (
+            errors(image, time, noise) / torch.where(is_improved(time), 4, 1)[:, None, None, None]
+        )
+        return {name: before[name] / value for name, value in score(family, data["val"]).items()}
+
+    low, high = gains(lambda time: time < 500), gains(lambda time: time >= 500)
+    assert (low["geometric_mse"], high["geometric_mse"]) == pytest.approx((2, 2))
+    assert (low["noise_mse"], high["noise_mse"]) == pytest.approx((4, 1), rel=0.05)
 
 
 def test_every_image_counts_once_whatever_its_size(tiny, load, folder):
