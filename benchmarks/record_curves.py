@@ -1,6 +1,6 @@
 """Trains a family at 21 rates with several decays, and stores the curves that `search.py` replays.
 
-python -m benchmarks.record_curves FAMILY
+python -m benchmarks.record_curves FAMILY TRAINING_SEEDS
 """
 
 import json
@@ -28,8 +28,8 @@ def config_of(family: str) -> str:
     return str(CURVES.with_name("mlp.yaml")) if family == "mlp" else family
 
 
-def loop_for(family: str, data: DataKeeper, rate: float, decays: list[float]) -> Loop:
-    config = load_config(config_of(family), [f"optim.lr={rate}", f"ema.decay={decays}"])
+def loop_for(family: str, data: DataKeeper, rate: float, decays: list[float], seed: int = 0) -> Loop:
+    config = load_config(config_of(family), [f"optim.lr={rate}", f"ema.decay={decays}", f"seed={seed}"])
     return Loop(config, data.load(config))
 
 
@@ -69,13 +69,13 @@ def costs(family: str, data: DataKeeper) -> dict[str, object]:
     }
 
 
-def main(family: str) -> None:
+def main(family: str, seeds: int) -> None:
     torch.set_num_threads(1)
     data = DataKeeper()
-    curves = [curve(loop_for(family, data, rate, DECAYS)) for rate in RATES]
+    curves = [[curve(loop_for(family, data, rate, DECAYS, seed)) for rate in RATES] for seed in range(seeds)]
     recording = {"rates": RATES, "decays": DECAYS, **costs(family, data), "curves": curves}
     (CURVES / f"{family}.json").write_text(json.dumps(recording) + "\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

@@ -2,6 +2,7 @@
 
 Both sides search the same ranges, one trial at a time, and begin with the same guess at a config, drawn anew
 for each search seed. A drawn rate or decay stands for the nearest recorded one.
+Real runs at two rates never tie, so each rate's scores are scaled by its own factor, a hair above 1.
 """
 
 import json
@@ -20,8 +21,8 @@ from benchmarks.record_curves import CURVES, config_of
 from raytrain.config.reading import read_draft
 from raytrain.results.record import Record
 from raytrain.search.preflight import Inspection, inspect
-from raytrain.search.schedulers import make_policy
-from raytrain.search.searchers import DEFAULT_SEARCH, named_searcher
+from raytrain.search.schedulers.policy import make_policy
+from raytrain.search.searchers.choosing import DEFAULT_SEARCH, make_searcher
 from raytrain.search.space import Space
 from raytrain.search.strategy import Strategy
 from raytrain.training.ema import set_name
@@ -38,6 +39,8 @@ Search = Iterator[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Recording:
+    """One training seed's curves, a rate each."""
+
     family: str
     rates: list[float]
     decays: list[float]
@@ -46,7 +49,9 @@ class Recording:
     curves: list[list[dict[str, float]]]
 
     def curve(self, rate: float) -> list[dict[str, float]]:
-        return self.curves[self.rates.index(min(self.rates, key=lambda known: abs(math.log(known / rate))))]
+        nearest = self.rates.index(min(self.rates, key=lambda known: abs(math.log(known / rate))))
+        hair = 1 + 1e-9 * random.Random(rate).random()
+        return [{name: value * hair for name, value in point.items()} for point in self.curves[nearest]]
 
     def weights(self, gap: float) -> str:
         """The recorded average whose 1 - decay is nearest to `gap`."""
@@ -76,7 +81,7 @@ def raytrain_search(recording: Recording, seed: int) -> Search:
         domains,
     )
     record = Record("replay", replace(inspection.setup("tune", CURVES, {}), trials=MAX_TRIALS))
-    searcher = named_searcher(DEFAULT_SEARCH, space, objective)
+    searcher = make_searcher(DEFAULT_SEARCH, space, objective)
     strategy = Strategy(record, space, searcher, make_policy("asha", space, plan, objective))
     while trial := strategy.next_trial(()):
         number, curve = len(trial.evaluations), recording.curve(trial.phases[0].params["optim.lr"])
@@ -127,8 +132,7 @@ def cost(search: Search, target: float, evaluations_per_training: int) -> tuple[
     return math.inf, math.inf
 
 
-def compare(family: str) -> None:
-    recording = Recording(family, **json.loads((CURVES / f"{family}.json").read_text()))
+def compare(recording: Recording, title: str) -> None:
     target = 1.02 * min(value for curve in recording.curves for point in curve for value in point.values())
     evaluations, medians = len(recording.sets_scored), []
     for name, search in {"raytrain": raytrain_search, "Optuna": optuna_search}.items():
@@ -136,14 +140,16 @@ def compare(family: str) -> None:
         trainings, seconds = (sorted(values) for values in zip(*costs, strict=True))
         medians.append((statistics.median(trainings), statistics.median(seconds)))
         quartiles = f"{trainings[SEARCH_SEEDS // 4]:.1f} to {trainings[3 * SEARCH_SEEDS // 4]:.1f}"
-        print(f"{family}, {name}: {medians[-1][0]:.1f} full trainings ({quartiles}), ", end="")
+        print(f"{title}, {name}: {medians[-1][0]:.1f} full trainings ({quartiles}), ", end="")
         print(f"{medians[-1][1]:.0f} s; {trainings.count(math.inf)} of {SEARCH_SEEDS} never got there")
     steps, time = (theirs / ours for ours, theirs in zip(*medians, strict=True))
     if not math.isnan(steps):
-        print(f"{family}: Optuna needs {steps:.2f}x the steps and {time:.2f}x the time")
+        print(f"{title}: Optuna needs {steps:.2f}x the steps and {time:.2f}x the time")
 
 
 def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     for family in FAMILIES:
-        compare(family)
+        stored = json.loads((CURVES / f"{family}.json").read_text())
+        for seed, curves in enumerate(stored.pop("curves")):
+            compare(Recording(family, curves=curves, **stored), f"{family}, training seed {seed}")

@@ -5,21 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ray.tune.search import Searcher as TuneSearcher
-
 from raytrain.config.reading import read_draft, shipped_file
 from raytrain.config.trees import flatten, within
 from raytrain.errors import require, suggest
 from raytrain.results.progress import say
 from raytrain.search.dimensions import is_swept
 from raytrain.search.preflight import inspect
-from raytrain.search.schedulers import Policy, make_policy
-from raytrain.search.searchers import DEFAULT_SEARCH, Searcher, named_searcher
+from raytrain.search.schedulers.policy import Policy, make_policy
+from raytrain.search.searchers.choosing import DEFAULT_SEARCH, make_searcher
 from raytrain.search.session import Job
 from raytrain.search.space import Space, entries
 from raytrain.search.space_checks import check_space
 from raytrain.search.strategy import Strategy
-from raytrain.search.tune_searcher import ForeignSearch
 from raytrain.training.ema import ema_warnings
 
 _DEFAULT_TRIALS = 16
@@ -66,10 +63,7 @@ def prepare(request: Request, overrides: Mapping[str, Any]) -> SweepJob:
 
     inspection = inspect(space.config)
     policy = make_policy(request.scheduler, space, inspection.plan, inspection.objective)
-    if isinstance(search, TuneSearcher):
-        searcher: Searcher = ForeignSearch(space, inspection.objective, search, domains)
-    else:
-        searcher = named_searcher(search, space, inspection.objective)
+    searcher = make_searcher(search, space, inspection.objective)
     check_space(space, policy.mutated, inspection)
     total_steps = inspection.plan.total_steps
     ema = replace(space.config.ema, decay=space.decays or space.config.ema.decay)

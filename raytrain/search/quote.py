@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass
 
 import torch
-from ray.tune import schedulers as tune
 
 from raytrain.config.reading import config_from
 from raytrain.config.schema import Config
@@ -15,6 +14,7 @@ from raytrain.errors import RunError
 from raytrain.results.record import FINALISTS
 from raytrain.results.wording import counted, duration, size
 from raytrain.search.preparing import SweepJob
+from raytrain.search.schedulers.rungs import expected_trainings, explained
 from raytrain.search.session import Options
 from raytrain.training.building import dump_weights
 from raytrain.training.loop import Diverged, Loop
@@ -52,9 +52,8 @@ def preview(job: SweepJob) -> list[str]:
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
     if setup.decays:
         lines.append(f"  ema.decay: {setup.decays.text}, all tracked in every trial")
-    lines.append(
-        f"Search: {setup.search}. Scheduler: {setup.scheduler.partition('(')[0]}; {job.policy.preview}"
-    )
+    rules = explained(job.policy.prototype, setup.rungs)
+    lines.append(f"Search: {setup.search}. Scheduler: {setup.scheduler.partition('(')[0]}; {rules}")
     if any(within(key, "train") for key in setup.space):
         lines.append(
             "These steps are the baseline's. Trials of other lengths are compared evaluation by evaluation"
@@ -74,10 +73,11 @@ def quote(job: SweepJob, options: Options) -> list[str]:
         plan.total_steps * sample.step_seconds / scaling.workers
         + len(plan.eval_steps) * sample.evaluation_seconds
     )
-    trainings = _expected_trainings(job, int(trials)) + (options.confirm or 0) * (FINALISTS + 1)
+    trainings = expected_trainings(job.policy.prototype, setup.rungs, plan.total_steps, int(trials))
+    trainings += (options.confirm or 0) * (FINALISTS + 1)
     # The last trial to go the whole way leaves the other slots idle.
     seconds = _OVERHEAD_SECONDS + full * max(1, trainings / slots + (1 - 1 / slots) / 2)
-    unfinished = trials if job.policy.is_synchronous else slots
+    unfinished = min(trials, slots + job.policy.most_waiting)
     per_trial = (2 + bool(job.policy.mutated)) * sample.checkpoint_bytes + sample.weights_bytes
     # The leader, the finalists, the baseline and `best/`. A save writes before it deletes.
     lasting = (FINALISTS + 3) * sample.weights_bytes
@@ -134,24 +134,3 @@ def _measure(job: SweepJob, config: Config, device: torch.device) -> _Sample:
         peak_memory_bytes(device),
         loop.parameters,
     )
-
-
-def _expected_trainings(job: SweepJob, trials: int) -> float:
-    """The work in full trainings, if trials come in random order and rank alike at every rung."""
-    scheduler, total = job.policy.prototype, job.inspection.plan.total_steps
-    if isinstance(scheduler, tune.HyperBandScheduler):
-        # Every bracket costs about as much as the first, whose trials all run to the end.
-        sizes = [scheduler._get_n0(bracket) for bracket in range(scheduler._s_max_1)]
-        return min(trials, 1 + sizes[0] * max(1, (trials - 1) * len(sizes) / sum(sizes)))
-    if isinstance(scheduler, tune.ASHAScheduler):
-        rungs, kept = job.policy.rungs, 1 / scheduler._reduction_factor
-    elif isinstance(scheduler, tune.MedianStoppingRule):
-        rungs, kept = job.policy.rungs[:1], 0.6
-    else:
-        return trials
-    alive, work, reached = trials - 1.0, 1.0, 0
-    for rung in rungs:
-        work += alive * (rung - reached) / total
-        # Early arrivals have few rivals, so more than the scheduler's share get through.
-        alive, reached = min(alive, alive * kept + 0.5), rung
-    return work + alive * (total - reached) / total

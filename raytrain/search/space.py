@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ class Space:
         folder: Path | None = None,
     ) -> None:
         """A swept path is relative to `folder`."""
-        self._draft, self._folder = draft, folder
+        self._draft, self._folder, self.domains = draft, folder, domains
         self.config = draft.build()
         self._own_values = flatten(plain(self.config))
         for key in domains:
@@ -213,6 +214,7 @@ class Space:
         }
         return [middle | {key: value} for value in self.dimensions[key].extremes()]
 
+    @cached_property
     def samples(self) -> list[Phase]:
         """Trials that show what the space can do: each key's extremes, and a few draws of any functions."""
         drawn = [params for key in self.dimensions for params in self.variations(key)]

@@ -13,7 +13,7 @@ from raytrain.search.space import Space
 def check_space(space: Space, mutated: list[str], inspection: Inspection) -> None:
     # Swept or derived, a key that varies shows in the samples.
     seen: dict[str, list] = {}
-    for phase in space.samples():
+    for phase in space.samples:
         for key, value in phase.values.items():
             seen.setdefault(key, []).append(value)
     for key, values in seen.items():

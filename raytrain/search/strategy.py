@@ -9,11 +9,13 @@ from raytrain.errors import Failure
 from raytrain.results.progress import say
 from raytrain.results.record import Phase, Record, Status, Trial
 from raytrain.search.agenda import Agenda
-from raytrain.search.cloning import cloned_phase
-from raytrain.search.schedulers import EVALUATIONS, SECONDS, STEPS, Policy
-from raytrain.search.searchers import Exhausted, GridSearch, Searcher
+from raytrain.search.schedulers.adapter import Clone, TuneAdapter
+from raytrain.search.schedulers.cloning import cloned_phase
+from raytrain.search.schedulers.policy import Policy
+from raytrain.search.schedulers.rungs import EVALUATIONS, SECONDS, STEPS
+from raytrain.search.searchers.base import Exhausted, Searcher
+from raytrain.search.searchers.simple import GridSearch
 from raytrain.search.space import MAX_GRID_POINTS, Params, Space
-from raytrain.search.tune_adapter import Clone, TuneAdapter
 
 # After this many suggestions in a row that were tried already, the space is searched point by point.
 _PATIENCE = 50
@@ -50,7 +52,9 @@ class Strategy(Agenda):
         adapter = self._adapter
         if event == "add":
             if not (trial.is_baseline and self._policy.is_synchronous):
-                adapter.add(trial.id, trial.phases[0].params)
+                adapter.add(trial.id, trial.phases[0].params, trial.is_baseline)
+        elif event == "no more":
+            adapter.expect_no_more()
         elif event == "start":
             adapter.start(trial.id)
         elif event == "reminder":
@@ -95,7 +99,7 @@ class Strategy(Agenda):
             if trial := super().next_trial(training):
                 return trial
             chosen = self._adapter.choose()
-            if chosen is None and self._draw(training):
+            if chosen is None and (self._draw(training) or self._close()):
                 continue
             if chosen is None and not training and self.unfinished:
                 # A trial that the others were waiting for has ended, and the scheduler has not noticed.
@@ -108,6 +112,14 @@ class Strategy(Agenda):
             if chosen is None or chosen in training:
                 return None
             self._log("start", self._by_id[chosen])
+
+    def _close(self) -> bool:
+        """Tell the scheduler, once, that no more trials are coming: at all, or until one has ended."""
+        if not self._adapter.expects_trials:
+            return False
+        self._log("no more", self._record.trials[-1])
+        self._follow_scheduler()
+        return True
 
     def _draw(self, training: Collection[str]) -> bool:
         """Add a trial, if one is wanted and can be found."""

@@ -25,7 +25,7 @@ class Sweep:
         space: Ray Tune domains by dotted config key. A plain value overrides the config.
         trials: How many to train, the baseline included. By default 16, or a whole grid.
         scheduler: asha, hyperband, median, pbt, pb2 or fifo, or a Ray Tune scheduler.
-        search: sobol (the default), random, grid or tpe, or a Ray Tune searcher.
+        search: zoom (the default), sobol, random, grid or tpe, or a Ray Tune searcher.
         objective: A metric and "min" or "max", in place of the family's own.
         only_if: Per swept key, the values that other keys must have for it to be set.
         track_decays: Whether each trial tracks every swept `ema.decay`, or draws one.

@@ -17,7 +17,7 @@ from raytrain.training.orders import Objective
 
 Metrics = dict[str, float]
 
-# Columns of the history that a metric cannot be named after.
+# Columns of the history that a metric cannot be named after, like those of the loss terms: train_TERM.
 _RESERVED = ("trial_id", "step", "weights", "objective", "lr", "effective_lr", "updates", "clones")
 
 
@@ -54,7 +54,8 @@ def score(family: Family, data: Data) -> Metrics:
     require(isinstance(metrics, Mapping), f"{where} must return a dict of numbers, got {metrics!r:.60}")
     for name, value in metrics.items():
         require(
-            name not in _RESERVED, f"{where} returns '{name}', which is a column of the history: rename it"
+            name not in _RESERVED and not str(name).startswith("train_"),
+            f"{where} returns '{name}', a name that the history keeps for its own columns: rename it",
         )
         is_number = hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
         require(is_number, f"{where} must return single numbers, but '{name}' is {value!r:.60}")

@@ -90,7 +90,7 @@ def test_an_injected_nan_is_rolled_back(subject):
 def test_the_exported_weights_reproduce_the_best_score(subject):
     summary = json.loads((subject.out / "best/summary.json").read_text())
     best = {"min": min, "max": max}[summary["mode"]](row["objective"] for row in rows(subject.out, "history"))
-    assert using.evaluate(subject.out / "best", [], "val") == summary["metrics"] | {"objective": best}
+    assert using.evaluate(subject.out / "best", [], "val") == summary["val"] | {"objective": best}
     assert summary["objective"] == best
     assert using.evaluate(subject.out / "best", [], "test").items() >= summary["test"].items()
 

@@ -23,7 +23,7 @@ def stored(request, tmp_path):
 @pytest.mark.parametrize("name", ["finished/best", *(f"models/{family}" for family in BUILT_IN)])
 def test_a_model_folder_reproduces_its_score(stored, name):
     summary = json.loads((stored / name / "summary.json").read_text())
-    assert sum(p.numel() for p in raytrain.load(stored / name).parameters()) == summary["parameters"]
+    assert sum(p.numel() for p in raytrain.load(stored / name).parameters()) == summary["parameter_count"]
     assert evaluate(stored / name, [], "val")["objective"] == pytest.approx(summary["objective"], rel=0.01)
 
 

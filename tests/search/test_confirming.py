@@ -66,7 +66,7 @@ def test_confirmation_retrains_the_finalists_and_prints_the_spread(tmp_path, cap
     assert len(record.repeats) == 4 * 6
     assert len(rows(tmp_path / "out", "trials")) == 6
     summary = json.loads((tmp_path / "out/best/summary.json").read_text())
-    assert summary["trial_id"] == summary["confirmation"]["chosen"]
+    assert summary["trial_id"] == record.confirmation.chosen
     alone = train_here(tmp_path / "alone", "seed=3", "train.steps=9")
     assert record.confirmation.contenders[0].objectives[2] == alone["objective"]
 

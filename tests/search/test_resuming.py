@@ -3,13 +3,13 @@ import shutil
 import numpy as np
 import pytest
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
 
 from raytrain.errors import InputError, RunError
 from raytrain.results.archive import Archive
 from raytrain.results.locking import locked
 from raytrain.results.storage import Folder
 from raytrain.results.using import evaluate
+from raytrain.search.schedulers.halving import Halving
 from raytrain.training.runner import Runner
 from tests.support.running import TOY, record_in, rows, sweep_here, timeless, train_here
 
@@ -192,11 +192,11 @@ def test_failures_that_ended_an_earlier_command_do_not_end_the_next(tmp_path):
 
 def test_an_exception_in_a_scheduler_leaves_a_state_that_resumes_exactly(tmp_path, monkeypatch):
     sweep_here(tmp_path / "whole", SPACE, trials=6)
-    decide = ASHAScheduler.on_trial_result
+    decide = Halving.on_trial_result
     with monkeypatch.context() as patch:
         patch.setattr(Archive, "save_when_due", Archive.save_now)
         patch.setattr(
-            ASHAScheduler,
+            Halving,
             "on_trial_result",
             lambda *given: 1 / 0 if given[2].trial_id == "t003" else decide(*given),
         )

@@ -14,7 +14,8 @@ from ray.tune.schedulers import (
 
 from raytrain.errors import InputError
 from raytrain.search.quote import preview
-from raytrain.search.schedulers import NAMES, mutate
+from raytrain.search.schedulers.cloning import mutate
+from raytrain.search.schedulers.policy import NAMES
 from tests.support.curves import bowl, fates, job_for, play, reopened
 
 RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
@@ -24,7 +25,7 @@ def test_asha_stops_trials_only_at_the_rungs_that_the_preview_names():
     job = job_for(RATES, trials=30)
     record = play(job, slots=3)
     assert job.setup.rungs == [4, 12]
-    assert "steps 4, 12 is stopped for good; none pauses" in preview(job)[-1]
+    assert "trials pause at steps 4, 12, and go on once" in preview(job)[-1]
     assert {trial.step for trial in record.trials if trial.status == "stopped"} == {4, 12}
     assert record.ranking()[0].status == "completed"
 
@@ -95,7 +96,7 @@ def test_trials_that_wait_for_one_that_diverges_still_end(name, number_of_troubl
 
 @pytest.mark.parametrize(
     ("scheduler", "search"),
-    [("asha", "tpe"), ("asha", "random"), ("median", "sobol"), ("hyperband", "sobol"), ("pbt", "random")],
+    [("asha", "zoom"), ("asha", "tpe"), ("median", "sobol"), ("hyperband", "zoom"), ("pbt", "random")],
 )
 def test_a_sweep_resumed_at_any_point_decides_as_an_undisturbed_one(scheduler, search):
     def job():

@@ -3,6 +3,7 @@ import statistics
 
 import pytest
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import ConcurrencyLimiter
 from ray.tune.search.optuna import OptunaSearch
 
@@ -17,7 +18,7 @@ def rates(record):
     return [trial.phases[0].params["optim.lr"] for trial in record.trials]
 
 
-@pytest.mark.parametrize("search", ["random", "sobol", "tpe", OptunaSearch()])
+@pytest.mark.parametrize("search", ["zoom", "random", "sobol", "tpe", OptunaSearch()])
 def test_a_seed_decides_the_draws(search):
     def draws(seed):
         return rates(play(job_for(RATES, {"seed": seed}, trials=12, search=search)))[1:]
@@ -26,7 +27,7 @@ def test_a_seed_decides_the_draws(search):
     assert not set(draws(1)) & set(draws(2))
 
 
-@pytest.mark.parametrize("search", ["random", "sobol", "grid", "tpe", OptunaSearch()])
+@pytest.mark.parametrize("search", ["zoom", "random", "sobol", "grid", "tpe", OptunaSearch()])
 def test_twenty_trials_in_a_six_point_space_train_six_and_say_why(search, capsys):
     record = play(job_for(SIX_POINTS, trials=20, search=search), slots=2)
     points = [tuple(trial.phases[0].params.values()) for trial in record.trials]
@@ -51,7 +52,7 @@ def test_a_grid_that_is_continuous_or_huge_is_refused_at_once():
 
 
 def test_sobol_puts_one_of_sixteen_draws_in_each_sixteenth_of_a_log_range():
-    drawn = rates(play(job_for(RATES, trials=17)))[1:]
+    drawn = rates(play(job_for(RATES, trials=17, search="sobol")))[1:]
     assert sorted(int(4 * (math.log10(rate) + 4)) for rate in drawn) == list(range(16))
 
 
@@ -66,13 +67,14 @@ def test_a_model_based_search_closes_in_on_the_optimum(search, sign):
     assert statistics.median(abs(math.log10(rate / 0.03)) for rate in rates(record)[20:]) < 0.55
 
 
-@pytest.mark.parametrize("search", ["tpe", OptunaSearch(), ConcurrencyLimiter(OptunaSearch(), 1)])
+@pytest.mark.parametrize("search", ["zoom", "tpe", OptunaSearch(), ConcurrencyLimiter(OptunaSearch(), 1)])
 def test_added_trials_know_the_earlier_ones(search):
-    first = play(job_for(RATES, trials=13, search=search))
-    job = job_for(RATES, trials=17, search=search)
-    assert fates(play(job, record=reopened(first, job))) == fates(
-        play(job_for(RATES, trials=17, search=search))
-    )
+    def job(trials):
+        # The default scheduler settles its waiting trials when a sweep ends.
+        return job_for(RATES, trials=trials, search=search, scheduler=ASHAScheduler(reduction_factor=3))
+
+    first, longer = play(job(13)), job(17)
+    assert fates(play(longer, record=reopened(first, longer))) == fates(play(job(17)))
 
 
 def test_a_tune_searcher_learns_of_earlier_trials_after_the_range_has_changed():
@@ -90,6 +92,7 @@ def test_a_searcher_that_limits_concurrency_holds_trials_back_and_loses_none():
         under_way += {"add": 1, "end": -1}.get(event, 0) * (trial_id != "t000")
         most = max(most, under_way)
     assert (len(record.trials), most) == (9, 2)
+    assert any(trial.status == "stopped" for trial in record.trials)
 
 
 def test_a_tune_searcher_covers_a_range_inside_a_choice():

@@ -120,7 +120,11 @@ def test_an_inactive_parameter_is_left_out_and_causes_no_repeats():
 
 
 def test_a_loss_weight_is_off_or_log_scaled():
-    job = job_for({"loss_weights.size": tune.choice([0.0, tune.loguniform(0.01, 100)]), **RATES}, trials=17)
+    job = job_for(
+        {"loss_weights.size": tune.choice([0.0, tune.loguniform(0.01, 100)]), **RATES},
+        trials=17,
+        search="sobol",
+    )
     weights = [config["loss_weights"]["size"] for config in configs(job)[1:]]
     assert (weights.count(0), sum(0 < w < 1 for w in weights), sum(w > 1 for w in weights)) == (8, 4, 4)
 

@@ -9,8 +9,8 @@ from ray.tune.schedulers import PopulationBasedTraining
 from raytrain.errors import InputError, RunError
 from raytrain.results.archive import Archive
 from raytrain.results.using import evaluate
-from raytrain.search.schedulers import NAMES
-from raytrain.search.searchers import SEARCHES
+from raytrain.search.schedulers.policy import NAMES
+from raytrain.search.searchers.choosing import SEARCHES
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.runner import Runner
 from tests.support.running import record_in, rows, sweep_here, train_here
@@ -24,7 +24,7 @@ def summary(out):
 
 
 @pytest.mark.parametrize(
-    ("scheduler", "search"), [(name, "sobol") for name in NAMES] + [("asha", name) for name in SEARCHES]
+    ("scheduler", "search"), [(name, "zoom") for name in NAMES] + [("asha", name) for name in SEARCHES]
 )
 def test_every_scheduler_and_search_exports_weights_that_reproduce_the_best_score(
     tmp_path, scheduler, search
@@ -85,7 +85,7 @@ def test_a_metric_that_stays_nan_ends_every_trial_at_its_first_report_with_no_wi
 
 def test_a_leader_that_diverges_late_is_not_the_winner(tmp_path):
     space = {"optim.lr": tune.grid_search([0.08]), "model.nan_loss_at": tune.grid_search([[35]])}
-    record = sweep_here(tmp_path, space, "nan.policy=stop")
+    record = sweep_here(tmp_path, space, "nan.policy=stop", scheduler="fifo")
     assert record.trials[1].best.objective < record.trials[0].objective
     assert summary(tmp_path)["trial_id"] == "t000"
 
@@ -205,7 +205,9 @@ def test_fifty_clones_miss_no_checkpoint_and_stay_within_the_disk_bound(
 
 def test_disk_use_does_not_grow_with_the_trials(tmp_path, files_at_each_save):
     sweep_here(tmp_path, RATES, trials=20, concurrency=2)
-    assert max(checkpoints for _, checkpoints, _ in files_at_each_save) == 4
+    # Two trials train, and up to three wait at each of two rungs.
+    assert max(unfinished for unfinished, _, _ in files_at_each_save) <= 2 + 3 * 2
+    assert all(checkpoints <= 2 * unfinished for unfinished, checkpoints, _ in files_at_each_save)
     assert all(weights <= unfinished + 5 for unfinished, _, weights in files_at_each_save)
     assert files_at_each_save[-1][:2] == (0, 0)
 

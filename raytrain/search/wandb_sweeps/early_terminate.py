@@ -5,7 +5,7 @@ from typing import Any
 from ray.tune.schedulers import ASHAScheduler
 
 from raytrain.errors import require
-from raytrain.search.schedulers import EVALUATIONS
+from raytrain.search.schedulers.rungs import EVALUATIONS
 from raytrain.search.wandb_sweeps.checks import Warn, count, finite, one_of, section
 
 # More evaluations than any run has.

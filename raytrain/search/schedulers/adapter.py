@@ -1,4 +1,4 @@
-"""Runs an unmodified Ray Tune scheduler by standing in for Tune's controller and trials.
+"""Runs a Ray Tune scheduler by standing in for Tune's controller and trials.
 
 Tune's own controller forgets the scheduler on a restore and cannot extend a finished sweep.
 Here a scheduler is a function of the calls that it has received, so replaying them restores it.
@@ -16,7 +16,8 @@ import numpy as np
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import TrialScheduler
 
-from raytrain.search.schedulers import Policy
+from raytrain.search.schedulers.halving import Halving
+from raytrain.search.schedulers.policy import Policy
 from raytrain.search.space import Params
 from raytrain.training import seeds
 
@@ -41,9 +42,11 @@ class Member:
 
     is_saving = False
 
-    def __init__(self, trial_id: str, config: dict[str, Any], changed: list["Member"]) -> None:
+    def __init__(
+        self, trial_id: str, config: dict[str, Any], is_baseline: bool, changed: list["Member"]
+    ) -> None:
         self.trial_id = self.experiment_tag = trial_id
-        self.config = config
+        self.config, self.is_baseline = config, is_baseline
         self.status = TuneTrial.PENDING
         self.evaluated_params: dict[str, Any] = {}
         self.last_result: dict[str, Any] = {}
@@ -82,6 +85,7 @@ class TuneAdapter:
         self._policy, self._seed = policy, seed
         self._scheduler = copy.deepcopy(policy.prototype)
         self._calls = 0
+        self.expects_trials = False
         self._members: dict[str, Member] = {}
         self._live: dict[str, Member] = {}
         self._stopped: list[str] = []
@@ -92,13 +96,19 @@ class TuneAdapter:
 
     # What the strategy calls.
 
-    def add(self, trial_id: str, params: Params) -> None:
+    def add(self, trial_id: str, params: Params, is_baseline: bool) -> None:
         if self._policy.is_synchronous and not self._live:
             # Trials added to a finished population or bracket would wait for steps that lie behind it.
             self._scheduler, self._members = copy.deepcopy(self._policy.prototype), {}
-        member = Member(trial_id, self._policy.encode(params), self._changed)
+        member = Member(trial_id, self._policy.encode(params), is_baseline, self._changed)
         self._members[trial_id] = self._live[trial_id] = member
+        self.expects_trials = True
         self._call("on_trial_add", member)
+
+    def expect_no_more(self) -> None:
+        self.expects_trials = False
+        if isinstance(self._scheduler, Halving):
+            self._call("on_no_more_trials")
 
     def is_held(self, trial_id: str) -> bool:
         """Whether the trial must wait for the scheduler to choose it."""

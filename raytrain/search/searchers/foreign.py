@@ -14,7 +14,7 @@ from ray.tune.search import sample
 from raytrain.errors import InputError, require
 from raytrain.results.record import Trial
 from raytrain.search.dimensions import is_swept
-from raytrain.search.searchers import Exhausted, Searcher
+from raytrain.search.searchers.base import Exhausted, Searcher
 from raytrain.search.space import Params, Space
 from raytrain.training import seeds
 from raytrain.training.orders import Objective
@@ -23,9 +23,7 @@ from raytrain.training.orders import Objective
 class ForeignSearch(Searcher):
     """It has a state, which resuming rebuilds by asking it the same questions again."""
 
-    def __init__(
-        self, space: Space, objective: Objective, searcher: TuneSearcher, domains: dict[str, Any]
-    ) -> None:
+    def __init__(self, space: Space, objective: Objective, searcher: TuneSearcher) -> None:
         super().__init__(space, objective)
         self.searcher = copy.deepcopy(searcher)
         inner = getattr(self.searcher, "searcher", self.searcher)
@@ -37,9 +35,10 @@ class ForeignSearch(Searcher):
             f"{objective.metric} ({objective.mode}): leave them out",
         )
         # The searcher sees these keys as positions from 0 to 1.
-        self._by_position = {key for key in space.dimensions if not _is_readable(domains[key])}
+        self._by_position = {key for key in space.dimensions if not _is_readable(space.domains[key])}
         domains = {
-            key: tune.uniform(0, 1) if key in self._by_position else domains[key] for key in space.dimensions
+            key: tune.uniform(0, 1) if key in self._by_position else space.domains[key]
+            for key in space.dimensions
         }
         self._seed_globals(-1)
         try:

@@ -1,5 +1,7 @@
 """The settings of a trial that becomes a clone of another."""
 
+import random
+
 from raytrain.config.trees import flatten
 from raytrain.config.typed import plain
 from raytrain.errors import Failure
@@ -7,6 +9,23 @@ from raytrain.results.progress import say
 from raytrain.results.record import Phase, Trial
 from raytrain.search.space import Params, Space
 from raytrain.training.orders import Evaluation
+
+_RESAMPLE_ODDS = 0.25
+# A mutation moves a value by this share of its range, on the range's own scale.
+_MUTATION_SHARE = 0.1
+
+
+def mutate(space: Space, params: Params) -> Params:
+    """A donor's values, each drawn anew or moved a little. None leaves its range."""
+    units = []
+    for key, dimension in space.dimensions.items():
+        position, points = dimension.position(params.get(key)), dimension.points()
+        if position is None or random.random() < _RESAMPLE_ODDS:
+            units.append(random.random())
+        else:
+            move = max(_MUTATION_SHARE, 1 / len(points) if points else 0)
+            units.append(min(max(position + random.choice([-move, move]), 0), 1))
+    return space.at(units)
 
 
 def cloned_phase(space: Space, donor: Trial, source: Evaluation, mutated: Params) -> Phase:

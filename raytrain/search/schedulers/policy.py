@@ -1,9 +1,8 @@
-"""Ray Tune's schedulers, set up for a run's evaluations and checked against its objective."""
+"""Schedulers, set up for a run's evaluations and checked against its objective."""
 
 import copy
 import math
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,19 +13,17 @@ from raytrain.config.schema import Config
 from raytrain.config.trees import flatten, nest
 from raytrain.config.typed import plain
 from raytrain.errors import InputError, require, suggest
+from raytrain.search.schedulers.cloning import mutate
+from raytrain.search.schedulers.halving import WAITING_PER_RUNG, Halving
+from raytrain.search.schedulers.rungs import EVALUATIONS, SECONDS, STEPS, decision_times, rung_steps
 from raytrain.search.space import Params, Space
 from raytrain.training.orders import Objective
 from raytrain.training.plan import Plan
 from raytrain.training.schedules import warmup_steps
 
 NAMES = ("asha", "hyperband", "median", "pbt", "pb2", "fifo")
-# The clocks in a result: evaluations, steps, and seconds of worker time.
-EVALUATIONS, STEPS, SECONDS = "training_iteration", "step", "time_total_s"
 
 _REDUCTION = 3
-_RESAMPLE_ODDS = 0.25
-# A mutation moves a value by this share of its range, on the range's own scale.
-_MUTATION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,6 @@ class Policy:
     # Differs between schedulers that would decide differently.
     name: str
     rungs: list[int]
-    preview: str
     # The keys that a clone may change, and how they look to the scheduler.
     mutated: list[str]
     encode: Callable[[Params], dict[str, Any]]
@@ -47,6 +43,13 @@ class Policy:
     def is_synchronous(self) -> bool:
         """Its trials wait for each other, so all are drawn at once, and the baseline runs apart."""
         return isinstance(self.prototype, tune.HyperBandScheduler | tune.PopulationBasedTraining)
+
+    @property
+    def most_waiting(self) -> float:
+        """How many unfinished trials can be without a worker. At each rung, one may be due to go on."""
+        if isinstance(self.prototype, Halving):
+            return (WAITING_PER_RUNG + 1) * len(self.rungs)
+        return math.inf if self.is_synchronous else 0
 
 
 def make_policy(spec: Any, space: Space, plan: Plan, objective: Objective) -> Policy:
@@ -77,16 +80,16 @@ def make_policy(spec: Any, space: Space, plan: Plan, objective: Objective) -> Po
             partial(_positions, space),
             lambda units: space.at([units[k] for k in space.dimensions]),
         )
-    rungs = _rungs(scheduler, plan)
-    return Policy(scheduler, name, rungs, _preview(scheduler, rungs), mutated, encode, decode)
+    return Policy(scheduler, name, rung_steps(scheduler, plan), mutated, encode, decode)
 
 
 def _named(name: str, space: Space, plan: Plan) -> tune.TrialScheduler:
     count = len(plan.eval_steps)
-    configs = [space.config, *(space.config_of(phase.values) for phase in space.samples())]
+    configs = [space.config, *(space.config_of(phase.values) for phase in space.samples)]
     first = max(_first_rung(config, plan) for config in configs)
     if name == "asha":
-        return tune.ASHAScheduler(EVALUATIONS, None, None, count, first, _REDUCTION, stop_last_trials=False)
+        rungs = (first * _REDUCTION**power for power in range(count.bit_length()))
+        return Halving(EVALUATIONS, [rung for rung in rungs if rung < count])
     if name == "hyperband":
         return tune.HyperBandScheduler(EVALUATIONS, None, None, count, _REDUCTION, stop_last_trials=False)
     if name == "median":
@@ -108,19 +111,6 @@ def _first_rung(config: Config, plan: Plan) -> int:
     settled = max(warmup_steps(config.optim.schedule, plan.steps_per_epoch), config.ema.start_step)
     count = len(plan.eval_steps)
     return min(max(round(count / _REDUCTION**2), settled // plan.eval_every_steps + 1), count)
-
-
-def mutate(space: Space, params: Params) -> Params:
-    """A donor's values, each drawn anew or moved a little. None leaves its range."""
-    units = []
-    for key, dimension in space.dimensions.items():
-        position, points = dimension.position(params.get(key)), dimension.points()
-        if position is None or random.random() < _RESAMPLE_ODDS:
-            units.append(random.random())
-        else:
-            move = max(_MUTATION_SHARE, 1 / len(points) if points else 0)
-            units.append(min(max(position + random.choice([-move, move]), 0), 1))
-    return space.at(units)
 
 
 def _clamped(space: Space, config: dict[str, Any]) -> Params:
@@ -154,53 +144,6 @@ def _describe(scheduler: tune.TrialScheduler) -> str:
         name.strip("_"): v for name, v in vars(scheduler).items() if isinstance(v, str | int | float) and v
     }
     if isinstance(scheduler, tune.ASHAScheduler):
-        values["grace_period"] = min(_decision_times(scheduler, 0), default=0)
+        values["grace_period"] = min(decision_times(scheduler, 0), default=0)
     arguments = ", ".join(f"{name}={value}" for name, value in sorted(values.items()))
     return f"{type(scheduler).__name__}({arguments})"
-
-
-def _decision_times(scheduler: tune.TrialScheduler, end: int) -> Iterable[float]:
-    if isinstance(scheduler, tune.ASHAScheduler):
-        last = [scheduler._max_t] * scheduler._stop_last_trials
-        return [time for bracket in scheduler._brackets for time, _ in bracket._rungs] + last
-    if isinstance(scheduler, tune.HyperBandScheduler):
-        starts = {bracket: scheduler._get_r0(bracket) for bracket in range(scheduler._s_max_1)}
-        return [
-            start * scheduler._eta**k for bracket, start in starts.items() if start for k in range(bracket)
-        ]
-    if isinstance(scheduler, tune.MedianStoppingRule):
-        return range(math.ceil(scheduler._grace_period), end)
-    if isinstance(scheduler, tune.PopulationBasedTraining):
-        interval = math.ceil(scheduler._perturbation_interval)
-        return range(max(interval, math.ceil(scheduler._burn_in_period)), end, interval)
-    return []
-
-
-def _rungs(scheduler: tune.TrialScheduler, plan: Plan) -> list[int]:
-    clock = getattr(scheduler, "_time_attr", SECONDS)
-    if clock == SECONDS:
-        return []
-    per_evaluation, count = 1 if clock == EVALUATIONS else plan.eval_every_steps, len(plan.eval_steps)
-    numbers = {
-        max(math.ceil(time / per_evaluation), 1)
-        for time in _decision_times(scheduler, count * per_evaluation)
-    }
-    return [number * plan.eval_every_steps for number in sorted(numbers) if number < count]
-
-
-def _preview(scheduler: tune.TrialScheduler, rungs: list[int]) -> str:
-    if getattr(scheduler, "_time_attr", None) == SECONDS:
-        return "decides by seconds of worker time, so its decisions cannot be repeated"
-    if not rungs:
-        return (
-            "every trial runs to the end"
-            if type(scheduler).__module__.startswith("ray.")
-            else "your own rules"
-        )
-    shown = [*map(str, rungs[:3]), "...", str(rungs[-1])] if len(rungs) > 8 else map(str, rungs)
-    where = f"step{'s' * (len(rungs) > 1)} {', '.join(shown)}"
-    if isinstance(scheduler, tune.PopulationBasedTraining):
-        return f"trials pause at {where}, where the worst become mutated clones of the best"
-    if isinstance(scheduler, tune.HyperBandScheduler):
-        return f"trials pause at {where}, and the best of each bracket go on"
-    return f"a trial that lags at {where} is stopped for good; none pauses"

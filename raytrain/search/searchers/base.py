@@ -1,0 +1,33 @@
+"""What to try next. A suggestion follows from the seed, its number and the trials so far."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from raytrain.results.record import Trial
+from raytrain.search.space import Params, Space
+from raytrain.training.orders import Objective
+
+
+class Exhausted(Exception):
+    """There is nothing new left to try."""
+
+
+class Searcher:
+    def __init__(self, space: Space, objective: Objective) -> None:
+        self.space, self.objective, self.seed = space, objective, space.config.seed
+
+    def suggest(self, draw: int, trials: Sequence[Trial]) -> Params | None:
+        """None means not yet: ask again when a trial has ended. Raises `Exhausted`."""
+        raise NotImplementedError
+
+    def reject(self, draw: int, twin: Trial) -> None:
+        """The suggestion is not trained, because `twin` has the same settings."""
+
+    def recall(self, trial: Trial) -> None:
+        """On resuming, a trial that an earlier process drew."""
+
+    def observe(self, trial: Trial, result: dict[str, Any]) -> None:
+        """An evaluation."""
+
+    def conclude(self, trial: Trial) -> None:
+        """The trial has ended."""

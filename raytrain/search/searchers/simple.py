@@ -1,0 +1,40 @@
+"""The searches that take no notice of results."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+
+from raytrain.results.record import Trial
+from raytrain.search.searchers.base import Exhausted, Searcher
+from raytrain.search.space import Params, Space
+from raytrain.training import seeds
+from raytrain.training.orders import Objective
+
+
+class RandomSearch(Searcher):
+    def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
+        rng = random.Random(seeds.derive(self.seed, "random search", draw))
+        return self.space.at([rng.random() for _ in self.space.dimensions])
+
+
+class SobolSearch(Searcher):
+    def __init__(self, space: Space, objective: Objective) -> None:
+        super().__init__(space, objective)
+        self._engine = torch.quasirandom.SobolEngine(len(space.dimensions), scramble=True, seed=self.seed)
+
+    def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
+        point = self._engine.reset().fast_forward(draw).draw(dtype=torch.float64)
+        return self.space.at(point[0].tolist())
+
+
+class GridSearch(Searcher):
+    def __init__(self, space: Space, objective: Objective) -> None:
+        super().__init__(space, objective)
+        # From the start on each resume: the space may have changed, and what was tried is rejected.
+        self._points = space.grid()
+
+    def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
+        if (point := next(self._points, None)) is None:
+            raise Exhausted
+        return point

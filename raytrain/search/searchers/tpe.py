@@ -1,0 +1,57 @@
+"""Optuna's TPE, after an even spread of first points."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from raytrain.results.record import Trial
+from raytrain.search.dimensions import Choice, Dimension
+from raytrain.search.searchers.simple import SobolSearch
+from raytrain.search.space import Params
+from raytrain.training import seeds
+
+_FIRST_POINTS = 8
+
+
+class TpeSearch(SobolSearch):
+    def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
+        if sum(trial.status != "running" for trial in trials) < _FIRST_POINTS:
+            return super().suggest(draw, trials)
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler = optuna.samplers.TPESampler(seed=seeds.derive(self.seed, "tpe", draw), n_startup_trials=0)
+        study = optuna.create_study(sampler=sampler)
+        distributions: dict[str, Any] = {
+            key: optuna.distributions.CategoricalDistribution([(n + 0.5) / count for n in range(count)])
+            if (count := _category_count(dimension))
+            else optuna.distributions.FloatDistribution(0, 1)
+            for key, dimension in self.space.dimensions.items()
+        }
+        states = optuna.trial.TrialState
+        for trial in trials:
+            known = trial.phases[0].params
+            positions = {
+                key: d.position(known[key]) for key, d in self.space.dimensions.items() if key in known
+            }
+            params = {key: position for key, position in positions.items() if position is not None}
+            cost = self.objective.cost(trial.objective)
+            # TPE ranks a pruned trial by how far it came, then by its value; one with no value comes last.
+            reached = {trial.evaluations[-1].number: cost} if trial.objective is not None else {}
+            study.add_trial(
+                optuna.trial.create_trial(
+                    state={"completed": states.COMPLETE, "running": states.RUNNING}.get(
+                        trial.status, states.PRUNED
+                    ),
+                    value=cost if trial.status == "completed" else None,
+                    intermediate_values=reached,
+                    params=params,
+                    distributions={key: distributions[key] for key in params},
+                )
+            )
+        asked = study.ask(distributions).params
+        return self.space.at([asked[key] for key in self.space.dimensions])
+
+
+def _category_count(dimension: Dimension) -> int:
+    is_plain = isinstance(dimension, Choice) and not any(isinstance(o, Dimension) for o in dimension.options)
+    return len(dimension.options) if isinstance(dimension, Choice) and is_plain else 0
