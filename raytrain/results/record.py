@@ -180,12 +180,16 @@ class Record:
         ranked = [trial for trial in self.trials if trial.objective is not None]
         return sorted(ranked, key=lambda trial: self.setup.objective.cost(trial.objective))
 
+    def candidates(self) -> list[Trial]:
+        """The ended trials that still have their weights, best first."""
+        return [trial for trial in self.ranking() if trial.status != "running" and trial.weights]
+
     def finalists(self) -> list[Trial]:
         """The best trials that differ from the baseline, and from each other, in more than the seed.
 
         A stopped trial counts only if it leads: a full-length repeat says little about its weights.
         """
-        ended = [trial for trial in self.ranking() if trial.status != "running" and trial.weights]
+        ended = self.candidates()
         seen, finalists = [_recipe(trial) for trial in self.trials[:1]], []
         for trial in ended:
             if (trial.status == "completed" or trial is ended[0]) and _recipe(trial) not in seen:

@@ -108,8 +108,7 @@ class Ledger:
         if record.setup.command == "train":
             return
         trial.checkpoints = []
-        ended = [other for other in record.ranking() if other.status != "running" and other.weights]
-        kept = {other.id for other in [*ended[:1], *record.finalists()]}
+        kept = {other.id for other in [*record.candidates()[:1], *record.finalists()]}
         for other in record.trials:
             is_kept = other.id in kept or (other.is_baseline and other.objective is not None)
             if other.status != "running" and not is_kept:
