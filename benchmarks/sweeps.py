@@ -79,9 +79,9 @@ def _trial_seconds(run: Run) -> float:
 
 @cache
 def _step_seconds() -> float:
-    """With both cores busy, as they will be."""
-    run = ours(2, "train.steps=900")
-    return statistics.fmean(trial["data_seconds"] + trial["compute_seconds"] for trial in run.trials) / 900
+    """With both cores busy, as they will be. The first trials share them with Ray's start."""
+    warm = ours(8, "train.steps=900").trials[4:]
+    return statistics.fmean(trial["data_seconds"] + trial["compute_seconds"] for trial in warm) / 900
 
 
 def _steps_for(seconds: float, evaluations: int) -> int:

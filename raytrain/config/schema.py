@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from raytrain.errors import require
 
+DECAY = "ema.decay"
+
 
 def require_positive(section: object, prefix: str, *names: str) -> None:
     """Each named field must be above 0, or unset."""

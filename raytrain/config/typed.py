@@ -60,6 +60,11 @@ def _keys(cls: Any) -> Iterator[str]:
             yield from (f"{name}.{inner}" for inner in _keys(kind))
 
 
+def is_number(value: Any) -> bool:
+    """True and False do not count."""
+    return type(value) in (int, float)
+
+
 def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if kind is Any:

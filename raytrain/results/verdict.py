@@ -18,7 +18,9 @@ def verdict(record: Record) -> list[str]:
         lines = [f"Best: {score}."]
     else:
         title = "Winner" if record.state in ("finished", "out_of_time") else "Best so far"
-        lines = [f"{title}: {winner.id}, {score}.", f"Settings: {settings(swept_values(record, winner))}"]
+        lines = [f"{title}: {winner.id}, {score}."]
+        if values := settings(swept_values(record, winner)):
+            lines.append(f"Settings: {values}")
         if winner.status != "completed":
             lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
         lines.append(_against_baseline(record, winner))

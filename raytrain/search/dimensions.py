@@ -9,7 +9,7 @@ from typing import Any
 
 from ray.tune.search import sample
 
-from raytrain.config.typed import plain
+from raytrain.config.typed import is_number, plain
 from raytrain.errors import InputError, require
 from raytrain.results.record import Axis
 from raytrain.results.wording import number
@@ -47,10 +47,6 @@ class Dimension(ABC):
             if numbers and is_number(value)
             else self.at(0.5)
         )
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float)
 
 
 @dataclass(frozen=True)

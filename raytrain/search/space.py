@@ -13,18 +13,17 @@ from typing import Any
 from ray.tune.search import sample
 
 from raytrain.config.reading import Draft, config_from
-from raytrain.config.schema import Config
+from raytrain.config.schema import DECAY, Config
 from raytrain.config.trees import flatten, nest, within
-from raytrain.config.typed import plain
+from raytrain.config.typed import is_number, plain
 from raytrain.errors import InputError, require
 from raytrain.families.lookup import find_family
 from raytrain.results.record import Axis, Phase
-from raytrain.search.dimensions import Choice, DecayRange, Range, dimension_of, is_number, is_swept
+from raytrain.search.dimensions import Choice, DecayRange, Range, dimension_of, is_swept
 from raytrain.training import seeds
 
 Params = dict[str, Any]
 
-DECAY = "ema.decay"
 MAX_GRID_POINTS = 1_000_000
 _DECAYS_PER_DECADE = 2
 _MAX_DECAYS = 8

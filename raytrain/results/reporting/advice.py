@@ -6,18 +6,16 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median_high
 from typing import Any, Literal
 
-from raytrain.config.schema import EmaConfig
-from raytrain.config.typed import build
+from raytrain.config.schema import DECAY, EmaConfig
+from raytrain.config.typed import build, is_number
 from raytrain.results.record import Axis, Record, Trial
 from raytrain.results.reporting import evidence, revising
 from raytrain.results.reporting.comparing import (
-    DECAY,
     Comparison,
     Point,
     ancestry,
     comparisons,
     has_clones,
-    is_number,
     is_rate,
     starting_values,
 )

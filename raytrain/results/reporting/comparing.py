@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from raytrain.config.schema import DECAY
 from raytrain.results.record import Axis, Record, Trial
 from raytrain.results.tables import values_in
 from raytrain.training.orders import Evaluation
-
-DECAY = "ema.decay"
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,6 @@ class Comparison:
     @property
     def scored(self) -> list[Point]:
         return [point for point in self.points if point.evaluation]
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float)
 
 
 def is_rate(key: str) -> bool:

@@ -6,10 +6,11 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from raytrain.config.schema import DECAY
 from raytrain.config.trees import flatten
 from raytrain.results.record import Record, Setup
 from raytrain.results.reporting.advice import Advice
-from raytrain.results.reporting.comparing import DECAY, all_axes
+from raytrain.results.reporting.comparing import all_axes
 from raytrain.results.reporting.revising import choice_code, is_familys
 from raytrain.results.storage import Folder
 from raytrain.results.tables import swept_values

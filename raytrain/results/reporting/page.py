@@ -9,12 +9,13 @@ from typing import Any
 
 import jinja2
 
+from raytrain.config.typed import is_number
 from raytrain.errors import Failure
 from raytrain.results.archive import read_checked
 from raytrain.results.record import Record
 from raytrain.results.reporting.advice import Advice
 from raytrain.results.reporting.charts.drawing import roles
-from raytrain.results.reporting.comparing import all_axes, is_number
+from raytrain.results.reporting.comparing import all_axes
 from raytrain.results.reporting.sections import search_sections, time_section
 from raytrain.results.storage import Folder
 from raytrain.results.tables import shown_status, swept_values

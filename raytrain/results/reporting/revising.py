@@ -5,12 +5,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.schema import Config
+from raytrain.config.schema import DECAY, Config
 from raytrain.config.trees import flatten, nest, within
-from raytrain.config.typed import build
+from raytrain.config.typed import build, is_number
 from raytrain.errors import InputError
 from raytrain.results.record import Axis, Setup
-from raytrain.results.reporting.comparing import DECAY, is_number
 from raytrain.results.reporting.scales import Scale
 from raytrain.results.wording import number
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from raytrain.config.schema import DECAY
+from raytrain.config.typed import is_number
 from raytrain.results.record import Axis
-from raytrain.results.reporting.comparing import DECAY, is_number
 from raytrain.results.wording import number
 
 # Listed numbers that span this ratio are taken to be meant on a log scale.

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
+from raytrain.config.typed import is_number
 from raytrain.errors import require, suggest
-from raytrain.search.dimensions import is_number
 
 Warn = Callable[[str], None]
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from scipy import special
 
+from raytrain.config.typed import is_number
 from raytrain.results.record import Axis
 from raytrain.results.wording import number
-from raytrain.search.dimensions import Dimension, Range, is_number
+from raytrain.search.dimensions import Dimension, Range
 
 _EDGE = 1e-9
 

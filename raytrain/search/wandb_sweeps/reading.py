@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.reading import shipped_file
+from raytrain.config.schema import DECAY
 from raytrain.config.yaml_text import read_yaml
 from raytrain.errors import InputError, require, suggest
 from raytrain.results.progress import say
 from raytrain.search.dimensions import Dimension, Range
-from raytrain.search.space import DECAY
 from raytrain.search.sweep import Sweep
 from raytrain.search.wandb_sweeps.checks import Warn, count, one_of, section
 from raytrain.search.wandb_sweeps.early_terminate import scheduler_for

@@ -1,5 +1,6 @@
 """Charts of the objective against the swept keys, among trials that trained equally long."""
 
+from raytrain.config.schema import DECAY
 from raytrain.results.record import Axis, Record
 from raytrain.results.reporting.charts.drawing import (
     COLOURS,
@@ -15,7 +16,7 @@ from raytrain.results.reporting.charts.drawing import (
     ticks_of,
     titled,
 )
-from raytrain.results.reporting.comparing import DECAY, Comparison, Point, has_clones
+from raytrain.results.reporting.comparing import Comparison, Point, has_clones
 from raytrain.results.reporting.evidence import ranks
 from raytrain.results.reporting.scales import Scale
 from raytrain.results.wording import counted, number
