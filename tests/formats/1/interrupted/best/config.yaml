@@ -39,7 +39,7 @@ optim:
     period: null
     period_growth: 1.0
     gamma: 1.0
-    floor: 0.0
+    floor_fraction: 0.0
 ema:
   decay: null
   warmup: true
@@ -63,7 +63,7 @@ scaling:
   scale_batch: false
   scale_lr: false
   reduction: mean
-  compression: none
+  compression: null
   predivide: null
   wait_seconds: 1800.0
 wandb:

@@ -63,7 +63,7 @@ optim:
     period: null
     period_growth: 1.0
     gamma: 1.0
-    floor: 0.0
+    floor_fraction: 0.0
 ema:
   decay: 0.8
   warmup: true
@@ -84,7 +84,7 @@ scaling:
   scale_batch: false
   scale_lr: false
   reduction: mean
-  compression: none
+  compression: null
   predivide: null
   wait_seconds: 1800.0
 wandb:

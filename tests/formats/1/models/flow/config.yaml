@@ -21,7 +21,7 @@ model:
   enhancer_blocks: 0
   padding: replicate
   dropout: 0.0
-  scaling: standard
+  standardize: true
 data:
   path: null
   cache: null
@@ -44,7 +44,7 @@ optim:
     period: null
     period_growth: 1.0
     gamma: 1.0
-    floor: 0.05
+    floor_fraction: 0.05
 ema:
   decay: 0.95
   warmup: true
@@ -65,7 +65,7 @@ scaling:
   scale_batch: false
   scale_lr: false
   reduction: mean
-  compression: none
+  compression: null
   predivide: null
   wait_seconds: 1800.0
 wandb:

@@ -23,14 +23,14 @@ model:
   - 4
   decoder_widths:
   - 4
-  target_pixels:
+  output_pixels:
   - 8
   - 8
   temperature: 1.0
   heatmap_std: 0.2
   learn_heatmap_std: true
   background_bias: true
-  subtract_mean_colour: true
+  subtract_mean: true
   input_noise_std: 0.001
 data:
   path: null
@@ -57,7 +57,7 @@ optim:
     period: null
     period_growth: 1.0
     gamma: 1.0
-    floor: 0.0
+    floor_fraction: 0.0
 ema:
   decay: 0.98
   warmup: true
@@ -81,7 +81,7 @@ scaling:
   scale_batch: false
   scale_lr: false
   reduction: mean
-  compression: none
+  compression: null
   predivide: null
   wait_seconds: 1800.0
 wandb:

@@ -60,7 +60,7 @@ optim:
     period: null
     period_growth: 1.0
     gamma: 1.0
-    floor: 0.1
+    floor_fraction: 0.1
 ema:
   decay: 0.99
   warmup: true
@@ -81,7 +81,7 @@ scaling:
   scale_batch: false
   scale_lr: false
   reduction: mean
-  compression: none
+  compression: null
   predivide: null
   wait_seconds: 1800.0
 wandb:

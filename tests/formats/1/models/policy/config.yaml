@@ -27,6 +27,7 @@ model:
   target: actions
   denoising_steps: 20
   sampler:
+    name: ddim
     steps: 5
   rollout:
     env: null
@@ -39,10 +40,10 @@ data:
   cache: null
   loader_workers: 0
   prefetch_batches: 2
-  normalization_path: null
-  max_trajectories: 10
   val_fraction: 0.1
   test_fraction: 0.1
+  normalization_path: null
+  max_trajectories: 10
 optim:
   name: adamw
   lr: 0.005
@@ -60,7 +61,7 @@ optim:
     period: null
     period_growth: 1.0
     gamma: 1.0
-    floor: 0.1
+    floor_fraction: 0.1
 ema:
   decay: 0.995
   warmup: true
@@ -81,7 +82,7 @@ scaling:
   scale_batch: false
   scale_lr: false
   reduction: mean
-  compression: none
+  compression: null
   predivide: null
   wait_seconds: 1800.0
 wandb:
