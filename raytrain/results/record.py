@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 FINALISTS = 3
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
+Event = Literal["add", "no more", "start", "result", "reminder", "last result", "end"]
 
 
 @dataclass
@@ -162,7 +163,7 @@ class Record:
     trials: list[Trial] = field(default_factory=list)
     repeats: list[Trial] = field(default_factory=list)
     # Each (event, trial id) that the scheduler and the searcher have seen. Resuming replays them.
-    events: list[tuple[str, str]] = field(default_factory=list)
+    events: list[tuple[Event, str]] = field(default_factory=list)
     draws: int = 0
     # What was changed between commands, a line each.
     edits: list[str] = field(default_factory=list)

@@ -15,6 +15,9 @@ class Agenda:
         """How many trials are still to end, at most."""
         return len(self.unfinished)
 
+    def slots_needed(self) -> int:
+        return self.remaining()
+
     def next_trial(self, training: Collection[str]) -> Trial | None:
         """`training` has the ids of the trials that a worker is on."""
         return next((t for t in self.unfinished.values() if t.id not in training and self.may_train(t)), None)

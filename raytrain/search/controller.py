@@ -47,7 +47,7 @@ class Controller:
                 if self._clock.grace_is_over():
                     break
                 if not self._clock.must_stop():
-                    self._pool().want(max(agenda.remaining(), slots_to_keep))
+                    self._pool().want(max(agenda.slots_needed(), slots_to_keep))
                     self._fill_slots()
                 for slot, answer in self._pool().receive(_POLL_SECONDS):
                     self._take(slot, answer)

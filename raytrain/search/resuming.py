@@ -87,6 +87,9 @@ def _conflicts(old: Setup, new: Setup, is_mended: bool) -> list[str]:
         conflicts.append(f"the code of {new.config['family']} has changed")
     if old.scheduler != new.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {new.scheduler}")
+    elif old.rungs != new.rungs and not conflicts:
+        # They lie past the longest warm-up in the space, so an edited range can move them.
+        conflicts.append(f"the scheduler's rungs were at steps {old.rungs}, now {new.rungs}")
     return conflicts
 
 

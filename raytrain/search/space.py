@@ -155,7 +155,7 @@ class Space:
     def baseline(self) -> Phase:
         """The config's own values. Its decays are tracked beside the swept ones."""
         own = self._own_values | self._default_weights()
-        params = self._active({key: _lookup(own, key) for key in [*self.dimensions, *self._functions]})
+        params = self.active({key: _lookup(own, key) for key in [*self.dimensions, *self._functions]})
         values = {DECAY: sorted({*self.decays, *self.config.ema.decays})} if self.decays else {}
         return Phase(params, values)
 
@@ -166,7 +166,7 @@ class Space:
 
     def phase(self, drawn: Params, draw: int = 0) -> Phase:
         """A trial's settings, resolved here so that derived values follow swept ones. Raises `InputError`."""
-        params = self._active(
+        params = self.active(
             plain({key: value for key, value in drawn.items() if key not in self._functions})
         )
         for number, (key, function) in enumerate(self._functions.items()):
@@ -192,7 +192,8 @@ class Space:
         values = self._default_weights() | self._own_values | phase.values
         return json.dumps(values | ({DECAY: None} if self.decays else {}), sort_keys=True)
 
-    def _active(self, params: Params) -> Params:
+    def active(self, params: Params) -> Params:
+        """Without the keys whose conditions do not hold."""
         while inactive := [key for key in params if not self._holds(key, params)]:
             params = {key: value for key, value in params.items() if key not in inactive}
         return params

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain.errors import Failure
 from raytrain.results.progress import say
-from raytrain.results.record import Phase, Record, Status, Trial
+from raytrain.results.record import Event, Phase, Record, Status, Trial
 from raytrain.search.agenda import Agenda
 from raytrain.search.schedulers.adapter import Clone, TuneAdapter
 from raytrain.search.schedulers.cloning import cloned_phase
@@ -44,11 +44,11 @@ class Strategy(Agenda):
         for trial in self.unfinished.values():
             self._adapter.set_params(trial.id, trial.phases[-1].params)
 
-    def _log(self, event: str, trial: Trial) -> None:
+    def _log(self, event: Event, trial: Trial) -> None:
         self._record.events.append((event, trial.id))
         self._tell(event, trial)
 
-    def _tell(self, event: str, trial: Trial) -> None:
+    def _tell(self, event: Event, trial: Trial) -> None:
         adapter = self._adapter
         if event == "add":
             if not (trial.is_baseline and self._policy.is_synchronous):
@@ -78,12 +78,15 @@ class Strategy(Agenda):
             adapter.report(trial.id, result, is_last=event == "last result")
             if trial.is_baseline and adapter.is_held(trial.id):
                 adapter.end(trial.id, has_failed=False)
-        else:
+        elif event == "end":
             adapter.end(trial.id, has_failed=trial.objective is None)
             self._searcher.conclude(trial)
 
     def remaining(self) -> int:
         return len(self.unfinished) + self._undrawn()
+
+    def slots_needed(self) -> int:
+        return self.remaining() - self._adapter.reserve_count()
 
     def _undrawn(self) -> int:
         return 0 if self._is_exhausted else max(self._record.setup.trials - len(self._record.trials), 0)
@@ -117,6 +120,7 @@ class Strategy(Agenda):
         """Tell the scheduler, once, that no more trials are coming: at all, or until one has ended."""
         if not self._adapter.expects_trials:
             return False
+        # An event names a trial. This one names the last to be drawn.
         self._log("no more", self._record.trials[-1])
         self._follow_scheduler()
         return True

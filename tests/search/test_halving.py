@@ -82,3 +82,20 @@ def test_a_resume_with_fewer_trials_settles_those_that_wait():
     ended = play(job, record=reopened(record, job))
     assert len(ended.trials) == len(record.trials)
     assert {status for _, status, _, _ in fates(ended)} == {"completed", "stopped"}
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+def test_when_every_fast_starter_diverges_late_a_reserve_finishes(slots):
+    def curve(params, number):
+        rate = params["optim.lr"]
+        return math.nan if number >= 8 and rate > 0.002 else -math.log10(rate) + 1 / number
+
+    record = play(listed(0.9, 0.001, 0.5, 0.1, 0.0005), curve, slots=slots)
+    assert [t.phases[0].params["optim.lr"] for t in record.trials if t.status == "completed"] == [0.001]
+
+
+def test_no_slot_is_kept_for_a_reserve():
+    job = listed(0.03, 0.9, 0.5, 0.1, 0.2)
+    record = play(job, slots=6, evaluations=16)
+    agenda = job.agenda(record)
+    assert (agenda.remaining(), agenda.slots_needed()) == (5, 2)

@@ -253,3 +253,9 @@ def test_a_disk_that_stays_full_ends_the_sweep(tmp_path, monkeypatch):
     with pytest.raises(RunError, match="No space left"):
         sweep_here(tmp_path, SPACE, trials=10**6)
     assert record_in(tmp_path).trials
+
+
+def test_an_edited_range_that_moves_the_rungs_is_refused(tmp_path):
+    sweep_here(tmp_path, {"ema.start_step": tune.randint(0, 7)}, trials=2)
+    with pytest.raises(InputError, match=r"rungs were at steps \[8, 24\], now \[4, 12\]"):
+        sweep_here(tmp_path, {"ema.start_step": tune.randint(0, 3)}, trials=4)

@@ -5,7 +5,7 @@ import statistics
 import pytest
 from ray import tune
 
-from raytrain.search.searchers.zoom import ranks
+from raytrain.search.searchers.zoom import curve_ranks
 from tests.support.curves import bowl, job_for, play
 
 RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
@@ -24,11 +24,11 @@ def test_a_rank_counts_the_trials_that_lead_at_the_last_common_evaluation(seed):
         last = min(len(one), len(other)) - 1
         return one[last] < other[last]
 
-    assert list(ranks(curves)) == [1 + sum(leads(other, own) for other in curves) for own in curves]
+    assert list(curve_ranks(curves)) == [1 + sum(leads(other, own) for other in curves) for own in curves]
 
 
 def test_a_trial_without_a_score_ranks_in_the_middle():
-    assert list(ranks([[1], [], [2], [3], [4], [5]])) == [1, 4, 2, 3, 4, 5]
+    assert list(curve_ranks([[1], [], [2], [3], [4], [5]])) == [1, 4, 2, 3, 4, 5]
 
 
 def test_it_comes_closer_to_the_optimum_than_an_even_spread():

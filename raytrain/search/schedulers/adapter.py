@@ -90,6 +90,8 @@ class TuneAdapter:
         self._live: dict[str, Member] = {}
         self._stopped: list[str] = []
         self._changed: list[Member] = []
+        # PBT logs every clone.
+        logging.getLogger("ray.tune.schedulers").setLevel(logging.WARNING)
         # BOHB's scheduler tells its searcher of pauses.
         deaf = SimpleNamespace(on_pause=lambda trial_id: None, on_unpause=lambda trial_id: None)
         self.search_alg = SimpleNamespace(searcher=searcher if hasattr(searcher, "on_pause") else deaf)
@@ -109,6 +111,10 @@ class TuneAdapter:
         self.expects_trials = False
         if isinstance(self._scheduler, Halving):
             self._call("on_no_more_trials")
+
+    def reserve_count(self) -> int:
+        is_known = isinstance(self._scheduler, Halving) and not self.expects_trials
+        return len(self._scheduler.reserves(self)) if is_known else 0
 
     def is_held(self, trial_id: str) -> bool:
         """Whether the trial must wait for the scheduler to choose it."""
@@ -180,8 +186,7 @@ class TuneAdapter:
         self._calls += 1
         random.seed(seeds.derive(self._seed, "scheduler", self._calls))
         np.random.seed(seeds.derive(self._seed, "scheduler", self._calls))
-        # PBT logs every clone, and PB2's Gaussian process warns of every fit.
-        logging.getLogger("ray.tune.schedulers").setLevel(logging.WARNING)
+        # PB2's Gaussian process warns of every fit.
         with warnings.catch_warnings(action="ignore"):
             return getattr(self._scheduler, method)(self, *arguments)
 

@@ -34,15 +34,18 @@ class ZoomSearch(SobolSearch):
             (_CANDIDATES, len(dimensions))
         )
         candidates = [self.space.at(unit) for unit in units.tolist()]
-        points = np.array([self._place(params) for params in candidates])
+        points = np.array([self._place(self.space.active(params)) for params in candidates])
         # A key that is inactive in a trial sets nothing apart from it.
         squares = np.nansum((points[:, None] - np.array([places[number] for number in placed])) ** 2, axis=2)
-        # Without this, the emptiest places would always be the corners.
+        # The emptiest places would always be the corners, so a wall repels like the point's mirror image.
+        # With more keys, nearly every point is close to some wall, and it must count for less.
         is_range = np.array([dimension.points() is None for dimension in dimensions])
-        to_wall = np.minimum(points, 1 - points).min(axis=1, where=is_range, initial=np.inf)
+        to_wall = np.minimum(points, 1 - points).min(
+            axis=1, where=is_range & ~np.isnan(points), initial=np.inf
+        )
         room = np.minimum(np.sqrt(squares.min(axis=1)), 2 * len(dimensions) * to_wall)
         # A crowd around the early leader would keep a slow starter from ever being promoted.
-        standing = np.maximum(ranks(curves), _EQUAL_SHARE ** len(dimensions) * len(trials))[placed]
+        standing = np.maximum(curve_ranks(curves), _EQUAL_SHARE ** len(dimensions) * len(trials))[placed]
         return candidates[np.argmax(room / standing[squares.argmin(axis=1)])]
 
     def _curve(self, trial: Trial) -> list[float]:
@@ -61,7 +64,7 @@ class ZoomSearch(SobolSearch):
         return [] if None in place else cast(list[float], place)
 
 
-def ranks(curves: list[list[float]]) -> np.ndarray:
+def curve_ranks(curves: list[list[float]]) -> np.ndarray:
     """From 1, for the best. Two trials are compared at the last evaluation that both have.
 
     One that has none yet ranks in the middle.
