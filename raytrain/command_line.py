@@ -1,6 +1,8 @@
 """What the commands share: their arguments, and turning errors into a line and an exit status."""
 
 import argparse
+import atexit
+import gc
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -29,6 +31,8 @@ class Parser(argparse.ArgumentParser):
         )
 
     def run(self, work: Callable[[argparse.Namespace], object], arguments: Sequence[str] | None) -> int:
+        # Python would spend a second, at exit, collecting the objects of torch and Ray.
+        atexit.register(gc.freeze)
         words = list(sys.argv[1:] if arguments is None else arguments)
         try:
             options = self.parse_intermixed_args(words)

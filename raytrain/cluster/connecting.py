@@ -26,6 +26,11 @@ _PRIVATE_CLUSTER_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",
+    # On a laptop, Ray's bookkeeping takes its time from the trials. Our only tasks are calls to the mailbox.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
 }
 
 
