@@ -9,10 +9,10 @@ import json
 import math
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 import optuna
 from ray import tune
@@ -21,7 +21,7 @@ from benchmarks.record_curves import CURVES, config_of
 from raytrain.config.reading import read_draft
 from raytrain.results.record import Record
 from raytrain.search.preflight import Inspection, inspect
-from raytrain.search.schedulers.policy import make_policy
+from raytrain.search.schedulers.choosing import make_scheduling
 from raytrain.search.searchers.choosing import DEFAULT_SEARCH, make_searcher
 from raytrain.search.space import Space
 from raytrain.search.strategy import Strategy
@@ -82,7 +82,7 @@ def raytrain_search(recording: Recording, seed: int) -> Search:
     )
     record = Record("replay", replace(inspection.setup("tune", CURVES, {}), trials=MAX_TRIALS))
     searcher = make_searcher(DEFAULT_SEARCH, space, objective)
-    strategy = Strategy(record, space, searcher, make_policy("asha", space, plan, objective))
+    strategy = Strategy(record, space, searcher, make_scheduling("asha", space, plan, objective))
     while trial := strategy.next_trial(()):
         number, curve = len(trial.evaluations), recording.curve(trial.phases[0].params["optim.lr"])
         seconds = plan.eval_every_steps * recording.seconds["all"]
@@ -132,18 +132,21 @@ def cost(search: Search, target: float, evaluations_per_training: int) -> tuple[
     return math.inf, math.inf
 
 
-def compare(recording: Recording, title: str) -> None:
+def costs_on(recording: Recording, search: Callable[[Recording, int], Search]) -> list[tuple[float, float]]:
     target = 1.02 * min(value for curve in recording.curves for point in curve for value in point.values())
-    evaluations, medians = len(recording.sets_scored), []
-    for name, search in {"raytrain": raytrain_search, "Optuna": optuna_search}.items():
-        costs = [cost(search(recording, seed), target, evaluations) for seed in range(SEARCH_SEEDS)]
+    return [cost(search(recording, seed), target, len(recording.sets_scored)) for seed in range(SEARCH_SEEDS)]
+
+
+def compare(title: str, ours: list[tuple[float, float]], theirs: list[tuple[float, float]]) -> None:
+    medians = []
+    for name, costs in {"raytrain": ours, "Optuna": theirs}.items():
         trainings, seconds = (sorted(values) for values in zip(*costs, strict=True))
         medians.append((statistics.median(trainings), statistics.median(seconds)))
-        quartiles = f"{trainings[SEARCH_SEEDS // 4]:.1f} to {trainings[3 * SEARCH_SEEDS // 4]:.1f}"
+        quartiles = f"{trainings[len(costs) // 4]:.1f} to {trainings[3 * len(costs) // 4]:.1f}"
         print(f"{title}, {name}: {medians[-1][0]:.1f} full trainings ({quartiles}), ", end="")
-        print(f"{medians[-1][1]:.0f} s; {trainings.count(math.inf)} of {SEARCH_SEEDS} never got there")
-    steps, time = (theirs / ours for ours, theirs in zip(*medians, strict=True))
-    if not math.isnan(steps):
+        print(f"{medians[-1][1]:.0f} s; {trainings.count(math.inf) / len(costs):.0%} never got there")
+    steps, time = (peer / own for own, peer in zip(*medians, strict=True))
+    if math.isfinite(steps):
         print(f"{title}: Optuna needs {steps:.2f}x the steps and {time:.2f}x the time")
 
 
@@ -151,5 +154,11 @@ def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     for family in FAMILIES:
         stored = json.loads((CURVES / f"{family}.json").read_text())
-        for seed, curves in enumerate(stored.pop("curves")):
-            compare(Recording(family, curves=curves, **stored), f"{family}, training seed {seed}")
+        recordings = [Recording(family, **stored | {"curves": curves}) for curves in stored["curves"]]
+        ours, theirs = (
+            [costs_on(r, search) for r in recordings] for search in (raytrain_search, optuna_search)
+        )
+        for seed, pair in enumerate(zip(ours, theirs, strict=True)):
+            compare(f"{family}, training seed {seed}", *pair)
+        if len(recordings) > 1:
+            compare(f"{family}, all training seeds", list(chain(*ours)), list(chain(*theirs)))

@@ -18,8 +18,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--concurrency", type=int, metavar="N", help="trials at a time; default: as many as fit"
     )
-    parser.add_argument("--scheduler", metavar="NAME", help="asha, hyperband, median, pbt, pb2 or fifo")
-    parser.add_argument("--search", metavar="NAME", help="zoom, sobol, random, grid or tpe")
+    parser.add_argument(
+        "--scheduler", metavar="NAME", help="asha (default), hyperband, median, pbt, pb2 or fifo"
+    )
+    parser.add_argument("--search", metavar="NAME", help="zoom (default), sobol, random, grid or tpe")
     parser.add_argument("--time-budget", metavar="TIME", help="wall time in all, such as 90s, 45m or 2h")
     parser.add_argument(
         "--confirm", type=int, metavar="SEEDS", help="retrain the best and the baseline on fresh seeds"

@@ -8,7 +8,7 @@ import psutil
 import ray
 import yaml
 
-from raytrain.cluster.capacity import Resources
+from raytrain.cluster.capacity import HEAD_RESOURCE, Resources
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 # What a kind of node without a limit counts as.
@@ -27,7 +27,7 @@ def growth() -> tuple[list[Resources], int]:
             for _ in range(_MOST_NODES if group.max_count < 0 else group.max_count)
         ]
         return nodes, len(nodes)
-    on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_read_config)
+    on_head = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})(_read_config)
     return worker_nodes_of(ray.get(on_head.remote()))
 
 

@@ -12,7 +12,7 @@ from raytrain.results.wording import counted
 Resources = dict[str, float]
 
 _ACCELERATOR = "accelerator_type:"
-_HEAD = "node:__internal_head__"
+HEAD_RESOURCE = "node:__internal_head__"
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,9 @@ class Capacity:
         return self._workers_on(nodes) // self.workers
 
     def slots_at_most(self, present: Sequence[Resources]) -> int:
-        grown = self._workers_on([node for node in present if _HEAD in node]) + self.autoscaled_workers
+        grown = (
+            self._workers_on([node for node in present if HEAD_RESOURCE in node]) + self.autoscaled_workers
+        )
         return max(self.slots_on(present), grown // self.workers)
 
     def _workers_on(self, nodes: Sequence[Resources]) -> int:

@@ -46,7 +46,7 @@ def serve(posting: Posting, slots: list[str]) -> None:
     slot, mailbox = slots[index], posting.mailbox
     with suppress(OSError):
         os.chdir(posting.working_folder)
-    torch.set_num_threads(max(int(posting.scaling.cpus_per_worker), 1))
+    torch.set_num_threads(posting.scaling.threads)
     ranks = _join_slot(posting, slot, rank)
     runner, depot, gauges = Runner(ranks), Depot(mailbox, posting.code), Gauges(posting.sweep)
     outcome = None

@@ -180,6 +180,10 @@ class ScalingConfig:
     # How long to wait for a cluster that has no worker for us.
     wait_seconds: float = 1800.0
 
+    @property
+    def threads(self) -> int:
+        return max(int(self.cpus_per_worker), 1)
+
     def __post_init__(self) -> None:
         require_positive(self, "scaling", "workers", "cpus_per_worker", "predivide", "wait_seconds")
         require_not_negative(self, "scaling", "gpus_per_worker")

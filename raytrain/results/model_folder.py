@@ -14,7 +14,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from raytrain.config.reading import Draft, config_at, config_from
-from raytrain.config.schema import Config
+from raytrain.config.schema import DECAY, Config
 from raytrain.config.trees import flatten, nest, within
 from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_document
@@ -57,7 +57,7 @@ def summary_of(record: Record, trial: Trial) -> dict[str, Any]:
         "val": best.scores[best.weights],
         "test": final.test if final else None,
         "confirmation": _confirmation(record.confirmation) if record.confirmation else None,
-        "parameter_count": trial.parameters,
+        "parameter_count": trial.parameter_count,
         "versions": _versions(),
         "data_fingerprint": None if has_own_data else setup.data_fingerprint,
         # What only loading needs. It is no part of the public format.
@@ -99,8 +99,8 @@ def model_files(record: Record, trial: Trial, weights: bytes, code: OwnCode) -> 
     """The summary comes last: a folder that has it is whole."""
     summary = summary_of(record, trial)
     values = flatten(record.config_of(trial.best_phase))
-    if isinstance(values["ema.decay"], list):
-        values["ema.decay"] = summary["ema_decay"]
+    if isinstance(values[DECAY], list):
+        values[DECAY] = summary["ema_decay"]
     escaped = {key: v.replace("${", r"\${") if isinstance(v, str) else v for key, v in values.items()}
     summary["internal"] |= {
         "code_root": code.root and str(code.root),

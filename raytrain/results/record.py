@@ -68,7 +68,7 @@ class Trial:
     # Worker time by phase.
     seconds: dict[str, float] = field(default_factory=dict)
     items: int = 0
-    parameters: int = 0
+    parameter_count: int = 0
     peak_memory_bytes: int = 0
     # Files of the sweep's folder. The newest checkpoint is last; the weights are the best evaluation's.
     checkpoints: list[str] = field(default_factory=list)
@@ -149,6 +149,8 @@ class Setup:
     data_fingerprint: str = ""
     # Of the weights that `train.init_from` names.
     start_digest: str = ""
+    # By key, a digest of each file or folder that `model` names.
+    file_digests: dict[str, str] = field(default_factory=dict)
     # The config keys that the data depends on.
     data_keys: list[str] = field(default_factory=list)
     # The form of an item, if the baseline's model can be built from that alone.

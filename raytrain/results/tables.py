@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raytrain.config.schema import DECAY
 from raytrain.config.trees import flatten
 from raytrain.results.record import Phase, Record, Status, Trial
 from raytrain.training.ema import set_decay
@@ -60,7 +61,7 @@ def swept_values(record: Record, trial: Trial) -> dict[str, Any]:
     """The values at the trial's best evaluation, with those of keys that have since left the space."""
     values = values_in(record, trial.best_phase) | trial.best_phase.params
     if record.setup.decays:
-        values["ema.decay"] = _best_decay(trial)
+        values[DECAY] = _best_decay(trial)
     return values
 
 
@@ -88,7 +89,7 @@ def _trial_rows(record: Record) -> list[dict[str, Any]]:
         training_seconds = trial.seconds.get("data", 0) + trial.seconds.get("compute", 0)
         effort = {
             "step": trial.step,
-            "parameter_count": trial.parameters,
+            "parameter_count": trial.parameter_count,
             "seconds": sum(trial.seconds.values()),
             **{f"{phase}_seconds": seconds for phase, seconds in trial.seconds.items()},
             "items_per_second": trial.items / training_seconds if training_seconds else None,

@@ -4,6 +4,7 @@ import itertools
 import math
 import statistics
 
+from raytrain.config.schema import DECAY
 from raytrain.results.record import Confirmation, Contender, Phase, Record, Trial
 from raytrain.training.orders import Objective
 
@@ -25,9 +26,9 @@ def repeats_for(record: Record, seeds: list[int]) -> list[Trial]:
         name, phase = f"{trial.id}-seed{seed}", trial.best_phase
         if name not in known:
             values = phase.values | {"seed": seed}
-            if isinstance(decays := values.get("ema.decay"), list):
+            if isinstance(decays := values.get(DECAY), list):
                 # The swept decays may have been edited since this trial ran.
-                values["ema.decay"] = sorted({*decays, *swept})
+                values[DECAY] = sorted({*decays, *swept})
             known[name] = Trial(name, [Phase(phase.params, values)], origin=trial.id)
             record.repeats.append(known[name])
         runs.append(known[name])

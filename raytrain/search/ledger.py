@@ -55,7 +55,7 @@ class Ledger:
         """Whether the outcome has an evaluation that is news."""
         if outcome.total_steps:
             trial.step, trial.total_steps = outcome.step, outcome.total_steps
-            trial.reset_steps, trial.parameters = outcome.reset_steps, outcome.parameters
+            trial.reset_steps, trial.parameter_count = outcome.reset_steps, outcome.parameter_count
         checkpoint = None
         if outcome.checkpoint:
             checkpoint = self._archive.put(

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
+from raytrain.config.paths import input_paths
 from raytrain.config.reading import config_at, optim_for
-from raytrain.config.schema import Config
+from raytrain.config.schema import DECAY, Config
 from raytrain.config.trees import differences, flatten, within
 from raytrain.config.typed import plain
 from raytrain.errors import InputError, require
@@ -20,6 +21,7 @@ from raytrain.families.datasets import take
 from raytrain.families.own_code import OwnCode, own_code
 from raytrain.results.record import Setup
 from raytrain.training.building import WEIGHTS_FILE, build_family, term_weights
+from raytrain.training.checksums import digest_of
 from raytrain.training.data import DataKeeper
 from raytrain.training.orders import Objective
 from raytrain.training.plan import Plan
@@ -28,7 +30,7 @@ from raytrain.training.stand_ins import sufficient_form
 from raytrain.training.weights import named_models
 
 _PROBE_ITEMS = 8
-_CHANGEABLE = ("optim", "loss_weights", "ema.decay", "model", "train.batch_size")
+_CHANGEABLE = ("optim", "loss_weights", DECAY, "model", "train.batch_size")
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Inspection:
             code_digest=self.code.digest(),
             data_fingerprint=self.data_fingerprint,
             start_digest=_start_digest(self.config),
+            file_digests=_file_digests(self.config),
             data_keys=self.data_keys,
             stand_in=self.stand_in,
         )
@@ -61,6 +64,10 @@ class Inspection:
 def _start_digest(config: Config) -> str:
     folder = config.train.init_from
     return hashlib.sha256((folder / WEIGHTS_FILE).read_bytes()).hexdigest()[:16] if folder else ""
+
+
+def _file_digests(config: Config) -> dict[str, str]:
+    return {key: digest_of([path]) for key, path in input_paths(config).items() if within(key, "model")}
 
 
 def inspect(config: Config) -> Inspection:
@@ -124,7 +131,7 @@ def check_changeable(refusal: str, configs: Sequence[Config], data: DataKeeper) 
         if fixed := [key for key in changed if not within(key, *_CHANGEABLE)]:
             reason = f"{fixed[0]} cannot change during a run"
         elif len(first.ema.decays) != len(other.ema.decays) or (
-            "ema.decay" in changed and len(first.ema.decays) > 1
+            DECAY in changed and len(first.ema.decays) > 1
         ):
             reason = "only a single decay can change during a run"
         elif any(within(key, *data.keys) for key in changed):

@@ -11,7 +11,7 @@ from raytrain.errors import require, suggest
 from raytrain.results.progress import say
 from raytrain.search.dimensions import is_swept
 from raytrain.search.preflight import inspect
-from raytrain.search.schedulers.policy import Policy, make_policy
+from raytrain.search.schedulers.choosing import Scheduling, make_scheduling
 from raytrain.search.searchers.choosing import DEFAULT_SEARCH, make_searcher
 from raytrain.search.session import Job
 from raytrain.search.space import Space, entries
@@ -41,7 +41,7 @@ class Request:
 @dataclass(frozen=True)
 class SweepJob(Job):
     space: Space
-    policy: Policy
+    scheduling: Scheduling
 
 
 def prepare(request: Request, overrides: Mapping[str, Any]) -> SweepJob:
@@ -58,31 +58,47 @@ def prepare(request: Request, overrides: Mapping[str, Any]) -> SweepJob:
     conditions = {key: needs for key, needs in request.only_if.items() if key in domains}
     space = Space(draft, domains, conditions, request.track_decays, request.folder)
     space.check()
-    search = request.search or ("grid" if space.asks_for_grid and space.size() else DEFAULT_SEARCH)
+    search = request.search or _default_search(space)
     trials = _trial_count(request.trials, space, search == "grid")
 
     inspection = inspect(space.config)
-    policy = make_policy(request.scheduler, space, inspection.plan, inspection.objective)
+    scheduling = make_scheduling(request.scheduler, space, inspection.plan, inspection.objective)
     searcher = make_searcher(search, space, inspection.objective)
-    check_space(space, policy.mutated, inspection)
+    check_space(space, scheduling.mutated, inspection)
     total_steps = inspection.plan.total_steps
     ema = replace(space.config.ema, decay=space.decays or space.config.ema.decay)
-    for warning in ema_warnings(ema, total_steps, min(policy.rungs, default=total_steps)):
+    for warning in ema_warnings(ema, total_steps, min(scheduling.rungs, default=total_steps)):
         say(f"Warning: {warning}")
-    if policy.is_synchronous and search == "tpe":
-        say("Warning: this scheduler needs all its trials at once, so tpe has no results to learn from")
+    if scheduling.is_synchronous and request.search in ("tpe", "zoom"):
+        say(f"Warning: this scheduler needs all its trials at once, so {search} has no results to learn from")
 
     setup = inspection.setup("tune", config_file, fixed | pinned)
     setup.space_file = str(request.file) if request.file else None
     setup.space, setup.decays = space.axes()
-    setup.trials, setup.scheduler, setup.rungs = trials, policy.name, policy.rungs
+    setup.trials, setup.scheduler, setup.rungs = trials, scheduling.name, scheduling.rungs
     setup.search = search if isinstance(search, str) else type(search).__name__
     name = (request.file or config_file).stem
     if name == "space":
         name = request.folder.name or name
     return SweepJob(
-        name, setup, inspection, lambda record: Strategy(record, space, searcher, policy), space, policy
+        name,
+        setup,
+        inspection,
+        lambda record: Strategy(record, space, searcher, scheduling),
+        space,
+        scheduling,
     )
+
+
+def _default_search(space: Space) -> str:
+    grids = [key for key in space.dimensions if isinstance(space.domains[key], dict)]
+    if grids and len(grids) == len(space.dimensions) and space.size():
+        return "grid"
+    if grids:
+        say(
+            f"Warning: beside other kinds of range, the grid_search of {grids[0]} is drawn from like a choice"
+        )
+    return DEFAULT_SEARCH
 
 
 def _trial_count(asked: int | None, space: Space, is_grid: bool) -> int:

@@ -36,7 +36,7 @@ class _Sample:
     checkpoint_bytes: int
     weights_bytes: int
     memory_bytes: int
-    parameters: int
+    parameter_count: int
 
 
 def preview(job: SweepJob) -> list[str]:
@@ -52,7 +52,7 @@ def preview(job: SweepJob) -> list[str]:
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
     if setup.decays:
         lines.append(f"  ema.decay: {setup.decays.text}, all tracked in every trial")
-    rules = explained(job.policy.prototype, setup.rungs)
+    rules = explained(job.scheduling.prototype, setup.rungs)
     lines.append(f"Search: {setup.search}. Scheduler: {setup.scheduler.partition('(')[0]}; {rules}")
     if any(within(key, "train") for key in setup.space):
         lines.append(
@@ -73,12 +73,12 @@ def quote(job: SweepJob, options: Options) -> list[str]:
         plan.total_steps * sample.step_seconds / scaling.workers
         + len(plan.eval_steps) * sample.evaluation_seconds
     )
-    trainings = expected_trainings(job.policy.prototype, setup.rungs, plan.total_steps, int(trials))
+    trainings = expected_trainings(job.scheduling.prototype, setup.rungs, plan.total_steps, int(trials))
     trainings += (options.confirm or 0) * (FINALISTS + 1)
     # The last trial to go the whole way leaves the other slots idle.
     seconds = _OVERHEAD_SECONDS + full * max(1, trainings / slots + (1 - 1 / slots) / 2)
-    unfinished = min(trials, slots + job.policy.most_waiting)
-    per_trial = (2 + bool(job.policy.mutated)) * sample.checkpoint_bytes + sample.weights_bytes
+    unfinished = min(trials, slots + job.scheduling.most_waiting)
+    per_trial = (2 + bool(job.scheduling.mutated)) * sample.checkpoint_bytes + sample.weights_bytes
     # The leader, the finalists, the baseline and `best/`. A save writes before it deletes.
     lasting = (FINALISTS + 3) * sample.weights_bytes
     disk = 2 * (unfinished * per_trial + lasting)
@@ -90,7 +90,7 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     return [
         *preview(job),
         f"Measured on this machine's {device.type.upper()}: {sample.step_seconds * 1e3:.3g} ms a step, "
-        f"{duration(sample.evaluation_seconds)} an evaluation, {sample.parameters:,} parameters",
+        f"{duration(sample.evaluation_seconds)} an evaluation, {sample.parameter_count:,} parameters",
         f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {slots} at a time "
         f"({trainings:.1f} full trainings of {duration(full)} each)",
         f"Memory: {memory}",
@@ -104,7 +104,7 @@ def _cores() -> int:
 
 def _measure(job: SweepJob, config: Config, device: torch.device) -> _Sample:
     threads = torch.get_num_threads()
-    torch.set_num_threads(max(int(config.scaling.cpus_per_worker), 1))
+    torch.set_num_threads(config.scaling.threads)
     try:
         loop = Loop(config, job.inspection.data.load(config), Ranks(device=device))
         seconds: list[float] = []
@@ -132,5 +132,5 @@ def _measure(job: SweepJob, config: Config, device: torch.device) -> _Sample:
         checkpoint_bytes,
         weights_bytes,
         peak_memory_bytes(device),
-        loop.parameters,
+        loop.parameter_count,
     )

@@ -3,6 +3,7 @@
 import uuid
 from datetime import date
 
+from raytrain.config.schema import DECAY
 from raytrain.config.trees import differences, flatten, within
 from raytrain.errors import InputError, require
 from raytrain.results.progress import say
@@ -73,6 +74,7 @@ def _conflicts(old: Setup, new: Setup, is_mended: bool) -> list[str]:
         is_longer = new.command == "train" and key in _LENGTHS and was and now and now > was
         is_moved = key == "family" and was.rpartition("/")[2] == now.rpartition("/")[2]
         is_moved |= within(key, "data") and key.endswith("path")
+        is_moved |= any(within(named, key) for named in old.file_digests.keys() & new.file_digests.keys())
         if not (within(key, *free) or is_longer or is_moved):
             conflicts.append(f"{key} was {was}, now {now}")
     if old.objective != new.objective:
@@ -81,6 +83,8 @@ def _conflicts(old: Setup, new: Setup, is_mended: bool) -> list[str]:
         conflicts.append(
             f"the data has changed (fingerprint {old.data_fingerprint}, now {new.data_fingerprint})"
         )
+    for key in differences(old.file_digests, new.file_digests):
+        conflicts.append(f"the content of {key} has changed")
     if old.start_digest != new.start_digest:
         conflicts.append("train.init_from names other weights")
     if old.code_digest != new.code_digest and not is_mended:
@@ -99,7 +103,7 @@ def _goal(setup: Setup) -> str:
 
 def _edits(old: Setup, new: Setup) -> list[str]:
     def described(setup: Setup) -> dict[str, object]:
-        axes = setup.space | ({"ema.decay": setup.decays} if setup.decays else {})
+        axes = setup.space | ({DECAY: setup.decays} if setup.decays else {})
         ranges = {
             f"the range of {key}": axis.text + f" if {axis.only_if}" * bool(axis.only_if)
             for key, axis in axes.items()

@@ -113,7 +113,7 @@ def _open_pool(job: Job, options: Options, folder: Folder, stack: ExitStack) -> 
     inspection = job.inspection
     if not options.use_ray:
         return LocalPool(inspection.config.scaling, inspection.data, options.concurrency or 1)
-    from raytrain.cluster.ray_pool import ray_pool
+    from raytrain.cluster.opening import ray_pool
 
     # Workers load their own.
     inspection.data.release()
@@ -168,4 +168,5 @@ def _conclude(record: Record, folder: Folder) -> dict[str, Any]:
         raise RunError(f"the run {record.trials[0].status}: {failure.message}")
     if not winner:
         raise RunError(f"no winner: {tally(record)}. See {folder}")
-    return summary_of(record, winner) | {"out": str(folder)}
+    summary = summary_of(record, winner)
+    return {name: value for name, value in summary.items() if name != "internal"} | {"out": str(folder)}

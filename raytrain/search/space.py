@@ -69,7 +69,6 @@ class Space:
         self.dimensions = {
             key: dimension_of(key, d) for key, d in domains.items() if key not in self._functions
         }
-        self.asks_for_grid = any(isinstance(domain, dict) for domain in domains.values())
         self.decays: list[float] = []
         self._decay_axis: Axis | None = None
         if DECAY in self.dimensions:

@@ -10,8 +10,8 @@ from raytrain.results.progress import say
 from raytrain.results.record import Event, Phase, Record, Status, Trial
 from raytrain.search.agenda import Agenda
 from raytrain.search.schedulers.adapter import Clone, TuneAdapter
+from raytrain.search.schedulers.choosing import Scheduling
 from raytrain.search.schedulers.cloning import cloned_phase
-from raytrain.search.schedulers.policy import Policy
 from raytrain.search.schedulers.rungs import EVALUATIONS, SECONDS, STEPS
 from raytrain.search.searchers.base import Exhausted, Searcher
 from raytrain.search.searchers.simple import GridSearch
@@ -22,10 +22,10 @@ _PATIENCE = 50
 
 
 class Strategy(Agenda):
-    def __init__(self, record: Record, space: Space, searcher: Searcher, policy: Policy) -> None:
+    def __init__(self, record: Record, space: Space, searcher: Searcher, scheduling: Scheduling) -> None:
         super().__init__(record.trials)
-        self._record, self._space, self._searcher, self._policy = record, space, searcher, policy
-        self._adapter = TuneAdapter(policy, space.config.seed, getattr(searcher, "searcher", None))
+        self._record, self._space, self._searcher, self._scheduling = record, space, searcher, scheduling
+        self._adapter = TuneAdapter(scheduling, space.config.seed, getattr(searcher, "searcher", None))
         self._by_id = {trial.id: trial for trial in record.trials}
         self._by_identity = {space.identity(trial.phases[0]): trial for trial in record.trials}
         self._reports: Counter[str] = Counter()
@@ -51,7 +51,7 @@ class Strategy(Agenda):
     def _tell(self, event: Event, trial: Trial) -> None:
         adapter = self._adapter
         if event == "add":
-            if not (trial.is_baseline and self._policy.is_synchronous):
+            if not (trial.is_baseline and self._scheduling.is_synchronous):
                 adapter.add(trial.id, trial.phases[0].params, trial.is_baseline)
         elif event == "no more":
             adapter.expect_no_more()
@@ -95,7 +95,7 @@ class Strategy(Agenda):
         return trial.status == "running" and not self._adapter.is_held(trial.id)
 
     def next_trial(self, training: Collection[str]) -> Trial | None:
-        while self._policy.is_synchronous and self._draw(training):
+        while self._scheduling.is_synchronous and self._draw(training):
             continue
         is_reminded = False
         while True:

@@ -15,6 +15,7 @@ from raytrain.search.preparing import Request, prepare
 from raytrain.search.quote import preview, quote
 from raytrain.search.session import Options, run_job
 from raytrain.search.stopping import parse_duration
+from raytrain.training import seeds
 
 
 class Sweep:
@@ -82,8 +83,8 @@ class Sweep:
     ) -> dict[str, Any]:
         """Do what `raytrain tune` does with these KEY=VALUE overrides and flags.
 
-        Returns the winner's `summary.json`, with the output folder under "out"; nothing on a dry run.
-        Raises `ValueError` on bad input, and `RuntimeError` when there is no winner.
+        Returns the winner's `summary.json`, with the output folder under "out"; on a dry run, `{}`.
+        Raises `ValueError` on bad input, `RuntimeError` when there is no winner, and `KeyboardInterrupt`.
         """
         if under_import:
             # Every worker imports the family's file, and each would start a sweep of its own.
@@ -101,10 +102,11 @@ class Sweep:
         request = replace(
             self._request, **{name: value for name, value in flags.items() if value is not None}
         )
-        job = prepare(request, parse_overrides(overrides))
-        if dry_run:
-            print(*quote(job, options), sep="\n")
-            return {}
-        for line in preview(job):
-            say(line)
-        return run_job(job, options)
+        with seeds.globals_kept():
+            job = prepare(request, parse_overrides(overrides))
+            if dry_run:
+                print(*quote(job, options), sep="\n")
+                return {}
+            for line in preview(job):
+                say(line)
+            return run_job(job, options)

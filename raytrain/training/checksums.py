@@ -1,17 +1,36 @@
-"""Telling one data set from another by a few of its items."""
+"""Telling one data set from another by its files and a few of its items."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from raytrain.config.paths import files_under
 from raytrain.families.datasets import Data, batch_getter, is_plain_tensors
 from raytrain.training import seeds
 
 _ITEMS_IN_MEMORY = 256
 _ITEMS = 8
+# Beyond this, files are told apart by name and size, and by the items of the checksum.
+_HASHED_BYTES = 256 * 2**20
+
+
+def digest_of(paths: Iterable[Path], salt: str = "") -> str:
+    """Changes with the files at these paths, but not with where they lie."""
+    digest = hashlib.sha256(salt.encode())
+    budget = _HASHED_BYTES
+    for path in paths:
+        for file in files_under(path):
+            size = file.stat().st_size
+            digest.update(f"{file.relative_to(path)}\0{size}\0".encode(errors="replace"))
+            if size <= budget:
+                digest.update(file.read_bytes())
+                budget -= size
+    return digest.hexdigest()[:16]
 
 
 def checksum_of(splits: Mapping[str, Data]) -> str:

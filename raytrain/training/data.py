@@ -1,6 +1,5 @@
 """Loading a family's splits, checking them, and keeping them across trials."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -20,13 +19,11 @@ from raytrain.families.lookup import find_family
 from raytrain.families.own_code import own_code
 from raytrain.training import seeds
 from raytrain.training.cache import cached, is_lazy
-from raytrain.training.checksums import checksum_of
+from raytrain.training.checksums import checksum_of, digest_of
 
 Splits = dict[str, Data]
 
 _SPLITS = ("train", "val", "test", "predict")
-# Beyond this, files are told apart by name and size, and by the items of the checksum.
-_HASHED_BYTES = 256 * 2**20
 # These change no item. The family counts by its code, which a worker may hold in another place.
 _LEFT_OUT_OF_ORIGIN = ("family", "data.cache", "data.loader_workers", "data.prefetch_batches")
 
@@ -91,16 +88,7 @@ class DataKeeper:
     def fingerprint(self, config: Config) -> str:
         """Changes with the data, but not with where it lies."""
         self.load(config)
-        digest = hashlib.sha256(self.checksum.encode())
-        budget = _HASHED_BYTES
-        for path in self.paths(config).values():
-            for file in files_under(path):
-                size = file.stat().st_size
-                digest.update(f"{file.relative_to(path)}\0{size}\0".encode(errors="replace"))
-                if size <= budget:
-                    digest.update(file.read_bytes())
-                    budget -= size
-        return digest.hexdigest()[:16]
+        return digest_of(self.paths(config).values(), self.checksum)
 
     def paths(self, config: Config) -> dict[str, Path]:
         """The files and folders that the loaded data came from, by config key."""

@@ -65,7 +65,7 @@ class Loop:
         self.plan = Plan(config, data["train"])
         self.family = build_family(config, data["train"]).to(self.ranks.device)
         self.weights = Weights(self.family)
-        self.parameters = sum(parameter.numel() for parameter in self.family.parameters())
+        self.parameter_count = sum(parameter.numel() for parameter in self.family.parameters())
         self._module: Any = self.ranks.wrap(self.family, config.scaling)
         # DDP has copied the first rank's weights.
         self.weights.adopt()

@@ -89,7 +89,7 @@ class Outcome:
     reset_steps: list[int] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     items: int = 0
-    parameters: int = 0
+    parameter_count: int = 0
     peak_memory_bytes: int = 0
     evaluation: Evaluation | None = None
     checkpoint: bytes | None = None

@@ -52,7 +52,7 @@ class Runner:
         if loop := self._loop:
             outcome.step, outcome.total_steps = loop.counters.step, loop.plan.total_steps
             outcome.reset_steps = list(loop.counters.reset_steps)
-            outcome.parameters = loop.parameters
+            outcome.parameter_count = loop.parameter_count
         outcome.seconds, outcome.items = self._meter.collect()
         outcome.peak_memory_bytes = peak_memory_bytes(self._ranks.device)
         return outcome

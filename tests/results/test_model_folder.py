@@ -61,7 +61,7 @@ print(model.head.weight.sum().item())
 
 def test_a_family_that_keeps_a_statistic_outside_its_buffers_is_built_from_its_real_data(project):
     summary = train_here(project / "out", f"family={project}/scaled.py:Scaled", config=project / "toy.yaml")
-    assert summary["internal"]["stand_in"] is None
+    assert json.loads((project / "out/best/summary.json").read_text())["internal"]["stand_in"] is None
     assert raytrain.load(project / "out/best").spread == pytest.approx(3, rel=0.2)
     assert evaluate(project / "out/best", [], "val")["objective"] == summary["objective"]
 

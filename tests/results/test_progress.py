@@ -9,7 +9,7 @@ def test_a_pipe_gets_one_plain_line_for_each_trial(tmp_path, capsys):
     sweep_here(tmp_path, SPACE, trials=4)
     stderr = capsys.readouterr().err
     assert "\x1b" not in stderr
-    assert [line[:4] for line in stderr.splitlines() if " at step " in line] == [
+    assert sorted(line[:4] for line in stderr.splitlines() if " at step " in line) == [
         "t000",
         "t001",
         "t002",

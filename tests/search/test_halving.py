@@ -70,7 +70,7 @@ def test_any_sweep_ends_with_its_best_finished_and_few_trials_waiting(seed):
     play(job, counting, record, slots)
     assert len(record.trials) == trials
     assert all(trial.status != "running" for trial in record.trials)
-    assert max(unfinished) <= slots + job.policy.most_waiting
+    assert max(unfinished) <= slots + job.scheduling.most_waiting
     best = min(record.ranking(), key=lambda trial: trial.evaluations[0].objective)
     assert best.status == "completed"
 

@@ -139,6 +139,16 @@ def test_a_moved_project_resumes_and_exports(project, tmp_path):
     assert evaluate(moved / "out/best", [], "val")["objective"] == record.winner().objective
 
 
+def test_a_file_that_the_model_names_may_move_but_not_change(tmp_path):
+    def run(name, text):
+        (tmp_path / name).write_text(text)
+        return sweep_here(tmp_path / "out", SPACE, f"model.vocabularies=[{tmp_path / name}]", trials=2)
+
+    assert run("words.txt", "one two").id == run("moved.txt", "one two").id
+    with pytest.raises(InputError, match=r"the content of model\.vocabularies\.0 has changed"):
+        run("moved.txt", "one six")
+
+
 def test_a_second_process_is_refused(tmp_path):
     with locked(Folder(tmp_path)), pytest.raises(InputError, match="another raytrain process"):
         sweep_here(tmp_path, SPACE, trials=2)

@@ -14,8 +14,8 @@ from ray.tune.schedulers import (
 
 from raytrain.errors import InputError
 from raytrain.search.quote import preview
+from raytrain.search.schedulers.choosing import NAMES
 from raytrain.search.schedulers.cloning import mutate
-from raytrain.search.schedulers.policy import NAMES
 from tests.support.curves import bowl, fates, job_for, play, reopened
 
 RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
@@ -170,7 +170,10 @@ def test_pbt_refuses_a_key_that_cannot_change_in_mid_run(key, domain, reason):
 
 
 def test_pbt_may_mutate_a_model_key_that_keeps_the_shapes():
-    assert "model.dropout" in job_for({"model.dropout": tune.uniform(0, 0.5)}, scheduler="pbt").policy.mutated
+    assert (
+        "model.dropout"
+        in job_for({"model.dropout": tune.uniform(0, 0.5)}, scheduler="pbt").scheduling.mutated
+    )
 
 
 @pytest.mark.parametrize(

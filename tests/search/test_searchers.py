@@ -7,8 +7,11 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import ConcurrencyLimiter
 from ray.tune.search.optuna import OptunaSearch
 
+from raytrain import Sweep
 from raytrain.errors import InputError
+from raytrain.training import seeds
 from tests.support.curves import fates, job_for, play, reopened
+from tests.support.running import TOY
 
 RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
 SIX_POINTS = {"optim.lr": tune.choice([0.01, 0.02, 0.04]), "model.width": tune.choice([8, 16])}
@@ -101,3 +104,15 @@ def test_a_tune_searcher_covers_a_range_inside_a_choice():
     weights = {trial.phases[0].params["loss_weights.size"] for trial in record.trials[1:]}
     assert 0 in weights
     assert len(weights) > 3
+
+
+def test_a_grid_beside_another_kind_of_range_is_drawn_from_with_a_warning(capsys):
+    job = job_for({"optim.lr": tune.grid_search([0.1, 0.2]), "model.width": tune.randint(1, 1000)})
+    assert (job.setup.search, job.setup.trials) == ("zoom", 16)
+    assert "grid_search of optim.lr is drawn from like a choice" in capsys.readouterr().err
+
+
+def test_a_run_leaves_the_callers_generators_alone():
+    before = seeds.globals_state()
+    assert Sweep(TOY, RATES).run(dry_run=True) == {}
+    assert seeds.globals_state() == before

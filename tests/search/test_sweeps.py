@@ -9,7 +9,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 from raytrain.errors import InputError, RunError
 from raytrain.results.archive import Archive
 from raytrain.results.using import evaluate
-from raytrain.search.schedulers.policy import NAMES
+from raytrain.search.schedulers.choosing import NAMES
 from raytrain.search.searchers.choosing import SEARCHES
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.runner import Runner

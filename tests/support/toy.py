@@ -33,6 +33,7 @@ class ToyConfig:
     nan_metric: bool = False
     step_seconds: float = 0.0
     ballast_mb: int = 0
+    vocabularies: list[Path] = field(default_factory=list)
 
 
 class Toy(Family):

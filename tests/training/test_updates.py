@@ -90,7 +90,7 @@ def test_tied_weights_stay_tied_and_frozen_ones_stay_put():
         assert loop.family.first.weight is loop.family.second.weight
         assert not torch.equal(loop.family.first.weight, start.first.weight)
         assert_identical(loop.family.frozen.state_dict(), start.frozen.state_dict())
-    assert loop.parameters == sum(parameter.numel() for parameter in start.parameters())
+    assert loop.parameter_count == sum(parameter.numel() for parameter in start.parameters())
 
 
 class Teacher(Toy):
@@ -235,7 +235,7 @@ def test_an_unknown_model_name_is_refused():
 
 def test_time_items_memory_and_parameters_are_recorded():
     last = finish(configured("model.step_seconds=0.005"), until=4).last
-    assert (last.items, last.parameters, list(last.seconds)) == (32, 41, list(PHASES))
+    assert (last.items, last.parameter_count, list(last.seconds)) == (32, 41, list(PHASES))
     assert all(last.seconds[phase] > 0 for phase in ("setup", "data", "evaluation", "checkpoint"))
     assert last.seconds["compute"] > 0.02
     assert 2**24 < last.peak_memory_bytes < 2**37

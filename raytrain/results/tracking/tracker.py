@@ -68,7 +68,7 @@ class Tracker:
 
     def _wait(self) -> None:
         winner = self._record.winner()
-        limit = _CLOSE_SECONDS + _UPLOAD_SECONDS_PER_PARAMETER * (winner.parameters if winner else 0)
+        limit = _CLOSE_SECONDS + _UPLOAD_SECONDS_PER_PARAMETER * (winner.parameter_count if winner else 0)
         if self._record.state == "interrupted":
             limit = _INTERRUPTED_CLOSE_SECONDS
         deadline = time.monotonic() + limit

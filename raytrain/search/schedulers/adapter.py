@@ -6,18 +6,16 @@ Here a scheduler is a function of the calls that it has received, so replaying t
 
 import copy
 import logging
-import random
 import warnings
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import TrialScheduler
 
+from raytrain.search.schedulers.choosing import Scheduling
 from raytrain.search.schedulers.halving import Halving
-from raytrain.search.schedulers.policy import Policy
 from raytrain.search.space import Params
 from raytrain.training import seeds
 
@@ -81,9 +79,9 @@ class Member:
 
 
 class TuneAdapter:
-    def __init__(self, policy: Policy, seed: int, searcher: Any = None) -> None:
-        self._policy, self._seed = policy, seed
-        self._scheduler = copy.deepcopy(policy.prototype)
+    def __init__(self, scheduling: Scheduling, seed: int, searcher: Any = None) -> None:
+        self._scheduling, self._seed = scheduling, seed
+        self._scheduler = copy.deepcopy(scheduling.prototype)
         self._calls = 0
         self.expects_trials = False
         self._members: dict[str, Member] = {}
@@ -99,10 +97,10 @@ class TuneAdapter:
     # What the strategy calls.
 
     def add(self, trial_id: str, params: Params, is_baseline: bool) -> None:
-        if self._policy.is_synchronous and not self._live:
+        if self._scheduling.is_synchronous and not self._live:
             # Trials added to a finished population or bracket would wait for steps that lie behind it.
-            self._scheduler, self._members = copy.deepcopy(self._policy.prototype), {}
-        member = Member(trial_id, self._policy.encode(params), is_baseline, self._changed)
+            self._scheduler, self._members = copy.deepcopy(self._scheduling.prototype), {}
+        member = Member(trial_id, self._scheduling.encode(params), is_baseline, self._changed)
         self._members[trial_id] = self._live[trial_id] = member
         self.expects_trials = True
         self._call("on_trial_add", member)
@@ -132,7 +130,7 @@ class TuneAdapter:
 
     def set_params(self, trial_id: str, params: Params) -> None:
         if trial_id in self._live:
-            self._live[trial_id].config = self._policy.encode(params)
+            self._live[trial_id].config = self._scheduling.encode(params)
 
     def report(self, trial_id: str, result: dict[str, Any], is_last: bool) -> None:
         if not (member := self._live.get(trial_id)):
@@ -178,14 +176,13 @@ class TuneAdapter:
             manager = member.run_metadata.checkpoint_manager
             given, manager._latest_checkpoint_result = manager._latest_checkpoint_result, None
             if source := given.checkpoint if given else member.checkpoint:
-                clones.append(Clone(member.trial_id, source, self._policy.decode(member.config)))
+                clones.append(Clone(member.trial_id, source, self._scheduling.decode(member.config)))
         return stopped, clones
 
     def _call(self, method: str, *arguments: Any) -> Any:
         # Schedulers draw from the global generators, which training uses as well.
         self._calls += 1
-        random.seed(seeds.derive(self._seed, "scheduler", self._calls))
-        np.random.seed(seeds.derive(self._seed, "scheduler", self._calls))
+        seeds.seed_globals(seeds.derive(self._seed, "scheduler", self._calls))
         # PB2's Gaussian process warns of every fit.
         with warnings.catch_warnings(action="ignore"):
             return getattr(self._scheduler, method)(self, *arguments)

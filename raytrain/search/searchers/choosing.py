@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ray.tune.search import BasicVariantGenerator
 from ray.tune.search import Searcher as TuneSearcher
 
 from raytrain.errors import require, suggest
@@ -27,7 +26,6 @@ DEFAULT_SEARCH = "zoom"
 def make_searcher(search: Any, space: Space, objective: Objective) -> Searcher:
     if isinstance(search, TuneSearcher):
         return ForeignSearch(space, objective, search)
-    name = "random" if isinstance(search, BasicVariantGenerator) else search
-    require(isinstance(name, str), f"search must be a name or a Ray Tune searcher, got {search!r}")
-    require(name in SEARCHES, f"unknown search '{name}': {suggest(name, SEARCHES)}")
-    return SEARCHES[name if space.dimensions else "random"](space, objective)
+    require(isinstance(search, str), f"search must be a name or a ray.tune.search.Searcher, got {search!r}")
+    require(search in SEARCHES, f"unknown search '{search}': {suggest(search, SEARCHES)}")
+    return SEARCHES[search if space.dimensions else "random"](space, objective)

@@ -1,12 +1,10 @@
 """Runs a Ray Tune searcher object as one of ours."""
 
 import copy
-import random
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from ray import tune
 from ray.tune.search import Searcher as TuneSearcher
 from ray.tune.search import sample
@@ -105,8 +103,7 @@ class ForeignSearch(Searcher):
         self.searcher.on_trial_complete(str(draw), None if has_failed else result, error=has_failed)
 
     def _seed_globals(self, draw: int) -> None:
-        random.seed(seeds.derive(self.seed, "searcher", draw))
-        np.random.seed(seeds.derive(self.seed, "searcher", draw))
+        seeds.seed_globals(seeds.derive(self.seed, "searcher", draw))
 
 
 def _is_readable(domain: Any) -> bool:

@@ -45,7 +45,7 @@ def recorded(space, cost, trials=16, *, stop=False, curve=settled, noise=0.01, s
     orders = [rng.sample(range(trials - 1), trials - 1) for _ in searched.dimensions]
     drawn = [searched.at([(order[n] + 0.5) / (trials - 1) for order in orders]) for n in range(trials - 1)]
     record, seen = Record("recorded", setup, "finished", wall_seconds=trials), {1: [], 3: []}
-    for index, params in enumerate([searched.baseline().params, *map(searched._active, drawn)]):
+    for index, params in enumerate([searched.baseline().params, *map(searched.active, drawn)]):
         trial = Trial(f"t{index:03d}", [Phase(params, params)], not index, total_steps=STEPS)
         record.trials.append(trial)
         level, luck = cost(params), rng.gauss(0, noise)

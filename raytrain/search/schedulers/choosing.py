@@ -27,7 +27,7 @@ _REDUCTION = 3
 
 
 @dataclass(frozen=True)
-class Policy:
+class Scheduling:
     """An unused scheduler, and what the controller needs to know of it."""
 
     prototype: tune.TrialScheduler
@@ -52,7 +52,7 @@ class Policy:
         return math.inf if self.is_synchronous else 0
 
 
-def make_policy(spec: Any, space: Space, plan: Plan, objective: Objective) -> Policy:
+def make_scheduling(spec: Any, space: Space, plan: Plan, objective: Objective) -> Scheduling:
     if isinstance(spec, str):
         require(spec in NAMES, f"unknown scheduler '{spec}': {suggest(spec, NAMES)}")
         scheduler, name = _named(spec, space, plan), spec
@@ -80,7 +80,7 @@ def make_policy(spec: Any, space: Space, plan: Plan, objective: Objective) -> Po
             partial(_positions, space),
             lambda units: space.at([units[k] for k in space.dimensions]),
         )
-    return Policy(scheduler, name, rung_steps(scheduler, plan), mutated, encode, decode)
+    return Scheduling(scheduler, name, rung_steps(scheduler, plan), mutated, encode, decode)
 
 
 def _named(name: str, space: Space, plan: Plan) -> tune.TrialScheduler:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.cluster import slots
+from raytrain.cluster import ray_pool
 from raytrain.cluster.capacity import fit
 from raytrain.cluster.pool import Breakdown, Lost
 from raytrain.config.schema import ScalingConfig
@@ -38,7 +38,7 @@ class Site:
     def __init__(self, cpus, crews=8, concurrency=None):
         self.cpus = self.free_cpus = cpus
         self.events, self.hired = queue.SimpleQueue(), []
-        self.pool = slots.RayPool(self, "s", fit(ScalingConfig(), self.nodes()), concurrency, crews, 600)
+        self.pool = ray_pool.RayPool(self, "s", fit(ScalingConfig(), self.nodes()), concurrency, crews, 600)
 
     def nodes(self):
         return [{"CPU": self.cpus}]
@@ -81,7 +81,7 @@ class Site:
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(slots, "time", clock)
+    monkeypatch.setattr(ray_pool, "time", clock)
     return clock
 
 

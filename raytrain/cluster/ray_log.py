@@ -1,0 +1,68 @@
+"""Sending what Ray and the workers print to a file in the sweep's folder."""
+
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+from unittest import mock
+
+import ray
+
+from raytrain.errors import RunError
+from raytrain.results.storage import Folder
+
+LOG_FILE = "ray.log"
+
+
+@contextmanager
+def log_file(folder: Folder) -> Iterator[TextIO]:
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+        path = (folder.local or Path(scratch)) / LOG_FILE
+        with suppress(OSError):
+            if not folder.local and folder.has(LOG_FILE):
+                path.write_bytes(folder.read(LOG_FILE))
+        file = path.open("a", buffering=1, errors="replace")
+        try:
+            yield file
+        finally:
+            with suppress(OSError, RunError):
+                file.close()
+                if not folder.local:
+                    folder.write(LOG_FILE, path.read_bytes())
+
+
+def divert_workers(stack: ExitStack, file: TextIO) -> None:
+    def write(data: dict[str, Any], ignore_prefix: bool) -> None:
+        # The autoscaler repeats its whole status every few seconds; `ray status` shows it.
+        if data.get("pid") != "autoscaler":
+            source = f"{data.get('actor_name') or ''} {data.get('pid')}".strip()
+            with suppress(OSError, ValueError):
+                file.writelines(f"({source}) {line}\n" for line in data["lines"])
+
+    # What workers print, and what Ray's services report, reaches the driver through this one function.
+    stack.enter_context(mock.patch.object(ray._private.worker, "print_to_stdstream", write))
+
+
+def divert_loggers(stack: ExitStack, file: TextIO) -> None:
+    handler = logging.StreamHandler(file)
+    handler.handleError = lambda record: None  # type: ignore[method-assign]
+    for name in ("ray", "ray.train", "ray.tune", "ray.data"):
+        stack.enter_context(mock.patch.object(logging.getLogger(name), "handlers", [handler]))
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", module=r"ray\.")
+
+
+@contextmanager
+def stderr_into(log: TextIO) -> Iterator[None]:
+    """Ray's C++ parts write to the descriptor, past Python's logging."""
+    own = os.dup(2)
+    os.dup2(log.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(own, 2)
+        os.close(own)
