@@ -17,7 +17,7 @@ sweep: setup
 	$(BIN)/python -m raytrain.tune search_spaces/diffusion.py
 
 test: setup
-	$(BIN)/pytest -q -m 'not slow'
+	$(BIN)/pytest -q -n 2 -m 'not slow'
 
 test-slow: setup
 	$(BIN)/pytest -q -m slow

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from raytrain import Family
-from raytrain.config.reading import Draft
 from raytrain.config.schema import Config
+from raytrain.model.config import config_from
 
 BATCH_SIZE = 128
 CLIP_NORM = 1.0
@@ -85,7 +85,7 @@ def mlp_config(values: dict[str, Any] | None = None) -> Config:
         "train": {"steps": 1000, "batch_size": BATCH_SIZE},
         "optim": {"clip_norm": CLIP_NORM, "weight_decay": WEIGHT_DECAY},
     }
-    return Draft().updated(settings).updated(values or {}).build()
+    return config_from(settings, values)
 
 
 class PlainLoop:

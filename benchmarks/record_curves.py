@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raytrain.config.reading import load_config
+from raytrain.model.config import load_config
+from raytrain.model.scoring import objective_of
+from raytrain.model.splits import DatasetCache
 from raytrain.search.dimensions import DecayRange
-from raytrain.training.data import DataKeeper
-from raytrain.training.ema import RAW
-from raytrain.training.loop import Diverged, Loop
-from raytrain.training.scoring import objective_of
+from raytrain.state.trial import RAW
+from raytrain.training.loop import Diverged, Trainer
 
 CURVES = Path(__file__).with_name("curves")
 RATES = [float(f"{rate:.3g}") for rate in np.geomspace(1e-4, 1e-1, 21)]
@@ -28,41 +28,45 @@ def config_of(family: str) -> str:
     return str(CURVES.with_name("mlp.yaml")) if family == "mlp" else family
 
 
-def loop_for(family: str, data: DataKeeper, rate: float, decays: list[float], seed: int = 0) -> Loop:
+def loop_for(family: str, data: DatasetCache, rate: float, decays: list[float], seed: int = 0) -> Trainer:
     config = load_config(config_of(family), [f"optim.lr={rate}", f"ema.decay={decays}", f"seed={seed}"])
-    return Loop(config, data.load(config))
+    return Trainer(config, data.load(config))
 
 
-def curve(loop: Loop) -> list[dict[str, float]]:
+def curve(trainer: Trainer) -> list[dict[str, float]]:
     """The objective by weight set at each evaluation. It ends early if the run diverges."""
-    metric, points = objective_of(loop.config, loop.family).metric, []
+    metric, points = objective_of(trainer.config, trainer.state.family).metric, []
     try:
-        for step in loop.plan.eval_steps:
-            while loop.counters.step < step:
-                loop.step()
-            points.append({name: float(f"{m[metric]:.6g}") for name, m in loop.evaluate().items()})
-            loop.mark_good()
+        for step in trainer.schedule.eval_steps:
+            while trainer.state.counters.step < step:
+                trainer.step()
+            points.append(
+                {name: float(f"{m[metric]:.6g}") for name, m in trainer.score_weight_sets().items()}
+            )
+            trainer.state.mark_good()
     except Diverged:
         pass
     return points
 
 
-def costs(family: str, data: DataKeeper) -> dict[str, object]:
+def costs(family: str, data: DatasetCache) -> dict[str, object]:
     """CPU seconds of a step with one average and with all, and of scoring one weight set."""
     loops = {"one": loop_for(family, data, 1e-3, DECAYS[:1]), "all": loop_for(family, data, 1e-3, DECAYS)}
     seconds: dict[str, list[float]] = {name: [] for name in [*loops, "scoring"]}
     for _ in range(9):
-        for name, loop in loops.items():
+        for name, trainer in loops.items():
             started = time.process_time()
             for _ in range(20):
-                loop.step()
+                trainer.step()
             seconds[name].append((time.process_time() - started) / 20)
         started = time.process_time()
         sets = len(loops["one"].evaluate())
         seconds["scoring"].append((time.process_time() - started) / sets)
-    loop = loops["all"]
+    trainer = loops["all"]
     # Averages that the warm-up cannot yet tell apart are scored once.
-    scored = [len({RAW, *loop.averages.representatives(step).values()}) for step in loop.plan.eval_steps]
+    scored = [
+        len({RAW, *trainer.state.ema.representatives(step).values()}) for step in trainer.schedule.eval_steps
+    ]
     return {
         "seconds": {name: float(np.median(times)) for name, times in seconds.items()},
         "sets_scored": scored,
@@ -71,7 +75,7 @@ def costs(family: str, data: DataKeeper) -> dict[str, object]:
 
 def main(family: str, seeds: int) -> None:
     torch.set_num_threads(1)
-    data = DataKeeper()
+    data = DatasetCache()
     curves = [[curve(loop_for(family, data, rate, DECAYS, seed)) for rate in RATES] for seed in range(seeds)]
     recording = {"rates": RATES, "decays": DECAYS, **costs(family, data), "curves": curves}
     (CURVES / f"{family}.json").write_text(json.dumps(recording) + "\n")

@@ -6,35 +6,36 @@ Real runs at two rates never tie, so each rate's scores are scaled by its own fa
 """
 
 import json
+import logging
 import math
 import random
 import statistics
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
-from itertools import chain, islice
+from itertools import chain
 
 import optuna
 from ray import tune
 
 from benchmarks.record_curves import CURVES, config_of
-from raytrain.config.reading import read_draft
-from raytrain.results.record import Record
-from raytrain.search.preflight import Inspection, inspect
-from raytrain.search.schedulers.choosing import make_scheduling
-from raytrain.search.searchers.choosing import DEFAULT_SEARCH, make_searcher
+from benchmarks.replay import CurveTrainable, Done, replay
+from raytrain.config.loader import shipped_file
+from raytrain.driver.sweep_job import sweep_job
 from raytrain.search.space import Space
-from raytrain.search.strategy import Strategy
-from raytrain.training.ema import set_name
-from raytrain.training.orders import Evaluation
+from raytrain.state.trial import set_name
+from raytrain.trainables.family.trainable import FamilyTrainable
+from raytrain.trainables.protocol import PreflightResult
 
 FAMILIES = ("mlp", "flow", "policy", "diffusion")
 SEARCH_SEEDS = 100
 MAX_TRAININGS = 20
 MAX_TRIALS = 200
 
-# A search yields, for each evaluation: the best objective there, and the seconds since the one before.
-Search = Iterator[tuple[float, float]]
+# A search logs, for each evaluation: the best objective there, and the seconds since the one before.
+Log = Callable[[float, float], None]
+Search = Callable[["Recording", int, Log], None]
 
 
 @dataclass(frozen=True)
@@ -63,57 +64,44 @@ class Recording:
 
 
 @cache
-def _inspected(family: str) -> Inspection:
-    return inspect(read_draft(config_of(family)).build())
+def _checked(family: str) -> tuple[PreflightResult, int]:
+    """The family's run, and the steps of its warm-up."""
+    trainable = FamilyTrainable(shipped_file(config_of(family), "configs", ".yaml", CURVES), {})
+    return trainable.preflight(), trainable.warmup_steps({})
 
 
-def raytrain_search(recording: Recording, seed: int) -> Search:
-    inspection, decays = _inspected(recording.family), recording.decays
-    plan, objective = inspection.plan, inspection.objective
-    domains = {
-        "optim.lr": tune.loguniform(recording.rates[0], recording.rates[-1]),
-        "ema.decay": tune.choice(decays),
-    }
-    space = Space(
-        read_draft(config_of(recording.family)).updated(
-            {"seed": seed, "optim.lr": recording.guess(seed)["lr"]}
-        ),
-        domains,
-    )
-    record = Record("replay", replace(inspection.setup("tune", CURVES, {}), trials=MAX_TRIALS))
-    searcher = make_searcher(DEFAULT_SEARCH, space, objective)
-    strategy = Strategy(record, space, searcher, make_scheduling("asha", space, plan, objective))
-    while trial := strategy.next_trial(()):
-        number, curve = len(trial.evaluations), recording.curve(trial.phases[0].params["optim.lr"])
-        seconds = plan.eval_every_steps * recording.seconds["all"]
-        if number == len(curve):
-            strategy.end(trial, "diverged")
-            yield math.inf, seconds
-            continue
-        value = min(curve[number].values())
-        trial.step, trial.total_steps = plan.eval_steps[number], plan.total_steps
-        trial.evaluations.append(Evaluation(trial.step, number + 1, {"best": {}}, "best", value, {}))
-        if not trial.best or value < trial.best.objective:
-            trial.best_index = number
-        strategy.evaluated(trial)
-        yield value, seconds + recording.sets_scored[number] * recording.seconds["scoring"]
+def raytrain_search(recording: Recording, seed: int, log: Log) -> None:
+    run, warmup = _checked(recording.family)
+    trainable = CurveTrainable({"seed": seed, "optim.lr": recording.guess(seed)["lr"]}, run, warmup)
+    space = Space(trainable, {"optim.lr": tune.loguniform(recording.rates[0], recording.rates[-1])})
+
+    def best_of_all_decays(params: dict, number: int) -> float:
+        curve, seconds = recording.curve(params["optim.lr"]), run.eval_every_steps * recording.seconds["all"]
+        if number > len(curve):
+            log(math.inf, seconds)
+            return math.nan
+        value = min(curve[number - 1].values())
+        log(value, seconds + recording.sets_scored[number - 1] * recording.seconds["scoring"])
+        return value
+
+    replay(sweep_job(space, MAX_TRIALS), best_of_all_decays)
 
 
-def optuna_search(recording: Recording, seed: int) -> Search:
+def optuna_search(recording: Recording, seed: int, log: Log) -> None:
     """TPE and successive halving at the same rungs. A trial has one average, and scores only that."""
-    plan = _inspected(recording.family).plan
+    run, _ = _checked(recording.family)
     pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed), pruner=pruner)
     study.enqueue_trial(recording.guess(seed))
-    seconds = plan.eval_every_steps * recording.seconds["one"] + recording.seconds["scoring"]
+    seconds = run.eval_every_steps * recording.seconds["one"] + recording.seconds["scoring"]
     for _ in range(MAX_TRIALS):
         trial = study.ask()
         curve = recording.curve(trial.suggest_float("lr", recording.rates[0], recording.rates[-1], log=True))
         gaps = 1 - recording.decays[-1], 1 - recording.decays[0]
         weights = recording.weights(trial.suggest_float("gap", *gaps, log=True))
-        values = [point[weights] for point in curve] + [math.inf] * (len(plan.eval_steps) - len(curve))
+        values = [point[weights] for point in curve] + [math.inf] * (run.evaluations - len(curve))
         for number, value in enumerate(values, 1):
-            yield value, seconds
+            log(value, seconds)
             trial.report(value, number)
             if number < len(values) and (math.isinf(value) or trial.should_prune()):
                 study.tell(trial, state=optuna.trial.TrialState.PRUNED)
@@ -122,19 +110,26 @@ def optuna_search(recording: Recording, seed: int) -> Search:
             study.tell(trial, min(values))
 
 
-def cost(search: Search, target: float, evaluations_per_training: int) -> tuple[float, float]:
+def cost(search: Search, recording: Recording, seed: int, target: float) -> tuple[float, float]:
     """Full trainings and seconds until the target is met. Infinite if it is not within the budget."""
-    total = 0.0
-    for count, (value, seconds) in enumerate(islice(search, MAX_TRAININGS * evaluations_per_training), 1):
-        total += seconds
-        if value <= target:
-            return count / evaluations_per_training, total
-    return math.inf, math.inf
+    logged: list[tuple[float, float]] = []
+    per_training = len(recording.sets_scored)
+
+    def log(value: float, seconds: float) -> None:
+        logged.append((value, seconds))
+        if value <= target or len(logged) == MAX_TRAININGS * per_training:
+            raise Done
+
+    with suppress(Done):
+        search(recording, seed, log)
+    if logged[-1][0] > target:
+        return math.inf, math.inf
+    return len(logged) / per_training, sum(seconds for _, seconds in logged)
 
 
-def costs_on(recording: Recording, search: Callable[[Recording, int], Search]) -> list[tuple[float, float]]:
+def costs_on(recording: Recording, search: Search) -> list[tuple[float, float]]:
     target = 1.02 * min(value for curve in recording.curves for point in curve for value in point.values())
-    return [cost(search(recording, seed), target, len(recording.sets_scored)) for seed in range(SEARCH_SEEDS)]
+    return [cost(search, recording, seed, target) for seed in range(SEARCH_SEEDS)]
 
 
 def compare(title: str, ours: list[tuple[float, float]], theirs: list[tuple[float, float]]) -> None:
@@ -152,6 +147,7 @@ def compare(title: str, ours: list[tuple[float, float]], theirs: list[tuple[floa
 
 def main() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    logging.getLogger("raytrain").setLevel(logging.ERROR)
     for family in FAMILIES:
         stored = json.loads((CURVES / f"{family}.json").read_text())
         recordings = [Recording(family, **stored | {"curves": curves}) for curves in stored["curves"]]

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.mlp import BATCH_SIZE, CLIP_NORM, WEIGHT_DECAY, Mlp, PlainLoop, mlp_config
 from raytrain.errors import import_extra
-from raytrain.training.loop import Loop
+from raytrain.training.loop import Trainer
 
 BARE = "bare forward + backward"
 DECAYS = [0.999, 0.9, 0.97, 0.99, 0.997, 0.9997, 0.9999, 0.99997]
@@ -57,7 +57,7 @@ def bare(data: dict[str, Any]) -> Contender:
 
 
 def ours(data: dict[str, Any], decays: list[float]) -> Contender:
-    return timed(Loop(mlp_config({"ema.decay": decays, "train.steps": 10**9}), data).step)
+    return timed(Trainer(mlp_config({"ema.decay": decays, "train.steps": 10**9}), data).step)
 
 
 def plain(data: dict[str, Any], decays: list[float]) -> Contender:

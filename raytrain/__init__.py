@@ -4,13 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytrain.families.base import Family
-    from raytrain.results.model_folder import load
-    from raytrain.search.sweep import Sweep
+    from raytrain.config.schema import DataConfig
+    from raytrain.driver.sweep import Sweep
+    from raytrain.model.family import Family
+    from raytrain.model.folder import load
 
-__all__ = ["Family", "Sweep", "load"]
+__all__ = ["DataConfig", "Family", "Sweep", "load"]
 
-_HOMES = {"Family": "families.base", "Sweep": "search.sweep", "load": "results.model_folder"}
+_HOMES = {
+    "DataConfig": "config.schema",
+    "Family": "model.family",
+    "Sweep": "driver.sweep",
+    "load": "model.folder",
+}
 
 
 def __getattr__(name: str) -> Any:

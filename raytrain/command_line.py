@@ -1,8 +1,6 @@
 """What the commands share: their arguments, and turning errors into a line and an exit status."""
 
 import argparse
-import atexit
-import gc
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -29,10 +27,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--address", metavar="ADDR", help="a Ray cluster; default: $RAY_ADDRESS, else this machine"
         )
+        self.add_argument("--no-ray", action="store_true", help="train in this process, as a debugger needs")
 
     def run(self, work: Callable[[argparse.Namespace], object], arguments: Sequence[str] | None) -> int:
-        # Python would spend a second, at exit, collecting the objects of torch and Ray.
-        atexit.register(gc.freeze)
         words = list(sys.argv[1:] if arguments is None else arguments)
         try:
             options = self.parse_intermixed_args(words)

@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(options: Namespace) -> None:
-    from raytrain.results.using import evaluate
+    from raytrain.model.inference import evaluate
 
     # What a family prints must not spoil the JSON.
     with redirect_stdout(sys.stderr):

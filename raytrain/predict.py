@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _predict(options: Namespace) -> None:
-    from raytrain.results.using import predict
+    from raytrain.model.inference import predict
 
     print(*predict(options.model, options.overrides, Path(options.out)), sep="\n")
 

@@ -15,23 +15,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _report(options: Namespace) -> None:
-    from raytrain.results.record import read_record
-    from raytrain.results.storage import Folder
+    from raytrain.state.storage import Folder
+    from raytrain.state.sweep_state import read_state
 
     folder = Folder(options.sweep)
     try:
-        record = read_record(folder)
+        state = read_state(folder)
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error}") from error
 
-    from raytrain.results.reporting.writing import REPORT_FILE, write_files
-    from raytrain.results.verdict import verdict
+    from raytrain.reporting.report_files import REPORT_FILE, write_files
+    from raytrain.reporting.verdict import verdict
 
     try:
-        advice = write_files(record, folder)
+        advice = write_files(state, folder)
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error}") from error
-    print(*advice, *verdict(record), f"Report:  {folder / REPORT_FILE}", sep="\n")
+    print(*advice, *verdict(state), f"Report:  {folder / REPORT_FILE}", sep="\n")
 
 
 if __name__ == "__main__":

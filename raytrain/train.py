@@ -12,13 +12,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file or a built-in's name")
     parser.add_overrides()
     parser.add_cluster_flags()
-    parser.add_argument("--no-ray", action="store_true", help="train in this process, as a debugger needs")
     return parser.run(_train, arguments)
 
 
 def _train(options: Namespace) -> None:
-    from raytrain.search.session import Options
-    from raytrain.search.single_run import train
+    from raytrain.driver.run import Options
+    from raytrain.driver.single_run import train
 
     train(
         options.config, options.overrides, Options(options.out, options.address, use_ray=not options.no_ray)

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _tune(options: Namespace) -> None:
-    from raytrain.search.space_files import read_sweep
+    from raytrain.driver.space_files import read_sweep
 
     flags = {name: value for name, value in vars(options).items() if name not in ("space", "overrides")}
     read_sweep(options.space, options.config).run(*options.overrides, **flags)

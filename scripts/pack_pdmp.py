@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.families.pdmp.readers.points import read_points
+from raytrain.data.points.files import read_points
 
 PACK = Path(__file__).parents[1] / "raytrain/families/pdmp/data/airports.npz"
 

@@ -7,8 +7,8 @@ import pytest
 import ray
 
 from raytrain.__main__ import COMMANDS
+from raytrain.driver.stopping import parse_duration
 from raytrain.errors import InputError
-from raytrain.search.stopping import parse_duration
 from tests.support.running import ROOT, TOY, TOY_SPACE
 
 
@@ -124,7 +124,7 @@ def test_init_writes_under_sixty_lines_and_overwrites_nothing(run, tmp_path):
 
 @pytest.mark.parametrize("space", sorted(path.stem for path in (ROOT / "search_spaces").glob("*.py")))
 def test_a_dry_run_of_each_shipped_space_gives_a_quote_and_writes_nothing(run, tmp_path, monkeypatch, space):
-    monkeypatch.setattr("raytrain.search.quote._TIMED_SECONDS", 0)
+    monkeypatch.setattr("raytrain.trainables.family.measure._TIMED_SECONDS", 0)
     status, stdout, stderr = run("tune", space, "--dry-run")
     assert (status, stderr) == (0, "")
     assert all(

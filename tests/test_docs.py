@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from raytrain.config.reading import load_config
 from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
+from raytrain.model.config import load_config
 from tests.support.running import ROOT, TOY, rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -48,7 +48,7 @@ def run_in_shell(line, folder):
 @pytest.fixture
 def scaffold(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("raytrain.search.quote._TIMED_SECONDS", 0)
+    monkeypatch.setattr("raytrain.trainables.family.measure._TIMED_SECONDS", 0)
     run_here("python -m raytrain.init .")
     return tmp_path
 

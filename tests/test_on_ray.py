@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import time
 
 import psutil
 import pytest
@@ -13,9 +12,9 @@ from ray import tune
 from tests.support.running import (
     TOY,
     command,
-    record_in,
     rows,
     start,
+    state_in,
     sweep_here,
     timeless,
     train_here,
@@ -85,6 +84,7 @@ def test_warm_trainer_workers_serve_many_trials_and_leave_no_trace_in_them(proje
     assert scores(project / "first", "t000") == scores(project / "no_ray", "t000")
 
 
+@pytest.mark.slow
 def test_a_serial_sweep_that_is_interrupted_and_then_killed_ends_as_an_undisturbed_one(project):
     out, slow = project / "out", "model.step_seconds=0.04"
     arguments = ["space.py", slow, "--concurrency", 1, "--out", "out"]
@@ -95,16 +95,17 @@ def test_a_serial_sweep_that_is_interrupted_and_then_killed_ends_as_an_undisturb
 
     process = start("tune", *arguments, cwd=project)
     wait_until(lambda: has_reached(2))
-    descendants, pressed = psutil.Process(process.pid).children(recursive=True), time.monotonic()
+    descendants = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, signal.SIGINT)
     _, stderr = process.communicate(timeout=60)
     assert process.returncode == 130
-    assert time.monotonic() - pressed < 15
+    # It has not waited for the sweep.
+    assert len(rows(out, "trials")) < 8
     assert f"python -m raytrain.tune space.py {slow} --concurrency 1 --out out" in stderr
     assert "Traceback" not in stderr
     assert len(descendants) > 5
     assert not [child for child in descendants if child.is_running() and child.status() != "zombie"]
-    assert record_in(out).state == "interrupted"
+    assert state_in(out).state == "interrupted"
 
     process = start("tune", *arguments, cwd=project)
     wait_until(lambda: has_reached(4))
@@ -123,10 +124,11 @@ def test_a_serial_sweep_that_is_interrupted_and_then_killed_ends_as_an_undisturb
     assert rows(out, "history") == rows(project / "undisturbed", "history")
 
 
+@pytest.mark.slow
 def test_pbt_on_ray_clones_and_its_winner_can_be_replayed(project):
     command("tune", "space.py", "--scheduler", "pbt", "--out", "out", cwd=project)
-    record, best = record_in(project / "out"), json.loads((project / "out/best/summary.json").read_text())
-    assert record.winner().best_phase.values["train.changes"]
+    state, best = state_in(project / "out"), json.loads((project / "out/best/summary.json").read_text())
+    assert state.winner().best_segment.values["train.changes"]
     train_here(project / "replay", config=project / "out/best/config.yaml")
-    weights = record.winner().best.weights
+    weights = state.winner().best.weights
     assert (best["step"], weights, best["objective"]) in scores(project / "replay", "t000")

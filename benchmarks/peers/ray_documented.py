@@ -19,14 +19,14 @@ from benchmarks.mlp import Mlp, PlainLoop, mlp_config
 
 def train(config: dict) -> None:
     data = Mlp.load_data()
-    loop = PlainLoop(Mlp(mlp_config()), data["train"], config["lr"], [config["decay"]])
+    trainer = PlainLoop(Mlp(mlp_config()), data["train"], config["lr"], [config["decay"]])
     for _ in range(config["evaluations"]):
         for _ in range(config["steps"] // config["evaluations"]):
-            loop.step()
+            trainer.step()
         with tempfile.TemporaryDirectory() as folder:
-            state = [loop.model.state_dict(), loop.optimizer.state_dict(), loop.averages]
+            state = [trainer.model.state_dict(), trainer.optimizer.state_dict(), trainer.state.ema]
             torch.save(state, Path(folder) / "state.pt")
-            error = loop.evaluate(data["val"], config["decay"])
+            error = trainer.score_weight_sets(data["val"], config["decay"])
             ray.train.report({"mse": error}, ray.train.Checkpoint.from_directory(folder))
 
 

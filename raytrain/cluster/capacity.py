@@ -4,15 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from raytrain.cluster.ray_compat import HEAD_RESOURCE
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import InputError
-from raytrain.results.wording import counted
+from raytrain.formatting import counted
 
 Resources = dict[str, float]
 
 _ACCELERATOR = "accelerator_type:"
-HEAD_RESOURCE = "node:__internal_head__"
+# What a kind of node without a limit counts as.
+_MOST_NODES = 1000
+# What Ray takes when a config leaves it out.
+_DEFAULT_MAX_WORKERS = 2
 
 
 @dataclass(frozen=True)
@@ -27,17 +32,35 @@ class Capacity:
         return self._workers_on(nodes) // self.workers
 
     def slots_at_most(self, present: Sequence[Resources]) -> int:
-        grown = (
-            self._workers_on([node for node in present if HEAD_RESOURCE in node]) + self.autoscaled_workers
-        )
+        head = [node for node in present if HEAD_RESOURCE in node]
+        grown = self._workers_on(head) + self.autoscaled_workers
         return max(self.slots_on(present), grown // self.workers)
 
     def _workers_on(self, nodes: Sequence[Resources]) -> int:
         return sum(_workers_on(node, self.per_worker) for node in nodes)
 
     def __str__(self) -> str:
-        each = " each" * (self.workers > 1)
+        each = " each" if self.workers > 1 else ""
         return f"{counted(self.workers, 'worker')} with {describe(self.per_worker)}{each}"
+
+
+def worker_nodes_of(config: dict[str, Any]) -> tuple[list[Resources], int]:
+    """Every worker node that an autoscaler's config allows, and how many at once. -1 means no limit."""
+    limit, nodes = config.get("max_workers", _DEFAULT_MAX_WORKERS), []
+    for name, kind in config.get("available_node_types", {}).items():
+        count = kind.get("max_workers", 0 if name == config["head_node_type"] else limit)
+        nodes += [kind.get("resources") or {}] * (count if 0 <= count < _MOST_NODES else _MOST_NODES)
+    return nodes, len(nodes) if limit < 0 else limit
+
+
+def needs_of(scaling: ScalingConfig, nodes: Sequence[Resources]) -> Resources:
+    gpus = scaling.gpus_per_worker
+    if gpus is None:
+        gpus = float(any(node.get("GPU") for node in nodes))
+    need = {"CPU": scaling.cpus_per_worker, "GPU": gpus}
+    if scaling.accelerator_type:
+        need[_ACCELERATOR + scaling.accelerator_type] = 0.001
+    return need
 
 
 def fit(
@@ -47,12 +70,7 @@ def fit(
     max_nodes: int = 0,
 ) -> Capacity:
     """An autoscaler may run any `max_nodes` of the `possible` nodes. Refuses what can never be met."""
-    gpus = scaling.gpus_per_worker
-    if gpus is None:
-        gpus = float(any(node.get("GPU") for node in [*present, *possible]))
-    need = {"CPU": scaling.cpus_per_worker, "GPU": gpus}
-    if scaling.accelerator_type:
-        need[_ACCELERATOR + scaling.accelerator_type] = 0.001
+    need = needs_of(scaling, [*present, *possible])
     best_first = sorted((_workers_on(node, need) for node in possible), reverse=True)
     capacity = Capacity(scaling.workers, need, sum(best_first[:max_nodes]))
     if not capacity.slots_at_most(present):

@@ -5,7 +5,7 @@ import time
 
 from ray.util.metrics import Gauge
 
-from raytrain.training.orders import Outcome
+from raytrain.state.messages import WorkerResult
 
 _MEANINGS = {"objective": "The latest objective", "step": "Steps done", "nan_resets": "NaN resets so far"}
 _REFRESH_SECONDS = 1.0
@@ -22,13 +22,13 @@ class Gauges:
         self._lock = threading.Lock()
         threading.Thread(target=self._refresh, daemon=True).start()
 
-    def update(self, trial_id: str, outcome: Outcome) -> None:
+    def update(self, trial_id: str, result: WorkerResult) -> None:
         with self._lock:
             if trial_id != self._trial_id:
                 self._trial_id, self._values = trial_id, {}
-            self._values |= {"step": outcome.step, "nan_resets": len(outcome.reset_steps)}
-            if outcome.evaluation:
-                self._values["objective"] = outcome.evaluation.objective
+            self._values |= {"step": result.step, "nan_resets": len(result.reset_steps)}
+            if result.evaluation:
+                self._values["objective"] = result.evaluation.objective
         self._publish()
 
     def _refresh(self) -> None:

@@ -7,13 +7,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 from unittest import mock
 
-import ray
-
+from raytrain.cluster import ray_compat
 from raytrain.errors import RunError
-from raytrain.results.storage import Folder
+from raytrain.state.storage import Folder
 
 LOG_FILE = "ray.log"
 
@@ -36,15 +35,13 @@ def log_file(folder: Folder) -> Iterator[TextIO]:
 
 
 def divert_workers(stack: ExitStack, file: TextIO) -> None:
-    def write(data: dict[str, Any], ignore_prefix: bool) -> None:
+    def write(source: str, lines: list[str]) -> None:
         # The autoscaler repeats its whole status every few seconds; `ray status` shows it.
-        if data.get("pid") != "autoscaler":
-            source = f"{data.get('actor_name') or ''} {data.get('pid')}".strip()
+        if source != "autoscaler":
             with suppress(OSError, ValueError):
-                file.writelines(f"({source}) {line}\n" for line in data["lines"])
+                file.writelines(f"({source}) {line}\n" for line in lines)
 
-    # What workers print, and what Ray's services report, reaches the driver through this one function.
-    stack.enter_context(mock.patch.object(ray._private.worker, "print_to_stdstream", write))
+    stack.enter_context(ray_compat.worker_output_to(write))
 
 
 def divert_loggers(stack: ExitStack, file: TextIO) -> None:

@@ -37,13 +37,13 @@ def _paths(value: Any, route: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...]
 
 
 def _parts(value: Any) -> Mapping[Any, Any]:
-    """A section's `_implied_paths()` gives, by unset field, the files that are read if they exist.
+    """A section's `implied_paths()` gives, by unset field, the files that are read if they exist.
 
     They stay out of the config, where they would outlive the path that they were found beside.
     """
     if is_dataclass(value):
         parts = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
-        return parts | getattr(value, "_implied_paths", dict)()
+        return parts | implied() if callable(implied := getattr(value, "implied_paths", None)) else parts
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else {}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from raytrain.errors import require
 
-DECAY = "ema.decay"
+DECAY, CHANGES = "ema.decay", "train.changes"
 
 
 def require_positive(section: object, prefix: str, *names: str) -> None:
@@ -24,6 +24,8 @@ def require_not_negative(section: object, prefix: str, *names: str) -> None:
 
 @dataclass
 class DataConfig:
+    """The `data` keys of every family. A family adds its own in a subclass."""
+
     path: Path | None = None
     cache: Path | None = None
     loader_workers: int = 0
@@ -144,6 +146,13 @@ class EmaConfig:
             return []
         return sorted(set(self.decay)) if isinstance(self.decay, list) else [self.decay]
 
+    def decay_in_force(self, decay: float, updates: int) -> float:
+        """The decay of the newest averaging after `updates` updates. It is 0, a copy, until the start."""
+        count = updates // self.every_steps - self.start_step // self.every_steps
+        if count <= 0:
+            return 0.0
+        return min(decay, (1 + count) / (10 + count)) if self.warmup else decay
+
 
 @dataclass
 class NanConfig:
@@ -211,6 +220,8 @@ class WandbConfig:
 
 @dataclass
 class Config:
+    """A whole config, checked and with its defaults filled in."""
+
     family: str
     train: TrainConfig
     seed: int = 0

@@ -15,6 +15,8 @@ from raytrain.errors import InputError, require, suggest
 # Makes the path that was written under a key absolute.
 Anchor = Callable[[str, str], Path]
 
+# In a field's metadata: the key that it has in stored files, where that is not its name.
+STORED_AS = "raytrain.stored_as"
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 _hints = cache(get_type_hints)
 
@@ -24,20 +26,20 @@ def build(cls: Any, values: Any, key: str = "", anchor: Anchor = lambda key, pat
     values = {} if values is None else values
     require(isinstance(values, Mapping), f"{key} must be a section of keys, got {values!r}")
     prefix = f"{key}." if key else ""
-    known = {field.name: field for field in fields(cls) if field.init}
+    known = {field.metadata.get(STORED_AS, field.name): field for field in fields(cls) if field.init}
     for name in values:
         if name not in known:
             raise InputError(f"unknown key '{prefix}{name}': {_suggest_key(str(name), cls, prefix)}")
     arguments = {}
     for name, field in known.items():
-        kind = _hints(cls)[name]
+        kind = _hints(cls)[field.name]
         if name in values:
-            arguments[name] = _convert(kind, values[name], prefix + name, anchor)
+            arguments[field.name] = _convert(kind, values[name], prefix + name, anchor)
         elif field.default is MISSING and field.default_factory is MISSING:
             require(is_dataclass(kind), f"the key '{prefix}{name}' is missing")
-            arguments[name] = build(kind, {}, prefix + name, anchor)
+            arguments[field.name] = build(kind, {}, prefix + name, anchor)
         elif field.default is not MISSING and isinstance(field.default, Path):
-            arguments[name] = anchor(prefix + name, str(field.default))
+            arguments[field.name] = anchor(prefix + name, str(field.default))
     try:
         return cls(**arguments)
     except InputError:
@@ -101,10 +103,9 @@ def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
     elif isinstance(kind, type) and issubclass(kind, Enum):
         return kind[_convert(Literal[tuple(kind.__members__)], value, key, anchor)]
     # `data.cache=true` takes the key for a switch, which quotes would not mend.
-    needs_quotes = (kind is str and type(value) is bool) or (
-        kind in (str, Path) and type(value) in (int, float)
-    )
-    raise InputError(f"{key} must be {_describe(kind)}, got {value!r}" + ": put it in quotes" * needs_quotes)
+    needs_quotes = (kind is str and type(value) is bool) or (kind in (str, Path) and is_number(value))
+    hint = ": put it in quotes" if needs_quotes else ""
+    raise InputError(f"{key} must be {_describe(kind)}, got {value!r}{hint}")
 
 
 def _convert_union(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:

@@ -1,13 +1,12 @@
 """YAML as people type and save it."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf._yaml import get_yaml_loader
+from yaml.reader import Reader, ReaderError
 
 from raytrain.errors import InputError, require
 
@@ -17,8 +16,36 @@ MAX_DEPTH = 50
 # Text pasted from a web page has these in its indentation or after a key, where YAML takes them for letters.
 _ODD_SPACE = re.compile(r"^ *(-|[\w.]+: *)?[\u00a0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
 
-# OmegaConf's loader reads 1e-4 as a number, refuses duplicate keys and bounds alias expansion.
-_Loader = get_yaml_loader(max_yaml_expanded_nodes=MAX_EXPANDED_NODES)
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.CSafeLoader):
+    """Reads numbers as people mean them, keeps dates as text, and refuses duplicate keys and alias bombs."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _expanded_size(node, {})
+        return super().construct_document(node)
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if node not in sizes:
+        sizes[node], children, seen = 0, node.value, set()
+        if isinstance(node, yaml.MappingNode):
+            children = [child for pair in node.value for child in pair]
+            for key in (key for key, _ in node.value if key.tag == f"{_TAG}str"):
+                _require_at(key, key.value not in seen, f"found duplicate key {key.value}")
+                seen.add(key.value)
+        sizes[node] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    _require_at(node, sizes[node] > 0, "recursive aliases are not supported")
+    _require_at(node, sizes[node] <= MAX_EXPANDED_NODES, f"over the limit of {MAX_EXPANDED_NODES:,} nodes")
+    return sizes[node]
+
+
+def _require_at(node: yaml.Node, condition: bool, problem: str) -> None:
+    if not condition:
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 def _integer(loader: Any, node: yaml.ScalarNode) -> int | str:
@@ -33,13 +60,17 @@ def _real(loader: Any, node: yaml.ScalarNode) -> float | str:
     return node.value if ":" in node.value else loader.construct_yaml_float(node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
-_Loader.add_constructor("tag:yaml.org,2002:float", _real)
-# Numbers that it would leave as text: 08, -.5 and .5e3.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?0[0-9]+$"), list("-+0"))
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\.[0-9]+([eE][-+]?[0-9]+)?$"), list("-+.")
+_Loader.add_constructor(f"{_TAG}int", _integer)
+_Loader.add_constructor(f"{_TAG}float", _real)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
+# How OmegaConf writes a path.
+_Loader.add_multi_constructor(
+    f"{_TAG}python/object/apply:pathlib.", lambda loader, name, node: Path(*loader.construct_sequence(node))
 )
+# Numbers that YAML 1.1 would leave as text: 08, 1e-4, 1.5e3, -.5 and .5e3.
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?0[0-9]+$"), list("-+0"))
+_REAL = r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+|\.[0-9]+([eE][-+]?[0-9]+)?)$"
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(_REAL), list("-+.0123456789"))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -52,12 +83,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def parse_document(content: bytes, source: str) -> dict[str, Any]:
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{source}, line {line}: not UTF-8 text; save the file as UTF-8") from error
+        text = Reader(content).prefix(len(content)).removeprefix("\ufeff").removesuffix("\0")
+    except ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise InputError(
+            f"{source}, line {line}: not UTF-8 text ({error.reason}); save the file as UTF-8"
+        ) from error
     if pasted := _ODD_SPACE.search(text):
         line = text.count("\n", 0, pasted.end()) + 1
         raise InputError(f"{source}, line {line}: found a no-break or wide space; YAML needs a plain one")
@@ -89,7 +121,7 @@ def _parse(text: str, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        problem = (error.problem or "not YAML").split(" See http")[0]
+        problem = error.problem or "not YAML"
         if problem.startswith("but "):
             problem = f"{error.context}, {problem}"
         found = "".join(text.splitlines()[line : line + 1])

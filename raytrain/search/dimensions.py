@@ -11,8 +11,8 @@ from ray.tune.search import sample
 
 from raytrain.config.typed import is_number, plain
 from raytrain.errors import InputError, require
-from raytrain.results.record import Axis
-from raytrain.results.wording import number
+from raytrain.formatting import number
+from raytrain.state.sweep_state import Axis
 
 _EDGE = 1e-9
 
@@ -86,19 +86,13 @@ class Range(Dimension):
 
     def axis(self) -> Axis:
         is_integer = isinstance(self.step, int)
-        name = f"{'log' * self.log}{'randint' if is_integer else 'uniform'}"
+        name = ("log" if self.log else "") + ("randint" if is_integer else "uniform")
         code = f"tune.q{name}({self.low!r}, {self.high!r}, {self.step!r})"
         if self.step is None or (is_integer and self.step == 1):
-            code = f"tune.{name}({self.low!r}, {self.high + is_integer!r})"
-        text = f"{number(self.low)} to {number(self.high)}{', log scale' * self.log}"
-        return Axis(
-            text + f", in steps of {self.step}" * bool(self.step),
-            code,
-            self.low,
-            self.high,
-            self.log,
-            is_integer,
-        )
+            code = f"tune.{name}({self.low!r}, {(self.high + 1 if is_integer else self.high)!r})"
+        text = f"{number(self.low)} to {number(self.high)}" + (", log scale" if self.log else "")
+        text += f", in steps of {self.step}" if self.step else ""
+        return Axis(text, code, self.low, self.high, self.log, is_integer)
 
     def _scaled_ends(self) -> tuple[float, float]:
         # Half a step more on each side gives the end values their full share.
@@ -170,7 +164,7 @@ class Normal(Dimension):
         arguments = ", ".join(
             repr(value) for value in (self.mean, self.deviation, self.step) if value is not None
         )
-        code = f"tune.{'q' * bool(self.step)}randn({arguments})"
+        code = f"tune.{'q' if self.step else ''}randn({arguments})"
         return Axis(f"normal, mean {number(self.mean)}, deviation {number(self.deviation)}", code)
 
 

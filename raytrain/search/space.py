@@ -7,29 +7,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from ray.tune.search import sample
 
-from raytrain.config.reading import Draft, config_from
-from raytrain.config.schema import DECAY, Config
-from raytrain.config.trees import flatten, nest, within
+from raytrain import seeds
+from raytrain.config.schema import DECAY, EmaConfig
+from raytrain.config.trees import nest, within
 from raytrain.config.typed import is_number, plain
 from raytrain.errors import InputError, require
-from raytrain.families.lookup import find_family
-from raytrain.results.record import Axis, Phase
 from raytrain.search.dimensions import Choice, DecayRange, Range, dimension_of, is_swept
-from raytrain.training import seeds
+from raytrain.state.sweep_state import Axis
+from raytrain.state.trial import ConfigSegment
+from raytrain.trainables.protocol import Trainable
 
 Params = dict[str, Any]
 
 MAX_GRID_POINTS = 1_000_000
 _DECAYS_PER_DECADE = 2
 _MAX_DECAYS = 8
-# A sweep has one family, one objective and one kind of worker.
-_FIXED = ["family", "objective", "wandb", "train.changes", "scaling.workers", "scaling.accelerator_type"]
-_FIXED += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.wait_seconds"]
 
 
 def entries(space: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -49,22 +45,20 @@ def entries(space: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class Space:
+    """Turns points of the unit cube into trials' values. `domains` are Ray Tune's, by dotted key."""
+
     def __init__(
         self,
-        draft: Draft,
+        trainable: Trainable,
         domains: Mapping[str, Any],
         only_if: Mapping[str, Mapping[str, Any]] | None = None,
         track_decays: bool = True,
-        folder: Path | None = None,
     ) -> None:
-        """A swept path is relative to `folder`."""
-        self._draft, self._folder, self.domains = draft, folder, domains
-        self.config = draft.build()
-        self._own_values = flatten(plain(self.config))
+        self.trainable, self.domains, self._own_values = trainable, domains, trainable.baseline
+        self.seed: int = trainable.baseline["seed"]
         for key in domains:
-            require(
-                not within(key, *_FIXED), f"{key} cannot be swept: it is the same for all trials of a sweep"
-            )
+            is_fixed = within(key, *trainable.fixed_keys)
+            require(not is_fixed, f"{key} cannot be swept: it is the same for all trials of a sweep")
         self._functions = {key: d for key, d in domains.items() if isinstance(d, sample.Function)}
         self.dimensions = {
             key: dimension_of(key, d) for key, d in domains.items() if key not in self._functions
@@ -112,8 +106,8 @@ class Space:
                     other in self.dimensions or other in self._own_values,
                     f"only_if: {key} depends on '{other}', which is neither swept nor a config key",
                 )
-                follows = within(other, *self._functions, *self.dimensions) or "${" in str(
-                    self._draft.values.get(other)
+                follows = (
+                    within(other, *self._functions, *self.dimensions) or other in self.trainable.derived_keys
                 )
                 require(
                     other in self.dimensions or not follows,
@@ -151,19 +145,15 @@ class Space:
         )
         return (dict(zip(self.dimensions, values, strict=True)) for values in combinations)
 
-    def baseline(self) -> Phase:
-        """The config's own values. Its decays are tracked beside the swept ones."""
-        own = self._own_values | self._default_weights()
-        params = self.active({key: _lookup(own, key) for key in [*self.dimensions, *self._functions]})
-        values = {DECAY: sorted({*self.decays, *self.config.ema.decays})} if self.decays else {}
-        return Phase(params, values)
+    def baseline(self) -> ConfigSegment:
+        """The trainable's own values. Its decays are tracked beside the swept ones."""
+        params = self.active(
+            {key: self.trainable.value_of(key, {}) for key in [*self.dimensions, *self._functions]}
+        )
+        own = EmaConfig(self._own_values.get(DECAY)).decays
+        return ConfigSegment(params, {DECAY: sorted({*self.decays, *own})} if self.decays else {})
 
-    def _default_weights(self) -> dict[str, float]:
-        weights = find_family(self.config.family)._default_loss_weights | self.config.loss_weights
-        swept = {key: 1.0 for key in self.dimensions if key.startswith("loss_weights.")}
-        return swept | {f"loss_weights.{term}": weight for term, weight in weights.items()}
-
-    def phase(self, drawn: Params, draw: int = 0) -> Phase:
+    def segment(self, drawn: Params, draw: int = 0) -> ConfigSegment:
         """A trial's settings, resolved here so that derived values follow swept ones. Raises `InputError`."""
         params = self.active(
             plain({key: value for key, value in drawn.items() if key not in self._functions})
@@ -175,20 +165,21 @@ class Space:
                     for name in list(self._functions)[number + 1 :]
                 }
                 values = _Values(nest(self._resolved(params) | later))
-                seeds.seed_globals(seeds.derive(self.config.seed, key, draw))
+                seeds.seed_globals(seeds.derive(self.seed, key, draw))
                 params[key] = plain(function.sample(values))
         resolved = self._resolved(params)
-        return Phase(
+        return ConfigSegment(
             params, {k: v for k, v in resolved.items() if (k, v) not in self._own_values.items()}, draw=draw
         )
 
     def _resolved(self, params: Params) -> dict[str, Any]:
         tracked = {DECAY: self.decays} if self.decays else {}
-        return flatten(plain(self._draft.updated(params | tracked, self._folder).build()))
+        return self.trainable.resolve(params | tracked)
 
-    def identity(self, phase: Phase) -> str:
+    def identity(self, segment: ConfigSegment) -> str:
         """Equal for two trials that would train the same weights."""
-        values = self._default_weights() | self._own_values | phase.values
+        swept = {key: self.trainable.value_of(key, segment.values) for key in self.domains}
+        values = self._own_values | segment.values | swept
         return json.dumps(values | ({DECAY: None} if self.decays else {}), sort_keys=True)
 
     def active(self, params: Params) -> Params:
@@ -214,48 +205,34 @@ class Space:
         return [middle | {key: value} for value in self.dimensions[key].extremes()]
 
     @cached_property
-    def samples(self) -> list[Phase]:
+    def samples(self) -> list[ConfigSegment]:
         """Trials that show what the space can do: each key's extremes, and a few draws of any functions."""
         drawn = [params for key in self.dimensions for params in self.variations(key)]
-        phases = []
-        for draw, params in enumerate(
-            drawn + [self.at([0.5] * len(self.dimensions))] * 4 * bool(self._functions)
-        ):
-            # Such a trial would fail alone.
+        if self._functions or not drawn:
+            drawn += [self.at([0.5] * len(self.dimensions))] * 4
+        segments = []
+        for draw, params in enumerate(drawn):
+            # Such a trial would fail alone, and say why.
             with suppress(Exception):
-                phases.append(self.phase(params, draw))
-        return phases
-
-    def config_of(self, values: Params) -> Config:
-        return config_from(plain(self.config), values)
+                segments.append(self.segment(params, draw))
+        return segments
 
     def check(self) -> None:
-        """Refuse a key or a value that the config does not accept."""
+        """Refuse a key or a value that the trainable does not accept."""
         for key, dimension in self.dimensions.items():
             for value in dimension.extremes():
                 if not self._accepts({key: value}):
                     # It may only be valid together with other swept values.
-                    self.phase(next(params for params in self.variations(key) if params[key] == value))
+                    self.segment(next(params for params in self.variations(key) if params[key] == value))
         if self._functions:
-            self.phase(self.at([0.5] * len(self.dimensions)))
+            self.segment(self.at([0.5] * len(self.dimensions)))
 
     def _accepts(self, values: Params) -> bool:
         try:
-            self._draft.updated(values, self._folder).build()
+            self.trainable.resolve(values)
         except InputError:
             return False
         return True
-
-
-def _lookup(values: Mapping[str, Any], key: str) -> Any:
-    """A key's value. One model's optimizer setting falls back on the shared one."""
-    parts = key.split(".")
-    if key not in values and within(key, "optim.models"):
-        return values.get(".".join(["optim", *parts[3:]]))
-    section = nest(
-        {name.removeprefix(f"{key}."): value for name, value in values.items() if within(name, key)}
-    )
-    return values.get(key, section or None)
 
 
 class _Pending(InputError):

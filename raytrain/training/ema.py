@@ -6,31 +6,14 @@ import torch
 from torch import Tensor
 
 from raytrain.config.schema import EmaConfig
-from raytrain.training.weights import Tensors
-
-RAW = "raw"
-
-
-def set_name(decay: float | None) -> str:
-    return RAW if decay is None else f"ema_{decay!r}"
-
-
-def set_decay(name: str) -> float | None:
-    return None if name == RAW else float(name.removeprefix("ema_"))
-
-
-def decay_in_force(config: EmaConfig, decay: float, updates: int) -> float:
-    """The decay of the newest averaging after `updates` updates. It is 0, a copy, until the start."""
-    count = updates // config.every_steps - config.start_step // config.every_steps
-    if count <= 0:
-        return 0.0
-    return min(decay, (1 + count) / (10 + count)) if config.warmup else decay
+from raytrain.model.build import Tensors
+from raytrain.state.trial import set_name
 
 
 def ema_warnings(config: EmaConfig, total_steps: int, first_decision_step: int) -> list[str]:
     """What would make the scores of these decays misleading."""
     warnings = []
-    reached = decay_in_force(config, 1.0, total_steps)
+    reached = config.decay_in_force(1.0, total_steps)
     hidden = [decay for decay in config.decays if decay >= reached]
     if config.decays and reached == 0:
         warnings.append(f"ema.start_step and ema.every_steps leave no averaging within {total_steps} steps")
@@ -50,7 +33,9 @@ def ema_warnings(config: EmaConfig, total_steps: int, first_decision_step: int) 
     return warnings
 
 
-class Averages:
+class EMA:
+    """An average for each decay, of the flat tensors that `FlatParams.averaged_values` gives."""
+
     def __init__(self, config: EmaConfig, values: Mapping[str, Tensor]) -> None:
         self._config = config
         self.by_decay: dict[float, Tensors] = {
@@ -65,7 +50,7 @@ class Averages:
         return bool(self.by_decay) and updates % self._config.every_steps == 0
 
     def update(self, values: Mapping[str, Tensor], updates: int) -> None:
-        shares = [1 - decay_in_force(self._config, decay, updates) for decay in self.by_decay]
+        shares = [1 - self._config.decay_in_force(decay, updates) for decay in self.by_decay]
         for name, value in values.items():
             averages = [average[name] for average in self.by_decay.values()]
             torch._foreach_lerp_(averages, [value.to(averages[0].device)] * len(averages), shares)
@@ -86,6 +71,6 @@ class Averages:
         """For each average, the first one that has been through the same decays and so needs scoring."""
         first: dict[float, str] = {}
         return {
-            set_name(decay): first.setdefault(decay_in_force(self._config, decay, updates), set_name(decay))
+            set_name(decay): first.setdefault(self._config.decay_in_force(decay, updates), set_name(decay))
             for decay in self.by_decay
         }

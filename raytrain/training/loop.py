@@ -1,140 +1,149 @@
-"""The one training loop. It can step, evaluate, save and load, and knows nothing of Ray or any family."""
+"""The one training loop. It knows nothing of Ray, of the search or of any particular family."""
 
 import math
 import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from raytrain.config.reading import optim_for
 from raytrain.config.schema import Config
+from raytrain.data.batch_loader import BatchLoader, Shard
+from raytrain.data.batch_schedule import BatchSchedule
+from raytrain.data.datasets import Batch, Data
 from raytrain.errors import InputError, require
-from raytrain.families.datasets import Batch, Data
-from raytrain.training.building import build_family, term_weights
+from raytrain.formatting import counted
+from raytrain.model.build import dump_weights, term_weights
+from raytrain.model.config import config_at
+from raytrain.model.family import Family
+from raytrain.model.scoring import Metrics, add_figures, objective_of, score
+from raytrain.state.messages import TrainRequest, WorkerResult
+from raytrain.state.trial import RAW, Evaluation, finite_or_none
 from raytrain.training.checkpoints import Checkpoint
-from raytrain.training.ema import RAW, Averages, set_decay, set_name
-from raytrain.training.feed import Feed
-from raytrain.training.meter import Meter
-from raytrain.training.optimizers import LossScale, Optimizer
-from raytrain.training.plan import Plan
-from raytrain.training.ranks import Ranks
-from raytrain.training.schedules import rate_factor
-from raytrain.training.scoring import Metrics, score
-from raytrain.training.weights import Tensors, Weights, cpu_copies
+from raytrain.training.distributed import Deadline, DistributedContext
+from raytrain.training.lr_schedules import lr_factor
+from raytrain.training.meter import Meter, free_memory
+from raytrain.training.state import Counters, TrainingState
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Between evaluations, a checkpoint is taken this often, unless that would take over a twentieth of the time.
+_CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO = 60, 20
 
 
 class Diverged(Exception):
     """Training is not finite, and the NaN policy has no reset left."""
 
 
-@dataclass
-class Counters:
-    # A step spends one batch, whether or not its update is kept. Only `updates` goes back on a reset.
-    step: int = 0
-    updates: int = 0
-    # Of the state that a rollback returns to.
-    good_updates: int = 0
-    # The step of the last `reinit`.
-    schedule_start: int = 0
-    reset_steps: list[int] = field(default_factory=list)
-    evaluated_step: int = 0
-    # Since the last evaluation.
-    term_sums: dict[str, float] = field(default_factory=dict)
-    term_steps: int = 0
+class Trainer:
+    """Trains one config on one rank. Every rank of a trial makes the same calls."""
 
-
-class Loop:
-    """One rank's training state.
-
-    The caller repeats `step`. When `plan` has an evaluation, it calls `evaluate` and `close_interval`,
-    and `mark_good` if the raw weights' objective is finite.
-    """
+    _term_weights: dict[str, float]
 
     def __init__(
-        self, config: Config, data: Mapping[str, Data], ranks: Ranks | None = None, meter: Meter | None = None
+        self,
+        config: Config,
+        data: Mapping[str, Data],
+        distributed: DistributedContext | None = None,
+        meter: Meter | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.config, self.data = config, data
-        self.ranks, self.meter = ranks or Ranks(), meter or Meter()
-        self.plan = Plan(config, data["train"])
-        self.family = build_family(config, data["train"]).to(self.ranks.device)
-        self.weights = Weights(self.family)
-        self.parameter_count = sum(parameter.numel() for parameter in self.family.parameters())
-        self._module: Any = self.ranks.wrap(self.family, config.scaling)
-        # DDP has copied the first rank's weights.
-        self.weights.adopt()
-        self._forward = torch.compile(self._module) if config.train.compile else self._module
-        self.optimizers = {
-            name: Optimizer(optim_for(config, name), blocks) for name, blocks in self.weights.models.items()
-        }
-        self.averages = Averages(config.ema, self.weights.averaged_values())
-        self.feed = Feed(config, self.family, data["train"], self.plan, self.ranks)
-        self.counters = Counters()
-        # False while an update is half applied, when the state must not be saved.
-        self.is_whole = True
-        self._loss_scale = LossScale(config.train.precision == "fp16")
-        self._term_weights: dict[str, float] = {}
-        self._good: Tensors = {}
-        self.mark_good()
+        self._first_config, self.data = config, data
+        self.distributed, self.meter = distributed or DistributedContext(), meter or Meter()
+        counters = Counters(**checkpoint.metadata["counters"]) if checkpoint else Counters()
+        # A change comes into force only after the evaluation at its step.
+        self._build(
+            counters.step - 1 if counters.evaluated_step < counters.step else counters.step, checkpoint
+        )
+        self._next_save = time.monotonic() + _CHECKPOINT_EVERY_SECONDS
+
+    def train(self, request: TrainRequest, result: WorkerResult) -> None:
+        """Train until there is something to report, and put that into `result`. Raises `Diverged`."""
+        settings, total_steps = self.config.train, self.schedule.total_steps
+        deadline = Deadline(self.distributed, request.seconds)
+        save_is_due = time.monotonic() > self._next_save
+        intervals = settings.checkpoint_every_steps, settings.figures_every_steps
+        step = self.state.counters.step
+
+        while not self._evaluation_is_due():
+            require(step < total_steps, f"the run has done its {total_steps} steps")
+            if step in self._later_changes:
+                self._apply_changes()
+            self.step()
+            step += 1
+            if any(_every(interval, step) for interval in intervals) or deadline.has_passed():
+                break
+
+        is_last = step >= total_steps
+        save_is_due |= _every(settings.checkpoint_every_steps, step)
+        if self._evaluation_is_due():
+            self._evaluate(request.cost_to_beat, result)
+            save_is_due = request.save_at_end or not is_last
+        wants_figures = _every(settings.figures_every_steps, step) or (is_last and request.figures_at_end)
+        if wants_figures and self.distributed.rank == 0:
+            weight_set = result.evaluation.weights if result.evaluation else RAW
+            with self.meter.timing("figures"), self.state.using(weight_set):
+                add_figures(self.state.family, self.data["val"], result)
+        if save_is_due:
+            self.save(result)
 
     def step(self) -> None:
-        """Train on one batch. Raises `Diverged`."""
-        started = time.perf_counter()
-        pieces = self.feed.micro_batches(self.counters.step)
+        """Train on one batch: forward, backward, the NaN check, the optimizers and the EMAs."""
+        state, counters, started = self.state, self.state.counters, time.perf_counter()
+        pieces = self.loader.micro_batches(counters.step)
         loaded = time.perf_counter()
         # A forward pass that fails or gives NaN has already changed BatchNorm's statistics.
-        buffers = {name: buffer.clone() for name, buffer in self.weights.buffers().items()}
+        buffers = {name: buffer.clone() for name, buffer in state.params.buffers().items()}
         try:
             terms, norms = self._backward(pieces)
         except BaseException:
-            self.weights.write_buffers(buffers)
+            state.params.write_buffers(buffers)
             raise
-        self.is_whole = False
-        self.meter.items += self.plan.indices(self.counters.step).numel()
+        self.can_save = False
+        self.meter.items += self.schedule.indices(counters.step).numel()
         if math.isfinite(sum(terms)) and math.isfinite(sum(norms)):
             self._update(terms, norms)
-            self.counters.step += 1
+            counters.step += 1
         else:
-            self.weights.write_buffers(buffers)
-            self.counters.step += 1
+            state.params.write_buffers(buffers)
+            counters.step += 1
             if not math.isfinite(sum(terms)):
-                self.reset("loss")
+                self._apply_nan_policy("loss")
             # Under fp16, gradients that overflow only ask for a smaller scale.
-            elif not self._loss_scale.back_off():
-                self.reset("gradient")
-        self.is_whole = True
+            elif not state.scaler.back_off():
+                self._apply_nan_policy("gradient")
+        self.can_save = True
         self.meter.seconds["data"] += loaded - started
         self.meter.seconds["compute"] += time.perf_counter() - loaded
 
     def _backward(self, pieces: list[tuple[Batch, float]]) -> tuple[list[float], list[float]]:
-        """The global batch's unweighted terms and each model's gradient norm, the same on every rank."""
-        for block in self.weights.blocks.values():
-            block.gradients.zero_()
-        means = []
+        """Gives the global batch's unweighted terms and each model's gradient norm, alike on every rank."""
+        state, device, size = self.state, self.distributed.device, self.distributed.size
+        dtype, means = _AUTOCAST_TYPES.get(self.config.train.precision), []
+        for flat in state.params.flats.values():
+            flat.gradients.zero_()
         for number, (batch, share) in enumerate(pieces, 1):
             # Ranks exchange gradients once, after the last piece.
-            with self._module.no_sync() if self.ranks.size > 1 and number < len(pieces) else nullcontext():
-                with self._autocast():
-                    terms = self._forward(batch)
+            with state.module.no_sync() if size > 1 and number < len(pieces) else nullcontext():
+                with torch.autocast(device.type, dtype) if dtype else nullcontext():
+                    terms = state.forward(batch)
                 # DDP averages over ranks, whose shares may differ.
-                self._loss(terms, share * self.ranks.size * self._loss_scale.value).backward()
-            means.append([_scaled(terms[name].detach().float(), share) for name in self._term_weights])
-        totals = self._totals(means)
-        squares = [optimizer.squared_gradient_norm() for optimizer in self.optimizers.values()]
+                self._loss(terms, share * size * state.scaler.value).backward()
+            # A term that is a constant may lie on the CPU.
+            own = [terms[name].detach().to(device, torch.float32) for name in self._term_weights]
+            means.append([_scaled(term, share) for term in own])
+        totals = means[0] if len(means) == 1 else [torch.stack(t).sum() for t in zip(*means, strict=True)]
+        if size > 1:
+            totals = list(self.distributed.sum(torch.stack(totals)))
+        squares = [optimizer.squared_gradient_norm() for optimizer in state.optimizers.values()]
         # The step's only wait for the device.
         numbers = torch.stack(totals + squares).tolist()
         return numbers[: len(totals)], [math.sqrt(square) for square in numbers[len(totals) :]]
 
     def _loss(self, terms: Any, factor: float) -> Tensor:
         """The weighted sum of the terms, times `factor`."""
-        if not self._term_weights:
-            self._term_weights = term_weights(self.config, self.family, terms)
+        self._term_weights = self._term_weights or term_weights(self.config, self.state.family, terms)
         if terms.keys() != self._term_weights.keys():
             raise InputError(
                 f"forward must always return {list(self._term_weights)}, but returned {list(terms)}"
@@ -142,164 +151,131 @@ class Loop:
         first, *rest = (_scaled(terms[name], weight * factor) for name, weight in self._term_weights.items())
         return sum(rest, first)
 
-    def _totals(self, means: list[list[Tensor]]) -> list[Tensor]:
-        """Each term's sum over pieces and ranks. `means` has a list of terms for each piece."""
-        if self.ranks.device.type != "cpu":
-            # A term that is a constant may lie on the CPU.
-            means = [[mean.to(self.ranks.device) for mean in piece] for piece in means]
-        totals = means[0] if len(means) == 1 else [torch.stack(t).sum() for t in zip(*means, strict=True)]
-        return list(self.ranks.sum(torch.stack(totals))) if self.ranks.size > 1 else totals
-
-    def _autocast(self) -> AbstractContextManager:
-        dtype = _AUTOCAST_TYPES.get(self.config.train.precision)
-        return torch.autocast(self.ranks.device.type, dtype) if dtype else nullcontext()
-
     def _update(self, terms: list[float], norms: list[float]) -> None:
-        counters = self.counters
-        for (name, optimizer), norm in zip(self.optimizers.items(), norms, strict=True):
-            optimizer.step(self.rate(name, counters.step), norm, self._loss_scale.value)
-        self._loss_scale.succeed()
+        state, counters = self.state, self.state.counters
+        for (name, optimizer), norm in zip(state.optimizers.items(), norms, strict=True):
+            optimizer.step(self.lr(name, counters.step), norm, state.scaler.value)
+        state.scaler.succeed()
         counters.updates += 1
-        if self.averages.is_due(counters.updates):
-            self.averages.update(self.weights.averaged_values(), counters.updates)
+        if state.ema.is_due(counters.updates):
+            state.ema.update(state.params.averaged_values(), counters.updates)
         for name, term in zip(self._term_weights, terms, strict=True):
             counters.term_sums[name] = counters.term_sums.get(name, 0.0) + term
         counters.term_steps += 1
 
-    def rate(self, model: str, step: int) -> float:
+    def lr(self, model: str, step: int) -> float:
         """The learning rate of the update that follows `step` finished steps."""
-        optim, scaling = self.optimizers[model].config, self.config.scaling
+        optim, scaling = self.state.optimizers[model].config, self.config.scaling
         workers = scaling.workers if scaling.scale_lr and scaling.reduction == "mean" else 1
-        start, plan = self.counters.schedule_start, self.plan
-        factor = rate_factor(
-            optim.schedule, max(step - start, 0), plan.total_steps - start, plan.steps_per_epoch
-        )
+        start, per_epoch = self.state.counters.schedule_start, self.schedule.steps_per_epoch
+        factor = lr_factor(optim.schedule, max(step - start, 0), self.schedule.total_steps - start, per_epoch)
         return optim.lr * workers * factor
 
-    def reset(self, cause: str) -> None:
-        """Apply the NaN policy. Models, optimizers, averages and buffers recover together."""
-        counters, nan = self.counters, self.config.nan
+    def _apply_nan_policy(self, cause: str) -> None:
+        """Models, optimizers, EMAs and buffers recover together."""
+        counters, nan = self.state.counters, self.config.nan
         # Skipping changes no weight, so the same evaluation would follow.
         is_futile = nan.policy == "skip" and cause == "objective"
         if nan.policy == "stop" or is_futile or len(counters.reset_steps) >= nan.max_resets:
-            count = len(counters.reset_steps)
-            after = f" after {count} reset{'s' * (count > 1)}" if count else ""
+            after = f" after {counted(len(counters.reset_steps), 'reset')}" if counters.reset_steps else ""
             raise Diverged(f"the {cause} is not finite at step {counters.step}{after}")
         counters.reset_steps.append(counters.step)
         if nan.policy == "skip":
             return
         counters.term_sums, counters.term_steps = {}, 0
-        self._loss_scale.restart()
+        self.state.scaler.restart()
         if nan.policy == "rollback":
-            self._write_state(self._good)
-            counters.updates = counters.good_updates
+            self.state.roll_back()
         else:
-            self._reinitialise()
+            self.state.reinitialise()
 
-    def _reinitialise(self) -> None:
-        fresh = build_family(self.config, self.data["train"], attempt=len(self.counters.reset_steps))
-        self.family.load_state_dict(fresh.state_dict())
-        self.ranks.copy_from_first(list(self.family.state_dict().values()))
-        self.weights.adopt()
-        for optimizer in self.optimizers.values():
-            for tensor in optimizer.state().values():
-                tensor.zero_()
-        self.averages.restart(self.weights.averaged_values())
-        self.counters.updates, self.counters.schedule_start = 0, self.counters.step
+    def _evaluation_is_due(self) -> bool:
+        counters = self.state.counters
+        return self.schedule.evaluates_at(counters.step) and counters.evaluated_step < counters.step
 
-    def mark_good(self) -> None:
-        """Make the present state the one that a rollback returns to."""
-        if self.config.nan.policy == "rollback":
-            state = self._state()
-            self._good = self._good or {name: torch.empty_like(t, device="cpu") for name, t in state.items()}
-            for name, tensor in state.items():
-                self._good[name].copy_(tensor)
-            self.counters.good_updates = self.counters.updates
+    def _evaluate(self, cost_to_beat: float, result: WorkerResult) -> None:
+        state, counters = self.state, self.state.counters
+        objective = objective_of(self.config, state.family)
+        while True:
+            scores = self.score_weight_sets()
+            costs = {name: objective.cost(objective.read(metrics)) for name, metrics in scores.items()}
+            best = min(costs, key=costs.__getitem__)
+            if math.isfinite(costs[best]):
+                break
+            self._apply_nan_policy("objective")
+        training = {
+            "lr": self.config.optim.lr,
+            "effective_lr": self.lr(next(iter(state.optimizers)), counters.step - 1),
+            "updates": counters.updates,
+            **{f"train_{name}": total / counters.term_steps for name, total in counters.term_sums.items()},
+        }
+        counters.evaluated_step, counters.term_sums, counters.term_steps = counters.step, {}, 0
+        number = math.ceil(counters.step / self.schedule.eval_every_steps)
+        finite = {name: finite_or_none(metrics) for name, metrics in scores.items()}
+        value = scores[best][objective.metric]
+        result.evaluation = Evaluation(counters.step, number, finite, best, value, finite_or_none(training))
+        with self.meter.timing("checkpoint"):
+            if math.isfinite(costs[RAW]):
+                state.mark_good()
+            if costs[best] < cost_to_beat and self.distributed.rank == 0:
+                with state.using(best):
+                    result.weights = dump_weights(state.family)
 
-    def using(self, weights: str) -> AbstractContextManager:
-        """A context in which `self.family` holds the named weight set."""
-        decay = set_decay(weights)
-        return self.weights.replaced_by(None if decay is None else self.averages.by_decay[decay])
+    def score_weight_sets(self) -> dict[str, Metrics]:
+        """Validation metrics of the raw weights and of each EMA.
 
-    def evaluate(self) -> dict[str, Metrics]:
-        """Validation metrics of the raw weights and each average.
-
-        Ranks share out the weight sets, not the items, so every item is scored once and metrics that
-        are fitted on a whole split stay right.
+        Each rank scores some of the weight sets on the whole split, so that a metric which is fitted on
+        a whole split stays right.
         """
-        with self.meter.phase("evaluation"):
+        state, distributed = self.state, self.distributed
+        with self.meter.timing("evaluation"):
             # BatchNorm sees other items on each rank; the first rank's statistics are the model's.
-            averaged = [tensor for name, tensor in self.averages.state().items() if "/buffers/" in name]
-            self.ranks.copy_from_first([*self.weights.buffers().values(), *averaged])
-            stands_for = {RAW: RAW} | self.averages.representatives(self.counters.updates)
+            averaged = [tensor for name, tensor in state.ema.state().items() if "/buffers/" in name]
+            distributed.copy_from_first([*state.params.buffers().values(), *averaged])
+            stands_for = {RAW: RAW} | state.ema.representatives(state.counters.updates)
             distinct, own = list(dict.fromkeys(stands_for.values())), {}
-            for name in distinct[self.ranks.rank :: self.ranks.size]:
-                with self.using(name):
-                    own[name] = score(self.family, self.data["val"])
-            scores = {name: metrics for part in self.ranks.gather(own) for name, metrics in part.items()}
+            for name in distinct[distributed.rank :: distributed.size]:
+                with state.using(name):
+                    own[name] = score(state.family, self.data["val"])
+            scores = {name: metrics for part in distributed.gather(own) for name, metrics in part.items()}
             return {name: scores[scored] for name, scored in stands_for.items()}
 
-    def close_interval(self) -> dict[str, float]:
-        """How training has gone since the last evaluation. Call once after each."""
-        counters = self.counters
-        means = {name: total / counters.term_steps for name, total in counters.term_sums.items()}
-        counters.evaluated_step, counters.term_sums, counters.term_steps = counters.step, {}, 0
-        return {
-            "lr": self.config.optim.lr,
-            "effective_lr": self.rate(next(iter(self.optimizers)), counters.step - 1),
-            "updates": counters.updates,
-            **{f"train_{name}": mean for name, mean in means.items()},
-        }
+    def save(self, result: WorkerResult) -> None:
+        if self.distributed.rank == 0:
+            started = time.monotonic()
+            with self.meter.timing("checkpoint"):
+                result.checkpoint = self.state.save().to_bytes()
+            now = time.monotonic()
+            self._next_save = now + max(_CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO * (now - started))
 
-    def save(self) -> Checkpoint:
-        tensors = self._state()
-        # Just after `mark_good` or a rollback, the good state is the present one and is stored once.
-        if self.counters.good_updates != self.counters.updates:
-            tensors |= {f"good/{name}": tensor for name, tensor in self._good.items()}
-        facts = {
-            "counters": asdict(self.counters),
-            "decays": self.config.ema.decays,
-            "layout": self.weights.layout(),
-            "loss_scale": [self._loss_scale.value, self._loss_scale.calm_steps],
-        }
-        return Checkpoint(cpu_copies(tensors), facts)
+    def _apply_changes(self) -> None:
+        """Rebuilding from a checkpoint makes a value that changes here act as it does after a resume."""
+        with self.meter.timing("setup"):
+            checkpoint, self.can_save = self.state.save(), False
+            # A GPU may have no room for two.
+            self.state.release()
+            del self.loader
+            self._build(self.state.counters.step, checkpoint)
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        """Take over a saved state. Rates, decays and loss weights stay those of this loop's config."""
-        tensors = self._fitting_tensors(checkpoint)
-        self._write_state(tensors)
-        for name, tensor in self._good.items():
-            tensor.copy_(tensors.get(f"good/{name}", tensors[name]))
-        self.counters = Counters(**deepcopy(checkpoint.facts["counters"]))
-        self._loss_scale.value, self._loss_scale.calm_steps = checkpoint.facts["loss_scale"]
+    def _build(self, step: int, checkpoint: Checkpoint | None) -> None:
+        """Take the values that are in force after `step` steps."""
+        free_memory(self.distributed.device)
+        self.config = config = config_at(self._first_config, step)
+        self._later_changes = {change.step for change in config.train.changes if change.step > step}
+        self.schedule = BatchSchedule(config, self.data["train"])
+        state = TrainingState(config, self.data["train"], self.distributed)
+        if checkpoint:
+            state.load(checkpoint)
+        draw = None if type(state.family).draw is Family.draw else state.family.draw
+        shard = Shard(self.distributed.rank, self.distributed.size, self.distributed.device)
+        self.state, self.loader = state, BatchLoader(config, draw, self.data["train"], self.schedule, shard)
+        self._term_weights = {}
+        # False while an update is half applied.
+        self.can_save = True
 
-    def _fitting_tensors(self, checkpoint: Checkpoint) -> Tensors:
-        """A checkpoint's tensors under this loop's names. Refuses those of another model or other decays."""
-        facts, tensors = checkpoint.facts, checkpoint.tensors
-        require(
-            list(facts["layout"].items()) == list(self.weights.layout().items())
-            and {f"weights/{name}" for name in self.weights.state()}
-            == {name for name in tensors if name.startswith("weights/")},
-            "the checkpoint belongs to a model with other tensors or shapes, or other frozen ones",
-        )
-        saved, wanted = facts["decays"], self.config.ema.decays
-        if len(saved) == len(wanted) == 1:
-            # A lone decay that changed in mid-run carries its average on.
-            old, new = f"{set_name(saved[0])}/", f"{set_name(wanted[0])}/"
-            return {name.replace(old, new): tensor for name, tensor in tensors.items()}
-        require(set(wanted) <= set(saved), f"the checkpoint has averages for {saved}, not for {wanted}")
-        return tensors
 
-    def _state(self) -> Tensors:
-        state = {f"weights/{name}": tensor for name, tensor in self.weights.state().items()}
-        for optimizer in self.optimizers.values():
-            state |= {f"optimizer/{name}": tensor for name, tensor in optimizer.state().items()}
-        return state | self.averages.state()
-
-    def _write_state(self, values: Mapping[str, Tensor]) -> None:
-        for name, tensor in self._state().items():
-            tensor.copy_(values[name])
-        self.weights.publish()
+def _every(interval: int | None, step: int) -> bool:
+    return interval is not None and step % interval == 0
 
 
 def _scaled(tensor: Tensor, factor: float) -> Tensor:

@@ -5,7 +5,7 @@ import yaml
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FAKE_HEAD_NODE_TYPE
 
 from tests.support.projects import PATIENCE_SECONDS, finish, while_running
-from tests.support.running import ROOT, record_in, wait_until
+from tests.support.running import ROOT, state_in, wait_until
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
@@ -64,7 +64,7 @@ def test_a_tpe_sweep_takes_the_cluster_from_no_nodes_to_two_and_back(tune, clust
     gate.open()
     output = finish(process)
     assert "Asking the autoscaler for room for 8 trials: a trial needs 1 worker with 1 CPU, 0 GPU" in output
-    assert [trial.status for trial in record_in(tmp_path / "out").trials] == ["completed"] * 10
+    assert [trial.status for trial in state_in(tmp_path / "out").trials] == ["completed"] * 10
     wait_until(lambda: cluster.worker_count() == 0, PATIENCE_SECONDS)
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from raytrain.cluster.autoscaler import worker_nodes_of
-from raytrain.cluster.capacity import fit
+from raytrain.cluster.capacity import fit, worker_nodes_of
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import InputError
 

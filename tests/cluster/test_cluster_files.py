@@ -5,10 +5,10 @@ import ray
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from raytrain.cluster.autoscaler import config_of_ray_cluster, worker_nodes_of
-from raytrain.cluster.capacity import fit
-from raytrain.config.reading import load_config
+from raytrain.cluster.capacity import fit, worker_nodes_of
+from raytrain.cluster.ray_compat import config_of_ray_cluster
 from raytrain.config.schema import ScalingConfig
+from raytrain.model.config import load_config
 from tests.support.running import ROOT
 
 
@@ -16,6 +16,11 @@ def read(name):
     text = (ROOT / f"configs/cluster/{name}.yaml").read_text()
     assert f"rayproject/ray:{ray.__version__}-" in text
     return yaml.safe_load(text)
+
+
+def is_spot(node):
+    on_aws = node.get("InstanceMarketOptions", {}).get("MarketType") == "spot"
+    return on_aws or node.get("scheduling", {}).get("provisioningModel") == "SPOT"
 
 
 def eight_gpu_trials_fit(config):
@@ -28,7 +33,9 @@ def test_a_clouds_file_passes_rays_schema_and_asks_for_spot_gpus(cloud):
     config = read(cloud)
     validate_config(prepare_config(config))
     assert eight_gpu_trials_fit(config)
-    assert "spot" in str(config["available_node_types"]["gpu"]["node_config"]).lower()
+    assert [
+        name for name, kind in config["available_node_types"].items() if is_spot(kind["node_config"])
+    ] == ["gpu"]
 
 
 def test_rays_autoscaler_accepts_the_cluster_of_the_kuberay_job():

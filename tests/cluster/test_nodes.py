@@ -11,7 +11,7 @@ from ray import tune as domains
 
 from tests.support.clusters import RAY, kill_tree
 from tests.support.projects import PATIENCE_SECONDS, finish, scores_in, while_running
-from tests.support.running import ROOT, command, record_in, sweep_here, wait_until
+from tests.support.running import ROOT, command, state_in, sweep_here, wait_until
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
@@ -93,7 +93,7 @@ def test_a_submitted_job_stops_trials_early_and_leaves_nothing_behind(cluster, p
         timeout=PATIENCE_SECONDS,
     )
     assert job.returncode == 0, job.stdout + job.stderr
-    statuses = Counter(trial.status for trial in record_in(tmp_path).trials)
+    statuses = Counter(trial.status for trial in state_in(tmp_path).trials)
     assert statuses["stopped"] >= 20
     assert statuses["stopped"] + statuses["completed"] == 32
     assert len(cluster.listed("placement_groups")) == before + 2
@@ -102,7 +102,7 @@ def test_a_submitted_job_stops_trials_early_and_leaves_nothing_behind(cluster, p
 
 def test_trouble_on_one_rank_fails_its_own_trial_only(tune, cluster, tmp_path):
     finish(tune("trouble.py", "scaling.workers=2", "model.trouble_rank=1", "--out", tmp_path))
-    trials = {t.phases[0].params["model.trouble"]: t for t in record_in(tmp_path).trials}
+    trials = {t.segments[0].params["model.trouble"]: t for t in state_in(tmp_path).trials}
     assert trials["none"].status == "completed"
     assert trials["raise"].failure.message == "ZeroDivisionError: the toy broke"
     assert trials["crash"].failure.message.startswith("its worker died 3 times in a row")
@@ -148,6 +148,6 @@ def test_losing_a_worker_and_then_a_node_changes_no_score(undisturbed, tune, clu
     gate.open()
     output = finish(process)
     assert output.count("lost its worker and goes on") >= 2
-    assert [trial.status for trial in record_in(tmp_path / "out").trials] == ["completed"] * 3
+    assert [trial.status for trial in state_in(tmp_path / "out").trials] == ["completed"] * 3
     assert scores_in(tmp_path / "out") == scores_in(undisturbed)
     wait_until(lambda: not cluster.leftovers())

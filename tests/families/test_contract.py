@@ -12,10 +12,11 @@ import torch
 import raytrain
 import raytrain.init
 from raytrain.errors import InputError
-from raytrain.families.lookup import BUILT_IN, find_family
-from raytrain.results import using
-from tests.support.driving import assert_identical, configured, finish, looped, on_ranks
-from tests.support.running import record_in, rows, train_here
+from raytrain.model import inference
+from raytrain.model.family import loss_weights
+from raytrain.model.lookup import BUILT_IN, find_family
+from tests.support.driving import assert_identical, configured, finish, on_ranks, trained
+from tests.support.running import rows, state_in, train_here
 
 SHORT = "train={steps: 6, eval_every_steps: 3, checkpoint_every_steps: 2}"
 
@@ -44,7 +45,7 @@ def subject(request, tmp_path_factory):
 
 def test_the_loss_falls(subject):
     config = subject.config()
-    weights = find_family(config.family)._default_loss_weights | config.loss_weights
+    weights = loss_weights(find_family(config.family), config)
     losses = [
         sum(
             weights.get(name.removeprefix("train_"), 1) * value
@@ -72,27 +73,30 @@ def test_two_ranks_stay_equal(subject):
 
 
 def test_an_injected_nan_is_rolled_back(subject):
-    loop = looped(subject.config(), steps=2)
-    loop.mark_good()
-    good = loop.save().tensors
-    loop.step()
+    trainer = trained(subject.config(), steps=2)
+    trainer.state.mark_good()
+    good = trainer.state.save().tensors
+    trainer.step()
     with torch.no_grad():
-        for block in loop.weights.blocks.values():
+        for block in trainer.state.params.flats.values():
             block.master.fill_(torch.nan)
-    loop.step()
-    assert loop.counters.reset_steps == [4]
-    assert_identical(loop.save().tensors, good)
-    loop.step()
-    assert loop.counters.updates == 3
-    assert all(math.isfinite(metrics[loop.family.objective[0]]) for metrics in loop.evaluate().values())
+    trainer.step()
+    assert trainer.state.counters.reset_steps == [4]
+    assert_identical(trainer.state.save().tensors, good)
+    trainer.step()
+    assert trainer.state.counters.updates == 3
+    assert all(
+        math.isfinite(metrics[trainer.state.family.objective[0]])
+        for metrics in trainer.score_weight_sets().values()
+    )
 
 
 def test_the_exported_weights_reproduce_the_best_score(subject):
     summary = json.loads((subject.out / "best/summary.json").read_text())
     best = {"min": min, "max": max}[summary["mode"]](row["objective"] for row in rows(subject.out, "history"))
-    assert using.evaluate(subject.out / "best", [], "val") == summary["val"] | {"objective": best}
+    assert inference.evaluate(subject.out / "best", [], "val") == summary["val"] | {"objective": best}
     assert summary["objective"] == best
-    assert using.evaluate(subject.out / "best", [], "test").items() >= summary["test"].items()
+    assert inference.evaluate(subject.out / "best", [], "test").items() >= summary["test"].items()
 
 
 def test_the_model_loads_without_its_data(subject, monkeypatch):
@@ -108,14 +112,14 @@ def test_the_model_loads_without_its_data(subject, monkeypatch):
 def test_predict_writes_files_or_says_that_there_is_none(subject, tmp_path):
     if subject.name == "scaffold":
         with pytest.raises(InputError, match="defines no predict"):
-            using.predict(subject.out / "best", [], tmp_path)
+            inference.predict(subject.out / "best", [], tmp_path)
     else:
-        using.predict(subject.out / "best", [], tmp_path)
+        inference.predict(subject.out / "best", [], tmp_path)
         sizes = [file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()]
         assert sizes and min(sizes) > 0
 
 
 def test_the_winners_figures_are_drawn(subject):
-    figures = record_in(subject.out).final.figures
+    figures = state_in(subject.out).test_result.figures
     assert bool(figures) == (subject.name != "scaffold")
     assert all((subject.out / name).read_bytes().startswith(b"\x89PNG") for name in figures.values())

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import raytrain
-from raytrain.config.reading import load_config
 from raytrain.errors import InputError
 from raytrain.families.policy.family import Policy
-from raytrain.results import using
-from raytrain.training.building import build_family
-from raytrain.training.scoring import score
+from raytrain.model import inference
+from raytrain.model.build import build_family
+from raytrain.model.config import load_config
+from raytrain.model.scoring import score
 from tests.support.running import train_here
 
 OWN_FAMILY = """
@@ -57,7 +57,7 @@ def random(*shape):
 
 def predicted(model, path, *overrides):
     out = path.with_name(f"from {path.name}")
-    using.predict(model, [f"data.path={path}", *overrides], out)
+    inference.predict(model, [f"data.path={path}", *overrides], out)
     return out
 
 
@@ -125,7 +125,7 @@ def test_a_new_path_that_would_change_nothing_is_pointed_out(trained, tmp_path, 
     np.save(held_out, 1 - random(5, 8, 8))
     model = trained("diffusion", f"data.path={file}", f"data.val_path={held_out}")
     with pytest.raises(InputError, match=r"comes from data\.val_path"):
-        using.evaluate(model, [f"data.path={file}"], "val")
+        inference.evaluate(model, [f"data.path={file}"], "val")
     assert (predicted(model, file) / "samples.npy").is_file()
     assert "data.path does not change what it writes" in capsys.readouterr().err
 

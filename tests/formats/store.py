@@ -14,20 +14,18 @@ from pathlib import Path
 from unittest import mock
 
 import raytrain.init
-from raytrain.families.lookup import BUILT_IN
-from raytrain.results.progress import Progress
-from raytrain.search.preparing import prepare
-from raytrain.search.session import Options, run_job
-from raytrain.search.space_files import read_sweep
+from raytrain.driver.space_files import read_sweep
+from raytrain.model.lookup import BUILT_IN
+from raytrain.reporting.progress import Progress
 from tests.support.running import ROOT, rows, train_here
 
-OVERRIDES = {"model.width": 4, "train.steps": 18}
+OVERRIDES = ("model.width=4", "train.steps=18")
 
 
-def sweep(project, out):
-    job = prepare(read_sweep(str(project / "space.py"), None)._request, OVERRIDES)
-    job.setup.trials = 5
-    run_job(job, Options(out, confirm=2, use_ray=False))
+def sweep(project, out, trials=5):
+    read_sweep(str(project / "space.py"), None).run(
+        *OVERRIDES, out=out, trials=trials, confirm=2, no_ray=True
+    )
 
 
 def interrupt(progress, trial):

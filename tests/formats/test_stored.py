@@ -8,11 +8,11 @@ import pytest
 
 import raytrain
 import raytrain.report
-from raytrain.families.lookup import BUILT_IN
-from raytrain.results.using import evaluate
+from raytrain.model.inference import evaluate
+from raytrain.model.lookup import BUILT_IN
 from raytrain.training.checkpoints import Checkpoint
 from tests.formats.store import sweep
-from tests.support.running import record_in, rows, timeless
+from tests.support.running import rows, state_in, timeless
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)
@@ -35,8 +35,8 @@ def test_a_finished_sweep_gives_its_tables_and_its_report(stored):
 
 def test_an_interrupted_sweep_goes_on_from_its_checkpoint_to_the_same_end(stored, capsys):
     out = stored / "interrupted"
-    (name,) = record_in(out).trials[1].checkpoints
-    assert Checkpoint.from_bytes((out / name).read_bytes()).facts["counters"]["step"] == 2
+    (name,) = state_in(out).trials[1].checkpoints
+    assert Checkpoint.from_bytes((out / name).read_bytes()).metadata["counters"]["step"] == 2
     sweep(stored, out)
     assert "damaged" not in capsys.readouterr().err
     for row, expected in zip(

@@ -1,4 +1,3 @@
-import itertools
 import math
 import random
 
@@ -12,10 +11,10 @@ from ray.tune.schedulers import (
     PopulationBasedTraining,
 )
 
+from raytrain.driver.dry_run import preview
 from raytrain.errors import InputError
-from raytrain.search.quote import preview
-from raytrain.search.schedulers.choosing import NAMES
 from raytrain.search.schedulers.cloning import mutate
+from raytrain.search.schedulers.registry import NAMES
 from tests.support.curves import bowl, fates, job_for, play, reopened
 
 RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
@@ -23,39 +22,39 @@ RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
 
 def test_asha_stops_trials_only_at_the_rungs_that_the_preview_names():
     job = job_for(RATES, trials=30)
-    record = play(job, slots=3)
-    assert job.setup.rungs == [4, 12]
+    state = play(job, slots=3)
+    assert job.spec.rungs == [4, 12]
     assert "trials pause at steps 4, 12, and go on once" in preview(job)[-1]
-    assert {trial.step for trial in record.trials if trial.status == "stopped"} == {4, 12}
-    assert record.ranking()[0].status == "completed"
+    assert {trial.step for trial in state.trials if trial.status == "stopped"} == {4, 12}
+    assert state.ranking()[0].status == "completed"
 
 
 @pytest.mark.parametrize("name", ["hyperband", "pbt"])
 def test_pausing_schedulers_act_only_at_the_steps_that_the_preview_names(name):
     job = job_for(RATES, trials=19, scheduler=name)
-    record = play(job, slots=2)
-    steps = {t.step for t in record.trials if t.status == "stopped"}
-    steps |= {phase.step for trial in record.trials for phase in trial.phases[1:]}
-    assert steps == set(job.setup.rungs)
+    state = play(job, slots=2)
+    steps = {t.step for t in state.trials if t.status == "stopped"}
+    steps |= {segment.step for trial in state.trials for segment in trial.segments[1:]}
+    assert steps == set(job.spec.rungs)
     assert "pause" in preview(job)[-1]
 
 
 def test_the_first_rung_lies_past_the_warm_up_and_the_start_of_averaging():
-    assert job_for(RATES, {"optim.schedule.warmup": 5}).setup.rungs == [8, 24]
-    assert job_for(RATES, {"ema.start_step": 12}).setup.rungs == [16]
+    assert job_for(RATES, {"optim.schedule.warmup": 5}).spec.rungs == [8, 24]
+    assert job_for(RATES, {"ema.start_step": 12}).spec.rungs == [16]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_baseline_runs_to_the_end_unchanged_however_bad_it_is(name):
-    record = play(
+    state = play(
         job_for(RATES, {"train.eval_every_steps": 12}, trials=7, scheduler=name),
         lambda params, number: bowl(params, number) + 99 * (params["optim.lr"] == 0.01),
         slots=7,
     )
-    baseline = record.trials[0]
+    baseline = state.trials[0]
     assert (baseline.is_baseline, baseline.status, baseline.step) == (True, "completed", 36)
-    assert [phase.params for phase in baseline.phases] == [{"optim.lr": 0.01}]
-    assert all(trial.status != "running" for trial in record.trials)
+    assert [segment.params for segment in baseline.segments] == [{"optim.lr": 0.01}]
+    assert all(trial.status != "running" for trial in state.trials)
 
 
 @pytest.mark.parametrize("name", ["asha", "median", "hyperband"])
@@ -72,15 +71,13 @@ def test_a_diverged_trial_is_not_ranked_and_changes_no_other_decision():
 
     def outcomes(options):
         job = job_for({"optim.lr": tune.grid_search(options)})
-        record = play(
-            job, lambda params, number: math.nan if params["optim.lr"] > 5 else bowl(params, number)
-        )
-        return record, {t.phases[0].params["optim.lr"]: (t.status, t.step) for t in record.trials}
+        state = play(job, lambda params, number: math.nan if params["optim.lr"] > 5 else bowl(params, number))
+        return state, {t.segments[0].params["optim.lr"]: (t.status, t.step) for t in state.trials}
 
-    record, with_nan = outcomes([*rates[:2], 9.0, *rates[2:]])
+    state, with_nan = outcomes([*rates[:2], 9.0, *rates[2:]])
     assert with_nan.pop(9.0) == ("diverged", 4)
     assert with_nan == outcomes(rates)[1]
-    assert len(record.ranking()) == len(record.trials) - 1
+    assert len(state.ranking()) == len(state.trials) - 1
 
 
 @pytest.mark.parametrize("name", ["hyperband", "pbt"])
@@ -90,8 +87,8 @@ def test_trials_that_wait_for_one_that_diverges_still_end(name, number_of_troubl
     def curve(params, number):
         return math.nan if params["optim.lr"] > 0.02 and number >= number_of_trouble else bowl(params, number)
 
-    record = play(job_for(RATES, trials=18, scheduler=name), curve, slots=slots)
-    assert {trial.status for trial in record.trials} - {"stopped"} == {"completed", "diverged"}
+    state = play(job_for(RATES, trials=18, scheduler=name), curve, slots=slots)
+    assert {trial.status for trial in state.trials} - {"stopped"} == {"completed", "diverged"}
 
 
 @pytest.mark.parametrize(
@@ -105,17 +102,17 @@ def test_a_sweep_resumed_at_any_point_decides_as_an_undisturbed_one(scheduler, s
     undisturbed = play(job())
     total = sum(len(trial.evaluations) for trial in undisturbed.trials)
     for cut in range(1, total, total // 7):
-        record, resumed = play(job(), evaluations=cut), job()
-        assert fates(play(resumed, record=reopened(record, resumed))) == fates(undisturbed)
+        state, resumed = play(job(), evaluations=cut), job()
+        assert fates(play(resumed, state=reopened(state, resumed))) == fates(undisturbed)
 
 
 @pytest.mark.parametrize("name", ["asha", "hyperband", "pbt"])
 def test_added_trials_are_scheduled_too(name):
-    record = play(job_for(RATES, trials=6, scheduler=name))
-    before, job = fates(record), job_for(RATES, trials=16, scheduler=name)
-    added = play(job, record=reopened(record, job))
+    state = play(job_for(RATES, trials=6, scheduler=name))
+    before, job = fates(state), job_for(RATES, trials=16, scheduler=name)
+    added = play(job, state=reopened(state, job))
     assert fates(added)[:6] == before
-    assert any(trial.status == "stopped" or len(trial.phases) > 1 for trial in added.trials[6:])
+    assert any(trial.status == "stopped" or len(trial.segments) > 1 for trial in added.trials[6:])
 
 
 def test_a_thousand_mutations_stay_in_range_and_decays_below_one():
@@ -138,7 +135,7 @@ def test_a_thousand_mutations_stay_in_range_and_decays_below_one():
 
 
 @pytest.mark.parametrize("mutations", [RATES, {"optim": {"lr": RATES["optim.lr"]}}])
-def test_a_users_own_pbt_is_held_in_range_and_clones_take_their_donors_shapes(mutations):
+def test_a_users_own_pbt_is_held_in_range_and_clones_take_their_parents_shapes(mutations):
     scheduler = PopulationBasedTraining(
         "training_iteration",
         perturbation_interval=1,
@@ -146,12 +143,15 @@ def test_a_users_own_pbt_is_held_in_range_and_clones_take_their_donors_shapes(mu
         perturbation_factors=(50, 70),
     )
     job = job_for({**RATES, "model.width": tune.randint(2, 99)}, trials=9, scheduler=scheduler)
-    record = play(job, slots=2)
-    clones = [phase for trial in record.trials for phase in trial.phases[1:]]
-    assert max(phase.params["optim.lr"] for phase in clones) == 1
-    widths = {trial.id: {phase.params["model.width"] for phase in trial.phases} for trial in record.trials}
+    state = play(job, slots=2)
+    clones = [segment for trial in state.trials for segment in trial.segments[1:]]
+    assert max(segment.params["optim.lr"] for segment in clones) == 1
+    widths = {
+        trial.id: {segment.params["model.width"] for segment in trial.segments} for trial in state.trials
+    }
     assert all(
-        phase.values["model.width"] == phase.params["model.width"] in widths[phase.donor] for phase in clones
+        segment.values["model.width"] == segment.params["model.width"] in widths[segment.parent_trial]
+        for segment in clones
     )
 
 
@@ -171,8 +171,7 @@ def test_pbt_refuses_a_key_that_cannot_change_in_mid_run(key, domain, reason):
 
 def test_pbt_may_mutate_a_model_key_that_keeps_the_shapes():
     assert (
-        "model.dropout"
-        in job_for({"model.dropout": tune.uniform(0, 0.5)}, scheduler="pbt").scheduling.mutated
+        "model.dropout" in job_for({"model.dropout": tune.uniform(0, 0.5)}, scheduler="pbt").scheduler.mutated
     )
 
 
@@ -190,11 +189,11 @@ def test_any_tune_scheduler_object_works_and_is_left_unused(scheduler, stops):
     def run():
         return play(job_for(RATES, trials=24, scheduler=scheduler), slots=2)
 
-    record = run()
-    stopped = {trial.step for trial in record.trials if trial.status == "stopped"}
-    assert stopped <= stops == set(record.setup.rungs)
+    state = run()
+    stopped = {trial.step for trial in state.trials if trial.status == "stopped"}
+    assert stopped <= stops == set(state.spec.rungs)
     assert bool(stopped) == bool(stops)
-    assert fates(run()) == fates(record)
+    assert fates(run()) == fates(state)
 
 
 @pytest.mark.parametrize(
@@ -216,19 +215,21 @@ def test_a_scheduler_that_would_silently_do_the_wrong_thing_is_refused(scheduler
 
 
 def test_the_first_rung_lies_past_the_longest_swept_warm_up():
-    assert job_for({"optim.schedule.warmup": tune.choice([0, 16])}).setup.rungs == [20]
+    assert job_for({"optim.schedule.warmup": tune.choice([0, 16])}).spec.rungs == [20]
 
 
 def test_a_population_stays_in_step_when_the_last_trial_to_reach_a_rung_diverges():
-    calls = itertools.count(1)
-    # The baseline's nine evaluations come first, then the population's six at each rung.
-    record = play(
-        job_for(RATES, trials=7, scheduler="pbt"),
-        lambda *given: math.nan if next(calls) == 21 else bowl(*given),
-    )
-    assert [(t.status, t.step) for t in record.trials if t.status != "completed"] == [("diverged", 8)]
-    assert {phase.step for trial in record.trials for phase in trial.phases[1:]} == set(record.setup.rungs)
-    assert all([e.number for e in t.evaluations] == list(range(1, 10)) for t in record.ranking())
+    job = job_for(RATES, trials=7, scheduler="pbt")
+    state = play(job, evaluations=0)
+
+    def curve(params, number):
+        is_last = sum(len(trial.evaluations) < 2 for trial in state.trials if trial.status == "running") == 1
+        return math.nan if number == 2 and is_last else bowl(params, number)
+
+    play(job, curve, state)
+    assert [(t.status, t.step) for t in state.trials if t.status != "completed"] == [("diverged", 8)]
+    assert {segment.step for trial in state.trials for segment in trial.segments[1:]} == set(state.spec.rungs)
+    assert all([e.number for e in t.evaluations] == list(range(1, 10)) for t in state.ranking())
 
 
 def test_a_clone_changes_only_what_was_mutated_or_follows_from_that():
@@ -241,9 +242,9 @@ def test_a_clone_changes_only_what_was_mutated_or_follows_from_that():
         job_for(space | {"ema.decay": tune.choice([0.3, 0.6])}, trials=6, scheduler="pbt"), evaluations=20
     )
     job = job_for(space, trials=6, scheduler="pbt")
-    record = play(job, record=reopened(first, job))
+    state = play(job, state=reopened(first, job))
     changes = [
-        change for trial in record.trials for change in trial.phases[-1].values.get("train.changes", [])
+        change for trial in state.trials for change in trial.segments[-1].values.get("train.changes", [])
     ]
     assert {frozenset(change["values"]) for change in changes} == {frozenset(["optim.lr", "optim.eps"])}
 

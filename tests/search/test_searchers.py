@@ -1,15 +1,17 @@
 import math
+import random
 import statistics
 
+import numpy as np
 import pytest
+import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import ConcurrencyLimiter
 from ray.tune.search.optuna import OptunaSearch
 
-from raytrain import Sweep
+from raytrain import Sweep, seeds
 from raytrain.errors import InputError
-from raytrain.training import seeds
 from tests.support.curves import fates, job_for, play, reopened
 from tests.support.running import TOY
 
@@ -17,8 +19,8 @@ RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
 SIX_POINTS = {"optim.lr": tune.choice([0.01, 0.02, 0.04]), "model.width": tune.choice([8, 16])}
 
 
-def rates(record):
-    return [trial.phases[0].params["optim.lr"] for trial in record.trials]
+def rates(state):
+    return [trial.segments[0].params["optim.lr"] for trial in state.trials]
 
 
 @pytest.mark.parametrize("search", ["zoom", "random", "sobol", "tpe", OptunaSearch()])
@@ -32,8 +34,8 @@ def test_a_seed_decides_the_draws(search):
 
 @pytest.mark.parametrize("search", ["zoom", "random", "sobol", "grid", "tpe", OptunaSearch()])
 def test_twenty_trials_in_a_six_point_space_train_six_and_say_why(search, capsys):
-    record = play(job_for(SIX_POINTS, trials=20, search=search), slots=2)
-    points = [tuple(trial.phases[0].params.values()) for trial in record.trials]
+    state = play(job_for(SIX_POINTS, trials=20, search=search), slots=2)
+    points = [tuple(trial.segments[0].params.values()) for trial in state.trials]
     assert len(points) == len(set(points)) == 6
     assert "6 trials, not 20" in capsys.readouterr().err
 
@@ -63,11 +65,9 @@ def test_sobol_puts_one_of_sixteen_draws_in_each_sixteenth_of_a_log_range():
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_model_based_search_closes_in_on_the_optimum(search, sign):
     job = job_for(RATES, trials=40, search=search, objective=("mse", "min" if sign > 0 else "max"))
-    record = play(
-        job, lambda params, number: sign * (math.log10(params["optim.lr"] / 0.03) ** 2 + 1 / number)
-    )
+    state = play(job, lambda params, number: sign * (math.log10(params["optim.lr"] / 0.03) ** 2 + 1 / number))
     # Even draws would miss by a median of one decade.
-    assert statistics.median(abs(math.log10(rate / 0.03)) for rate in rates(record)[20:]) < 0.55
+    assert statistics.median(abs(math.log10(rate / 0.03)) for rate in rates(state)[20:]) < 0.55
 
 
 @pytest.mark.parametrize("search", ["zoom", "tpe", OptunaSearch(), ConcurrencyLimiter(OptunaSearch(), 1)])
@@ -77,42 +77,45 @@ def test_added_trials_know_the_earlier_ones(search):
         return job_for(RATES, trials=trials, search=search, scheduler=ASHAScheduler(reduction_factor=3))
 
     first, longer = play(job(13)), job(17)
-    assert fates(play(longer, record=reopened(first, longer))) == fates(play(job(17)))
+    assert fates(play(longer, state=reopened(first, longer))) == fates(play(job(17)))
 
 
 def test_a_tune_searcher_learns_of_earlier_trials_after_the_range_has_changed():
     first = play(job_for(RATES, trials=9, search=OptunaSearch()))
     job = job_for({"optim.lr": tune.loguniform(1e-6, 10)}, trials=12, search=OptunaSearch())
-    study = job.agenda(reopened(first, job))._searcher.searcher._ot_study
+    study = job.make_queue(reopened(first, job))._searcher.searcher._ot_study
     known = {trial.params["optim.lr"]: trial.value for trial in study.trials if trial.value is not None}
-    assert known == {trial.phases[0].params["optim.lr"]: trial.objective for trial in first.trials}
+    assert known == {trial.segments[0].params["optim.lr"]: trial.objective for trial in first.trials}
 
 
 def test_a_searcher_that_limits_concurrency_holds_trials_back_and_loses_none():
-    record = play(job_for(RATES, trials=9, search=ConcurrencyLimiter(OptunaSearch(), 2)), slots=5)
+    state = play(job_for(RATES, trials=9, search=ConcurrencyLimiter(OptunaSearch(), 2)), slots=5)
     under_way = most = 0
-    for event, trial_id in record.events:
+    for event, trial_id in state.events:
         under_way += {"add": 1, "end": -1}.get(event, 0) * (trial_id != "t000")
         most = max(most, under_way)
-    assert (len(record.trials), most) == (9, 2)
-    assert any(trial.status == "stopped" for trial in record.trials)
+    assert (len(state.trials), most) == (9, 2)
+    assert any(trial.status == "stopped" for trial in state.trials)
 
 
 def test_a_tune_searcher_covers_a_range_inside_a_choice():
     space = {**RATES, "loss_weights.size": tune.choice([0.0, tune.loguniform(0.01, 10)])}
-    record = play(job_for(space, trials=12, search=OptunaSearch()))
-    weights = {trial.phases[0].params["loss_weights.size"] for trial in record.trials[1:]}
+    state = play(job_for(space, trials=12, search=OptunaSearch()))
+    weights = {trial.segments[0].params["loss_weights.size"] for trial in state.trials[1:]}
     assert 0 in weights
     assert len(weights) > 3
 
 
 def test_a_grid_beside_another_kind_of_range_is_drawn_from_with_a_warning(capsys):
     job = job_for({"optim.lr": tune.grid_search([0.1, 0.2]), "model.width": tune.randint(1, 1000)})
-    assert (job.setup.search, job.setup.trials) == ("zoom", 16)
+    assert (job.spec.search, job.spec.trials) == ("zoom", 16)
     assert "grid_search of optim.lr is drawn from like a choice" in capsys.readouterr().err
 
 
 def test_a_run_leaves_the_callers_generators_alone():
-    before = seeds.globals_state()
-    assert Sweep(TOY, RATES).run(dry_run=True) == {}
-    assert seeds.globals_state() == before
+    def draws_after(action):
+        seeds.seed_globals(1)
+        action()
+        return random.random(), np.random.rand(), torch.rand(1)
+
+    assert draws_after(lambda: Sweep(TOY, RATES).run(dry_run=True)) == draws_after(lambda: None)

@@ -27,8 +27,8 @@ DOMAINS = [
 
 
 def configs(job):
-    record = play(job, lambda params, number: 1.0)
-    return [record.config_of(trial.phases[0]) for trial in record.trials]
+    state = play(job, lambda params, number: 1.0)
+    return [state.config_of(trial.segments[0]) for trial in state.trials]
 
 
 @given(st.sampled_from(DOMAINS), st.floats(0, 1))
@@ -89,7 +89,7 @@ def test_sweeping_one_nested_key_keeps_its_siblings():
 
 def test_an_override_pins_a_swept_key_in_every_trial():
     job = job_for({**RATES, "model.width": tune.choice([4, 16])}, {"optim.lr": 0.5})
-    assert list(job.setup.space) == ["model.width"]
+    assert list(job.spec.space) == ["model.width"]
     assert [config["optim"]["lr"] for config in configs(job)] == [0.5] * 3
 
 
@@ -108,10 +108,10 @@ def test_derived_values_follow_the_swept_ones():
 
 def test_an_inactive_parameter_is_left_out_and_causes_no_repeats():
     space = {"optim.name": tune.choice(["sgd", "adam"]), "optim.momentum": tune.choice([0.5, 0.9])}
-    record = play(
+    state = play(
         job_for(space, only_if={"optim.momentum": {"optim.name": "sgd"}}), lambda params, number: 1.0
     )
-    assert sorted(tuple(trial.phases[0].params.values()) for trial in record.trials) == [
+    assert sorted(tuple(trial.segments[0].params.values()) for trial in state.trials) == [
         ("adam",),
         ("adamw",),
         ("sgd", 0.5),
@@ -134,10 +134,10 @@ def test_a_combination_that_the_config_refuses_fails_that_trial_alone():
         "optim.schedule.warmup": tune.grid_search([2, 20]),
         "optim.schedule.period": tune.grid_search([10, 30]),
     }
-    record = play(job_for(space, {"optim.schedule.name": "cosine"}), lambda params, number: 1.0)
-    (failed,) = (trial for trial in record.trials if trial.status == "failed")
+    state = play(job_for(space, {"optim.schedule.name": "cosine"}), lambda params, number: 1.0)
+    (failed,) = (trial for trial in state.trials if trial.status == "failed")
     assert "warmup must be shorter" in failed.failure.message
-    assert len(record.ranking()) == 4
+    assert len(state.ranking()) == 4
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_bad_space_is_refused_by_name(space, options, message):
 def test_an_objective_that_a_swept_weight_scales_is_refused_with_a_usable_one(tmp_path):
     (tmp_path / "weighted.py").write_text(f"""
 from pathlib import Path
-from raytrain.families.lookup import import_file
+from raytrain.model.lookup import import_file
 
 class Weighted(import_file(Path({str(ROOT / "tests/support/toy.py")!r})).Toy):
     objective = ("total", "min")
@@ -189,8 +189,8 @@ class Weighted(import_file(Path({str(ROOT / "tests/support/toy.py")!r})).Toy):
         job_for(space, family)
     with pytest.raises(InputError, match="is scaled by"):
         job_for({**RATES, "loss_weights.size": "${optim.lr}"}, family)
-    assert job_for(space, family, objective=("mse", "min")).setup.objective.metric == "mse"
-    assert job_for(RATES, family).setup.objective.metric == "total"
+    assert job_for(space, family, objective=("mse", "min")).spec.objective.metric == "mse"
+    assert job_for(RATES, family).spec.objective.metric == "total"
 
 
 def test_a_function_reads_this_trials_interpolated_values():
@@ -217,8 +217,8 @@ def test_a_function_that_raises_for_one_draw_fails_that_trial_alone():
         "model.width": tune.grid_search([2, 3, 4]),
         "optim.lr": tune.sample_from(lambda c: 1 / (c["model.width"] - 2)),
     }
-    record = play(job_for(space), lambda params, number: 1.0)
-    assert [trial.status for trial in record.trials] == ["completed", "failed", "completed", "completed"]
+    state = play(job_for(space), lambda params, number: 1.0)
+    assert [trial.status for trial in state.trials] == ["completed", "failed", "completed", "completed"]
 
 
 def test_the_baseline_has_a_value_for_a_choice_among_sections():

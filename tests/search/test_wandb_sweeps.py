@@ -2,12 +2,11 @@ import re
 
 import pytest
 
+from raytrain.driver.run import Options, run_job
+from raytrain.driver.space_files import read_sweep
 from raytrain.errors import InputError
-from raytrain.search.preparing import prepare
-from raytrain.search.session import Options, run_job
-from raytrain.search.space_files import read_sweep
 from raytrain.tune import main
-from tests.support.running import ROOT, TOY, record_in
+from tests.support.running import ROOT, TOY, state_in
 
 RATES = "parameters:\n  optim.lr: {distribution: log_uniform_values, min: 1e-3, max: 1e-1}\n"
 RANDOM = f"method: random\nrun_cap: 6\n{RATES}"
@@ -17,20 +16,24 @@ RANDOM = f"method: random\nrun_cap: 6\n{RATES}"
 def imported(tmp_path):
     def imported(text, config=TOY, **overrides):
         (tmp_path / "rates.yml").write_text(text)
-        return prepare(read_sweep(str(tmp_path / "rates.yml"), str(config))._request, overrides)
+        return read_sweep(str(tmp_path / "rates.yml"), str(config))._job(overrides)
 
     return imported
 
 
 def run(job, out):
     run_job(job, Options(out, use_ray=False))
-    return record_in(out)
+    return state_in(out)
 
 
 def test_a_plain_file_runs_every_trial_to_the_end_without_a_warning(imported, tmp_path, capsys):
     job = imported(RANDOM)
     assert "rates.yml" not in capsys.readouterr().err
-    assert (job.name, job.setup.scheduler, job.setup.search) == ("rates", "fifo", "random")
+    assert (job.spec.space_file, job.spec.scheduler, job.spec.search) == (
+        str(tmp_path / "rates.yml"),
+        "fifo",
+        "random",
+    )
     assert [trial.status for trial in run(job, tmp_path / "out").trials] == ["completed"] * 6
 
 
@@ -50,14 +53,14 @@ def test_a_grid_trains_every_point_and_keeps_the_siblings_of_a_nested_key(import
         "method: grid\nrun_cap: 50\nparameters:\n  model.width: {min: 2, max: 3}\n"
         "  optim:\n    parameters:\n      eps: {values: [1e-5, 1e-6]}\n      betas: {value: [0.5, 0.6]}\n"
     )
-    record = run(imported(text), tmp_path / "out")
-    configs = [record.config_of(trial.phases[0]) for trial in record.trials[1:]]
+    state = run(imported(text), tmp_path / "out")
+    configs = [state.config_of(trial.segments[0]) for trial in state.trials[1:]]
     points = [(config["model"]["width"], config["optim"]["eps"]) for config in configs]
     assert points == [(2, 1e-5), (2, 1e-6), (3, 1e-5), (3, 1e-6)]
     assert {(c["optim"]["lr"], *c["optim"]["betas"]) for c in configs} == {(0.01, 0.5, 0.6)}
-    assert record.setup.trials == 5
+    assert state.spec.trials == 5
     assert "the other keys of optim keep the config's values" in capsys.readouterr().err
-    assert imported(text.replace("50", "3")).setup.trials == 3
+    assert imported(text.replace("50", "3")).spec.trials == 3
 
 
 def test_bayes_searches_the_added_distributions_for_the_named_metric(imported, tmp_path):
@@ -67,18 +70,18 @@ def test_bayes_searches_the_added_distributions_for_the_named_metric(imported, t
         "  model.width: {distribution: q_log_uniform_values, min: 4, max: 32, q: 4}\n"
         "  optim.name: {values: [adam, sgd], probabilities: [0.8, 0.2]}\n"
     )
-    record = run(imported(text, **{"train.steps": 4}), tmp_path / "out")
-    assert record.setup.search == "tpe"
-    assert record.winner().objective == max(
-        trial.best.scores[trial.best.weights]["size"] for trial in record.trials
+    state = run(imported(text, **{"train.steps": 4}), tmp_path / "out")
+    assert state.spec.search == "tpe"
+    assert state.winner().objective == max(
+        trial.best.scores[trial.best.weights]["size"] for trial in state.trials
     )
-    assert len({trial.phases[0].params["ema.decay"] for trial in record.trials[1:]}) == 10
+    assert len({trial.segments[0].params["ema.decay"] for trial in state.trials[1:]}) == 10
 
 
 def test_listed_decays_are_tracked_and_paths_are_relative_to_the_file(imported, tmp_path):
     job = imported(RANDOM + "  ema.decay: {values: [0.3, 0.6]}\n  data.cache: {value: cache}\n")
-    assert job.setup.decays.options == [0.3, 0.6]
-    assert job.setup.config["data"]["cache"] == str(tmp_path / "cache")
+    assert job.spec.decays.options == [0.3, 0.6]
+    assert job.spec.config["data"]["cache"] == str(tmp_path / "cache")
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,7 @@ def test_listed_decays_are_tracked_and_paths_are_relative_to_the_file(imported, 
 def test_rungs_count_evaluations(imported, rule, rungs):
     text = f"{RANDOM}early_terminate: {{type: hyperband, {rule}}}"
     job = imported(text, **{"train.steps": 1000, "train.eval_every_steps": 10})
-    assert job.setup.rungs == [10 * rung for rung in rungs]
+    assert job.spec.rungs == [10 * rung for rung in rungs]
 
 
 def test_trials_stop_only_at_rungs_and_max_iter_ends_none(imported, tmp_path):
@@ -118,7 +121,7 @@ def test_all_that_is_not_honoured_is_named(imported, capsys):
         f"`{key}`" for key in ("program", "project", "entity", "command", "name", "description", "seed")
     ]
     assert [name for name in [*named, "`controller`"] if name not in err] == []
-    assert (job.setup.objective.mode, job.setup.config["wandb"]["project"]) == ("min", None)
+    assert (job.spec.objective.mode, job.spec.config["wandb"]["project"]) == ("min", None)
 
 
 @pytest.mark.parametrize(
@@ -152,5 +155,5 @@ def test_what_would_be_wrong_is_refused(imported, text, expected):
 
 def test_the_documented_file_is_accepted(imported):
     [text] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/wandb.md").read_text(), re.DOTALL)
-    setup = imported(text).setup
-    assert (setup.trials, setup.rungs, list(setup.space)) == (20, [4, 12], ["optim.lr", "train.batch_size"])
+    spec = imported(text).spec
+    assert (spec.trials, spec.rungs, list(spec.space)) == (20, [4, 12], ["optim.lr", "train.batch_size"])

@@ -11,8 +11,8 @@ from tests.support.curves import bowl, job_for, play
 RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
 
 
-def drawn(record, key="optim.lr"):
-    return [trial.phases[0].params.get(key) for trial in record.trials[1:]]
+def drawn(state, key="optim.lr"):
+    return [trial.segments[0].params.get(key) for trial in state.trials[1:]]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -74,9 +74,7 @@ def test_it_follows_conditions_and_choices_with_the_baseline_out_of_range():
     def curve(params, number):
         return bowl(params, number) + 9 * (params["optim.name"] == "sgd")
 
-    record = play(
-        job_for(space, trials=40, only_if={"optim.momentum": {"optim.name": "sgd"}}), curve, slots=3
-    )
-    names = drawn(record, "optim.name")
+    state = play(job_for(space, trials=40, only_if={"optim.momentum": {"optim.name": "sgd"}}), curve, slots=3)
+    names = drawn(state, "optim.name")
     assert names[10:].count("adamw") > 2 * names[10:].count("sgd")
-    assert [momentum is None for momentum in drawn(record, "optim.momentum")] == [n == "adamw" for n in names]
+    assert [momentum is None for momentum in drawn(state, "optim.momentum")] == [n == "adamw" for n in names]

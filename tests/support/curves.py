@@ -1,14 +1,13 @@
-"""A sweep's strategy on made-up learning curves: real schedulers and searchers, and no training."""
+"""A sweep on made-up learning curves: the real controller, schedulers and searchers, and no training."""
 
+import itertools
 import json
 import math
 
+from benchmarks.replay import Done, replay
 from raytrain import Sweep
 from raytrain.config.typed import build
-from raytrain.errors import Failure
-from raytrain.results.record import Record
-from raytrain.search.preparing import prepare
-from raytrain.training.orders import Evaluation
+from raytrain.state.sweep_state import SweepState
 from tests.support.running import TOY
 
 
@@ -18,48 +17,27 @@ def bowl(params, number):
 
 
 def job_for(space, overrides=None, **sweep):
-    return prepare(Sweep(TOY, space, **sweep)._request, overrides or {})
+    return Sweep(TOY, space, **sweep)._job(overrides or {})
 
 
-def reopened(record, job):
-    """The record as another process would read it, under the job's setup."""
-    stored = build(Record, json.loads(record.to_json()))
-    stored.setup = job.setup
+def reopened(state, job):
+    """The state as another process would read it, under the job's spec."""
+    stored = build(SweepState, json.loads(state.to_json()))
+    stored.spec = job.spec
     return stored
 
 
-def play(job, curve=bowl, record=None, slots=1, evaluations=math.inf):
+def play(job, curve=bowl, state=None, slots=1, evaluations=math.inf):
     """Run until the sweep ends, or for so many evaluations. A curve that gives NaN diverges."""
-    record = record or Record("test", job.setup)
-    agenda, plan = job.agenda(record), job.inspection.plan
-    training = {}
-    while agenda.remaining() and evaluations:
-        while len(training) < slots and (trial := agenda.next_trial(training)):
-            training[trial.id] = trial
-        if not training:
-            break
-        trial = training.pop(next(iter(training)))
-        if trial.status != "running":
-            continue
-        trial.step, trial.total_steps = trial.step + plan.eval_every_steps, plan.total_steps
-        number, evaluations = trial.step // plan.eval_every_steps, evaluations - 1
-        value = curve(trial.phases[-1].params, number)
-        if math.isnan(value):
-            agenda.end(trial, "diverged", Failure("not finite"))
-            continue
-        scores, phase = {"raw": {"mse": value}}, len(trial.phases) - 1
-        trial.evaluations.append(
-            Evaluation(trial.step, number, scores, "raw", value, {}, phase, float(number))
-        )
-        cost = record.setup.objective.cost
-        trial.best_index = min(
-            range(len(trial.evaluations)), key=lambda n: cost(trial.evaluations[n].objective)
-        )
-        agenda.evaluated(trial)
-        if agenda.may_train(trial):
-            training[trial.id] = trial
-    return record
+    count = itertools.count()
+
+    def limited(params, number):
+        if next(count) >= evaluations:
+            raise Done
+        return curve(params, number)
+
+    return replay(job, limited, state, slots)
 
 
-def fates(record):
-    return [(trial.id, trial.status, trial.step, trial.phases) for trial in record.trials]
+def fates(state):
+    return [(trial.id, trial.status, trial.step, trial.segments) for trial in state.trials]

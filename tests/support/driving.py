@@ -15,23 +15,26 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from raytrain.config.reading import config_from, read_draft
+from raytrain.config.loader import read_draft
 from raytrain.config.schema import Config
 from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_overrides
+from raytrain.model.config import build_config, config_from
+from raytrain.model.splits import DatasetCache
+from raytrain.state.messages import StartRequest, TrainRequest, WorkerResult
+from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.training.checkpoints import Checkpoint
-from raytrain.training.data import DataKeeper
-from raytrain.training.loop import Loop
-from raytrain.training.orders import Order, Outcome
-from raytrain.training.ranks import Ranks
-from raytrain.training.runner import Runner
+from raytrain.training.distributed import DistributedContext
+from raytrain.training.loop import Trainer
 
 TOY = Path(__file__).with_name("toy.yaml")
 _TIMEOUT_SECONDS = 120
 
 # One server imports torch, and each process is a fork of it.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["raytrain.training.runner", "torch._dynamo", "pytest", "hypothesis"])
+_processes.set_forkserver_preload(
+    ["raytrain.trainables.family.runner", "torch._dynamo", "pytest", "hypothesis"]
+)
 # The classes of a family file exist only in a process that has read a config which names it.
 ForkingPickler.register(Config, lambda config: (config_from, (plain(config),)))
 
@@ -42,20 +45,20 @@ def configured(*overrides, family=None, config=TOY):
     draft = read_draft(config)
     for override in [*named, *overrides]:
         draft = draft.updated(parse_overrides([override]))
-    return draft.build()
+    return build_config(draft)
 
 
-def looped(config, steps=0, ranks=None):
-    loop = Loop(config, DataKeeper().load(config), ranks)
+def trained(config, steps=0, ranks=None):
+    trainer = Trainer(config, DatasetCache().load(config), ranks)
     for _ in range(steps):
-        loop.step()
-    return loop
+        trainer.step()
+    return trainer
 
 
 @dataclass
 class Run:
     evaluations: list
-    last: Outcome
+    last: WorkerResult
     # Every tensor of this rank's training state, at the end.
     state: dict
 
@@ -65,15 +68,16 @@ class Run:
 
 
 def drive(config, checkpoint=None, until=math.inf, ranks=None):
-    """Give a runner orders until the run ends, or has a checkpoint at or after step `until`."""
-    runner, evaluations = Runner(ranks or Ranks()), []
-    order = Order("t", math.inf, plain(config), checkpoint, save_at_end=True, cost_to_beat=math.inf)
+    """Give a runner requests until the run ends, or has a checkpoint at or after step `until`."""
+    runner, evaluations = FamilyRunner(ranks or DistributedContext()), []
+    onward = TrainRequest("t", math.inf, save_at_end=True, cost_to_beat=math.inf)
+    request = StartRequest(**vars(onward), config=plain(config), checkpoint=checkpoint)
     while True:
-        outcome = runner.run(order)
-        evaluations += filter(None, [outcome.evaluation])
-        if outcome.failure or outcome.divergence or outcome.step >= min(until, outcome.total_steps):
-            return Run(evaluations, outcome, runner._loop.save().tensors if runner._loop else {})
-        order.config = order.checkpoint = None
+        result = runner.run(request)
+        evaluations += filter(None, [result.evaluation])
+        if result.failure or result.divergence or result.step >= min(until, result.total_steps):
+            return Run(evaluations, result, runner.trainer.state.save().tensors if runner.trainer else {})
+        request = onward
 
 
 def finish(config, checkpoint=None, until=math.inf, ranks=None):
@@ -85,7 +89,7 @@ def finish(config, checkpoint=None, until=math.inf, ranks=None):
 
 
 def counters_in(checkpoint):
-    return Checkpoint.from_bytes(checkpoint).facts["counters"]
+    return Checkpoint.from_bytes(checkpoint).metadata["counters"]
 
 
 def assert_identical(tensors, expected):
@@ -95,7 +99,10 @@ def assert_identical(tensors, expected):
 def on_ranks(size, function, *arguments, backend="gloo", devices=None):
     """Each rank's `function(*arguments, ranks=...)`, in a fresh process. A rank that hangs fails the test."""
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [Ranks(rank, size, torch.device(devices[rank] if devices else "cpu")) for rank in range(size)]
+        ranks = [
+            DistributedContext(rank, size, torch.device(devices[rank] if devices else "cpu"))
+            for rank in range(size)
+        ]
         processes = [
             _processes.Process(target=_serve, args=(Path(folder), own, backend, function, arguments))
             for own in ranks

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.running import record_in, wait_until
+from tests.support.running import state_in, wait_until
 
 _CONFIG = """\
 family: gated.py:Gated
@@ -39,7 +39,7 @@ def make_project(folder):
 
 def scores_in(out):
     """Every trial's objective at every evaluation."""
-    return {(t.id, e.step): e.objective for t in record_in(out).trials for e in t.evaluations}
+    return {(t.id, e.step): e.objective for t in state_in(out).trials for e in t.evaluations}
 
 
 def while_running(process, condition):

@@ -10,12 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain import Sweep
-from raytrain.config.yaml_text import parse_overrides
-from raytrain.results.record import read_record
-from raytrain.results.storage import Folder
-from raytrain.search.preparing import prepare
-from raytrain.search.session import Options, run_job
-from raytrain.search.single_run import train
+from raytrain.driver.run import Options
+from raytrain.driver.single_run import train
+from raytrain.state.storage import Folder
+from raytrain.state.sweep_state import read_state
 
 ROOT = Path(__file__).parents[2]
 TOY = ROOT / "tests/support/toy.yaml"
@@ -23,10 +21,10 @@ TOY_SPACE = ROOT / "tests/support/toy_space.py"
 
 
 def sweep_here(out, space, *overrides, config=TOY, concurrency=1, confirm=None, budget_seconds=None, **sweep):
-    """The real controller, scheduler and files, with slots in this process. Gives the record."""
-    job = prepare(Sweep(config, space, **sweep)._request, parse_overrides(overrides))
-    run_job(job, Options(out, None, concurrency, budget_seconds, confirm, use_ray=False))
-    return record_in(out)
+    """What `tune --no-ray` does. Gives the state."""
+    flags = {"concurrency": concurrency, "confirm": confirm, "time_budget": budget_seconds}
+    Sweep(config, space, **sweep).run(*overrides, out=out, no_ray=True, **flags)
+    return state_in(out)
 
 
 def train_here(out, *overrides, config=TOY):
@@ -34,8 +32,8 @@ def train_here(out, *overrides, config=TOY):
     return train(config, overrides, Options(out, use_ray=False))
 
 
-def record_in(out):
-    return read_record(Folder(out))
+def state_in(out):
+    return read_state(Folder(out))
 
 
 def rows(out, table):

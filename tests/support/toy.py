@@ -39,7 +39,7 @@ class ToyConfig:
 class Toy(Family):
     Config = ToyConfig
     objective = ("mse", "min")
-    _default_loss_weights = {"size": 0.0}
+    default_loss_weights = {"size": 0.0}
 
     def __init__(self, config, train):
         super().__init__()
@@ -85,7 +85,7 @@ class Toy(Family):
         if not self.training:
             return lambda calls: False
         self.calls += 1
-        if settings.step_seconds:
+        if settings.step_seconds and "TOY_NEVER_SLEEPS" not in os.environ:
             time.sleep(settings.step_seconds)
         acts = settings.trouble_rank in (None, rank) and Path(settings.only_while or "/").exists()
         if acts and self.calls == settings.raise_at:

@@ -1,12 +1,36 @@
 """What W&B has received: read from offline files, or taken by a stand-in for its server."""
 
 import json
+import struct
+import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from raytrain.results.tracking.client import records_in
+from wandb.proto.wandb_internal_pb2 import Record
+
+# A .wandb file is a LevelDB log: blocks of chunks, each headed by a checksum, a length and a kind.
+_FILE_HEADER_BYTES, _BLOCK_BYTES = 7, 32768
+_CHUNK_HEADER = struct.Struct("<IHB")
+_WHOLE, _LAST = 1, 4
+
+
+def records_in(file):
+    """The records of a .wandb file, up to where a kill has cut it short."""
+    content, position, pending = file.read_bytes(), _FILE_HEADER_BYTES, b""
+    while position + _CHUNK_HEADER.size <= len(content):
+        checksum, length, kind = _CHUNK_HEADER.unpack_from(content, position)
+        position += _CHUNK_HEADER.size + length
+        chunk = content[position - length : position]
+        if zlib.crc32(bytes([kind]) + chunk) != checksum:
+            return
+        pending += chunk
+        if kind in (_WHOLE, _LAST):
+            yield Record.FromString(pending)
+            pending = b""
+        if (padding := -position % _BLOCK_BYTES) < _CHUNK_HEADER.size:
+            position += padding
 
 
 @dataclass

@@ -6,16 +6,17 @@ import pytest
 import torch
 
 from raytrain.config.typed import plain
-from raytrain.training.orders import Examination, Order
-from raytrain.training.ranks import Ranks, available_device
-from raytrain.training.runner import Runner
-from tests.support.driving import configured, finish, looped, on_ranks
+from raytrain.model.family import available_device
+from raytrain.state.messages import StartRequest, TestRequest
+from raytrain.trainables.family.runner import FamilyRunner
+from raytrain.training.distributed import DistributedContext
+from tests.support.driving import configured, finish, on_ranks, trained
 from tests.support.habits import Lazy, MixedShapes, Ragged, Tangled
 from tests.support.toy import Toy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-GPU = Ranks(device=torch.device("cuda"))
+GPU = DistributedContext(device=torch.device("cuda"))
 # Adam would blow up the rounding noise of a gradient that is truly 0, as before BatchNorm.
 SGD = "optim={name: sgd, lr: 0.05, clip_norm: 1}"
 
@@ -69,21 +70,23 @@ def test_checkpoints_and_weights_move_between_gpu_and_cpu():
     config = configured()
     on_gpu = finish(config, finish(config, until=12).last.checkpoint, until=24, ranks=GPU).last
     assert_close(finish(config, on_gpu.checkpoint).state, finish(config).state)
-    order = Examination("t", plain(config), on_gpu.weights)
-    assert Runner(GPU).run(order).test == pytest.approx(Runner(Ranks()).run(order).test, rel=1e-3)
+    request = TestRequest("t", plain(config), on_gpu.weights)
+    assert FamilyRunner(GPU).run(request).test == pytest.approx(
+        FamilyRunner(DistributedContext()).run(request).test, rel=1e-3
+    )
 
 
 def test_averages_stay_off_the_gpu_on_request():
     for on_cpu, device in [("true", "cpu"), ("false", "cuda")]:
-        loop = looped(configured(f"ema.on_cpu={on_cpu}"), steps=2, ranks=GPU)
-        assert {tensor.device.type for tensor in loop.averages.state().values()} == {device}
+        trainer = trained(configured(f"ema.on_cpu={on_cpu}"), steps=2, ranks=GPU)
+        assert {tensor.device.type for tensor in trainer.state.ema.state().values()} == {device}
 
 
 def test_peak_memory_is_the_gpus_and_a_release_frees_it():
-    runner = Runner(GPU)
+    runner = FamilyRunner(GPU)
     runner.release()
-    outcome = runner.run(Order("t", math.inf, plain(configured("model.ballast_mb=64"))))
-    assert outcome.peak_memory_bytes == torch.cuda.max_memory_allocated() >= 64 * 2**20
+    result = runner.run(StartRequest("t", math.inf, config=plain(configured("model.ballast_mb=64"))))
+    assert result.peak_memory_bytes == torch.cuda.max_memory_allocated() >= 64 * 2**20
     held = torch.cuda.memory_allocated()
     runner.release()
     assert held - torch.cuda.memory_allocated() >= 64 * 2**20

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import pytest
 
 from raytrain.errors import RunError
-from raytrain.results.record import RECORD_FILE
-from tests.support.running import TOY, record_in, rows, start, train_here, wait_until
+from raytrain.state.sweep_state import STATE_FILE
+from tests.support.running import TOY, rows, start, state_in, train_here, wait_until
 
 NOISY = ["model.dropout=0.3", "model.batch_norm=true", "train.checkpoint_every_steps=3"]
 # Seven steps make an epoch. With its sleeps, the run would outlast any test.
@@ -19,16 +19,15 @@ ENDLESS = [*NOISY, "train.steps=900", "train.eval_every_steps=10", "model.step_s
 
 
 def result(out):
-    (trial,) = record_in(out).trials
+    (trial,) = state_in(out).trials
     files = [trial.checkpoints[-1], "best/weights.safetensors"]
     return rows(out, "history"), [(out / name).read_bytes() for name in files]
 
 
 def finished(out, *overrides):
     """Run the command to its end, without the toy's sleeps."""
-    sleep = time.sleep
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(time, "sleep", lambda seconds: seconds == 0.05 or sleep(seconds))
+        patch.setenv("TOY_NEVER_SLEEPS", "1")
         train_here(out, *overrides)
     return result(out)
 
@@ -39,7 +38,7 @@ def undisturbed(tmp_path_factory):
 
 
 def saved_step(out):
-    trials = record_in(out).trials if (out / RECORD_FILE).exists() else []
+    trials = state_in(out).trials if (out / STATE_FILE).exists() else []
     return trials[0].step if trials and trials[0].checkpoints else 0
 
 
@@ -101,7 +100,7 @@ def test_sigterm_saves_where_the_run_stands(tmp_path, undisturbed):
         os.killpg(process.pid, signal.SIGTERM)
         _, stderr = process.communicate(timeout=60)
     assert process.returncode == 130 and "What was done is saved" in stderr
-    (trial,) = record_in(tmp_path).trials
+    (trial,) = state_in(tmp_path).trials
     assert trial.step > seen and f"-{trial.step}-" in trial.checkpoints[-1]
     assert finished(tmp_path, *ENDLESS) == undisturbed
 
@@ -123,12 +122,12 @@ def test_after_an_exception_the_run_goes_on_from_the_step_before(broken_off):
     out, overrides, expected = broken_off
     assert finished(out, *overrides) == expected
     # No step was taken twice.
-    assert record_in(out).trials[0].items == 5 * 50 + 8
+    assert state_in(out).trials[0].items == 5 * 50 + 8
 
 
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(broken_off, capsys):
     out, overrides, expected = broken_off
-    previous, newest = record_in(out).trials[0].checkpoints
+    previous, newest = state_in(out).trials[0].checkpoints
     os.truncate(out / newest, 5000)
     assert finished(out, *overrides) == expected
     assert f"{newest} is missing or damaged. t000 goes on from {previous}" in capsys.readouterr().err
@@ -152,4 +151,4 @@ def test_a_longer_run_goes_on_from_the_final_checkpoint_and_keeps_an_earlier_bes
     worsening = [*NOISY, "train.eval_every_steps=4", "objective={metric: mse, mode: max}"]
     train_here(tmp_path / "extended", *worsening, "train.steps=8")
     assert finished(tmp_path / "extended", *worsening) == finished(tmp_path / "whole", *worsening)
-    assert record_in(tmp_path / "extended").trials[0].best.step == 4
+    assert state_in(tmp_path / "extended").trials[0].best.step == 4

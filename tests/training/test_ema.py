@@ -9,9 +9,9 @@ from torch import nn
 
 from raytrain.config.schema import EmaConfig
 from raytrain.errors import InputError
-from raytrain.training.ema import Averages, ema_warnings
-from raytrain.training.weights import Weights
-from tests.support.driving import assert_identical, configured, finish, looped
+from raytrain.training.ema import EMA, ema_warnings
+from raytrain.training.flat_params import FlatParams
+from tests.support.driving import assert_identical, configured, finish, trained
 from tests.support.habits import Tangled
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())["ema"]
@@ -19,7 +19,7 @@ GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())["ema"]
 
 def followed(config, first, values):
     """Each decay's average after each update."""
-    averages, trace = Averages(config, {"w": first}), []
+    averages, trace = EMA(config, {"w": first}), []
     for updates, value in enumerate(values, 1):
         if averages.is_due(updates):
             averages.update({"w": value}, updates)
@@ -27,9 +27,9 @@ def followed(config, first, values):
     return averages, trace
 
 
-def held(loop, weights):
-    with loop.using(weights):
-        return {name: tensor.clone() for name, tensor in loop.family.state_dict().items()}
+def held(trainer, weights):
+    with trainer.state.using(weights):
+        return {name: tensor.clone() for name, tensor in trainer.state.family.state_dict().items()}
 
 
 @pytest.mark.parametrize(("kind", "warmup"), [("plain", False), ("ramped", True)])
@@ -67,34 +67,34 @@ def test_averages_follow_the_rule_for_any_warmup_start_and_stride(config, values
 
 
 def test_at_decay_zero_the_average_is_the_live_model():
-    loop = looped(configured("ema.decay=0", "model.batch_norm=true"), steps=9)
-    assert_identical(held(loop, "ema_0.0"), loop.family.state_dict())
-    scores = loop.evaluate()
+    trainer = trained(configured("ema.decay=0", "model.batch_norm=true"), steps=9)
+    assert_identical(held(trainer, "ema_0.0"), trainer.state.family.state_dict())
+    scores = trainer.score_weight_sets()
     assert scores["ema_0.0"] == scores["raw"]
 
 
 def test_float_buffers_are_averaged_and_the_others_are_the_live_ones():
-    loop = looped(configured("ema={decay: 0.5, warmup: false}", "model.batch_norm=true", family=Tangled))
-    expected = held(loop, "raw")
+    trainer = trained(configured("ema={decay: 0.5, warmup: false}", "model.batch_norm=true", family=Tangled))
+    expected = held(trainer, "raw")
     for _ in range(5):
-        loop.step()
-        for name, value in held(loop, "raw").items():
+        trainer.step()
+        for name, value in held(trainer, "raw").items():
             expected[name] = (expected[name] + value) / 2 if value.is_floating_point() else value
-    torch.testing.assert_close(held(loop, "ema_0.5"), expected)
+    torch.testing.assert_close(held(trainer, "ema_0.5"), expected)
     assert expected["seen"] == expected["body.1.num_batches_tracked"] == 5
-    assert 0 < expected["level"] < loop.family.level
+    assert 0 < expected["level"] < trainer.state.family.level
 
 
 def test_a_slow_average_of_bf16_weights_keeps_up_with_float64():
     model = nn.Linear(4, 1, bias=False).bfloat16().requires_grad_()
     nn.init.ones_(model.weight)
-    weights = Weights(model)
-    averages = Averages(EmaConfig(0.9999, warmup=False), weights.averaged_values())
-    (block,), reference = weights.blocks.values(), model.weight.detach().double()
+    weights = FlatParams(model)
+    averages = EMA(EmaConfig(0.9999, warmup=False), weights.averaged_values())
+    (block,), reference = weights.flats.values(), model.weight.detach().double()
     for updates in range(1, 10_001):
         # Far below bf16's resolution, as is each move of the average.
         block.master += 1e-4
-        block.publish()
+        block.copy_to_model()
         averages.update(weights.averaged_values(), updates)
         reference.lerp_(model.weight.detach().double(), 1e-4)
     (average,) = averages.state().values()
@@ -110,36 +110,36 @@ def test_training_is_the_same_however_often_it_is_evaluated_and_saved():
 
 
 def test_the_training_weights_come_back_after_an_error():
-    loop = looped(configured("model.batch_norm=true"), steps=5)
-    before = loop.save().tensors
-    with pytest.raises(ZeroDivisionError), loop.using("ema_0.9"):
+    trainer = trained(configured("model.batch_norm=true"), steps=5)
+    before = trainer.state.save().tensors
+    with pytest.raises(ZeroDivisionError), trainer.state.using("ema_0.9"):
         raise ZeroDivisionError
-    assert_identical(loop.save().tensors, before)
+    assert_identical(trainer.state.save().tensors, before)
 
 
 def test_averages_move_once_per_applied_update():
-    whole, pieces = (looped(configured(f"train.micro_batches={count}"), steps=6) for count in (1, 4))
+    whole, pieces = (trained(configured(f"train.micro_batches={count}"), steps=6) for count in (1, 4))
     torch.testing.assert_close(held(pieces, "ema_0.9"), held(whole, "ema_0.9"))
-    loop = looped(configured("nan.policy=skip", "model.nan_loss_at=[4]"), steps=3)
-    before = held(loop, "ema_0.9")
-    loop.step()
-    assert_identical(held(loop, "ema_0.9"), before)
-    assert (loop.counters.step, loop.counters.updates) == (4, 3)
+    trainer = trained(configured("nan.policy=skip", "model.nan_loss_at=[4]"), steps=3)
+    before = held(trainer, "ema_0.9")
+    trainer.step()
+    assert_identical(held(trainer, "ema_0.9"), before)
+    assert (trainer.state.counters.step, trainer.state.counters.updates) == (4, 3)
 
 
 def test_averages_are_restored_by_decay_not_by_position():
-    saved = looped(configured("ema={decay: [0.1, 0.5, 0.9], warmup: false}"), steps=5)
-    loop = looped(configured("ema={decay: [0.9, 0.5], warmup: false}"))
-    loop.load(saved.save())
+    saved = trained(configured("ema={decay: [0.1, 0.5, 0.9], warmup: false}"), steps=5)
+    trainer = trained(configured("ema={decay: [0.9, 0.5], warmup: false}"))
+    trainer.state.load(saved.state.save())
     for name in ("ema_0.5", "ema_0.9"):
-        assert_identical(held(loop, name), held(saved, name))
+        assert_identical(held(trainer, name), held(saved, name))
     with pytest.raises(InputError, match=r"has averages for \[0.1, 0.5, 0.9\], not for \[0.5, 0.7\]"):
-        looped(configured("ema.decay=[0.5, 0.7]")).load(saved.save())
+        trained(configured("ema.decay=[0.5, 0.7]")).state.load(saved.state.save())
 
 
 def test_decays_never_change_the_training():
-    with_none, with_two = (looped(configured(*extra), steps=8) for extra in (["ema.decay=null"], []))
-    assert_identical(with_none.family.state_dict(), with_two.family.state_dict())
+    with_none, with_two = (trained(configured(*extra), steps=8) for extra in (["ema.decay=null"], []))
+    assert_identical(with_none.state.family.state_dict(), with_two.state.family.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from raytrain.training.loop import Diverged
-from tests.support.driving import assert_identical, configured, counters_in, drive, finish, looped
+from tests.support.driving import assert_identical, configured, counters_in, drive, finish, trained
 from tests.support.running import TOY, rows
 from tests.support.toy import Toy
 
@@ -19,12 +19,12 @@ def is_finite(tensors):
 
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_skipping_leaves_weights_optimizers_averages_and_statistics_untouched(trouble):
-    loop = looped(troubled("nan.policy=skip", f"model.{trouble}=[4]"), steps=3)
-    before = loop.save()
-    loop.step()
-    assert_identical(loop.save().tensors, before.tensors)
-    assert loop.counters.reset_steps == [4]
-    assert loop.counters.term_sums == before.facts["counters"]["term_sums"]
+    trainer = trained(troubled("nan.policy=skip", f"model.{trouble}=[4]"), steps=3)
+    before = trainer.state.save()
+    trainer.step()
+    assert_identical(trainer.state.save().tensors, before.tensors)
+    assert trainer.state.counters.reset_steps == [4]
+    assert trainer.state.counters.term_sums == before.metadata["counters"]["term_sums"]
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
@@ -46,14 +46,14 @@ def test_reinit_starts_weights_optimizers_averages_and_schedule_afresh():
     config = troubled(
         "nan.policy=reinit", "model.nan_loss_at=[6]", "optim.schedule={warmup: 4, floor_fraction: 0.2}"
     )
-    start, loop = looped(config), looped(config, steps=6)
-    assert not torch.equal(loop.family.head.weight, start.family.head.weight)
-    assert_identical(loop.family.body[1].state_dict(), start.family.body[1].state_dict())
+    start, trainer = trained(config), trained(config, steps=6)
+    assert not torch.equal(trainer.state.family.head.weight, start.state.family.head.weight)
+    assert_identical(trainer.state.family.body[1].state_dict(), start.state.family.body[1].state_dict())
     assert not any(
-        tensor.any() for name, tensor in loop.save().tensors.items() if name.startswith("optimizer")
+        tensor.any() for name, tensor in trainer.state.save().tensors.items() if name.startswith("optimizer")
     )
-    assert len({metrics["mse"] for metrics in loop.evaluate().values()}) == 1
-    assert loop.rate("head", 6) == start.rate("head", 0) == pytest.approx(0.002)
+    assert len({metrics["mse"] for metrics in trainer.score_weight_sets().values()}) == 1
+    assert trainer.lr("head", 6) == start.lr("head", 0) == pytest.approx(0.002)
 
 
 @pytest.mark.parametrize("policy", ["rollback", "reinit", "skip"])
@@ -91,16 +91,18 @@ def test_train_exits_with_1_when_it_diverges(tmp_path, capsys):
 
 
 def test_an_fp16_overflow_lowers_the_scale_and_is_no_reset():
-    loop = looped(configured("train.precision=fp16", "loss_weights.mse=1000", "nan.policy=stop"), steps=20)
-    assert 0 < loop.counters.updates < 15 and is_finite(loop.save().tensors)
+    trainer = trained(
+        configured("train.precision=fp16", "loss_weights.mse=1000", "nan.policy=stop"), steps=20
+    )
+    assert 0 < trainer.state.counters.updates < 15 and is_finite(trainer.state.save().tensors)
 
 
 def test_a_gradient_that_no_fp16_scale_mends_is_a_reset():
     trouble = f"model.nan_gradient_at={list(range(1, 18))}"
     with pytest.raises(Diverged, match="the gradient is not finite at step 17"):
-        looped(configured("train.precision=fp16", "nan.policy=stop", trouble), steps=17)
-    recovered = looped(configured("train.precision=fp16", trouble), steps=17)
-    assert recovered.save().facts["loss_scale"] == [2**16, 0]
+        trained(configured("train.precision=fp16", "nan.policy=stop", trouble), steps=17)
+    recovered = trained(configured("train.precision=fp16", trouble), steps=17)
+    assert recovered.state.save().metadata["loss_scale"] == [2**16, 0]
 
 
 class Fussy(Toy):

@@ -8,11 +8,11 @@ import torch
 
 from raytrain.config.typed import plain
 from raytrain.errors import InputError
+from raytrain.state.messages import StartRequest, TestRequest, TrainRequest
+from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.training.checkpoints import Checkpoint
-from raytrain.training.orders import Examination, Order
-from raytrain.training.ranks import Ranks
-from raytrain.training.runner import Runner
-from tests.support.driving import assert_identical, configured, counters_in, drive, finish, looped
+from raytrain.training.distributed import DistributedContext
+from tests.support.driving import assert_identical, configured, counters_in, drive, finish, trained
 from tests.support.habits import Bfloat, Tangled
 from tests.support.toy import Toy
 
@@ -59,7 +59,7 @@ class FailsLate(Toy):
 
 def test_a_forward_pass_that_fails_leaves_no_trace_in_batch_norm():
     saved = Checkpoint.from_bytes(drive(configured(NOISY, family=FailsLate)).last.checkpoint)
-    assert_identical(saved.tensors, looped(configured(NOISY), steps=2).save().tensors)
+    assert_identical(saved.tensors, trained(configured(NOISY), steps=2).state.save().tensors)
 
 
 def test_an_exception_within_an_update_saves_nothing(monkeypatch):
@@ -67,7 +67,7 @@ def test_an_exception_within_an_update_saves_nothing(monkeypatch):
         if updates == 3:
             raise MemoryError
 
-    monkeypatch.setattr("raytrain.training.ema.Averages.update", fail)
+    monkeypatch.setattr("raytrain.training.ema.EMA.update", fail)
     last = drive(configured()).last
     assert last.failure and last.checkpoint is None
 
@@ -89,16 +89,18 @@ def test_a_finished_run_takes_no_further_step():
 
 def test_a_loaded_checkpoint_brings_back_no_rate_decay_or_loss_weight():
     settings = ("optim={name: sgd, schedule: {warmup: 8}}", "ema.warmup=false")
-    donor = looped(configured(*settings, "ema.decay=0.9"), steps=4)
-    clone = looped(configured(*settings, "ema.decay=0.25", "optim.lr=0.4", "loss_weights={mse: 0, size: 3}"))
-    clone.load(donor.save())
-    ((batch, _),) = donor.feed.micro_batches(4)
-    (gradient,) = torch.autograd.grad(donor.family(batch)["size"], donor.family.head.bias)
+    parent = trained(configured(*settings, "ema.decay=0.9"), steps=4)
+    clone = trained(configured(*settings, "ema.decay=0.25", "optim.lr=0.4", "loss_weights={mse: 0, size: 3}"))
+    clone.state.load(parent.state.save())
+    ((batch, _),) = parent.loader.micro_batches(4)
+    (gradient,) = torch.autograd.grad(parent.state.family(batch)["size"], parent.state.family.head.bias)
     clone.step()
-    bias = clone.family.head.bias.detach().clone()
-    torch.testing.assert_close(bias, donor.family.head.bias - 0.4 * 0.5 * 3 * gradient)
-    with clone.using("ema_0.25"), donor.using("ema_0.9"):
-        torch.testing.assert_close(clone.family.head.bias, 0.25 * donor.family.head.bias + 0.75 * bias)
+    bias = clone.state.family.head.bias.detach().clone()
+    torch.testing.assert_close(bias, parent.state.family.head.bias - 0.4 * 0.5 * 3 * gradient)
+    with clone.state.using("ema_0.25"), parent.state.using("ema_0.9"):
+        torch.testing.assert_close(
+            clone.state.family.head.bias, 0.25 * parent.state.family.head.bias + 0.75 * bias
+        )
 
 
 def test_changes_give_the_run_that_was_continued_with_their_values():
@@ -117,26 +119,28 @@ class ReportsDropout(Toy):
 
 
 @pytest.mark.parametrize(("step", "dropout"), [(6, 0.3), (8, 0.1)])
-def test_weights_are_examined_with_the_values_of_their_step(step, dropout):
+def test_weights_are_tested_with_the_values_of_their_step(step, dropout):
     config = configured(NOISY, SHORT, CHANGES, family=ReportsDropout)
-    order = Examination("t", plain(config), finish(config).last.weights, step)
-    assert Runner(Ranks()).run(order).test["dropout"] == dropout
+    request = TestRequest("t", plain(config), finish(config).last.weights, step)
+    assert FamilyRunner(DistributedContext()).run(request).test["dropout"] == dropout
 
 
-def test_an_order_ends_when_its_time_is_up_and_saves_once_a_minute(monkeypatch):
-    runner = Runner(Ranks())
-    first = runner.run(Order("t", 1e-9, plain(configured())))
+def test_a_request_ends_when_its_time_is_up_and_saves_once_a_minute(monkeypatch):
+    runner = FamilyRunner(DistributedContext())
+    first = runner.run(StartRequest("t", 1e-9, config=plain(configured())))
     assert (first.step, first.checkpoint) == (1, None)
-    monkeypatch.setattr(runner, "_next_save", 0)
-    second, third = (runner.run(Order("t", 1e-9)) for _ in range(2))
+    monkeypatch.setattr(runner.trainer, "_next_save", 0)
+    second, third = (runner.run(TrainRequest("t", 1e-9)) for _ in range(2))
     assert (counters_in(second.checkpoint)["step"], third.checkpoint) == (2, None)
 
 
 def test_weights_are_returned_only_when_they_beat_the_best():
     objective = finish(configured(), until=4).evaluations[0].objective
     for cost, is_returned in [(objective, False), (objective + 1e-9, True)]:
-        outcome = Runner(Ranks()).run(Order("t", math.inf, plain(configured()), cost_to_beat=cost))
-        assert bool(outcome.weights) == is_returned
+        result = FamilyRunner(DistributedContext()).run(
+            StartRequest("t", math.inf, config=plain(configured()), cost_to_beat=cost)
+        )
+        assert bool(result.weights) == is_returned
 
 
 class FrozenHead(Toy):
@@ -148,13 +152,13 @@ class FrozenHead(Toy):
 @pytest.mark.parametrize("other", [configured("model.width=9"), configured(family=FrozenHead)])
 def test_the_checkpoint_of_another_model_is_refused(other):
     with pytest.raises(InputError, match="belongs to a model with other tensors"):
-        looped(other).load(looped(configured()).save())
+        trained(other).state.load(trained(configured()).state.save())
     with pytest.raises(InputError, match="belongs to a model with other tensors"):
-        looped(configured()).load(looped(other).save())
+        trained(configured()).state.load(trained(other).state.save())
 
 
 def test_a_truncated_or_newer_checkpoint_is_told_apart():
-    checkpoint = looped(configured()).save()
+    checkpoint = trained(configured()).state.save()
     content = checkpoint.to_bytes()
     for length in (0, 7, 100, len(content) - 1):
         with pytest.raises(InputError, match="a checkpoint is damaged"):
@@ -162,7 +166,7 @@ def test_a_truncated_or_newer_checkpoint_is_told_apart():
     for header in ("{}", '{"format_version": null}'):
         with pytest.raises(InputError, match="was not written by raytrain"):
             Checkpoint.from_bytes(safetensors.torch.save(checkpoint.tensors, {"raytrain": header}))
-    checkpoint.facts["format_version"] = 99
+    checkpoint.metadata["format_version"] = 99
     newer = checkpoint.to_bytes()
     for content in (newer, newer.replace(b'"F32"', b'"X32"')):
         with pytest.raises(InputError, match="needs a newer raytrain"):
@@ -170,14 +174,16 @@ def test_a_truncated_or_newer_checkpoint_is_told_apart():
 
 
 def test_init_from_starts_weights_and_averages_from_a_model_folder(tmp_path):
-    trained = finish(configured(NOISY, family=Tangled))
-    (tmp_path / "weights.safetensors").write_bytes(trained.last.weights)
+    run = finish(configured(NOISY, family=Tangled))
+    (tmp_path / "weights.safetensors").write_bytes(run.last.weights)
     start = f"train.init_from={tmp_path}"
-    loop = looped(configured(NOISY, start, "seed=1", family=Tangled))
-    assert_identical(loop.family.state_dict(), safetensors.torch.load(trained.last.weights))
-    assert {metrics["mse"] for metrics in loop.evaluate().values()} == {trained.evaluations[-1].objective}
-    assert loop.counters.step == 0
+    trainer = trained(configured(NOISY, start, "seed=1", family=Tangled))
+    assert_identical(trainer.state.family.state_dict(), safetensors.torch.load(run.last.weights))
+    assert {metrics["mse"] for metrics in trainer.score_weight_sets().values()} == {
+        run.evaluations[-1].objective
+    }
+    assert trainer.state.counters.step == 0
     with pytest.raises(InputError, match=r"weights\.safetensors does not hold this model's weights"):
-        looped(configured(start))
+        trained(configured(start))
     with pytest.raises(InputError, match="must be a model folder"):
-        looped(configured(f"{start}/missing"))
+        trained(configured(f"{start}/missing"))

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.config.schema import ScheduleConfig
-from raytrain.training.schedules import rate_factor, warmup_steps
-from tests.support.driving import configured, finish, looped
+from raytrain.training.lr_schedules import lr_factor, warmup_steps
+from tests.support.driving import configured, finish, trained
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 
 
 def factors(schedule, total, steps_per_epoch=1):
-    return [rate_factor(schedule, step, total, steps_per_epoch) for step in range(total)]
+    return [lr_factor(schedule, step, total, steps_per_epoch) for step in range(total)]
 
 
 def published(name):
@@ -94,5 +94,5 @@ def test_the_history_has_the_peak_and_the_rate_in_force():
 @pytest.mark.parametrize(("reduction", "rate"), [("mean", 0.04), ("adasum", 0.01)])
 def test_rate_and_batch_scale_with_the_workers_on_request(reduction, rate):
     scaling = f"scaling={{workers: 4, scale_lr: true, scale_batch: true, reduction: {reduction}}}"
-    loop = looped(configured(scaling), steps=1)
-    assert (loop.plan.batch_size, loop.close_interval()["effective_lr"]) == (32, rate)
+    trainer = trained(configured(scaling), steps=1)
+    assert (trainer.schedule.batch_size, trainer.lr("head", 0)) == (32, rate)

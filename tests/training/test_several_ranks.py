@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.config.typed import plain
-from raytrain.training.orders import Order
+from raytrain.state.messages import StartRequest
+from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.training.reduction import adasum
-from raytrain.training.runner import Runner
-from tests.support.driving import assert_identical, configured, drive, finish, looped, on_ranks
+from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, trained
 from tests.support.habits import Bfloat, Lazy, MixedShapes, Ragged, Tangled
 from tests.support.toy import Toy
 
@@ -119,17 +119,18 @@ def test_compressed_gradients_differ_only_by_rounding(runs, wire, tolerance):
 @pytest.mark.parametrize("name", ["adasum", "autocast", "unseeded"])
 def test_ranks_stay_equal_and_learn(runs, name):
     assert_ranks_agree(runs[2][name])
-    assert runs[2][name][0].evaluations[-1].objective < looped(short()).evaluate()["raw"]["mse"] / 2
+    assert runs[2][name][0].evaluations[-1].objective < trained(short()).score_weight_sets()["raw"]["mse"] / 2
 
 
 def gradients_of(config, ranks):
     """By parameter: the gradient of this rank's items, and the one that was applied."""
-    loop, twin = looped(config, ranks=ranks), looped(config).family
-    ((batch, _),) = loop.feed.micro_batches(0)
+    trainer, twin = trained(config, ranks=ranks), trained(config).state.family
+    ((batch, _),) = trainer.loader.micro_batches(0)
     twin(batch)["mse"].backward()
-    loop.step()
+    trainer.step()
     return [
-        (own.grad, used.grad) for own, used in zip(twin.parameters(), loop.family.parameters(), strict=True)
+        (own.grad, used.grad)
+        for own, used in zip(twin.parameters(), trainer.state.family.parameters(), strict=True)
     ]
 
 
@@ -169,7 +170,7 @@ def test_two_ranks_resume_exactly_with_dropout_and_batch_norm():
 
 
 def stopping_step(config, ranks):
-    return Runner(ranks).run(Order("t", 0.2 if ranks.rank else 100, plain(config))).step
+    return FamilyRunner(ranks).run(StartRequest("t", 0.2 if ranks.rank else 100, config=plain(config))).step
 
 
 def test_all_ranks_stop_at_the_same_step_when_one_runs_out_of_time():

@@ -2,18 +2,22 @@
 
 import copy
 import gc
-import sys
+import math
+import re
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from raytrain.errors import InputError
-from raytrain.training.meter import PHASES
-from raytrain.training.scoring import score
-from tests.support.driving import assert_identical, configured, drive, finish, looped
+from raytrain.model.scoring import score
+from raytrain.state.messages import TrainRequest, WorkerResult
+from raytrain.state.trial import TIMERS
+from tests.support.driving import assert_identical, configured, drive, finish, trained
 from tests.support.habits import Bfloat, MixedShapes, Tangled
+from tests.support.running import ROOT
 from tests.support.toy import Toy
 
 OPTIMIZERS = {
@@ -30,19 +34,19 @@ OPTIMIZERS = {
 }
 
 
-def assert_follows_torch(loop, optimizers_for, weights, clip_norms=()):
-    twin = copy.deepcopy(loop.family)
+def assert_follows_torch(trainer, optimizers_for, weights, clip_norms=()):
+    twin = copy.deepcopy(trainer.state.family)
     optimizers = optimizers_for(twin)
     for step in range(12):
-        ((batch, _),) = loop.feed.micro_batches(step)
+        ((batch, _),) = trainer.loader.micro_batches(step)
         twin.zero_grad()
         sum(weights[name] * term for name, term in twin(batch).items()).backward()
         for model, norm in clip_norms:
             nn.utils.clip_grad_norm_(getattr(twin, model).parameters(), norm)
         for optimizer in optimizers:
             optimizer.step()
-        loop.step()
-    torch.testing.assert_close(loop.family.state_dict(), twin.state_dict())
+        trainer.step()
+    torch.testing.assert_close(trainer.state.family.state_dict(), twin.state_dict())
 
 
 @pytest.mark.parametrize("settings", OPTIMIZERS)
@@ -50,7 +54,7 @@ def test_each_named_model_steps_as_under_torchs_own_optimizer(settings):
     optim = f"optim={{{settings}, clip_norm: 0.3, models: {{head: {{lr: 0.05, clip_norm: 0.1}}}}}}"
     make = OPTIMIZERS[settings]
     assert_follows_torch(
-        looped(configured(optim, "loss_weights.size=0.25", "model.dropout=0.2")),
+        trained(configured(optim, "loss_weights.size=0.25", "model.dropout=0.2")),
         lambda twin: [make(twin.body.parameters(), 0.01), make(twin.head.parameters(), 0.05)],
         {"mse": 1, "size": 0.25},
         [("body", 0.3), ("head", 0.1)],
@@ -62,21 +66,21 @@ class Exotic(Toy):
 
     def __init__(self, config, train):
         super().__init__(config, train)
-        self.phase = nn.Parameter(torch.randn(3, dtype=torch.complex64))
+        self.segment = nn.Parameter(torch.randn(3, dtype=torch.complex64))
         self.shift = nn.Parameter(torch.zeros(3, dtype=torch.float64))
         self.conv = nn.Conv2d(3, 3, 3, padding=1).to(memory_format=torch.channels_last)
 
     def forward(self, batch):
         self.zero_grad()
         x, y = batch
-        x = (x * self.phase).abs() + self.shift.float() + self.conv(x[..., None, None]).flatten(1)
+        x = (x * self.segment).abs() + self.shift.float() + self.conv(x[..., None, None]).flatten(1)
         return super().forward((x, y))
 
 
 @pytest.mark.parametrize("family", [Tangled, Exotic, MixedShapes])
 def test_unusual_weights_train_as_under_torchs_own_optimizer(family):
     assert_follows_torch(
-        looped(configured(family=family)),
+        trained(configured(family=family)),
         lambda twin: [torch.optim.Adam(twin.parameters(), 0.01)],
         {"mse": 1, "size": 0, "error": 1},
     )
@@ -84,13 +88,13 @@ def test_unusual_weights_train_as_under_torchs_own_optimizer(family):
 
 def test_tied_weights_stay_tied_and_frozen_ones_stay_put():
     config = configured("optim.weight_decay=0.1", family=Tangled)
-    start, loop = looped(config).family, looped(config)
-    loop.load(looped(config, steps=5).save())
-    with loop.using("ema_0.9"):
-        assert loop.family.first.weight is loop.family.second.weight
-        assert not torch.equal(loop.family.first.weight, start.first.weight)
-        assert_identical(loop.family.frozen.state_dict(), start.frozen.state_dict())
-    assert loop.parameter_count == sum(parameter.numel() for parameter in start.parameters())
+    start, trainer = trained(config).state.family, trained(config)
+    trainer.state.load(trained(config, steps=5).state.save())
+    with trainer.state.using("ema_0.9"):
+        assert trainer.state.family.first.weight is trainer.state.family.second.weight
+        assert not torch.equal(trainer.state.family.first.weight, start.first.weight)
+        assert_identical(trainer.state.family.frozen.state_dict(), start.frozen.state_dict())
+    assert trainer.state.parameter_count == sum(parameter.numel() for parameter in start.parameters())
 
 
 class Teacher(Toy):
@@ -104,17 +108,17 @@ class Teacher(Toy):
 
 
 def test_a_frozen_weight_that_the_family_replaces_is_saved():
-    saved, loop = looped(configured(family=Teacher), steps=5), looped(configured(family=Teacher))
-    loop.load(saved.save())
-    assert_identical(loop.family.state_dict(), saved.family.state_dict())
+    saved, trainer = trained(configured(family=Teacher), steps=5), trained(configured(family=Teacher))
+    trainer.state.load(saved.state.save())
+    assert_identical(trainer.state.family.state_dict(), saved.state.family.state_dict())
 
 
 def test_updates_below_the_resolution_of_bf16_weights_add_up():
-    loop = looped(configured("optim.lr=1e-4", family=Bfloat))
-    weight = loop.family.body[0].weight
+    trainer = trained(configured("optim.lr=1e-4", family=Bfloat))
+    weight = trainer.state.family.body[0].weight
     before = weight.detach().clone()
     for _ in range(60):
-        loop.step()
+        trainer.step()
     assert weight.dtype == torch.bfloat16
     assert (weight != before)[before.abs() > 0.25].float().mean() > 0.5
 
@@ -122,22 +126,26 @@ def test_updates_below_the_resolution_of_bf16_weights_add_up():
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_autocast_computes_in_half_precision_and_learns_as_well(precision, dtype):
     settings = "optim={name: sgd, lr: 0.1, clip_norm: 1}"
-    exact, loop = (
-        looped(configured(settings), 100),
-        looped(configured(settings, f"train.precision={precision}")),
+    exact, trainer = (
+        trained(configured(settings), 100),
+        trained(configured(settings, f"train.precision={precision}")),
     )
     dtypes = set()
-    loop.family.head.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
+    trainer.state.family.head.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
     for _ in range(100):
-        loop.step()
-    assert (dtypes, loop.counters.reset_steps) == ({dtype}, [])
-    assert loop.evaluate()["ema_0.9"]["mse"] == pytest.approx(exact.evaluate()["ema_0.9"]["mse"], rel=0.05)
+        trainer.step()
+    assert (dtypes, trainer.state.counters.reset_steps) == ({dtype}, [])
+    assert trainer.score_weight_sets()["ema_0.9"]["mse"] == pytest.approx(
+        exact.score_weight_sets()["ema_0.9"]["mse"], rel=0.05
+    )
 
 
 def test_fp16_gradients_too_small_for_it_still_arrive():
     settings = ("optim={name: sgd, lr: 1.0e+7}", "loss_weights.mse=1e-8")
-    exact, half = (looped(configured(*settings, f"train.precision={p}"), 3) for p in ("fp32", "fp16"))
-    torch.testing.assert_close(half.family.state_dict(), exact.family.state_dict(), rtol=0, atol=2e-3)
+    exact, half = (trained(configured(*settings, f"train.precision={p}"), 3) for p in ("fp32", "fp16"))
+    torch.testing.assert_close(
+        half.state.family.state_dict(), exact.state.family.state_dict(), rtol=0, atol=2e-3
+    )
 
 
 @pytest.mark.slow
@@ -157,25 +165,26 @@ class Linear(Toy):
 
 
 def test_terms_are_recorded_without_their_weights():
-    light, heavy = (looped(configured(f"loss_weights.size={weight}"), 1) for weight in (0, 100))
-    assert light.close_interval() == heavy.close_interval()
+    light, heavy = (trained(configured(f"loss_weights.size={weight}"), 1) for weight in (0, 100))
+    assert light.state.counters.term_sums == heavy.state.counters.term_sums
+    assert list(light.state.counters.term_sums) == ["mse", "size"]
 
 
 def test_dropout_is_off_in_evaluation_and_on_again_afterwards():
-    loop = looped(configured("model={dropout: 0.5, batch_norm: true}"))
-    loop.family.body[1].eval()
-    without = looped(configured("model.batch_norm=true"))
-    assert loop.evaluate() == without.evaluate()
-    assert [layer.training for layer in loop.family.body] == [True, False, True, True]
+    trainer = trained(configured("model={dropout: 0.5, batch_norm: true}"))
+    trainer.state.family.body[1].eval()
+    without = trained(configured("model.batch_norm=true"))
+    assert trainer.score_weight_sets() == without.score_weight_sets()
+    assert [layer.training for layer in trainer.state.family.body] == [True, False, True, True]
 
 
 def test_evaluation_weighs_every_item_alike_and_repeats_its_draws():
-    loop = looped(configured("model.items=70", family=MeanOfInputs))
-    data = loop.data["train"]
-    assert score(loop.family, data)["mse"] == pytest.approx(float(data.tensors[0].mean()), rel=1e-5)
-    noisy = looped(configured())
-    assert noisy.evaluate() == noisy.evaluate()
-    assert len({metrics["mse"] for metrics in noisy.evaluate().values()}) == 1
+    trainer = trained(configured("model.items=70", family=MeanOfInputs))
+    data = trainer.data["train"]
+    assert score(trainer.state.family, data)["mse"] == pytest.approx(float(data.tensors[0].mean()), rel=1e-5)
+    noisy = trained(configured())
+    assert noisy.score_weight_sets() == noisy.score_weight_sets()
+    assert len({metrics["mse"] for metrics in noisy.score_weight_sets().values()}) == 1
 
 
 class MeanOfInputs(Toy):
@@ -192,10 +201,10 @@ class Scribbler(Toy):
 
 
 def test_a_family_that_overwrites_its_batch_leaves_the_data_intact():
-    loop = looped(configured("train.batch_size=50", family=Scribbler), steps=2)
-    loop.evaluate()
-    for name, data in Toy.load_data(loop.config).items():
-        torch.testing.assert_close(loop.data[name].tensors, data.tensors)
+    trainer = trained(configured("train.batch_size=50", family=Scribbler), steps=2)
+    trainer.score_weight_sets()
+    for name, data in Toy.load_data(trainer.config).items():
+        torch.testing.assert_close(trainer.data[name].tensors, data.tensors)
 
 
 class NoTest(Toy):
@@ -221,11 +230,11 @@ def test_training_never_scores_the_test_split():
     ],
 )
 def test_a_wrong_result_of_forward_is_explained(returned, message, monkeypatch):
-    loop, forward = looped(configured(family=Toy)), Toy.forward
+    trainer, forward = trained(configured(family=Toy)), Toy.forward
     monkeypatch.setattr(Toy, "forward", lambda self, batch: returned(forward(self, batch)["mse"], self.calls))
     with pytest.raises(InputError, match=message):
-        loop.step()
-        loop.step()
+        trainer.step()
+        trainer.step()
 
 
 def test_an_unknown_model_name_is_refused():
@@ -235,34 +244,32 @@ def test_an_unknown_model_name_is_refused():
 
 def test_time_items_memory_and_parameters_are_recorded():
     last = finish(configured("model.step_seconds=0.005"), until=4).last
-    assert (last.items, last.parameter_count, list(last.seconds)) == (32, 41, list(PHASES))
-    assert all(last.seconds[phase] > 0 for phase in ("setup", "data", "evaluation", "checkpoint"))
+    assert (last.items, last.parameter_count, list(last.seconds)) == (32, 41, list(TIMERS))
+    assert all(last.seconds[timer] > 0 for timer in ("setup", "data", "evaluation", "checkpoint"))
     assert last.seconds["compute"] > 0.02
-    assert 2**24 < last.peak_memory_bytes < 2**37
+    status = Path("/proc/self/status").read_text()
+    assert last.peak_memory_bytes == pytest.approx(
+        1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]), rel=0.05
+    )
 
 
 def test_memory_stays_flat_over_ten_times_the_steps():
-    loop = looped(configured("model={dropout: 0.1, batch_norm: true}", "train.micro_batches=2"))
+    length = "train={steps: 999, eval_every_steps: 28, micro_batches: 2}"
+    trainer = trained(configured("model={dropout: 0.1, batch_norm: true}", length))
 
-    def memory_after(rounds):
-        for _ in range(rounds):
-            for _ in range(28):
-                loop.step()
-            loop.evaluate()
-            loop.close_interval()
-            loop.mark_good()
-            loop.save().to_bytes()
+    def memory_after(evaluations):
+        for _ in range(evaluations):
+            trainer.train(TrainRequest("t", math.inf, cost_to_beat=math.inf), WorkerResult())
         gc.collect()
-        # The interpreter's cache of attribute names fills slowly, up to a bound.
-        sys._clear_type_cache()
-        traced = tracemalloc.get_traced_memory()[0]
-        return sum(type(value) is torch.Tensor for value in gc.get_objects()), traced
+        # What raytrain's own lines hold, so that the caches of torch and of the interpreter do not count.
+        own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{ROOT}/raytrain/*")])
+        return sum(type(value) is torch.Tensor for value in gc.get_objects()), len(own.traces)
 
     tracemalloc.start()
     try:
-        (tensors, traced), (later_tensors, later_traced) = memory_after(1), memory_after(9)
+        (tensors, blocks), (later_tensors, later_blocks) = memory_after(1), memory_after(9)
     finally:
         tracemalloc.stop()
     assert later_tensors == tensors
-    # One Python float kept per step would be 8,000 bytes.
-    assert later_traced - traced < 4000
+    # One object kept per step would be 252 more.
+    assert later_blocks - blocks < 252 / 2

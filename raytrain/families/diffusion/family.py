@@ -11,16 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.config import schema
-from raytrain.errors import require
-from raytrain.families.base import Family, device_of
-from raytrain.families.datasets import Batch, Data, in_order
-from raytrain.families.diffusion.figures import contact_sheet, samples_figure
-from raytrain.families.diffusion.loading import load_splits
-from raytrain.families.diffusion.process import LEVELS, Process
-from raytrain.families.diffusion.settings import DiffusionConfig, DiffusionDataConfig
-from raytrain.families.diffusion.slices import spread_images
-from raytrain.families.diffusion.unet import UNet
+from raytrain import Family, toolkit
+from raytrain.toolkit import Batch, Data, device_of, in_order, require
+
+from .figures import contact_sheet, samples_figure
+from .loading import load_splits
+from .process import LEVELS, Process
+from .settings import DiffusionConfig, DiffusionDataConfig
+from .slices import spread_images
+from .unet import UNet
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,16 +35,16 @@ _PIXELS_PER_PASS = 2**16
 class Diffusion(Family):
     Config = DiffusionConfig
     objective = ("noise_mse", "min")
-    _default_loss_weights = {"noise": 1.0, "image": 0.0}
-    _DataConfig = DiffusionDataConfig
-    _predict_reads_data = False
+    default_loss_weights = {"noise": 1.0, "image": 0.0}
+    DataConfig = DiffusionDataConfig
+    predict_reads_data = False
 
     scales: Tensor
     image_shape: Tensor
     offset: Tensor
     unit: Tensor
 
-    def __init__(self, config: schema.Config, train: Data) -> None:
+    def __init__(self, config: toolkit.Config, train: Data) -> None:
         super().__init__()
         self.settings: DiffusionConfig = config.model
         self.process = Process()
@@ -59,7 +58,7 @@ class Diffusion(Family):
         self.register_buffer("scales", self.process.scales(), persistent=False)
 
     @staticmethod
-    def load_data(config: schema.Config) -> dict[str, Data]:
+    def load_data(config: toolkit.Config) -> dict[str, Data]:
         return load_splits(config.data, config.model.min_side_pixels)
 
     def draw(self, batch: Batch, rng: torch.Generator) -> Batch:

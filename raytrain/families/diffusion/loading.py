@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from raytrain.errors import InputError, require
-from raytrain.families.datasets import Data
-from raytrain.families.diffusion.readers import arrays, fastmri, nifti, pictures
-from raytrain.families.diffusion.settings import DiffusionDataConfig
-from raytrain.families.diffusion.slices import Preparation, checked_dataset, spread_images
-from raytrain.families.diffusion.splits import hold_out, split_named
-from raytrain.families.diffusion.stacks import Stack, energy, scaled_volume
+from raytrain.toolkit import Data, InputError, require
+
+from .readers import arrays, fastmri, nifti, pictures
+from .settings import DiffusionDataConfig
+from .slices import Preparation, checked_dataset, spread_images
+from .splits import hold_out, split_named
+from .stacks import Stack, energy, scaled_volume
 
 EMBEDDED = Path(__file__).parent / "data" / "icbm152_t1.npz"
 _CONTRAST_IMAGES = 256

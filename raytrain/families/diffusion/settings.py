@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from raytrain.config.schema import DataConfig, require_positive
-from raytrain.errors import require
-from raytrain.families.diffusion.process import LEVELS
+from raytrain import DataConfig
+from raytrain.toolkit import require, require_positive
+
+from .process import LEVELS
 
 
 @dataclass

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from raytrain.families.datasets import Arrays, Data
-from raytrain.families.diffusion.stacks import Stack
+from raytrain.toolkit import Arrays, Data
+
+from .stacks import Stack
 
 MAX_BYTES_IN_MEMORY = 2**30
 

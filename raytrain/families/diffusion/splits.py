@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 
-from raytrain.errors import require
-from raytrain.families.diffusion.stacks import Stack
+from raytrain.toolkit import require
+
+from .stacks import Stack
 
 # A larger validation set would only slow every evaluation down.
 _MAX_HELD_OUT_IMAGES = 256

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.errors import require
-from raytrain.families.files import finite_float32
+from raytrain.toolkit import finite_float32, require
 
 _VALUES_PER_READ = 2**24
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raytrain.families.diffusion.settings import DiffusionConfig
+from .settings import DiffusionConfig
 
 _CHANNELS_PER_HEAD = 64
 # Besides the bottleneck, attention acts where images are 16 times smaller.

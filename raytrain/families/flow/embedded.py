@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
-from raytrain.families.datasets import Arrays
-from raytrain.families.files import read_arrays
+from raytrain.toolkit import Arrays, read_arrays
 
 PACK = Path(__file__).parent / "data" / "channel.npz"
 RESOLUTION = 1 / 256

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss, mse_loss
 
-from raytrain.config import schema
-from raytrain.errors import require
-from raytrain.families.base import Family
-from raytrain.families.datasets import Batch, Data, in_order
-from raytrain.families.flow.embedded import embedded_splits
-from raytrain.families.flow.folders import Exported, read_folders, read_geometries
-from raytrain.families.flow.netcdf import write_prediction
-from raytrain.families.flow.network import Generator
-from raytrain.families.flow.scaling import Statistics, outside_obstacles
-from raytrain.families.flow.settings import LEVELS, FlowConfig
+from raytrain import Family, toolkit
+from raytrain.toolkit import Batch, Data, in_order, require
+
+from .embedded import embedded_splits
+from .folders import Exported, read_folders, read_geometries
+from .netcdf import write_prediction
+from .network import Generator
+from .scaling import Statistics, outside_obstacles
+from .settings import LEVELS, FlowConfig
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,7 +33,7 @@ _MAX_MEAN_SCALED_SDF = 10
 class Flow(Family):
     Config = FlowConfig
     objective = ("mae", "min")
-    _default_loss_weights = {
+    default_loss_weights = {
         "l1": 1.0,
         "l2": 0.0,
         "l1_level0": 0.0,
@@ -45,7 +44,7 @@ class Flow(Family):
 
     mean_field: Tensor
 
-    def __init__(self, config: schema.Config, train: Data) -> None:
+    def __init__(self, config: toolkit.Config, train: Data) -> None:
         super().__init__()
         self.generator = Generator(config.model)
         statistics = {f"{field}{level}": Statistics() for field in ("sdf", "flow") for level in LEVELS}
@@ -60,12 +59,12 @@ class Flow(Family):
         self.register_buffer("mean_field", (total / len(train)).float())
 
     @staticmethod
-    def load_data(config: schema.Config) -> dict[str, Data]:
+    def load_data(config: toolkit.Config) -> dict[str, Data]:
         splits: dict[str, Data] = read_folders(config.data.path) if config.data.path else embedded_splits()
         return {**splits, "predict": Exported(splits)}
 
     @staticmethod
-    def _read_new_inputs(config: schema.Config) -> Data | None:
+    def load_predict_data(config: toolkit.Config) -> Data | None:
         path = config.data.path
         return read_geometries(path) if path and not (path / "val").is_dir() else None
 
@@ -101,7 +100,7 @@ class Flow(Family):
         }
 
     def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
-        from raytrain.families.flow.figures import fields_figure
+        from .figures import fields_figure
 
         batch = next(self.batches(data, _FIGURE_ITEMS))
         sdf, reference, predicted = (

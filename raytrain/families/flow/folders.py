@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from raytrain.errors import require
-from raytrain.families.datasets import Arrays, Data
-from raytrain.families.flow.netcdf import read_simulation
+from raytrain.toolkit import Arrays, Data, require
+
+from .netcdf import read_simulation
 
 _SUFFIXES = (".h5", ".hdf5", ".nc", ".nc4")
 _MAX_SPLIT_BYTES_IN_MEMORY = 2**28

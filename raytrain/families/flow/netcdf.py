@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.errors import InputError, import_extra, require
-from raytrain.families.files import finite_float32, open_hdf5, require_keys
-from raytrain.families.flow.settings import LEVELS
+from raytrain.toolkit import InputError, finite_float32, import_extra, open_hdf5, require, require_keys
+
+from .settings import LEVELS
 
 _FIELDS = ("SDF", "u", "v")
 # What NetCDF leaves in floats that were never written.

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from raytrain.families.flow.settings import LEVELS, FlowConfig
+from .settings import LEVELS, FlowConfig
 
 _GLOBAL_STRIDE = 8
 

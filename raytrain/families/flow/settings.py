@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytrain.config.schema import require_not_negative, require_positive
-from raytrain.errors import require
+from raytrain.toolkit import require, require_not_negative, require_positive
 
 # Coarse to fine. Each has twice the height and width of the one before.
 LEVELS = (0, 1, 2)

@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raytrain.config import schema
-from raytrain.errors import require
-from raytrain.families.base import Family, device_of
-from raytrain.families.datasets import Batch, Data, take
-from raytrain.families.keypoints.layouts import SNIPPET_FRAMES
-from raytrain.families.keypoints.metrics import reconstruction_loss, tracking_metrics, velocity_loss
-from raytrain.families.keypoints.networks import Decoder, Encoder, smallest_frame_side
-from raytrain.families.keypoints.reading import read_video
-from raytrain.families.keypoints.settings import KeypointsConfig, KeypointsDataConfig
-from raytrain.families.keypoints.snippets import Snippets, split
+from raytrain import Family, toolkit
+from raytrain.toolkit import Batch, Data, device_of, require, take
+
+from .layouts import SNIPPET_FRAMES
+from .metrics import reconstruction_loss, tracking_metrics, velocity_loss
+from .networks import Decoder, Encoder, smallest_frame_side
+from .settings import KeypointsConfig, KeypointsDataConfig
+from .snippets import Snippets, split
+from .video import read_video
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,13 +36,13 @@ def _evenly_spaced(data: Data, count: int) -> Batch:
 
 class Keypoints(Family):
     Config = KeypointsConfig
-    _DataConfig = KeypointsDataConfig
+    DataConfig = KeypointsDataConfig
     objective = ("affine_error", "min")
-    _default_loss_weights = {"reconstruction": 1.0, "velocity": 0.1}
+    default_loss_weights = {"reconstruction": 1.0, "velocity": 0.1}
 
     frame_shape: Tensor
 
-    def __init__(self, config: schema.Config, train: Data) -> None:
+    def __init__(self, config: toolkit.Config, train: Data) -> None:
         super().__init__()
         self.settings: KeypointsConfig = config.model
         item = train[0]
@@ -59,7 +58,7 @@ class Keypoints(Family):
         self.decoder = Decoder(config.model, offset)
 
     @staticmethod
-    def load_data(config: schema.Config) -> dict[str, Data]:
+    def load_data(config: toolkit.Config) -> dict[str, Data]:
         path = config.data.path or _EMBEDDED
         video = read_video(path, config.data.max_memory_gb)
         height, width, side = video.sizes["H"], video.sizes["W"], smallest_frame_side(config.model)
@@ -71,7 +70,7 @@ class Keypoints(Family):
         return dict(split(path, video, config.data.val_fraction, config.data.test_fraction))
 
     @staticmethod
-    def _read_new_inputs(config: schema.Config) -> Data:
+    def load_predict_data(config: toolkit.Config) -> Data:
         video = read_video(config.data.path or _EMBEDDED, config.data.max_memory_gb)
         return Snippets(video, np.arange(video.sizes["S"]), range(video.sizes["F"]))
 
@@ -109,7 +108,7 @@ class Keypoints(Family):
         return metrics
 
     def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
-        from raytrain.families.keypoints import figures
+        from . import figures
 
         self._require_trained_shape(data)
         shown = _evenly_spaced(data, _FIGURE_FRAMES)

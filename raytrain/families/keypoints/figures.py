@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from raytrain.families.keypoints.metrics import pair_errors
+from .metrics import pair_errors
 
 _MOST_SITES = 6
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.errors import require
+from raytrain.toolkit import require
 
 SNIPPET_FRAMES = 3
 

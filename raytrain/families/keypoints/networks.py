@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raytrain.errors import require
-from raytrain.families.keypoints.bottleneck import gaussian_maps, soft_argmax
-from raytrain.families.keypoints.settings import KeypointsConfig
+from raytrain.toolkit import require
+
+from .bottleneck import gaussian_maps, soft_argmax
+from .settings import KeypointsConfig
 
 
 class _Scale(nn.Module):

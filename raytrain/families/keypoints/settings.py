@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytrain.config.schema import require_not_negative, require_positive
-from raytrain.errors import require
-from raytrain.families.held_out import HeldOutConfig
+from raytrain.toolkit import HeldOutConfig, require, require_not_negative, require_positive
 
 
 @dataclass

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from raytrain.errors import require
-from raytrain.families.keypoints.layouts import SNIPPET_FRAMES
-from raytrain.families.keypoints.reading import Video
+from raytrain.toolkit import require
+
+from .layouts import SNIPPET_FRAMES
+from .video import Video
 
 # An affine map fits any 3 frames exactly, and the best of many keypoints nearly fits a few more.
 _FEWEST_TRACKED_SNIPPETS = 10

@@ -9,18 +9,17 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from raytrain.config import schema
-from raytrain.errors import RunError, require
-from raytrain.families.base import Family
-from raytrain.families.datasets import Arrays, Batch, Data, take
-from raytrain.families.pdmp import samplers
-from raytrain.families.pdmp.losses import density_terms, zigzag_terms
-from raytrain.families.pdmp.mmd import mean_squared_distance, mmd
-from raytrain.families.pdmp.processes import FORWARD
-from raytrain.families.pdmp.ratio_network import RatioNetwork
-from raytrain.families.pdmp.readers.points import read_points, split_points
-from raytrain.families.pdmp.settings import PdmpConfig, PdmpDataConfig
-from raytrain.families.pdmp.velocity_models import ConditionalFlow, VelocityVae
+from raytrain import Family, toolkit
+from raytrain.toolkit import Arrays, Batch, Data, RunError, read_points, require, take
+
+from . import samplers
+from .losses import density_terms, zigzag_terms
+from .mmd import mean_squared_distance, mmd
+from .processes import FORWARD
+from .ratio_network import RatioNetwork
+from .settings import PdmpConfig, PdmpDataConfig
+from .splits import split_points
+from .velocity_models import ConditionalFlow, VelocityVae
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,15 +34,15 @@ class Pdmp(Family):
 
     Config = PdmpConfig
     objective = ("mmd", "min")
-    _default_loss_weights = {"kl": 0.0, "square": 0.0, "logistic": 0.0}
-    _DataConfig = PdmpDataConfig
-    _predict_reads_data = False
+    default_loss_weights = {"kl": 0.0, "square": 0.0, "logistic": 0.0}
+    DataConfig = PdmpDataConfig
+    predict_reads_data = False
 
     mean: Tensor
     std: Tensor
     max_deviations: Tensor
 
-    def __init__(self, config: schema.Config, train: Data) -> None:
+    def __init__(self, config: toolkit.Config, train: Data) -> None:
         super().__init__()
         self.settings: PdmpConfig = config.model
         points = _all_points(train).double()
@@ -63,7 +62,7 @@ class Pdmp(Family):
             self.vae = VelocityVae(dim, self.settings.vae, self.settings.flow)
 
     @staticmethod
-    def load_data(config: schema.Config) -> dict[str, Data]:
+    def load_data(config: toolkit.Config) -> dict[str, Data]:
         path = config.data.path or _AIRPORTS
         splits = split_points(path, read_points(path, config.data.columns, config.data.decimal))
         return {name: Arrays(point=torch.from_numpy(points)) for name, points in splits.items()}
@@ -107,7 +106,7 @@ class Pdmp(Family):
         return {"mmd": self.mmd_to(self.sample(self.settings.eval_samples, rng), data)}
 
     def figures(self, data: Data, rng: Generator) -> dict[str, Figure]:
-        from raytrain.families.pdmp.figures import marginals, scatter
+        from .figures import marginals, scatter
 
         generated = self.sample(self.settings.eval_samples, rng).cpu().numpy()
         real = _all_points(data).numpy()

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
-from raytrain.families.pdmp.settings import RatioConfig
+from .settings import RatioConfig
 
 
 def embedding(inputs: int, width: int) -> nn.Module:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from raytrain.families.pdmp.losses import normal_log_density, ratio_of
-from raytrain.families.pdmp.processes import dot, random_signs, reflect, rotate
+from .losses import normal_log_density, ratio_of
+from .processes import dot, random_signs, reflect, rotate
 
 # All points share one time t, of shape (1,).
 Ratios = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> (points, 2, dim)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from raytrain.config.schema import DataConfig, require_positive
-from raytrain.errors import import_extra, require
+from raytrain import DataConfig
+from raytrain.toolkit import import_extra, require, require_positive
 
 
 @dataclass

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from raytrain.errors import import_extra
-from raytrain.families.pdmp.losses import normal_log_density
-from raytrain.families.pdmp.ratio_network import embedding
-from raytrain.families.pdmp.settings import FlowConfig, VaeConfig
+from raytrain.toolkit import import_extra
+
+from .losses import normal_log_density
+from .ratio_network import embedding
+from .settings import FlowConfig, VaeConfig
 
 
 class ConditionalFlow(nn.Module):

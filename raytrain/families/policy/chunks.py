@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from raytrain.errors import require
-from raytrain.families.files import NUMPY_SUFFIXES, checked_suffix
-from raytrain.families.policy.demonstrations import Demonstrations, read_demonstrations, read_states
-from raytrain.families.policy.normalization import NORMALIZATION_FILE, Normalization
-from raytrain.families.policy.settings import PolicyConfig, PolicyDataConfig
+from raytrain.toolkit import NUMPY_SUFFIXES, checked_suffix, require
+
+from .demonstrations import Demonstrations, read_demonstrations, read_states
+from .normalization import NORMALIZATION_FILE, Normalization
+from .settings import PolicyConfig, PolicyDataConfig
 
 EMBEDDED = Path(__file__).parent / "data"
 

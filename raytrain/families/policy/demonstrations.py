@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.errors import require
-from raytrain.families.files import finite_float32, read_arrays, require_keys
+from raytrain.toolkit import finite_float32, read_arrays, require, require_keys
 
 # Leaves room for the rounding of float16 files.
 _MAX_ACTION = 1.002

@@ -11,16 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.config import schema
-from raytrain.errors import require
-from raytrain.families.base import Family, device_of
-from raytrain.families.datasets import Batch, Data, in_order, take
-from raytrain.families.policy.chunks import load_splits, load_unsplit
-from raytrain.families.policy.network import DenoisingMlp
-from raytrain.families.policy.normalization import NORMALIZATION_FILE, Normalization
-from raytrain.families.policy.process import Process
-from raytrain.families.policy.rollouts import check_env, episode_metrics, run_episodes
-from raytrain.families.policy.settings import PolicyConfig, PolicyDataConfig
+from raytrain import Family, toolkit
+from raytrain.toolkit import Batch, Data, device_of, in_order, require, take
+
+from .chunks import load_splits, load_unsplit
+from .network import DenoisingMlp
+from .normalization import NORMALIZATION_FILE, Normalization
+from .process import Process
+from .rollouts import check_env, episode_metrics, run_episodes
+from .settings import PolicyConfig, PolicyDataConfig
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,14 +34,14 @@ _MAX_SHARE_OUT_OF_RANGE = 0.01
 
 class Policy(Family):
     Config = PolicyConfig
-    _DataConfig = PolicyDataConfig
+    DataConfig = PolicyDataConfig
     objective = ("action_mse", "min")
-    _default_loss_weights = {"denoising": 1.0, "high_noise": 0.0}
+    default_loss_weights = {"denoising": 1.0, "high_noise": 0.0}
 
     planned_epochs: Tensor
     state_range: Tensor
 
-    def __init__(self, config: schema.Config, train: Data) -> None:
+    def __init__(self, config: toolkit.Config, train: Data) -> None:
         super().__init__()
         self.settings: PolicyConfig = config.model
         self.env = _rollout_env(config)
@@ -63,7 +62,7 @@ class Policy(Family):
             self.register_buffer(name, limit)
 
     @staticmethod
-    def load_data(config: schema.Config) -> dict[str, Data]:
+    def load_data(config: toolkit.Config) -> dict[str, Data]:
         splits = load_splits(config.data, config.model)
         if env := _rollout_env(config):
             source = splits["train"].source
@@ -81,7 +80,7 @@ class Policy(Family):
         return splits
 
     @staticmethod
-    def _read_new_inputs(config: schema.Config) -> Data:
+    def load_predict_data(config: toolkit.Config) -> Data:
         return load_unsplit(config.data, config.model)
 
     def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
@@ -132,7 +131,7 @@ class Policy(Family):
         return totals
 
     def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
-        from raytrain.families.policy.figures import actions_figure, rollouts_figure
+        from .figures import actions_figure, rollouts_figure
 
         batch = take(data, torch.arange(min(len(data), _FIGURE_STEPS)))
         sampled = self.sample(batch["observations"], rng).cpu()
@@ -215,7 +214,7 @@ def _require_shape(name: str, batch: Tensor, shape: torch.Size) -> None:
     )
 
 
-def _rollout_env(config: schema.Config) -> str | None:
+def _rollout_env(config: toolkit.Config) -> str | None:
     rollout = config.model.rollout
     if not rollout.episodes:
         return None

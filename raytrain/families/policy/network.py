@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from raytrain.families.policy.settings import PolicyConfig
+from .settings import PolicyConfig
 
 _ACTIVATIONS = {"relu": nn.ReLU, "mish": nn.Mish}
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.errors import require
-from raytrain.families.files import finite_float32, read_arrays, require_keys
+from raytrain.toolkit import finite_float32, read_arrays, require, require_keys
 
 NORMALIZATION_FILE = "normalization.npz"
 _EPSILON = 1e-6

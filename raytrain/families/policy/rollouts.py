@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.errors import InputError, import_extra, require
-from raytrain.families.policy.normalization import Normalization
-from raytrain.families.policy.settings import PolicyConfig, RolloutConfig
+from raytrain.toolkit import InputError, import_extra, require
+
+from .normalization import Normalization
+from .settings import PolicyConfig, RolloutConfig
 
 # Scaled (B, history, observation) to scaled (B, chunk, action).
 Sampler = Callable[[np.ndarray], np.ndarray]

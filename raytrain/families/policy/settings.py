@@ -4,11 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from raytrain.config.schema import require_not_negative, require_positive
-from raytrain.errors import require
-from raytrain.families.files import NUMPY_SUFFIXES
-from raytrain.families.held_out import HeldOutConfig
-from raytrain.families.policy.normalization import NORMALIZATION_FILE
+from raytrain.toolkit import NUMPY_SUFFIXES, HeldOutConfig, require, require_not_negative, require_positive
+
+from .normalization import NORMALIZATION_FILE
 
 
 @dataclass
@@ -83,7 +81,7 @@ class PolicyDataConfig(HeldOutConfig):
         super().__post_init__()
         require_positive(self, "data", "max_trajectories")
 
-    def _implied_paths(self) -> dict[str, Path]:
+    def implied_paths(self) -> dict[str, Path]:
         # By the name alone, since a worker asks before it has the files. A folder holds its own limits.
         if self.path and self.path.suffix.lower() in NUMPY_SUFFIXES and not self.normalization_path:
             return {"normalization_path": self.path.with_name(NORMALIZATION_FILE)}

@@ -2,13 +2,11 @@
 
 import random
 
-from raytrain.config.trees import flatten
-from raytrain.config.typed import plain
+from raytrain.config.schema import CHANGES
 from raytrain.errors import Failure
-from raytrain.results.progress import say
-from raytrain.results.record import Phase, Trial
+from raytrain.output import logger
 from raytrain.search.space import Params, Space
-from raytrain.training.orders import Evaluation
+from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 
 _RESAMPLE_ODDS = 0.25
 # A mutation moves a value by this share of its range, on the range's own scale.
@@ -16,7 +14,7 @@ _MUTATION_SHARE = 0.1
 
 
 def mutate(space: Space, params: Params) -> Params:
-    """A donor's values, each drawn anew or moved a little. None leaves its range."""
+    """A parent's values, each drawn anew or moved a little. None leaves its range."""
     units = []
     for key, dimension in space.dimensions.items():
         position, points = dimension.position(params.get(key)), dimension.points()
@@ -28,18 +26,20 @@ def mutate(space: Space, params: Params) -> Params:
     return space.at(units)
 
 
-def cloned_phase(space: Space, donor: Trial, source: Evaluation, mutated: Params) -> Phase:
-    """The new values join the donor's `train.changes`, so `train` can replay the lineage."""
-    inherited = donor.phases[source.phase]
-    params, changes = inherited.params, list(inherited.values.get("train.changes", []))
+def cloned_segment(space: Space, parent: Trial, source: Evaluation, mutated: Params) -> ConfigSegment:
+    """The new values join the parent's `train.changes`, so `train` can replay the lineage."""
+    inherited = parent.segments[source.segment]
+    params, changes = inherited.params, list(inherited.values.get(CHANGES, []))
     try:
         # Resolved alike, the two differ only in what the mutation has done, even if the space was edited.
-        before, after = (space.phase(values, inherited.draw or 0) for values in (params, params | mutated))
+        before, after = (space.segment(values, inherited.draw or 0) for values in (params, params | mutated))
     except Exception as error:
-        say(f"Warning: a mutation of {donor.id} is invalid and is left out: {Failure.of(error).message}")
+        logger.warning(f"a mutation of {parent.id} is invalid and is left out: {Failure.of(error).message}")
     else:
-        own = flatten(plain(space.config))
+        own = space.trainable.baseline
         old, new, params = own | before.values, own | after.values, after.params
         if values := {key: value for key, value in new.items() if value != old.get(key)}:
             changes.append({"step": source.step, "values": values})
-    return Phase(params, inherited.values | {"train.changes": changes}, source.step, donor.id, inherited.draw)
+    return ConfigSegment(
+        params, inherited.values | {CHANGES: changes}, source.step, parent.id, inherited.draw
+    )

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from raytrain.results.record import Trial
 from raytrain.search.space import Params, Space
-from raytrain.training.orders import Objective
+from raytrain.state.trial import Objective, Trial
 
 
 class Exhausted(Exception):
@@ -13,8 +12,10 @@ class Exhausted(Exception):
 
 
 class Searcher:
+    """Only `suggest` is needed. The other methods serve a searcher that keeps a state of its own."""
+
     def __init__(self, space: Space, objective: Objective) -> None:
-        self.space, self.objective, self.seed = space, objective, space.config.seed
+        self.space, self.objective, self.seed = space, objective, space.seed
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params | None:
         """None means not yet: ask again when a trial has ended. Raises `Exhausted`."""

@@ -3,13 +3,10 @@
 import random
 from collections.abc import Sequence
 
-import torch
-
-from raytrain.results.record import Trial
+from raytrain import seeds
 from raytrain.search.searchers.base import Exhausted, Searcher
 from raytrain.search.space import Params, Space
-from raytrain.training import seeds
-from raytrain.training.orders import Objective
+from raytrain.state.trial import Objective, Trial
 
 
 class RandomSearch(Searcher):
@@ -21,10 +18,14 @@ class RandomSearch(Searcher):
 class SobolSearch(Searcher):
     def __init__(self, space: Space, objective: Objective) -> None:
         super().__init__(space, objective)
+        # SciPy scrambles in another way, which would change the trials of a stored sweep that grows.
+        import torch
+
         self._engine = torch.quasirandom.SobolEngine(len(space.dimensions), scramble=True, seed=self.seed)
+        self._dtype = torch.float64
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
-        point = self._engine.reset().fast_forward(draw).draw(dtype=torch.float64)
+        point = self._engine.reset().fast_forward(draw).draw(dtype=self._dtype)
         return self.space.at(point[0].tolist())
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from raytrain.results.record import Trial
+from raytrain import seeds
 from raytrain.search.dimensions import Choice, Dimension
 from raytrain.search.searchers.simple import SobolSearch
 from raytrain.search.space import Params
-from raytrain.training import seeds
+from raytrain.state.trial import Trial
 
 _FIRST_POINTS = 8
 
@@ -29,7 +29,7 @@ class TpeSearch(SobolSearch):
         }
         states = optuna.trial.TrialState
         for trial in trials:
-            known = trial.phases[0].params
+            known = trial.segments[0].params
             positions = {
                 key: d.position(known[key]) for key, d in self.space.dimensions.items() if key in known
             }

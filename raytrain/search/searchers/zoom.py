@@ -6,10 +6,10 @@ from typing import cast
 
 import numpy as np
 
-from raytrain.results.record import Trial
+from raytrain import seeds
 from raytrain.search.searchers.simple import SobolSearch
 from raytrain.search.space import Params
-from raytrain.training import seeds
+from raytrain.state.trial import Trial
 
 _CANDIDATES = 128
 # The best trials count as equally good: as many as an even spread puts in this share of every range.
@@ -26,7 +26,7 @@ class ZoomSearch(SobolSearch):
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
         dimensions = list(self.space.dimensions.values())
         curves = [self._curve(trial) for trial in trials]
-        places = [self._place(trial.phases[0].params) for trial in trials]
+        places = [self._place(trial.segments[0].params) for trial in trials]
         placed = [number for number, place in enumerate(places) if place]
         if sum(bool(curves[number]) for number in placed) < len(dimensions) + 3:
             return super().suggest(draw, trials)
@@ -53,7 +53,7 @@ class ZoomSearch(SobolSearch):
         if trial.status in ("diverged", "failed"):
             return [np.inf]
         return list(
-            accumulate((self.objective.cost(e.objective) for e in trial.evaluations if not e.phase), min)
+            accumulate((self.objective.cost(e.objective) for e in trial.evaluations if not e.segment), min)
         )
 
     def _place(self, params: Params) -> list[float]:

@@ -11,9 +11,9 @@ from typing import Any
 from scipy import special
 
 from raytrain.config.typed import is_number
-from raytrain.results.record import Axis
-from raytrain.results.wording import number
+from raytrain.formatting import number
 from raytrain.search.dimensions import Dimension, Range
+from raytrain.state.sweep_state import Axis
 
 _EDGE = 1e-9
 
@@ -110,7 +110,7 @@ class _Shaped(Dimension):
 
     def _axis(self, name: str, draw: str) -> Axis:
         low, high = map(number, self.extremes())
-        text = f"{name}, 98 % from {low} to {high}" + f", in steps of {self.step}" * bool(self.step)
+        text = f"{name}, 98 % from {low} to {high}" + (f", in steps of {self.step}" if self.step else "")
         return Axis(text, _sampler_code(f"round({draw} / {self.step}) * {self.step}" if self.step else draw))
 
 

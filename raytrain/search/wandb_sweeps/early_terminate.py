@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from ray.tune.schedulers import ASHAScheduler
-
 from raytrain.errors import require
-from raytrain.search.schedulers.rungs import EVALUATIONS
+from raytrain.search.tune_adapter.attributes import asha_with_rungs
 from raytrain.search.wandb_sweeps.checks import Warn, count, finite, one_of, section
 
 # More evaluations than any run has.
@@ -24,11 +22,7 @@ def scheduler_for(rule: Any, warn: Warn) -> Any:
     require(isinstance(strict, bool), f"early_terminate.strict must be true or false, got {strict!r}")
     if not strict:
         warn("ignoring early_terminate.strict: trials are compared by their value at a rung, not their best")
-    rungs = _rungs(rule, eta, warn)
-    scheduler = ASHAScheduler(EVALUATIONS, None, None, rungs[-1], rungs[0], eta, stop_last_trials=False)
-    # Tune multiplies up from the first rung, which misses the rungs that W&B has rounded down.
-    scheduler._brackets[0]._rungs = [(rung, {}) for rung in reversed(rungs)]
-    return scheduler
+    return asha_with_rungs(_rungs(rule, eta, warn), eta)
 
 
 def _rungs(rule: dict[str, Any], eta: float, warn: Warn) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrain.config.trees import within
 from raytrain.errors import InputError, require, suggest
-from raytrain.results.wording import number
+from raytrain.formatting import number
 from raytrain.search.dimensions import Choice, Dimension, Normal, Range
 from raytrain.search.space import MAX_GRID_POINTS
 from raytrain.search.wandb_sweeps.checks import Warn, finite, section

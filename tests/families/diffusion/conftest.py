@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from raytrain.config.reading import load_config
 from raytrain.families.diffusion.family import Diffusion
+from raytrain.model.config import load_config
 
 TINY = Path(__file__).with_name("tiny.yaml")
 

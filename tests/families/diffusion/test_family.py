@@ -3,12 +3,12 @@ import pytest
 import torch
 from PIL import Image
 
-from raytrain.config.reading import load_config
+from raytrain.data.datasets import Arrays, take
 from raytrain.errors import InputError
-from raytrain.families.datasets import Arrays, take
 from raytrain.families.diffusion.family import Diffusion
-from raytrain.training.loop import Loop
-from raytrain.training.scoring import fixed_draws, render_figures, score
+from raytrain.model.config import load_config
+from raytrain.model.scoring import fixed_draws, render_figures, score
+from raytrain.training.loop import Trainer
 
 
 def rng():
@@ -16,10 +16,10 @@ def rng():
 
 
 def trained(config, data):
-    loop = Loop(config, data)
-    for _ in range(loop.plan.total_steps):
-        loop.step()
-    return loop.family
+    trainer = Trainer(config, data)
+    for _ in range(trainer.schedule.total_steps):
+        trainer.step()
+    return trainer.state.family
 
 
 def first_batch(tiny, *overrides):
@@ -32,7 +32,7 @@ def test_the_default_loss_is_the_noise_error_summed_over_pixels(tiny):
     family, batch = first_batch(tiny)
     image = batch["image"].clone()
     torch.testing.assert_close(family(batch)["noise"], batch["noise"].square().sum() / 6)
-    assert family._default_loss_weights == {"noise": 1, "image": 0}
+    assert family.default_loss_weights == {"noise": 1, "image": 0}
     assert torch.equal(batch["image"], image)
 
 
@@ -107,7 +107,7 @@ def test_scoring_images_with_other_channels_is_refused(tiny):
         score(family, tiny()[1]["val"])
 
 
-def test_a_model_built_on_stand_ins_takes_everything_from_the_state_dict(tiny):
+def test_a_model_built_on_example_items_takes_everything_from_the_state_dict(tiny):
     config, data = tiny("train.steps=3", "model.position_map=true")
     family = trained(config, data)
     loaded = Diffusion(config, [{"image": torch.rand(data["train"][0]["image"].shape)} for _ in range(2)])

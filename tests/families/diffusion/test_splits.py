@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from raytrain.data.datasets import in_order
 from raytrain.errors import InputError
-from raytrain.families.datasets import in_order
 from raytrain.families.diffusion import slices
 from raytrain.families.diffusion.splits import hold_out
 from raytrain.families.diffusion.stacks import Stack

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xarray
 
-from raytrain.config.reading import load_config
+from raytrain.model.config import load_config
 
 
 @pytest.fixture

@@ -5,14 +5,14 @@ import pytest
 import torch
 import xarray
 
-from raytrain.config.reading import load_config
+from raytrain.data.datasets import Arrays
 from raytrain.errors import InputError
-from raytrain.families.datasets import Arrays
 from raytrain.families.flow import family as family_module
 from raytrain.families.flow.family import Flow
 from raytrain.families.flow.network import Generator
-from raytrain.training.loop import Loop
-from raytrain.training.scoring import render_figures, score
+from raytrain.model.config import load_config
+from raytrain.model.scoring import render_figures, score
+from raytrain.training.loop import Trainer
 
 
 def random_fields(count=3, rows=4, columns=4):
@@ -52,7 +52,7 @@ def test_terms_compare_scaled_fields_and_default_to_the_published_loss(tiny):
         std, mean = torch.std_mean(raw, (0, 2, 3), correction=0, keepdim=True)
         assert terms[f"l1{suffix}"] == pytest.approx(((raw - mean) / std).abs().mean().item(), rel=1e-5)
         assert terms[f"l2{suffix}"] == pytest.approx(1, rel=1e-5)
-    assert Flow._default_loss_weights == dict.fromkeys(terms, 0) | {"l1": 1}
+    assert Flow.default_loss_weights == dict.fromkeys(terms, 0) | {"l1": 1}
 
 
 @pytest.mark.parametrize(("standardize", "is_bounded"), [("false", True), ("true", False)])
@@ -135,8 +135,8 @@ def test_figures(tiny):
 @pytest.mark.slow
 def test_a_short_run_of_the_shipped_config_halves_the_error_of_the_mean_field():
     config = load_config("flow", ["train.steps=280"])
-    loop = Loop(config, Flow.load_data(config))
+    trainer = Trainer(config, Flow.load_data(config))
     for _ in range(280):
-        loop.step()
-    metrics = loop.evaluate()["ema_0.95"]
+        trainer.step()
+    metrics = trainer.score_weight_sets()["ema_0.95"]
     assert metrics["mae"] < metrics["mean_field_mae"] / 2

@@ -4,23 +4,23 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain.config.reading import load_config
+from raytrain.data.datasets import take
 from raytrain.errors import InputError
-from raytrain.families.datasets import take
 from raytrain.families.keypoints.family import Keypoints
 from raytrain.families.keypoints.metrics import tracking_metrics
-from raytrain.training.loop import Loop
-from raytrain.training.scoring import fixed_draws, render_figures, score
+from raytrain.model.config import load_config
+from raytrain.model.scoring import fixed_draws, render_figures, score
+from raytrain.training.loop import Trainer
 
 TINY = Path(__file__).with_name("tiny.yaml")
 
 
 def trained(*overrides, steps=3, name=TINY):
     config = load_config(name, overrides)
-    loop = Loop(config, Keypoints.load_data(config))
+    trainer = Trainer(config, Keypoints.load_data(config))
     for _ in range(steps):
-        loop.step()
-    return loop
+        trainer.step()
+    return trainer
 
 
 def everything(data):
@@ -32,7 +32,7 @@ def stand_ins(*shape):
 
 
 @pytest.fixture(scope="module")
-def loop():
+def trainer():
     return trained()
 
 
@@ -73,35 +73,35 @@ def test_every_parameter_gets_a_gradient_at_odd_sizes(architecture):
 
 
 def test_the_loss_falls():
-    loop = trained(steps=0)
-    before = loop.evaluate()["raw"]["reconstruction_mse"]
+    trainer = trained(steps=0)
+    before = trainer.score_weight_sets()["raw"]["reconstruction_mse"]
     for _ in range(40):
-        loop.step()
-    assert loop.evaluate()["raw"]["reconstruction_mse"] < before / 2
+        trainer.step()
+    assert trainer.score_weight_sets()["raw"]["reconstruction_mse"] < before / 2
 
 
-def test_evaluation_equals_one_pass_over_the_whole_split(loop):
-    data = loop.data["val"]
+def test_evaluation_equals_one_pass_over_the_whole_split(trainer):
+    data = trainer.data["val"]
     batch = everything(data)
-    with fixed_draws(loop.family):
-        expected = {f"{name}_mse": float(term) for name, term in loop.family(batch).items()}
-        expected |= tracking_metrics(loop.family.encoder(batch["frames"][:, 0]), batch["sites"])
-    assert score(loop.family, data) == pytest.approx(expected, rel=1e-3)
+    with fixed_draws(trainer.state.family):
+        expected = {f"{name}_mse": float(term) for name, term in trainer.state.family(batch).items()}
+        expected |= tracking_metrics(trainer.state.family.encoder(batch["frames"][:, 0]), batch["sites"])
+    assert score(trainer.state.family, data) == pytest.approx(expected, rel=1e-3)
 
 
 def test_loss_weights_do_not_scale_the_metrics():
     weighted = trained("loss_weights.reconstruction=0.01", "loss_weights.velocity=50", steps=0)
-    assert weighted.evaluate() == trained(steps=0).evaluate()
+    assert weighted.score_weight_sets() == trained(steps=0).score_weight_sets()
 
 
-def test_noise_reaches_the_inputs_but_neither_the_targets_nor_the_batch(loop):
-    batch = everything(loop.data["val"])
-    with fixed_draws(loop.family) as rng:
-        drawn = loop.family.draw(batch, rng)
+def test_noise_reaches_the_inputs_but_neither_the_targets_nor_the_batch(trainer):
+    batch = everything(trainer.data["val"])
+    with fixed_draws(trainer.state.family) as rng:
+        drawn = trainer.state.family.draw(batch, rng)
         loud = drawn | {"noise": drawn["noise"] * 1000}
-        clean_terms, loud_terms = loop.family(batch), loop.family(loud)
+        clean_terms, loud_terms = trainer.state.family(batch), trainer.state.family(loud)
     assert "noise" not in batch
-    assert torch.equal(batch["frames"], everything(loop.data["val"])["frames"])
+    assert torch.equal(batch["frames"], everything(trainer.data["val"])["frames"])
     assert float(drawn["noise"].std()) == pytest.approx(0.001, rel=0.02)
     assert loud_terms["velocity"] > 10 * clean_terms["velocity"]
     # Noise of variance 1 in the targets would add 0.25 after the resize.
@@ -118,48 +118,48 @@ def test_the_mean_colour_makes_the_model_blind_to_a_tint():
     torch.testing.assert_close(*terms)
 
 
-def test_weights_load_into_a_family_built_from_stand_ins(loop):
-    item = {name: torch.zeros_like(value) for name, value in loop.data["train"][0].items()}
-    family = Keypoints(loop.config, [item, item])
-    family.load_state_dict(loop.family.state_dict())
+def test_weights_load_into_a_family_built_from_example_items(trainer):
+    item = {name: torch.zeros_like(value) for name, value in trainer.data["train"][0].items()}
+    family = Keypoints(trainer.config, [item, item])
+    family.load_state_dict(trainer.state.family.state_dict())
     assert family.objective == ("affine_error", "min")
-    assert score(family, loop.data["val"]) == score(loop.family, loop.data["val"])
+    assert score(family, trainer.data["val"]) == score(trainer.state.family, trainer.data["val"])
 
 
 def test_video_without_sites_is_ranked_on_reconstruction(grey_video):
-    loop = trained(grey_video)
-    assert loop.family.objective == ("reconstruction_mse", "min")
-    assert list(loop.evaluate()["raw"]) == ["reconstruction_mse", "velocity_mse"]
-    assert list(render_figures(loop.family, loop.data["val"])) == ["reconstructions"]
+    trainer = trained(grey_video)
+    assert trainer.state.family.objective == ("reconstruction_mse", "min")
+    assert list(trainer.score_weight_sets()["raw"]) == ["reconstruction_mse", "velocity_mse"]
+    assert list(render_figures(trainer.state.family, trainer.data["val"])) == ["reconstructions"]
 
 
-def test_frames_of_another_shape_than_in_training_are_refused(loop, grey_video):
+def test_frames_of_another_shape_than_in_training_are_refused(trainer, grey_video):
     with pytest.raises(InputError, match=r"\(3, 32, 32\) as in training, found \(1, 27, 35\)"):
-        score(loop.family, Keypoints.load_data(load_config(TINY, [grey_video]))["val"])
+        score(trainer.state.family, Keypoints.load_data(load_config(TINY, [grey_video]))["val"])
 
 
-def test_the_splits_do_not_depend_on_the_seed(loop):
-    assert torch.equal(trained("seed=5", steps=0).data["val"].places, loop.data["val"].places)
+def test_the_splits_do_not_depend_on_the_seed(trainer):
+    assert torch.equal(trained("seed=5", steps=0).data["val"].places, trainer.data["val"].places)
 
 
 def test_predict_writes_every_frame_in_the_files_order(grey_video, tmp_path):
-    loop = trained(grey_video)
-    frames = torch.tensor(np.load(loop.config.data.path)).float().view(100, 1, 27, 35)
-    with fixed_draws(loop.family) as rng:
-        loop.family.predict(loop.data["predict"], rng, tmp_path)
-        y, x = loop.family.encoder(frames).view(20, 5, 4, 2).unbind(-1)
+    trainer = trained(grey_video)
+    frames = torch.tensor(np.load(trainer.config.data.path)).float().view(100, 1, 27, 35)
+    with fixed_draws(trainer.state.family) as rng:
+        trainer.state.family.predict(trainer.data["predict"], rng, tmp_path)
+        y, x = trainer.state.family.encoder(frames).view(20, 5, 4, 2).unbind(-1)
     with np.load(tmp_path / "keypoints.npz") as written:
         np.testing.assert_allclose(written["keypoints"], torch.stack([x, y], -1), atol=1e-6)
 
 
-def test_figures_are_pictures(loop):
-    figures = render_figures(loop.family, loop.data["val"])
+def test_figures_are_pictures(trainer):
+    figures = render_figures(trainer.state.family, trainer.data["val"])
     assert list(figures) == ["reconstructions", "tracking"]
     assert all(png.startswith(b"\x89PNG") for png in figures.values())
 
 
-def test_embedded_sites_lie_on_the_blue_pusher(loop):
-    batch = everything(loop.data["val"])
+def test_embedded_sites_lie_on_the_blue_pusher(trainer):
+    batch = everything(trainer.data["val"])
     y, x = ((batch["sites"][:, 0] + 1) / 2 * 31).round().long().T
     red, _, blue = batch["frames"][torch.arange(len(y)), 0, :, y, x].T
     assert (blue - red).min() > 0.4
@@ -183,6 +183,6 @@ def test_impossible_settings_are_refused_by_name(override):
 
 @pytest.mark.slow
 def test_the_shipped_config_tracks_both_objects():
-    metrics = trained(steps=1800, name="keypoints").evaluate()["ema_0.98"]
+    metrics = trained(steps=1800, name="keypoints").score_weight_sets()["ema_0.98"]
     for site in range(2):
         assert metrics[f"affine_error_site{site}"] < metrics[f"constant_error_site{site}"] / 20

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain.config.reading import config_from
+from raytrain.data.datasets import take
 from raytrain.errors import InputError
-from raytrain.families.datasets import take
 from raytrain.families.keypoints.family import Keypoints
+from raytrain.model.config import config_from
 
 RNG = np.random.default_rng(0)
 COLOUR = RNG.integers(0, 256, (8, 7, 11, 14, 3), dtype=np.uint8)

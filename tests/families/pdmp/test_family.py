@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain.config.reading import load_config
+from raytrain.data.datasets import Arrays
+from raytrain.data.points.files import read_points
 from raytrain.errors import InputError, RunError
-from raytrain.families.datasets import Arrays
 from raytrain.families.pdmp.family import Pdmp
-from raytrain.families.pdmp.readers.points import read_points
-from raytrain.training.loop import Loop
-from raytrain.training.scoring import render_figures, score
+from raytrain.model.config import load_config
+from raytrain.model.scoring import render_figures, score
+from raytrain.training.loop import Trainer
 
 TINY = Path(__file__).with_name("tiny.yaml")
 PROCESSES = ["model.process=zigzag", "model.process=rhmc", "model.process=bps"]
@@ -21,13 +21,13 @@ every_model = pytest.mark.parametrize("model", [*PROCESSES, "model.process=rhmc 
 
 def start(overrides="", name=TINY):
     config = load_config(name, overrides.split())
-    return Loop(config, Pdmp.load_data(config))
+    return Trainer(config, Pdmp.load_data(config))
 
 
-def finish(loop):
-    for _ in range(loop.plan.total_steps):
-        loop.step()
-    return loop
+def finish(trainer):
+    for _ in range(trainer.schedule.total_steps):
+        trainer.step()
+    return trainer
 
 
 def seeded():
@@ -45,20 +45,23 @@ def on_points(tmp_path, monkeypatch):
     return start_on
 
 
-def reference_mmds(loop):
+def reference_mmds(trainer):
     """Of a Gaussian fitted to the training points, and of those points themselves."""
-    train = loop.data["train"].tensors["point"]
-    covariance, count = train.T.cov().numpy(), loop.config.model.eval_samples
+    train = trainer.data["train"].tensors["point"]
+    covariance, count = train.T.cov().numpy(), trainer.config.model.eval_samples
     gaussian = np.random.RandomState(0).multivariate_normal(train.mean(0).numpy(), covariance, count)
-    return [loop.family.mmd_to(points, loop.data["val"]) for points in (torch.from_numpy(gaussian), train)]
+    return [
+        trainer.state.family.mmd_to(points, trainer.data["val"])
+        for points in (torch.from_numpy(gaussian), train)
+    ]
 
 
 def test_published_parameter_count():
-    assert sum(p.numel() for p in start(name="pdmp_published").family.parameters()) == 44_452
+    assert sum(p.numel() for p in start(name="pdmp_published").state.family.parameters()) == 44_452
 
 
 def test_every_ratio_starts_at_the_published_value():
-    ratios = start().family.ratios(torch.randn(5, 2), torch.rand(5))
+    ratios = start().state.family.ratios(torch.randn(5, 2), torch.rand(5))
     torch.testing.assert_close(ratios, torch.full((5, 2, 2), 3.4657), atol=1e-4, rtol=0)
 
 
@@ -75,44 +78,44 @@ def test_splits_share_no_point_and_ignore_the_seed():
 
 @every_model
 def test_every_parameter_trains(model):
-    loop = start(f"{model} train.steps=3 optim.weight_decay=0")
-    before = {name: p.clone() for name, p in loop.family.named_parameters()}
-    finish(loop)
-    assert [name for name, p in loop.family.named_parameters() if p.equal(before[name])] == []
+    trainer = start(f"{model} train.steps=3 optim.weight_decay=0")
+    before = {name: p.clone() for name, p in trainer.state.family.named_parameters()}
+    finish(trainer)
+    assert [name for name, p in trainer.state.family.named_parameters() if p.equal(before[name])] == []
 
 
 def test_vae_is_a_second_model_with_its_own_rate():
-    loop = start("model.process=bps model.vae.enabled=true optim.models.vae.lr=0.5")
-    assert {name: loop.rate(name, 0) for name in loop.optimizers} == {"flow": 0.02, "vae": 0.5}
+    trainer = start("model.process=bps model.vae.enabled=true optim.models.vae.lr=0.5")
+    assert {name: trainer.lr(name, 0) for name in trainer.state.optimizers} == {"flow": 0.02, "vae": 0.5}
 
 
 @every_model
 def test_draws_are_row_wise_and_leave_the_batch_alone(model):
-    loop = start(model)
-    points = loop.data["train"].tensors["point"][:32]
+    trainer = start(model)
+    points = trainer.data["train"].tensors["point"][:32]
     others = torch.cat([points[:16], 3 * points[16:]])
     original = points.clone()
-    first, second = (loop.family.draw({"point": batch}, seeded()) for batch in (points, others))
+    first, second = (trainer.state.family.draw({"point": batch}, seeded()) for batch in (points, others))
     assert all(first[name][:16].equal(second[name][:16]) for name in first)
     assert points.equal(original)
 
 
 @every_model
-def test_a_model_built_from_stand_ins_takes_over_the_score(model):
-    loop = finish(start(f"{model} train.steps=2"))
-    copy = Pdmp(loop.config, [{"point": torch.randn(2)} for _ in range(2)])
-    copy.load_state_dict(loop.family.state_dict())
-    assert score(copy, loop.data["val"]) == loop.evaluate()["raw"]
+def test_a_model_built_from_example_items_takes_over_the_score(model):
+    trainer = finish(start(f"{model} train.steps=2"))
+    copy = Pdmp(trainer.config, [{"point": torch.randn(2)} for _ in range(2)])
+    copy.load_state_dict(trainer.state.family.state_dict())
+    assert score(copy, trainer.data["val"]) == trainer.score_weight_sets()["raw"]
 
 
 @every_model
 def test_nan_weights_give_no_score_and_no_samples(model, tmp_path):
-    loop = start(model)
-    for parameter in loop.family.parameters():
+    trainer = start(model)
+    for parameter in trainer.state.family.parameters():
         parameter.data.fill_(math.nan)
-    assert math.isnan(score(loop.family, loop.data["val"])["mmd"])
+    assert math.isnan(score(trainer.state.family, trainer.data["val"])["mmd"])
     with pytest.raises(RunError, match="NaN"):
-        loop.family.predict(None, seeded(), tmp_path)
+        trainer.state.family.predict(None, seeded(), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -121,19 +124,21 @@ def test_nan_weights_give_no_score_and_no_samples(model, tmp_path):
 def test_two_clusters_are_learned(process, on_points):
     random = np.random.RandomState(0)
     points = random.choice([-1, 1], (2000, 1)) + 0.1 * random.randn(2000, 1)
-    loop = on_points(
+    trainer = on_points(
         points, f"{process} train.steps=600 train.batch_size=400 optim.lr=0.01 model.sampler.steps=20"
     )
-    samples = finish(loop).family.sample(1000, seeded())
+    samples = finish(trainer).state.family.sample(1000, seeded())
     # A fitted Gaussian puts 38 % there.
     assert (samples.abs() < 0.5).float().mean() < 0.15
     assert (samples > 0).float().mean() == pytest.approx(0.5, abs=0.1)
 
 
 def test_the_kernel_does_not_widen_with_the_samples():
-    loop = start()
-    points = loop.data["val"].tensors["point"]
-    near, far, farther = (loop.family.mmd_to(points + shift, loop.data["val"]) for shift in (0, 300, 600))
+    trainer = start()
+    points = trainer.data["val"].tensors["point"]
+    near, far, farther = (
+        trainer.state.family.mmd_to(points + shift, trainer.data["val"]) for shift in (0, 300, 600)
+    )
     assert near == pytest.approx(0, abs=1e-6)
     assert far == pytest.approx(farther, rel=1e-3)
 
@@ -141,8 +146,8 @@ def test_the_kernel_does_not_widen_with_the_samples():
 @pytest.mark.parametrize("process", PROCESSES)
 @pytest.mark.parametrize("dim", [1, 5])
 def test_predict_writes_points_in_the_units_of_the_data(process, dim, on_points, tmp_path):
-    loop = on_points(1.7e9 + np.random.RandomState(0).randn(100, dim), process)
-    loop.family.predict(None, seeded(), tmp_path)
+    trainer = on_points(1.7e9 + np.random.RandomState(0).randn(100, dim), process)
+    trainer.state.family.predict(None, seeded(), tmp_path)
     samples = np.load(tmp_path / "samples.npy")
     assert samples.shape == (100, dim)
     # float32 has steps of 128 at this size.
@@ -152,9 +157,9 @@ def test_predict_writes_points_in_the_units_of_the_data(process, dim, on_points,
 
 
 def test_a_constant_coordinate_stays_constant(on_points):
-    loop = finish(on_points(np.c_[np.linspace(0, 1, 50), np.full(50, 0.1)], "train.steps=2"))
-    np.testing.assert_allclose(loop.family.sample(20, seeded())[:, 1], 0.1)
-    assert not loop.counters.reset_steps
+    trainer = finish(on_points(np.c_[np.linspace(0, 1, 50), np.full(50, 0.1)], "train.steps=2"))
+    np.testing.assert_allclose(trainer.state.family.sample(20, seeded())[:, 1], 0.1)
+    assert not trainer.state.counters.reset_steps
 
 
 def test_samples_may_reach_a_distant_cluster():
@@ -165,15 +170,15 @@ def test_samples_may_reach_a_distant_cluster():
 
 @pytest.mark.parametrize(("dim", "names"), [(1, {"marginals"}), (3, {"marginals", "samples"})])
 def test_figures(dim, names, on_points):
-    loop = on_points(np.random.RandomState(0).randn(50, dim))
-    figures = render_figures(loop.family, loop.data["val"])
+    trainer = on_points(np.random.RandomState(0).randn(50, dim))
+    figures = render_figures(trainer.state.family, trainer.data["val"])
     assert figures.keys() == names
     assert all(picture.startswith(b"\x89PNG") for picture in figures.values())
 
 
 def test_points_of_another_dimension_are_refused():
     with pytest.raises(InputError, match=r"2 coordinates.*found 3"):
-        score(start().family, Arrays(point=torch.randn(30, 3)))
+        score(start().state.family, Arrays(point=torch.randn(30, 3)))
 
 
 @pytest.mark.parametrize(
@@ -200,6 +205,6 @@ def test_only_the_flow_needs_zuko(monkeypatch):
 
 @pytest.mark.slow
 def test_the_small_config_gets_two_thirds_of_the_way_from_a_gaussian_to_the_training_points():
-    loop = finish(start(name="pdmp"))
-    gaussian, own = reference_mmds(loop)
-    assert loop.evaluate()["ema_0.99"]["mmd"] < gaussian - 2 / 3 * (gaussian - own)
+    trainer = finish(start(name="pdmp"))
+    gaussian, own = reference_mmds(trainer)
+    assert trainer.score_weight_sets()["ema_0.99"]["mmd"] < gaussian - 2 / 3 * (gaussian - own)

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from raytrain.config.reading import load_config
+from raytrain.model.config import load_config
 
 
 @pytest.fixture

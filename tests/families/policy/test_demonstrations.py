@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from raytrain.data.datasets import take
 from raytrain.errors import InputError
-from raytrain.families.datasets import take
 from raytrain.families.policy.demonstrations import read_demonstrations
 from raytrain.families.policy.family import Policy
-from raytrain.training.data import DataKeeper
+from raytrain.model.splits import DatasetCache
 
 LIMITS = {"obs_min": [-1, -1, -8], "obs_max": [1, 1, 8], "action_min": [-2], "action_max": [2]}
 
@@ -107,6 +107,6 @@ def test_the_fingerprint_follows_the_limits_beside_the_demonstrations(tiny, save
     # The same magnitudes, which the checksum of the items cannot tell apart.
     for obs_max in ([1, 1, 8], [1, 1, 8], [8, 1, 1]):
         np.savez(folder / "normalization.npz", **LIMITS | {"obs_max": obs_max})
-        fingerprints.append(DataKeeper().fingerprint(config))
+        fingerprints.append(DatasetCache().fingerprint(config))
     assert fingerprints[0] == fingerprints[1] != fingerprints[2]
     assert config.data.normalization_path is None

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain.config.reading import load_config
 from raytrain.errors import InputError
 from raytrain.families.policy import family as family_module
 from raytrain.families.policy.family import Policy
-from raytrain.training.loop import Loop
-from raytrain.training.scoring import render_figures, score
+from raytrain.model.config import load_config
+from raytrain.model.scoring import render_figures, score
+from raytrain.training.loop import Trainer
 
 SQUARE = ["model.width=1024", "model.time_features=32", "model.observation_widths=[512,64]"]
 
@@ -170,9 +170,9 @@ def test_bad_settings_name_their_key(tiny, override):
 @pytest.mark.slow
 def test_a_short_run_of_the_shipped_config_swings_the_pendulum_up():
     config = load_config("policy", ["train.steps=2000"])
-    loop = Loop(config, Policy.load_data(config))
+    trainer = Trainer(config, Policy.load_data(config))
     for _ in range(2000):
-        loop.step()
-    metrics = loop.evaluate()["ema_0.995"]
+        trainer.step()
+    metrics = trainer.score_weight_sets()["ema_0.995"]
     assert metrics["episode_return"] > -300
     assert metrics["action_mse"] < metrics["previous_action_mse"] / 4

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.errors import require
-from raytrain.families.diffusion.settings import DiffusionDataConfig
-from raytrain.families.diffusion.splits import split_named
-from raytrain.families.diffusion.stacks import Stack, as_channels, stack_of
-from raytrain.families.files import read_arrays, require_keys
+from raytrain.toolkit import read_arrays, require, require_keys
+
+from ..settings import DiffusionDataConfig
+from ..splits import split_named
+from ..stacks import Stack, as_channels, stack_of
 
 _MAX_CHANNELS = 4
 

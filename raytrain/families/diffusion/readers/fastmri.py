@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.errors import InputError, require
-from raytrain.families.diffusion.settings import DiffusionDataConfig
-from raytrain.families.diffusion.stacks import Stack, as_channels, energy, scaled_volume, stack_of
-from raytrain.families.files import finite_float32, open_hdf5, require_keys
+from raytrain.toolkit import InputError, finite_float32, open_hdf5, require, require_keys
+
+from ..settings import DiffusionDataConfig
+from ..stacks import Stack, as_channels, energy, scaled_volume, stack_of
 
 SENSITIVITY_SUFFIX = "_sensmap.h5"
 # In order of preference: only the first keeps the phase.

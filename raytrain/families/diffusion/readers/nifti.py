@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.errors import InputError, import_extra, require
-from raytrain.families.diffusion.settings import DiffusionDataConfig
-from raytrain.families.diffusion.stacks import Stack, as_channels, scaled_volume, stack_of
+from raytrain.toolkit import InputError, import_extra, require
+
+from ..settings import DiffusionDataConfig
+from ..stacks import Stack, as_channels, scaled_volume, stack_of
 
 
 def read(path: Path, data: DiffusionDataConfig) -> Stack:

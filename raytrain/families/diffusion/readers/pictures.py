@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from raytrain.errors import InputError, require
-from raytrain.families.diffusion.settings import DiffusionDataConfig
-from raytrain.families.diffusion.stacks import Stack, stack_of
+from raytrain.toolkit import InputError, require
+
+from ..settings import DiffusionDataConfig
+from ..stacks import Stack, stack_of
 
 
 def read(path: Path, data: DiffusionDataConfig) -> Stack:

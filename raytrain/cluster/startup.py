@@ -1,0 +1,76 @@
+"""Opening a pool of slots on a Ray cluster."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from raytrain.cluster import ray_compat
+from raytrain.cluster.backend import RayBackend
+from raytrain.cluster.broker import MessageBroker
+from raytrain.cluster.capacity import Capacity, fit, needs_of, worker_nodes_of
+from raytrain.cluster.connecting import connected, on_this_node
+from raytrain.cluster.pool import last_line
+from raytrain.cluster.ray_pool import RayPool
+from raytrain.cluster.worker import WorkerContext
+from raytrain.config.schema import ScalingConfig
+from raytrain.errors import require
+from raytrain.output import logger
+from raytrain.state.storage import Folder
+from raytrain.trainables.protocol import Trainable
+
+# Each group keeps a controller process on the driver's node. Beyond this many slots, groups grow instead.
+_WORKER_GROUPS = 8
+
+
+@contextmanager
+def ray_pool(
+    trainable: Trainable, address: str | None, concurrency: int | None, folder: Folder
+) -> Iterator[RayPool]:
+    scaling, make_runner = trainable.scaling, trainable.remote_runner()
+    with connected(address, folder) as is_private:
+        capacity = _own_capacity(scaling) if is_private else _cluster_capacity(scaling, concurrency)
+        if concurrency and concurrency > (slots := capacity.slots_at_most(RayBackend.nodes())):
+            logger.warning(f"--concurrency is {concurrency}, but only {slots} fit at once")
+        broker = on_this_node(MessageBroker, max_concurrency=100_000).remote()
+        context = WorkerContext(
+            broker, scaling, capacity.per_worker["GPU"], make_runner, Path.cwd(), folder.name
+        )
+        # One machine starts sooner with one trainer. On many, a lost node should take few slots with it.
+        groups = 1 if is_private and scaling.workers == 1 else _WORKER_GROUPS
+        name = f"{folder.name}-{uuid.uuid4().hex[:6]}"
+        pool = RayPool(RayBackend(context), name, capacity, concurrency, groups, scaling.wait_seconds)
+        try:
+            yield pool
+        finally:
+            pool.close(at_once=is_private)
+
+
+def _cluster_capacity(scaling: ScalingConfig, concurrency: int | None) -> Capacity:
+    try:
+        possible, max_nodes = worker_nodes_of(ray_compat.autoscaler_config())
+    except Exception as error:
+        logger.warning(
+            f"cannot read the autoscaler's limits ({last_line(error)}). "
+            "If the cluster can grow, set --concurrency and scaling.gpus_per_worker"
+        )
+        # The waiting placement groups tell the autoscaler what is needed.
+        max_nodes = (concurrency or 0) * scaling.workers
+        possible = [needs_of(scaling, RayBackend.nodes())] * max_nodes
+    return fit(scaling, RayBackend.nodes(), possible, max_nodes)
+
+
+def _own_capacity(scaling: ScalingConfig) -> Capacity:
+    # Ray also counts GPUs that this torch cannot use: Apple's, or any beside a CPU build.
+    has_cuda = torch.cuda.is_available()
+    if scaling.gpus_per_worker is None and not has_cuda:
+        scaling = replace(scaling, gpus_per_worker=0.0)
+    capacity = fit(scaling, RayBackend.nodes())
+    require(
+        has_cuda or not scaling.gpus_per_worker,
+        f"scaling.gpus_per_worker is {scaling.gpus_per_worker}, but torch {torch.__version__} can use no GPU",
+    )
+    return capacity

@@ -1,0 +1,135 @@
+"""One long-lived `TorchTrainer`, whose workers form one or more slots."""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.backend import Backend, BackendConfig
+from ray.util.placement_group import PlacementGroup
+
+from raytrain.cluster import ray_compat
+from raytrain.cluster.connecting import on_this_node
+from raytrain.cluster.pool import last_line
+
+# A stock trainer cannot be told to stop waiting for nodes. It gives up after this long, and is replaced.
+_STOCK_WAIT_SECONDS = 120
+
+
+class _SlotBackend(Backend):
+    share_cuda_visible_devices = True
+
+
+@dataclass
+class _SlotBackendConfig(BackendConfig):
+    """Makes no process group over all of a trainer's workers: each slot makes its own."""
+
+    backend: str = "one per slot"
+    backend_cls = _SlotBackend
+
+
+class _StockTrainer:
+    """An actor that calls `fit`. Killing it ends Train's controller, and with that the workers."""
+
+    def fit(self, arguments: dict[str, Any]) -> None:
+        from ray.train.torch import TorchTrainer
+
+        os.environ.update(
+            ray_compat.TRAIN_ENV | {ray_compat.START_TIMEOUT_VARIABLE: str(_STOCK_WAIT_SECONDS)}
+        )
+        TorchTrainer(**arguments).fit()
+
+
+class WorkerGroup:
+    """A trainer takes seconds to start, and memory on the driver's node, so a group serves many trials.
+
+    Each worker runs `serve` until that returns. `on_exit` is called from another thread, once.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        slots: list[str],
+        serve: Callable[[], None],
+        scaling: ScalingConfig,
+        on_exit: Callable[["WorkerGroup"], None],
+    ) -> None:
+        self.name, self.slots, self._scaling = name, slots, scaling
+        self._is_lean, self._started = ray_compat.has_lean_trainer(), time.monotonic()
+        self._error: Exception | None = None
+        self._actor: Any = None
+        self._is_killed = False
+        self._thread = threading.Thread(target=self._run, args=(serve, on_exit), name=name, daemon=True)
+        self._thread.start()
+
+    def _run(self, serve: Callable[[], None], on_exit: Callable[["WorkerGroup"], None]) -> None:
+        no_retries = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
+        try:
+            with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
+                arguments = {
+                    "train_loop_per_worker": serve,
+                    "torch_config": _SlotBackendConfig(),
+                    "scaling_config": self._scaling,
+                    "run_config": RunConfig(self.name, unused_storage, failure_config=no_retries),
+                }
+                if self._is_lean:
+                    ray_compat.lean_trainer(self._start_actor)(**arguments).fit()
+                else:
+                    ray.get(self._start_actor(_StockTrainer).fit.remote(arguments))
+        except Exception as error:
+            self._error = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+        try:
+            with suppress(ray.exceptions.RayError):
+                for identity in self._placement_groups():
+                    ray.util.remove_placement_group(PlacementGroup(identity))
+        finally:
+            self._actor = None
+            on_exit(self)
+
+    def _start_actor(self, actor_class: type, **arguments: Any) -> Any:
+        self._actor = actor = on_this_node(actor_class).remote(**arguments)
+        if self._is_killed:
+            ray.kill(actor)
+        return actor
+
+    def _placement_groups(self) -> dict[Any, bool]:
+        """A stock trainer removes its own."""
+        return ray_compat.placement_groups_of(actor) if self._is_lean and (actor := self._actor) else {}
+
+    def kill(self) -> None:
+        self._is_killed = True
+        if actor := self._actor:
+            ray.kill(actor)
+
+    def cancel(self) -> None:
+        """End a group that has not started. A stock trainer that is killed then would keep its nodes."""
+        if self._is_lean:
+            self.kill()
+
+    def join(self, timeout_seconds: float) -> None:
+        self._thread.join(timeout_seconds)
+
+    def is_placed(self) -> bool:
+        return any(self._placement_groups().values())
+
+    def has_given_up_waiting(self) -> bool:
+        return not self._is_lean and time.monotonic() - self._started > _STOCK_WAIT_SECONDS
+
+    def failed_slots(self) -> set[str]:
+        ranks = getattr(self._error, "worker_failures", {})
+        return {self.slots[rank * len(self.slots) // self._scaling.num_workers] for rank in ranks}
+
+    def cause_of_exit(self) -> str:
+        failures = list(getattr(self._error, "worker_failures", {}).values())
+        cause = ray_compat.root_cause(failures[0]) if failures else self._error
+        if isinstance(cause, ray.exceptions.OutOfMemoryError):
+            return "its node ran out of memory"
+        if isinstance(cause, ray.exceptions.RayActorError):
+            return "its node is gone" if "node has died" in str(cause) else "the process died"
+        return last_line(cause)

@@ -1,0 +1,98 @@
+"""Reading config files, with those that they extend, and putting overrides on top."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raytrain.config.schema import Config, OptimConfig
+from raytrain.config.trees import Tree, flatten, nest, within
+from raytrain.config.typed import build, plain
+from raytrain.config.yaml_text import read_yaml
+from raytrain.errors import InputError, require, suggest
+
+# Setting one key of a pair replaces the other, so `train.epochs=3` works on a config that counts steps.
+_ALTERNATIVES = [("train.steps", "train.epochs"), ("train.eval_every_steps", "train.eval_every_epochs")]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Config values by dotted key, not yet interpolated or checked."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    # Where each value was written, which is what its relative path is relative to.
+    folders: dict[str, Path] = field(default_factory=dict)
+
+    def updated(self, values: Mapping[str, Any], folder: Path | None = None) -> "Draft":
+        new = flatten(plain(values))
+        replaced = list(new)
+        for pair in _ALTERNATIVES:
+            if any(new.get(key) is not None for key in pair):
+                replaced += pair
+        kept = {key: value for key, value in self.values.items() if not within(key, *replaced)}
+        return Draft(kept | new, self.folders | dict.fromkeys(new, folder or Path.cwd()))
+
+    def folder_of(self, key: str) -> Path:
+        return self.folders.get(key) or Path.cwd()
+
+    def anchor(self, key: str, path: str) -> Path:
+        """The absolute form of a path that was written under `key`."""
+        require("://" not in path, f"{key} must be a local or mounted path, got {path}")
+        return (self.folder_of(key) / Path(path).expanduser()).resolve()
+
+
+def shipped_file(name: str, kind: str, suffix: str, folder: Path) -> Path:
+    """The file that `name` stands for: a path relative to `folder`, or the name of a shipped one."""
+    path = (folder / Path(name).expanduser()).resolve()
+    if path.is_file():
+        return path
+    package = Path(__file__).parents[1]
+    # A wheel holds the shipped files; a checkout has them beside the package.
+    home = package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
+    shipped = {file.stem: file for file in home.glob(f"*{suffix}")}
+    if name not in shipped:
+        hint = f", nor a built-in: {suggest(name, shipped)}" if Path(name).stem == name else ""
+        raise InputError(f"no such file: {path}{hint}")
+    return shipped[name]
+
+
+def read_draft(name: str | Path, folder: Path | None = None, extended_by: tuple[Path, ...] = ()) -> Draft:
+    """A config file's values, on top of those of the files that it extends."""
+    path = shipped_file(str(name), "configs", ".yaml", folder or Path.cwd())
+    require(path not in extended_by, f"{path} extends itself")
+    document = read_yaml(path)
+    parent = document.pop("extends", None)
+    require(
+        parent is None or isinstance(parent, str), f"{path}: `extends` must name one config, got {parent!r}"
+    )
+    _refuse_repeats(document, path)
+    base = read_draft(parent, path.parent, (*extended_by, path)) if parent else Draft()
+    # A heading with nothing under it changes nothing.
+    sections = Config.__dataclass_fields__
+    values = {k: v for k, v in flatten(document).items() if v is not None or k not in sections}
+    for key in (key for key, value in values.items() if value is None):
+        require(
+            not any(inherited.startswith(f"{key}.") for inherited in base.values),
+            f"{path}: {key} is empty, which could mean keeping or dropping what {parent} has there: "
+            "remove the heading, or set its keys",
+        )
+    return base.updated(values, path.parent)
+
+
+def _refuse_repeats(document: Tree, path: Path, prefix: str = "") -> None:
+    """The YAML reader sees repeats within one section, but not `optim.lr` beside `optim: {lr}`."""
+    seen: set[str] = set()
+    for name, value in document.items():
+        keys = set(flatten({name: value}, prefix))
+        require(not keys & seen, f"{path}: found duplicate key {', '.join(keys & seen)}")
+        seen |= keys
+        if isinstance(value, dict):
+            _refuse_repeats(value, path, f"{prefix}{name}.")
+
+
+def optim_for(config: Config, model: str) -> OptimConfig:
+    """The optimizer settings of one named model."""
+    shared = plain(config.optim)
+    own = shared.pop("models").get(model, {})
+    require("models" not in own, f"unknown key 'optim.models.{model}.models'")
+    return build(OptimConfig, nest(flatten(shared) | flatten(own)), f"optim.models.{model}")

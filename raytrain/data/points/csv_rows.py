@@ -1,0 +1,138 @@
+"""Cutting a text file into rows of cells, whatever its encoding and separator."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from bs4 import UnicodeDammit
+
+from raytrain.data.points.csv_numbers import is_number
+from raytrain.errors import InputError, require
+
+SAMPLE_LINES = 200
+# A Markdown fence, or a # that starts no spreadsheet error such as #N/A or #DIV/0!.
+_COMMENT = re.compile(r"```|\s*#(?!N/A|NV\b|[A-Z/0]+[!?]|#+\s*[,;\t])")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, index: int) -> str:
+        return self.cells[index] if index < len(self.cells) else ""
+
+    def shown(self) -> str:
+        return repr(" | ".join(self.cells)[:60])
+
+
+def read_rows(path: Path, decimal: str | None) -> tuple[str, list[Row], list[str]]:
+    """The separator, the rows that are neither blank nor comments, and the words of the comment above them.
+
+    That comment is where `numpy.savetxt` puts the column names.
+    """
+    lines = list(io.StringIO(_decode(path).rstrip("\x1a"), newline=None))
+    if lines and re.fullmatch(r'"?sep=."?\s*', lines[0]):
+        lines[0] = ""
+    comments = {index: line for index, line in enumerate(lines) if _COMMENT.match(line)}
+    for index in comments:
+        lines[index] = ""
+    sample = [line for line in lines if line.strip()][:SAMPLE_LINES]
+    separator = _separator(sample)
+    if separator == "," and _commas_are_decimal(path, sample, decimal):
+        separator = ";"
+    rows = _split(path, lines, separator)
+    require(rows, f"{path}: expected rows of numbers, found none")
+    for index, line in comments.items():
+        if index >= rows[0].line:
+            _refuse_label(path, index + 1, line, separator)
+    above = [line.lstrip("# \t") for index, line in comments.items() if index < rows[0].line]
+    names = above[-1].split(separator.strip() or None) if above else []
+    return separator, rows, [name.strip() for name in names]
+
+
+def _refuse_label(path: Path, number: int, comment: str, separator: str) -> None:
+    """In `#12 Main St,1.5,2.5`, the # may belong to a point's label."""
+    label, *rest = [cell.strip() for cell in comment.split(separator.strip(" ") or None)]
+    if re.match(r"#\w", label) and any(map(is_number, rest)):
+        raise InputError(
+            f"{path}, line {number}: found '{label[:40]}', which may start a comment or a point: "
+            "put a space after the # of a comment, or quotes around a label"
+        )
+
+
+def _decode(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
+    # A byte order mark decides, or else the first of these that fits.
+    text = UnicodeDammit(raw or b"\n", user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    require("\0" not in text, f"{path}: expected text, found binary data: save it as CSV in UTF-8")
+    return text.replace("\ufeff", "")
+
+
+def _separator(lines: list[str]) -> str:
+    """The first candidate that most lines hold. A comma comes late, since it may be a decimal mark."""
+    bare = [re.sub(r'"[^"]*"', "0", line).strip(" \n") for line in lines]
+    bare = [line for line in bare if re.search(r"\d", line)] or bare
+    spaced = sum(len(words := line.split()) > 1 and all(map(is_number, words)) for line in bare)
+    # A tab beside a comma or a semicolon only pads it.
+    counts = {mark: sum(mark in line for line in bare) for mark in ";|,"}
+    tabbed = sum(bool(re.search(r"(?<![,;\t])\t", line)) for line in bare)
+    spaces = sum(" " in line for line in bare)
+    candidates = [
+        (";", counts[";"]),
+        ("|", counts["|"]),
+        ("\t", tabbed),
+        (" ", spaced),
+        (",", counts[","]),
+        (" ", spaces),
+    ]
+    return next((mark for mark, count in candidates if 2 * count > len(bare)), ",")
+
+
+def _commas_are_decimal(path: Path, lines: list[str], decimal: str | None) -> bool:
+    """Under no header of two names, lines such as 3,25 hold one number or two."""
+    lines = [line.strip() for line in lines]
+    listed = [line for line in lines if re.fullmatch(r"-?\d+(,-?\d+)*", line)]
+    fractions = [part for line in listed for part in line.split(",")[1::2]]
+    if 2 * len(listed) <= len(lines) or not fractions or any(part.startswith("-") for part in fractions):
+        return False
+    if any("," in line for line in lines if line not in listed):
+        return False
+    if decimal == "point":
+        return False
+    padded = decimal == "comma" or any(re.match(r"0\d", part) for part in fractions)
+    if all(line.count(",") <= 1 for line in listed):
+        if padded:
+            return True
+        # Decimals come with one length, or else without zeros at the end.
+        if len(set(map(len, fractions))) > 1 and any(part.endswith("0") for part in fractions):
+            return False
+    elif not padded:
+        return False
+    raise InputError(
+        f"{path}: found lines such as '{listed[0][:40]}', whose commas may set off columns or decimals: "
+        "add a header, or set data.decimal=point for columns, or data.decimal=comma for decimals "
+        "(with semicolons between columns)"
+    )
+
+
+def _split(path: Path, lines: list[str], separator: str) -> list[Row]:
+    if separator == " ":
+        lines = [" ".join(line.split()) for line in lines]
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, start = [], 1
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if any(cells):
+                rows.append(Row(start, cells))
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {start}: expected CSV, found an unclosed quote or worse: {error}"
+        ) from error
+    return rows

@@ -1,0 +1,92 @@
+"""Reading a file of points: NumPy, Parquet or CSV."""
+
+from pathlib import Path
+
+import numpy as np
+
+from raytrain.data.array_files import (
+    NUMPY_SUFFIXES,
+    checked_suffix,
+    finite_float32,
+    read_arrays,
+    require_keys,
+)
+from raytrain.data.points.columns import choose_columns, refuse_row_numbers
+from raytrain.data.points.csv_table import read_csv
+from raytrain.errors import InputError, require
+
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
+
+
+def read_points(path: Path, columns: list[str] | None = None, decimal: str | None = None) -> np.ndarray:
+    """Finite float64 of shape (points, dim)."""
+    suffix = checked_suffix(path, "points", (*NUMPY_SUFFIXES, *_PARQUET_SUFFIXES, *_TEXT_SUFFIXES))
+    if suffix in _TEXT_SUFFIXES:
+        named = read_csv(path, columns, decimal)
+    elif suffix in _PARQUET_SUFFIXES:
+        named = _read_parquet(path, columns)
+    else:
+        named = _read_numpy(path, columns)
+    parts = {name: _as_rows(path, name, array) for name, array in named.items()}
+    lengths = {name: len(part) for name, part in parts.items()}
+    require(len(set(lengths.values())) == 1, f"{path}: expected arrays of one length, found {lengths}")
+    if columns is None and len(parts) > 1:
+        refuse_row_numbers(path, parts)
+    return np.hstack(list(parts.values()))
+
+
+def _as_rows(path: Path, name: str, array: np.ndarray) -> np.ndarray:
+    finite_float32(path, f"'{name}'", array)
+    # The published code keeps points as (points, 1, dim).
+    require(
+        array.ndim in (1, 2) or (array.ndim == 3 and 1 in array.shape[1:]),
+        f"{path}: expected '{name}' to have shape (points, coordinates), found {array.shape}",
+    )
+    return array.reshape(len(array), -1).astype(np.float64)
+
+
+def _read_numpy(path: Path, columns: list[str] | None) -> dict[str, np.ndarray]:
+    arrays = read_arrays(path)
+    if len(arrays) == 1 and (records := next(iter(arrays.values()))).dtype.names:
+        arrays = {name: records[name] for name in records.dtype.names}
+    elif columns is None and "points" in arrays:
+        columns = ["points"]
+    elif columns is None:
+        require(
+            len(arrays) == 1,
+            f"{path}: expected one array, or one named points, found {', '.join(arrays) or 'none'}: "
+            "name those to use in data.columns",
+        )
+    require_keys(path, arrays, *columns or ())
+    return {name: arrays[name] for name in columns or arrays}
+
+
+def _read_parquet(path: Path, columns: list[str] | None) -> dict[str, np.ndarray]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with path.open("rb") as file:
+            table = pq.ParquetFile(file).read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path}: expected a Parquet file, found: {error}") from error
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    objections = {}
+    for position, field in enumerate(table.schema):
+        kind = getattr(field.type, "value_type", field.type)
+        if columns or field.name not in index:
+            is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+            objections[position] = None if is_numeric else str(field.type)
+    named = {}
+    for position in choose_columns(path, table.column_names, objections, columns):
+        name, column = table.column_names[position], table.column(position)
+        require(not objections[position], f"{path}: expected numbers in '{name}', found {column.type}")
+        require(
+            not column.null_count, f"{path}: expected numbers in '{name}', found {column.null_count} missing"
+        )
+        try:
+            named[name] = np.array(column.to_pylist(), dtype=np.float64)
+        except ValueError as error:
+            raise InputError(f"{path}: expected lists of one length in '{name}', found several") from error
+    return named

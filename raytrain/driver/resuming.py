@@ -1,0 +1,124 @@
+"""Opening an output folder: a new state, or the stored one if its scores stay comparable."""
+
+import uuid
+from contextlib import suppress
+from datetime import date
+
+from raytrain.config.schema import DECAY
+from raytrain.config.trees import differences, flatten
+from raytrain.errors import InputError, require
+from raytrain.formatting import counted
+from raytrain.model.user_code import UserCode, stored_code
+from raytrain.output import logger
+from raytrain.state.storage import Folder
+from raytrain.state.summary import BEST, CODE
+from raytrain.state.sweep_state import STATE_FILE, SweepSpec, SweepState, read_state
+from raytrain.trainables.protocol import PreflightResult, Trainable
+
+_CODE_COPY = ".code"
+
+
+def refuse_foreign(folder: Folder) -> None:
+    try:
+        require(not folder.is_file(), f"--out must be a folder, but {folder} is a file")
+        names = [name for name in folder.names() if not name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"cannot use {folder}: {error}") from error
+    if STATE_FILE in names:
+        read_state(folder)
+    else:
+        require(not names, f"{folder} holds files that are not a sweep's, such as {min(names, default='')}")
+
+
+def check_resume(folder: Folder, trainable: Trainable, spec: SweepSpec, code: UserCode) -> SweepState | None:
+    """The stored state, or None if there is none worth keeping. Refuses one that `spec` conflicts with."""
+    if not folder.has(STATE_FILE):
+        return None
+    state = read_state(folder)
+    old, has_failed = state.spec, any(trial.status == "failed" for trial in state.trials)
+    require(
+        old.command == spec.command, f"{folder} belongs to `raytrain {old.command}`: choose another --out"
+    )
+    if old.code_digest != spec.code_digest and _has_same_code(folder, code):
+        old.code_digest = spec.code_digest
+    conflicts = trainable.conflicts(old, spec)
+    if old.objective != spec.objective:
+        conflicts.append(f"the objective was {_goal(old)}, now {_goal(spec)}")
+    # A single run goes on after the bug that ended it is fixed.
+    if old.code_digest != spec.code_digest and (spec.is_sweep or not has_failed):
+        conflicts.append(f"the code in {', '.join(sorted(code.files)) or 'use'} has changed")
+    if old.scheduler != spec.scheduler:
+        conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")
+    elif old.rungs != spec.rungs and None not in (old.rungs, spec.rungs) and not conflicts:
+        # They lie past the longest warm-up in the space, so an edited range can move them.
+        conflicts.append(f"the scheduler's rungs were at steps {old.rungs}, now {spec.rungs}")
+    if not any(t.objective is not None or t.checkpoints for t in state.trials) and (conflicts or has_failed):
+        logger.info(f"{folder} holds no result yet, so the work starts afresh")
+        return None
+    require(
+        not conflicts,
+        f"{folder} was made with other settings, so the scores would not be comparable: "
+        f"{'; '.join(conflicts)}. Undo that, or choose another --out",
+    )
+    return state
+
+
+def open_state(folder: Folder, trainable: Trainable, spec: SweepSpec, run: PreflightResult) -> SweepState:
+    if not (state := check_resume(folder, trainable, spec, run.code)):
+        return SweepState(uuid.uuid4().hex[:8], spec)
+    ended = counted(sum(trial.status != "running" for trial in state.trials), "trial")
+    logger.info(f"Resuming {folder}: {ended} ended already" if spec.is_sweep else f"Resuming {folder}")
+    for edit in _edits(state.spec, spec):
+        logger.info(f"Applied: {edit}")
+        state.edits.append(f"{date.today()}, after {counted(len(state.trials), 'trial')}: {edit}")
+    state.spec, state.status = spec, "running"
+    for trial in [] if spec.is_sweep else state.trials:
+        is_longer = trial.status == "completed" and trial.step < run.total_steps
+        if trial.status == "failed" or is_longer:
+            trial.status, trial.failure = "running", None
+    return state
+
+
+def store_code(folder: Folder, code: UserCode) -> None:
+    # Without the copy, only a resume under another Python is harder.
+    with suppress(OSError):
+        if code.files and stored_code(folder, _CODE_COPY).files != code.files:
+            folder.delete(_CODE_COPY)
+            folder.write_folder(_CODE_COPY, code.files)
+
+
+def _has_same_code(folder: Folder, code: UserCode) -> bool:
+    """A digest can differ between versions of Python, so this takes both here, from a copy of the source."""
+    # The first release kept a copy only in `best/`, which appears with the first score.
+    if (copy := stored_code(folder, _CODE_COPY)).files or (
+        copy := stored_code(folder, f"{BEST}/{CODE}")
+    ).files:
+        with suppress(SyntaxError):
+            return copy.digest() == code.digest()
+    elif code.has_f_strings():
+        logger.warning(
+            f"{folder} has no copy of its code, so an edit cannot be told from another Python: going on"
+        )
+        return True
+    return False
+
+
+def _goal(spec: SweepSpec) -> str:
+    return f"{spec.objective.metric} ({spec.objective.mode})"
+
+
+def _edits(old: SweepSpec, new: SweepSpec) -> list[str]:
+    def described(spec: SweepSpec) -> dict[str, object]:
+        axes = spec.space | ({DECAY: spec.decays} if spec.decays else {})
+        ranges = {
+            f"the range of {key}": f"{axis.text} if {axis.only_if}" if axis.only_if else axis.text
+            for key, axis in axes.items()
+        }
+        facts = {"trials": spec.trials, "the search": spec.search, "the code": spec.code_digest}
+        return flatten(spec.config) | ranges | facts
+
+    changed = differences(described(old), described(new))
+    return [
+        f"{name} was {'unset' if was is None else was}, now {'unset' if now is None else now}"
+        for name, (was, now) in changed.items()
+    ]

@@ -1,0 +1,187 @@
+"""One command's work on an output folder, from taking its lock to the last line printed."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from raytrain.cluster.pool import LocalPool, Pool
+from raytrain.driver import confirming
+from raytrain.driver.controller import Controller
+from raytrain.driver.resuming import open_state, refuse_foreign, store_code
+from raytrain.driver.stopping import StopCondition
+from raytrain.driver.trial_store import TrialStore
+from raytrain.errors import InputError, Interrupted, RunError, require
+from raytrain.formatting import duration
+from raytrain.output import logger, results
+from raytrain.reporting.report_files import REPORT_FILE, write_report
+from raytrain.reporting.tracking.destination import check_tracking
+from raytrain.reporting.tracking.tracker import Tracker
+from raytrain.reporting.verdict import tally, verdict
+from raytrain.search.trial_queue import TrialQueue
+from raytrain.signals import handling_signals
+from raytrain.state.locking import locked
+from raytrain.state.storage import Folder
+from raytrain.state.summary import BEST, summary_of
+from raytrain.state.sweep_state import FINALISTS, SweepSpec, SweepState
+from raytrain.state.writer import StateWriter
+from raytrain.trainables.protocol import PreflightResult, Trainable
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train, checked and ready. `make_queue` gives the trials that a state still lacks."""
+
+    trainable: Trainable
+    spec: SweepSpec
+    preflight: PreflightResult
+    make_queue: Callable[[SweepState], TrialQueue]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that say where a job runs and for how long."""
+
+    out: str | Path | None = None
+    address: str | None = None
+    concurrency: int | None = None
+    budget_seconds: float | None = None
+    confirm: int | None = None
+    use_ray: bool = True
+
+    def __post_init__(self) -> None:
+        count, seeds = self.concurrency, self.confirm
+        require(count is None or count > 0, f"--concurrency must be 1 or more, got {count}")
+        require(seeds is None or seeds > 1, f"--confirm needs 2 or more seeds for an interval, got {seeds}")
+        require(self.use_ray or not self.address, "--no-ray and --address exclude each other")
+
+
+def check_job(job: Job, options: Options) -> Folder:
+    """Refuse what cannot run, without writing anything. Gives the output folder."""
+    workers = job.trainable.scaling.workers
+    require(options.use_ray or workers == 1, f"--no-ray has one worker, but scaling.workers is {workers}")
+    folder = Folder(options.out or _new_folder(job.spec))
+    refuse_foreign(folder)
+    return folder
+
+
+def run_job(job: Job, options: Options) -> dict[str, Any]:
+    """Train until the job is done, and give the winner's summary, with the folder under "out".
+
+    Raises `InputError`, `RunError` and `Interrupted`.
+    """
+    folder = check_job(job, options)
+    check_tracking(job.trainable.wandb)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder))
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error}") from error
+        state = open_state(folder, job.trainable, job.spec, job.preflight)
+        stop = StopCondition(state.wall_seconds, options.budget_seconds)
+        stack.enter_context(handling_signals(stop.interrupt))
+        tracker = stack.enter_context(closing(Tracker(job.trainable.wandb, folder, state)))
+        writer = stack.enter_context(closing(StateWriter(folder, job.trainable.export, tracker.update)))
+        writer.repair(state)
+        queue = job.make_queue(state)
+        writer.save_now(state)
+        store_code(folder, job.preflight.code)
+        logger.info(f"Writing to {folder}")
+        with ExitStack() as cluster:
+            pool = cache(lambda: _open_pool(job.trainable, options, folder, cluster))
+            store = TrialStore(state, writer, job.preflight.data_checksum, figures_at_end=tracker.is_on)
+            try:
+                _work(Controller(state, writer, store, stop, pool), queue, state, stop, options)
+            except (InputError, RunError):
+                _save_last(state, writer, stop)
+                raise
+            # Any other exception may leave the state half updated, so the last save stands, as after a kill.
+            _save_last(state, writer, stop)
+        if stop.is_interrupted:
+            raise Interrupted(str(folder))
+        return _conclude(state, folder)
+
+
+def _save_last(state: SweepState, writer: StateWriter, stop: StopCondition) -> None:
+    if state.status == "running" or stop.is_interrupted:
+        state.status = "interrupted"
+    state.wall_seconds = stop.seconds()
+    writer.save_now(state)
+
+
+def _new_folder(spec: SweepSpec) -> Path:
+    file = Path(spec.space_file or spec.config_file)
+    name = file.parent.name or file.stem if spec.is_sweep and file.stem == "space" else file.stem
+    stem = f"runs/{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    candidates = (Path(f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+    return next(path for path in candidates if not path.exists())
+
+
+def _open_pool(trainable: Trainable, options: Options, folder: Folder, stack: ExitStack) -> Pool:
+    if not options.use_ray:
+        return LocalPool([trainable.local_runner() for _ in range(options.concurrency or 1)])
+    # This loads Ray Train.
+    from raytrain.cluster.startup import ray_pool
+
+    return stack.enter_context(ray_pool(trainable, options.address, options.concurrency, folder))
+
+
+def _work(
+    controller: Controller, queue: TrialQueue, state: SweepState, stop: StopCondition, options: Options
+) -> None:
+    is_done = controller.train(queue, slots_to_keep=(options.confirm or 0) * (FINALISTS + 1) or 1)
+    if is_done and options.confirm:
+        is_done = _confirm(controller, state, options.confirm)
+    if stop.is_interrupted:
+        return
+    if is_done:
+        state.seed_runs = [run for run in state.seed_runs if run.status != "running"]
+    else:
+        logger.info(
+            f"The time budget is spent after {duration(stop.seconds())}. "
+            "To continue, run again with a larger --time-budget and the same --out"
+        )
+    state.status = "finished" if is_done else "out_of_time"
+    controller.test_winner()
+
+
+def _confirm(controller: Controller, state: SweepState, count: int) -> bool:
+    """Retrain the finalists and the baseline on fresh seeds. Gives False if that was stopped early."""
+    if not (finalists := [trial.id for trial in state.finalists()]):
+        logger.info(
+            "There is nothing to confirm: no trial with other settings than the baseline's came through"
+        )
+        return True
+    seeds = confirming.fresh_seeds(state, count)
+    runs = confirming.seed_runs_for(state, seeds)
+    logger.info(f"Confirming {', '.join(finalists)} against the baseline on {count} fresh seeds")
+    if not controller.train(TrialQueue(runs)):
+        return False
+    state.confirmation = confirming.conclude(runs, seeds, state.spec.objective, bool(state.trials[0].weights))
+    if not state.confirmation:
+        logger.warning("nothing is confirmed, since every contender diverged or failed on a fresh seed")
+    return True
+
+
+def _conclude(state: SweepState, folder: Folder) -> dict[str, Any]:
+    winner, is_sweep = state.winner(), state.spec.is_sweep
+    lines = write_report(state, folder) if is_sweep else []
+    if winner:
+        if is_sweep:
+            lines.append(f"{tally(state)}.")
+        lines += [*verdict(state), f"Model:   {folder / BEST}"]
+        if is_sweep and folder.has(REPORT_FILE):
+            lines.append(f"Report:  {folder / REPORT_FILE}")
+        lines.append(f"Results: {folder}")
+    for line in lines:
+        (results if winner else logger).info(line)
+    if not is_sweep and (failure := state.trials[0].failure):
+        raise RunError(f"the run {state.trials[0].status}: {failure.message}")
+    if not winner:
+        raise RunError(f"no winner: {tally(state)}. See {folder}")
+    summary = summary_of(state, winner)
+    return {name: value for name, value in summary.items() if name != "internal"} | {"out": str(folder)}

@@ -1,0 +1,49 @@
+"""Finding the `Sweep` that a SPACE argument names."""
+
+import ast
+import traceback
+from pathlib import Path
+
+from raytrain.config.loader import shipped_file
+from raytrain.driver.sweep import Sweep
+from raytrain.errors import InputError, is_users_file, require
+from raytrain.model.lookup import import_file
+
+
+def read_sweep(name: str, config: str | None) -> Sweep:
+    path = shipped_file(name, "search_spaces", ".py", Path.cwd())
+    if path.suffix.lower() in (".yaml", ".yml"):
+        # This loads SciPy.
+        from raytrain.search.wandb_sweeps.sweep_file import read_wandb_sweep
+
+        sweep = Sweep(**read_wandb_sweep(path, config))
+        sweep._file = path
+        return sweep
+    require(path.suffix == ".py", f"{path}: a search space is a Python file or a W&B sweep's YAML file")
+    try:
+        _refuse_repeated_keys(path)
+        module = import_file(path)
+    except SyntaxError as error:
+        line = f", line {error.lineno}" if error.lineno else ""
+        raise InputError(f"{error.filename or path}{line}: {error.msg}") from error
+    except (ValueError, TypeError, AssertionError) as error:
+        # Such as a domain that Tune refuses. A fault in another of the user's files keeps its traceback.
+        own = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
+        if isinstance(error, InputError) or not own or own[-1].filename != str(path):
+            raise
+        raise InputError(f"{path}, line {own[-1].lineno}: {' '.join(str(error).split())}") from error
+    if not isinstance(found := getattr(module, "sweep", None), Sweep):
+        raise InputError(f"{path} must define `sweep = raytrain.Sweep(...)`")
+    return found
+
+
+def _refuse_repeated_keys(path: Path) -> None:
+    """Python would silently keep the last one."""
+    for node in ast.walk(ast.parse(path.read_bytes(), str(path))):
+        seen = set()
+        for key in node.keys if isinstance(node, ast.Dict) else []:
+            if isinstance(key, ast.Constant):
+                require(
+                    key.value not in seen, f"{path}, line {key.lineno}: found duplicate key {key.value!s}"
+                )
+                seen.add(key.value)

@@ -1,0 +1,82 @@
+"""From what a user has asked for to a checked job, without starting any worker."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from raytrain.driver.run import Job
+from raytrain.errors import require
+from raytrain.output import logger
+from raytrain.search.schedulers.registry import SchedulerSpec, make_scheduler
+from raytrain.search.search_queue import SearchQueue
+from raytrain.search.searchers.registry import DEFAULT_SEARCH, make_searcher
+from raytrain.search.space import Space
+from raytrain.trainables.protocol import Values
+
+_DEFAULT_TRIALS = 16
+
+
+@dataclass(frozen=True)
+class SweepJob(Job):
+    space: Space
+    scheduler: SchedulerSpec
+
+
+def sweep_job(
+    space: Space,
+    trials: int | None = None,
+    scheduler: Any = "asha",
+    search: Any = None,
+    file: Path | None = None,
+) -> SweepJob:
+    """The arguments are those of a `Sweep`, and the file that made it."""
+    space.check()
+    chosen = search or _default_search(space)
+    count = _trial_count(trials, space, chosen == "grid")
+    run = space.trainable.preflight()
+    scheduler = make_scheduler(scheduler, space, run)
+    searcher, rungs = make_searcher(chosen, space, run.spec.objective), scheduler.rules.rungs(run)
+    mutations = {key: _mutations(space, key) for key in scheduler.mutated}
+    space.trainable.check_trials(
+        [s.values for s in space.samples], mutations, min(rungs or [run.total_steps])
+    )
+    if scheduler.is_synchronous and search in ("tpe", "zoom"):
+        logger.warning(
+            f"this scheduler needs all its trials at once, so {search} has no results to learn from"
+        )
+
+    spec = replace(run.spec, command="tune", trials=count, scheduler=scheduler.name, rungs=rungs)
+    spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
+    spec.search = chosen if isinstance(chosen, str) else type(chosen).__name__
+    queue = partial(SearchQueue, space=space, searcher=searcher, scheduler=scheduler)
+    return SweepJob(space.trainable, spec, run, queue, space, scheduler)
+
+
+def _mutations(space: Space, key: str) -> list[Values]:
+    for other, needs in space.conditions.items():
+        require(key not in needs, f"the scheduler cannot mutate {key}: only_if makes {other} depend on it")
+    return [space.segment(params).values for params in space.variations(key)]
+
+
+def _default_search(space: Space) -> str:
+    grids = [key for key in space.dimensions if isinstance(space.domains[key], dict)]
+    if grids and len(grids) == len(space.dimensions) and space.size():
+        return "grid"
+    if grids:
+        logger.warning(
+            f"beside other kinds of range, the grid_search of {grids[0]} is drawn from like a choice"
+        )
+    return DEFAULT_SEARCH
+
+
+def _trial_count(asked: int | None, space: Space, is_grid: bool) -> int:
+    if asked is not None:
+        require(type(asked) is int and asked > 0, f"trials must be a whole number above 0, got {asked!r}")
+        return asked
+    if not is_grid:
+        return _DEFAULT_TRIALS
+    space.grid()
+    own = space.baseline().params
+    holds_baseline = all(own.get(key) in (d.points() or []) for key, d in space.dimensions.items())
+    return (space.size() or 0) + (0 if holds_baseline else 1)

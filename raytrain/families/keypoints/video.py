@@ -1,0 +1,153 @@
+"""Reading video and true positions from HDF5, npz and npy files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrain.toolkit import (
+    NUMPY_SUFFIXES,
+    InputError,
+    checked_suffix,
+    finite_float32,
+    open_hdf5,
+    read_arrays,
+    require,
+)
+
+from .layouts import SNIPPET_FRAMES, find_layout, leading_sizes, sites_match
+
+
+@dataclass
+class _OnDisk:
+    """An HDF5 array that is opened for each read, so that no handle outlives a fork."""
+
+    path: Path
+    name: str
+
+
+@dataclass
+class Video:
+    """Sequences of equal length, kept in the file's own type and layout until frames are asked for."""
+
+    pixels: np.ndarray | _OnDisk
+    layout: str
+    sizes: dict[str, int]
+    white: float
+    sites: Tensor | None
+    """(sequences, frames, sites, 2) in (y, x) order."""
+
+    def snippets(self, sequences: Sequence[int], starts: Sequence[int]) -> Tensor:
+        """Consecutive frames from each start, (B, 3, C, H, W) from 0 to 1."""
+        axes = self.layout.removeprefix("S")
+        values = np.empty((len(starts), SNIPPET_FRAMES, *(self.sizes[axis] for axis in axes[1:])), np.float32)
+        with self._opened() as pixels:
+            for row, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
+                span = slice(start, start + SNIPPET_FRAMES)
+                values[row] = pixels[sequence, span] if "S" in self.layout else pixels[span]
+        frames = torch.from_numpy(values).div_(self.white)
+        return frames.movedim(1 + axes.index("C"), 2) if "C" in axes else frames.unsqueeze(2)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        if isinstance(self.pixels, _OnDisk):
+            with open_hdf5(self.pixels.path) as file:
+                yield file[self.pixels.name]
+        else:
+            yield self.pixels
+
+
+def read_video(path: Path, max_memory_gb: float) -> Video:
+    """HDF5 frames that take more than `max_memory_gb` stay on disk."""
+    if checked_suffix(path, "video", (".hdf5", ".h5", *NUMPY_SUFFIXES)) in NUMPY_SUFFIXES:
+        return _video(path, read_arrays(path), {}, np.inf)
+    with open_hdf5(path) as file:
+        try:
+            arrays = {name: entry for name, entry in file.items() if hasattr(entry, "dtype")}
+            return _video(path, arrays, file.attrs, max_memory_gb)
+        except OSError as error:
+            raise InputError(f"{path}: expected readable arrays, but {error}") from error
+
+
+def _video(
+    path: Path, arrays: Mapping[str, Any], attributes: Mapping[str, Any], max_memory_gb: float
+) -> Video:
+    sites_name = _one_of(path, arrays, "keypoints", "sites")
+    name = _one_of(path, arrays, "images", "frames")
+    if name is None and len(arrays) == 1 and sites_name is None:
+        [name] = arrays
+    if name is None:
+        raise InputError(f"{path}: expected an array images or frames, found {', '.join(arrays) or 'none'}")
+    pixels = arrays[name]
+    require(pixels.dtype.kind in "fiub", f"{path}: expected real numbers in {name}, found {pixels.dtype}")
+    require(pixels.size, f"{path}: expected data in {name}, found an empty array of shape {pixels.shape}")
+
+    sites = None if sites_name is None else finite_float32(path, sites_name, np.asarray(arrays[sites_name]))
+    layout = find_layout(path, name, pixels.shape, sites, _flag(path, attributes, "channels_first"))
+    sizes = {"S": 1, "C": 1} | dict(zip(layout, pixels.shape, strict=True))
+    ordered_sites = None
+    if sites is not None:
+        _check_sites(path, str(sites_name), sites, leading_sizes(layout, pixels.shape))
+        ordered_sites = torch.tensor(sites).view(sizes["S"], sizes["F"], -1, 2)
+        if not _flag(path, attributes, "y_first"):
+            ordered_sites = ordered_sites.flip(-1)
+
+    in_memory = pixels.nbytes <= max_memory_gb * 1e9
+    if in_memory:
+        pixels = pixels[()]
+    white = _white_level(path, name, pixels)
+    return Video(pixels if in_memory else _OnDisk(path.resolve(), name), layout, sizes, white, ordered_sites)
+
+
+def _one_of(path: Path, arrays: Mapping[str, Any], *names: str) -> str | None:
+    found = [name for name in names if name in arrays]
+    require(len(found) < 2, f"{path}: expected one of {' and '.join(names)}, found both")
+    return found[0] if found else None
+
+
+def _flag(path: Path, attributes: Mapping[str, Any], name: str) -> bool | None:
+    """One of the published recorder's notes on how it saved the file."""
+    key = f"save/format/{name}"
+    if key not in attributes:
+        return None
+    value = attributes[key]
+    # The text "False" would count as true.
+    is_flag = np.ndim(value) == 0 and value in (0, 1)
+    require(is_flag, f"{path}: expected a boolean in the attribute {key}, found {value!r}")
+    return bool(value)
+
+
+def _check_sites(path: Path, name: str, sites: np.ndarray, leading: tuple[int, ...]) -> None:
+    require(
+        sites_match(sites, leading),
+        f"{path}: expected {name} of shape ({', '.join(map(str, leading))}, sites, 2), found {sites.shape}",
+    )
+    # Objects may leave the picture, but where most lie outside it the unit is something else, such as pixels.
+    require(
+        (np.abs(sites) <= 1).all(-1).mean() >= 0.5,
+        f"{path}: expected {name} on the image's scale of -1 to 1, found {sites.min():g} to {sites.max():g}",
+    )
+
+
+def _white_level(path: Path, name: str, pixels: Any) -> float:
+    """The stored value of full brightness. This reads every pixel once, a piece at a time."""
+    pieces = pixels.iter_chunks() if getattr(pixels, "chunks", None) else np.ndindex(pixels.shape[:-3])
+    extremes = np.array([(piece.min(), piece.max()) for piece in map(pixels.__getitem__, pieces)], np.float64)
+    require(np.isfinite(extremes).all(), f"{path}: expected finite numbers in {name}, found NaN or infinity")
+    low, high = extremes.min(), extremes.max()
+    require(low < high, f"{path}: expected pictures in {name}, found every value equal to {low:g}")
+    is_float = pixels.dtype.kind == "f"
+    white = 1 if high < 2 else 65535 if high > 255 and pixels.dtype.name == "uint16" else 255
+    # Floats that peak at 3, say, are on neither scale. The margins allow for the overshoot of resampling.
+    too_dark = is_float and white == 255 and high < 32
+    require(
+        low >= -0.1 * white and high <= (1.1 if is_float else 1) * white and not too_dark,
+        f"{path}: expected {name} from 0 to 1, from 0 to 255, or as uint16, "
+        f"found {pixels.dtype} from {low:g} to {high:g}",
+    )
+    return white

@@ -1,0 +1,30 @@
+"""Numbers as people read them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def number(value: Any, digits: int = 4) -> str:
+    if isinstance(value, float):
+        # A decay of 0.99999 is not 1.
+        return repr(round(value, 8)) if 0.999 < value < 1 else f"{value:.{digits}g}"
+    return "-" if value is None else str(value)
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={number(value, 3)}" for key, value in values.items() if value is not None)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def size(count: float) -> str:
+    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if count >= s), ("kB", 1e3))
+    return f"{count / scale:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

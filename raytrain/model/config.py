@@ -1,0 +1,74 @@
+"""From config values to a checked `Config`. The family gives the schemas of `model` and `data`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.config.interpolation import interpolated
+from raytrain.config.loader import Draft, optim_for, read_draft
+from raytrain.config.schema import Config, TrainConfig
+from raytrain.config.trees import Tree, flatten, nest
+from raytrain.config.typed import build, plain
+from raytrain.config.yaml_text import parse_overrides
+from raytrain.errors import require
+from raytrain.model.family import data_schema
+from raytrain.model.lookup import anchored, find_family
+
+
+def load_config(name: str | Path, overrides: Iterable[str] = ()) -> Config:
+    return build_config(read_draft(name).updated(parse_overrides(overrides)))
+
+
+def build_config(draft: Draft) -> Config:
+    tree = nest(draft.values)
+    if "${" in repr(tree):
+        tree = nest(interpolated(flatten(tree), flatten(_defaults(draft, tree.get("family")))))
+    config = _typed(draft, tree)
+    # Building each model's settings checks them.
+    for name in config.optim.models:
+        optim_for(config, name)
+    return config
+
+
+def config_from(tree: Mapping[str, Any], values: Mapping[str, Any] | None = None) -> Config:
+    """A config from values that are resolved already, with `values` on top."""
+    draft = Draft().updated(tree).updated(values or {})
+    return _typed(draft, nest(draft.values))
+
+
+def config_at(config: Config, step: int) -> Config:
+    """The config with the `train.changes` that are in force after `step` steps."""
+    due = [change for change in config.train.changes if change.step <= step]
+    if not due:
+        return config
+    return config_from(plain(config), {key: value for c in due for key, value in flatten(c.values).items()})
+
+
+def _typed(draft: Draft, tree: Tree) -> Config:
+    config = build(Config, tree, "", draft.anchor)
+    config.family = anchored(config.family, draft.folder_of("family"))
+    family = find_family(config.family)
+    require(is_dataclass(family.Config), f"{family.__name__}.Config must be a dataclass")
+    config.model = build(family.Config, config.model, "model", draft.anchor)
+    config.data = build(data_schema(family), config.data, "data", draft.anchor)
+    return config
+
+
+def _defaults(draft: Draft, family_name: object) -> Tree:
+    defaults = _defaults_of(Config) | {"train": _defaults_of(TrainConfig)}
+    if isinstance(family_name, str) and "${" not in family_name:
+        family = find_family(anchored(family_name, draft.folder_of("family")))
+        defaults |= {"model": _defaults_of(family.Config), "data": _defaults_of(data_schema(family))}
+    return defaults
+
+
+def _defaults_of(section: Any) -> Tree:
+    """The values that a dataclass has for the keys that no one sets."""
+    values = {}
+    for known in fields(section) if is_dataclass(section) else ():
+        if known.default is not MISSING:
+            values[known.name] = known.default
+        elif callable(known.default_factory):
+            values[known.name] = known.default_factory()
+    return plain(values)

@@ -1,0 +1,105 @@
+"""The interface between a model and the training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.config import schema
+from raytrain.data.datasets import Batch, Data, in_order, to_device
+from raytrain.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_EVAL_BATCH_SIZE = 64
+
+
+@dataclass
+class _NoSettings:
+    pass
+
+
+class Family(nn.Module):
+    """A model, its data, its loss terms and its metrics.
+
+    Each direct child with trainable parameters is a named model, with its own optimizer and schedule.
+    Every `rng` is a seeded CPU generator: draw with it on the CPU, then move the result.
+
+    A family may also define `default_loss_weights`, `load_predict_data` and `predict_reads_data`.
+    They are absent here, as they would clash with a buffer of the same name.
+    """
+
+    Config: ClassVar[type] = _NoSettings
+    """A dataclass: the schema of the config's `model` section."""
+
+    DataConfig: ClassVar[type] = schema.DataConfig
+    """The schema of the `data` section. A subclass of it adds keys."""
+
+    objective: tuple[str, str]
+    """A key of `evaluate()`, and "min" or "max"."""
+
+    def __init__(self, config: schema.Config | None = None, train: Data = None) -> None:
+        """Build the networks from `config.model`. Keep statistics of `train` in buffers."""
+        super().__init__()
+
+    @staticmethod
+    def load_data(config: schema.Config) -> dict[str, Data]:
+        """The splits `train` and `val`, and optionally `test` and `predict`."""
+        raise InputError("a family must define load_data(config)")
+
+    def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
+        """Add noise, times or other random inputs to a batch on the CPU, one row per item."""
+        return batch
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Unweighted scalar loss terms, each a mean over the batch's items."""
+        raise InputError(f"{type(self).__name__} must define forward(batch)")
+
+    def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
+        """Metrics on a whole split. By default, each loss term's mean over its items."""
+        totals: dict[str, float] = {}
+        for indices, batch in in_order(data, _EVAL_BATCH_SIZE):
+            for name, term in self(to_device(self.draw(batch, rng), device_of(self))).items():
+                totals[name] = totals.get(name, 0.0) + float(term) * len(indices)
+        return {name: total / len(data) for name, total in totals.items()}
+
+    def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
+        """Matplotlib figures by name, for the report and W&B."""
+        return {}
+
+    def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
+        """Write the model's outputs into the folder `out`."""
+        raise InputError(f"{type(self).__name__} defines no predict(data, rng, out)")
+
+    def batches(self, data: Data, batch_size: int, rng: torch.Generator | None = None) -> Iterator[Any]:
+        """Every item once, on this model's device. With an `rng`, batches pass through `draw` first."""
+        for _, batch in in_order(data, batch_size):
+            yield to_device(batch if rng is None else self.draw(batch, rng), device_of(self))
+
+
+def device_of(module: nn.Module) -> torch.device:
+    # Not a method, since a user's family may well have a `device` or `_device` of its own.
+    return next(chain(module.parameters(), module.buffers())).device
+
+
+def available_device(scaling: schema.ScalingConfig) -> torch.device:
+    """For a process outside Ray: a GPU if there is one and the config allows it."""
+    return torch.device("cuda" if torch.cuda.is_available() and scaling.gpus_per_worker != 0 else "cpu")
+
+
+def data_schema(family: type[Family]) -> type[schema.DataConfig]:
+    own = family.DataConfig
+    return own if isinstance(own, type) and issubclass(own, schema.DataConfig) else schema.DataConfig
+
+
+def loss_weights(family: type[Family], config: schema.Config) -> dict[str, float]:
+    """The config's, on top of the family's defaults. Other terms weigh 1."""
+    defaults = getattr(family, "default_loss_weights", None)
+    return (defaults if isinstance(defaults, dict) else {}) | config.loss_weights

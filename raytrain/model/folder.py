@@ -1,0 +1,116 @@
+"""A model folder: the config, the weights, a summary, and a copy of a user's family."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from raytrain import seeds
+from raytrain.config.loader import Draft
+from raytrain.config.schema import DECAY, Config
+from raytrain.config.trees import flatten, nest, within
+from raytrain.config.typed import plain
+from raytrain.config.yaml_text import parse_document
+from raytrain.errors import InputError, require
+from raytrain.model.build import build_family, load_weights
+from raytrain.model.config import build_config, config_at, config_from
+from raytrain.model.family import Family
+from raytrain.model.input_spec import example_items
+from raytrain.model.splits import DatasetCache
+from raytrain.model.user_code import UserCode, relocate, stored_code
+from raytrain.state.storage import Folder
+from raytrain.state.summary import CODE, CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, WEIGHTS_FILE, summary_of
+from raytrain.state.sweep_state import SweepState, read_versioned
+from raytrain.state.trial import Trial
+
+
+def model_files(state: SweepState, trial: Trial, weights: bytes, code: UserCode) -> dict[str, bytes]:
+    """The summary comes last: a folder that has it is whole."""
+    summary = summary_of(state, trial)
+    values = flatten(state.config_of(trial.best_segment))
+    if isinstance(values[DECAY], list):
+        values[DECAY] = summary["ema_decay"]
+    escaped = {key: v.replace("${", r"\${") if isinstance(v, str) else v for key, v in values.items()}
+    summary["internal"] |= {
+        "code_root": code.root and str(code.root),
+        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+    }
+    return {
+        WEIGHTS_FILE: weights,
+        CONFIG_FILE: OmegaConf.to_yaml(nest(escaped)).encode(),
+        **{f"{CODE}/{name}": content for name, content in code.files.items()},
+        SUMMARY_FILE: json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n",
+    }
+
+
+@dataclass
+class Model:
+    config: Config
+    family: Family
+    summary: dict[str, Any]
+
+
+def load(folder: str | Path) -> Family:
+    """The model in a model folder, on the CPU and in evaluation mode. `folder` is a path or a URI.
+
+    A user's family is code, which this runs: load only folders that you trust.
+    """
+    with seeds.globals_kept():
+        return open_model(folder, {}).family
+
+
+def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
+    folder = Folder(location)
+    summary = _read_summary(folder)
+    internal = summary["internal"]
+    draft = Draft().updated(parse_document(folder.read(CONFIG_FILE), str(folder / CONFIG_FILE)), folder.local)
+    draft = draft.updated({"train.init_from": None})
+    if internal["code_root"] and "family" not in overrides:
+        root = _code_root(folder, Path(internal["code_root"]))
+        draft = draft.updated({"family": relocate(draft.values["family"], root)})
+    # Other data may be scored, but the model is built as it was on its own.
+    config = _as_scored(draft, summary, {key: v for key, v in overrides.items() if not within(key, "data")})
+    overridden = _as_scored(draft, summary, overrides)
+    if internal["stand_in"]:
+        train = example_items(internal["stand_in"])
+    else:
+        is_moved = config.data.path and not config.data.path.exists()
+        train = DatasetCache().load(overridden if is_moved else config)["train"]
+    family = build_family(config, train)
+    weights = folder.read(WEIGHTS_FILE)
+    require(
+        hashlib.sha256(weights).hexdigest() == internal["weights_sha256"],
+        f"{folder / WEIGHTS_FILE} is damaged: it is not the file that {SUMMARY_FILE} describes",
+    )
+    load_weights(family, weights, str(folder / WEIGHTS_FILE))
+    return Model(overridden, family.eval(), summary)
+
+
+def _as_scored(draft: Draft, summary: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """The config at the step of the weights. An override outranks `train.changes`."""
+    config = build_config(draft.updated(overrides))
+    typed = {key: value for key, value in flatten(plain(config)).items() if within(key, *overrides)}
+    return config_from(plain(config_at(config, summary["step"] - 1)), typed)
+
+
+def _read_summary(folder: Folder) -> dict[str, Any]:
+    for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE):
+        if not folder.has(name):
+            hint = f"; did you mean {folder / 'best'}?" if folder.has(f"best/{SUMMARY_FILE}") else ""
+            raise InputError(f"{folder} is not a model folder: it has no {name}{hint}")
+    return read_versioned(folder, SUMMARY_FILE, FORMAT_VERSION)
+
+
+def _code_root(folder: Folder, original: Path) -> Path:
+    """Where the code that trained the model is. The original comes first, as files beside it may matter."""
+    code = stored_code(folder, CODE)
+    if code.lies_in(original):
+        return original
+    return (
+        folder.local / CODE if folder.local else code.written_to(Path(tempfile.mkdtemp(prefix="raytrain-")))
+    )

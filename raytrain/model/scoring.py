@@ -1,0 +1,87 @@
+"""Running a family for metrics and figures, with the same draws every time."""
+
+import io
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from raytrain import seeds
+from raytrain.config.schema import Config
+from raytrain.data.datasets import Data
+from raytrain.errors import Failure, InputError, require
+from raytrain.model.family import Family, device_of
+from raytrain.state.messages import WorkerResult
+from raytrain.state.trial import HISTORY_COLUMNS, Objective
+
+Metrics = dict[str, float]
+
+
+def objective_of(config: Config, family: Family) -> Objective:
+    if config.objective.metric and config.objective.mode:
+        return Objective(config.objective.metric, config.objective.mode)
+    declared = getattr(family, "objective", None)
+    if not (isinstance(declared, tuple | list) and len(declared) == 2 and declared[1] in ("min", "max")):
+        raise InputError(
+            f'{type(family).__name__}.objective must be (metric, "min" or "max"), got {declared!r}'
+        )
+    return Objective(*declared)
+
+
+@contextmanager
+def fixed_draws(family: Family, seed: int = 0) -> Iterator[torch.Generator]:
+    """Evaluation mode, no gradients, and generators that start alike in every trial."""
+    modes = [(module, module.training) for module in family.modules()]
+    seeds.seed_globals(seeds.derive(seed, "evaluation globals"), device_of(family))
+    family.eval()
+    try:
+        with torch.no_grad():
+            yield torch.Generator().manual_seed(seeds.derive(seed, "evaluation"))
+    finally:
+        # Module by module, so that a part which the family froze in evaluation mode stays there.
+        for module, training in modes:
+            module.training = training
+
+
+def score(family: Family, data: Data) -> Metrics:
+    with fixed_draws(family) as rng:
+        metrics = family.evaluate(data, rng)
+    where = f"{type(family).__name__}.evaluate"
+    require(isinstance(metrics, Mapping), f"{where} must return a dict of numbers, got {metrics!r:.60}")
+    for name, value in metrics.items():
+        require(
+            name not in HISTORY_COLUMNS and not str(name).startswith("train_"),
+            f"{where} returns '{name}', a name that the history keeps for its own columns: rename it",
+        )
+        is_number = hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+        require(is_number, f"{where} must return single numbers, but '{name}' is {value!r:.60}")
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def add_figures(family: Family, data: Data, result: WorkerResult) -> None:
+    """A figure that fails costs the trial nothing else."""
+    try:
+        result.figures = render_figures(family, data)
+    except Exception as error:
+        result.figures_failure = Failure.of(error)
+
+
+def render_figures(family: Family, data: Data) -> dict[str, bytes]:
+    """The family's figures as PNG files."""
+    with fixed_draws(family) as rng:
+        figures = family.figures(data, rng)
+    require(
+        isinstance(figures, Mapping) and all(hasattr(figure, "savefig") for figure in figures.values()),
+        f"{type(family).__name__}.figures must return a dict of Matplotlib figures, got {figures!r:.60}",
+    )
+    rendered = {}
+    for name, figure in figures.items():
+        file = io.BytesIO()
+        figure.savefig(file, format="png", bbox_inches="tight")
+        rendered[name] = file.getvalue()
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            # It would keep a user's figures alive for as long as the worker lives.
+            pyplot.close(figure)
+    return rendered

@@ -1,0 +1,146 @@
+"""Loading a family's splits, checking them, and keeping them across trials."""
+
+import json
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from raytrain import seeds
+from raytrain.config.access import call_watched
+from raytrain.config.paths import files_under, input_paths
+from raytrain.config.schema import Config
+from raytrain.config.trees import flatten, within
+from raytrain.config.typed import plain
+from raytrain.data.datasets import Data
+from raytrain.data.fingerprints import checksum_of, digest_of
+from raytrain.data.item_cache import cached, is_lazy
+from raytrain.errors import require, suggest
+from raytrain.model.lookup import find_family
+from raytrain.model.user_code import user_code
+
+Splits = dict[str, Data]
+
+_SPLITS = ("train", "val", "test", "predict")
+# These change no item. The family counts by its code, which a worker may hold in another place.
+_LEFT_OUT_OF_ORIGIN = ("family", "data.cache", "data.loader_workers", "data.prefetch_batches")
+
+
+class DatasetCache:
+    """Loads data again only when a key that `load_data` read has another value."""
+
+    def __init__(self) -> None:
+        # The config keys and sections that `load_data` read. "" is the whole config.
+        self.keys: set[str] = set()
+        self.checksum = ""
+        self._values: dict[str, Any] | None = None
+        self._splits: Splits = {}
+
+    def load(self, config: Config) -> Splits:
+        if self._values != self._relevant(config):
+            self.release()
+            splits, self.keys = _load(config)
+            _require_trainable(splits)
+            self._splits = self._cached(config, splits) if config.data.cache else splits
+            self.checksum = checksum_of(self._splits)
+            self._values = self._relevant(config)
+        return self._splits
+
+    def release(self) -> None:
+        self._values, self._splits = None, {}
+
+    def is_unchanged(self) -> bool:
+        return checksum_of(self._splits) == self.checksum
+
+    def _relevant(self, config: Config) -> dict[str, Any]:
+        values = flatten(plain(config))
+        return {
+            key: value for key, value in values.items() if within(key, "family", "data.cache", *self.keys)
+        }
+
+    def _cached(self, config: Config, splits: Splits) -> Splits:
+        # Nothing reads the split `predict` twice.
+        lazy = [name for name, data in splits.items() if name != "predict" and is_lazy(data)]
+        if not lazy:
+            return splits
+        require(
+            "" not in self.keys,
+            "data.cache: load_data keeps the whole config, so every trial would store a cache of its own: "
+            "keep only the values that the data depends on",
+        )
+        origin = self._origin(config)
+        return splits | {name: cached(splits[name], name, config.data.cache, origin) for name in lazy}
+
+    def _origin(self, config: Config) -> str:
+        """All that the items follow from: files, code and settings."""
+        cache, files = config.data.cache, []
+        for key, path in self.paths(config).items():
+            require(not cache.is_relative_to(path), f"data.cache must lie outside {key}, got {cache}")
+            files += [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files_under(path)]
+        values = {
+            key: value for key, value in self._relevant(config).items() if key not in _LEFT_OUT_OF_ORIGIN
+        }
+        code = [find_family(config.family).__name__, user_code(config.family).digest(), version("raytrain")]
+        return json.dumps([files, code, values], sort_keys=True)
+
+    def fingerprint(self, config: Config) -> str:
+        """Changes with the data, but not with where it lies."""
+        self.load(config)
+        return digest_of(self.paths(config).values(), self.checksum)
+
+    def paths(self, config: Config) -> dict[str, Path]:
+        """The files and folders that the loaded data came from, by config key."""
+        return {key: path for key, path in input_paths(config).items() if within(key, *self.keys)}
+
+
+def items_to_predict(config: Config, is_new: bool) -> tuple[str, Data]:
+    """A split's name and its items. `is_new` data need not be enough to train on."""
+    _require_path(config)
+    load_all = getattr(find_family(config.family), "load_predict_data", None)
+    if is_new and load_all and (items := load_all(config)) is not None:
+        return "predict", items
+    splits, _ = _load(config)
+    names = [name for name in ("predict", "test", "val") if len(splits.get(name, ()))]
+    require(names, "load_data gives no items to predict on: also return them as the split 'predict'")
+    return names[0], splits[names[0]]
+
+
+def _require_path(config: Config) -> None:
+    path = config.data.path
+    require(not path or path.exists(), f"data.path: no such file or folder: {path}")
+
+
+def _load(config: Config) -> tuple[Splits, set[str]]:
+    """The splits, and the config keys that they depend on."""
+    _require_path(config)
+    # A `random_split` without a generator must give every worker and seed the same split.
+    seeds.seed_globals(0)
+    splits, keys = call_watched(find_family(config.family).load_data, config)
+    return _checked(splits), keys
+
+
+def _checked(splits: Any) -> Splits:
+    require(
+        isinstance(splits, Mapping),
+        f'load_data must return {{"train": ..., "val": ...}}, got {type(splits).__name__}',
+    )
+    splits = {name: data for name, data in splits.items() if data is not None}
+    for name, data in splits.items():
+        require(name in _SPLITS, f"load_data returns the split '{name}': {suggest(str(name), _SPLITS)}")
+        found = type(data).__name__ + (": return its .dataset" if isinstance(data, DataLoader) else "")
+        require(
+            hasattr(data, "__len__")
+            and hasattr(data, "__getitem__")
+            and not isinstance(data, IterableDataset),
+            f"the split '{name}' must be a dataset with __len__ and __getitem__, got {found}",
+        )
+    return splits
+
+
+def _require_trainable(splits: Splits) -> None:
+    for name, data in splits.items():
+        require(len(data), f"the split '{name}' has no items")
+    for name in ("train", "val"):
+        require(name in splits, f"load_data must return a split '{name}', but returns {', '.join(splits)}")

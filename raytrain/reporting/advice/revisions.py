@@ -1,0 +1,146 @@
+"""New ranges for swept keys, as Python with `tune` imported. They hold only values that the key can take."""
+
+import ast
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.config.schema import DECAY, Config
+from raytrain.config.trees import flatten, nest, within
+from raytrain.config.typed import build, is_number
+from raytrain.errors import InputError
+from raytrain.formatting import number
+from raytrain.reporting.scales import Scale
+from raytrain.state.sweep_state import Axis, SweepSpec
+
+_DECAY_GAP_RATIO = 3
+
+
+@dataclass(frozen=True)
+class Revision:
+    code: str
+    # For people, such as "0.01 to 0.3".
+    text: str
+
+
+def choice_code(options: list[Any]) -> str:
+    return f"tune.choice({options!r})"
+
+
+def ends(axis: Axis) -> tuple[float, float] | None:
+    """Of an axis with one range, or with three or more listed numbers."""
+    if axis.low is not None and axis.high is not None:
+        return (axis.low, axis.high) if len(_range_calls(ast.parse(axis.code or ""))) == 1 else None
+    listed = _listed(axis)
+    return (listed[0], listed[-1]) if len(listed) >= 3 and _is_list(axis) else None
+
+
+def extended(spec: SweepSpec, axis: Axis, scale: Scale, upward: bool, best: float) -> Revision | None:
+    """A range moves by half its width, or a decade at most. A list gains a value. None if it cannot."""
+    if axis.low is None or axis.high is None:
+        return _with_one_more(spec, axis, scale, upward)
+    edge, far = (axis.high, axis.low) if upward else (axis.low, axis.high)
+    half = (scale.stretch(edge) - scale.stretch(far)) / 2
+    half = min(max(half, -1), 1) if scale.is_log else half
+    # The baseline can win from outside the range.
+    start = max(edge, best) if upward else min(edge, best)
+    outer = _valid_towards(spec, axis, scale, start, scale.unstretch(scale.stretch(start) + half))
+    if outer is None:
+        return None
+    inner = _rounded(axis, scale, scale.unstretch(scale.stretch(far) + half))
+    return _with_ends(axis, *sorted((inner, outer)))
+
+
+def capped(axis: Axis, highest: float) -> Revision | None:
+    """Without the values above `highest`."""
+    if _is_list(axis):
+        kept = [option for option in axis.options if not is_number(option) or option <= highest]
+        return _with_options(kept) if 0 < len(kept) < len(axis.options) else None
+    if not ends(axis) or axis.low is None or axis.high is None or not axis.low < highest < axis.high:
+        return None
+    return _with_ends(axis, axis.low, highest if _step(axis) else float(f"{highest:.3g}"))
+
+
+def is_familys(key: str) -> bool:
+    """Only the family knows which values such a key can take, and a report never imports it."""
+    return within(key, "model", "data")
+
+
+def _with_one_more(spec: SweepSpec, axis: Axis, scale: Scale, upward: bool) -> Revision | None:
+    listed = [value for value in _listed(axis) if scale.holds(value)]
+    edge = listed[-1 if upward else 0]
+    if scale.key == DECAY:
+        stride = math.log10(_DECAY_GAP_RATIO) * (1 if upward else -1)
+    else:
+        stride = scale.stretch(edge) - scale.stretch(listed[-2 if upward else 1])
+    new = _valid_towards(spec, axis, scale, edge, scale.unstretch(scale.stretch(edge) + stride))
+    return None if new is None else _with_options([*axis.options, new] if upward else [new, *axis.options])
+
+
+def _valid_towards(spec: SweepSpec, axis: Axis, scale: Scale, edge: float, wanted: float) -> float | None:
+    """`wanted`, or else a valid value between it and `edge`."""
+    for halvings in range(6):
+        value = _rounded(axis, scale, edge + (wanted - edge) / 2**halvings)
+        is_beyond = (value - edge) * (wanted - edge) > 0
+        if is_beyond and scale.holds(value) and _is_valid(spec, scale.key, edge, value):
+            return value
+    return None
+
+
+def _is_valid(spec: SweepSpec, key: str, edge: float, value: float) -> bool:
+    if is_familys(key):
+        # What has been positive may have to be, and what has been at most 1 may be a probability.
+        keeps_sign = value * edge > 0
+        return keeps_sign and not (isinstance(edge, float) and 0 < edge <= 1 <= value)
+    if within(key, "optim.models"):
+        key = ".".join(["optim", *key.split(".")[3:]])
+    try:
+        build(Config, nest(flatten(spec.config) | {key: value}))
+    except InputError:
+        return False
+    return True
+
+
+def _rounded(axis: Axis, scale: Scale, value: float) -> float:
+    if step := _step(axis):
+        return round(round(value / step) * step, 12)
+    if axis.integer or (_is_list(axis) and all(isinstance(option, int) for option in _listed(axis))):
+        return round(value)
+    # Near 1, as for a momentum, it is the distance from 1 that needs the digits.
+    if scale.key == DECAY or 0.9 < value < 1:
+        return round(1 - float(f"{1 - value:.2g}"), 15)
+    width = 0 if scale.is_log else scale.numbers[-1] - scale.numbers[0]
+    return round(value, 2 - math.ceil(math.log10(width))) if width else float(f"{value:.2g}")
+
+
+def _with_options(options: list[Any]) -> Revision:
+    return Revision(choice_code(options), ", ".join(map(number, options)))
+
+
+def _with_ends(axis: Axis, low: float, high: float) -> Revision | None:
+    if low >= high:
+        return None
+    tree = ast.parse(axis.code or "")
+    call = _range_calls(tree)[0]
+    # Without a step, `randint` leaves its upper end out.
+    call.args[:2] = ast.Constant(low), ast.Constant(high + (axis.integer and len(call.args) == 2))
+    return Revision(ast.unparse(tree), f"{number(low)} to {number(high)}")
+
+
+def _range_calls(tree: ast.AST) -> list[ast.Call]:
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    return [call for call in calls if not ast.unparse(call.func).endswith("choice")]
+
+
+def _step(axis: Axis) -> float | None:
+    calls = _range_calls(ast.parse(axis.code or ""))
+    has_step = axis.low is not None and len(calls) == 1 and len(calls[0].args) == 3
+    return ast.literal_eval(calls[0].args[2]) if has_step else None
+
+
+def _is_list(axis: Axis) -> bool:
+    return bool(axis.code and axis.options) and not _range_calls(ast.parse(axis.code or ""))
+
+
+def _listed(axis: Axis) -> list[float]:
+    return sorted({option for option in axis.options if is_number(option)})

@@ -1,0 +1,272 @@
+"""What to sweep next. Each rule stays silent unless the trials support it: see `docs/report.md`."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean, median_high
+from typing import Any, Literal
+
+from scipy.stats import hypergeom
+
+from raytrain.config.schema import DECAY, EmaConfig
+from raytrain.config.typed import build, is_number
+from raytrain.formatting import number
+from raytrain.reporting import statistics
+from raytrain.reporting.advice import revisions
+from raytrain.reporting.comparisons import (
+    Comparison,
+    Point,
+    ancestry,
+    comparisons,
+    has_clones,
+    is_rate,
+    starting_values,
+)
+from raytrain.reporting.scales import Scale
+from raytrain.state.sweep_state import Axis, SweepState
+from raytrain.state.trial import RAW, Evaluation, Trial, set_name
+
+_MIN_TRIALS = 8
+_EDGE_SHARE = 0.15
+_CHANCE, _RISK_RATIO = 0.02, 1.5
+_NO_EFFECT_CHANCE, _NO_EFFECT_SHARE = 0.1, 0.1
+_TROUBLED_ABOVE, _TROUBLED_BELOW = 0.75, 0.1
+_DECAY_GAIN, _LATE_GAIN = 0.001, 0.01
+_LENGTHS = ("train.steps", "train.epochs")
+
+
+@dataclass(frozen=True)
+class Advice:
+    kind: Literal["divergence", "edge", "no difference", "still improving"]
+    key: str
+    finding: str
+    # What to do, for people and as the key's entry in the next space. The entry may be unknown.
+    action: str
+    code: str | None = None
+
+    @property
+    def text(self) -> str:
+        return f"{self.finding} {self.action}"
+
+
+def advise(state: SweepState) -> list[Advice]:
+    """At most one piece for each key."""
+    winner = state.winner()
+    if not winner or state.spec.command != "tune":
+        return []
+    judge = _Judge(state, winner)
+    by_key: dict[str, Advice] = {}
+    for advice in judge.findings():
+        by_key.setdefault(advice.key, advice)
+    # Another key's condition names this key's values, which therefore have to stay.
+    named = {other for axis in state.spec.space.values() for other in axis.only_if}
+    return [replace(advice, code=None) if key in named else advice for key, advice in by_key.items()]
+
+
+class _Judge:
+    def __init__(self, state: SweepState, winner: Trial) -> None:
+        self._state, self._winner, self._cost = state, winner, state.spec.objective.cost
+        self._values, self._comparisons = starting_values(state), comparisons(state)
+        self._scales = {
+            key: Scale(key, axis, [values[key] for values in self._values.values()])
+            for key, axis in state.spec.space.items()
+        }
+
+    def findings(self) -> Iterator[Advice]:
+        for key in filter(is_rate, self._scales):
+            yield from self._divergence(key)
+        if self._winner.status != "completed":
+            return
+        # A population's values change as it trains, so no value can be credited with a result.
+        for key in [] if has_clones(self._state) else self._scales:
+            if key != "seed" and self._state.spec.space[key].code:
+                yield from self._edge(key)
+                yield from self._no_difference(key)
+        yield from self._decay_edge()
+        yield from self._still_improving()
+
+    def _divergence(self, key: str) -> Iterator[Advice]:
+        trials = [
+            t for t in self._state.trials if len(t.segments) == 1 and is_number(self._values[t.id][key])
+        ]
+        if not (troubles := [min([t.step, *t.reset_steps]) for t in trials if _is_troubled(t)]):
+            return
+        # A trial that was stopped before most troubles begin has not shown its rate to be sound.
+        long_enough = median_high(troubles)
+        runs = [
+            (self._values[t.id][key], _is_troubled(t))
+            for t in trials
+            if _is_troubled(t) or t.status == "completed" or (t.status == "stopped" and t.step >= long_enough)
+        ]
+        onsets = sorted({rate for rate, is_troubled in runs if is_troubled}, reverse=True)
+        onset = max(onsets, key=lambda cut: sum(1 if bad else -1 for rate, bad in runs if rate >= cut))
+        above, below = ([bad for rate, bad in runs if (rate >= onset) == side] for side in (True, False))
+        # Fisher's one-sided test.
+        chance = hypergeom.sf(sum(above) - 1, len(runs), sum(above + below), len(above))
+        if chance > _CHANCE or sum(above) < 2 or len(below) < 3:
+            return
+        winning = [t.segments[e.segment].params.get(key) for t, e in ancestry(self._state, self._winner)]
+        has_won_above = any(rate is not None and rate >= onset for rate in winning)
+        if fmean(above) < _TROUBLED_ABOVE or fmean(below) > _TROUBLED_BELOW or has_won_above:
+            return
+        highest = max(rate for rate, bad in runs if rate < onset and not bad)
+        revision = revisions.capped(self._state.spec.space[key], highest)
+        yield Advice(
+            "divergence",
+            key,
+            f"Divergence starts at about {key}={number(onset, 3)}: {sum(above)} of the {len(above)} trials "
+            f"from there up diverged or were reset after a NaN, and {sum(below)} of the {len(below)} below.",
+            f"Stay at or below {number(highest, 3)}.",
+            revision.code if revision else None,
+        )
+
+    def _edge(self, key: str) -> Iterator[Advice]:
+        axis, scale = self._state.spec.space[key], self._scales[key]
+        ends, best = revisions.ends(axis), self._values[self._winner.id][key]
+        if not ends or not scale.holds(best):
+            return
+        low, high = (scale.place(end) if scale.holds(end) else 0 for end in ends)
+        upward = scale.place(best) > (low + high) / 2
+        edge, sign = ends[upward], 1 if upward else -1
+        # With "off" among the options, what lies below the range has been tried.
+        if not scale.holds(edge) or any(is_number(o) and sign * (o - edge) > 0 for o in axis.options):
+            return
+        margin = 0 if axis.low is None else _EDGE_SHARE * (high - low)
+        if sign * (scale.place(edge) - scale.place(best)) > margin:
+            return
+        widest = self._comparisons[0]
+        places, costs = self._along(key, sign, widest.points)
+        if len(places) < _MIN_TRIALS or not statistics.descends_to_the_end(places, costs, _CHANCE):
+            return
+        # Values that only start fast lead at the first rung, and may be all that a scheduler lets through.
+        if statistics.correlation(*self._along(key, sign, self._comparisons[-1].scored))[0] >= 0:
+            return
+        revision = revisions.extended(self._state.spec, axis, scale, upward, best)
+        if revision and not self._is_risky(key, best, sign):
+            yield Advice(
+                "edge",
+                key,
+                f"The best {key}, {number(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
+                f"its range, and scores improve towards it ({len(places)} trials, {widest.when}).",
+                f"Try {revision.text}.",
+                revision.code,
+            )
+
+    def _along(self, key: str, sign: int, points: list[Point]) -> tuple[list[float], list[float]]:
+        """The key's numbers, rising towards the edge, and their trials' costs."""
+        held = [point for point in points if self._scales[key].holds(point.values[key])]
+        return [sign * point.values[key] for point in held], [self._cost(point.objective) for point in held]
+
+    def _is_risky(self, key: str, best: float, sign: int) -> bool:
+        """Whether trials go wrong from the winner's value outwards."""
+        runs = [
+            (sign * (value - best) >= 0, _is_troubled(trial) or trial.status == "failed")
+            for trial in self._state.trials
+            if is_number(value := self._values[trial.id][key])
+        ]
+        outer = [is_bad for is_outer, is_bad in runs if is_outer]
+        everywhere = [is_bad for _, is_bad in runs]
+        if is_rate(key) and sign > 0:
+            return any(outer)
+        return fmean(outer) > _RISK_RATIO * fmean(everywhere)
+
+    def _no_difference(self, key: str) -> Iterator[Advice]:
+        """It has to hold at full length, as a key such as the weight decay acts late."""
+        axis, best = self._state.spec.space[key], self._values[self._winner.id][key]
+        if (axis.only_if and best is None) or not all(
+            self._shows_no_effect(key, c) for c in self._comparisons
+        ):
+            return
+        yield Advice(
+            "no difference",
+            key,
+            f"{key} made no detectable difference in {len(self._comparisons[-1].scored)} full-length trials.",
+            f"Fix it at the winner's {self._scales[key].label(best)}.",
+            repr(best),
+        )
+
+    def _shows_no_effect(self, key: str, comparison: Comparison) -> bool:
+        axis = self._state.spec.space[key]
+        points = [point for point in comparison.points if _offers(axis, point.values[key])]
+        if sum(bool(point.evaluation) for point in points) < _MIN_TRIALS:
+            return False
+        costs = [self._cost(point.objective) for point in points]
+        effect = statistics.effect_of(key, self._scales, [point.values for point in points], costs)
+        return bool(effect and effect.chance > _NO_EFFECT_CHANCE and effect.at_most < _NO_EFFECT_SHARE)
+
+    def _decay_edge(self) -> Iterator[Advice]:
+        """Tracked decays are compared within each trial, where nothing else differs."""
+        spec, axis = self._state.spec, self._state.spec.decays
+        if not axis or len(axis.options) < 2:
+            return
+        names = [RAW, *map(set_name, axis.options)]
+        completed = [trial for trial in self._state.ranking() if trial.status == "completed"]
+        leaders = completed[: max(len(completed) // 4, 3)]
+        index = self._winner.best_index or 0
+        beside_best = [e for n, e in enumerate(self._winner.evaluations) if abs(n - index) == 1]
+        ema = build(EmaConfig, spec.config["ema"])
+        # An average that never left its warm-up would be the same with any higher decay.
+        can_rise = ema.decay_in_force(1.0, self._winner.total_steps) > axis.options[-1]
+        for upward, decay in [(False, axis.options[0])] + [(True, axis.options[-1])] * can_rise:
+            name = set_name(decay)
+            agreeing = [trial for trial in leaders if trial.best and self._prefers(trial.best, name, names)]
+            if self._winner not in agreeing or len(agreeing) < max(2, len(leaders) * 0.75):
+                continue
+            # One evaluation can be luck.
+            if not any(self._prefers(evaluation, name, names) for evaluation in beside_best):
+                continue
+            listed = replace(axis, code=revisions.choice_code(axis.options))
+            if revision := revisions.extended(spec, listed, Scale(DECAY, axis, []), upward, decay):
+                yield Advice(
+                    "edge",
+                    DECAY,
+                    f"The best {DECAY}, {decay}, is the {'highest' if upward else 'lowest'} that was "
+                    f"tracked, in {len(agreeing)} of the best {len(leaders)} trials.",
+                    f"Try {revision.text}.",
+                    revision.code,
+                )
+
+    def _prefers(self, evaluation: Evaluation, weights: str, names: list[str]) -> bool:
+        scores = evaluation.scores
+        if not scores.keys() >= set(names):
+            return False
+        costs = {name: self._cost(scores[name][self._state.spec.objective.metric]) for name in names}
+        own = costs.pop(weights)
+        return min(costs.values()) - own > _DECAY_GAIN * abs(own)
+
+    def _still_improving(self) -> Iterator[Advice]:
+        spec, winner = self._state.spec, self._winner
+        curve = [evaluation for _, evaluation in ancestry(self._state, winner)]
+        is_best_last = winner.evaluations[-1] is winner.best
+        if len(curve) < 4 or not is_best_last or any(key in spec.space for key in _LENGTHS):
+            return
+        earlier = [e for e in curve if e.step <= 0.8 * curve[-1].step] or curve[:1]
+        costs = [self._cost(evaluation.objective) for evaluation in curve]
+        before = min(earlier, key=lambda evaluation: self._cost(evaluation.objective))
+        # Three stretches of the curve's end, each a tenth of it, must each be better than the one before.
+        length = max(len(curve) // 10, 1)
+        stretches = [fmean(costs[len(costs) - (n + 1) * length :][:length]) for n in range(4)]
+        is_steady = all(later < sooner for later, sooner in itertools.pairwise(stretches))
+        if not is_steady or self._cost(before.objective) - costs[-1] <= _LATE_GAIN * abs(costs[-1]):
+            return
+        name = "steps" if spec.config["train"]["steps"] else "epochs"
+        longer = 2 * spec.config["train"][name]
+        yield Advice(
+            "still improving",
+            f"train.{name}",
+            f"The winner was still improving: {spec.objective.metric} went from "
+            f"{number(before.objective)} to {number(curve[-1].objective)} after step {earlier[-1].step}.",
+            f"Try train.{name}={longer}.",
+            repr(longer),
+        )
+
+
+def _offers(axis: Axis, value: Any) -> bool:
+    """Whether the space can give this value. The baseline's may lie far outside it."""
+    if value in axis.options or not is_number(value):
+        return value in axis.options
+    return not axis.options if axis.low is None or axis.high is None else axis.low <= value <= axis.high
+
+
+def _is_troubled(trial: Trial) -> bool:
+    return trial.status == "diverged" or bool(trial.reset_steps)

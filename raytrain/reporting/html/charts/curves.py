@@ -1,0 +1,185 @@
+"""Charts along the steps: learning curves, and a population's lineage."""
+
+import itertools
+import math
+
+from raytrain.formatting import number, settings
+from raytrain.reporting.comparisons import ancestry, has_clones
+from raytrain.reporting.html.charts.drawing import (
+    COLOURS,
+    CROWD,
+    SERIES,
+    Chart,
+    Json,
+    Mark,
+    ObjectiveAxis,
+    hover,
+    key_axis,
+    roles,
+    scatter,
+    titled,
+)
+from raytrain.reporting.scales import Scale
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial import RAW, Evaluation, Trial
+
+_GAP = (None, None, None)
+# Curves other than the winner's and the baseline's are thinned to about this many points in all.
+_POINT_BUDGET = 20_000
+_MAX_RUNG_LINES = 12
+_MARKS = {
+    "stopped here": {"symbol": "square", "color": "#6b7686"},
+    "NaN reset": {"symbol": "triangle-up-open", "color": COLOURS["diverged"]},
+    "diverged here": {"symbol": "x", "color": COLOURS["diverged"]},
+    "failed here": {"symbol": "x", "color": COLOURS["failed"]},
+}
+
+
+def learning_curves(state: SweepState) -> Chart:
+    winner, role = state.winner(), roles(state, not has_clones(state))
+    is_crowded = len(state.trials) >= CROWD
+    count = sum(len(trial.evaluations) for trial in state.trials)
+    kept = [t.best.objective for t in state.trials if t.best and (t is winner or t.is_baseline)]
+    sound = state.ranking() or state.trials
+    axis = ObjectiveAxis(state, (e.objective for t in sound for e in t.evaluations), kept)
+    data = []
+    for name, colour in COLOURS.items():
+        is_main = name in ("winner", "baseline")
+        stride = 1 if is_main else math.ceil(count / _POINT_BUDGET)
+        points: list[Mark] = [
+            p for trial in state.trials if role[trial.id] == name for p in _curve(state, trial, stride)
+        ]
+        if name == "winner" and winner and has_clones(state):
+            points = [(e.step, e.objective, _score(trial, e)) for trial, e in ancestry(state, winner)]
+        line = {"color": colour, "width": 2.5 if is_main else 0.6 if is_crowded else 1.3}
+        line |= {"dash": "dash"} if name == "baseline" else {}
+        if points:
+            mode = "lines" if is_crowded and not is_main else "lines+markers"
+            data.append(scatter(name, points, mode, line=line, marker={"size": 5 if is_main else 3}))
+    for name, points in _events(state, axis).items():
+        marker = _MARKS[name] | {"size": (4 if is_crowded else 8) - (name == "stopped here")}
+        data += [scatter(name, points, "markers", marker=marker)] if points else []
+    rungs = state.spec.rungs if state.spec.rungs and len(state.spec.rungs) <= _MAX_RUNG_LINES else []
+    line = {"color": "#8b95a5", "width": 1.2, "dash": "dot"}
+    shapes = [
+        {
+            "type": "line",
+            "x0": step,
+            "x1": step,
+            "y0": 0,
+            "y1": 1,
+            "yref": "paper",
+            "line": line,
+            "layer": "below",
+        }
+        for step in rungs
+    ]
+    layout = {"xaxis": titled("step", rangemode="tozero"), "yaxis": axis.layout(), "shapes": shapes}
+    return Chart("Every trial", data, layout | {"showlegend": True}, 420)
+
+
+def _curve(state: SweepState, trial: Trial, stride: int) -> list[Mark]:
+    """A clone's curve breaks where it takes its donor's weights."""
+    points: list[Mark] = []
+    for index, run in itertools.groupby(trial.evaluations, lambda evaluation: evaluation.segment):
+        evaluations, segment = list(run), trial.segments[index]
+        donors = (
+            (other for other in state.trials if other.id == segment.parent_trial)
+            if segment.parent_trial
+            else ()
+        )
+        pinned_checkpoint = [
+            e for parent_trial in donors for e in parent_trial.evaluations if e.step == segment.step
+        ]
+        points += [(e.step, e.objective, None) for e in pinned_checkpoint[:1]]
+        described = hover(values=segment.params) if stride == 1 else hover(settings(segment.params))
+        points += [
+            (e.step, e.objective, f"{_score(trial, e)}<br>{described}")
+            for e in [*evaluations[:-1:stride], evaluations[-1]]
+        ]
+        points.append(_GAP)
+    return points
+
+
+def _score(trial: Trial, evaluation: Evaluation) -> str:
+    return hover(f"{trial.id}, step {evaluation.step}: {number(evaluation.objective)} ({evaluation.weights})")
+
+
+def _events(state: SweepState, axis: ObjectiveAxis) -> dict[str, list[Mark]]:
+    events: dict[str, list[Mark]] = {name: [] for name in _MARKS}
+    for trial in state.trials:
+        happened = [("NaN reset", step, "") for step in trial.reset_steps]
+        happened.append((f"{trial.status} here", trial.step, trial.failure.message if trial.failure else ""))
+        for name, step, reason in happened:
+            if name in events:
+                before = [e.objective for e in trial.evaluations if e.step <= step]
+                words = hover(f"{trial.id}, step {step}: {name}", *filter(None, [reason]))
+                events[name].append((step, axis.clip(before[-1] if before else None), words))
+    return events
+
+
+def weight_sets(state: SweepState, trial: Trial) -> Chart:
+    metric = state.spec.objective.metric
+    curve = [evaluation for _, evaluation in ancestry(state, trial)]
+    colours, data = itertools.cycle(SERIES), []
+    for name in dict.fromkeys(name for evaluation in curve for name in evaluation.scores):
+        scores = [(e.step, e.scores[name].get(metric)) for e in curve if name in e.scores]
+        points = [(step, score, hover(f"{name}, step {step}: {number(score)}")) for step, score in scores]
+        line = {"color": "#6b7686", "dash": "dot"} if name == RAW else {"color": next(colours)}
+        data.append(scatter(name, points, "lines+markers", line=line, marker={"size": 4}))
+    axis = ObjectiveAxis(state, (y for trace in data for y in trace["y"]))
+    layout = {"xaxis": titled("step", rangemode="tozero"), "yaxis": axis.layout(), "showlegend": True}
+    return Chart(f"{trial.id}: raw and averaged weights", data, layout, 420)
+
+
+def lineage(state: SweepState) -> Chart:
+    lanes = {trial.id: lane for lane, trial in enumerate(state.trials)}
+    runs = [p for t in state.trials for p in [(0, lanes[t.id], None), (t.step, lanes[t.id], None), _GAP]]
+    links, clones = [], []
+    lean = max(trial.step for trial in state.trials) / 40
+    for trial in state.trials:
+        for segment in trial.segments:
+            if segment.parent_trial:
+                words = hover(
+                    f"{trial.id} becomes {segment.parent_trial} at step {segment.step}", values=segment.params
+                )
+                clones.append((segment.step + lean, lanes[trial.id], words))
+                links += [(segment.step, lanes[segment.parent_trial], None), clones[-1], _GAP]
+    data: list[Json] = [
+        scatter("trial", runs, "lines", line={"color": COLOURS["stopped"], "width": 2}),
+        scatter("weights copied", links, "lines", line={"color": COLOURS["completed"], "width": 1}),
+        scatter("clone", clones, "markers", marker={"color": COLOURS["completed"], "size": 7}),
+    ]
+    if winner := state.winner():
+        path: list[Mark] = []
+        step = 0
+        for trial, e in ancestry(state, winner):
+            is_cloned_here = step and step == trial.segments[e.segment].step
+            path.append((step + lean * bool(is_cloned_here), lanes[trial.id], None))
+            path.append((step := e.step, lanes[trial.id], _score(trial, e)))
+        data.append(scatter("winner's line", path, "lines", line={"color": COLOURS["winner"], "width": 3.5}))
+    named = list(lanes)[:: math.ceil(len(lanes) / 32)]
+    axis = {"tickvals": [lanes[name] for name in named], "ticktext": [hover(name) for name in named]}
+    layout = {"xaxis": titled("step"), "yaxis": axis | {"autorange": "reversed", "showgrid": False}}
+    return Chart("Who took whose weights", data, layout | {"showlegend": True}, 140 + 18 * len(named))
+
+
+def schedule(state: SweepState, scale: Scale) -> Chart:
+    """One key's value over time, in every trial and along the winner's line."""
+
+    def stairs(history: list[tuple[Trial, Evaluation]]) -> list[Mark]:
+        points: list[Mark] = []
+        for trial, evaluation in history:
+            segment = trial.segments[evaluation.segment]
+            value = segment.params.get(scale.key)
+            words = hover(f"{trial.id}: {scale.label(value)}")
+            start = max(points[-1][0] if points else 0, segment.step)
+            points += [(start, scale.place(value), words), (evaluation.step, scale.place(value), words)]
+        return [*points, _GAP]
+
+    others = [p for trial in state.trials for p in stairs([(trial, e) for e in trial.evaluations])]
+    data = [scatter("trials", others, "lines", line={"color": COLOURS["stopped"], "width": 1})]
+    if winner := state.winner():
+        line = {"color": COLOURS["winner"], "width": 3}
+        data.append(scatter("winner's line", stairs(ancestry(state, winner)), "lines", line=line))
+    return Chart(f"{scale.key} over time", data, {"xaxis": titled("step"), "yaxis": key_axis(scale)})

@@ -1,0 +1,128 @@
+"""What the charts share. A chart is Plotly's plain JSON, since its Python classes take seconds to load."""
+
+import html
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raytrain.formatting import number
+from raytrain.reporting.scales import Scale, log_ticks
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.tables import shown_status
+from raytrain.state.trial import Trial
+
+Json = dict[str, Any]
+# x, y and the hover text. One of all None breaks a line.
+Mark = tuple[Any, Any, str | None]
+
+# In drawing order: what matters most lies on top.
+COLOURS = {
+    "stopped": "#a3acb9",
+    "failed": "#8c564b",
+    "diverged": "#d1342f",
+    "running": "#9467bd",
+    "completed": "#3b7dd8",
+    "baseline": "#1c2430",
+    "winner": "#e88a00",
+}
+SERIES = ["#3b7dd8", "#2a9d8f", "#9467bd", "#d1608f", "#7a9a01", "#8c564b", "#17becf", "#a3acb9"]
+# From this many trials on, marks are smaller and lines thinner.
+CROWD = 100
+_LABEL_LENGTH, _HOVER_LENGTH = 28, 80
+_LOG_RATIO, _MAX_DECADES = 5, 4
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    data: list[Json]
+    layout: Json
+    height: int = 300
+
+
+def text(value: str, length: int = _HOVER_LENGTH) -> str:
+    """Plotly reads tags and entities in labels, so a user's words pass through here."""
+    return html.escape(_shortened(value, length), quote=False)
+
+
+def _shortened(value: str, length: int) -> str:
+    return value if len(value) <= length else f"{value[: length - 1]}…"
+
+
+def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
+    settings = [f"{key} = {number(value)}" for key, value in (values or {}).items() if value is not None]
+    return "<br>".join(map(text, [*lines, *settings]))
+
+
+def roles(state: SweepState, with_winner: bool = True) -> dict[str, str]:
+    """Each trial's key in `COLOURS`."""
+    winner = state.winner() if with_winner else None
+
+    def role(trial: Trial) -> str:
+        return (
+            "winner" if trial is winner else "baseline" if trial.is_baseline else shown_status(state, trial)
+        )
+
+    return {trial.id: role(trial) for trial in state.trials}
+
+
+def scatter(name: str, points: Iterable[Mark], mode: str, **style: Any) -> Json:
+    x, y, hovers = [list(column) for column in zip(*points, strict=True)] or ([], [], [])
+    trace = {"type": "scatter", "name": text(name), "mode": mode, "x": x, "y": y}
+    return trace | {"hovertext": hovers, "hoverinfo": "text"} | style
+
+
+def titled(title: str, **more: Any) -> Json:
+    return {"title": {"text": text(title)}} | more
+
+
+def ticks_of(scale: Scale, escape: bool = True) -> Json:
+    ticks, shown = scale.ticks(), text if escape else _shortened
+    return {"tickvals": list(ticks), "ticktext": [shown(label, _LABEL_LENGTH) for label in ticks.values()]}
+
+
+def key_axis(scale: Scale) -> Json:
+    places = [*scale.ticks(), *([0, 1] if scale.numbers else [])]
+    return titled(scale.key, range=[min(places) - 0.08, max(places) + 0.08], **ticks_of(scale))
+
+
+class ObjectiveAxis:
+    """Limits that always hold the best value, and leave out the far worse ones."""
+
+    def __init__(self, state: SweepState, values: Iterable[float | None], kept: Iterable[float] = ()) -> None:
+        self._objective = objective = state.spec.objective
+        known = np.array([value for value in values if value is not None] or [0.0], float)
+        can_be_log = objective.mode == "min" and known.min() > 0
+        costs = np.log10(known) if can_be_log else known * objective.cost(1.0)
+        lower, upper = np.quantile(costs, [0.25, 0.75], method="lower")
+        fence = upper + 3 * (upper - lower) if upper > lower else math.inf
+        inside = known[costs <= min(fence, lower + _MAX_DECADES if can_be_log else math.inf)]
+        self.low, self.high = float(min([inside.min(), *kept])), float(max([inside.max(), *kept]))
+        self.is_log = bool(can_be_log and self.high > _LOG_RATIO * self.low)
+
+    def stretch(self, value: float) -> float:
+        return math.log10(value) if self.is_log else value
+
+    def clip(self, value: float | None) -> float:
+        """What is too bad to show, or has no value, goes just outside the worst value that is shown."""
+        cost = self._objective.cost
+        if value is not None and cost(value) <= max(cost(self.low), cost(self.high)):
+            return value
+        low, high = self._padded(0.07)
+        edge = high if self._objective.mode == "min" else low
+        return 10**edge if self.is_log else edge
+
+    def layout(self) -> Json:
+        kind: Json = {"exponentformat": "e"}
+        if self.is_log:
+            ticks = log_ticks(*(10**end for end in self._padded(0.12)))
+            kind = {"type": "log", "tickvals": ticks, "ticktext": [number(tick) for tick in ticks]}
+        return titled(self._objective.metric, range=self._padded(0.12), **kind)
+
+    def _padded(self, share: float) -> list[float]:
+        low, high = self.stretch(self.low), self.stretch(self.high)
+        margin = share * (high - low or abs(high) or 1)
+        return [low - margin, high + margin]

@@ -1,0 +1,120 @@
+"""The report as one page of HTML that needs no other file."""
+
+import base64
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from raytrain.config.typed import is_number
+from raytrain.errors import Failure
+from raytrain.formatting import duration, number
+from raytrain.reporting.advice.rules import Advice
+from raytrain.reporting.comparisons import all_axes
+from raytrain.reporting.html.charts.drawing import roles
+from raytrain.reporting.html.sections import search_sections, time_section
+from raytrain.reporting.verdict import tally, verdict
+from raytrain.state.storage import Folder
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.tables import shown_status, swept_values
+from raytrain.state.writer import read_checked
+
+_STATUSES = {
+    "running": "Unfinished: it is still running, or was killed.",
+    "interrupted": "Unfinished: it was interrupted.",
+    "out_of_time": "The time budget ran out before the last trial ended.",
+}
+_MAX_TRIALS_WITH_FIGURES = 3
+
+
+@dataclass(frozen=True)
+class _Cell:
+    text: str
+    # What the column is sorted by, if not the text.
+    order: float | None = None
+
+
+def render(
+    state: SweepState, folder: Folder, advice: list[Advice], next_space: str | None, is_saved: bool
+) -> str:
+    """`is_saved` says whether `next_space` is what the folder's `next_space.py` holds."""
+    spec = state.spec
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "page_parts"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    columns, rows = _table(state)
+    return environment.get_template("report.html").render(
+        name=Path(spec.space_file or spec.config_file).stem,
+        state=state,
+        is_sweep=spec.is_sweep,
+        status=_STATUSES.get(state.status),
+        tally=tally(state),
+        verdict=verdict(state),
+        advice=advice,
+        next_space=next_space,
+        is_saved=is_saved,
+        search_sections=list(search_sections(state)),
+        time_sections=list(time_section(state)),
+        figures=_figures(state, folder),
+        columns=columns,
+        rows=rows,
+        failures=_failures(state),
+        axes=all_axes(state),
+        plotly=(files("plotly") / "package_data/plotly.min.js").read_text("utf-8"),
+    )
+
+
+def _figures(state: SweepState, folder: Folder) -> list[tuple[str, str]]:
+    """Captions and PNG files in base 64: the winner's, or else the best trials' latest."""
+    winner, final = state.winner(), state.test_result_of(state.winner())
+    if winner and final and final.figures:
+        sources = {f"{winner.id}, best weights": final.figures}
+    else:
+        trials = [trial for trial in state.ranking() or state.trials if trial.figures]
+        sources = {f"{trial.id}, latest": trial.figures for trial in trials[:_MAX_TRIALS_WITH_FIGURES]}
+    found = []
+    for source, figures in sources.items():
+        for name, file in figures.items():
+            try:
+                content = read_checked(folder, file)
+            except FileNotFoundError:
+                # A running sweep has just replaced it.
+                continue
+            if content:
+                found.append((f"{name} ({source})", base64.b64encode(content).decode()))
+    return found
+
+
+def _table(state: SweepState) -> tuple[list[str], list[tuple[str, list[_Cell]]]]:
+    """The headings, and each trial's role and cells, best first."""
+    keys, role, objective = list(state.spec.space), roles(state), state.spec.objective
+    columns = ["trial", "status", objective.metric, "weights", "best step", "step", *keys]
+    rows = []
+    for trial in sorted(state.trials, key=lambda trial: objective.cost(trial.objective)):
+        values, best, seconds = swept_values(state, trial), trial.best, sum(trial.seconds.values())
+        tags = [
+            tag
+            for tag, holds in (("winner", role[trial.id] == "winner"), ("baseline", trial.is_baseline))
+            if holds
+        ]
+        shown: list[Any] = [" ".join([trial.id, *tags]), shown_status(state, trial), trial.objective]
+        shown += [best and best.weights, best and best.step, trial.step, *(values[key] for key in keys)]
+        cells = [_Cell(number(v), v if is_number(v) else None) for v in [*shown, len(trial.reset_steps)]]
+        rows.append((role[trial.id], [*cells, _Cell(duration(seconds), seconds)]))
+    return [*columns, "NaN resets", "time"], rows
+
+
+def _failures(state: SweepState) -> list[tuple[Failure, list[str]]]:
+    """Each kind of failure once, with the trials that had it."""
+    by_kind = defaultdict(list)
+    for trial in state.trials + state.seed_runs:
+        if trial.failure:
+            by_kind[trial.failure.signature or trial.failure.message].append((trial.failure, trial.id))
+    return [(cases[0][0], [trial_id for _, trial_id in cases]) for cases in by_kind.values()]

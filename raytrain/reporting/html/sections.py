@@ -1,0 +1,107 @@
+"""The report's charts under their headings. A section with nothing to show is left out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from raytrain.formatting import duration
+from raytrain.reporting.comparisons import Comparison, comparisons, has_clones, is_rate, starting_values
+from raytrain.reporting.html.charts import curves, parameters, totals
+from raytrain.reporting.html.charts.drawing import Chart
+from raytrain.reporting.importance import importances, trials_needed
+from raytrain.reporting.scales import Scale
+from raytrain.state.sweep_state import SweepState
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    title: str
+    note: str
+    # Charts that stand side by side, by the heading above them.
+    rows: list[tuple[str, list[Chart]]] = field(default_factory=list)
+
+
+def search_sections(state: SweepState) -> Iterator[Section]:
+    if confirmation := state.confirmation:
+        note = "The best trials and the baseline, trained again. A dot is a seed, and a bar is their mean."
+        yield Section("seeds", "Fresh seeds", note, [("", [totals.fresh_seeds(state, confirmation)])])
+    yield from _curves(state)
+    scales, compared = _scales(state), comparisons(state)
+    if scales and has_clones(state):
+        note = "The worst trials take the weights of the best, and go on with changed values."
+        schedules = [curves.schedule(state, scale) for scale in scales.values()]
+        yield Section("lineage", "Lineage", note, [("", [curves.lineage(state)]), ("", schedules)])
+    if scales and compared:
+        yield from _parameters(state, compared, scales)
+        yield from _interplay(state, compared, scales)
+
+
+def time_section(state: SweepState) -> Iterator[Section]:
+    if total := sum(sum(trial.seconds.values()) for trial in state.trials + state.seed_runs):
+        note = f"Workers were busy for {duration(total)} in all. Wall time: {duration(state.wall_seconds)}."
+        if saved := sum(t.total_steps - t.step for t in state.trials if t.status == "stopped"):
+            note += (
+                f" Stopping early saved {saved / sum(t.total_steps for t in state.trials):.0%} of the steps."
+            )
+        yield Section("time", "Where the time went", note, [("", [totals.time_spent(state)])])
+
+
+def _scales(state: SweepState) -> dict[str, Scale]:
+    rows = list(starting_values(state).values())
+    if has_clones(state):
+        rows += [phase.params for trial in state.trials for phase in trial.segments]
+    return {key: Scale(key, axis, [row.get(key) for row in rows]) for key, axis in state.spec.space.items()}
+
+
+def _curves(state: SweepState) -> Iterator[Section]:
+    if not any(trial.evaluations for trial in state.trials):
+        return
+    charts, winner = [curves.learning_curves(state)], state.winner()
+    if winner and winner.best and len(winner.best.scores) > 1:
+        charts.append(curves.weight_sets(state, winner))
+    note = "At each evaluation a trial counts with the best of its raw and averaged weights."
+    note += " Dotted lines are where the scheduler decides." if charts[0].layout["shapes"] else ""
+    note += " Far worse values are off the chart: double-click to see them."
+    yield Section("curves", "Learning curves", note, [("", charts)])
+
+
+def _parameters(state: SweepState, compared: list[Comparison], scales: dict[str, Scale]) -> Iterator[Section]:
+    note = "Each row compares trials that trained equally long, by their best score until then."
+    if has_clones(state):
+        note = "Compared before the first cloning, since a clone owes its score to its donor as well."
+    note += " The star is the winner." if not has_clones(state) else ""
+    note += " The diamond is the baseline, a triangle is off the chart, and a cross diverged."
+    rows = [
+        (parameters.heading(c), [parameters.against_key(state, c, scale) for scale in scales.values()])
+        for c in compared
+    ]
+    yield Section("keys", "Objective against each parameter", note, rows)
+    maps = [
+        ("", charts)
+        for key in filter(is_rate, scales)
+        if (
+            charts := list(filter(None, (parameters.rate_and_decay(state, c, scales[key]) for c in compared)))
+        )
+    ]
+    if maps:
+        note = "A column is one trial, and the dot its best weights. Darker is better; the shades go by rank."
+        note += " Columns differ in the other parameters too." if len(scales) > 1 else ""
+        yield Section("decay", "Learning rate and EMA decay", note, maps)
+
+
+def _interplay(state: SweepState, compared: list[Comparison], scales: dict[str, Scale]) -> Iterator[Section]:
+    widest = compared[0]
+    varied = {k: s for k, s in scales.items() if len({s.place(p.values[k]) for p in widest.points}) > 1}
+    if len(varied) < 2 or len(widest.scored) < 2:
+        return
+    note = "A line is a trial, and darker is better. Drag along an axis to pick out a range."
+    chart = parameters.parallel_coordinates(state, widest, varied)
+    yield Section("parallel", "Parallel coordinates", note, [("", [chart])])
+    count, needed = len(widest.points), trials_needed(widest, varied)
+    if count < needed:
+        note = f"Too few trials to tell: these parameters need {needed} comparable ones, and have {count}."
+        yield Section("importance", "Importance", note)
+    elif shares := importances(state.spec.objective, widest, varied):
+        note = "How much of the trials' order each parameter explains. The rest is noise and joint effects."
+        note += " With so few trials this is rough: trust only large gaps." if count < 3 * needed else ""
+        yield Section("importance", "Importance", note, [("", [parameters.importance_bars(widest, shares)])])

@@ -1,0 +1,98 @@
+"""What goes to stderr while trials run: a live table on a terminal, plain lines in a pipe."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Collection
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from raytrain.formatting import duration, number, settings
+from raytrain.output import logger
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial import Trial
+
+_FRAME_SECONDS = 0.5
+_PIPE_SECONDS = 30.0
+_ROWS = 12
+_COLOURS = {"running": "cyan", "completed": "green", "diverged": "red", "failed": "red"}
+
+
+class Progress:
+    """Tells of trials as they go. It is silent where the logger drops INFO."""
+
+    def __init__(self, state: SweepState) -> None:
+        self._state = state
+        console = Console(stderr=True)
+        self._live = Live(console=console, auto_refresh=False, redirect_stdout=False)
+        self._is_terminal = (
+            console.is_terminal and not console.is_dumb_terminal and logger.isEnabledFor(logging.INFO)
+        )
+        self._next_frame = time.monotonic() + (0 if self._is_terminal else _PIPE_SECONDS)
+
+    def evaluated(self, trial: Trial) -> None:
+        if not self._state.spec.is_sweep:
+            last = trial.evaluations[-1]
+            metric = self._state.spec.objective.metric
+            logger.info(
+                f"step {last.step}/{trial.total_steps}: {metric} {number(last.objective)} ({last.weights})"
+            )
+
+    def ended(self, trial: Trial) -> None:
+        if not self._state.spec.is_sweep:
+            return
+        if trial.failure:
+            logger.info(f"{trial.id} {trial.status}: {trial.failure.message}")
+        elif not self._is_terminal:
+            score = f"{self._state.spec.objective.metric} {number(trial.objective)}"
+            params = settings(trial.best_segment.params) + (" (baseline)" if trial.is_baseline else "")
+            logger.info(f"{trial.id} {trial.status} at step {trial.step}: {score}  {params}")
+
+    def show(self, training: Collection[str], at_once: bool = False) -> None:
+        """`training` has the ids of the trials that a worker is on."""
+        if time.monotonic() < self._next_frame and not (at_once and self._is_terminal):
+            return
+        if self._is_terminal:
+            self._live.start()
+            self._live.update(self._table(training), refresh=True)
+        else:
+            trials = self._state.trials + self._state.seed_runs
+            steps = (
+                f"{t.id} at step {t.step}/{t.total_steps}" for t in trials if t.id in training and t.step
+            )
+            logger.info(", ".join([self._headline(), *steps]))
+        self._next_frame = time.monotonic() + (_FRAME_SECONDS if self._is_terminal else _PIPE_SECONDS)
+
+    def close(self) -> None:
+        if self._live.is_started:
+            self.show((), at_once=True)
+            self._live.stop()
+
+    def _headline(self) -> str:
+        state = self._state
+        counts = Counter(trial.status for trial in state.trials if trial.status != "running")
+        ended = f"{counts.total()} of {state.spec.trials} trials ended"
+        details = ", ".join(f"{count} {status}" for status, count in counts.items())
+        return f"{duration(state.wall_seconds)}: {ended}{f' ({details})' if details else ''}"
+
+    def _table(self, training: Collection[str]) -> Table:
+        state, keys = self._state, list(self._state.spec.space)
+        active = [trial for trial in state.trials + state.seed_runs if trial.id in training]
+        rows = {trial.id: trial for trial in [*state.trials[:1], *active, *state.ranking()[:_ROWS]]}
+        shown = sorted(list(rows.values())[:_ROWS], key=lambda t: state.spec.objective.cost(t.objective))
+        table = Table(box=None, caption=self._headline(), caption_justify="left")
+        for heading in ("trial", "status", "step", state.spec.objective.metric, "weights", *keys):
+            table.add_column(Text(heading), overflow="fold")
+        for trial in shown:
+            status = "paused" if trial.status == "running" and trial.id not in training else trial.status
+            cells = [f"{trial.step}/{trial.total_steps or '?'}", number(trial.objective)]
+            cells += [
+                trial.best.weights if trial.best else "",
+                *(number(trial.segments[-1].params.get(k)) for k in keys),
+            ]
+            name = Text(f"{trial.id} baseline" if trial.is_baseline else trial.id)
+            table.add_row(name, Text(status, _COLOURS.get(status, "dim")), *map(Text, cells))
+        return table

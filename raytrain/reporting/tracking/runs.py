@@ -1,0 +1,146 @@
+"""Brings a sweep's W&B runs up to date with its state. Every call may block or fail, and can be repeated."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from raytrain.reporting.tracking.destination import Destination
+from raytrain.reporting.tracking.process import ClientProcess
+from raytrain.reporting.tracking.sync_state import SyncState
+from raytrain.state.storage import Folder
+from raytrain.state.summary import BEST, summary_of
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.tables import result_of, shown_status
+from raytrain.state.trial import Evaluation, Trial
+from raytrain.state.writer import read_checked
+
+# W&B shows 1 as failed, and 255 as killed.
+_EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255}
+
+
+@dataclass
+class _OpenRun:
+    points: int
+    # What was last sent.
+    segments: int = 0
+    status: str = ""
+    figures: tuple[str, ...] = ()
+
+
+class Runs:
+    def __init__(
+        self, destination: Destination, tags: list[str], folder: Folder, synced: SyncState, scratch: Path
+    ) -> None:
+        self._destination, self._tags, self._folder = destination, tags, folder
+        self._synced, self._scratch = synced, scratch
+        # Online, W&B's local files are of no use later: what it lacks is sent again from the state.
+        self._home = offline_home(folder) if destination.mode == "offline" else scratch
+        # An offline artifact waits in the data folder until it is synced.
+        self.client = ClientProcess({"WANDB_DATA_DIR": str(self._home / "wandb")})
+        self._open: dict[str, _OpenRun] = {}
+
+    def send(self, state: SweepState, is_last: bool, refused: set[str]) -> None:
+        """A trial that fails joins `refused`. Those go last, so that one bad run holds up no other."""
+        winner = self._synced.pending_winner(state) if is_last else None
+        # An open run is finished at the end, also if it has no news.
+        due = {trial.id for trial in self._synced.pending_trials(state)} | self._open.keys()
+        trials = [trial for trial in state.trials if trial.id in due or trial is winner]
+        for trial in sorted(trials, key=lambda trial: (trial.id in refused, trial is winner)):
+            refused.add(trial.id)
+            self._update(state, trial, is_last)
+            if trial is winner:
+                self._upload(state, trial)
+                self._finish(state, trial, trial.weights)
+            # A trial that keeps its weights may yet win, and then its run takes the artifact.
+            elif is_last or (trial.status != "running" and not trial.weights):
+                self._finish(state, trial)
+            refused.remove(trial.id)
+
+    def _update(self, state: SweepState, trial: Trial, is_last: bool) -> None:
+        run = self._open.get(trial.id) or self._start(state, trial)
+        run_id, status = _run_id(state, trial), shown_status(state, trial)
+        if run.segments != len(trial.segments):
+            self.client.call("configure", run_id=run_id, config=state.config_of(trial.segments[-1]))
+            run.segments = len(trial.segments)
+        points = [_point(evaluation) for evaluation in trial.evaluations[run.points :]]
+        if not (points or status != run.status or is_last):
+            return
+        figures = {f"figures/{name}": file for name, file in trial.figures.items() if file not in run.figures}
+        # W&B would keep the last point's objective. The table has the best.
+        self._log(state, trial, points, figures, result_of(state, trial))
+        run.points += len(points)
+        run.status, run.figures = status, tuple(trial.figures.values())
+
+    def _start(self, state: SweepState, trial: Trial) -> _OpenRun:
+        is_sweep = state.spec.is_sweep
+        points = self.client.call(
+            "open",
+            run_id=_run_id(state, trial),
+            config=state.config_of(trial.segments[-1]),
+            known_points=self._synced.points_of(trial),
+            dir=str(self._home),
+            group=group_of(state),
+            name=trial.id if is_sweep else group_of(state),
+            job_type=state.spec.command,
+            tags=[*self._tags, "baseline"] if trial.is_baseline and is_sweep else self._tags,
+            **asdict(self._destination),
+        )
+        self._open[trial.id] = _OpenRun(points, len(trial.segments))
+        return self._open[trial.id]
+
+    def _log(
+        self, state: SweepState, trial: Trial, points: list[dict], figures: dict[str, str], summary: dict
+    ) -> None:
+        paths = {}
+        for number, (name, file) in enumerate(figures.items()):
+            # If it is gone, a newer figure has replaced it, and a later state names that one.
+            with suppress(FileNotFoundError):
+                if content := read_checked(self._folder, file):
+                    Folder(self._scratch).write(f"{number}.png", content)
+                    paths[name] = str(self._scratch / f"{number}.png")
+        run_id, first = _run_id(state, trial), self._open[trial.id].points
+        self.client.call("log", run_id=run_id, first=first, points=points, figures=paths, summary=summary)
+
+    def _upload(self, state: SweepState, winner: Trial) -> None:
+        facts = summary_of(state, winner)
+        final = state.test_result_of(winner)
+        figures = {f"winner/{name}": file for name, file in final.figures.items()} if final else {}
+        self._log(state, winner, [], figures, {f"test/{k}": v for k, v in (facts["test"] or {}).items()})
+        if not self._folder.local:
+            for name in self._folder.names(BEST, recursive=True):
+                Folder(self._scratch).write(name, self._folder.read(name))
+        self.client.call(
+            "upload",
+            run_id=_run_id(state, winner),
+            name=f"best-{state.id}",
+            folder=str((self._folder.local or self._scratch) / BEST),
+            metadata={key: facts[key] for key in ("trial_id", "metric", "objective", "step", "params")},
+        )
+
+    def _finish(self, state: SweepState, trial: Trial, uploaded: str | None = None) -> None:
+        exit_code = _EXIT_CODES[shown_status(state, trial)]
+        self.client.call("finish", run_id=_run_id(state, trial), exit_code=exit_code)
+        del self._open[trial.id]
+        self._synced.add(state, trial, uploaded)
+
+
+def offline_home(folder: Folder) -> Path:
+    """Where `wandb/` is made. W&B can only write to a local disk."""
+    return folder.local or Path(os.environ.get("WANDB_DIR", ".")).resolve()
+
+
+def group_of(state: SweepState) -> str:
+    return f"{Path(state.spec.space_file or state.spec.config_file).stem}-{state.id}"
+
+
+def _run_id(state: SweepState, trial: Trial) -> str:
+    return f"{state.id}-{trial.id}"
+
+
+def _point(evaluation: Evaluation) -> dict[str, float]:
+    values = {"step": evaluation.step, "objective": evaluation.objective, **evaluation.training}
+    for weights, metrics in evaluation.scores.items():
+        values |= {f"{weights}/{name}": value for name, value in metrics.items()}
+    return {name: math.nan if value is None else value for name, value in values.items()}

@@ -1,0 +1,67 @@
+"""`wandb.json`: what W&B has acknowledged, so that no later command repeats it."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from raytrain.errors import require
+from raytrain.reporting.tracking.destination import Destination
+from raytrain.state.storage import Folder
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.tables import shown_status
+from raytrain.state.trial import Trial
+
+SYNC_FILE = "wandb.json"
+FORMAT_VERSION = 1
+
+
+class SyncState:
+    """The runs that are finished in W&B, and the weights that were uploaded."""
+
+    def __init__(self, folder: Folder, sweep_id: str, destination: Destination) -> None:
+        self._folder = folder
+        self._owner = {"sweep_id": sweep_id, **asdict(destination)}
+        stored = _read(folder)
+        if not stored.items() >= self._owner.items():
+            stored = {}
+        # By trial: its count of points and its status, when its run was last finished.
+        self._runs: dict[str, dict[str, Any]] = stored.get("runs", {})
+        # The weights that went into the artifact.
+        self._uploaded: str | None = stored.get("uploaded")
+
+    def add(self, state: SweepState, trial: Trial, uploaded: str | None) -> None:
+        """The trial's run has been finished, with these weights as its artifact if any."""
+        self._runs[trial.id] = _progress(state, trial)
+        self._uploaded = uploaded or self._uploaded
+        content = {"format_version": FORMAT_VERSION, **self._owner}
+        content |= {"runs": self._runs, "uploaded": self._uploaded}
+        self._folder.write(SYNC_FILE, json.dumps(content).encode())
+
+    def points_of(self, trial: Trial) -> int:
+        return self._runs[trial.id]["points"] if trial.id in self._runs else 0
+
+    def pending_trials(self, state: SweepState) -> list[Trial]:
+        begun = [trial for trial in state.trials if trial.step or trial.status != "running"]
+        return [trial for trial in begun if self._runs.get(trial.id) != _progress(state, trial)]
+
+    def pending_winner(self, state: SweepState) -> Trial | None:
+        winner = state.winner() if state.status in ("finished", "out_of_time") else None
+        return winner if winner and winner.weights != self._uploaded else None
+
+
+def _read(folder: Folder) -> dict[str, Any]:
+    """Empty if the file is missing or damaged. Each run is then sent again, under its own id."""
+    try:
+        stored = json.loads(folder.read(SYNC_FILE))
+        version = int(stored["format_version"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    require(
+        version <= FORMAT_VERSION,
+        f"{folder / SYNC_FILE} has format {version}, which needs a newer raytrain",
+    )
+    return stored
+
+
+def _progress(state: SweepState, trial: Trial) -> dict[str, Any]:
+    return {"points": len(trial.evaluations), "status": shown_status(state, trial)}

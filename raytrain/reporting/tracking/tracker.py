@@ -1,0 +1,131 @@
+"""Weights & Biases, fed from saved states by a thread that nothing else waits for."""
+
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from raytrain.config.schema import WandbConfig
+from raytrain.formatting import counted
+from raytrain.output import logger
+from raytrain.reporting.tracking.destination import destination_of
+from raytrain.reporting.tracking.runs import Runs, group_of, offline_home
+from raytrain.reporting.tracking.sync_state import SyncState
+from raytrain.signals import handling_signals
+from raytrain.state.storage import Folder
+from raytrain.state.sweep_state import SweepState
+
+_CLOSE_SECONDS, _INTERRUPTED_CLOSE_SECONDS = 120.0, 5.0
+# The wait at the end grows with the winner: 4 bytes a parameter, at 1 MB/s.
+_UPLOAD_SECONDS_PER_PARAMETER = 4e-6
+_RETRY_SECONDS = 30.0
+_SILENT_WAIT_SECONDS = 5.0
+
+
+class Tracker:
+    """Sends a sweep to W&B, if its config asks for that. It tries again after any error."""
+
+    def __init__(self, config: WandbConfig, folder: Folder, state: SweepState) -> None:
+        destination = destination_of(config)
+        self.is_on = destination is not None
+        if not destination:
+            return
+        self._destination, self._tags, self._folder, self._state = destination, config.tags, folder, state
+        self._synced = SyncState(folder, state.id, destination)
+        self._saved: SweepState | None = None
+        self._runs: Runs | None = None
+        self._trouble: str | None = None
+        self._refused: set[str] = set()
+        self._has_news, self._is_closing, self._is_abandoned = (threading.Event() for _ in range(3))
+        self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
+        self._thread.start()
+        where = f"W&B: project {destination.project}, group {group_of(state)}"
+        if destination.mode == "offline":
+            where += f". To upload: wandb sync {offline_home(folder)}/wandb/offline-run-*"
+        logger.info(where)
+
+    def update(self, state: SweepState) -> None:
+        """Called from the writer's thread with each snapshot that has been saved."""
+        if self.is_on:
+            self._saved = state
+            self._has_news.set()
+
+    def close(self) -> None:
+        """Called once, after the last save."""
+        if not self.is_on:
+            return
+        self._is_closing.set()
+        self._has_news.set()
+        # While a sweep runs, its signals only set a flag.
+        with suppress(KeyboardInterrupt), handling_signals(signal.default_int_handler):
+            self._wait()
+        self._is_abandoned.set()
+        if runs := self._runs:
+            runs.client.kill()
+        self._thread.join(1)
+        if unsent := self._unsent():
+            reason = self._trouble or "there was no time left"
+            logger.warning(f"W&B lacks {unsent} ({reason}). Run again with --out {self._folder} to send that")
+
+    def _wait(self) -> None:
+        winner = self._state.winner()
+        limit = _CLOSE_SECONDS + _UPLOAD_SECONDS_PER_PARAMETER * (winner.parameter_count if winner else 0)
+        if self._state.status == "interrupted":
+            limit = _INTERRUPTED_CLOSE_SECONDS
+        deadline = time.monotonic() + limit
+        self._thread.join(min(limit, _SILENT_WAIT_SECONDS))
+        if self._thread.is_alive() and limit > _SILENT_WAIT_SECONDS:
+            logger.info(
+                f"Waiting up to {limit:.0f} s for W&B. All results are saved, and Ctrl-C ends the wait"
+            )
+            self._thread.join(deadline - time.monotonic())
+
+    def _unsent(self) -> str:
+        if not self._saved:
+            return ""
+        ids = [trial.id for trial in self._synced.pending_trials(self._saved)]
+        shown = ", ".join([*ids[:5], "..."] if len(ids) > 5 else ids)
+        parts = [f"all or part of {counted(len(ids), 'trial')}: {shown}"] if ids else []
+        if self._synced.pending_winner(self._saved):
+            parts.append("the winner's artifact")
+        return ", and ".join(parts)
+
+    def _work(self) -> None:
+        with TemporaryDirectory(prefix="raytrain-wandb-", ignore_cleanup_errors=True) as scratch:
+            is_last = False
+            while not (is_last or self._is_abandoned.is_set()):
+                self._has_news.wait()
+                self._has_news.clear()
+                is_last = self._is_closing.is_set()
+                try:
+                    self._send(Path(scratch), is_last)
+                except Exception as error:
+                    # A new client resumes each run from what has arrived, so no point is lost with this one.
+                    self._end_client(0)
+                    if self._is_abandoned.is_set():
+                        return
+                    if not (self._trouble or self._is_closing.is_set()):
+                        logger.warning(
+                            f"W&B does not work, and will be tried again. Training goes on: {error}"
+                        )
+                    self._trouble = str(error)
+                    self._is_closing.wait(_RETRY_SECONDS)
+                    self._has_news.set()
+            self._end_client(_INTERRUPTED_CLOSE_SECONDS)
+
+    def _send(self, scratch: Path, is_last: bool) -> None:
+        if not (state := self._saved):
+            return
+        # The client is slow to start, so that begins as soon as there are trials to come.
+        if not self._runs and (self._unsent() or len(state.trials) < state.spec.trials):
+            self._runs = Runs(self._destination, self._tags, self._folder, self._synced, scratch)
+        if self._runs and not self._is_abandoned.is_set():
+            self._runs.send(state, is_last, self._refused)
+            self._trouble = None
+
+    def _end_client(self, wait_seconds: float) -> None:
+        if runs := self._runs:
+            runs.client.close(wait_seconds)
+            self._runs = None

@@ -1,0 +1,90 @@
+"""The answer in a few sentences, for the terminal and the top of the report."""
+
+from collections import Counter
+
+from raytrain.formatting import counted, duration, number, settings
+from raytrain.state.sweep_state import Confirmation, SweepState
+from raytrain.state.tables import shown_status, swept_values
+from raytrain.state.trial import Trial
+
+
+def verdict(state: SweepState) -> list[str]:
+    """The first line names the winner."""
+    winner = state.winner()
+    if not winner or not winner.best:
+        return [f"No winner: {tally(state)}."]
+    best, metric = winner.best, state.spec.objective.metric
+    score = f"{metric} {number(best.objective)} at step {best.step} with {best.weights} weights"
+    if not state.spec.is_sweep:
+        lines = [f"Best: {score}."]
+    else:
+        title = "Winner" if state.status in ("finished", "out_of_time") else "Best so far"
+        lines = [f"{title}: {winner.id}, {score}."]
+        if values := settings(swept_values(state, winner)):
+            lines.append(f"Settings: {values}")
+        if winner.status != "completed":
+            lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
+        lines.append(_against_baseline(state, winner))
+        lines += _confirmation(state, state.confirmation) if state.confirmation else []
+    if (final := state.test_result_of(winner)) and final.test:
+        lines.append(f"On the test split: {metric} {number(final.test.get(metric))}.")
+    return lines
+
+
+def tally(state: SweepState) -> str:
+    counts = Counter(shown_status(state, trial) for trial in state.trials)
+    details = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none began"
+    return f"{counted(len(state.trials), 'trial')} in {duration(state.wall_seconds)} ({details})"
+
+
+def _share_done(trial: Trial) -> str:
+    return f"{trial.step} of {trial.total_steps} steps"
+
+
+def _against_baseline(state: SweepState, winner: Trial) -> str:
+    baseline, objective = state.trials[0], state.spec.objective
+    if winner is baseline:
+        return f"That is the baseline: {_why_baseline(state)}."
+    if baseline.objective is None:
+        fate = "has not been evaluated" if baseline.status == "running" else baseline.status
+        return f"The baseline has no score: it {fate}."
+    line = f"Baseline: {number(baseline.objective)}"
+    if baseline.status == "running":
+        return f"{line} after only {_share_done(baseline)}, so it may yet do better than {winner.id}."
+    gain = objective.cost(baseline.objective) - objective.cost(winner.objective)
+    share = f" ({abs(gain / baseline.objective):.1%})" if baseline.objective else ""
+    side = "better" if gain >= 0 else "worse"
+    return f"{line}. The winner is {side} by {number(abs(gain), 3)}{share}, on one seed."
+
+
+def _why_baseline(state: SweepState) -> str:
+    if state.confirmation:
+        return "no trial held up against it"
+    rivals = [trial for trial in state.ranking() if not trial.is_baseline]
+    if not rivals:
+        return "no other trial has a score"
+    is_contested = any(trial.status == "completed" for trial in rivals)
+    return "no trial beat it" if is_contested else "no trial beat it, but no other ran to the end"
+
+
+def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
+    seeds = f"On {len(confirmation.seeds)} fresh seeds"
+    chosen = next(c for c in confirmation.contenders if c.trial_id == confirmation.chosen)
+    if confirmation.verdict == "baseline":
+        line = f"{seeds}: no finalist did better than the baseline."
+    elif chosen.interval is None:
+        line = f"{seeds}: no comparison, since runs diverged or failed."
+    else:
+        interval = f"95% interval {number(chosen.interval[0], 3)} to {number(chosen.interval[1], 3)}"
+        gain = number(chosen.gain, 3)
+        if confirmation.verdict == "better":
+            line = f"{seeds}: {chosen.trial_id} is better than the baseline by {gain}, {interval}."
+        else:
+            line = f"{seeds}: a tie with the baseline (gain {gain}, {interval})."
+    spreads = [
+        f"{c.trial_id} {number(c.mean)} ± {number(c.deviation, 2)}"
+        if c.mean is not None
+        else f"{c.trial_id} diverged or failed on {c.objectives.count(None)}"
+        for c in confirmation.contenders
+    ]
+    return [line, f"Mean ± standard deviation: {', '.join(spreads)}."]

@@ -1,0 +1,68 @@
+"""What a sweep needs of a scheduler beyond Tune's interface: where it decides, and what that costs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, Protocol, runtime_checkable
+
+from raytrain.trainables.protocol import PreflightResult
+
+# The clocks in a result: evaluations, steps, and seconds of worker time.
+EVALUATIONS, STEPS, SECONDS = "training_iteration", "step", "time_total_s"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """For the preview, the dry run's quote and the report. No decision depends on them."""
+
+    # A sentence, with {} for the rungs.
+    text: str
+    clock: str = EVALUATIONS
+    # When it decides, in rising order. None if that is unknown.
+    times: Sequence[float] | None = ()
+    # Of the trials at each rung, the share that goes on.
+    shares: Sequence[float] = ()
+    # How many trials each of Hyperband's brackets starts with.
+    bracket_sizes: Sequence[int] = ()
+    # How many trials can be paused at one rung.
+    paused_per_rung: float = 0
+
+    def rungs(self, run: PreflightResult) -> list[int] | None:
+        """The steps of the evaluations at which it decides."""
+        if self.times is None:
+            return None
+        per_evaluation = 1 if self.clock == EVALUATIONS else run.eval_every_steps
+        numbers = (max(math.ceil(time / per_evaluation), 1) for time in self.times)
+        return sorted({n * run.eval_every_steps for n in takewhile(lambda n: n < run.evaluations, numbers)})
+
+    def explained(self, rungs: list[int] | None) -> str:
+        if not rungs:
+            return "every trial runs to the end" if "{}" in self.text else self.text
+        shown = [*map(str, rungs[:3]), "...", str(rungs[-1])] if len(rungs) > 8 else map(str, rungs)
+        return self.text.format(f"{'steps' if len(rungs) > 1 else 'step'} {', '.join(shown)}")
+
+    def expected_trainings(self, rungs: list[int], steps: int, trials: int) -> float:
+        """The work in full trainings, if trials come in random order and rank alike at every rung."""
+        if sizes := self.bracket_sizes:
+            # Every bracket costs about as much as the first, whose trials all run to the end.
+            return min(trials, 1 + sizes[0] * max(1, (trials - 1) * len(sizes) / sum(sizes)))
+        alive, work, reached = trials - 1.0, 1.0, 0
+        for rung, share in zip(rungs, self.shares, strict=False):
+            work += alive * (rung - reached) / steps
+            # Some that got through are overtaken later, so more than the share get through.
+            alive, reached = min(alive, alive * share + 1), rung
+        return work + alive * (steps - reached) / steps
+
+
+@runtime_checkable
+class OwnScheduler(Protocol):
+    """What raytrain's own schedulers offer, besides being a Tune `TrialScheduler`."""
+
+    def rules(self) -> Rules: ...
+
+    def on_no_more_trials(self, tune_controller: Any) -> None:
+        """No further trial will be added: at all, or until one has ended."""
+
+    def reserves(self, tune_controller: Any) -> list[Any]:
+        """The paused trials that need no worker, as they go on only if one ahead of them goes wrong."""

@@ -1,0 +1,212 @@
+"""A sweep's queue: the searcher draws trials, and the scheduler stops, pauses and clones them."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from raytrain.errors import Failure
+from raytrain.output import logger
+from raytrain.search.schedulers.cloning import cloned_segment
+from raytrain.search.schedulers.registry import SchedulerSpec
+from raytrain.search.schedulers.rules import EVALUATIONS, SECONDS, STEPS
+from raytrain.search.searchers.base import Exhausted, Searcher
+from raytrain.search.searchers.simple import GridSearch
+from raytrain.search.space import MAX_GRID_POINTS, Params, Space
+from raytrain.search.trial_queue import TrialQueue
+from raytrain.search.tune_adapter.controller import Clone, TuneAdapter
+from raytrain.state.sweep_state import Event, SweepState
+from raytrain.state.trial import ConfigSegment, Status, Trial
+
+# After this many suggestions in a row that were tried already, the space is searched point by point.
+_PATIENCE = 50
+
+
+class SearchQueue(TrialQueue):
+    """Logs each event that the searcher and the scheduler see in the state, and replays them to resume."""
+
+    def __init__(self, state: SweepState, space: Space, searcher: Searcher, scheduler: SchedulerSpec) -> None:
+        super().__init__(state.trials)
+        self._state, self._space, self._searcher, self._scheduler = state, space, searcher, scheduler
+        self._adapter = TuneAdapter(scheduler, space.seed, getattr(searcher, "searcher", None))
+        self._by_id = {trial.id: trial for trial in state.trials}
+        self._by_identity = {space.identity(trial.segments[0]): trial for trial in state.trials}
+        self._reports: Counter[str] = Counter()
+        self._is_exhausted = False
+        self._replay()
+        if not state.trials:
+            self._add(space.baseline())
+
+    def _replay(self) -> None:
+        """The state already holds what was decided. This only brings back the memory behind it."""
+        for event, trial_id in self._state.events:
+            if event == "add":
+                self._searcher.recall(self._by_id[trial_id])
+            self._tell(event, self._by_id[trial_id])
+        self._adapter.take_decisions()
+        for trial in self.unfinished.values():
+            self._adapter.set_params(trial.id, trial.segments[-1].params)
+
+    def _log(self, event: Event, trial: Trial) -> None:
+        self._state.events.append((event, trial.id))
+        self._tell(event, trial)
+
+    def _tell(self, event: Event, trial: Trial) -> None:
+        adapter = self._adapter
+        if event == "add":
+            if not (trial.is_baseline and self._scheduler.is_synchronous):
+                adapter.add(trial.id, trial.segments[0].params, trial.is_baseline)
+        elif event == "no more":
+            adapter.expect_no_more()
+        elif event == "start":
+            adapter.start(trial.id)
+        elif event == "reminder":
+            adapter.remind(trial.id)
+        elif event in ("result", "last result"):
+            evaluation = trial.evaluations[self._reports[trial.id]]
+            self._reports[trial.id] += 1
+            result: dict[str, Any] = {
+                **{
+                    name: math.nan if v is None else v
+                    for name, v in evaluation.scores[evaluation.weights].items()
+                },
+                "objective": evaluation.objective,
+                "trial_id": trial.id,
+                EVALUATIONS: evaluation.number,
+                STEPS: evaluation.step,
+                SECONDS: evaluation.seconds,
+            }
+            self._searcher.observe(trial, result)
+            adapter.set_params(trial.id, trial.segments[evaluation.segment].params)
+            adapter.report(trial.id, result, is_last=event == "last result")
+            if trial.is_baseline and adapter.is_held(trial.id):
+                adapter.end(trial.id, has_failed=False)
+        elif event == "end":
+            adapter.end(trial.id, has_failed=trial.objective is None)
+            self._searcher.conclude(trial)
+
+    def remaining(self) -> int:
+        return len(self.unfinished) + self._undrawn()
+
+    def slots_needed(self) -> int:
+        return self.remaining() - self._adapter.reserve_count()
+
+    def _undrawn(self) -> int:
+        return 0 if self._is_exhausted else max(self._state.spec.trials - len(self._state.trials), 0)
+
+    def may_train(self, trial: Trial) -> bool:
+        return trial.status == "running" and not self._adapter.is_held(trial.id)
+
+    def next_trial(self, training: Collection[str]) -> Trial | None:
+        while self._scheduler.is_synchronous and self._draw(training):
+            continue
+        is_reminded = False
+        while True:
+            if trial := super().next_trial(training):
+                return trial
+            chosen = self._adapter.choose()
+            if chosen is None and (self._draw(training) or self._close()):
+                continue
+            if chosen is None and not training and self.unfinished:
+                # A trial that the others were waiting for has ended, and the scheduler has not noticed.
+                chosen = next(iter(self.unfinished))
+                if not is_reminded:
+                    self._log("reminder", self._by_id[chosen])
+                    self._follow_scheduler()
+                    is_reminded = True
+                    continue
+            if chosen is None or chosen in training:
+                return None
+            self._log("start", self._by_id[chosen])
+
+    def _close(self) -> bool:
+        """Tell the scheduler, once, that no more trials are coming: at all, or until one has ended."""
+        if not self._adapter.expects_trials:
+            return False
+        # An event names a trial. This one names the last to be drawn.
+        self._log("no more", self._state.trials[-1])
+        self._follow_scheduler()
+        return True
+
+    def _draw(self, training: Collection[str]) -> bool:
+        """Add a trial, if one is wanted and can be found."""
+        if not self._undrawn():
+            return False
+        for draw, params in self._suggestions(training):
+            failure = None
+            try:
+                segment = self._space.segment(params, draw)
+            except Exception as error:
+                segment, failure = ConfigSegment(params, params, draw=draw), Failure.of(error)
+            if twin := self._by_identity.get(self._space.identity(segment)):
+                self._searcher.reject(draw, twin)
+                continue
+            trial = self._add(segment)
+            if failure:
+                self.end(trial, "failed", failure)
+            return True
+        return False
+
+    def _suggestions(self, training: Collection[str]) -> Iterator[tuple[int, Params]]:
+        state, misses = self._state, 0
+        while True:
+            if misses == _PATIENCE and not isinstance(self._searcher, GridSearch):
+                if not 0 < (self._space.size() or 0) <= MAX_GRID_POINTS:
+                    break
+                self._searcher = GridSearch(self._space, state.spec.objective)
+            try:
+                params = self._searcher.suggest(state.draws, state.trials)
+            except Exhausted:
+                break
+            if params is None:
+                if training or self.unfinished:
+                    return
+                break
+            state.draws += 1
+            misses += 1
+            yield state.draws - 1, params
+        self._is_exhausted = True
+        logger.info(
+            f"The search has no new configuration, so there are {len(state.trials)} trials, not "
+            f"{state.spec.trials}. To train one several times, sweep `seed` or use --confirm"
+        )
+
+    def _add(self, segment: ConfigSegment) -> Trial:
+        state = self._state
+        trial = Trial(f"t{len(state.trials):03d}", [segment], is_baseline=not state.trials)
+        state.trials.append(trial)
+        state.confirmation = None
+        self._by_id[trial.id] = self.unfinished[trial.id] = trial
+        self._by_identity[self._space.identity(segment)] = trial
+        self._log("add", trial)
+        return trial
+
+    def evaluated(self, trial: Trial) -> None:
+        self._log("last result" if trial.step >= trial.total_steps else "result", trial)
+        super().evaluated(trial)
+        self._follow_scheduler()
+
+    def end(self, trial: Trial, status: Status, failure: Failure | None = None) -> None:
+        super().end(trial, status, failure)
+        self._log("end", trial)
+        self._follow_scheduler()
+
+    def _follow_scheduler(self) -> None:
+        stopped, clones = self._adapter.take_decisions()
+        for clone in clones:
+            if clone.trial_id in self.unfinished:
+                self._clone(clone)
+        for trial_id in stopped:
+            if trial_id in self.unfinished and not self._by_id[trial_id].is_baseline:
+                self.end(self._by_id[trial_id], "stopped")
+
+    def _clone(self, clone: Clone) -> None:
+        trial, parent = self._by_id[clone.trial_id], self._by_id[clone.source.trial_id]
+        source = parent.evaluations[clone.source.evaluation_index]
+        trial.segments.append(cloned_segment(self._space, parent, source, clone.params))
+        trial.step, trial.checkpoints = source.step, [source.checkpoint] if source.checkpoint else []
+        self._adapter.set_params(trial.id, trial.segments[-1].params)
+
+    def pinned_checkpoint(self, trial: Trial) -> str | None:
+        saved = self._adapter.pinned_checkpoint(trial.id)
+        return trial.evaluations[saved.evaluation_index].checkpoint if saved else None

@@ -1,0 +1,110 @@
+"""Runs a Ray Tune searcher object as one of ours."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from ray import tune
+from ray.tune.search import Searcher as TuneSearcher
+from ray.tune.search import sample
+
+from raytrain import seeds
+from raytrain.errors import InputError, require
+from raytrain.search.dimensions import is_swept
+from raytrain.search.searchers.base import Exhausted, Searcher
+from raytrain.search.space import Params, Space
+from raytrain.search.tune_adapter.attributes import seed_searcher
+from raytrain.state.trial import Objective, Trial
+
+
+class TuneSearcherAdapter(Searcher):
+    """It has a state, which resuming rebuilds by asking it the same questions again."""
+
+    def __init__(self, space: Space, objective: Objective, searcher: TuneSearcher) -> None:
+        super().__init__(space, objective)
+        self.searcher = copy.deepcopy(searcher)
+        inner = getattr(self.searcher, "searcher", self.searcher)
+        seed_searcher(inner, self.seed)
+        require(
+            inner.mode in (None, objective.mode) and inner.metric in (None, "objective", objective.metric),
+            f"the searcher has metric={inner.metric!r} and mode={inner.mode!r}, but the objective is "
+            f"{objective.metric} ({objective.mode}): leave them out",
+        )
+        # The searcher sees these keys as positions from 0 to 1.
+        self._by_position = {key for key in space.dimensions if not _is_readable(space.domains[key])}
+        domains = {
+            key: tune.uniform(0, 1) if key in self._by_position else space.domains[key]
+            for key in space.dimensions
+        }
+        self._seed_globals(-1)
+        try:
+            is_set = self.searcher.set_search_properties("objective", objective.mode, domains)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{type(inner).__name__} cannot search this space: {error}") from error
+        require(
+            is_set or inner.mode, f"{type(inner).__name__} has a space of its own: leave it to Sweep(space=)"
+        )
+        self._asked: set[int] = set()
+
+    def suggest(self, draw: int, trials: Sequence[Trial]) -> Params | None:
+        self._seed_globals(draw)
+        drawn: Any = self.searcher.suggest(str(draw))
+        if drawn == TuneSearcher.FINISHED:
+            raise Exhausted
+        if drawn is None:
+            return None
+        self._asked.add(draw)
+        return {
+            key: dimension.at(drawn[key]) if key in self._by_position else dimension.nearest(drawn[key])
+            for key, dimension in self.space.dimensions.items()
+        }
+
+    def reject(self, draw: int, twin: Trial) -> None:
+        self._tell(draw, twin)
+
+    def recall(self, trial: Trial) -> None:
+        if trial.draw is None:
+            return
+        try:
+            again = self.suggest(trial.draw, [])
+        except Exhausted:
+            return
+        if again is not None and any(
+            again.get(key, value) != value for key, value in trial.segments[0].params.items()
+        ):
+            # The ranges have changed, or the searcher is not repeatable. `conclude` tells it instead.
+            self._asked.remove(trial.draw)
+            self.searcher.on_trial_complete(str(trial.draw), None, error=True)
+
+    def observe(self, trial: Trial, result: dict[str, Any]) -> None:
+        if trial.draw in self._asked:
+            self.searcher.on_trial_result(str(trial.draw), result)
+
+    def conclude(self, trial: Trial) -> None:
+        if trial.draw is not None and trial.draw in self._asked:
+            self._tell(trial.draw, trial)
+            return
+        params = trial.segments[0].params
+        positions = {
+            key: dimension.position(params.get(key)) for key, dimension in self.space.dimensions.items()
+        }
+        if trial.objective is not None and None not in positions.values():
+            point = {
+                key: positions[key] if key in self._by_position else params.get(key) for key in positions
+            }
+            with suppress(NotImplementedError):
+                self.searcher.add_evaluated_point(point, trial.objective)
+
+    def _tell(self, draw: int, trial: Trial) -> None:
+        result = dict.fromkeys(["objective", self.objective.metric], trial.objective)
+        has_failed = trial.objective is None
+        self.searcher.on_trial_complete(str(draw), None if has_failed else result, error=has_failed)
+
+    def _seed_globals(self, draw: int) -> None:
+        seeds.seed_globals(seeds.derive(self.seed, "searcher", draw))
+
+
+def _is_readable(domain: Any) -> bool:
+    """Tune's searchers read neither a range inside a choice nor dimensions of our own."""
+    return isinstance(domain, sample.Domain) and not any(map(is_swept, getattr(domain, "categories", [])))

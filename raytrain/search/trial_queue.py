@@ -1,0 +1,42 @@
+"""Which trial a free worker takes next."""
+
+from collections.abc import Collection, Iterable
+
+from raytrain.errors import Failure
+from raytrain.state.trial import Status, Trial
+
+
+class TrialQueue:
+    """Runs a fixed list of trials to the end."""
+
+    def __init__(self, trials: Iterable[Trial]) -> None:
+        self.unfinished = {trial.id: trial for trial in trials if trial.status == "running"}
+        # For the controller, which empties it.
+        self.newly_ended: list[Trial] = []
+
+    def remaining(self) -> int:
+        """How many trials are still to end, at most."""
+        return len(self.unfinished)
+
+    def slots_needed(self) -> int:
+        return self.remaining()
+
+    def next_trial(self, training: Collection[str]) -> Trial | None:
+        """`training` has the ids of the trials that a worker is on."""
+        return next((t for t in self.unfinished.values() if t.id not in training and self.may_train(t)), None)
+
+    def may_train(self, trial: Trial) -> bool:
+        return trial.status == "running"
+
+    def evaluated(self, trial: Trial) -> None:
+        if trial.step >= trial.total_steps:
+            self.end(trial, "completed")
+
+    def end(self, trial: Trial, status: Status, failure: Failure | None = None) -> None:
+        trial.status, trial.failure = status, failure
+        del self.unfinished[trial.id]
+        self.newly_ended.append(trial)
+
+    def pinned_checkpoint(self, trial: Trial) -> str | None:
+        """A checkpoint of this trial that another may yet start from."""
+        return None

@@ -1,0 +1,87 @@
+"""One process at a time may write to an output folder."""
+
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import filelock
+
+from raytrain.errors import InputError, RunError
+from raytrain.output import logger
+from raytrain.state.storage import Folder
+
+LOCK_FILE = ".lock"
+_BEAT_SECONDS = 4.0
+_MISSED_BEATS = 3
+
+
+@contextmanager
+def locked(folder: Folder) -> Iterator[None]:
+    busy = InputError(f"another raytrain process is writing to {folder}")
+    if folder.local:
+        folder.local.mkdir(parents=True, exist_ok=True)
+        # The system frees this lock when its holder dies, however that happens.
+        lock = filelock.FileLock(folder.local / LOCK_FILE, blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise busy from None
+        try:
+            yield
+        finally:
+            lock.release()
+    else:
+        with _leased(folder, busy):
+            yield
+
+
+@contextmanager
+def _leased(folder: Folder, busy: InputError) -> Iterator[None]:
+    """An object store has no locks. The holder keeps rewriting a file; one that stands still is abandoned."""
+    if (seen := _read(folder)) is not None:
+        logger.info(f"Checking whether the last process to use {folder} is still alive")
+        deadline = time.monotonic() + _BEAT_SECONDS * _MISSED_BEATS
+        while time.monotonic() < deadline and (latest := _read(folder)) is not None:
+            if latest != seen:
+                raise busy
+            time.sleep(_BEAT_SECONDS / 4)
+    owner, done = uuid.uuid4().hex.encode(), threading.Event()
+    folder.write(LOCK_FILE, owner)
+    # Of two processes that start together, the one that wrote last goes on.
+    time.sleep(_BEAT_SECONDS / 4)
+    if _read(folder) != owner:
+        raise busy
+
+    def is_ours() -> bool:
+        """A holder that was suspended or cut off for long may find that another has taken over."""
+        if not (_read(folder) or owner).startswith(owner):
+            folder.refusal = RunError(f"another raytrain process has taken over {folder}")
+        return not folder.refusal
+
+    def beat() -> None:
+        for number in itertools.count():
+            if done.wait(_BEAT_SECONDS):
+                return
+            with suppress(OSError):
+                if is_ours():
+                    folder.write(LOCK_FILE, b"%s %d" % (owner, number))
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with suppress(OSError):
+            if is_ours():
+                folder.delete(LOCK_FILE)
+
+
+def _read(folder: Folder) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return folder.read(LOCK_FILE)
+    return None

@@ -1,0 +1,155 @@
+"""A folder on any pyarrow filesystem, whose files are written whole or not at all."""
+
+import copy
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import unquote
+
+from pyarrow import ArrowException, fs
+
+from raytrain.errors import InputError, require
+
+PARTIAL_SUFFIX = ".partial"
+# A password before the host, or a secret among the options. `host:8020/a@b` has neither.
+_CREDENTIALS = re.compile(
+    r"://[^/]*:(?!\d+/).*@|[?&](sig|\w*(secret|password|token|_key)\w*)=", re.IGNORECASE
+)
+
+
+class Folder:
+    """A local folder or a URI. Names are relative to it, with slashes."""
+
+    def __init__(self, location: str | Path) -> None:
+        text = str(location)
+        self.local: Path | None = None
+        # Once set, this is raised in place of any change.
+        self.refusal: Exception | None = None
+        if text.startswith("file://") or "://" not in text:
+            path = unquote(text.removeprefix("file://")) if "://" in text else text
+            self.local = Path(path).expanduser().resolve()
+            self._files, self._root, self._uri = fs.LocalFileSystem(), str(self.local), str(self.local)
+            return
+        # The command line ends up in Ray's dashboard and logs, and in the line that says how to resume.
+        require(
+            not _CREDENTIALS.search(text),
+            f"found credentials in the {text.partition(':')[0]}:// address: leave them out, and give them "
+            "in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+        )
+        try:
+            self._files, root = fs.FileSystem.from_uri(text)
+            self._root, self._uri = root.rstrip("/"), text
+            self.is_file()
+        except (ArrowException, OSError, ValueError, ImportError) as error:
+            raise InputError(f"cannot open {text}: {' '.join(str(error).split())}") from None
+
+    @property
+    def name(self) -> str:
+        return self._root.rpartition("/")[2]
+
+    def __str__(self) -> str:
+        return self._uri
+
+    def __truediv__(self, name: str) -> "Folder":
+        if self.local:
+            return Folder(self.local / name)
+        inner, (path, mark, query) = copy.copy(self), self._uri.partition("?")
+        inner._root, inner._uri = f"{self._root}/{name}", f"{path.rstrip('/')}/{name}{mark}{query}"
+        return inner
+
+    def has(self, name: str) -> bool:
+        return self._files.get_file_info(f"{self._root}/{name}").type != fs.FileType.NotFound
+
+    def is_file(self) -> bool:
+        return self._files.get_file_info(self._root).type == fs.FileType.File
+
+    def names(self, inside: str = "", recursive: bool = False) -> list[str]:
+        """What a subfolder holds, relative to this folder. A recursive listing has files only."""
+        selector = fs.FileSelector(f"{self._root}/{inside}".rstrip("/"), True, recursive)
+        found = [info for info in self._files.get_file_info(selector) if info.is_file or not recursive]
+        return sorted(info.path.removeprefix(f"{self._root}/") for info in found)
+
+    def read(self, name: str) -> bytes:
+        with self._files.open_input_file(f"{self._root}/{name}") as file:
+            return file.read()
+
+    def write(self, name: str, content: bytes) -> None:
+        if self.refusal:
+            raise self.refusal
+        if self.local:
+            _replace_file(self.local / name, content)
+            return
+        # An object store shows an object only once its upload is complete. Other filesystems rename.
+        is_object_store = self._files.type_name in ("s3", "gcs", "abfs")
+        path = target = f"{self._root}/{name}"
+        if not is_object_store:
+            self._files.create_dir(path.rpartition("/")[0])
+            path += PARTIAL_SUFFIX
+        with self._files.open_output_stream(path, None) as file:
+            file.write(content)
+        if not is_object_store:
+            self._files.move(path, target)
+
+    def write_folder(self, name: str, files: Mapping[str, bytes]) -> None:
+        """Replace these entries of a subfolder together. Where it cannot be swapped, the last comes last."""
+        replaced = {f"{name}/{inner.partition('/')[0]}" for inner in files}
+        if self.local:
+            staged, old = (self.local / f"{name}{kind}{PARTIAL_SUFFIX}" for kind in (".new", ".old"))
+            try:
+                for inner, content in files.items():
+                    _replace_file(staged / inner, content)
+                for other in set(self.names(name)) - replaced:
+                    _link(self.local / other, staged / Path(other).name)
+                if (self.local / name).exists():
+                    (self.local / name).rename(old)
+                staged.rename(self.local / name)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
+                shutil.rmtree(old, ignore_errors=True)
+            return
+        self.delete(f"{name}/{list(files)[-1]}")
+        for stale in set(self.names(name, recursive=True)) - {f"{name}/{inner}" for inner in files}:
+            if "/".join(stale.split("/")[:2]) in replaced:
+                self.delete(stale)
+        for inner, content in files.items():
+            self.write(f"{name}/{inner}", content)
+
+    def delete(self, name: str) -> None:
+        """Remove a file or a subfolder, if it is there."""
+        if self.refusal:
+            raise self.refusal
+        path = f"{self._root}/{name}"
+        kind = self._files.get_file_info(path).type
+        if kind == fs.FileType.Directory:
+            self._files.delete_dir(path)
+        elif kind != fs.FileType.NotFound:
+            self._files.delete_file(path)
+
+
+def _link(source: Path, target: Path) -> None:
+    """A second name for a file or for a folder's files, or a copy where the filesystem has no links."""
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir()
+        for child in source.iterdir():
+            _link(child, target / child.name)
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _replace_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Named after the process, since `report` may write while a sweep does.
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

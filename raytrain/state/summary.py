@@ -1,0 +1,66 @@
+"""`summary.json`: which trial a model folder holds, and how it scored."""
+
+import platform
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from raytrain.config.schema import CHANGES
+from raytrain.config.trees import within
+from raytrain.state.sweep_state import Confirmation, SweepState
+from raytrain.state.tables import shown_status, swept_values
+from raytrain.state.trial import Trial, set_decay
+
+FORMAT_VERSION = 1
+# A sweep's model folder, and what it holds.
+BEST = "best"
+SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
+
+
+def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
+    spec, best = state.spec, trial.best
+    assert best and state.baseline
+    has_own_data = any(within(key, *spec.data_keys) for key in trial.best_segment.values)
+    # Beside a full training's score, that of a shorter one would overstate the gain.
+    is_ahead = trial.status == "completed" and state.baseline.status == "running"
+    tested = state.test_result_of(trial)
+    return {
+        "format_version": FORMAT_VERSION,
+        "objective": best.objective,
+        "metric": spec.objective.metric,
+        "mode": spec.objective.mode,
+        "baseline_objective": None if is_ahead else state.baseline.objective,
+        "trial_id": trial.id,
+        "status": shown_status(state, trial),
+        "step": best.step,
+        "ema_decay": set_decay(best.weights),
+        "params": swept_values(state, trial),
+        "val": best.scores[best.weights],
+        "test": tested.test if tested else None,
+        "confirmation": _confirmation(state.confirmation) if state.confirmation else None,
+        "parameter_count": trial.parameter_count,
+        "versions": _versions(),
+        "data_fingerprint": None if has_own_data else spec.data_fingerprint,
+        # What only loading needs. It is no part of the public format.
+        "internal": {"stand_in": _input_spec(state, trial)},
+    }
+
+
+def _confirmation(confirmation: Confirmation) -> dict[str, Any]:
+    contenders = [asdict(contender) for contender in confirmation.contenders]
+    return {"verdict": confirmation.verdict, "seeds": confirmation.seeds, "contenders": contenders}
+
+
+def _input_spec(state: SweepState, trial: Trial) -> Any:
+    """The form of an item, if it is proved that this very model can be built from that alone."""
+    if tested := state.test_result_of(trial):
+        return tested.input_spec
+    keys = ("model", CHANGES, *state.spec.data_keys)
+    return None if any(within(key, *keys) for key in trial.best_segment.values) else state.spec.input_spec
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = {name: version(name) for name in ("raytrain", "torch", "ray", "numpy")}
+    return packages | {"python": platform.python_version()}

@@ -1,0 +1,220 @@
+"""Everything that is known about a sweep. It is stored as one JSON file, from which all else follows."""
+
+import copy
+import json
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from raytrain.config.trees import Tree, flatten, nest
+from raytrain.config.typed import STORED_AS, build
+from raytrain.errors import InputError, require
+from raytrain.state.storage import Folder
+from raytrain.state.trial import ConfigSegment, Numbers, Objective, Trial
+
+STATE_FILE = "sweep.json"
+FORMAT_VERSION = 1
+# How many of the best trials can be confirmed, and keep their weights for that.
+FINALISTS = 3
+
+SweepStatus = Literal["running", "interrupted", "out_of_time", "finished"]
+Event = Literal["add", "no more", "start", "result", "reminder", "last result", "end"]
+
+
+@dataclass
+class Axis:
+    """A swept key, as far as a report needs to know it."""
+
+    # For people, and as Python with `tune` imported. A function has no code.
+    text: str
+    code: str | None = None
+    # The continuous part, if there is one.
+    low: float | None = None
+    high: float | None = None
+    log: bool = False
+    integer: bool = False
+    # The values that are listed one by one.
+    options: list[Any] = field(default_factory=list)
+    only_if: dict[str, list[Any]] = field(default_factory=dict)
+
+
+@dataclass
+class Contender:
+    """A finalist's objective on each fresh seed. None where that run diverged or failed."""
+
+    trial_id: str
+    objectives: list[float | None]
+    mean: float | None = None
+    deviation: float | None = None
+    # How much better than the baseline it is on average, with the interval's ends.
+    gain: float | None = None
+    interval: list[float] | None = None
+
+
+@dataclass
+class Confirmation:
+    seeds: list[int]
+    contenders: list[Contender]
+    chosen: str
+    verdict: Literal["better", "tie", "baseline", "unknown"]
+
+
+@dataclass
+class TestResult:
+    """The winner's score on the test split and its figures, for the file named in `weights`."""
+
+    weights: str
+    test: Numbers | None = None
+    figures: dict[str, str] = field(default_factory=dict)
+    input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
+
+
+@dataclass
+class SweepSpec:
+    """What was asked for, the last time that the command ran."""
+
+    command: Literal["tune", "train"]
+    # The baseline's resolved config.
+    config: Tree
+    objective: Objective
+    config_file: str
+    space_file: str | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    space: dict[str, Axis] = field(default_factory=dict)
+    # The decays that every trial tracks, if they are swept that way.
+    decays: Axis | None = None
+    trials: int = 1
+    scheduler: str = "fifo"
+    search: str = "random"
+    # The steps at which the scheduler can stop or clone a trial. None if Ray does not tell.
+    rungs: list[int] | None = field(default_factory=list)
+    code_digest: str = ""
+    data_fingerprint: str = ""
+    # Of the weights that `train.init_from` names.
+    start_digest: str = ""
+    # By key, a digest of each file or folder that `model` names.
+    file_digests: dict[str, str] = field(default_factory=dict)
+    # The config keys that the data depends on.
+    data_keys: list[str] = field(default_factory=list)
+    # The form of an item, if the baseline's model can be built from that alone.
+    input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
+
+    @property
+    def is_sweep(self) -> bool:
+        """False for the single run of `train`, which is never ranked and can be trained further."""
+        return self.command == "tune"
+
+
+@dataclass
+class SweepState:
+    """The whole state of a sweep. The tables, `best/`, the report and W&B are derived from it."""
+
+    id: str
+    spec: SweepSpec = field(metadata={STORED_AS: "setup"})
+    status: SweepStatus = field(default="running", metadata={STORED_AS: "state"})
+    trials: list[Trial] = field(default_factory=list)
+    seed_runs: list[Trial] = field(default_factory=list, metadata={STORED_AS: "repeats"})
+    # Each (event, trial id) that the scheduler and the searcher have seen. Resuming replays them.
+    events: list[tuple[Event, str]] = field(default_factory=list)
+    draws: int = 0
+    # What was changed between commands, a line each.
+    edits: list[str] = field(default_factory=list)
+    wall_seconds: float = 0.0
+    confirmation: Confirmation | None = None
+    test_result: TestResult | None = field(default=None, metadata={STORED_AS: "final"})
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def baseline(self) -> Trial | None:
+        return self.trials[0] if self.trials else None
+
+    def ranking(self) -> list[Trial]:
+        """The trials that have an objective, best first. The earlier of two equals leads."""
+        ranked = [trial for trial in self.trials if trial.objective is not None]
+        return sorted(ranked, key=lambda trial: self.spec.objective.cost(trial.objective))
+
+    def candidates(self) -> list[Trial]:
+        """The ended trials that still have their weights, best first."""
+        return [trial for trial in self.ranking() if trial.status != "running" and trial.weights]
+
+    def finalists(self) -> list[Trial]:
+        """The best trials that differ from the baseline, and from each other, in more than the seed.
+
+        A stopped trial counts only if it leads: a full-length repeat says little about its weights.
+        """
+        ended = self.candidates()
+        seen, finalists = [_recipe(trial) for trial in self.trials[:1]], []
+        for trial in ended:
+            if (trial.status == "completed" or trial is ended[0]) and _recipe(trial) not in seen:
+                seen.append(_recipe(trial))
+                finalists.append(trial)
+        return finalists[:FINALISTS]
+
+    def test_result_of(self, trial: Trial | None) -> TestResult | None:
+        """Of this trial's best weights, if they have been tested."""
+        result = self.test_result
+        return result if trial and result and result.weights == trial.weights else None
+
+    def winner(self) -> Trial | None:
+        if self.confirmation:
+            return next(trial for trial in self.trials if trial.id == self.confirmation.chosen)
+        if not self.spec.is_sweep:
+            # With nothing to rank it against, a run that went wrong late still has its best weights.
+            return next((trial for trial in self.trials if trial.weights), None)
+        return next((trial for trial in self.ranking() if trial.weights), None)
+
+    def config_of(self, segment: ConfigSegment) -> Tree:
+        return nest(flatten(self.spec.config) | segment.values)
+
+    def files(self) -> set[str]:
+        """The checkpoints, weights and figures that this state refers to."""
+        names = set(self.test_result.figures.values()) if self.test_result else set()
+        for trial in self.trials + self.seed_runs:
+            names.update(trial.checkpoints, trial.figures.values(), filter(None, [trial.weights]))
+        return names
+
+    def snapshot(self) -> "SweepState":
+        """A copy for another thread. It shares the evaluations and segments, which never change."""
+        twin = _shallow(self)
+        twin.trials, twin.seed_runs = (
+            [_shallow(t) for t in trials] for trials in (self.trials, self.seed_runs)
+        )
+        return twin
+
+    def to_json(self) -> bytes:
+        return json.dumps(self, default=_stored, allow_nan=False, separators=(",", ":")).encode()
+
+
+def _stored(value: Any) -> dict[str, Any]:
+    return {each.metadata.get(STORED_AS, each.name): getattr(value, each.name) for each in fields(value)}
+
+
+def _recipe(trial: Trial) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in segment.params.items() if key != "seed"} for segment in trial.segments
+    ]
+
+
+def _shallow(value: Any) -> Any:
+    twin = copy.copy(value)
+    vars(twin).update({name: part.copy() for name, part in vars(value).items() if type(part) in (list, dict)})
+    return twin
+
+
+def read_state(folder: Folder) -> SweepState:
+    require(folder.has(STATE_FILE), f"{folder} is not the folder of a sweep: it has no {STATE_FILE}")
+    stored = read_versioned(folder, STATE_FILE, FORMAT_VERSION)
+    try:
+        return build(SweepState, stored)
+    except InputError as error:
+        raise InputError(f"{folder / STATE_FILE} is damaged: {error}") from error
+
+
+def read_versioned(folder: Folder, name: str, newest: int) -> dict[str, Any]:
+    """A JSON file of ours, whose `format_version` is at most `newest`."""
+    try:
+        stored = json.loads(folder.read(name))
+        version = int(stored["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder / name} is damaged, or was not written by raytrain") from error
+    require(version <= newest, f"{folder / name} has format {version}, which needs a newer raytrain")
+    return stored

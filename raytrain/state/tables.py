@@ -1,0 +1,126 @@
+"""`trials.parquet` and `history.parquet`."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrain.config.schema import DECAY
+from raytrain.config.trees import flatten
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial import HISTORY_COLUMNS, TIMERS, ConfigSegment, Status, Trial, set_decay
+
+FORMAT_VERSION = 1
+
+_TRIAL_COLUMNS = {
+    "trial_id": "string",
+    "status": "string",
+    "is_baseline": "bool",
+    "step": "int64",
+    "objective": "double",
+    "best_step": "int64",
+    "ema_decay": "double",
+    "nan_resets": "int64",
+    "error": "string",
+    "parameter_count": "int64",
+    "seconds": "double",
+    **{f"{timer}_seconds": "double" for timer in TIMERS},
+    "items_per_second": "double",
+    "peak_memory_bytes": "int64",
+}
+
+
+def shown_status(state: SweepState, trial: Trial) -> Status:
+    """The time budget stops a trial, although a larger budget lets it go on."""
+    return "stopped" if trial.status == "running" and state.status == "out_of_time" else trial.status
+
+
+def values_in(state: SweepState, segment: ConfigSegment) -> dict[str, Any]:
+    """Each swept key's value. None where the key was inactive."""
+    values = {key: segment.params.get(key) for key in state.spec.space}
+    for key, axis in state.spec.space.items():
+        # The trial is older than this key's place in the space.
+        if key not in segment.params and not axis.only_if:
+            values[key] = flatten(state.config_of(segment)).get(key)
+    return values
+
+
+def swept_values(state: SweepState, trial: Trial) -> dict[str, Any]:
+    """The values at the trial's best evaluation, with those of keys that have since left the space."""
+    values = values_in(state, trial.best_segment) | trial.best_segment.params
+    if state.spec.decays:
+        values[DECAY] = _best_decay(trial)
+    return values
+
+
+def result_of(state: SweepState, trial: Trial) -> dict[str, Any]:
+    """The columns that a trial's W&B run shows too."""
+    return {
+        "trial_id": trial.id,
+        "status": shown_status(state, trial),
+        "is_baseline": trial.is_baseline,
+        "objective": trial.objective,
+        "best_step": trial.best.step if trial.best else None,
+        "ema_decay": _best_decay(trial),
+        "nan_resets": len(trial.reset_steps),
+        "error": trial.failure.message if trial.failure else None,
+    }
+
+
+def _best_decay(trial: Trial) -> float | None:
+    return set_decay(trial.best.weights) if trial.best else None
+
+
+def _trial_rows(state: SweepState) -> list[dict[str, Any]]:
+    rows = []
+    for trial in state.trials:
+        training_seconds = trial.seconds.get("data", 0) + trial.seconds.get("compute", 0)
+        effort = {
+            "step": trial.step,
+            "parameter_count": trial.parameter_count,
+            "seconds": sum(trial.seconds.values()),
+            **{f"{timer}_seconds": seconds for timer, seconds in trial.seconds.items()},
+            "items_per_second": trial.items / training_seconds if training_seconds else None,
+            "peak_memory_bytes": trial.peak_memory_bytes,
+        }
+        rows.append(result_of(state, trial) | effort | swept_values(state, trial))
+    return rows
+
+
+def _history_rows(state: SweepState) -> list[dict[str, Any]]:
+    metric = state.spec.objective.metric
+    return [
+        {"trial_id": trial.id, "step": evaluation.step, "weights": weights, "objective": metrics[metric]}
+        | {"clones": evaluation.segment}
+        | evaluation.training
+        | metrics
+        for trial in state.trials
+        for evaluation in trial.evaluations
+        for weights, metrics in evaluation.scores.items()
+    ]
+
+
+def parquet_files(state: SweepState) -> dict[str, bytes]:
+    return {
+        "history.parquet": _parquet(_history_rows(state), HISTORY_COLUMNS),
+        "trials.parquet": _parquet(_trial_rows(state), _TRIAL_COLUMNS),
+    }
+
+
+def _parquet(rows: list[dict[str, Any]], types: dict[str, str]) -> bytes:
+    names = dict.fromkeys([*types, *(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys)])
+    columns = {name: _column([row.get(name) for row in rows], types.get(name)) for name in names}
+    file = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)}), file)
+    return file.getvalue().to_pybytes()
+
+
+def _column(values: list[Any], kind: str | None) -> pa.Array:
+    try:
+        if kind or not any(isinstance(value, dict) for value in values):
+            return pa.array(values, kind)
+    except pa.ArrowException:
+        pass
+    # A choice among values of several types, or among whole sections.
+    return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])

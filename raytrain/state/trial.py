@@ -1,0 +1,132 @@
+"""A trial: its settings, its evaluations and its files."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from raytrain.config.typed import STORED_AS
+from raytrain.errors import Failure, InputError, suggest
+
+Status = Literal["running", "completed", "stopped", "diverged", "failed"]
+# What a worker's time is split into.
+TIMERS = ("setup", "data", "compute", "evaluation", "figures", "checkpoint")
+# The columns of the history table, beside the metrics and the loss terms.
+HISTORY_COLUMNS = {"trial_id": "string", "step": "int64", "weights": "string", "objective": "double"}
+HISTORY_COLUMNS |= {"lr": "double", "effective_lr": "double", "updates": "int64", "clones": "int64"}
+# A weight set is the raw weights, or their EMA with one decay.
+RAW = "raw"
+# None stands for a value that is not finite, which JSON cannot hold.
+Numbers = dict[str, float | None]
+
+
+def finite_or_none(values: Mapping[str, float]) -> Numbers:
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def set_name(decay: float | None) -> str:
+    return RAW if decay is None else f"ema_{decay!r}"
+
+
+def set_decay(name: str) -> float | None:
+    return None if name == RAW else float(name.removeprefix("ema_"))
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str
+    mode: str
+
+    def read(self, metrics: Mapping[str, float | None]) -> float | None:
+        if self.metric not in metrics:
+            raise InputError(
+                f"the objective '{self.metric}' is not a metric: {suggest(self.metric, metrics)}"
+            )
+        return metrics[self.metric]
+
+    def cost(self, value: float | None) -> float:
+        """Lower is better, and what is missing or not finite comes last."""
+        if value is None or not math.isfinite(value):
+            return math.inf
+        return value if self.mode == "min" else -value
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A trial's scores on the validation split at one step."""
+
+    step: int
+    # Counts this run's evaluations from 1. Schedulers compare trials at equal numbers.
+    number: int
+    # Metrics by weight set.
+    scores: dict[str, Numbers]
+    # The best weight set, and its objective.
+    weights: str
+    objective: float
+    # Learning rates, and means of the loss terms since the evaluation before.
+    training: Numbers
+    # Added by the driver: an index into the trial's segments, its worker time so far, and
+    # the checkpoint that was taken here, which is deleted once nothing needs it.
+    segment: int = field(default=0, metadata={STORED_AS: "phase"})
+    seconds: float = 0.0
+    checkpoint: str | None = None
+
+
+@dataclass
+class ConfigSegment:
+    """The settings that a trial has from `step` on. Only a clone has more than one."""
+
+    # The swept keys. Inactive ones are left out.
+    params: dict[str, Any]
+    # Every key in which the resolved config differs from the sweep's.
+    values: dict[str, Any]
+    step: int = 0
+    parent_trial: str | None = field(default=None, metadata={STORED_AS: "donor"})
+    # Which of the searcher's suggestions this began as. It seeds `sample_from` functions.
+    draw: int | None = None
+
+
+@dataclass
+class Trial:
+    """One configuration, and all that has come of training it. A paused trial counts as running."""
+
+    id: str
+    segments: list[ConfigSegment] = field(metadata={STORED_AS: "phases"})
+    is_baseline: bool = False
+    # Set on a run that repeats this trial with a fresh seed.
+    source_trial: str | None = field(default=None, metadata={STORED_AS: "origin"})
+    status: Status = "running"
+    step: int = 0
+    total_steps: int = 0
+    evaluations: list[Evaluation] = field(default_factory=list)
+    # An index into `evaluations`.
+    best_index: int | None = None
+    reset_steps: list[int] = field(default_factory=list)
+    # Worker time, by the names in `TIMERS`.
+    seconds: dict[str, float] = field(default_factory=dict)
+    items: int = 0
+    parameter_count: int = 0
+    peak_memory_bytes: int = 0
+    # Files of the sweep's folder. The newest checkpoint is last; the weights are the best evaluation's.
+    checkpoints: list[str] = field(default_factory=list)
+    weights: str | None = None
+    figures: dict[str, str] = field(default_factory=dict)
+    # Why it diverged or failed.
+    failure: Failure | None = None
+
+    @property
+    def draw(self) -> int | None:
+        return self.segments[0].draw
+
+    @property
+    def best(self) -> Evaluation | None:
+        return None if self.best_index is None else self.evaluations[self.best_index]
+
+    @property
+    def best_segment(self) -> ConfigSegment:
+        return self.segments[self.best.segment if self.best else -1]
+
+    @property
+    def objective(self) -> float | None:
+        """None for a trial that is not ranked."""
+        return self.best.objective if self.best and self.status not in ("diverged", "failed") else None

@@ -1,0 +1,30 @@
+"""Which changes to a family's config and data a resume can take."""
+
+from raytrain.config.trees import differences, flatten, within
+from raytrain.state.sweep_state import SweepSpec
+
+# These change where and how fast a trial runs, not what it learns. Code and data are compared by content.
+_FREE = ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", "ema.on_cpu"]
+_FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile", "train.init_from"]
+_FREE += [
+    f"scaling.{key}" for key in ("cpus_per_worker", "gpus_per_worker", "accelerator_type", "wait_seconds")
+]
+_LENGTHS = ("train.steps", "train.epochs")
+
+
+def conflicts(old: SweepSpec, new: SweepSpec) -> list[str]:
+    scaling, found = new.config["scaling"], []
+    free = _FREE if scaling["scale_batch"] or scaling["scale_lr"] else [*_FREE, "scaling.workers"]
+    for key, (was, now) in differences(flatten(old.config), flatten(new.config)).items():
+        is_longer = not new.is_sweep and key in _LENGTHS and was and now and now > was
+        is_moved = key == "family" and was.rpartition("/")[2] == now.rpartition("/")[2]
+        is_moved |= within(key, "data") and key.endswith("path")
+        is_moved |= any(within(named, key) for named in old.file_digests.keys() & new.file_digests.keys())
+        if not (within(key, *free) or is_longer or is_moved):
+            found.append(f"{key} was {was}, now {now}")
+    if old.data_fingerprint != new.data_fingerprint:
+        found.append(f"the data has changed (fingerprint {old.data_fingerprint}, now {new.data_fingerprint})")
+    found += [f"the content of {key} has changed" for key in differences(old.file_digests, new.file_digests)]
+    if old.start_digest != new.start_digest:
+        found.append("train.init_from names other weights")
+    return found

@@ -1,0 +1,53 @@
+"""Timing a few real steps and an evaluation, for the dry run."""
+
+import math
+import time
+from contextlib import ExitStack
+
+import torch
+
+from raytrain.config.schema import Config
+from raytrain.errors import RunError
+from raytrain.model.build import dump_weights
+from raytrain.model.family import available_device
+from raytrain.model.scoring import objective_of, score
+from raytrain.model.splits import Splits
+from raytrain.trainables.protocol import Measurement
+from raytrain.training.distributed import DistributedContext
+from raytrain.training.loop import Diverged, Trainer
+from raytrain.training.meter import peak_memory_bytes
+
+_WARM_UP_STEPS = 2
+_TIMED_SECONDS = 1.5
+
+
+def measure(config: Config, data: Splits) -> Measurement:
+    device = available_device(config.scaling)
+    seconds: list[float] = []
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(config.scaling.threads)
+        trainer = Trainer(config, data, DistributedContext(device=device))
+        while len(seconds) < trainer.schedule.total_steps and (
+            len(seconds) <= _WARM_UP_STEPS or sum(seconds) < _TIMED_SECONDS
+        ):
+            started = time.perf_counter()
+            try:
+                trainer.step()
+            except Diverged as error:
+                raise RunError(f"the baseline diverges: {error}") from error
+            seconds.append(time.perf_counter() - started)
+        started, family = time.perf_counter(), trainer.state.family
+        objective_of(config, family).read(score(family, data["val"]))
+        scoring_seconds = time.perf_counter() - started
+    timed = seconds[_WARM_UP_STEPS:] or seconds
+    return Measurement(
+        step_seconds=sum(timed) / len(timed),
+        evaluation_seconds=scoring_seconds * math.ceil((1 + len(config.ema.decays)) / config.scaling.workers),
+        # Between evaluations, a checkpoint also holds the state that a rollback returns to.
+        checkpoint_bytes=len(trainer.state.save().to_bytes()),
+        weights_bytes=len(dump_weights(family)),
+        memory_bytes=peak_memory_bytes(device),
+        parameter_count=trainer.state.parameter_count,
+        gpus=torch.cuda.device_count() if device.type == "cuda" else 0,
+    )

@@ -1,0 +1,117 @@
+"""Carries out requests on one worker. The trainer and the data stay loaded from one to the next."""
+
+from contextlib import suppress
+
+import torch
+
+from raytrain.config.paths import with_paths_moved
+from raytrain.config.schema import Config
+from raytrain.config.trees import Tree
+from raytrain.errors import Failure, require
+from raytrain.model.build import build_family, load_weights
+from raytrain.model.config import config_at, config_from
+from raytrain.model.input_spec import infer_input_spec
+from raytrain.model.scoring import add_figures, score
+from raytrain.model.splits import DatasetCache
+from raytrain.model.user_code import UserCode, relocate
+from raytrain.state.messages import Request, SaveRequest, StartRequest, TestRequest, WorkerResult
+from raytrain.state.trial import finite_or_none
+from raytrain.trainables.protocol import Worker
+from raytrain.training.checkpoints import Checkpoint
+from raytrain.training.distributed import DistributedContext
+from raytrain.training.loop import Diverged, Trainer
+from raytrain.training.meter import Meter, free_memory, peak_memory_bytes
+
+
+class FamilyRunner:
+    """Every rank of a trial runs the same requests. The first rank's result is the trial's."""
+
+    def __init__(self, distributed: DistributedContext, data: DatasetCache | None = None) -> None:
+        self._distributed, self._data, self._meter = distributed, data or DatasetCache(), Meter()
+        self.trainer: Trainer | None = None
+
+    def run(self, request: Request) -> WorkerResult:
+        result = WorkerResult()
+        try:
+            self._carry_out(request, result)
+        except Diverged as error:
+            result.divergence = str(error)
+        except (Exception, SystemExit) as error:
+            result.failure = Failure.of(error)
+            self._save_after_failure(result)
+        if trainer := self.trainer:
+            counters, result.parameter_count = trainer.state.counters, trainer.state.parameter_count
+            result.step, result.total_steps = counters.step, trainer.schedule.total_steps
+            result.reset_steps = list(counters.reset_steps)
+        result.seconds, result.items = self._meter.collect()
+        result.peak_memory_bytes = peak_memory_bytes(self._distributed.device)
+        return result
+
+    def release(self) -> None:
+        """Give back what the last trial holds."""
+        self.trainer = None
+        free_memory(self._distributed.device)
+
+    def config_of(self, values: Tree) -> Config:
+        return config_from(values)
+
+    def _carry_out(self, request: Request, result: WorkerResult) -> None:
+        if isinstance(request, TestRequest):
+            return self._test(request, result)
+        if isinstance(request, StartRequest):
+            with self._meter.timing("setup"):
+                self._start(request)
+        assert self.trainer
+        return (
+            self.trainer.save(result)
+            if isinstance(request, SaveRequest)
+            else self.trainer.train(request, result)
+        )
+
+    def _start(self, request: StartRequest) -> None:
+        self.trainer = None
+        config = self.config_of(request.config)
+        checkpoint = Checkpoint.from_bytes(request.checkpoint) if request.checkpoint else None
+        data = self._data.load(config)
+        require(
+            request.data_checksum in (None, self._data.checksum),
+            "load_data returned different data on a worker and on the driver: seed its random choices",
+        )
+        self.trainer = Trainer(config, data, self._distributed, self._meter, checkpoint)
+
+    def _save_after_failure(self, result: WorkerResult) -> None:
+        if (trainer := self.trainer) and trainer.can_save and trainer.state.counters.step:
+            # A broken device cannot be read. The failure to report is the first one.
+            with suppress(Exception):
+                # Weights that are not finite may be the cause, and must not displace an earlier checkpoint.
+                if all(parameter.isfinite().all() for parameter in trainer.state.family.parameters()):
+                    trainer.save(result)
+
+    def _test(self, request: TestRequest, result: WorkerResult) -> None:
+        self.release()
+        if self._distributed.rank:
+            return
+        with self._meter.timing("setup"):
+            config = config_at(self.config_of(request.config), request.step - 1)
+            config.train.init_from = None
+            data = self._data.load(config)
+            family = build_family(config, data["train"])
+            load_weights(family, request.weights, f"trial {request.trial_id}")
+            result.input_spec = infer_input_spec(config, family, data["train"])
+            family.to(self._distributed.device)
+        add_figures(family, data["val"], result)
+        if "test" in data:
+            result.test = finite_or_none(score(family, data["test"]))
+
+
+class RemoteFamilyRunner(FamilyRunner):
+    """On a node that may share no disk with the driver."""
+
+    def __init__(self, code: UserCode, worker: Worker) -> None:
+        super().__init__(DistributedContext(worker.rank, worker.size, torch.device(worker.device)))
+        self._code, self._files = code, worker.files
+
+    def config_of(self, values: Tree) -> Config:
+        if self._code.root:
+            values = values | {"family": relocate(values["family"], self._files.code_root(self._code))}
+        return config_from(with_paths_moved(config_from(values), self._files.local_path))

@@ -1,0 +1,111 @@
+"""What a sweep needs of the thing that it sweeps. The driver and the search know nothing else of it."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from raytrain.config.schema import ScalingConfig, WandbConfig
+from raytrain.model.user_code import UserCode
+from raytrain.state.messages import Request, WorkerResult
+from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.trial import Trial
+
+# Values by dotted key. A trial's are those that differ from the baseline's.
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PreflightResult:
+    """What is known of the baseline before any worker starts."""
+
+    # As for a single run. A sweep adds its space and its search.
+    spec: SweepSpec
+    total_steps: int
+    eval_every_steps: int
+    code: UserCode = field(default_factory=UserCode)
+    data_checksum: str | None = None
+
+    @property
+    def evaluations(self) -> int:
+        return math.ceil(self.total_steps / self.eval_every_steps)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a trial costs on this machine. `gpus` counts the machine's, and is 0 if the trial uses none."""
+
+    step_seconds: float
+    evaluation_seconds: float
+    checkpoint_bytes: int
+    weights_bytes: int
+    memory_bytes: int
+    parameter_count: int
+    gpus: int
+
+
+class NodeFiles(Protocol):
+    """Where the driver's files lie on a worker's node."""
+
+    def local_path(self, path: Path) -> Path | None:
+        """None if the driver has no file there."""
+
+    def code_root(self, code: UserCode) -> Path: ...
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One of a trial's `size` workers on a cluster. If they are several, they form torch's process group."""
+
+    rank: int
+    size: int
+    device: str
+    files: NodeFiles
+
+
+class Runner(Protocol):
+    def run(self, request: Request) -> WorkerResult:
+        """Carry out a request on a worker. A trial's exception is part of the result."""
+
+
+class Trainable(Protocol):
+    """Something that can be trained with other values, and reports scores as it goes."""
+
+    # Every setting of the baseline, `seed` among them.
+    baseline: Values
+    # The keys and sections that cannot be swept, and the keys whose values follow from others.
+    fixed_keys: Collection[str]
+    derived_keys: Collection[str]
+    scaling: ScalingConfig
+    wandb: WandbConfig
+
+    def resolve(self, params: Values) -> Values:
+        """Every setting of a trial with these swept values. Raises `InputError`."""
+
+    def value_of(self, key: str, values: Values) -> Any:
+        """What `key` is in a trial with these values, also where a default supplies it."""
+
+    def warmup_steps(self, values: Values) -> int:
+        """Until this step, a trial's scores say too little to stop it."""
+
+    def preflight(self) -> PreflightResult:
+        """Check the baseline on the driver. Raises `InputError`. The methods below come after it."""
+
+    def check_trials(
+        self, samples: Sequence[Values], mutations: Mapping[str, list[Values]], first_rung: int
+    ) -> None:
+        """Refuse or warn of trials like these. `mutations` has, by key, trials that may clone each other."""
+
+    def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
+        """The changes of settings and data since `old` that would make scores incomparable."""
+
+    def measure(self, values: Values) -> Measurement: ...
+
+    def local_runner(self) -> Runner: ...
+
+    def remote_runner(self) -> Callable[[Worker], Runner]:
+        """A function that is pickled, and makes the runner of each worker."""
+
+    def export(self, state: SweepState, trial: Trial, weights: bytes) -> dict[str, bytes]:
+        """The files of `best/`, with the summary last."""

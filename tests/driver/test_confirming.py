@@ -1,0 +1,108 @@
+import json
+import random
+
+import pytest
+from ray import tune
+from scipy import stats
+
+from raytrain.driver.confirming import conclude
+from raytrain.state.trial import ConfigSegment, Evaluation, Objective, Trial
+from tests.support.running import TOY, rows, sweep_here, train_here
+
+LOWEST = Objective("mse", "min")
+
+
+def concluded(objective=LOWEST, **objectives):
+    """The first keyword is the baseline. None stands for a run that diverged."""
+    runs = [
+        Trial(
+            f"{origin}-{seed}",
+            [ConfigSegment({}, {})],
+            source_trial=origin,
+            status="diverged" if value is None else "completed",
+            evaluations=[Evaluation(1, 1, {}, "raw", value, {})],
+            best_index=0,
+        )
+        for origin, values in objectives.items()
+        for seed, value in enumerate(values)
+    ]
+    return conclude(runs, list(range(len(runs) // len(objectives))), objective)
+
+
+def test_one_finalists_interval_is_that_of_a_paired_t_test():
+    base, rival = [1.0, 1.4, 0.7, 1.1], [0.8, 1.1, 0.55, 0.85]
+    confirmation = concluded(base=base, rival=rival)
+    assert (confirmation.verdict, confirmation.chosen) == ("better", "rival")
+    assert confirmation.contenders[1].interval == pytest.approx(
+        stats.ttest_rel(base, rival).confidence_interval()
+    )
+    assert concluded(Objective("mse", "max"), base=base, rival=rival).verdict == "baseline"
+
+
+def test_the_best_of_three_equals_is_rarely_called_better():
+    rng = random.Random(0)
+    verdicts = [
+        concluded(**{name: [rng.gauss(0, 1) for _ in range(3)] for name in "abcd"}).verdict
+        for _ in range(2000)
+    ]
+    assert verdicts.count("better") / len(verdicts) < 0.03
+    assert verdicts.count("tie") / len(verdicts) > 0.6
+
+
+def test_a_finalist_that_diverges_on_a_fresh_seed_is_not_chosen():
+    assert concluded(base=[5, 6], fragile=[0, None], sound=[2, 3.1]).chosen == "sound"
+    assert concluded(base=[5, None], sound=[2, 3]).verdict == "unknown"
+    assert concluded(base=[5, None], fragile=[None, 1]) is None
+
+
+def test_confirmation_retrains_the_finalists_and_prints_the_spread(tmp_path, capsys):
+    space = {"optim.lr": tune.loguniform(0.04, 0.1), "train.steps": 9}
+    state = sweep_here(tmp_path / "out", space, trials=6, scheduler="fifo", confirm=6)
+    printed = capsys.readouterr().out
+    assert "is better than the baseline by" in printed
+    assert "95% interval" in printed
+    assert "±" in printed
+    assert len(state.seed_runs) == 4 * 6
+    assert len(rows(tmp_path / "out", "trials")) == 6
+    summary = json.loads((tmp_path / "out/best/summary.json").read_text())
+    assert summary["trial_id"] == state.confirmation.chosen
+    alone = train_here(tmp_path / "alone", "seed=3", "train.steps=9")
+    assert state.confirmation.contenders[0].objectives[2] == alone["objective"]
+
+
+def test_a_lead_that_is_only_seed_luck_is_not_called_better(tmp_path):
+    space = {"seed": tune.randint(10, 99), "model.only_while": tune.choice(["no effect", "none either"])}
+    state = sweep_here(tmp_path, space, trials=6, confirm=2)
+    assert state.ranking()[0].objective < state.baseline.objective
+    assert state.confirmation.verdict == "baseline"
+    assert state.winner().is_baseline
+
+
+def test_a_trial_that_was_stopped_early_is_no_finalist(tmp_path, capsys):
+    state = sweep_here(tmp_path, {"optim.lr": tune.choice([0.001])}, trials=2, confirm=2)
+    assert state.trials[1].status == "stopped"
+    assert state.winner().is_baseline
+    assert "nothing to confirm" in capsys.readouterr().err
+
+
+def test_finalists_differ_in_more_than_the_seed(tmp_path):
+    space = {"optim.lr": tune.grid_search([0.05, 0.02]), "seed": tune.grid_search([0, 1, 2])}
+    state = sweep_here(tmp_path, space, "train.steps=9", scheduler="fifo", confirm=2)
+    assert [trial.segments[0].params["optim.lr"] for trial in state.finalists()] == [0.05, 0.02]
+    assert state.confirmation.seeds == [3, 4]
+
+
+def test_a_baseline_that_failed_in_the_sweep_has_no_weights_to_be_chosen(tmp_path):
+    out, switch, space = (
+        tmp_path / "out",
+        tmp_path / "broken",
+        {"model.raise_at": tune.choice([999]), "optim.lr": tune.choice([0.001])},
+    )
+    config = tmp_path / "config.yaml"
+    config.write_text(f"extends: {TOY}\nmodel: {{raise_at: 9, only_while: {switch}}}")
+    switch.touch()
+    sweep_here(out, space, config=config, trials=2, scheduler="fifo")
+    switch.unlink()
+    state = sweep_here(out, space, config=config, trials=2, scheduler="fifo", confirm=3)
+    assert (state.confirmation.verdict, state.confirmation.chosen) == ("baseline", "t001")
+    assert (out / "best/weights.safetensors").exists()

@@ -1,0 +1,210 @@
+import base64
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+import zlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plotly import graph_objects
+from ray import tune
+
+from raytrain import report
+from raytrain.errors import Failure
+from raytrain.reporting.comparisons import ancestry
+from raytrain.reporting.html.charts.curves import learning_curves
+from raytrain.reporting.html.charts.drawing import ObjectiveAxis
+from raytrain.reporting.html.sections import search_sections
+from raytrain.reporting.report_files import write_report
+from raytrain.reporting.scales import Scale
+from raytrain.state.locking import locked
+from raytrain.state.storage import Folder
+from raytrain.state.sweep_state import Axis, TestResult
+from raytrain.state.trial import ConfigSegment
+from tests.reporting.browsing import CHROMIUM, chromium, opened
+from tests.reporting.recorded import RATES, bowl, cut_short, recorded
+from tests.support.running import state_in, sweep_here, train_here
+
+SPACE = RATES | {
+    "optim.weight_decay": tune.choice([0.0, tune.loguniform(1e-4, 1)]),
+    "ema.decay": tune.choice([0.3, 0.6]),
+}
+MARKUP = ['</script><script>alert("x")</script>', '<a href="https://example.com">a</a>', "<b>&lt;"]
+
+
+def by_rate(values):
+    return None if values["optim.lr"] > 0.03 else bowl(values["optim.lr"], 3e-3)
+
+
+def page_of(folder):
+    return (folder / "report.html").read_text().partition("</main>")[0]
+
+
+def sections_in(folder):
+    return re.findall(r'<section id="(\w+)"', page_of(folder))
+
+
+@pytest.fixture(scope="module")
+def population(tmp_path_factory):
+    out = tmp_path_factory.mktemp("population") / "out"
+    sweep_here(out, SPACE, scheduler="pbt", trials=6, confirm=2)
+    return out
+
+
+def test_a_sweep_ends_with_a_report_whose_charts_plotly_accepts(population):
+    expected = ["verdict", "seeds", "curves", "lineage", "keys", "decay", "parallel", "importance", "time"]
+    assert [name for name in sections_in(population) if name != "advice"] == [*expected, "trials", "setup"]
+    assert "On 2 fresh seeds" in page_of(population) and "Too few trials" in page_of(population)
+    charts = re.findall(r'<script type="application/json">(.*?)</script>', page_of(population))
+    assert len(charts) >= 10
+    for chart in charts:
+        assert graph_objects.Figure(json.loads(chart)).data
+
+
+def test_a_clones_line_runs_unbroken_through_its_parents(population):
+    state = state_in(population)
+    lines = [ancestry(state, trial) for trial in state.trials]
+    assert any(len({trial.id for trial, _ in line}) > 1 for line in lines)
+    for trial, line in zip(state.trials, lines, strict=True):
+        assert [evaluation.number for _, evaluation in line] == list(range(1, len(line) + 1))
+        assert any(evaluation is trial.best for _, evaluation in line)
+
+
+def test_the_command_needs_no_lock_no_ray_and_no_family(population, tmp_path):
+    moved = shutil.copytree(population, tmp_path / "moved")
+    (moved / "report.html").unlink()
+    stored = moved / "sweep.json"
+    stored.write_text(stored.read_text().replace("toy.py:Toy", "gone.py:Gone"))
+    program = "import sys; from raytrain.report import main; sys.exit(main() or 'ray' in sys.modules)"
+    with locked(Folder(moved)):
+        done = subprocess.run(
+            [sys.executable, "-c", program, f"file://{moved}"], capture_output=True, text=True
+        )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Winner: t" in done.stdout and done.stdout.endswith(f"{moved}/report.html\n")
+    assert sections_in(moved) == sections_in(population)
+
+
+def test_a_folder_that_is_no_sweep_is_refused(tmp_path, capsys):
+    assert report.main([str(tmp_path / "nothing")]) == 2
+    assert "is not the folder of a sweep" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_report_that_cannot_be_written_fails_the_command_but_not_the_sweep(population, tmp_path, capsys):
+    shutil.copy(population / "sweep.json", tmp_path)
+    (tmp_path / "report.html").mkdir()
+    assert write_report(state_in(tmp_path), Folder(tmp_path)) == []
+    assert "Warning: cannot write the report" in capsys.readouterr().err
+    assert report.main([str(tmp_path)]) == 1
+
+
+def test_a_single_run_has_no_sections_of_a_search(tmp_path):
+    train_here(tmp_path)
+    assert report.main([str(tmp_path)]) == 0
+    assert sections_in(tmp_path) == ["verdict", "curves", "time", "trials"]
+
+
+def test_sweeps_without_a_winner_say_so(tmp_path):
+    state = recorded(SPACE, lambda values: None)
+    write_report(state, Folder(tmp_path))
+    assert "No winner" in page_of(tmp_path) and "the loss is not finite" in page_of(tmp_path)
+    state.trials, state.status = [], "running"
+    write_report(state, Folder(tmp_path))
+    assert sections_in(tmp_path) == ["verdict", "setup"]
+    assert "Unfinished" in page_of(tmp_path)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=11), st.sampled_from(["min", "max"]))
+def test_a_sweep_can_be_drawn_at_any_moment(tmp_path_factory, evaluations, mode):
+    space = SPACE | {"optim.name": tune.choice(["adam", "sgd"]), "optim.momentum": tune.uniform(0, 0.9)}
+    only_if = {"optim.momentum": {"optim.name": "sgd"}}
+    state = recorded(space, by_rate, len(evaluations), stop=True, mode=mode, only_if=only_if)
+    for trial, count in zip(state.trials, evaluations, strict=True):
+        if count < len(trial.evaluations):
+            cut_short(trial, count)
+    # The space was edited: a range is narrower, and a key is new.
+    state.spec.space["optim.lr"].low = 0.01
+    state.spec.space["model.width"] = Axis("4, 16", "tune.choice([4, 16])", options=[4, 16])
+    folder = tmp_path_factory.getbasetemp() / "moment"
+    write_report(state, Folder(folder))
+    assert page_of(folder).count("<tr class") == len(state.trials)
+    for section in search_sections(state):
+        for _, charts in section.rows:
+            assert json.dumps([vars(chart) for chart in charts], allow_nan=False)
+
+
+def test_off_has_a_slot_beside_a_log_scale():
+    scale = Scale("optim.weight_decay", Axis("", low=0.01, high=1.0, log=True, options=[0.0]), [None, 0.1])
+    assert scale.place(0.1) == pytest.approx(0.5)
+    assert scale.place(0.0) < scale.place(None) < scale.place(0.01)
+    assert list(scale.ticks().values()) == ["0", "unset", "0.01", "0.03", "0.1", "0.3", "1"]
+
+
+def test_one_terrible_score_does_not_flatten_the_chart():
+    axis = ObjectiveAxis(recorded(RATES, by_rate, 2), [1.0, 1.1, 1.2, 1.3, 1.4, 1e30, None])
+    assert (axis.low, axis.high) == (1.0, 1.4)
+    assert 1.4 < axis.clip(1e30) < axis.layout()["range"][1]
+
+
+def test_diverging_curves_do_not_flatten_the_others():
+    state = recorded(RATES, lambda values: 1e20 * values["optim.lr"] * (values["optim.lr"] > 0.02), 6)
+    assert max(trial.objective for trial in state.trials) > 1e18
+    assert learning_curves(state).layout["yaxis"]["range"][1] < 2
+
+
+def test_figures_are_the_winners_or_else_the_latest_whole_ones(tmp_path):
+    state, folder = recorded(RATES, by_rate, 4), Folder(tmp_path)
+    names = {content: f"figures/{content.decode()}-{zlib.crc32(content):08x}.png" for content in (b"a", b"b")}
+    for content, name in names.items():
+        folder.write(name, content)
+    state.winner().figures = {"samples": names[b"a"], "lost": "figures/lost-00000000.png"}
+    for weights, expected in ((state.winner().weights, b"b"), ("an earlier winner's", b"a")):
+        state.test_result = TestResult(weights, figures={"samples": names[b"b"]})
+        write_report(state, folder)
+        assert [base64.b64decode(png) for png in re.findall('base64,(.*?)"', page_of(tmp_path))] == [expected]
+
+
+def test_a_thousand_trials_are_quick_and_show_what_matters(tmp_path):
+    state = recorded(SPACE, by_rate, 1000, stop=True)
+    started = time.process_time()
+    write_report(state, Folder(tmp_path))
+    assert time.process_time() - started < 20
+    assert (tmp_path / "report.html").stat().st_size < 12e6
+    (bars,) = next(section for section in search_sections(state) if section.name == "importance").rows[0][1]
+    assert bars.layout["yaxis"]["ticktext"][0] == "optim.lr" and bars.data[0]["x"][0] > 0.9
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
+def test_in_a_browser_users_words_stay_text_and_the_table_sorts(tmp_path):
+    state, key = recorded(RATES, by_rate, 12), "model.<i>name</i>"
+    state.spec.space[key] = Axis(", ".join(MARKUP), f"tune.choice({MARKUP!r})", options=MARKUP)
+    for index, trial in enumerate(state.trials):
+        trial.segments = [ConfigSegment(trial.segments[0].params | {key: MARKUP[index % 3]}, {})]
+        trial.failure = trial.failure and Failure(MARKUP[0], MARKUP[1])
+    write_report(state, Folder(tmp_path))
+    with chromium() as browser:
+        page, troubles = opened(browser, tmp_path / "report.html")
+        assert page.locator(".chart").count() == page.locator(".chart.js-plotly-plot").count() == 6
+        page.evaluate(
+            "Plotly.Fx.hover(document.querySelector('#keys .chart'), [{curveNumber: 0, pointNumber: 0}])"
+        )
+        assert key in page.locator("#keys .hovertext").text_content()
+        for section in ("keys", "parallel"):
+            labels = page.locator(f"#{section} svg text").all_text_contents()
+            assert key in labels and MARKUP[2] in labels
+        assert key in page.locator("#importance svg text").all_text_contents()
+        assert MARKUP[0] in page.inner_text("#trials") and MARKUP[0] in page.inner_text("#failures")
+        assert page.locator("main a[href], main svg a, main b, main i").count() == 0
+
+        rates = sorted(trial.segments[0].params["optim.lr"] for trial in state.trials)
+        for expected in (rates, rates[::-1]):
+            page.click("th:has-text('optim.lr')")
+            shown = page.locator("tbody td:nth-child(7)").all_text_contents()
+            assert list(map(float, shown)) == pytest.approx(expected, rel=1e-3)
+        assert troubles == []

@@ -1,0 +1,56 @@
+"""Scripts rely on these names. One may be added, with its entry in the manual, but none may go."""
+
+import json
+import re
+
+import pytest
+from ray import tune
+
+from tests.support.running import ROOT, rows, sweep_here
+
+TRIALS = """trial_id status is_baseline step objective best_step ema_decay nan_resets error parameter_count
+seconds setup_seconds data_seconds compute_seconds evaluation_seconds figures_seconds checkpoint_seconds
+items_per_second peak_memory_bytes"""
+HISTORY = "trial_id step weights objective lr effective_lr updates clones"
+SUMMARY = """format_version objective metric mode baseline_objective trial_id status step ema_decay params val
+test confirmation parameter_count versions data_fingerprint internal"""
+CONFIRMATION = "verdict seeds contenders"
+CONTENDER = "trial_id objectives mean deviation gain interval"
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    out = tmp_path_factory.mktemp("names") / "out"
+    sweep_here(out, {"optim.lr": tune.choice([0.03])}, trials=2, scheduler="fifo", confirm=2)
+    return out
+
+
+def test_the_tables_have_their_columns(out):
+    assert list(rows(out, "trials")[0]) == [*TRIALS.split(), "optim.lr"]
+    own = {"train_mse", "train_size", "mse", "size", "items"}
+    assert rows(out, "history")[0].keys() == {*HISTORY.split(), *own}
+
+
+def test_the_summary_has_its_fields_and_agrees_with_the_winners_row(out):
+    summary = json.loads((out / "best/summary.json").read_text())
+    assert list(summary) == SUMMARY.split()
+    assert list(summary["confirmation"]) == CONFIRMATION.split()
+    assert list(summary["confirmation"]["contenders"][0]) == CONTENDER.split()
+    [row] = [row for row in rows(out, "trials") if row["trial_id"] == summary["trial_id"]]
+    for name in row.keys() & summary.keys():
+        assert summary[name] == row["best_step" if name == "step" else name]
+
+
+@pytest.mark.parametrize(
+    ("heading", "names"),
+    [
+        ("trials.parquet", TRIALS),
+        ("history.parquet", HISTORY),
+        ("summary.json", f"{SUMMARY} {CONFIRMATION} {CONTENDER}"),
+    ],
+    ids=["trials", "history", "summary"],
+)
+def test_each_files_table_in_the_manual_has_its_names(heading, names):
+    section = (ROOT / "docs/results.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    table = "".join(line for line in section.splitlines() if line.startswith("|"))
+    assert set(names.split()) <= set(re.findall(r"`(\w+)`", table))

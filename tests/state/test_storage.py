@@ -1,0 +1,78 @@
+import os
+
+import pytest
+
+from raytrain.errors import InputError
+from raytrain.state.storage import Folder
+
+
+@pytest.fixture(params=["local", "other"])
+def folder(request, tmp_path):
+    """pyarrow's own in-memory filesystem stands for those that are neither local nor an object store."""
+    return Folder(tmp_path / "out" if request.param == "local" else "mock:///out")
+
+
+def test_files_are_written_listed_and_deleted(folder):
+    assert folder.names() == []
+    for name in ("a.gz", "inner/b", "inner/deeper/c"):
+        folder.write(name, b"old")
+        folder.write(name, name.encode())
+    assert folder.names() == ["a.gz", "inner"]
+    assert folder.names("inner", recursive=True) == ["inner/b", "inner/deeper/c"]
+    assert (folder.read("a.gz"), (folder / "inner").read("b")) == (b"a.gz", b"inner/b")
+    for name in ("inner", "a.gz", "never there"):
+        folder.delete(name)
+    assert folder.names() == []
+
+
+def test_a_replaced_subfolder_keeps_nothing_of_the_old_one(folder):
+    folder.write_folder("best", {"code/old.py": b"1", "summary": b"1"})
+    folder.write_folder("best", {"code/new.py": b"2", "summary": b"2"})
+    assert folder.names(recursive=True) == ["best/code/new.py", "best/summary"]
+    assert folder.read("best/summary") == b"2"
+
+
+def test_a_failed_write_leaves_the_old_content_and_no_litter(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError("no space left on device")
+
+    folder = Folder(tmp_path)
+    folder.write_folder("best", {"summary": b"old"})
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="no space"):
+        folder.write("best/summary", b"new")
+    with pytest.raises(OSError, match="no space"):
+        folder.write_folder("best", {"summary": b"new"})
+    assert folder.names(recursive=True) == ["best/summary"]
+    assert folder.read("best/summary") == b"old"
+
+
+def test_a_local_folder_is_absolute_however_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    target = tmp_path / "my results"
+    for location in ("./my results", "~/my results/", target.as_uri(), f"file://{target}", target):
+        assert Folder(location).local == target
+    assert (Folder("100%25?") / "best").local == tmp_path / "100%25?/best"
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "key:hush@b/out",
+        "key:hu/sh@b/out",
+        "key:hu@sh@b",
+        "key:hu?sh@b",
+        "b/out?sig=hush",
+        "b?a=1&secret_key=hush",
+    ],
+)
+def test_credentials_in_an_address_are_refused_without_being_repeated(rest):
+    with pytest.raises(InputError, match="found credentials") as refusal:
+        Folder(f"mock://{rest}")
+    assert "hu" not in str(refusal.value)
+
+
+def test_an_unknown_kind_of_storage_is_refused_in_one_line():
+    with pytest.raises(InputError, match=r"\Acannot open floppy://user@host:1/a@b: .*\Z"):
+        Folder("floppy://user@host:1/a@b")
