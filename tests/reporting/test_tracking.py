@@ -71,7 +71,7 @@ def send(config, folder, state):
 
 
 def earlier(state, evaluations):
-    """A single run's record, as it was when Ctrl-C came after that many evaluations."""
+    """A single run's state, as it was when Ctrl-C came after that many evaluations."""
     state = state.snapshot()
     [trial] = state.trials
     trial.evaluations, trial.best_index = trial.evaluations[:evaluations], 0
@@ -98,7 +98,7 @@ def test_a_sweep_gives_one_full_run_per_trial_and_the_winner_once(tmp_path, capf
     for trial, row in zip(state.trials, rows(out, "trials"), strict=True):
         run, last = runs[trial.id], trial.evaluations[-1]
         [start] = run.starts
-        assert (start.project, list(start.tags)) == ("p", ["a"] + ["baseline"] * trial.is_baseline)
+        assert (start.project, list(start.tags)) == ("p", ["a", "baseline"] if trial.is_baseline else ["a"])
         assert values(start.config.update) == state.config_of(trial.segments[0]) | {"_wandb": {}}
         assert (steps(run.points), run.axes["*"], run.exit_code) == (expected_steps(trial), "step", 0)
         assert run.points[-1]["train_size"] == last.training["train_size"]
@@ -234,6 +234,30 @@ def test_what_cannot_work_is_refused_before_anything_is_written(tmp_path, monkey
     with pytest.raises(InputError, match="WANDB_API_KEY invalid") as caught:
         check_tracking(ONLINE)
     assert "mistyped" not in str(caught.value)
+
+
+@pytest.mark.parametrize("source", ["variable", "netrc"])
+def test_the_key_is_found_without_the_server_and_no_settings_file_changes(
+    tmp_path, monkeypatch, silent_server, source
+):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_RELOGIN", "true")
+    # `wandb.login` would rewrite a file that has `anonymous`.
+    text = "# Mine.\n[default]\nanonymous = never\n"
+    files = dict.fromkeys([tmp_path / "wandb_config_dir/settings", tmp_path / "wandb/settings"], text)
+    if source == "variable":
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
+    else:
+        files[tmp_path / "netrc"] = f"machine 127.0.0.1:{silent_server.getsockname()[1]} password {KEY}\n"
+    for file, content in files.items():
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(content)
+    check_tracking(ONLINE)
+    assert {file: file.read_text() for file in files} == files
+    assert (tmp_path / "netrc").exists() == (source == "netrc")
+    silent_server.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        silent_server.accept()
 
 
 def test_a_hanging_service_holds_up_nothing_and_the_loss_is_named(

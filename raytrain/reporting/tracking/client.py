@@ -38,9 +38,11 @@ class Client:
     def read_settings(self) -> dict[str, Any]:
         """What W&B's own settings say. Nothing is asked of the user or the server."""
         mode = wandb.setup().settings.mode
-        # Offline, `login` would not look for a key.
-        wandb.setup(wandb.Settings(mode="online", silent=True))
-        return {"has_key": wandb.login(verify=False, prompt=False), "mode": mode}
+        # `login` looks for no key when offline, and unless silent it asks the server for the user's name.
+        # It also rewrites the user's settings files, so it is led away from them now that they are read.
+        nowhere = os.devnull
+        wandb.setup(wandb.Settings(mode="online", silent=True, settings_system=nowhere, root_dir=nowhere))
+        return {"has_key": wandb.login(verify=False, prompt=False, relogin=False), "mode": mode}
 
     def open(self, run_id: str, config: dict[str, Any], known_points: int, **identity: Any) -> int:
         """The index of the first point to send."""
