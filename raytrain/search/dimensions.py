@@ -18,6 +18,8 @@ _EDGE = 1e-9
 
 
 class Dimension(ABC):
+    """The distribution of one swept key."""
+
     @abstractmethod
     def at(self, unit: float) -> Any:
         """The value at a quantile, from 0 to 1."""
@@ -42,11 +44,9 @@ class Dimension(ABC):
         if self.position(value) is not None:
             return value
         numbers = [known for known in self.extremes() if is_number(known)]
-        return (
-            min(numbers, key=lambda known: abs(known - value))
-            if numbers and is_number(value)
-            else self.at(0.5)
-        )
+        if not (numbers and is_number(value)):
+            return self.at(0.5)
+        return min(numbers, key=lambda known: abs(known - value))
 
 
 @dataclass(frozen=True)
@@ -144,27 +144,37 @@ class DecayRange(Dimension):
         return Axis(text, f"tune.uniform({self.low!r}, {self.high!r})", self.low, self.high)
 
 
-@dataclass(frozen=True)
-class Normal(Dimension):
-    mean: float
-    deviation: float
-    step: float | None = None
+class Unbounded(Dimension):
+    """A distribution with no ends to reach, rounded to multiples of `step` if there is one."""
+
+    step: float | None
+
+    @abstractmethod
+    def _quantile(self, unit: float) -> float: ...
 
     def at(self, unit: float) -> float:
-        value = NormalDist(self.mean, self.deviation).inv_cdf(min(max(unit, _EDGE), 1 - _EDGE))
+        value = float(self._quantile(min(max(unit, _EDGE), 1 - _EDGE)))
         return round(round(value / self.step) * self.step, 12) if self.step else value
-
-    def position(self, value: Any) -> float | None:
-        return NormalDist(self.mean, self.deviation).cdf(value) if is_number(value) else None
 
     def extremes(self) -> list[Any]:
         return [self.at(0.01), self.at(0.99)]
 
+
+@dataclass(frozen=True)
+class Normal(Unbounded):
+    mean: float
+    deviation: float
+    step: float | None = None
+
+    def _quantile(self, unit: float) -> float:
+        return NormalDist(self.mean, self.deviation).inv_cdf(unit)
+
+    def position(self, value: Any) -> float | None:
+        return NormalDist(self.mean, self.deviation).cdf(value) if is_number(value) else None
+
     def axis(self) -> Axis:
-        arguments = ", ".join(
-            repr(value) for value in (self.mean, self.deviation, self.step) if value is not None
-        )
-        code = f"tune.{'q' if self.step else ''}randn({arguments})"
+        arguments = f"{self.mean!r}, {self.deviation!r}"
+        code = f"tune.qrandn({arguments}, {self.step!r})" if self.step else f"tune.randn({arguments})"
         return Axis(f"normal, mean {number(self.mean)}, deviation {number(self.deviation)}", code)
 
 
@@ -212,9 +222,8 @@ class Choice(Dimension):
 
 
 def is_swept(value: Any) -> bool:
-    return isinstance(value, Dimension | sample.Domain) or (
-        isinstance(value, dict) and "grid_search" in value
-    )
+    is_grid = isinstance(value, dict) and "grid_search" in value
+    return is_grid or isinstance(value, Dimension | sample.Domain)
 
 
 def dimension_of(key: str, domain: Any) -> Dimension:
@@ -224,9 +233,7 @@ def dimension_of(key: str, domain: Any) -> Dimension:
     if isinstance(domain, dict | sample.Categorical):
         options = list(domain["grid_search"] if isinstance(domain, dict) else domain.categories)
         require(options, f"{key}: the choice has no options")
-        return Choice(
-            [dimension_of(key, option) if is_swept(option) else plain(option) for option in options]
-        )
+        return Choice([dimension_of(key, each) if is_swept(each) else plain(each) for each in options])
     if not isinstance(domain, sample.Float | sample.Integer):
         raise InputError(f"{key}: cannot sample a {type(domain).__name__} here")
     sampler, step = domain.get_sampler(), None
@@ -241,6 +248,7 @@ def dimension_of(key: str, domain: Any) -> Dimension:
         return Range(float(low), float(high), log, step and float(step))
     # As in Tune, the upper end is left out unless there is a step above 1.
     step = int(step or 1)
-    low, high = math.ceil(low / step) * step, math.floor((high - (step == 1)) / step) * step
+    last = high - 1 if step == 1 else high
+    low, high = math.ceil(low / step) * step, math.floor(last / step) * step
     require(low <= high, f"{key}: the range holds no multiple of {step}")
     return Range(low, high, log, step)

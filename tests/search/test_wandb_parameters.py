@@ -138,7 +138,7 @@ def test_a_grid_steps_from_min_and_leaves_out_max():
     ],
 )
 def test_a_likely_misunderstanding_gets_a_warning(entry, expected):
-    assert [expected in warning for warning in read(entry)[1]] == [True] * bool(expected)
+    assert [expected in warning for warning in read(entry)[1]] == ([True] if expected else [])
 
 
 @pytest.mark.parametrize(

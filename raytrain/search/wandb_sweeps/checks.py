@@ -25,15 +25,12 @@ def finite(value: Any, where: str) -> float:
 
 def one_of(value: Any, where: str, known: Collection[str]) -> str:
     require(value is not None, f"`{where}` is missing: expected one of: {', '.join(known)}")
-    require(
-        isinstance(value, str) and value in known,
-        f"{where} cannot be {value!r}: {suggest(str(value), known)}",
-    )
+    is_known = isinstance(value, str) and value in known
+    require(is_known, f"{where} cannot be {value!r}: {suggest(str(value), known)}")
     return value
 
 
 def count(value: Any, where: str) -> int:
-    require(
-        finite(value, where) >= 1 and value % 1 == 0, f"{where} must be a whole number above 0, got {value}"
-    )
+    finite(value, where)
+    require(value >= 1 and value % 1 == 0, f"{where} must be a whole number above 0, got {value}")
     return int(value)

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +11,7 @@ from scipy import special
 
 from raytrain.config.typed import is_number
 from raytrain.formatting import number
-from raytrain.search.dimensions import Dimension, Range
+from raytrain.search.dimensions import Dimension, Range, Unbounded
 from raytrain.state.sweep_state import Axis
 
 _EDGE = 1e-9
@@ -47,11 +46,9 @@ class Weighted(Dimension):
 
     def axis(self) -> Axis:
         odds = zip(self.options, self.probabilities, strict=True)
-        return Axis(
-            ", ".join(f"{number(option)} ({100 * share:g} %)" for option, share in odds),
-            _sampler_code(f"random.choices({self.options!r}, {self.probabilities!r})[0]"),
-            options=self.options,
-        )
+        text = ", ".join(f"{number(option)} ({100 * share:g} %)" for option, share in odds)
+        code = _sampler_code(f"random.choices({self.options!r}, {self.probabilities!r})[0]")
+        return Axis(text, code, options=self.options)
 
 
 @dataclass(frozen=True)
@@ -93,29 +90,17 @@ class Rounded(Dimension):
         return replace(axis, text=f"{axis.text}, drawn on a log scale", code=code)
 
 
-class _Shaped(Dimension):
-    """A distribution with no ends to reach, rounded to multiples of `step` if there is one."""
-
-    step: float | None
-
-    @abstractmethod
-    def _quantile(self, unit: float) -> float: ...
-
-    def at(self, unit: float) -> float:
-        value = float(self._quantile(min(max(unit, _EDGE), 1 - _EDGE)))
-        return round(round(value / self.step) * self.step, 12) if self.step else value
-
-    def extremes(self) -> list[Any]:
-        return [self.at(0.01), self.at(0.99)]
-
-    def _axis(self, name: str, draw: str) -> Axis:
-        low, high = map(number, self.extremes())
-        text = f"{name}, 98 % from {low} to {high}" + (f", in steps of {self.step}" if self.step else "")
-        return Axis(text, _sampler_code(f"round({draw} / {self.step}) * {self.step}" if self.step else draw))
+def _unbounded_axis(dimension: Unbounded, name: str, function: str, *arguments: float) -> Axis:
+    """`function` is the one in `random` that draws from this distribution."""
+    low, high = map(number, dimension.extremes())
+    text, draw = f"{name} {arguments}, 98 % from {low} to {high}", f"random.{function}{arguments}"
+    if step := dimension.step:
+        text, draw = f"{text}, in steps of {step}", f"round({draw} / {step}) * {step}"
+    return Axis(text, _sampler_code(draw))
 
 
 @dataclass(frozen=True)
-class LogNormal(_Shaped):
+class LogNormal(Unbounded):
     """`mu` and `sigma` describe ln x."""
 
     mu: float
@@ -131,12 +116,11 @@ class LogNormal(_Shaped):
         return float(special.ndtr((math.log(value) - self.mu) / self.sigma))
 
     def axis(self) -> Axis:
-        arguments = f"({self.mu!r}, {self.sigma!r})"
-        return self._axis(f"log-normal {arguments}", f"random.lognormvariate{arguments}")
+        return _unbounded_axis(self, "log-normal", "lognormvariate", self.mu, self.sigma)
 
 
 @dataclass(frozen=True)
-class Beta(_Shaped):
+class Beta(Unbounded):
     a: float
     b: float
     step: float | None = None
@@ -150,5 +134,4 @@ class Beta(_Shaped):
         return float(special.betainc(self.a, self.b, min(value, 1)))
 
     def axis(self) -> Axis:
-        arguments = f"({self.a!r}, {self.b!r})"
-        return self._axis(f"beta {arguments}", f"random.betavariate{arguments}")
+        return _unbounded_axis(self, "beta", "betavariate", self.a, self.b)

@@ -29,10 +29,9 @@ def _rungs(rule: dict[str, Any], eta: float, warn: Warn) -> list[int]:
     """In evaluations, each of which logs the metric once."""
     given = {k: count(rule[k], f"early_terminate.{k}") for k in ("min_iter", "max_iter", "s") if k in rule}
     is_downward = "max_iter" in given
-    require(
-        ("s" if is_downward else "min_iter") in given, "early_terminate needs min_iter, or max_iter and s"
-    )
-    if (idle := "min_iter" if is_downward else "s") in given:
+    needed, idle = ("s", "min_iter") if is_downward else ("min_iter", "s")
+    require(needed in given, "early_terminate needs min_iter, or max_iter and s")
+    if idle in given:
         warn(f"ignoring early_terminate.{idle}, as W&B does {'with' if is_downward else 'without'} max_iter")
     rung = given["max_iter"] / eta if is_downward else given["min_iter"]
     rungs = set()

@@ -60,10 +60,8 @@ def read_parameters(parameters: Any, is_grid: bool, warn: Warn, prefix: str = ""
 
 def _parameter(key: str, entry: dict[str, Any], is_grid: bool, warn: Warn) -> Any:
     name = entry.get("distribution") or _inferred(key, entry, warn)
-    require(
-        isinstance(name, str) and name in _KEYS,
-        f"{key}: unknown distribution {name!r}: {suggest(str(name), _KEYS)}",
-    )
+    is_known = isinstance(name, str) and name in _KEYS
+    require(is_known, f"{key}: unknown distribution {name!r}: {suggest(str(name), _KEYS)}")
     section(entry, f"{key} ({name})", ["distribution", *_KEYS[name]])
     for needed, default in _KEYS[name].items():
         require(needed in entry or default is not None, f"{key} ({name}) needs `{needed}`")
@@ -92,9 +90,8 @@ def _inferred(key: str, entry: dict[str, Any], warn: Warn) -> str:
     for name, inner in entry.items():
         require(not isinstance(inner, dict), f"{key}: '{name}' needs a `parameters:` line above it")
     section(entry, key, {"distribution", *(name for keys in _KEYS.values() for name in keys)})
-    require(
-        entry.keys() <= _BOUNDS.keys(), f"{key} has {', '.join(entry)}, so it needs a `distribution` as well"
-    )
+    has_only_bounds = entry.keys() <= _BOUNDS.keys()
+    require(has_only_bounds, f"{key} has {', '.join(entry)}, so it needs a `distribution` as well")
     if not all(type(bound) is int for bound in entry.values()):
         return "uniform"
     if entry == {"min": 0, "max": 1}:
@@ -150,8 +147,8 @@ def _range(key: str, name: str, low: float, high: float, warn: Warn) -> Range:
         max(-low, high) <= _MAX_EXPONENT,
         f"{key}: the bounds of {name} are powers of e, so {low} to {high} overflows. {advice}",
     )
-    ends = map(math.exp, (-high, -low) if name == "inv_log_uniform" else (low, high))
-    source = Range(next(ends), next(ends), log=True)
+    first, last = (-high, -low) if name == "inv_log_uniform" else (low, high)
+    source = Range(math.exp(first), math.exp(last), log=True)
     require(source.low < source.high, f"{key}: {name} from {low} to {high} gives only 1. {advice}")
     if low > 0 and (high <= 1 or high >= 8 * low):
         real = f"{source.low:.6g} to {source.high:.6g}"

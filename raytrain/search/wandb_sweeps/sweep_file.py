@@ -101,9 +101,8 @@ def _objective(metric: Any, warn: Warn) -> tuple[str, str] | None:
         return None
     section(metric, "metric", ["name", "goal", "target", "impute", "impute_while_running"])
     name = metric.get("name")
-    require(
-        isinstance(name, str) and name, f"metric.name must name one of the family's metrics, got {name!r}"
-    )
+    is_name = isinstance(name, str) and name
+    require(is_name, f"metric.name must name one of the family's metrics, got {name!r}")
     if "goal" not in metric:
         warn(f"metric has no goal, so {name} is minimized")
     if "target" in metric:
