@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.config.schema import DECAY
+from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import Axis, SweepState
 from raytrain.state.tables import values_in
-from raytrain.state.trial import Evaluation, Trial
+from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 
 
 @dataclass(frozen=True)
 class Point:
+    """A trial in a comparison."""
+
     trial: Trial
     # By swept key. None where the key was inactive.
     values: dict[str, Any]
@@ -24,17 +27,17 @@ class Point:
 
 @dataclass(frozen=True)
 class Comparison:
-    # Such as "by step 180".
+    """Trials that had trained equally long `when` they are compared, such as "by step 180"."""
+
     when: str
     points: list[Point]
-    is_full_length: bool = False
 
     @property
     def scored(self) -> list[Point]:
         return [point for point in self.points if point.evaluation]
 
 
-def is_rate(key: str) -> bool:
+def is_learning_rate(key: str) -> bool:
     return key.startswith("optim.") and key.endswith(".lr")
 
 
@@ -52,10 +55,18 @@ def starting_values(state: SweepState) -> dict[str, dict[str, Any]]:
     return {trial.id: values_in(state, trial.segments[0]) for trial in state.trials}
 
 
+def key_scales(state: SweepState) -> dict[str, Scale]:
+    """For each swept key, a scale with a place for every value that a trial has had."""
+    rows = list(starting_values(state).values())
+    if has_clones(state):
+        rows += [segment.params for trial in state.trials for segment in trial.segments]
+    return {key: Scale(key, axis, [row.get(key) for row in rows]) for key, axis in state.spec.space.items()}
+
+
 def comparisons(state: SweepState) -> list[Comparison]:
     """Up to two: at the last evaluation that all trials reached, and among those that ran to the end.
 
-    A clone's score is partly its donor's, so a population is only compared before the first cloning.
+    A clone's score is partly its parent's, so a population is only compared before the first cloning.
     """
     values, cost = starting_values(state), state.spec.objective.cost
     own = {trial.id: [e for e in trial.evaluations if e.segment == 0] for trial in state.trials}
@@ -74,29 +85,29 @@ def comparisons(state: SweepState) -> list[Comparison]:
                 steps.add(so_far[-1].step)
         reached = {point.trial.id for point in points}
         points += [Point(trial, values[trial.id], None) for trial in diverged if trial.id not in reached]
-        found.append(
-            Comparison(f"by step {min(steps)}" if len(steps) == 1 else f"by evaluation {number}", points)
-        )
+        when = f"by step {min(steps)}" if len(steps) == 1 else f"by evaluation {number}"
+        found.append(Comparison(when, points))
     if completed or (diverged and not found):
         points = [Point(trial, values[trial.id], trial.best) for trial in completed]
         points += [Point(trial, values[trial.id], None) for trial in diverged]
-        found.append(Comparison("at full length", points, is_full_length=True))
+        found.append(Comparison("at full length", points))
     return found
 
 
+def cloned_from(state: SweepState, segment: ConfigSegment) -> tuple[Trial, Evaluation] | None:
+    """The parent trial, and its evaluation of the weights that this segment began with."""
+    parents = [trial for trial in state.trials if trial.id == segment.parent_trial]
+    return next(((t, e) for t in parents for e in t.evaluations if e.step == segment.step), None)
+
+
 def ancestry(state: SweepState, trial: Trial) -> list[tuple[Trial, Evaluation]]:
-    """The evaluations of the line that holds a trial's best weights, through its donors, oldest first."""
-    by_id = {other.id: other for other in state.trials}
+    """The evaluations of the line that holds a trial's best weights, through its parents, oldest first."""
     line: list[tuple[Trial, Evaluation]] = []
     index, until = trial.best.segment if trial.best else 0, float("inf")
     while True:
         line[:0] = [(trial, e) for e in trial.evaluations if e.segment == index and e.step <= until]
-        segment = trial.segments[index]
-        pinned_checkpoint = (
-            [e for e in by_id[segment.parent_trial].evaluations if e.step == segment.step]
-            if segment.parent_trial
-            else []
-        )
-        if not (pinned_checkpoint and segment.parent_trial and segment.step < until):
+        source = cloned_from(state, trial.segments[index])
+        if not source or trial.segments[index].step >= until:
             return line
-        trial, index, until = by_id[segment.parent_trial], pinned_checkpoint[0].segment, segment.step
+        trial, evaluation = source
+        index, until = evaluation.segment, evaluation.step

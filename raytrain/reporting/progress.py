@@ -28,18 +28,15 @@ class Progress:
         self._state = state
         console = Console(stderr=True)
         self._live = Live(console=console, auto_refresh=False, redirect_stdout=False)
-        self._is_terminal = (
-            console.is_terminal and not console.is_dumb_terminal and logger.isEnabledFor(logging.INFO)
-        )
+        can_redraw = console.is_terminal and not console.is_dumb_terminal
+        self._is_terminal = can_redraw and logger.isEnabledFor(logging.INFO)
         self._next_frame = time.monotonic() + (0 if self._is_terminal else _PIPE_SECONDS)
 
     def evaluated(self, trial: Trial) -> None:
         if not self._state.spec.is_sweep:
             last = trial.evaluations[-1]
-            metric = self._state.spec.objective.metric
-            logger.info(
-                f"step {last.step}/{trial.total_steps}: {metric} {number(last.objective)} ({last.weights})"
-            )
+            score = f"{self._state.spec.objective.metric} {number(last.objective)} ({last.weights})"
+            logger.info(f"step {last.step}/{trial.total_steps}: {score}")
 
     def ended(self, trial: Trial) -> None:
         if not self._state.spec.is_sweep:
@@ -55,14 +52,12 @@ class Progress:
         """`training` has the ids of the trials that a worker is on."""
         if time.monotonic() < self._next_frame and not (at_once and self._is_terminal):
             return
+        active = [trial for trial in self._state.trials + self._state.seed_runs if trial.id in training]
         if self._is_terminal:
             self._live.start()
-            self._live.update(self._table(training), refresh=True)
+            self._live.update(self._table(active), refresh=True)
         else:
-            trials = self._state.trials + self._state.seed_runs
-            steps = (
-                f"{t.id} at step {t.step}/{t.total_steps}" for t in trials if t.id in training and t.step
-            )
+            steps = (f"{t.id} at step {t.step}/{t.total_steps}" for t in active if t.step)
             logger.info(", ".join([self._headline(), *steps]))
         self._next_frame = time.monotonic() + (_FRAME_SECONDS if self._is_terminal else _PIPE_SECONDS)
 
@@ -78,21 +73,18 @@ class Progress:
         details = ", ".join(f"{count} {status}" for status, count in counts.items())
         return f"{duration(state.wall_seconds)}: {ended}{f' ({details})' if details else ''}"
 
-    def _table(self, training: Collection[str]) -> Table:
+    def _table(self, active: list[Trial]) -> Table:
         state, keys = self._state, list(self._state.spec.space)
-        active = [trial for trial in state.trials + state.seed_runs if trial.id in training]
         rows = {trial.id: trial for trial in [*state.trials[:1], *active, *state.ranking()[:_ROWS]]}
         shown = sorted(list(rows.values())[:_ROWS], key=lambda t: state.spec.objective.cost(t.objective))
         table = Table(box=None, caption=self._headline(), caption_justify="left")
         for heading in ("trial", "status", "step", state.spec.objective.metric, "weights", *keys):
             table.add_column(Text(heading), overflow="fold")
         for trial in shown:
-            status = "paused" if trial.status == "running" and trial.id not in training else trial.status
+            status = "paused" if trial.status == "running" and trial not in active else trial.status
             cells = [f"{trial.step}/{trial.total_steps or '?'}", number(trial.objective)]
-            cells += [
-                trial.best.weights if trial.best else "",
-                *(number(trial.segments[-1].params.get(k)) for k in keys),
-            ]
+            cells.append(trial.best.weights if trial.best else "")
+            cells += [number(trial.segments[-1].params.get(key)) for key in keys]
             name = Text(f"{trial.id} baseline" if trial.is_baseline else trial.id)
             table.add_row(name, Text(status, _COLOURS.get(status, "dim")), *map(Text, cells))
         return table

@@ -72,9 +72,8 @@ class Scale:
         if len(ticks) < 3:
             unit = 10.0 ** math.floor(math.log10((high - low) / _MAX_TICKS))
             step = next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) < _MAX_TICKS)
-            ticks = [
-                step * n for n in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
-            ]
+            multiples = range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
+            ticks = [step * multiple for multiple in multiples]
         if self.axis.integer:
             return [round(tick) for tick in ticks if math.isclose(tick, round(tick))]
         return [tick for tick in ticks if self.holds(tick)]

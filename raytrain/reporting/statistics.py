@@ -1,16 +1,22 @@
-"""The statistical tests behind the advice. They work on ranks, so a few terrible trials decide nothing."""
+"""The statistics behind advice and importance. They use ranks, so a few terrible trials decide nothing."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
+from raytrain.reporting.comparisons import Comparison
 from raytrain.reporting.scales import Scale
+from raytrain.state.trial import Objective
 
-MIN_SPARE_TRIALS, _CUBIC_TRIALS = 5, 24
+# A fit needs this many more trials than it has terms. With many trials, its curves have a higher degree.
+_SPARE_TRIALS, _MANY_TRIALS = 5, 24
+_IMPORTANCE_TRIALS = 12
+# A key has no effect if the F test's p-value is above the first, and the 95% interval for the most that
+# the key moves a trial stays below the second, as a share of the ranking.
+_NO_EFFECT_CHANCE, _NO_EFFECT_SHARE = 0.1, 0.1
 
 
 def ranks(values: Sequence[float]) -> np.ndarray:
@@ -35,35 +41,24 @@ def descends_to_the_end(places: Sequence[float], costs: Sequence[float], chance:
     return bool(ordered[:quarter].mean() < ordered[quarter : 2 * quarter].mean())
 
 
-@dataclass(frozen=True)
-class Effect:
-    # The p-value of the F test that the key has none.
-    chance: float
-    # The upper end of a 95% interval for the most that the key moves a trial, as a share of the ranking.
-    at_most: float
-
-
-def effect_of(
-    key: str, scales: dict[str, Scale], rows: Sequence[dict[str, Any]], costs: Sequence[float]
-) -> Effect | None:
-    """From a least-squares fit of the rank to a curve for each key. None if the trials cannot tell."""
-    own = curve_terms(scales[key], [row[key] for row in rows], degree=2)
-    best, others = rows[int(np.argmin(costs))], []
-    for other in sorted(scales.keys() - {key}):
-        values = [row[other] for row in rows]
-        others.append(
-            curve_terms(scales[other], values, 2 + (len(rows) >= _CUBIC_TRIALS), corner=best[other])
-        )
+def has_no_effect(key: str, scales: dict[str, Scale], rows: list[dict[str, Any]], costs: list[float]) -> bool:
+    """From a least-squares fit of the rank to a curve for each key. False if the trials cannot tell."""
+    own = _curve_terms(scales[key], [row[key] for row in rows], degree=2)
+    best, degree = rows[int(np.argmin(costs))], 3 if len(rows) >= _MANY_TRIALS else 2
+    others = [
+        _curve_terms(scales[other], [row[other] for row in rows], degree, corner=best[other])
+        for other in sorted(scales.keys() - {key})
+    ]
     rest = np.column_stack([np.ones(len(rows)), *others])
     spare = len(rows) - np.linalg.matrix_rank(rest) - own.shape[1]
-    if not own.size or spare < MIN_SPARE_TRIALS:
-        return None
+    if not own.size or spare < _SPARE_TRIALS:
+        return False
     # What the other keys explain is taken out of both sides (Frisch-Waugh).
     both = np.column_stack([own, ranks(costs)])
     both -= rest @ np.linalg.lstsq(rest, both, rcond=None)[0]
     unexplained, rank = both[:, :-1], both[:, -1]
     if np.linalg.matrix_rank(unexplained, tol=1e-8) < own.shape[1]:
-        return None
+        return False
     inverse = np.linalg.inv(unexplained.T @ unexplained)
     slopes = inverse @ unexplained.T @ rank
     fitted = unexplained @ slopes
@@ -72,15 +67,57 @@ def effect_of(
     levels = np.unique(own.round(1), axis=0)
     gaps = np.array([a - b for a, b in itertools.combinations_with_replacement(levels, 2)])
     errors = np.sqrt(variance * np.einsum("ij,jk,ik->i", gaps, inverse, gaps).clip(0))
-    return Effect(float(chance), float(np.max(np.abs(gaps @ slopes) + stats.t.ppf(0.975, spare) * errors)))
+    at_most = np.max(np.abs(gaps @ slopes) + stats.t.ppf(0.975, spare) * errors)
+    return bool(chance > _NO_EFFECT_CHANCE and at_most < _NO_EFFECT_SHARE)
 
 
-def curve_terms(scale: Scale, values: list[Any], degree: int, corner: Any = None) -> np.ndarray:
+def trials_needed(comparison: Comparison, scales: dict[str, Scale]) -> int:
+    """Enough to fit every curve, and to tell the noise from what is left."""
+    terms = sum(curve.shape[1] for curve in _curves(comparison, scales, degree=2).values())
+    return max(_IMPORTANCE_TRIALS, 1 + terms + _SPARE_TRIALS)
+
+
+def importances(objective: Objective, comparison: Comparison, scales: dict[str, Scale]) -> dict[str, float]:
+    """The share of the variance in rank that each key alone explains, largest first. Empty if all tie."""
+    rank = ranks([objective.cost(point.objective) for point in comparison.points])
+    if len(set(rank)) == 1:
+        return {}
+    has_room = len(rank) >= max(_MANY_TRIALS, trials_needed(comparison, scales) + 2 * len(scales))
+    curves = _curves(comparison, scales, degree=4 if has_room else 2)
+    noise = _unexplained(curves.values(), rank)
+    effects = {
+        key: max(_unexplained((curves[other] for other in curves if other != key), rank) - noise, 0.0)
+        for key in curves
+    }
+    total = max(noise + sum(effects.values()), 1e-12)
+    return {key: effects[key] / total for key in sorted(effects, key=lambda key: -effects[key])}
+
+
+def _curves(comparison: Comparison, scales: dict[str, Scale], degree: int) -> dict[str, np.ndarray]:
+    curves = {}
+    for key, scale in scales.items():
+        values = [point.values[key] for point in comparison.points]
+        # That a key is inactive is the effect of the key that its condition names.
+        active = [n for n, value in enumerate(values) if value is not None or not scale.axis.only_if]
+        terms = _curve_terms(scale, [values[n] for n in active], degree)
+        curves[key] = np.zeros((len(values), terms.shape[1]))
+        curves[key][active] = terms - terms.mean(axis=0)
+    return curves
+
+
+def _unexplained(curves: Iterable[np.ndarray], rank: np.ndarray) -> float:
+    """The variance that a least-squares fit leaves, corrected for the number of its terms."""
+    terms = np.column_stack([np.ones(len(rank)), *curves])
+    slopes, _, independent, _ = np.linalg.lstsq(terms, rank, rcond=None)
+    return float(np.sum((rank - terms @ slopes) ** 2) / (len(rank) - independent))
+
+
+def _curve_terms(scale: Scale, values: list[Any], degree: int, corner: Any = None) -> np.ndarray:
     """(trials, terms): powers of a number's place, and an indicator for each other value but one."""
     places = np.array([scale.place(value) for value in values])
     is_numeric = np.array([scale.holds(value) for value in values])
     powers = range(1, min(degree, len(set(places[is_numeric])) - 1) + 1)
-    slots = sorted(set(places[~is_numeric]))[not is_numeric.any() :]
+    slots = sorted(set(places[~is_numeric]))[0 if is_numeric.any() else 1 :]
     terms = [is_numeric * (2 * places - 1) ** power for power in powers] + [places == slot for slot in slots]
     if scale.holds(corner):
         # Ranks fall to the best value and rise from it in a V, which no polynomial follows.

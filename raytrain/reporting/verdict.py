@@ -26,8 +26,8 @@ def verdict(state: SweepState) -> list[str]:
             lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
         lines.append(_against_baseline(state, winner))
         lines += _confirmation(state, state.confirmation) if state.confirmation else []
-    if (final := state.test_result_of(winner)) and final.test:
-        lines.append(f"On the test split: {metric} {number(final.test.get(metric))}.")
+    if (result := state.test_result_of(winner)) and result.test:
+        lines.append(f"On the test split: {metric} {number(result.test.get(metric))}.")
     return lines
 
 

@@ -153,7 +153,7 @@ def test_one_terrible_score_does_not_flatten_the_chart():
 
 
 def test_diverging_curves_do_not_flatten_the_others():
-    state = recorded(RATES, lambda values: 1e20 * values["optim.lr"] * (values["optim.lr"] > 0.02), 6)
+    state = recorded(RATES, lambda values: 1e20 * values["optim.lr"] if values["optim.lr"] > 0.02 else 0, 6)
     assert max(trial.objective for trial in state.trials) > 1e18
     assert learning_curves(state).layout["yaxis"]["range"][1] < 2
 

@@ -9,12 +9,8 @@ def test_a_pipe_gets_one_plain_line_for_each_trial(tmp_path, capsys):
     sweep_here(tmp_path, SPACE, trials=4)
     stderr = capsys.readouterr().err
     assert "\x1b" not in stderr
-    assert sorted(line[:4] for line in stderr.splitlines() if " at step " in line) == [
-        "t000",
-        "t001",
-        "t002",
-        "t003",
-    ]
+    ended = sorted(line[:4] for line in stderr.splitlines() if " at step " in line)
+    assert ended == ["t000", "t001", "t002", "t003"]
 
 
 def test_a_terminal_gets_a_live_table_in_which_values_stay_text(tmp_path, capsys, monkeypatch):

@@ -36,7 +36,7 @@ def next_space(state: SweepState, advice: list[Advice]) -> str | None:
     lines = [*_imports(spec), "", "sweep = Sweep(", f"    config={spec.config_file!r},", "    space={"]
     for key, code in entries.items():
         lines += [*_comment(notes.get(key, ""), 8), f"        {key!r}: {code},"]
-    lines += ["    },", *_arguments(state, entries), ")", ""]
+    lines += ["    },", *_arguments(state), ")", ""]
     return _signed("\n".join(lines))
 
 
@@ -50,10 +50,8 @@ def is_users(state: SweepState, folder: Folder, name: str) -> bool:
 
 
 def _signed(body: str) -> str:
-    checksum = zlib.crc32(body.encode())
-    return (
-        f"# Written by raytrain, which replaces this file until you edit it. Checksum {checksum:08x}\n{body}"
-    )
+    header = "# Written by raytrain, which replaces this file until you edit it."
+    return f"{header} Checksum {zlib.crc32(body.encode()):08x}\n{body}"
 
 
 def _pinned(state: SweepState, key: str) -> str:
@@ -93,7 +91,7 @@ def _anchored(state: SweepState, key: str, value: Any) -> Any:
         return value
     own = flatten(state.spec.config).get(key)
     firsts = [trial.segments[0] for trial in state.trials]
-    became = {p.params[key]: p.values.get(key, own) for p in firsts if isinstance(p.params.get(key), str)}
+    became = {s.params[key]: s.values.get(key, own) for s in firsts if isinstance(s.params.get(key), str)}
     paths = {typed: path for typed, path in became.items() if path != typed and str(path).startswith("/")}
     folder = Path(state.spec.space_file or state.spec.config_file).parent
     return paths.get(value, str(folder / Path(value).expanduser())) if paths else value
@@ -108,7 +106,7 @@ def _imports(spec: SweepSpec) -> list[str]:
     return ["import sys", "", *lines, "", "# The family's module may lie here.", f"sys.path += {folders!r}"]
 
 
-def _arguments(state: SweepState, entries: dict[str, str]) -> list[str]:
+def _arguments(state: SweepState) -> list[str]:
     spec, lines = state.spec, []
     grid_size = math.prod(len(axis.options) or math.inf for axis in spec.space.values())
     if spec.search != "grid" or spec.trials < grid_size:
@@ -118,13 +116,12 @@ def _arguments(state: SweepState, entries: dict[str, str]) -> list[str]:
         if name.isalnum() and name.islower():
             lines.append(f"    {argument}={name!r},")
         else:
-            lines += _comment(
-                f"The {argument} was {name}. Copy it from your own space, or the default is used.", 4
-            )
+            note = f"The {argument} was {name}. Copy it from your own space, or the default is used."
+            lines += _comment(note, 4)
     conditions = {
         key: {other: [_anchored(state, other, v) for v in values] for other, values in axis.only_if.items()}
         for key, axis in spec.space.items()
-        if axis.only_if and key in entries
+        if axis.only_if
     }
     if conditions:
         lines.append(f"    only_if={conditions!r},")

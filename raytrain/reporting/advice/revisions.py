@@ -13,13 +13,15 @@ from raytrain.formatting import number
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import Axis, SweepSpec
 
+# A new EMA decay has 1 - decay this many times smaller or larger than its neighbour's.
 _DECAY_GAP_RATIO = 3
 
 
 @dataclass(frozen=True)
 class Revision:
+    """A key's new range, as code and for people, such as "0.01 to 0.3"."""
+
     code: str
-    # For people, such as "0.01 to 0.3".
     text: str
 
 
@@ -123,7 +125,8 @@ def _with_ends(axis: Axis, low: float, high: float) -> Revision | None:
     tree = ast.parse(axis.code or "")
     call = _range_calls(tree)[0]
     # Without a step, `randint` leaves its upper end out.
-    call.args[:2] = ast.Constant(low), ast.Constant(high + (axis.integer and len(call.args) == 2))
+    upper = high + 1 if axis.integer and len(call.args) == 2 else high
+    call.args[:2] = ast.Constant(low), ast.Constant(upper)
     return Revision(ast.unparse(tree), f"{number(low)} to {number(high)}")
 
 

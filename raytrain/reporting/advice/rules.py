@@ -11,32 +11,32 @@ from scipy.stats import hypergeom
 from raytrain.config.schema import DECAY, EmaConfig
 from raytrain.config.typed import build, is_number
 from raytrain.formatting import number
-from raytrain.reporting import statistics
+from raytrain.reporting import comparisons, statistics
 from raytrain.reporting.advice import revisions
-from raytrain.reporting.comparisons import (
-    Comparison,
-    Point,
-    ancestry,
-    comparisons,
-    has_clones,
-    is_rate,
-    starting_values,
-)
+from raytrain.reporting.comparisons import Point, ancestry, is_learning_rate
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import Axis, SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial, set_name
 
-_MIN_TRIALS = 8
-_EDGE_SHARE = 0.15
-_CHANCE, _RISK_RATIO = 0.02, 1.5
-_NO_EFFECT_CHANCE, _NO_EFFECT_SHARE = 0.1, 0.1
-_TROUBLED_ABOVE, _TROUBLED_BELOW = 0.75, 0.1
-_DECAY_GAIN, _LATE_GAIN = 0.001, 0.01
+# A trend needs this many trials. A trend, or divergence, needs a one-sided p-value of at most this.
+_MIN_TRIALS, _CHANCE = 8, 0.02
+# The outer share of a range that is its edge, and how much more often than overall trials may go wrong there.
+_EDGE_SHARE, _RISK_RATIO = 0.15, 1.5
+# From where divergence starts, at least this many trials and this share of them had trouble.
+_TROUBLED_TRIALS, _TROUBLED_ABOVE = 2, 0.75
+# Below it lie at least this many trials, and at most this share of them had trouble.
+_TRIALS_BELOW, _TROUBLED_BELOW = 3, 0.1
+# An EMA decay has to beat all other weights by this share of the score, in this share of the leading trials.
+_DECAY_GAIN, _AGREEING_SHARE = 0.001, 0.75
+# The winner has to have gained this share of its score after this share of its steps.
+_LATE_GAIN, _EARLY_SHARE = 0.01, 0.8
 _LENGTHS = ("train.steps", "train.epochs")
 
 
 @dataclass(frozen=True)
 class Advice:
+    """What the trials show about one key, and what to do about it."""
+
     kind: Literal["divergence", "edge", "no difference", "still improving"]
     key: str
     finding: str
@@ -52,33 +52,31 @@ class Advice:
 def advise(state: SweepState) -> list[Advice]:
     """At most one piece for each key."""
     winner = state.winner()
-    if not winner or state.spec.command != "tune":
+    if not winner or not state.spec.is_sweep:
         return []
-    judge = _Judge(state, winner)
     by_key: dict[str, Advice] = {}
-    for advice in judge.findings():
+    for advice in _Rules(state, winner).findings():
         by_key.setdefault(advice.key, advice)
     # Another key's condition names this key's values, which therefore have to stay.
     named = {other for axis in state.spec.space.values() for other in axis.only_if}
     return [replace(advice, code=None) if key in named else advice for key, advice in by_key.items()]
 
 
-class _Judge:
+class _Rules:
+    """Each rule is a method that yields its advice, if it has any."""
+
     def __init__(self, state: SweepState, winner: Trial) -> None:
         self._state, self._winner, self._cost = state, winner, state.spec.objective.cost
-        self._values, self._comparisons = starting_values(state), comparisons(state)
-        self._scales = {
-            key: Scale(key, axis, [values[key] for values in self._values.values()])
-            for key, axis in state.spec.space.items()
-        }
+        self._values, self._scales = comparisons.starting_values(state), comparisons.key_scales(state)
+        self._comparisons = comparisons.comparisons(state)
 
     def findings(self) -> Iterator[Advice]:
-        for key in filter(is_rate, self._scales):
+        for key in filter(is_learning_rate, self._scales):
             yield from self._divergence(key)
         if self._winner.status != "completed":
             return
         # A population's values change as it trains, so no value can be credited with a result.
-        for key in [] if has_clones(self._state) else self._scales:
+        for key in [] if comparisons.has_clones(self._state) else self._scales:
             if key != "seed" and self._state.spec.space[key].code:
                 yield from self._edge(key)
                 yield from self._no_difference(key)
@@ -86,15 +84,14 @@ class _Judge:
         yield from self._still_improving()
 
     def _divergence(self, key: str) -> Iterator[Advice]:
-        trials = [
-            t for t in self._state.trials if len(t.segments) == 1 and is_number(self._values[t.id][key])
-        ]
+        rates = {trial_id: values[key] for trial_id, values in self._values.items()}
+        trials = [t for t in self._state.trials if len(t.segments) == 1 and is_number(rates[t.id])]
         if not (troubles := [min([t.step, *t.reset_steps]) for t in trials if _is_troubled(t)]):
             return
-        # A trial that was stopped before most troubles begin has not shown its rate to be sound.
+        # A trial that was stopped before most troubles begin has not shown its learning rate to be sound.
         long_enough = median_high(troubles)
         runs = [
-            (self._values[t.id][key], _is_troubled(t))
+            (rates[t.id], _is_troubled(t))
             for t in trials
             if _is_troubled(t) or t.status == "completed" or (t.status == "stopped" and t.step >= long_enough)
         ]
@@ -103,7 +100,7 @@ class _Judge:
         above, below = ([bad for rate, bad in runs if (rate >= onset) == side] for side in (True, False))
         # Fisher's one-sided test.
         chance = hypergeom.sf(sum(above) - 1, len(runs), sum(above + below), len(above))
-        if chance > _CHANCE or sum(above) < 2 or len(below) < 3:
+        if chance > _CHANCE or sum(above) < _TROUBLED_TRIALS or len(below) < _TRIALS_BELOW:
             return
         winning = [t.segments[e.segment].params.get(key) for t, e in ancestry(self._state, self._winner)]
         has_won_above = any(rate is not None and rate >= onset for rate in winning)
@@ -111,14 +108,12 @@ class _Judge:
             return
         highest = max(rate for rate, bad in runs if rate < onset and not bad)
         revision = revisions.capped(self._state.spec.space[key], highest)
-        yield Advice(
-            "divergence",
-            key,
+        finding = (
             f"Divergence starts at about {key}={number(onset, 3)}: {sum(above)} of the {len(above)} trials "
-            f"from there up diverged or were reset after a NaN, and {sum(below)} of the {len(below)} below.",
-            f"Stay at or below {number(highest, 3)}.",
-            revision.code if revision else None,
+            f"from there up diverged or were reset after a NaN, and {sum(below)} of the {len(below)} below."
         )
+        action = f"Stay at or below {number(highest, 3)}."
+        yield Advice("divergence", key, finding, action, revision.code if revision else None)
 
     def _edge(self, key: str) -> Iterator[Advice]:
         axis, scale = self._state.spec.space[key], self._scales[key]
@@ -127,7 +122,7 @@ class _Judge:
             return
         low, high = (scale.place(end) if scale.holds(end) else 0 for end in ends)
         upward = scale.place(best) > (low + high) / 2
-        edge, sign = ends[upward], 1 if upward else -1
+        edge, sign = (ends[1], 1) if upward else (ends[0], -1)
         # With "off" among the options, what lies below the range has been tried.
         if not scale.holds(edge) or any(is_number(o) and sign * (o - edge) > 0 for o in axis.options):
             return
@@ -143,14 +138,11 @@ class _Judge:
             return
         revision = revisions.extended(self._state.spec, axis, scale, upward, best)
         if revision and not self._is_risky(key, best, sign):
-            yield Advice(
-                "edge",
-                key,
+            finding = (
                 f"The best {key}, {number(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
-                f"its range, and scores improve towards it ({len(places)} trials, {widest.when}).",
-                f"Try {revision.text}.",
-                revision.code,
+                f"its range, and scores improve towards it ({len(places)} trials, {widest.when})."
             )
+            yield Advice("edge", key, finding, f"Try {revision.text}.", revision.code)
 
     def _along(self, key: str, sign: int, points: list[Point]) -> tuple[list[float], list[float]]:
         """The key's numbers, rising towards the edge, and their trials' costs."""
@@ -165,34 +157,25 @@ class _Judge:
             if is_number(value := self._values[trial.id][key])
         ]
         outer = [is_bad for is_outer, is_bad in runs if is_outer]
-        everywhere = [is_bad for _, is_bad in runs]
-        if is_rate(key) and sign > 0:
+        if is_learning_rate(key) and sign > 0:
             return any(outer)
-        return fmean(outer) > _RISK_RATIO * fmean(everywhere)
+        return fmean(outer) > _RISK_RATIO * fmean(is_bad for _, is_bad in runs)
 
     def _no_difference(self, key: str) -> Iterator[Advice]:
         """It has to hold at full length, as a key such as the weight decay acts late."""
         axis, best = self._state.spec.space[key], self._values[self._winner.id][key]
-        if (axis.only_if and best is None) or not all(
-            self._shows_no_effect(key, c) for c in self._comparisons
-        ):
+        if axis.only_if and best is None:
             return
-        yield Advice(
-            "no difference",
-            key,
-            f"{key} made no detectable difference in {len(self._comparisons[-1].scored)} full-length trials.",
-            f"Fix it at the winner's {self._scales[key].label(best)}.",
-            repr(best),
-        )
-
-    def _shows_no_effect(self, key: str, comparison: Comparison) -> bool:
-        axis = self._state.spec.space[key]
-        points = [point for point in comparison.points if _offers(axis, point.values[key])]
-        if sum(bool(point.evaluation) for point in points) < _MIN_TRIALS:
-            return False
-        costs = [self._cost(point.objective) for point in points]
-        effect = statistics.effect_of(key, self._scales, [point.values for point in points], costs)
-        return bool(effect and effect.chance > _NO_EFFECT_CHANCE and effect.at_most < _NO_EFFECT_SHARE)
+        for comparison in self._comparisons:
+            points = [point for point in comparison.points if _offers(axis, point.values[key])]
+            if sum(point.evaluation is not None for point in points) < _MIN_TRIALS:
+                return
+            costs = [self._cost(point.objective) for point in points]
+            if not statistics.has_no_effect(key, self._scales, [point.values for point in points], costs):
+                return
+        count, label = len(self._comparisons[-1].scored), self._scales[key].label(best)
+        finding = f"{key} made no detectable difference in {count} full-length trials."
+        yield Advice("no difference", key, finding, f"Fix it at the winner's {label}.", repr(best))
 
     def _decay_edge(self) -> Iterator[Advice]:
         """Tracked decays are compared within each trial, where nothing else differs."""
@@ -201,30 +184,29 @@ class _Judge:
             return
         names = [RAW, *map(set_name, axis.options)]
         completed = [trial for trial in self._state.ranking() if trial.status == "completed"]
+        # The leaders are the best quarter, or the best 3. At least 2 of them have to agree.
         leaders = completed[: max(len(completed) // 4, 3)]
         index = self._winner.best_index or 0
         beside_best = [e for n, e in enumerate(self._winner.evaluations) if abs(n - index) == 1]
         ema = build(EmaConfig, spec.config["ema"])
-        # An average that never left its warm-up would be the same with any higher decay.
-        can_rise = ema.decay_in_force(1.0, self._winner.total_steps) > axis.options[-1]
-        for upward, decay in [(False, axis.options[0])] + [(True, axis.options[-1])] * can_rise:
+        for upward, decay in (False, axis.options[0]), (True, axis.options[-1]):
+            # An EMA that never left its warm-up would be the same with any higher decay.
+            if upward and ema.decay_in_force(1.0, self._winner.total_steps) <= decay:
+                continue
             name = set_name(decay)
             agreeing = [trial for trial in leaders if trial.best and self._prefers(trial.best, name, names)]
-            if self._winner not in agreeing or len(agreeing) < max(2, len(leaders) * 0.75):
+            if self._winner not in agreeing or len(agreeing) < max(2, len(leaders) * _AGREEING_SHARE):
                 continue
             # One evaluation can be luck.
             if not any(self._prefers(evaluation, name, names) for evaluation in beside_best):
                 continue
             listed = replace(axis, code=revisions.choice_code(axis.options))
             if revision := revisions.extended(spec, listed, Scale(DECAY, axis, []), upward, decay):
-                yield Advice(
-                    "edge",
-                    DECAY,
+                finding = (
                     f"The best {DECAY}, {decay}, is the {'highest' if upward else 'lowest'} that was "
-                    f"tracked, in {len(agreeing)} of the best {len(leaders)} trials.",
-                    f"Try {revision.text}.",
-                    revision.code,
+                    f"tracked, in {len(agreeing)} of the best {len(leaders)} trials."
                 )
+                yield Advice("edge", DECAY, finding, f"Try {revision.text}.", revision.code)
 
     def _prefers(self, evaluation: Evaluation, weights: str, names: list[str]) -> bool:
         scores = evaluation.scores
@@ -240,7 +222,7 @@ class _Judge:
         is_best_last = winner.evaluations[-1] is winner.best
         if len(curve) < 4 or not is_best_last or any(key in spec.space for key in _LENGTHS):
             return
-        earlier = [e for e in curve if e.step <= 0.8 * curve[-1].step] or curve[:1]
+        earlier = [e for e in curve if e.step <= _EARLY_SHARE * curve[-1].step] or curve[:1]
         costs = [self._cost(evaluation.objective) for evaluation in curve]
         before = min(earlier, key=lambda evaluation: self._cost(evaluation.objective))
         # Three stretches of the curve's end, each a tenth of it, must each be better than the one before.
@@ -251,14 +233,11 @@ class _Judge:
             return
         name = "steps" if spec.config["train"]["steps"] else "epochs"
         longer = 2 * spec.config["train"][name]
-        yield Advice(
-            "still improving",
-            f"train.{name}",
+        finding = (
             f"The winner was still improving: {spec.objective.metric} went from "
-            f"{number(before.objective)} to {number(curve[-1].objective)} after step {earlier[-1].step}.",
-            f"Try train.{name}={longer}.",
-            repr(longer),
+            f"{number(before.objective)} to {number(curve[-1].objective)} after step {earlier[-1].step}."
         )
+        yield Advice("still improving", f"train.{name}", finding, f"Try train.{name}={longer}.", repr(longer))
 
 
 def _offers(axis: Axis, value: Any) -> bool:

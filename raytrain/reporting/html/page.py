@@ -1,8 +1,7 @@
 """The report as one page of HTML that needs no other file."""
 
 import base64
-from collections import defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -28,20 +27,14 @@ _STATUSES = {
     "out_of_time": "The time budget ran out before the last trial ended.",
 }
 _MAX_TRIALS_WITH_FIGURES = 3
-
-
-@dataclass(frozen=True)
-class _Cell:
-    text: str
-    # What the column is sorted by, if not the text.
-    order: float | None = None
+# A table cell's text, and the number that its column is sorted by, if not the text.
+_Cell = tuple[str, float | None]
 
 
 def render(
     state: SweepState, folder: Folder, advice: list[Advice], next_space: str | None, is_saved: bool
 ) -> str:
     """`is_saved` says whether `next_space` is what the folder's `next_space.py` holds."""
-    spec = state.spec
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "page_parts"),
         autoescape=True,
@@ -51,17 +44,16 @@ def render(
     )
     columns, rows = _table(state)
     return environment.get_template("report.html").render(
-        name=Path(spec.space_file or spec.config_file).stem,
+        name=Path(state.spec.space_file or state.spec.config_file).stem,
         state=state,
-        is_sweep=spec.is_sweep,
         status=_STATUSES.get(state.status),
         tally=tally(state),
         verdict=verdict(state),
         advice=advice,
         next_space=next_space,
         is_saved=is_saved,
-        search_sections=list(search_sections(state)),
-        time_sections=list(time_section(state)),
+        search_sections=search_sections(state),
+        time_sections=time_section(state),
         figures=_figures(state, folder),
         columns=columns,
         rows=rows,
@@ -73,22 +65,19 @@ def render(
 
 def _figures(state: SweepState, folder: Folder) -> list[tuple[str, str]]:
     """Captions and PNG files in base 64: the winner's, or else the best trials' latest."""
-    winner, final = state.winner(), state.test_result_of(state.winner())
-    if winner and final and final.figures:
-        sources = {f"{winner.id}, best weights": final.figures}
+    winner, result = state.winner(), state.test_result_of(state.winner())
+    if winner and result and result.figures:
+        sources = {f"{winner.id}, best weights": result.figures}
     else:
         trials = [trial for trial in state.ranking() or state.trials if trial.figures]
         sources = {f"{trial.id}, latest": trial.figures for trial in trials[:_MAX_TRIALS_WITH_FIGURES]}
     found = []
     for source, figures in sources.items():
         for name, file in figures.items():
-            try:
-                content = read_checked(folder, file)
-            except FileNotFoundError:
-                # A running sweep has just replaced it.
-                continue
-            if content:
-                found.append((f"{name} ({source})", base64.b64encode(content).decode()))
+            # A running sweep may have just replaced it.
+            with suppress(FileNotFoundError):
+                if content := read_checked(folder, file):
+                    found.append((f"{name} ({source})", base64.b64encode(content).decode()))
     return found
 
 
@@ -99,22 +88,20 @@ def _table(state: SweepState) -> tuple[list[str], list[tuple[str, list[_Cell]]]]
     rows = []
     for trial in sorted(state.trials, key=lambda trial: objective.cost(trial.objective)):
         values, best, seconds = swept_values(state, trial), trial.best, sum(trial.seconds.values())
-        tags = [
-            tag
-            for tag, holds in (("winner", role[trial.id] == "winner"), ("baseline", trial.is_baseline))
-            if holds
-        ]
-        shown: list[Any] = [" ".join([trial.id, *tags]), shown_status(state, trial), trial.objective]
+        name = f"{trial.id} winner" if role[trial.id] == "winner" else trial.id
+        name += " baseline" if trial.is_baseline else ""
+        shown: list[Any] = [name, shown_status(state, trial), trial.objective]
         shown += [best and best.weights, best and best.step, trial.step, *(values[key] for key in keys)]
-        cells = [_Cell(number(v), v if is_number(v) else None) for v in [*shown, len(trial.reset_steps)]]
-        rows.append((role[trial.id], [*cells, _Cell(duration(seconds), seconds)]))
+        cells = [(number(v), v if is_number(v) else None) for v in [*shown, len(trial.reset_steps)]]
+        rows.append((role[trial.id], [*cells, (duration(seconds), seconds)]))
     return [*columns, "NaN resets", "time"], rows
 
 
 def _failures(state: SweepState) -> list[tuple[Failure, list[str]]]:
     """Each kind of failure once, with the trials that had it."""
-    by_kind = defaultdict(list)
+    by_kind: dict[str, tuple[Failure, list[str]]] = {}
     for trial in state.trials + state.seed_runs:
-        if trial.failure:
-            by_kind[trial.failure.signature or trial.failure.message].append((trial.failure, trial.id))
-    return [(cases[0][0], [trial_id for _, trial_id in cases]) for cases in by_kind.values()]
+        if failure := trial.failure:
+            _, trial_ids = by_kind.setdefault(failure.signature or failure.message, (failure, []))
+            trial_ids.append(trial.id)
+    return list(by_kind.values())

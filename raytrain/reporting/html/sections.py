@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from raytrain.formatting import duration
-from raytrain.reporting.comparisons import Comparison, comparisons, has_clones, is_rate, starting_values
+from raytrain.reporting.comparisons import Comparison, comparisons, has_clones, is_learning_rate, key_scales
 from raytrain.reporting.html.charts import curves, parameters, totals
 from raytrain.reporting.html.charts.drawing import Chart
-from raytrain.reporting.importance import importances, trials_needed
 from raytrain.reporting.scales import Scale
+from raytrain.reporting.statistics import importances, trials_needed
 from raytrain.state.sweep_state import SweepState
 
 
 @dataclass(frozen=True)
 class Section:
+    """A part of the page. `name` is its HTML id."""
+
     name: str
     title: str
     note: str
@@ -26,7 +28,7 @@ def search_sections(state: SweepState) -> Iterator[Section]:
         note = "The best trials and the baseline, trained again. A dot is a seed, and a bar is their mean."
         yield Section("seeds", "Fresh seeds", note, [("", [totals.fresh_seeds(state, confirmation)])])
     yield from _curves(state)
-    scales, compared = _scales(state), comparisons(state)
+    scales, compared = key_scales(state), comparisons(state)
     if scales and has_clones(state):
         note = "The worst trials take the weights of the best, and go on with changed values."
         schedules = [curves.schedule(state, scale) for scale in scales.values()]
@@ -40,17 +42,9 @@ def time_section(state: SweepState) -> Iterator[Section]:
     if total := sum(sum(trial.seconds.values()) for trial in state.trials + state.seed_runs):
         note = f"Workers were busy for {duration(total)} in all. Wall time: {duration(state.wall_seconds)}."
         if saved := sum(t.total_steps - t.step for t in state.trials if t.status == "stopped"):
-            note += (
-                f" Stopping early saved {saved / sum(t.total_steps for t in state.trials):.0%} of the steps."
-            )
+            share = saved / sum(trial.total_steps for trial in state.trials)
+            note += f" Stopping early saved {share:.0%} of the steps."
         yield Section("time", "Where the time went", note, [("", [totals.time_spent(state)])])
-
-
-def _scales(state: SweepState) -> dict[str, Scale]:
-    rows = list(starting_values(state).values())
-    if has_clones(state):
-        rows += [phase.params for trial in state.trials for phase in trial.segments]
-    return {key: Scale(key, axis, [row.get(key) for row in rows]) for key, axis in state.spec.space.items()}
 
 
 def _curves(state: SweepState) -> Iterator[Section]:
@@ -66,23 +60,22 @@ def _curves(state: SweepState) -> Iterator[Section]:
 
 
 def _parameters(state: SweepState, compared: list[Comparison], scales: dict[str, Scale]) -> Iterator[Section]:
-    note = "Each row compares trials that trained equally long, by their best score until then."
     if has_clones(state):
-        note = "Compared before the first cloning, since a clone owes its score to its donor as well."
-    note += " The star is the winner." if not has_clones(state) else ""
+        note = "Compared before the first cloning, since a clone owes its score to its parent as well."
+    else:
+        note = "Each row compares trials that trained equally long, by their best score until then."
+        note += " The star is the winner."
     note += " The diamond is the baseline, a triangle is off the chart, and a cross diverged."
     rows = [
         (parameters.heading(c), [parameters.against_key(state, c, scale) for scale in scales.values()])
         for c in compared
     ]
     yield Section("keys", "Objective against each parameter", note, rows)
-    maps = [
-        ("", charts)
-        for key in filter(is_rate, scales)
-        if (
-            charts := list(filter(None, (parameters.rate_and_decay(state, c, scales[key]) for c in compared)))
-        )
-    ]
+    maps = []
+    for key in filter(is_learning_rate, scales):
+        charts = [parameters.learning_rate_and_decay(state, c, scales[key]) for c in compared]
+        if drawn := [chart for chart in charts if chart]:
+            maps.append(("", drawn))
     if maps:
         note = "A column is one trial, and the dot its best weights. Darker is better; the shades go by rank."
         note += " Columns differ in the other parameters too." if len(scales) > 1 else ""

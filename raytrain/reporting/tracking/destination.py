@@ -15,6 +15,8 @@ _LOCAL_MODES = {"offline": "offline", "dryrun": "offline", "disabled": "disabled
 
 @dataclass(frozen=True)
 class Destination:
+    """Where runs go. The fields are arguments of `wandb.init`."""
+
     mode: str
     project: str
     entity: str | None

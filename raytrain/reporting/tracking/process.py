@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,13 @@ class TrackingError(Exception):
 
 
 class ClientProcess:
-    def __init__(self, defaults: Mapping[str, str] | None = None) -> None:
-        """`defaults` are environment variables, for where the user has not set them."""
+    """Runs `client.py`. `defaults` are environment variables, for where the user has not set them."""
+
+    def __init__(self, **defaults: str) -> None:
         inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
         self._process = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("client.py"))],
-            env={"WANDB_ERROR_REPORTING": "false", **(defaults or {}), **inherited},
+            env={"WANDB_ERROR_REPORTING": "false", **defaults, **inherited},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -22,14 +22,17 @@ _EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "runnin
 
 @dataclass
 class _OpenRun:
+    """What a run that is not finished has been sent so far."""
+
     points: int
-    # What was last sent.
-    segments: int = 0
+    segments: int
     status: str = ""
     figures: tuple[str, ...] = ()
 
 
 class Runs:
+    """The runs that one client process has open. After an error, a new instance takes over."""
+
     def __init__(
         self, destination: Destination, tags: list[str], folder: Folder, synced: SyncState, scratch: Path
     ) -> None:
@@ -38,7 +41,7 @@ class Runs:
         # Online, W&B's local files are of no use later: what it lacks is sent again from the state.
         self._home = offline_home(folder) if destination.mode == "offline" else scratch
         # An offline artifact waits in the data folder until it is synced.
-        self.client = ClientProcess({"WANDB_DATA_DIR": str(self._home / "wandb")})
+        self.client = ClientProcess(WANDB_DATA_DIR=str(self._home / "wandb"))
         self._open: dict[str, _OpenRun] = {}
 
     def send(self, state: SweepState, is_last: bool, refused: set[str]) -> None:
@@ -104,9 +107,8 @@ class Runs:
         self.client.call("log", run_id=run_id, first=first, points=points, figures=paths, summary=summary)
 
     def _upload(self, state: SweepState, winner: Trial) -> None:
-        facts = summary_of(state, winner)
-        final = state.test_result_of(winner)
-        figures = {f"winner/{name}": file for name, file in final.figures.items()} if final else {}
+        facts, result = summary_of(state, winner), state.test_result_of(winner)
+        figures = {f"winner/{name}": file for name, file in result.figures.items()} if result else {}
         self._log(state, winner, [], figures, {f"test/{k}": v for k, v in (facts["test"] or {}).items()})
         if not self._folder.local:
             for name in self._folder.names(BEST, recursive=True):

@@ -56,10 +56,8 @@ def _read(folder: Folder) -> dict[str, Any]:
         version = int(stored["format_version"])
     except (OSError, ValueError, KeyError, TypeError):
         return {}
-    require(
-        version <= FORMAT_VERSION,
-        f"{folder / SYNC_FILE} has format {version}, which needs a newer raytrain",
-    )
+    path = folder / SYNC_FILE
+    require(version <= FORMAT_VERSION, f"{path} has format {version}, which needs a newer raytrain")
     return stored
 
 

@@ -4,21 +4,9 @@ import itertools
 import math
 
 from raytrain.formatting import number, settings
-from raytrain.reporting.comparisons import ancestry, has_clones
-from raytrain.reporting.html.charts.drawing import (
-    COLOURS,
-    CROWD,
-    SERIES,
-    Chart,
-    Json,
-    Mark,
-    ObjectiveAxis,
-    hover,
-    key_axis,
-    roles,
-    scatter,
-    titled,
-)
+from raytrain.reporting.comparisons import ancestry, cloned_from, has_clones
+from raytrain.reporting.html.charts import drawing
+from raytrain.reporting.html.charts.drawing import COLOURS, Chart, Mark, ObjectiveAxis, hover, scatter, titled
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial
@@ -36,8 +24,8 @@ _MARKS = {
 
 
 def learning_curves(state: SweepState) -> Chart:
-    winner, role = state.winner(), roles(state, not has_clones(state))
-    is_crowded = len(state.trials) >= CROWD
+    winner, role = state.winner(), drawing.roles(state, not has_clones(state))
+    is_crowded = len(state.trials) >= drawing.CROWD
     count = sum(len(trial.evaluations) for trial in state.trials)
     kept = [t.best.objective for t in state.trials if t.best and (t is winner or t.is_baseline)]
     sound = state.ranking() or state.trials
@@ -46,9 +34,7 @@ def learning_curves(state: SweepState) -> Chart:
     for name, colour in COLOURS.items():
         is_main = name in ("winner", "baseline")
         stride = 1 if is_main else math.ceil(count / _POINT_BUDGET)
-        points: list[Mark] = [
-            p for trial in state.trials if role[trial.id] == name for p in _curve(state, trial, stride)
-        ]
+        points = [p for t in state.trials if role[t.id] == name for p in _curve(state, t, stride)]
         if name == "winner" and winner and has_clones(state):
             points = [(e.step, e.objective, _score(trial, e)) for trial, e in ancestry(state, winner)]
         line = {"color": colour, "width": 2.5 if is_main else 0.6 if is_crowded else 1.3}
@@ -57,46 +43,27 @@ def learning_curves(state: SweepState) -> Chart:
             mode = "lines" if is_crowded and not is_main else "lines+markers"
             data.append(scatter(name, points, mode, line=line, marker={"size": 5 if is_main else 3}))
     for name, points in _events(state, axis).items():
-        marker = _MARKS[name] | {"size": (4 if is_crowded else 8) - (name == "stopped here")}
-        data += [scatter(name, points, "markers", marker=marker)] if points else []
+        size = 4 if is_crowded else 8
+        marker = _MARKS[name] | {"size": size - 1 if name == "stopped here" else size}
+        data.append(scatter(name, points, "markers", marker=marker))
     rungs = state.spec.rungs if state.spec.rungs and len(state.spec.rungs) <= _MAX_RUNG_LINES else []
-    line = {"color": "#8b95a5", "width": 1.2, "dash": "dot"}
-    shapes = [
-        {
-            "type": "line",
-            "x0": step,
-            "x1": step,
-            "y0": 0,
-            "y1": 1,
-            "yref": "paper",
-            "line": line,
-            "layer": "below",
-        }
-        for step in rungs
-    ]
+    dotted = {"color": "#8b95a5", "width": 1.2, "dash": "dot"}
+    upright = {"type": "line", "y0": 0, "y1": 1, "yref": "paper", "line": dotted, "layer": "below"}
+    shapes = [upright | {"x0": step, "x1": step} for step in rungs]
     layout = {"xaxis": titled("step", rangemode="tozero"), "yaxis": axis.layout(), "shapes": shapes}
     return Chart("Every trial", data, layout | {"showlegend": True}, 420)
 
 
 def _curve(state: SweepState, trial: Trial, stride: int) -> list[Mark]:
-    """A clone's curve breaks where it takes its donor's weights."""
+    """A clone's curve breaks where it takes its parent's weights."""
     points: list[Mark] = []
     for index, run in itertools.groupby(trial.evaluations, lambda evaluation: evaluation.segment):
         evaluations, segment = list(run), trial.segments[index]
-        donors = (
-            (other for other in state.trials if other.id == segment.parent_trial)
-            if segment.parent_trial
-            else ()
-        )
-        pinned_checkpoint = [
-            e for parent_trial in donors for e in parent_trial.evaluations if e.step == segment.step
-        ]
-        points += [(e.step, e.objective, None) for e in pinned_checkpoint[:1]]
+        if source := cloned_from(state, segment):
+            points.append((segment.step, source[1].objective, None))
         described = hover(values=segment.params) if stride == 1 else hover(settings(segment.params))
-        points += [
-            (e.step, e.objective, f"{_score(trial, e)}<br>{described}")
-            for e in [*evaluations[:-1:stride], evaluations[-1]]
-        ]
+        for e in [*evaluations[:-1:stride], evaluations[-1]]:
+            points.append((e.step, e.objective, f"{_score(trial, e)}<br>{described}"))
         points.append(_GAP)
     return points
 
@@ -115,13 +82,13 @@ def _events(state: SweepState, axis: ObjectiveAxis) -> dict[str, list[Mark]]:
                 before = [e.objective for e in trial.evaluations if e.step <= step]
                 words = hover(f"{trial.id}, step {step}: {name}", *filter(None, [reason]))
                 events[name].append((step, axis.clip(before[-1] if before else None), words))
-    return events
+    return {name: points for name, points in events.items() if points}
 
 
 def weight_sets(state: SweepState, trial: Trial) -> Chart:
     metric = state.spec.objective.metric
     curve = [evaluation for _, evaluation in ancestry(state, trial)]
-    colours, data = itertools.cycle(SERIES), []
+    colours, data = itertools.cycle(drawing.SERIES), []
     for name in dict.fromkeys(name for evaluation in curve for name in evaluation.scores):
         scores = [(e.step, e.scores[name].get(metric)) for e in curve if name in e.scores]
         points = [(step, score, hover(f"{name}, step {step}: {number(score)}")) for step, score in scores]
@@ -140,12 +107,10 @@ def lineage(state: SweepState) -> Chart:
     for trial in state.trials:
         for segment in trial.segments:
             if segment.parent_trial:
-                words = hover(
-                    f"{trial.id} becomes {segment.parent_trial} at step {segment.step}", values=segment.params
-                )
-                clones.append((segment.step + lean, lanes[trial.id], words))
+                words = f"{trial.id} becomes {segment.parent_trial} at step {segment.step}"
+                clones.append((segment.step + lean, lanes[trial.id], hover(words, values=segment.params)))
                 links += [(segment.step, lanes[segment.parent_trial], None), clones[-1], _GAP]
-    data: list[Json] = [
+    data = [
         scatter("trial", runs, "lines", line={"color": COLOURS["stopped"], "width": 2}),
         scatter("weights copied", links, "lines", line={"color": COLOURS["completed"], "width": 1}),
         scatter("clone", clones, "markers", marker={"color": COLOURS["completed"], "size": 7}),
@@ -155,7 +120,7 @@ def lineage(state: SweepState) -> Chart:
         step = 0
         for trial, e in ancestry(state, winner):
             is_cloned_here = step and step == trial.segments[e.segment].step
-            path.append((step + lean * bool(is_cloned_here), lanes[trial.id], None))
+            path.append((step + (lean if is_cloned_here else 0.0), lanes[trial.id], None))
             path.append((step := e.step, lanes[trial.id], _score(trial, e)))
         data.append(scatter("winner's line", path, "lines", line={"color": COLOURS["winner"], "width": 3.5}))
     named = list(lanes)[:: math.ceil(len(lanes) / 32)]
@@ -182,4 +147,4 @@ def schedule(state: SweepState, scale: Scale) -> Chart:
     if winner := state.winner():
         line = {"color": COLOURS["winner"], "width": 3}
         data.append(scatter("winner's line", stairs(ancestry(state, winner)), "lines", line=line))
-    return Chart(f"{scale.key} over time", data, {"xaxis": titled("step"), "yaxis": key_axis(scale)})
+    return Chart(f"{scale.key} over time", data, {"xaxis": titled("step"), "yaxis": drawing.key_axis(scale)})

@@ -12,7 +12,6 @@ from raytrain.formatting import number
 from raytrain.reporting.scales import Scale, log_ticks
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status
-from raytrain.state.trial import Trial
 
 Json = dict[str, Any]
 # x, y and the hover text. One of all None breaks a line.
@@ -37,6 +36,8 @@ _LOG_RATIO, _MAX_DECADES = 5, 4
 
 @dataclass(frozen=True)
 class Chart:
+    """What `Plotly.newPlot` takes, under a title and with a height in pixels."""
+
     title: str
     data: list[Json]
     layout: Json
@@ -59,14 +60,9 @@ def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
 
 def roles(state: SweepState, with_winner: bool = True) -> dict[str, str]:
     """Each trial's key in `COLOURS`."""
+    role = {t.id: "baseline" if t.is_baseline else shown_status(state, t) for t in state.trials}
     winner = state.winner() if with_winner else None
-
-    def role(trial: Trial) -> str:
-        return (
-            "winner" if trial is winner else "baseline" if trial.is_baseline else shown_status(state, trial)
-        )
-
-    return {trial.id: role(trial) for trial in state.trials}
+    return role | {winner.id: "winner"} if winner else role
 
 
 def scatter(name: str, points: Iterable[Mark], mode: str, **style: Any) -> Json:

@@ -3,20 +3,8 @@
 from raytrain.config.schema import DECAY
 from raytrain.formatting import counted, number
 from raytrain.reporting.comparisons import Comparison, Point, has_clones
-from raytrain.reporting.html.charts.drawing import (
-    COLOURS,
-    CROWD,
-    Chart,
-    Json,
-    ObjectiveAxis,
-    hover,
-    key_axis,
-    roles,
-    scatter,
-    text,
-    ticks_of,
-    titled,
-)
+from raytrain.reporting.html.charts import drawing
+from raytrain.reporting.html.charts.drawing import COLOURS, CROWD, Chart, Json, hover, key_axis, scatter, text
 from raytrain.reporting.scales import Scale
 from raytrain.reporting.statistics import ranks
 from raytrain.state.sweep_state import Axis, SweepState
@@ -32,33 +20,25 @@ def heading(comparison: Comparison) -> str:
 
 def against_key(state: SweepState, comparison: Comparison, scale: Scale) -> Chart:
     # A clone did not win with the values that it began with.
-    role, size = roles(state, not has_clones(state)), 4 if len(comparison.points) >= CROWD else 9
-    axis = _axis(state, comparison)
+    role = drawing.roles(state, not has_clones(state))
+    dot = ("circle", 4 if len(comparison.points) >= CROWD else 9)
+    kept = [p.evaluation.objective for p in comparison.points if p.evaluation and p.trial.is_baseline]
+    axis = drawing.ObjectiveAxis(state, (point.objective for point in comparison.points), kept)
     outwards = "triangle-up" if state.spec.objective.mode == "min" else "triangle-down"
     data = []
     for name, colour in COLOURS.items():
-        if points := [point for point in comparison.points if role[point.trial.id] == name]:
-            shape = {"winner": "star", "baseline": "diamond"}.get(name, "circle")
-            symbols = [
-                shape if axis.clip(p.objective) == p.objective else outwards if p.evaluation else "x"
-                for p in points
-            ]
-            marker = {
-                "color": colour,
-                "symbol": symbols,
-                "size": {"winner": 15, "baseline": 10}.get(name, size),
-            }
-            marks = [
-                (scale.place(p.values[scale.key]), axis.clip(p.objective), _described(p)) for p in points
-            ]
+        shape, size = {"winner": ("star", 15), "baseline": ("diamond", 10)}.get(name, dot)
+        marks, symbols = [], []
+        for point in comparison.points:
+            if role[point.trial.id] == name:
+                height = axis.clip(point.objective)
+                marks.append((scale.place(point.values[scale.key]), height, _described(point)))
+                symbols.append(shape if height == point.objective else outwards if point.evaluation else "x")
+        if marks:
+            marker = {"color": colour, "symbol": symbols, "size": size}
             data.append(scatter(name, marks, "markers", marker=marker))
     layout = {"xaxis": key_axis(scale), "yaxis": axis.layout() | {"visible": bool(comparison.scored)}}
     return Chart("", data, layout, 260)
-
-
-def _axis(state: SweepState, comparison: Comparison) -> ObjectiveAxis:
-    kept = [p.evaluation.objective for p in comparison.points if p.evaluation and p.trial.is_baseline]
-    return ObjectiveAxis(state, (point.objective for point in comparison.points), kept)
 
 
 def _described(point: Point) -> str:
@@ -66,34 +46,30 @@ def _described(point: Point) -> str:
     return hover(f"{point.trial.id}: {score}", values=point.values)
 
 
-def rate_and_decay(state: SweepState, comparison: Comparison, rate: Scale) -> Chart | None:
-    """Each trial scores all of its weight sets, which makes a column. None if there are no averages."""
-    objective = state.spec.objective
+def learning_rate_and_decay(state: SweepState, comparison: Comparison, rate: Scale) -> Chart | None:
+    """Each trial scores all of its weight sets, which makes a column. None if there is no EMA."""
+    metric = state.spec.objective.metric
     cells = [
         (point, set_decay(name), score, name == point.evaluation.weights)
         for point in comparison.points
         if point.evaluation
         for name, metrics in point.evaluation.scores.items()
-        if (score := metrics.get(objective.metric)) is not None
+        if (score := metrics.get(metric)) is not None
     ]
-    if all(decay is None for _, decay, _, _ in cells):
+    decays = [decay for _, decay, _, _ in cells]
+    if all(decay is None for decay in decays):
         return None
-    scale = Scale(DECAY, Axis(""), [decay for _, decay, _, _ in cells])
-    marks = [
-        (
-            rate.place(point.values[rate.key]),
-            scale.place(decay),
-            hover(f"{point.trial.id}, decay {scale.label(decay)}: {number(score)}", values=point.values),
-        )
-        for point, decay, score, _ in cells
-    ]
+    scale, marks, best = Scale(DECAY, Axis(""), decays), [], []
+    for point, decay, score, is_best in cells:
+        words = hover(f"{point.trial.id}, decay {scale.label(decay)}: {number(score)}", values=point.values)
+        marks.append((rate.place(point.values[rate.key]), scale.place(decay), words))
+        best += marks[-1:] if is_best else []
     size = 6 if len(comparison.points) >= CROWD else 15
     marker = _shaded(state, [score for _, _, score, _ in cells]) | {"size": size, "symbol": "square"}
-    best = [mark for mark, cell in zip(marks, cells, strict=True) if cell[3]]
     dot = {"size": size / 2.5, "color": "white", "line": {"color": COLOURS["baseline"], "width": size / 15}}
     data = [scatter("", marks, "markers", marker=marker), scatter("", best, "markers", marker=dot)]
     if lost := [point for point in comparison.points if not point.evaluation]:
-        crosses = [(rate.place(p.values[rate.key]), scale.place(cells[0][1]), _described(p)) for p in lost]
+        crosses = [(rate.place(p.values[rate.key]), scale.place(decays[0]), _described(p)) for p in lost]
         marker = {"symbol": "x", "color": COLOURS["diverged"], "size": size / 1.5}
         data.append(scatter("", crosses, "markers", marker=marker))
     return Chart(heading(comparison), data, {"xaxis": key_axis(rate), "yaxis": key_axis(scale)}, 320)
@@ -118,7 +94,7 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: dict
         {"label": text(key, 32), "values": [scale.place(point.values[key]) for point in points]}
         | {"range": key_axis(scale)["range"]}
         # These are the only labels that Plotly shows as they are.
-        | ticks_of(scale, escape=False)
+        | drawing.ticks_of(scale, escape=False)
         for key, scale in scales.items()
     ]
     line = _shaded(state, [point.evaluation.objective for point in points if point.evaluation])
@@ -130,21 +106,9 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: dict
 
 
 def importance_bars(comparison: Comparison, shares: dict[str, float]) -> Chart:
-    rows = list(range(len(shares)))
-    trace: Json = {
-        "type": "bar",
-        "orientation": "h",
-        "x": list(shares.values()),
-        "y": rows,
-        "hoverinfo": "skip",
-    }
-    trace |= {
-        "text": [f"{share:.0%}" for share in shares.values()],
-        "marker": {"color": COLOURS["completed"]},
-    }
-    names = {"tickvals": rows, "ticktext": [text(key) for key in shares], "autorange": "reversed"}
-    layout = {
-        "xaxis": titled("share of the variance in rank", range=[0, 1], tickformat=".0%"),
-        "yaxis": names,
-    }
-    return Chart(heading(comparison), [trace], layout, 80 + 32 * len(shares))
+    rows, lengths = list(range(len(shares))), list(shares.values())
+    trace: Json = {"type": "bar", "orientation": "h", "x": lengths, "y": rows, "hoverinfo": "skip"}
+    trace |= {"text": [f"{share:.0%}" for share in lengths], "marker": {"color": COLOURS["completed"]}}
+    xaxis = drawing.titled("share of the variance in rank", range=[0, 1], tickformat=".0%")
+    yaxis = {"tickvals": rows, "ticktext": [text(key) for key in shares], "autorange": "reversed"}
+    return Chart(heading(comparison), [trace], {"xaxis": xaxis, "yaxis": yaxis}, 80 + 32 * len(shares))

@@ -33,33 +33,25 @@ def time_spent(state: SweepState) -> Chart:
     for trial in state.trials + state.seed_runs:
         group = "confirming" if trial.source_trial else shown_status(state, trial)
         counts[group] += 1
-        for segment, spent in trial.seconds.items():
-            seconds[segment][group] += spent
-    total = sum(sum(by_group.values()) for by_group in seconds.values())
-    unit, unit_seconds = (
-        ("hours", 3600) if total > 7200 else ("minutes", 60) if total > 600 else ("seconds", 1)
-    )
+        for timer, spent in trial.seconds.items():
+            seconds[timer][group] += spent
+    totals = {timer: sum(by_group.values()) for timer, by_group in seconds.items()}
+    total = sum(totals.values())
+    unit, divisor = ("hours", 3600) if total > 7200 else ("minutes", 60) if total > 600 else ("seconds", 1)
     data = [
         {
             "type": "bar",
             "orientation": "h",
-            "name": text(f"{segment} {sum(by_group.values()) / total:.0%}"),
+            "name": text(f"{timer} {totals[timer] / total:.0%}"),
             "y": [f"{group} ({counted(count, 'run')})" for group, count in counts.items()],
-            "x": [by_group[group] / unit_seconds for group in counts],
-            "hovertext": [hover(f"{segment}: {duration(by_group[group])}") for group in counts],
+            "x": [seconds[timer][group] / divisor for group in counts],
+            "hovertext": [hover(f"{timer}: {duration(seconds[timer][group])}") for group in counts],
             "hoverinfo": "text",
             "marker": {"color": SERIES[index % len(SERIES)]},
         }
-        for index, (segment, by_group) in enumerate(
-            sorted(seconds.items(), key=lambda p: -sum(p[1].values()))
-        )
-        if any(by_group.values())
+        for index, timer in enumerate(sorted(totals, key=lambda timer: -totals[timer]))
+        if totals[timer]
     ]
-    layout = {
-        "barmode": "stack",
-        "xaxis": titled(f"worker time in {unit}"),
-        "yaxis": {"autorange": "reversed"},
-    }
-    return Chart(
-        "", data, layout | {"showlegend": True, "legend": {"traceorder": "normal"}}, 110 + 36 * len(counts)
-    )
+    axes = {"xaxis": titled(f"worker time in {unit}"), "yaxis": {"autorange": "reversed"}}
+    layout = axes | {"barmode": "stack", "showlegend": True, "legend": {"traceorder": "normal"}}
+    return Chart("", data, layout, 110 + 36 * len(counts))
