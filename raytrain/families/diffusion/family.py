@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from raytrain import Family, toolkit
-from raytrain.toolkit import Batch, Data, device_of, in_order, require
+from raytrain.toolkit import Batch, Data, in_order, require
 
 from .figures import contact_sheet, samples_figure
 from .loading import load_splits
@@ -33,6 +33,8 @@ _PIXELS_PER_PASS = 2**16
 
 
 class Diffusion(Family):
+    """A U-Net that learns to denoise images of any size, and samples new ones with DDIM."""
+
     Config = DiffusionConfig
     objective = ("noise_mse", "min")
     default_loss_weights = {"noise": 1.0, "image": 0.0}
@@ -89,7 +91,7 @@ class Diffusion(Family):
         require(found == expected, f"data.path: expected images with {expected} channels, found {found}")
         times = _even_times(len(data), math.ceil(self.settings.eval_min_draws / len(data)), rng)
         errors = torch.empty(times.shape, dtype=torch.float64)
-        device = device_of(self)
+        device = self.offset.device
         for indices, batch in in_order(data, self._images_per_pass()):
             images = batch["image"].to(device)
             draws = torch.cartesian_prod(torch.arange(len(indices)), torch.arange(times.shape[1]))
@@ -113,7 +115,7 @@ class Diffusion(Family):
         steps, eta = (LEVELS, 1.0) if sampler.name == "ancestral" else (sampler.steps, sampler.eta)
 
         def draw_noise(size: int) -> Tensor:
-            return torch.randn(size, *self.image_shape.tolist(), generator=rng).to(device_of(self))
+            return torch.randn(size, *self.image_shape.tolist(), generator=rng).to(self.offset.device)
 
         batches = [
             self.process.sample(self.predict_noise, partial(draw_noise, len(part)), steps, eta)

@@ -1,20 +1,20 @@
 """From the `data` section to the splits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from raytrain.toolkit import Data, InputError, require
 
 from .readers import arrays, fastmri, nifti, pictures
 from .settings import DiffusionDataConfig
-from .slices import Preparation, checked_dataset, spread_images
+from .slices import Preprocessing, checked_dataset, spread_images
 from .splits import hold_out, split_named
 from .stacks import Stack, energy, scaled_volume
 
 EMBEDDED = Path(__file__).parent / "data" / "icbm152_t1.npz"
 _CONTRAST_IMAGES = 256
 
-_READERS: dict[tuple[str, ...], Callable[[Path, DiffusionDataConfig], Stack]] = {
+_READERS = {
     (".h5", ".hdf5"): fastmri.read,
     (".nii", ".nii.gz"): nifti.read,
     (".npy", ".npz"): arrays.read,
@@ -28,15 +28,15 @@ def load_splits(data: DiffusionDataConfig, min_side_pixels: int) -> dict[str, Da
     stacks = [stack for split in splits.values() for stack in split]
     # The largest size comes first, since samples take the size of the first training image.
     factors = tuple(sorted(set(data.rescale), reverse=True))
-    preparation = Preparation(_common_channels(stacks, data.as_complex), data.max_side_pixels, factors)
+    preprocessing = Preprocessing(_common_channels(stacks, data.as_complex), data.max_side_pixels, factors)
     for stack in stacks:
-        height, width = preparation.sizes(*stack.shape[1:])[-1]
+        height, width = preprocessing.sizes(*stack.shape[1:])[-1]
         require(
             min(height, width) >= min_side_pixels,
             f"{stack.path}: expected sides of at least {min_side_pixels} pixels for this model.multipliers "
             f"and model.patch_pixels, found {height}x{width} after data.max_side_pixels and data.rescale",
         )
-    datasets = {name: checked_dataset(split, preparation) for name, split in splits.items()}
+    datasets = {name: checked_dataset(split, preprocessing) for name, split in splits.items()}
     require(
         any(image.std(dim=(1, 2)).any() for image in spread_images(datasets["train"], _CONTRAST_IMAGES)),
         f"{data.path}: expected images to train on, found only blank ones",
@@ -53,7 +53,7 @@ def _stacks_by_split(data: DiffusionDataConfig) -> dict[str, list[Stack]]:
     _require_disjoint(files)
     named = arrays.named_splits(data.path, data)
     splits = named | {
-        name: [_reader(file)(file, data) for file in split]
+        name: [_read(file, data) for file in split]
         for name, split in files.items()
         if name != "train" or not named
     }
@@ -67,21 +67,19 @@ def _files_by_split(path: Path) -> dict[str, list[Path]]:
     files = _files(path)
     if not path.is_dir():
         return {"train": files}
-    entries: dict[str, list[Path]] = {}
-    for file in files:
-        entries.setdefault(file.relative_to(path).parts[0], []).append(file)
-    names = {entry: split_named(entry) for entry in entries}
+    entries = {file: file.relative_to(path).parts[0] for file in files}
+    names = {entry: split_named(entry) for entry in dict.fromkeys(entries.values())}
     folder_names = [name for entry, name in names.items() if name and (path / entry).is_dir()]
     if not folder_names and "train" not in names.values():
         return {"train": files}
     require(
         "train" in names.values() and all(names.values()) and len(set(folder_names)) == len(folder_names),
         f"{path}: expected only train and, optionally, val and test, each as one folder or as files, "
-        f"found {', '.join(entries):.200}: set data.path and data.val_path to the right ones",
+        f"found {', '.join(names):.200}: set data.path and data.val_path to the right ones",
     )
     splits: dict[str, list[Path]] = {}
-    for entry, name in names.items():
-        splits.setdefault(str(name), []).extend(entries[entry])
+    for file, entry in entries.items():
+        splits.setdefault(str(names[entry]), []).append(file)
     return splits
 
 
@@ -114,9 +112,9 @@ def _kind(file: Path) -> tuple[str, ...] | None:
     return next((suffixes for suffixes in _READERS if file.name.lower().endswith(suffixes)), None)
 
 
-def _reader(file: Path) -> Callable[[Path, DiffusionDataConfig], Stack]:
+def _read(file: Path, data: DiffusionDataConfig) -> Stack:
     if kind := _kind(file):
-        return _READERS[kind]
+        return _READERS[kind](file, data)
     raise InputError(f"{file}: expected {_EXPECTED}, found '{file.suffix}'")
 
 

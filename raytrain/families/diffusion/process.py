@@ -30,20 +30,14 @@ class Process:
         return [*np.linspace(self.levels - 1, 0, steps).round().astype(int).tolist(), CLEAN]
 
     def ddim_step(
-        self,
-        noisy: Tensor,
-        predicted_noise: Tensor,
-        time: int,
-        next_time: int,
-        eta: float,
-        fresh_noise: Tensor,
+        self, noisy: Tensor, predicted_noise: Tensor, time: int, next_time: int, eta: float, noise: Tensor
     ) -> Tensor:
         """Equation 12 of Song et al. A step to CLEAN gives the estimate of x_0, which is not clipped."""
         now, then = float(self.abar[time]), float(self.abar[next_time])
         clean = (noisy - math.sqrt(1 - now) * predicted_noise) / math.sqrt(now)
         variance = eta**2 * (1 - then) / (1 - now) * (1 - now / then)
         kept = math.sqrt(1 - then - variance)
-        return math.sqrt(then) * clean + kept * predicted_noise + math.sqrt(variance) * fresh_noise
+        return math.sqrt(then) * clean + kept * predicted_noise + math.sqrt(variance) * noise
 
     def sample(
         self,

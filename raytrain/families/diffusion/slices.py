@@ -1,7 +1,6 @@
 """Datasets of resized images. An item is {"image": float32 (C, H, W)}."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -19,7 +18,7 @@ MAX_BYTES_IN_MEMORY = 2**30
 
 
 @dataclass(frozen=True)
-class Preparation:
+class Preprocessing:
     """Each image is shrunk to fit `max_side_pixels`, and then gives one item per factor."""
 
     channels: int
@@ -49,25 +48,23 @@ class Preparation:
 
 
 def _resized(images: Tensor, size: tuple[int, int], antialias: bool) -> Tensor:
-    return (
-        images
-        if images.shape[2:] == size
-        else F.interpolate(images, size, mode="bilinear", antialias=antialias)
-    )
+    if images.shape[2:] == size:
+        return images
+    return F.interpolate(images, size, mode="bilinear", antialias=antialias)
 
 
 class Slices(Dataset):
     """Every image at every factor. Shapes are known before any read, so batches can be grouped by them."""
 
-    def __init__(self, stacks: list[Stack], preparation: Preparation) -> None:
+    def __init__(self, stacks: list[Stack], preprocessing: Preprocessing) -> None:
         self.stacks = stacks
-        self.preparation = preparation
+        self.preprocessing = preprocessing
         self.starts = [0, *accumulate(len(stack) for stack in stacks)]
         # Per image, its tensor at each factor. While this is empty, items are read from their files.
         self.kept: list[tuple[Tensor, ...]] = []
 
     def __len__(self) -> int:
-        return self.starts[-1] * len(self.preparation.factors)
+        return self.starts[-1] * len(self.preprocessing.factors)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         factor, image = divmod(range(len(self))[index], self.starts[-1])
@@ -75,32 +72,31 @@ class Slices(Dataset):
             return {"image": self.kept[image][factor]}
         file = bisect_right(self.starts, image) - 1
         row = image - self.starts[file]
-        (images,) = self.preparation.apply(
-            self.stacks[file].part(row, row + 1).read(), slice(factor, factor + 1)
-        )
+        stored = self.stacks[file].part(row, row + 1).read()
+        (images,) = self.preprocessing.apply(stored, slice(factor, factor + 1))
         return {"image": images[0]}
 
     def item_shapes(self) -> list[tuple[int, int]]:
-        sizes = [self.preparation.sizes(*stack.shape[1:]) for stack in self.stacks]
+        sizes = [self.preprocessing.sizes(*stack.shape[1:]) for stack in self.stacks]
         return [
             stack_sizes[factor]
-            for factor in range(len(self.preparation.factors))
+            for factor in range(len(self.preprocessing.factors))
             for stack, stack_sizes in zip(self.stacks, sizes, strict=True)
             for _ in stack.rows
         ]
 
 
-def checked_dataset(stacks: list[Stack], preparation: Preparation) -> Data:
+def checked_dataset(stacks: list[Stack], preprocessing: Preprocessing) -> Data:
     """Read every image once, which checks it, and keep them all if they fit in memory."""
-    slices = Slices(stacks, preparation)
+    slices = Slices(stacks, preprocessing)
     shapes = slices.item_shapes()
-    parts: Iterator[np.ndarray] = (part for stack in stacks for part in stack.read_in_parts())
-    if 4 * preparation.channels * sum(height * width for height, width in shapes) > MAX_BYTES_IN_MEMORY:
+    parts = (part for stack in stacks for part in stack.read_in_parts())
+    if 4 * preprocessing.channels * sum(height * width for height, width in shapes) > MAX_BYTES_IN_MEMORY:
         for _ in parts:
             pass
         return slices
-    prepared = [preparation.apply(part) for part in parts]
-    if len(preparation.factors) == 1 and len(set(shapes)) == 1:
+    prepared = [preprocessing.apply(part) for part in parts]
+    if len(preprocessing.factors) == 1 and len(set(shapes)) == 1:
         return Arrays(image=torch.cat([images for (images,) in prepared]))
     slices.kept = [versions for part in prepared for versions in zip(*part, strict=True)]
     return slices

@@ -31,10 +31,8 @@ def split_named(name: str) -> str | None:
 
 def hold_out(stacks: list[Stack], with_test: bool) -> dict[str, list[Stack]]:
     """Whole files where there are several, since the slices of one scan resemble each other."""
-    return _by_file(stacks, with_test) if len(stacks) > 1 else _by_block(stacks[0], with_test)
-
-
-def _by_file(stacks: list[Stack], with_test: bool) -> dict[str, list[Stack]]:
+    if len(stacks) == 1:
+        return _by_block(stacks[0], with_test)
     images_per_file = sum(map(len, stacks)) / len(stacks)
     # Scans differ more than their slices do, so several are held out however long they are.
     count = max(1, min(len(stacks) // 10, max(8, round(_MAX_HELD_OUT_IMAGES / images_per_file))))

@@ -1,7 +1,7 @@
 """The ADM U-Net (Dhariwal and Nichol 2021), for images of any size."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -38,14 +38,6 @@ def _zeroed(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def _halve(maps: Tensor) -> Tensor:
-    return F.avg_pool2d(maps, 2)
-
-
-def _double(maps: Tensor) -> Tensor:
-    return F.interpolate(maps, scale_factor=2.0, mode="nearest")
-
-
 class PositionMap(nn.Module):
     """A learned offset for each place. Convolutions alone are slow to learn where anatomy belongs."""
 
@@ -61,6 +53,8 @@ class PositionMap(nn.Module):
 
 
 class Attention(nn.Module):
+    """Residual self-attention over the pixels of maps (B, C, H, W)."""
+
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
         self.heads = 1 if width % _CHANNELS_PER_HEAD else width // _CHANNELS_PER_HEAD
@@ -79,22 +73,15 @@ class Block(nn.Module):
     """A residual block that the time embedding modulates, optionally followed by attention."""
 
     def __init__(
-        self,
-        width_in: int,
-        width: int,
-        *,
-        embedding_width: int,
-        groups: int,
-        dropout: float,
-        resample: Callable[[Tensor], Tensor] | None = None,
-        attend: bool = False,
+        self, width_in: int, width: int, settings: DiffusionConfig, resample: nn.Module | None, attend: bool
     ) -> None:
         super().__init__()
+        groups = settings.norm_groups
         self.resample = resample
-        self.dropout = dropout
+        self.dropout = settings.dropout
         self.norm_in = nn.GroupNorm(groups, width_in)
         self.conv_in = nn.Conv2d(width_in, width, 3, padding=1)
-        self.modulation = nn.Linear(embedding_width, 2 * width)
+        self.modulation = nn.Linear(4 * settings.width, 2 * width)
         self.norm_out = nn.GroupNorm(groups, width)
         self.conv_out = _zeroed(nn.Conv2d(width, width, 3, padding=1))
         self.shortcut = nn.Identity() if width == width_in else nn.Conv2d(width_in, width, 1)
@@ -115,23 +102,23 @@ class UNet(nn.Module):
 
     def __init__(self, image_shape: Sequence[int], settings: DiffusionConfig) -> None:
         super().__init__()
-        width, multipliers, groups = settings.width, settings.multipliers, settings.norm_groups
+        width, groups = settings.width, settings.norm_groups
         self.width, self.patch_pixels = width, settings.patch_pixels
         channels = image_shape[0] * self.patch_pixels**2
-        block = partial(Block, embedding_width=4 * width, groups=groups, dropout=settings.dropout)
+        block = partial(Block, settings=settings, resample=None, attend=False)
         self.embed_time = nn.Sequential(
             nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, 4 * width), nn.SiLU()
         )
-        levels = [(level, width * multiplier) for level, multiplier in enumerate(multipliers)]
-        skips = [width * multipliers[0]]
+        widths = [width * multiplier for multiplier in settings.multipliers]
+        skips = [widths[0]]
         self.stem = nn.Conv2d(channels, skips[0], 3, padding=1)
         patches = [math.ceil(side / self.patch_pixels) for side in image_shape[1:]]
         self.positions = PositionMap(skips[0], patches) if settings.position_map else nn.Identity()
 
         self.encoder = nn.ModuleList()
-        for level, level_width in levels:
+        for level, level_width in enumerate(widths):
             if level:
-                self.encoder.append(block(skips[-1], skips[-1], resample=_halve))
+                self.encoder.append(block(skips[-1], skips[-1], resample=nn.AvgPool2d(2)))
                 skips.append(skips[-1])
             for _ in range(settings.blocks_per_level):
                 self.encoder.append(block(skips[-1], level_width, attend=level == _ATTENTION_LEVEL))
@@ -141,14 +128,13 @@ class UNet(nn.Module):
         self.bottleneck = nn.ModuleList([block(current, current, attend=True), block(current, current)])
 
         self.decoder = nn.ModuleList()
-        for level, level_width in reversed(levels):
+        for level, level_width in reversed(list(enumerate(widths))):
             for _ in range(settings.blocks_per_level + 1):
-                self.decoder.append(
-                    block(current + skips.pop(), level_width, attend=level == _ATTENTION_LEVEL)
-                )
+                joined = current + skips.pop()
+                self.decoder.append(block(joined, level_width, attend=level == _ATTENTION_LEVEL))
                 current = level_width
             if level:
-                self.decoder.append(block(current, current, resample=_double))
+                self.decoder.append(block(current, current, resample=nn.Upsample(scale_factor=2)))
 
         self.head = nn.Sequential(
             nn.GroupNorm(groups, current), nn.SiLU(), _zeroed(nn.Conv2d(current, channels, 3, padding=1))

@@ -69,9 +69,7 @@ def _values(path: Path, key: str, index: tuple[slice, ...]) -> np.ndarray:
             values = file[key][index]
         except OSError as error:
             raise InputError(f"{path}: expected readable data in {key}, but {error}") from error
-    if _holds_pairs(values):
-        return values[..., 0] + 1j * values[..., 1]
-    return values
+    return values[..., 0] + 1j * values[..., 1] if _holds_pairs(values) else values
 
 
 def _stored_slices(path: Path, key: str, rows: slice) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Picture files, one image each. Values of 8 and 16 bits are scaled to [0, 1]."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,23 +16,17 @@ def read(path: Path, data: DiffusionDataConfig) -> Stack:
     return stack_of(path, partial(_pixels, path), 1)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _pixels(path: Path, rows: slice) -> np.ndarray:
     try:
-        with Image.open(path) as picture:
-            yield picture
+        with Image.open(path) as stored:
+            # A camera's MPO file is a JPEG followed by its previews.
+            frames = 1 if stored.format == "MPO" else getattr(stored, "n_frames", 1)
+            require(frames == 1, f"{path}: expected one picture, found {frames} frames")
+            picture = ImageOps.exif_transpose(stored)
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{path}: expected a picture, but {error}") from error
-
-
-def _pixels(path: Path, rows: slice) -> np.ndarray:
-    with _opened(path) as stored:
-        # A camera's MPO file is a JPEG followed by its previews.
-        frames = 1 if stored.format == "MPO" else getattr(stored, "n_frames", 1)
-        require(frames == 1, f"{path}: expected one picture, found {frames} frames")
-        picture = ImageOps.exif_transpose(stored)
-        if picture.mode.startswith("I;16") or (picture.mode, stored.format) == ("I", "PPM"):
-            return np.asarray(picture)[None, None] / 65535
+    if picture.mode.startswith("I;16") or (picture.mode, stored.format) == ("I", "PPM"):
+        return np.asarray(picture)[None, None] / 65535
     if picture.mode in ("I", "F"):
         return np.asarray(picture)[None, None]
     mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
