@@ -5,7 +5,7 @@ import numpy as np
 
 from raytrain.families.policy.chunks import EMBEDDED
 from raytrain.families.policy.family import EMBEDDED_ENV
-from raytrain.families.policy.normalization import NORMALIZATION_FILE, Normalization
+from raytrain.families.policy.normalization import NORMALIZATION_FILE, Normalization, scale
 
 EPISODES = 200
 # The swing-up is over by then, and the rest of an episode would only repeat the upright state.
@@ -41,8 +41,8 @@ def main() -> None:
     normalization.write(EMBEDDED / NORMALIZATION_FILE)
     np.savez_compressed(
         EMBEDDED / "train.npz",
-        states=normalization.scale_observations(states).astype(np.float16),
-        actions=normalization.scale_actions(actions).astype(np.float16),
+        states=scale(states, normalization.obs_min, normalization.obs_max).astype(np.float16),
+        actions=scale(actions, normalization.action_min, normalization.action_max).astype(np.float16),
         traj_lengths=np.full(EPISODES, STEPS),
     )
 

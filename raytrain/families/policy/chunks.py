@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from raytrain.toolkit import NUMPY_SUFFIXES, checked_suffix, require
+from raytrain.toolkit import checked_suffix, require
 
 from .demonstrations import Demonstrations, read_demonstrations, read_states
 from .normalization import NORMALIZATION_FILE, Normalization
-from .settings import PolicyConfig, PolicyDataConfig
+from .settings import NUMPY_SUFFIXES, PolicyConfig, PolicyDataConfig
 
 EMBEDDED = Path(__file__).parent / "data"
 
@@ -18,29 +18,25 @@ EMBEDDED = Path(__file__).parent / "data"
 class Chunks(Dataset):
     """One item per step of the chosen trajectories at which a whole chunk starts.
 
-    With `every_step`, also the later steps, whose chunks repeat the trajectory's last action.
+    Where none are chosen, one item per step of all: late chunks repeat the trajectory's last action.
     """
 
     def __init__(
-        self,
-        source: Demonstrations,
-        trajectories: Tensor,
-        settings: PolicyConfig,
-        normalization: Normalization | None,
-        every_step: bool = False,
+        self, source: Demonstrations, chosen: Tensor | None, model: PolicyConfig, limits: Normalization | None
     ) -> None:
         self.source = source
-        self.history = torch.arange(1 - settings.history_steps, 1)
-        self.chunk = torch.arange(settings.chunk_steps)
+        self.history = torch.arange(1 - model.history_steps, 1)
+        self.chunk = torch.arange(model.chunk_steps)
         # Items carry these, since wrappers such as Subset pass on nothing else.
-        self.limits = normalization.tensors() if normalization else {}
+        self.limits = limits.tensors() if limits else {}
 
         trajectory = torch.repeat_interleave(source.lengths)
         steps = torch.arange(len(trajectory))
         last = source.lengths.cumsum(0)[trajectory] - 1
         first = last + 1 - source.lengths[trajectory]
-        kept = torch.isin(trajectory, trajectories) & ((steps + self.chunk[-1] <= last) | every_step)
-        self.bounds = torch.stack([first, steps, last], 1)[kept]
+        self.bounds = torch.stack([first, steps, last], 1)
+        if chosen is not None:
+            self.bounds = self.bounds[torch.isin(trajectory, chosen) & (steps + self.chunk[-1] <= last)]
 
     def __len__(self) -> int:
         return len(self.bounds)
@@ -75,15 +71,14 @@ def load_splits(data: PolicyDataConfig, settings: PolicyConfig) -> dict[str, Chu
     else:
         parts = {name: (source, chosen) for name, chosen in _split(path, usable, data).items()}
     splits = {name: Chunks(*part, settings, normalization) for name, part in parts.items()}
-    everything = torch.arange(len(source.lengths))
-    return {**splits, "predict": Chunks(source, everything, settings, normalization, every_step=True)}
+    return {**splits, "predict": Chunks(source, None, settings, normalization)}
 
 
 def load_unsplit(data: PolicyDataConfig, settings: PolicyConfig) -> Chunks:
     """Every step of a file that needs no `actions`."""
     source = read_states(_main_file(data.path or EMBEDDED))
     normalization = _limits(data, source.path, source.states.shape[1], None)
-    return Chunks(source, torch.arange(len(source.lengths)), settings, normalization, every_step=True)
+    return Chunks(source, None, settings, normalization)
 
 
 def _main_file(given: Path) -> Path:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from raytrain import Family, toolkit
-from raytrain.toolkit import Batch, Data, device_of, in_order, require, take
+from raytrain.toolkit import Batch, Data, in_order, require, take
 
 from .chunks import load_splits, load_unsplit
 from .network import DenoisingMlp
@@ -33,6 +33,8 @@ _MAX_SHARE_OUT_OF_RANGE = 0.01
 
 
 class Policy(Family):
+    """Imitates demonstrations by denoising chunks of actions, given the latest observations."""
+
     Config = PolicyConfig
     DataConfig = PolicyDataConfig
     objective = ("action_mse", "min")
@@ -50,14 +52,11 @@ class Policy(Family):
         self.process = Process(self.settings.denoising_steps, self.settings.target == "noise")
         self.network = DenoisingMlp(self.settings, self.history_shape.numel(), self.chunk_shape.numel())
         # Only names the exported checkpoint.
-        epochs = config.train.epochs or math.ceil(
-            (config.train.steps or 1) * config.train.batch_size / len(train)
-        )
+        items_seen = (config.train.steps or 1) * config.train.batch_size
+        epochs = config.train.epochs or math.ceil(items_seen / len(train))
         self.register_buffer("planned_epochs", torch.tensor(epochs))
         self.register_buffer("state_range", _state_magnitudes(train).max().clamp(min=1))
-        limits = Normalization.among(item) or Normalization.unknown(
-            self.history_shape[1], self.chunk_shape[1]
-        )
+        limits = Normalization.among(item) or Normalization.zeros(self.history_shape[1], self.chunk_shape[1])
         for name, limit in limits.tensors().items():
             self.register_buffer(name, limit)
 
@@ -92,16 +91,14 @@ class Policy(Family):
         actions, times, noise = batch["actions"], batch["times"], batch["noise"]
         output = self.network(self.process.add_noise(actions, times, noise), times, batch["observations"])
         errors = (output - (noise if self.process.predicts_noise else actions)).square().mean((1, 2))
-        return {
-            "denoising": errors.mean(),
-            "high_noise": (errors * (times >= self.process.steps // 2)).mean(),
-        }
+        high_noise_mask = times >= self.process.steps // 2
+        return {"denoising": errors.mean(), "high_noise": (errors * high_noise_mask).mean()}
 
     @torch.no_grad()
     def sample(self, observations: Tensor, rng: torch.Generator) -> Tensor:
         """Chunks (B, chunk, action) for histories (B, history, observation), both scaled to [-1, 1]."""
         _require_shape("observations", observations, self.history_shape)
-        device, size = device_of(self), len(observations)
+        device, size = self.state_range.device, len(observations)
         observation_code = self.network.cond_mlp(observations.to(device, torch.float32))
         time_codes = self.network.time_embedding(torch.arange(self.process.steps, device=device))
 
@@ -144,10 +141,8 @@ class Policy(Family):
         _require_shape("observations", data[0]["observations"][None], self.history_shape)
         normalization = self._normalization(data)
         self._require_trained_units(data)
-        sampled = [
-            self.sample(batch["observations"], rng).cpu() for batch in self.batches(data, _EVAL_BATCH_SIZE)
-        ]
-        chunks = torch.cat(sampled).numpy()
+        batches = self.batches(data, _EVAL_BATCH_SIZE)
+        chunks = torch.cat([self.sample(batch["observations"], rng).cpu() for batch in batches]).numpy()
         np.save(out / "action_chunks.npy", chunks)
         if normalization:
             np.save(out / "action_chunks_unscaled.npy", normalization.unscale_actions(chunks))
@@ -158,9 +153,7 @@ class Policy(Family):
         """In the published layout, for fine-tuning."""
         folder.mkdir(exist_ok=True)
         # Cloned, since saving a view would store all of the buffer behind it.
-        weights = {
-            name: tensor.cpu().clone() for name, tensor in self.network.state_dict(prefix="network.").items()
-        }
+        weights = {f"network.{name}": view.cpu().clone() for name, view in self.network.state_dict().items()}
         epoch = int(self.planned_epochs)
         torch.save({"epoch": epoch, "model": weights, "ema": weights}, folder / f"state_{epoch}.pt")
 

@@ -12,6 +12,8 @@ _ACTIVATIONS = {"relu": nn.ReLU, "mish": nn.Mish}
 
 
 class DenoisingMlp(nn.Module):
+    """A residual MLP that denoises an action chunk, given the time and the observation history."""
+
     def __init__(self, settings: PolicyConfig, history_size: int, chunk_size: int) -> None:
         """The sizes count the numbers in one flattened observation history and one chunk."""
         super().__init__()
@@ -24,7 +26,12 @@ class DenoisingMlp(nn.Module):
         )
         widths = [history_size, *settings.observation_widths]
         self.cond_mlp = _ObservationMlp(widths, settings.activation)
-        self.mlp_mean = _ResidualMlp(chunk_size + features + widths[-1], chunk_size, settings)
+        layers = nn.Sequential(
+            nn.Linear(chunk_size + features + widths[-1], settings.width),
+            *(_Block(settings) for _ in range(settings.blocks)),
+            nn.Linear(settings.width, chunk_size),
+        )
+        self.mlp_mean = nn.Sequential(OrderedDict(layers=layers))
 
     def forward(self, noisy: Tensor, times: Tensor, observations: Tensor) -> Tensor:
         """(B, chunk, action), (B,) and (B, history, observation) to (B, chunk, action)."""
@@ -58,19 +65,6 @@ class _ObservationMlp(nn.Module):
         for position, layer in enumerate(self.moduleList):
             code = layer(self.activation(code) if position else code)
         return code
-
-
-class _ResidualMlp(nn.Module):
-    def __init__(self, inputs: int, outputs: int, settings: PolicyConfig) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(
-            nn.Linear(inputs, settings.width),
-            *(_Block(settings) for _ in range(settings.blocks)),
-            nn.Linear(settings.width, outputs),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x)
 
 
 class _Block(nn.Module):

@@ -17,6 +17,8 @@ _EPSILON = 1e-6
 
 @dataclass
 class Normalization:
+    """The least and greatest value of each observation and action, in the environment's units."""
+
     obs_min: np.ndarray
     obs_max: np.ndarray
     action_min: np.ndarray
@@ -42,8 +44,8 @@ class Normalization:
         return cls(*limits)
 
     @classmethod
-    def unknown(cls, observation_size: int, action_size: int) -> Self:
-        """All zeros, for a place that must hold tensors."""
+    def zeros(cls, observation_size: int, action_size: int) -> Self:
+        """Unknown limits, for a place that must hold tensors."""
         sizes = (observation_size, observation_size, action_size, action_size)
         return cls(*(np.zeros(size, np.float32) for size in sizes))
 
@@ -66,15 +68,9 @@ class Normalization:
     def write(self, path: Path) -> None:
         np.savez(path, **asdict(self))
 
-    def scale_observations(self, observations: np.ndarray) -> np.ndarray:
-        return _scale(observations, self.obs_min, self.obs_max)
-
-    def scale_actions(self, actions: np.ndarray) -> np.ndarray:
-        return _scale(actions, self.action_min, self.action_max)
-
     def unscale_actions(self, actions: np.ndarray) -> np.ndarray:
         return (actions + 1) / 2 * (self.action_max - self.action_min) + self.action_min
 
 
-def _scale(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def scale(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return 2 * (values - low) / (high - low + _EPSILON) - 1

@@ -9,7 +9,7 @@ import numpy as np
 
 from raytrain.toolkit import InputError, import_extra, require
 
-from .normalization import Normalization
+from .normalization import Normalization, scale
 from .settings import PolicyConfig, RolloutConfig
 
 # Scaled (B, history, observation) to scaled (B, chunk, action).
@@ -53,7 +53,8 @@ def run_episodes(
         while running:
             # Finished episodes stay in the batch, so that the others' noise does not depend on them.
             histories = np.array([observations[-settings.history_steps :] for observations in seen])
-            chunks = normalization.unscale_actions(sample(normalization.scale_observations(histories)))
+            scaled = scale(histories, normalization.obs_min, normalization.obs_max)
+            chunks = normalization.unscale_actions(sample(scaled))
             if np.isnan(chunks).any():
                 return [[math.nan] for _ in envs]
             for episode in sorted(running):

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from raytrain.toolkit import NUMPY_SUFFIXES, HeldOutConfig, require, require_not_negative, require_positive
+from raytrain.toolkit import HeldOutConfig, require, require_not_negative, require_positive
 
 from .normalization import NORMALIZATION_FILE
+
+NUMPY_SUFFIXES = (".npy", ".npz")
 
 
 @dataclass

@@ -45,7 +45,7 @@ def test_an_exact_denoiser_samples_its_gaussian(sampler, predicts_noise):
     process = Process(400, predicts_noise)
 
     def exact(x, t):
-        signal = process.signal[t]
+        signal = process.abar[t]
         score = (x - signal**0.5 * mean) / (signal * std**2 + 1 - signal)
         return score * (1 - signal) ** 0.5 if predicts_noise else mean + score * signal**0.5 * std**2
 
