@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from raytrain import Family, toolkit
-from raytrain.toolkit import Batch, Data, device_of, require, take
+from raytrain.toolkit import Batch, Data, require, take
 
-from .layouts import SNIPPET_FRAMES
 from .metrics import reconstruction_loss, tracking_metrics, velocity_loss
 from .networks import Decoder, Encoder, smallest_frame_side
 from .settings import KeypointsConfig, KeypointsDataConfig
 from .snippets import Snippets, split
-from .video import read_video
+from .video import SNIPPET_FRAMES, read_video
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,6 +34,8 @@ def _evenly_spaced(data: Data, count: int) -> Batch:
 
 
 class Keypoints(Family):
+    """An autoencoder for video frames whose bottleneck is a set of 2-D keypoints."""
+
     Config = KeypointsConfig
     DataConfig = KeypointsDataConfig
     objective = ("affine_error", "min")
@@ -67,7 +68,7 @@ class Keypoints(Family):
             f"{path}: expected frames of at least {side}x{side} pixels, found {height}x{width}: "
             "list fewer model.encoder_widths",
         )
-        return dict(split(path, video, config.data.val_fraction, config.data.test_fraction))
+        return split(path, video, config.data.val_fraction, config.data.test_fraction)
 
     @staticmethod
     def load_predict_data(config: toolkit.Config) -> Data:
@@ -108,22 +109,18 @@ class Keypoints(Family):
         return metrics
 
     def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
-        from . import figures
+        from .figures import reconstructions, tracking
 
         self._require_trained_shape(data)
         shown = _evenly_spaced(data, _FIGURE_FRAMES)
-        frames = shown["frames"][:, 0]
-        points = self.encoder(frames.to(device_of(self)))
-        images = self.decoder(points).cpu()
-        drawn = {
-            "reconstructions": figures.reconstructions(
-                frames, points.cpu(), shown.get("sites"), self._targets(frames), images
-            )
-        }
-        if "sites" in shown:
-            tracks, sites = self._tracks(data, "sites")
-            drawn["tracking"] = figures.tracking(tracks[:, 0], sites)
-        return drawn
+        frames, sites = shown["frames"][:, 0], shown.get("sites")
+        points = self.encoder(frames.to(self.frame_shape.device))
+        targets, images = self._targets(frames), self.decoder(points).cpu()
+        figures = {"reconstructions": reconstructions(frames, points.cpu(), sites, targets, images)}
+        if sites is not None:
+            tracks, all_sites = self._tracks(data, "sites")
+            figures["tracking"] = tracking(tracks[:, 0], all_sites)
+        return figures
 
     def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
         """Write `keypoints.npz`: `keypoints` (sequences, frames, K, 2) in the files' (x, y) order."""
@@ -154,7 +151,7 @@ class Keypoints(Family):
         """
         self._require_trained_shape(data)
         for batch in self.batches(data, _EVAL_SNIPPETS):
-            offsets = torch.arange(SNIPPET_FRAMES, device=device_of(self))
+            offsets = torch.arange(SNIPPET_FRAMES, device=self.frame_shape.device)
             ids = (batch["sequence"] * 2**32 + batch["start"])[:, None] + offsets
             _, first, slots = np.unique(ids.cpu().numpy().ravel(), return_index=True, return_inverse=True)
             yield batch, batch["frames"].flatten(0, 1)[first], torch.from_numpy(slots).view(ids.shape)

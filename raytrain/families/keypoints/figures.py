@@ -1,6 +1,5 @@
 """Pictures of what the autoencoder sees, redraws and tracks. Points are (y, x) from -1 to 1."""
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -15,12 +14,13 @@ def reconstructions(
     """A column per frame: the input with its keypoints, the target and the reconstruction."""
     figure = Figure(figsize=(1.8 * len(frames) + 0.4, 5.8), layout="constrained")
     rows = figure.subplots(3, len(frames), squeeze=False)
-    for row, label, pictures in zip(
-        rows, ("input", "target", "reconstruction"), (frames, targets, images), strict=True
-    ):
+    shown = {"input": frames, "target": targets, "reconstruction": images}
+    for row, (label, pictures) in zip(rows, shown.items(), strict=True):
         row[0].set_ylabel(label)
         for axes, picture in zip(row, pictures, strict=True):
-            _show(axes, picture)
+            axes.imshow(picture.clamp(0, 1).movedim(0, -1).squeeze(-1).numpy(), cmap="gray", vmin=0, vmax=1)
+            # Sites outside the picture must not rescale it.
+            axes.set(xticks=[], yticks=[], autoscale_on=False)
     last_pixel = frames.new_tensor(frames.shape[2:]) - 1
     for column, axes in enumerate(rows[0]):
         y, x = ((points[column] + 1) / 2 * last_pixel).T.numpy()
@@ -41,14 +41,7 @@ def tracking(points: Tensor, sites: Tensor) -> Figure:
         keypoint = int(best[site])
         for axis, label in enumerate("yx"):
             axes.scatter(sites[:, site, axis].numpy(), points[:, keypoint, axis].numpy(), s=5, label=label)
-        axes.set(
-            xlabel=f"site {site}", ylabel=f"keypoint {keypoint}", title=f"affine error {errors[site]:.2g}"
-        )
+        axes.set(xlabel=f"site {site}", ylabel=f"keypoint {keypoint}")
+        axes.set_title(f"affine error {errors[site]:.2g}")
         axes.legend()
     return figure
-
-
-def _show(axes: Axes, picture: Tensor) -> None:
-    axes.imshow(picture.clamp(0, 1).movedim(0, -1).squeeze(-1).numpy(), cmap="gray", vmin=0, vmax=1)
-    # Sites outside the picture must not rescale it.
-    axes.set(xticks=[], yticks=[], autoscale_on=False)

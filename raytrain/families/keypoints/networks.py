@@ -1,4 +1,4 @@
-"""The Basic, KeyNet and DSAE encoders and decoders."""
+"""The Basic, KeyNet and DSAE encoders and decoders. Points are (y, x), from -1 to 1 inclusive."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +10,33 @@ from torch import Tensor, nn
 
 from raytrain.toolkit import require
 
-from .bottleneck import gaussian_maps, soft_argmax
 from .settings import KeypointsConfig
+
+# exp(-20) is 2e-9. Far smaller values become subnormal floats, on which CPUs are many times slower.
+_LOWEST_EXPONENT = -20.0
+
+
+def soft_argmax(maps: Tensor, temperature: Tensor | float = 1.0) -> Tensor:
+    """The expected position under each map's softmax: (B, K, H, W) to (B, K, 2)."""
+    # In float32 under autocast too: bfloat16 cannot tell neighbouring pixels of a large map apart.
+    weights = (maps.float().flatten(2) / temperature).softmax(-1).unflatten(2, maps.shape[2:])
+    y = (weights.sum(3) * _grid(maps.shape[2], maps)).sum(2)
+    x = (weights.sum(2) * _grid(maps.shape[3], maps)).sum(2)
+    return torch.stack([y, x], -1)
+
+
+def gaussian_maps(points: Tensor, height: int, width: int, std: Tensor | float) -> Tensor:
+    """exp(-distance^2 / std^2), with no factor 2, around each point: (B, K, 2) to (B, K, H, W)."""
+
+    def profile(centres: Tensor, size: int) -> Tensor:
+        exponent = -((_grid(size, points) - centres[..., None]) / std).square()
+        return exponent.clamp(min=_LOWEST_EXPONENT).exp()
+
+    return profile(points[..., 0], height)[..., :, None] * profile(points[..., 1], width)[..., None, :]
+
+
+def _grid(size: int, like: Tensor) -> Tensor:
+    return torch.linspace(-1, 1, size, device=like.device)
 
 
 class _Scale(nn.Module):
@@ -58,7 +83,7 @@ def _dsae_encoder(widths: Sequence[int], keypoints: int) -> list[nn.Module]:
 
 
 class _Architecture(NamedTuple):
-    """How to build the encoder, and the published sizes."""
+    """How to build the encoder, and the sizes of both networks."""
 
     encoder: Callable[[Sequence[int], int], list[nn.Module]]
     keypoints: int
@@ -66,20 +91,23 @@ class _Architecture(NamedTuple):
     decoder_widths: Sequence[int]
 
 
-_ARCHITECTURES = {
+_PUBLISHED = {
     "basic": _Architecture(_basic_encoder, 16, (32, 64, 128), (64, 32, 16)),
     "keynet": _Architecture(_keynet_encoder, 30, (32, 64, 128, 256), (256, 128, 64)),
     "dsae": _Architecture(_dsae_encoder, 16, (64, 32), ()),
 }
 
 
-def _keypoint_count(settings: KeypointsConfig) -> int:
-    return settings.keypoints or _ARCHITECTURES[settings.architecture].keypoints
+def _architecture(settings: KeypointsConfig) -> _Architecture:
+    """The published one, with the sizes that the config sets."""
+    published = _PUBLISHED[settings.architecture]
+    sizes = {name: getattr(settings, name) for name in ("keypoints", "encoder_widths", "decoder_widths")}
+    return published._replace(**{name: size for name, size in sizes.items() if size})
 
 
 def smallest_frame_side(settings: KeypointsConfig) -> int:
     """The fewest pixels that give feature maps 2 wide. On a map 1 wide, a keypoint cannot move."""
-    stages = len(settings.encoder_widths or _ARCHITECTURES[settings.architecture].encoder_widths)
+    stages = len(_architecture(settings).encoder_widths)
     return {"basic": 2, "keynet": 2 ** (stages - 1) + 1, "dsae": 8 * stages + 9}[settings.architecture]
 
 
@@ -91,9 +119,8 @@ class Encoder(nn.Module):
     def __init__(self, settings: KeypointsConfig, offset: Tensor) -> None:
         super().__init__()
         self.register_buffer("offset", offset.clone())
-        published = _ARCHITECTURES[settings.architecture]
-        widths = [len(offset), *(settings.encoder_widths or published.encoder_widths)]
-        self.layers = nn.Sequential(*published.encoder(widths, _keypoint_count(settings)))
+        build, keypoints, widths, _ = _architecture(settings)
+        self.layers = nn.Sequential(*build([len(offset), *widths], keypoints))
         self.temperature = _Scale(settings.temperature, learned=settings.architecture == "dsae")
 
     def forward(self, frames: Tensor) -> Tensor:
@@ -144,14 +171,11 @@ class Decoder(nn.Module):
         self.register_buffer("offset", offset.clone())
         channels = len(offset)
         shape = (channels, *settings.output_pixels)
-        keypoints = _keypoint_count(settings)
+        _, keypoints, _, decoder_widths = _architecture(settings)
         if settings.architecture == "dsae":
             layers = [nn.Flatten(), nn.Linear(2 * keypoints, math.prod(shape)), nn.Unflatten(1, shape)]
         else:
-            widths = [
-                keypoints,
-                *(settings.decoder_widths or _ARCHITECTURES[settings.architecture].decoder_widths),
-            ]
+            widths = [keypoints, *decoder_widths]
             build = _basic_decoder if settings.architecture == "basic" else _keynet_decoder
             layers = [*build(settings, widths), nn.Conv2d(widths[-1], channels, 1)]
         self.layers = nn.Sequential(*layers)

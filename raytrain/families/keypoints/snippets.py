@@ -9,8 +9,7 @@ from torch.utils.data import Dataset
 
 from raytrain.toolkit import require
 
-from .layouts import SNIPPET_FRAMES
-from .video import Video
+from .video import SNIPPET_FRAMES, Video
 
 # An affine map fits any 3 frames exactly, and the best of many keypoints nearly fits a few more.
 _FEWEST_TRACKED_SNIPPETS = 10

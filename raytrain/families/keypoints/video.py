@@ -1,7 +1,7 @@
 """Reading video and true positions from HDF5, npz and npy files."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,32 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.toolkit import (
-    NUMPY_SUFFIXES,
-    InputError,
-    checked_suffix,
-    finite_float32,
-    open_hdf5,
-    read_arrays,
-    require,
-)
+from raytrain.toolkit import InputError, checked_suffix, finite_float32, open_hdf5, read_arrays, require
 
-from .layouts import SNIPPET_FRAMES, find_layout, leading_sizes, sites_match
+SNIPPET_FRAMES = 3
 
-
-@dataclass
-class _OnDisk:
-    """An HDF5 array that is opened for each read, so that no handle outlives a fork."""
-
-    path: Path
-    name: str
+# Axes: Sequences, Frames, Channels, Height, Width.
+_LAYOUTS = ("SFHWC", "SFCHW", "SFHW", "FHWC", "FCHW", "FHW")
+_AXIS_NAMES = {"S": "sequences", "F": "frames", "C": "channels", "H": "height", "W": "width"}
+_CHANNEL_COUNTS = (1, 3, 4)
+_HDF5_SUFFIXES = (".hdf5", ".h5")
 
 
 @dataclass
 class Video:
     """Sequences of equal length, kept in the file's own type and layout until frames are asked for."""
 
-    pixels: np.ndarray | _OnDisk
+    path: Path
+    pixels: np.ndarray | str
+    """The array, or its name in an HDF5 file. That is opened for each read, so no handle outlives a fork."""
     layout: str
     sizes: dict[str, int]
     white: float
@@ -46,25 +38,20 @@ class Video:
         """Consecutive frames from each start, (B, 3, C, H, W) from 0 to 1."""
         axes = self.layout.removeprefix("S")
         values = np.empty((len(starts), SNIPPET_FRAMES, *(self.sizes[axis] for axis in axes[1:])), np.float32)
-        with self._opened() as pixels:
+        with ExitStack() as stack:
+            pixels: Any = self.pixels
+            if isinstance(pixels, str):
+                pixels = stack.enter_context(open_hdf5(self.path))[pixels]
             for row, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
                 span = slice(start, start + SNIPPET_FRAMES)
                 values[row] = pixels[sequence, span] if "S" in self.layout else pixels[span]
         frames = torch.from_numpy(values).div_(self.white)
         return frames.movedim(1 + axes.index("C"), 2) if "C" in axes else frames.unsqueeze(2)
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        if isinstance(self.pixels, _OnDisk):
-            with open_hdf5(self.pixels.path) as file:
-                yield file[self.pixels.name]
-        else:
-            yield self.pixels
-
 
 def read_video(path: Path, max_memory_gb: float) -> Video:
     """HDF5 frames that take more than `max_memory_gb` stay on disk."""
-    if checked_suffix(path, "video", (".hdf5", ".h5", *NUMPY_SUFFIXES)) in NUMPY_SUFFIXES:
+    if checked_suffix(path, "video", (*_HDF5_SUFFIXES, ".npy", ".npz")) not in _HDF5_SUFFIXES:
         return _video(path, read_arrays(path), {}, np.inf)
     with open_hdf5(path) as file:
         try:
@@ -88,11 +75,11 @@ def _video(
     require(pixels.size, f"{path}: expected data in {name}, found an empty array of shape {pixels.shape}")
 
     sites = None if sites_name is None else finite_float32(path, sites_name, np.asarray(arrays[sites_name]))
-    layout = find_layout(path, name, pixels.shape, sites, _flag(path, attributes, "channels_first"))
+    layout = _find_layout(path, name, pixels.shape, sites, _flag(path, attributes, "channels_first"))
     sizes = {"S": 1, "C": 1} | dict(zip(layout, pixels.shape, strict=True))
     ordered_sites = None
     if sites is not None:
-        _check_sites(path, str(sites_name), sites, leading_sizes(layout, pixels.shape))
+        _check_sites(path, str(sites_name), sites, _leading_sizes(layout, pixels.shape))
         ordered_sites = torch.tensor(sites).view(sizes["S"], sizes["F"], -1, 2)
         if not _flag(path, attributes, "y_first"):
             ordered_sites = ordered_sites.flip(-1)
@@ -101,7 +88,7 @@ def _video(
     if in_memory:
         pixels = pixels[()]
     white = _white_level(path, name, pixels)
-    return Video(pixels if in_memory else _OnDisk(path.resolve(), name), layout, sizes, white, ordered_sites)
+    return Video(path.resolve(), pixels if in_memory else name, layout, sizes, white, ordered_sites)
 
 
 def _one_of(path: Path, arrays: Mapping[str, Any], *names: str) -> str | None:
@@ -122,9 +109,62 @@ def _flag(path: Path, attributes: Mapping[str, Any], name: str) -> bool | None:
     return bool(value)
 
 
+def _find_layout(
+    path: Path, name: str, shape: tuple[int, ...], sites: np.ndarray | None, channels_first: bool | None
+) -> str:
+    """The one layout, such as "SFHWC", that fits the shape, the sites and the recorder's note."""
+    layouts = [layout for layout in _LAYOUTS if _can_hold(layout, shape)]
+    require(
+        layouts,
+        f"{path}: expected {name} as {_spelled(_LAYOUTS[0])} or with channels first, with at least "
+        f"{SNIPPET_FRAMES} frames of 5x5 pixels and 1, 3 or 4 channels, found shape {shape}",
+    )
+    if channels_first is not None:
+        layouts = [layout for layout in layouts if "C" not in layout or ("CH" in layout) == channels_first]
+        require(
+            layouts,
+            f"{path}: expected channels {'first' if channels_first else 'last'} in {name}, "
+            f"as the attribute save/format/channels_first says, found shape {shape}",
+        )
+    if sites is not None:
+        layouts = [
+            layout for layout in layouts if _sites_match(sites, _leading_sizes(layout, shape))
+        ] or layouts
+    require(
+        len(layouts) == 1,
+        f"{path}: found {name} of shape {shape}, which could be {' or '.join(map(_spelled, layouts))}; "
+        f"expected all five axes, {_spelled(_LAYOUTS[0])}",
+    )
+    return layouts[0]
+
+
+def _can_hold(layout: str, shape: tuple[int, ...]) -> bool:
+    sizes = dict(zip(layout, shape, strict=False))
+    return (
+        len(layout) == len(shape)
+        and sizes["F"] >= SNIPPET_FRAMES
+        and sizes.get("C", 1) in _CHANNEL_COUNTS
+        and min(sizes["H"], sizes["W"]) > max(_CHANNEL_COUNTS)
+    )
+
+
+def _spelled(layout: str) -> str:
+    return f"({', '.join(_AXIS_NAMES[axis] for axis in layout)})"
+
+
+def _leading_sizes(layout: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The sizes of the axes that pick one frame."""
+    return shape[: layout.index("F") + 1]
+
+
+def _sites_match(sites: np.ndarray, leading: tuple[int, ...]) -> bool:
+    # A single site may come without an axis of its own.
+    return sites.shape[-1] == 2 and leading in (sites.shape[:-2], sites.shape[:-1])
+
+
 def _check_sites(path: Path, name: str, sites: np.ndarray, leading: tuple[int, ...]) -> None:
     require(
-        sites_match(sites, leading),
+        _sites_match(sites, leading),
         f"{path}: expected {name} of shape ({', '.join(map(str, leading))}, sites, 2), found {sites.shape}",
     )
     # Objects may leave the picture, but where most lie outside it the unit is something else, such as pixels.

@@ -7,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytrain.families.keypoints.bottleneck import gaussian_maps, soft_argmax
 from raytrain.families.keypoints.metrics import (
     FITS,
     pair_errors,
@@ -15,6 +14,7 @@ from raytrain.families.keypoints.metrics import (
     tracking_metrics,
     velocity_loss,
 )
+from raytrain.families.keypoints.networks import gaussian_maps, soft_argmax
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 COMPUTE = {
