@@ -15,11 +15,9 @@ from raytrain.toolkit import Arrays, Batch, Data, RunError, read_points, require
 from . import samplers
 from .losses import density_terms, zigzag_terms
 from .mmd import mean_squared_distance, mmd
+from .networks import ConditionalFlow, RatioNetwork, VelocityVae
 from .processes import FORWARD
-from .ratio_network import RatioNetwork
 from .settings import PdmpConfig, PdmpDataConfig
-from .splits import split_points
-from .velocity_models import ConditionalFlow, VelocityVae
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,6 +25,10 @@ if TYPE_CHECKING:
 _AIRPORTS = Path(__file__).parent / "data" / "airports.npz"
 _SAMPLING_BATCH_SIZE = 4096
 _MAX_DEVIATIONS = 6.0
+_MIN_POINTS = 20
+_HELD_OUT_SHARE = 0.2
+# The MMD's cost grows with the square of this.
+_MAX_HELD_OUT = 10_000
 
 
 class Pdmp(Family):
@@ -50,9 +52,8 @@ class Pdmp(Family):
         self.register_buffer("mean", points.mean(0))
         self.register_buffer("std", points.std(0))
         # The published limit on samples, widened where it would cut off real points.
-        self.register_buffer(
-            "max_deviations", self._standardised(points).abs().amax(0).clamp(min=_MAX_DEVIATIONS)
-        )
+        farthest = self._standardised(points).abs().amax(0)
+        self.register_buffer("max_deviations", farthest.clamp(min=_MAX_DEVIATIONS))
         dim = points.shape[1]
         if self.settings.process == "zigzag":
             self.ratios = RatioNetwork(dim, self.settings.ratios)
@@ -142,6 +143,24 @@ class Pdmp(Family):
         redraw = self.vae.sample if settings.vae.enabled else self.flow.sample
         law = samplers.VelocityLaw(self.flow.log_density, redraw)
         return sampler(noise, times, settings.refresh_rate, rng, law)
+
+
+def split_points(path: Path, points: np.ndarray) -> dict[str, np.ndarray]:
+    """val and test have one size, because the MMD's floor depends on it."""
+    count, dim = points.shape
+    hint = " (transpose the data if each column is a point)" if dim > count else ""
+    require(
+        count >= max(_MIN_POINTS, dim),
+        f"{path}: expected at least {max(_MIN_POINTS, dim)} points, one a row, "
+        f"found {count} of {dim} coordinates{hint}",
+    )
+    size = min(round(count * _HELD_OUT_SHARE), _MAX_HELD_OUT)
+    # Unlike default_rng, RandomState promises the same stream in every NumPy release.
+    shuffled = points[np.random.RandomState(0).permutation(count)]
+    splits = {"train": shuffled[2 * size :], "val": shuffled[:size], "test": shuffled[size : 2 * size]}
+    for name, part in splits.items():
+        require(np.ptp(part, axis=0).any(), f"{path}: expected points that differ, found all of {name} equal")
+    return splits
 
 
 def _all_points(data: Data) -> Tensor:

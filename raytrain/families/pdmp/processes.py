@@ -4,8 +4,6 @@ Positions and velocities have shape (points, dim), times (points,). Every round 
 nothing is drawn after the last, so a row's path does not depend on the other rows.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Generator, Tensor
 
@@ -80,8 +78,4 @@ def _exponential(shape: tuple[int, ...], rng: Generator) -> Tensor:
     return torch.rand(shape, generator=rng).neg_().log1p_().neg_()
 
 
-FORWARD: dict[str, Callable[[Tensor, Tensor, float, Generator], tuple[Tensor, Tensor]]] = {
-    "zigzag": zigzag,
-    "rhmc": rhmc,
-    "bps": bps,
-}
+FORWARD = {"zigzag": zigzag, "rhmc": rhmc, "bps": bps}

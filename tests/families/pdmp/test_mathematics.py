@@ -11,8 +11,8 @@ from scipy.stats import kstest
 from raytrain.families.pdmp import processes, samplers
 from raytrain.families.pdmp.losses import density_terms, normal_log_density, zigzag_terms
 from raytrain.families.pdmp.mmd import mean_squared_distance, mmd
+from raytrain.families.pdmp.networks import ConditionalFlow, VelocityVae
 from raytrain.families.pdmp.settings import FlowConfig, VaeConfig
-from raytrain.families.pdmp.velocity_models import ConditionalFlow, VelocityVae
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 POINTS = 20_000

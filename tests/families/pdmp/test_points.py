@@ -5,7 +5,7 @@ import pytest
 
 from raytrain.data.points.files import read_points
 from raytrain.errors import InputError
-from raytrain.families.pdmp.splits import split_points
+from raytrain.families.pdmp.family import split_points
 
 POINTS = np.array([[1.0, 7.0], [5.0, 2.0], [3.0, 9.0]])
 X, Y = POINTS.T

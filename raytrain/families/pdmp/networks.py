@@ -1,15 +1,55 @@
-"""Models of the velocity given position and time, for RHMC and BPS. Times have shape (points,) or (1,)."""
+"""Zig-Zag's ratio network, and the velocity models of RHMC and BPS. Times have shape (points,) or (1,)."""
 
 from typing import Any
 
 import torch
 from torch import Generator, Tensor, nn
+from torch.nn.functional import silu, softplus
 
 from raytrain.toolkit import import_extra
 
 from .losses import normal_log_density
-from .ratio_network import embedding
-from .settings import FlowConfig, VaeConfig
+from .settings import FlowConfig, RatioConfig, VaeConfig
+
+
+def _embedding(inputs: int, width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+
+
+def _normalised_linear(inputs: int, width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width))
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, time_features: int) -> None:
+        super().__init__()
+        self.first = _normalised_linear(width, width)
+        self.time = nn.Linear(time_features, width)
+        self.second = _normalised_linear(width, width)
+
+    def forward(self, hidden: Tensor, time: Tensor) -> Tensor:
+        return silu(hidden + self.second(silu(self.first(hidden)) + silu(self.time(time))))
+
+
+class RatioNetwork(nn.Module):
+    """Estimates p_t(-v_i | x) / p_t(v_i | x) for both signs of every coordinate's velocity."""
+
+    def __init__(self, dim: int, config: RatioConfig) -> None:
+        super().__init__()
+        self.time = _embedding(1, config.time_features)
+        self.input = _normalised_linear(dim, config.width)
+        self.blocks = nn.ModuleList(_Block(config.width, config.time_features) for _ in range(config.blocks))
+        self.output = nn.Linear(config.width, 2 * dim)
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.output.bias)
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        """x (points, dim) and t (points,) or (1,) give (points, 2, dim)."""
+        time = self.time(t[:, None])
+        hidden = silu(self.input(x))
+        for block in self.blocks:
+            hidden = block(hidden, time)
+        return softplus(self.output(hidden).float(), beta=0.2).unflatten(1, (2, -1))
 
 
 class ConditionalFlow(nn.Module):
@@ -18,8 +58,8 @@ class ConditionalFlow(nn.Module):
     def __init__(self, kind: str, features: int, dim: int, config: FlowConfig) -> None:
         super().__init__()
         self.features = features
-        self.position = embedding(dim, config.embedding_width)
-        self.time = embedding(1, config.embedding_width)
+        self.position = _embedding(dim, config.embedding_width)
+        self.time = _embedding(1, config.embedding_width)
         self.flow = getattr(import_extra("zuko", "zuko").flows, kind)(
             features,
             context=2 * config.embedding_width,
@@ -48,7 +88,7 @@ class _Gaussian(nn.Module):
 
     def __init__(self, inputs: int, width: int, outputs: int) -> None:
         super().__init__()
-        self.layers = nn.Sequential(embedding(inputs, width), nn.Linear(width, 2 * outputs))
+        self.layers = nn.Sequential(_embedding(inputs, width), nn.Linear(width, 2 * outputs))
 
     def forward(self, value: Tensor, context: Tensor) -> tuple[Tensor, ...]:
         return self.layers(torch.cat([value, context], dim=1)).chunk(2, dim=1)
