@@ -6,7 +6,7 @@ python -m scripts.pack_flow
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
-from raytrain.families.flow.embedded import PACK, RESOLUTION, encode
+from raytrain.families.flow.loading import PACK, RESOLUTION
 from scripts.lattice_boltzmann import simulate
 
 SIMULATIONS = 400
@@ -49,6 +49,11 @@ def random_simulation(rng: np.random.Generator) -> np.ndarray:
     viscosity = MEAN_INFLOW_CELLS_PER_STEP * HEIGHT / REYNOLDS_ON_HEIGHT
     flow = simulate(sdf * HEIGHT, MEAN_INFLOW_CELLS_PER_STEP, viscosity, tolerance=3e-4)
     return np.array([sdf, *flow.velocity / MEAN_INFLOW_CELLS_PER_STEP])
+
+
+def encode(fields: np.ndarray) -> np.ndarray:
+    """Differences along x in units of RESOLUTION, which compress far better than the smooth fields."""
+    return np.diff(np.round(fields / RESOLUTION), prepend=0).astype(np.int16)
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,11 +12,10 @@ from torch.nn.functional import l1_loss, mse_loss
 from raytrain import Family, toolkit
 from raytrain.toolkit import Batch, Data, in_order, require
 
-from .embedded import embedded_splits
-from .folders import Exported, read_folders, read_geometries
+from .loading import HeldOutCases, embedded_splits, read_folders, read_geometries
 from .netcdf import write_prediction
 from .network import Generator
-from .scaling import Statistics, outside_obstacles
+from .scaling import Scaling, field_statistics, outside_obstacles
 from .settings import LEVELS, FlowConfig
 
 if TYPE_CHECKING:
@@ -31,6 +29,8 @@ _MAX_MEAN_SCALED_SDF = 10
 
 
 class Flow(Family):
+    """Predicts the velocity around obstacles from their signed distance field (SDF), at three resolutions."""
+
     Config = FlowConfig
     objective = ("mae", "min")
     default_loss_weights = {
@@ -47,21 +47,21 @@ class Flow(Family):
     def __init__(self, config: toolkit.Config, train: Data) -> None:
         super().__init__()
         self.generator = Generator(config.model)
-        statistics = {f"{field}{level}": Statistics() for field in ("sdf", "flow") for level in LEVELS}
+        statistics: dict[str, list] = {f"{field}{level}": [] for field in ("sdf", "flow") for level in LEVELS}
         total = torch.zeros_like(train[0]["flow2"], dtype=torch.float64)
         for _, batch in in_order(train, _batch_size(train)):
             total += batch["flow2"].sum(0)
-            for name, running in statistics.items():
-                running.add(batch[name])
+            for name, seen in statistics.items():
+                seen.append(field_statistics(batch[name]))
         self.scalings = nn.ModuleDict(
-            {name: running.scaling(config.model.standardize) for name, running in statistics.items()}
+            {name: Scaling.fitted(seen, config.model.standardize) for name, seen in statistics.items()}
         )
         self.register_buffer("mean_field", (total / len(train)).float())
 
     @staticmethod
     def load_data(config: toolkit.Config) -> dict[str, Data]:
         splits: dict[str, Data] = read_folders(config.data.path) if config.data.path else embedded_splits()
-        return {**splits, "predict": Exported(splits)}
+        return {**splits, "predict": HeldOutCases(splits)}
 
     @staticmethod
     def load_predict_data(config: toolkit.Config) -> Data | None:
@@ -86,9 +86,9 @@ class Flow(Family):
 
     def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
         sums = torch.zeros(4, dtype=torch.float64)
-        for batch, predicted in self._predictions(data):
+        for batch in self.batches(data, _batch_size(data)):
             reference = outside_obstacles(batch["flow2"], batch["sdf2"])
-            error = predicted - reference
+            error = self.velocity(batch) - reference
             mean_field_error = outside_obstacles(self.mean_field, batch["sdf2"]) - reference
             parts = (error.abs(), mean_field_error.abs(), error.square(), reference.square())
             sums += torch.stack([part.sum(dtype=torch.float64) for part in parts]).cpu()
@@ -103,17 +103,15 @@ class Flow(Family):
         from .figures import fields_figure
 
         batch = next(self.batches(data, _FIGURE_ITEMS))
-        sdf, reference, predicted = (
-            t.cpu().numpy() for t in (batch["sdf2"], batch["flow2"], self.velocity(batch))
-        )
+        fields = (batch["sdf2"][:, 0], batch["flow2"], self.velocity(batch))
+        sdf, reference, predicted = (field.cpu().numpy() for field in fields)
         return {
-            name: fields_figure(name, sdf[:, 0], reference[:, i], predicted[:, i])
-            for i, name in enumerate("uv")
+            name: fields_figure(name, sdf, reference[:, i], predicted[:, i]) for i, name in enumerate("uv")
         }
 
     def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
-        for batch, predicted in self._predictions(data):
-            for row, flow in enumerate(predicted):
+        for batch in self.batches(data, _batch_size(data)):
+            for row, flow in enumerate(self.velocity(batch)):
                 name, sdf = batch["name"][row], batch["sdf2"][row]
                 self._require_trained_units(name, sdf)
                 reference = batch["flow2"][row] if "flow2" in batch else None
@@ -129,10 +127,6 @@ class Flow(Family):
 
     def _scaled_flows(self, batch: Batch) -> list[Tensor]:
         return self.generator([self.scalings[f"sdf{level}"](batch[f"sdf{level}"]) for level in LEVELS])
-
-    def _predictions(self, data: Data) -> Iterator[tuple[Batch, Tensor]]:
-        for batch in self.batches(data, _batch_size(data)):
-            yield batch, self.velocity(batch)
 
 
 def _batch_size(data: Data) -> int:

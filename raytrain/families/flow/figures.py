@@ -12,20 +12,15 @@ def fields_figure(name: str, sdf: np.ndarray, reference: np.ndarray, predicted: 
     axes = figure.subplots(count, 3, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     error = predicted - reference
     limit = np.abs(error[sdf > 0]).max()
-    of_field = {
-        "cmap": colormaps["viridis"].with_extremes(bad="0.6"),
-        "vmin": reference.min(),
-        "vmax": reference.max(),
-    }
-    of_error = {"cmap": colormaps["RdBu_r"].with_extremes(bad="0.6"), "vmin": -limit, "vmax": limit}
     panels = [
-        ("reference", reference, of_field),
-        ("prediction", predicted, of_field),
-        ("error", error, of_error),
+        ("reference", reference, "viridis", reference.min(), reference.max()),
+        ("prediction", predicted, "viridis", reference.min(), reference.max()),
+        ("error", error, "RdBu_r", -limit, limit),
     ]
-    for column, (title, fields, colours) in zip(axes.T, panels, strict=True):
+    for column, (title, fields, colours, low, high) in zip(axes.T, panels, strict=True):
+        cmap = colormaps[colours].with_extremes(bad="0.6")
         for ax, field in zip(column, np.ma.masked_where(sdf <= 0, fields), strict=True):
-            image = ax.imshow(field, origin="lower", **colours)
+            image = ax.imshow(field, origin="lower", cmap=cmap, vmin=low, vmax=high)
         column[0].set_title(f"{name}, {title}")
         figure.colorbar(image, ax=column, location="bottom", pad=0.02)
     return figure

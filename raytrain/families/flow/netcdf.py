@@ -86,9 +86,8 @@ def _unpacked(path: Path, name: str, variable: Any) -> np.ndarray:
         not missing.any(), f"{path}: expected a value in every cell of {name}, found {missing.sum()} missing"
     )
     if "scale_factor" in attributes or "add_offset" in attributes:
-        values = (stored * attributes.get("scale_factor", 1.0) + attributes.get("add_offset", 0.0)).astype(
-            "f4"
-        )
+        scale, offset = attributes.get("scale_factor", 1.0), attributes.get("add_offset", 0.0)
+        return (stored * scale + offset).astype(np.float32)
     return values
 
 

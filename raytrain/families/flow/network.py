@@ -9,6 +9,8 @@ _GLOBAL_STRIDE = 8
 
 
 class Generator(nn.Module):
+    """Each enhancer refines the features of the level before it, and each level has its own output head."""
+
     def __init__(self, settings: FlowConfig) -> None:
         super().__init__()
         widths = [settings.width * 4, settings.width * 2, settings.width]
@@ -80,6 +82,6 @@ def _up(width: int) -> nn.Module:
 
 
 def _head(width: int, settings: FlowConfig) -> nn.Module:
-    # A tanh could not reach standardised targets beyond one deviation.
+    # A tanh could not reach standardised targets beyond one standard deviation.
     limit = nn.Identity() if settings.standardize else nn.Tanh()
     return nn.Sequential(*_normalised(width, 2, settings.padding, kernel=7), limit)

@@ -6,25 +6,10 @@ import torch
 from torch import Tensor, nn
 
 
-class Statistics:
-    """Running extremes and moments of each channel of fields (B, channels, H, W)."""
-
-    def __init__(self) -> None:
-        self.rows: list[Tensor] = []
-
-    def add(self, fields: Tensor) -> None:
-        values = fields.flatten(2).double()
-        self.rows.append(
-            torch.stack([values.amin(2), values.amax(2), values.mean(2), values.square().mean(2)])
-        )
-
-    def scaling(self, standardize: bool) -> "Scaling":
-        """To mean 0 and deviation 1, or else to [-1, 1]."""
-        low, high, means, squares = torch.cat(self.rows, dim=1)
-        if not standardize:
-            return Scaling.min_max(low.amin(0), high.amax(0))
-        mean = means.mean(0)
-        return Scaling(mean, (squares.mean(0) - mean.square()).clamp(min=0).sqrt())
+def field_statistics(fields: Tensor) -> Tensor:
+    """Fields (B, channels, H, W) to their minima, maxima, means and mean squares, (4, B, channels)."""
+    values = fields.flatten(2).double()
+    return torch.stack([values.amin(2), values.amax(2), values.mean(2), values.square().mean(2)])
 
 
 class Scaling(nn.Module):
@@ -42,6 +27,15 @@ class Scaling(nn.Module):
     @classmethod
     def min_max(cls, low: Tensor, high: Tensor) -> Self:
         return cls((high + low) / 2, (high - low) / 2)
+
+    @classmethod
+    def fitted(cls, statistics: list[Tensor], standardize: bool) -> Self:
+        """To mean 0 and standard deviation 1, or else to [-1, 1], given each batch's `field_statistics`."""
+        low, high, means, squares = torch.cat(statistics, dim=1)
+        if not standardize:
+            return cls.min_max(low.amin(0), high.amax(0))
+        mean = means.mean(0)
+        return cls(mean, (squares.mean(0) - mean.square()).clamp(min=0).sqrt())
 
     def forward(self, fields: Tensor) -> Tensor:
         return (fields - self.centre) / self.spread

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from raytrain.errors import RunError
-from raytrain.families.flow.embedded import RESOLUTION, embedded_splits
+from raytrain.families.flow.loading import RESOLUTION, embedded_splits
 from scripts.lattice_boltzmann import simulate
 from scripts.pack_flow import random_simulation
 

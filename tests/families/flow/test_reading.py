@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from raytrain.errors import InputError
-from raytrain.families.flow import folders
+from raytrain.families.flow import loading
 from raytrain.families.flow.netcdf import read_simulation
 
 Y, X = np.indices((12, 20))
@@ -69,10 +69,10 @@ def test_netcdf3_is_refused(simulation, tmp_path):
 
 @pytest.mark.parametrize(("limit_bytes", "kind"), [(2**20, "Arrays"), (0, "Files")])
 def test_folders_are_read_in_name_order_without_stray_files(folder, monkeypatch, limit_bytes, kind):
-    monkeypatch.setattr(folders, "_MAX_SPLIT_BYTES_IN_MEMORY", limit_bytes)
+    monkeypatch.setattr(loading, "_MAX_SPLIT_BYTES_IN_MEMORY", limit_bytes)
     for name in ("._shot0.h5", "notes.txt"):
         (folder / "train" / name).write_text("no simulation")
-    splits = folders.read_folders(folder)
+    splits = loading.read_folders(folder)
     numbers = {name: [data[i]["flow2"][0, 0, 0] for i in range(len(data))] for name, data in splits.items()}
     assert numbers == {"train": [0, 1], "val": [2, 3], "test": [4]}
     assert type(splits["train"]).__name__ == kind
@@ -81,18 +81,18 @@ def test_folders_are_read_in_name_order_without_stray_files(folder, monkeypatch,
 def test_every_file_is_checked_before_training(folder, simulation):
     written(simulation(rows=4), folder / "test")
     with pytest.raises(InputError, match=r"shot\.h5: expected \(12, 20\) cells .* found \(16, 20\)"):
-        folders.read_folders(folder)
+        loading.read_folders(folder)
     written(simulation().assign(SDF_lv2=simulation().v_lv2), folder / "test")
     with pytest.raises(InputError, match="above 0 in the fluid"):
-        folders.read_folders(folder)
+        loading.read_folders(folder)
 
 
 def test_folder_refusals(folder):
     with pytest.raises(InputError, match="found a file"):
-        folders.read_folders(folder / "val" / "shot0.h5")
+        loading.read_folders(folder / "val" / "shot0.h5")
     shutil.rmtree(folder / "val")
     with pytest.raises(InputError, match="found test/, train/"):
-        folders.read_folders(folder)
+        loading.read_folders(folder)
     (folder / "val").mkdir()
     with pytest.raises(InputError, match=r"val: expected NetCDF-4 files .* found nothing"):
-        folders.read_folders(folder)
+        loading.read_folders(folder)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import tensor
 
-from raytrain.families.flow.scaling import Scaling, Statistics, outside_obstacles
+from raytrain.families.flow.scaling import Scaling, field_statistics, outside_obstacles
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())["flow_scaling"]
 INPUTS = {name: tensor(values) for name, values in GOLDEN["inputs"].items()}
@@ -34,10 +34,8 @@ def test_the_mask_includes_the_outline():
 def test_statistics_of_uneven_batches_with_a_constant_channel():
     fields = 50 + torch.randn(5, 2, 4, 4, generator=torch.Generator().manual_seed(0))
     fields[:, 1] = 0.3
-    statistics = Statistics()
-    for batch in fields.split(3):
-        statistics.add(batch)
-    ranged, standard = (statistics.scaling(standardize)(fields) for standardize in (False, True))
+    statistics = [field_statistics(batch) for batch in fields.split(3)]
+    ranged, standard = (Scaling.fitted(statistics, standardize)(fields) for standardize in (False, True))
     assert ranged[:, 0].aminmax() == pytest.approx((-1, 1), abs=1e-5)
     assert torch.std_mean(standard[:, 0], correction=0) == pytest.approx((1, 0), abs=1e-5)
     assert not ranged[:, 1].any() and not standard[:, 1].any()

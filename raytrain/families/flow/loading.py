@@ -1,16 +1,22 @@
-"""A user's folders of simulations, and the items that `predict` runs on."""
+"""The embedded simulations, a user's folders of them, and the items that `predict` runs on."""
 
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 from torch.utils.data import Dataset, default_collate
 
-from raytrain.toolkit import Arrays, Data, require
+from raytrain.toolkit import Arrays, Data, read_arrays, require
 
 from .netcdf import read_simulation
 
+# Made by scripts/pack_flow.py: differences along x, in units of RESOLUTION.
+PACK = Path(__file__).parent / "data" / "channel.npz"
+RESOLUTION = 1 / 256
+_HELD_OUT = 40
 _SUFFIXES = (".h5", ".hdf5", ".nc", ".nc4")
 _MAX_SPLIT_BYTES_IN_MEMORY = 2**28
 
@@ -28,7 +34,7 @@ class Files(Dataset):
         return read_simulation(self.paths[index])
 
 
-class Exported(Dataset):
+class HeldOutCases(Dataset):
     """The held-out splits end to end. An item's `name` is that of its output file."""
 
     def __init__(self, splits: dict[str, Data]) -> None:
@@ -48,6 +54,23 @@ class Geometries(Files):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {**read_simulation(self.paths[index], with_flow=False), "name": self.paths[index].stem}
+
+
+def embedded_splits() -> dict[str, Arrays]:
+    differences = torch.from_numpy(read_arrays(PACK)["differences"])
+    fields = differences.float().cumsum(-1) * RESOLUTION  # (simulations, SDF u v, H, W)
+    val, test, train = fields.tensor_split([_HELD_OUT, 2 * _HELD_OUT])
+    # The channel is symmetric, so the mirror image of a solution is one too.
+    mirrored = train.flip(-2) * torch.tensor([1, 1, -1]).view(3, 1, 1)
+    return {"train": _levels(torch.cat([train, mirrored])), "val": _levels(val), "test": _levels(test)}
+
+
+def _levels(fields: Tensor) -> Arrays:
+    tensors = {}
+    for level, pooled in enumerate([avg_pool2d(fields, 4), avg_pool2d(fields, 2), fields]):
+        tensors[f"sdf{level}"] = pooled[:, :1].contiguous()
+        tensors[f"flow{level}"] = pooled[:, 1:].contiguous()
+    return Arrays(**tensors)
 
 
 def read_geometries(path: Path) -> Geometries:
