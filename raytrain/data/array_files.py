@@ -11,8 +11,6 @@ import numpy as np
 
 from raytrain.errors import InputError, import_extra, require
 
-NUMPY_SUFFIXES = (".npy", ".npz")
-
 
 def checked_suffix(path: Path, content: str, suffixes: Collection[str]) -> str:
     """The suffix, in lower case, of a file that must exist and have one of `suffixes`."""

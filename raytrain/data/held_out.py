@@ -8,6 +8,8 @@ from raytrain.errors import require
 
 @dataclass
 class HeldOutConfig(DataConfig):
+    """The shares of the data that go to validation and to testing."""
+
     val_fraction: float = 0.1
     test_fraction: float = 0.1
 

@@ -9,16 +9,16 @@ from raytrain.errors import InputError, require, suggest
 
 
 def choose_columns(
-    path: Path, names: list[str], objections: dict[int, str | None], wanted: list[str] | None
+    path: Path, names: list[str], non_numeric: dict[int, str | None], wanted: list[str] | None
 ) -> list[int]:
-    """The positions of the `wanted` names, or else of all the columns in `objections`.
+    """The positions of the `wanted` names, or else of all the columns in `non_numeric`.
 
-    An objection is what a column holds in place of numbers.
+    That gives what each column holds in place of numbers, or None for a numeric one.
     """
     if wanted is None:
-        wanted = [names[position] for position, found in objections.items() if not found]
+        wanted = [names[position] for position, found in non_numeric.items() if not found]
         others = ", ".join(
-            f"{found} in '{names[position]}'" for position, found in objections.items() if found
+            f"{found} in '{names[position]}'" for position, found in non_numeric.items() if found
         )
         require(wanted, f"{path}: expected columns of numbers, found {others or 'none'}")
         require(not others, f"{path}: expected numbers, found {others}: correct that, or {_advice(wanted)}")

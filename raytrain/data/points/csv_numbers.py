@@ -1,6 +1,7 @@
 """Numbers as people spell them: a decimal point or comma, grouped thousands, a typographic minus."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -24,13 +25,9 @@ def is_number(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _PATTERNS.values())
 
 
-class CellError(InputError):
-    def __init__(self, index: int, message: str) -> None:
-        super().__init__(message)
-        self.index = index
-
-
-def parse_numbers(cells: list[str], decimal: str | None, point_is_usual: bool) -> np.ndarray:
+def parse_numbers(
+    cells: list[str], decimal: str | None, point_is_usual: bool, place_of: Callable[[int], str]
+) -> np.ndarray:
     """One decimal mark serves all cells. `point_is_usual` settles files in which all look like 1.234."""
     misfits = {}
     for name in [decimal] if decimal else _PATTERNS:
@@ -39,16 +36,14 @@ def parse_numbers(cells: list[str], decimal: str | None, point_is_usual: bool) -
     best = max(misfits, key=misfits.__getitem__)
     if (index := misfits[best]) < len(cells):
         expected = f"a number with a decimal {best}" if is_number(cells[index]) else "a finite number"
-        raise CellError(
-            index, f"expected {expected}, found {repr(cells[index][:40]) if cells[index] else 'nothing'}"
-        )
+        found = repr(cells[index][:40]) if cells[index] else "nothing"
+        raise InputError(f"{place_of(index)}: expected {expected}, found {found}")
     if misfits.get("point") == misfits.get("comma"):
         for index, cell in enumerate(cells):
             if "," in cell or ("." in cell and not point_is_usual):
-                raise CellError(
-                    index,
-                    f"found '{cell}', whose mark may set off decimals or thousands: "
-                    "set data.decimal=point or data.decimal=comma",
+                raise InputError(
+                    f"{place_of(index)}: found '{cell}', whose mark may set off decimals or thousands: "
+                    "set data.decimal=point or data.decimal=comma"
                 )
     mark, thousands = _MARKS[best]
     plain = str.maketrans(f"{mark}\u2212", ".-", thousands + _SPACERS)

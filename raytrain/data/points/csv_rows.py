@@ -17,6 +17,8 @@ _COMMENT = re.compile(r"```|\s*#(?!N/A|NV\b|[A-Z/0]+[!?]|#+\s*[,;\t])")
 
 
 class Row(NamedTuple):
+    """The cells of one record, and the number of the line on which it starts."""
+
     line: int
     cells: list[str]
 
@@ -78,17 +80,16 @@ def _separator(lines: list[str]) -> str:
     bare = [re.sub(r'"[^"]*"', "0", line).strip(" \n") for line in lines]
     bare = [line for line in bare if re.search(r"\d", line)] or bare
     spaced = sum(len(words := line.split()) > 1 and all(map(is_number, words)) for line in bare)
+    held = {mark: sum(mark in line for line in bare) for mark in ";|, "}
     # A tab beside a comma or a semicolon only pads it.
-    counts = {mark: sum(mark in line for line in bare) for mark in ";|,"}
     tabbed = sum(bool(re.search(r"(?<![,;\t])\t", line)) for line in bare)
-    spaces = sum(" " in line for line in bare)
     candidates = [
-        (";", counts[";"]),
-        ("|", counts["|"]),
+        (";", held[";"]),
+        ("|", held["|"]),
         ("\t", tabbed),
         (" ", spaced),
-        (",", counts[","]),
-        (" ", spaces),
+        (",", held[","]),
+        (" ", held[" "]),
     ]
     return next((mark for mark, count in candidates if 2 * count > len(bare)), ",")
 
@@ -100,9 +101,7 @@ def _commas_are_decimal(path: Path, lines: list[str], decimal: str | None) -> bo
     fractions = [part for line in listed for part in line.split(",")[1::2]]
     if 2 * len(listed) <= len(lines) or not fractions or any(part.startswith("-") for part in fractions):
         return False
-    if any("," in line for line in lines if line not in listed):
-        return False
-    if decimal == "point":
+    if decimal == "point" or any("," in line for line in lines if line not in listed):
         return False
     padded = decimal == "comma" or any(re.match(r"0\d", part) for part in fractions)
     if all(line.count(",") <= 1 for line in listed):

@@ -4,13 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.data.array_files import (
-    NUMPY_SUFFIXES,
-    checked_suffix,
-    finite_float32,
-    read_arrays,
-    require_keys,
-)
+from raytrain.data.array_files import checked_suffix, finite_float32, read_arrays, require_keys
 from raytrain.data.points.columns import choose_columns, refuse_row_numbers
 from raytrain.data.points.csv_table import read_csv
 from raytrain.errors import InputError, require
@@ -21,7 +15,7 @@ _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 
 def read_points(path: Path, columns: list[str] | None = None, decimal: str | None = None) -> np.ndarray:
     """Finite float64 of shape (points, dim)."""
-    suffix = checked_suffix(path, "points", (*NUMPY_SUFFIXES, *_PARQUET_SUFFIXES, *_TEXT_SUFFIXES))
+    suffix = checked_suffix(path, "points", (".npy", ".npz", *_PARQUET_SUFFIXES, *_TEXT_SUFFIXES))
     if suffix in _TEXT_SUFFIXES:
         named = read_csv(path, columns, decimal)
     elif suffix in _PARQUET_SUFFIXES:
@@ -72,16 +66,16 @@ def _read_parquet(path: Path, columns: list[str] | None) -> dict[str, np.ndarray
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: expected a Parquet file, found: {error}") from error
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    objections = {}
+    non_numeric = {}
     for position, field in enumerate(table.schema):
         kind = getattr(field.type, "value_type", field.type)
         if columns or field.name not in index:
             is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-            objections[position] = None if is_numeric else str(field.type)
+            non_numeric[position] = None if is_numeric else str(field.type)
     named = {}
-    for position in choose_columns(path, table.column_names, objections, columns):
+    for position in choose_columns(path, table.column_names, non_numeric, columns):
         name, column = table.column_names[position], table.column(position)
-        require(not objections[position], f"{path}: expected numbers in '{name}', found {column.type}")
+        require(not non_numeric[position], f"{path}: expected numbers in '{name}', found {column.type}")
         require(
             not column.null_count, f"{path}: expected numbers in '{name}', found {column.null_count} missing"
         )
