@@ -83,7 +83,7 @@ def _dsae_encoder(widths: Sequence[int], keypoints: int) -> list[nn.Module]:
 
 
 class _Architecture(NamedTuple):
-    """How to build the encoder, and the sizes of both networks."""
+    """How to build the encoder, and the published sizes."""
 
     encoder: Callable[[Sequence[int], int], list[nn.Module]]
     keypoints: int
@@ -98,16 +98,13 @@ _PUBLISHED = {
 }
 
 
-def _architecture(settings: KeypointsConfig) -> _Architecture:
-    """The published one, with the sizes that the config sets."""
-    published = _PUBLISHED[settings.architecture]
-    sizes = {name: getattr(settings, name) for name in ("keypoints", "encoder_widths", "decoder_widths")}
-    return published._replace(**{name: size for name, size in sizes.items() if size})
+def _keypoint_count(settings: KeypointsConfig) -> int:
+    return settings.keypoints or _PUBLISHED[settings.architecture].keypoints
 
 
 def smallest_frame_side(settings: KeypointsConfig) -> int:
     """The fewest pixels that give feature maps 2 wide. On a map 1 wide, a keypoint cannot move."""
-    stages = len(_architecture(settings).encoder_widths)
+    stages = len(settings.encoder_widths or _PUBLISHED[settings.architecture].encoder_widths)
     return {"basic": 2, "keynet": 2 ** (stages - 1) + 1, "dsae": 8 * stages + 9}[settings.architecture]
 
 
@@ -119,8 +116,9 @@ class Encoder(nn.Module):
     def __init__(self, settings: KeypointsConfig, offset: Tensor) -> None:
         super().__init__()
         self.register_buffer("offset", offset.clone())
-        build, keypoints, widths, _ = _architecture(settings)
-        self.layers = nn.Sequential(*build([len(offset), *widths], keypoints))
+        published = _PUBLISHED[settings.architecture]
+        widths = [len(offset), *(settings.encoder_widths or published.encoder_widths)]
+        self.layers = nn.Sequential(*published.encoder(widths, _keypoint_count(settings)))
         self.temperature = _Scale(settings.temperature, learned=settings.architecture == "dsae")
 
     def forward(self, frames: Tensor) -> Tensor:
@@ -171,11 +169,11 @@ class Decoder(nn.Module):
         self.register_buffer("offset", offset.clone())
         channels = len(offset)
         shape = (channels, *settings.output_pixels)
-        _, keypoints, _, decoder_widths = _architecture(settings)
+        keypoints, published = _keypoint_count(settings), _PUBLISHED[settings.architecture]
         if settings.architecture == "dsae":
             layers = [nn.Flatten(), nn.Linear(2 * keypoints, math.prod(shape)), nn.Unflatten(1, shape)]
         else:
-            widths = [keypoints, *decoder_widths]
+            widths = [keypoints, *(settings.decoder_widths or published.decoder_widths)]
             build = _basic_decoder if settings.architecture == "basic" else _keynet_decoder
             layers = [*build(settings, widths), nn.Conv2d(widths[-1], channels, 1)]
         self.layers = nn.Sequential(*layers)
