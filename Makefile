@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := $(CURDIR)/.tools/oldest
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: setup sweep test test-slow lint bench
+.PHONY: setup setup-oldest sweep test test-slow test-oldest lint bench
 
 setup: .venv/ready
 
@@ -13,6 +14,17 @@ setup: .venv/ready
 	$(PIP) --editable '.[dev]'
 	touch $@
 
+# The oldest Ray, torch and OmegaConf that pyproject.toml admits, beside Hydra, under another Python.
+# This one quotes f-strings unlike 3.11, which changes the digest of a family's code.
+setup-oldest: $(OLDEST)/ready
+
+$(OLDEST)/ready: pyproject.toml constraints.txt
+	micromamba create --yes --quiet --prefix $(OLDEST) --override-channels --channel conda-forge python=3.12.1 pytorch-cpu=2.6 pip
+	grep -Ev '^(ray|torch|omegaconf|numpy)==' constraints.txt >$(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --constraint $(OLDEST)/constraints.txt \
+		--editable '.[all]' ray==2.57.0 'omegaconf==2.3.*' hydra-core hypothesis pytest
+	touch $@
+
 sweep: setup
 	$(BIN)/python -m raytrain.tune search_spaces/diffusion.py
 
@@ -21,6 +33,10 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -q -m slow
+
+test-oldest: setup-oldest
+	$(OLDEST)/bin/pytest -q tests/test_on_ray.py tests/cluster/test_nodes.py tests/cluster/test_ray_compat.py \
+		tests/config tests/formats tests/search tests/training
 
 lint: setup
 	$(BIN)/ruff check .

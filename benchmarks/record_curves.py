@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raytrain.model.config import load_config
+from raytrain.config.loader import read_draft
+from raytrain.model.config import build_config
 from raytrain.model.scoring import objective_of
 from raytrain.model.splits import DatasetCache
 from raytrain.search.dimensions import DecayRange
@@ -28,8 +29,10 @@ def config_of(family: str) -> str:
     return str(CURVES.with_name("mlp.yaml")) if family == "mlp" else family
 
 
-def loop_for(family: str, data: DatasetCache, rate: float, decays: list[float], seed: int = 0) -> Trainer:
-    config = load_config(config_of(family), [f"optim.lr={rate}", f"ema.decay={decays}", f"seed={seed}"])
+def trainer_for(family: str, data: DatasetCache, rate: float, decays: list[float], seed: int = 0) -> Trainer:
+    config = build_config(
+        read_draft(config_of(family)).updated({"optim.lr": rate, "ema.decay": decays, "seed": seed})
+    )
     return Trainer(config, data.load(config))
 
 
@@ -51,18 +54,21 @@ def curve(trainer: Trainer) -> list[dict[str, float]]:
 
 def costs(family: str, data: DatasetCache) -> dict[str, object]:
     """CPU seconds of a step with one average and with all, and of scoring one weight set."""
-    loops = {"one": loop_for(family, data, 1e-3, DECAYS[:1]), "all": loop_for(family, data, 1e-3, DECAYS)}
-    seconds: dict[str, list[float]] = {name: [] for name in [*loops, "scoring"]}
+    trainers = {
+        "one": trainer_for(family, data, 1e-3, DECAYS[:1]),
+        "all": trainer_for(family, data, 1e-3, DECAYS),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in [*trainers, "scoring"]}
     for _ in range(9):
-        for name, trainer in loops.items():
+        for name, trainer in trainers.items():
             started = time.process_time()
             for _ in range(20):
                 trainer.step()
             seconds[name].append((time.process_time() - started) / 20)
         started = time.process_time()
-        sets = len(loops["one"].evaluate())
+        sets = len(trainers["one"].evaluate())
         seconds["scoring"].append((time.process_time() - started) / sets)
-    trainer = loops["all"]
+    trainer = trainers["all"]
     # Averages that the warm-up cannot yet tell apart are scored once.
     scored = [
         len({RAW, *trainer.state.ema.representatives(step).values()}) for step in trainer.schedule.eval_steps
@@ -76,7 +82,9 @@ def costs(family: str, data: DatasetCache) -> dict[str, object]:
 def main(family: str, seeds: int) -> None:
     torch.set_num_threads(1)
     data = DatasetCache()
-    curves = [[curve(loop_for(family, data, rate, DECAYS, seed)) for rate in RATES] for seed in range(seeds)]
+    curves = [
+        [curve(trainer_for(family, data, rate, DECAYS, seed)) for rate in RATES] for seed in range(seeds)
+    ]
     recording = {"rates": RATES, "decays": DECAYS, **costs(family, data), "curves": curves}
     (CURVES / f"{family}.json").write_text(json.dumps(recording) + "\n")
 

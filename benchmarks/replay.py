@@ -87,5 +87,5 @@ def replay(job: Job, curve: Curve, state: SweepState | None = None, slots: int =
     with tempfile.TemporaryDirectory() as out, closing(_NoFiles(Folder(out))) as writer:
         store = TrialStore(state, writer, None, figures_at_end=False)
         with suppress(Done):
-            Controller(state, writer, store, stop, lambda: pool).train(job.make_queue(state))
+            Controller(store, stop, lambda: pool).train(job.make_queue(state))
     return state

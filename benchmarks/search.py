@@ -22,7 +22,7 @@ from ray import tune
 from benchmarks.record_curves import CURVES, config_of
 from benchmarks.replay import CurveTrainable, Done, replay
 from raytrain.config.loader import shipped_file
-from raytrain.driver.sweep_job import sweep_job
+from raytrain.driver.jobs import sweep_job
 from raytrain.search.space import Space
 from raytrain.state.trial import set_name
 from raytrain.trainables.family.trainable import FamilyTrainable

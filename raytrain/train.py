@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from raytrain.command_line import Parser
 
@@ -16,12 +17,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _train(options: Namespace) -> None:
-    from raytrain.driver.run import Options
-    from raytrain.driver.single_run import train
+    from raytrain.config.loader import shipped_file
+    from raytrain.config.yaml_text import parse_overrides
+    from raytrain.driver.jobs import single_job
+    from raytrain.driver.run import Options, run_job
+    from raytrain.trainables.family.trainable import FamilyTrainable
 
-    train(
-        options.config, options.overrides, Options(options.out, options.address, use_ray=not options.no_ray)
-    )
+    where = Options(options.out, options.address, use_ray=not options.no_ray)
+    file = shipped_file(options.config, "configs", ".yaml", Path.cwd())
+    run_job(single_job(FamilyTrainable(file, parse_overrides(options.overrides))), where)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,7 @@ from raytrain.command_line import Parser
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser("tune", __doc__)
-    parser.add_argument(
-        "space", metavar="SPACE", help="a Python file, a W&B sweep's YAML, or a built-in's name"
-    )
+    parser.add_argument("space", metavar="SPACE", help="a Python file, a W&B sweep file or a built-in's name")
     parser.add_overrides("overrides a config key, and pins it if it is swept")
     parser.add_cluster_flags()
     parser.add_argument("--trials", type=int, metavar="N", help="in all, the baseline included")

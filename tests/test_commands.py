@@ -10,6 +10,7 @@ from raytrain.__main__ import COMMANDS
 from raytrain.driver.stopping import parse_duration
 from raytrain.errors import InputError
 from tests.support.running import ROOT, TOY, TOY_SPACE
+from tests.support.toy import Toy
 
 
 @pytest.fixture
@@ -167,3 +168,37 @@ def test_a_file_that_would_start_a_sweep_in_every_process_that_imports_it_is_ref
     status, _, stderr = run("tune", "space.py")
     assert status == 2
     assert "family.py calls run() on import" in stderr
+
+
+def test_tune_without_ray_sweeps_in_this_process(run, tmp_path):
+    status, stdout, stderr = run("tune", TOY_SPACE, "--no-ray", "--confirm", 2, "--out", "out")
+    assert (status, "Ray" in stderr) == (0, False)
+    assert all(words in stdout for words in ("8 trials", "Winner: t00", "fresh seeds", "Report:"))
+    assert not (tmp_path / "out/ray.log").exists()
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [("--address=auto", "exclude each other"), ("scaling.workers=2", "--no-ray has one worker")],
+)
+def test_tune_without_ray_refuses_what_needs_ray(run, tmp_path, argument, expected):
+    status, _, stderr = run("tune", TOY_SPACE, "--no-ray", argument)
+    assert (status, expected in stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_a_dry_run_refuses_a_resume_that_would_be_refused(run, tmp_path):
+    sweep = ["tune", TOY_SPACE, "--no-ray", "--trials", 2, "--out", "out"]
+    run(*sweep)
+    before = (tmp_path / "out/sweep.json").read_bytes()
+    assert run(*sweep, "--dry-run")[0] == 0
+    status, _, stderr = run(*sweep, "model.width=9", "--dry-run")
+    assert (status, "model.width was 8, now 9" in stderr) == (2, True)
+    assert (tmp_path / "out/sweep.json").read_bytes() == before
+
+
+def test_a_forward_that_fails_on_the_driver_is_named_before_any_worker_starts(run, monkeypatch):
+    monkeypatch.setattr(Toy, "forward", lambda self, batch: 1 / 0)
+    stderr = run("tune", TOY_SPACE, "--no-ray", "family=tests.support.toy:Toy")[2]
+    assert stderr.startswith(
+        "Warning: forward fails on the driver, and may on the workers: ZeroDivisionError"
+    )

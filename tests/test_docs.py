@@ -12,8 +12,7 @@ import pytest
 
 from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
-from raytrain.model.config import load_config
-from tests.support.running import ROOT, TOY, rows
+from tests.support.running import ROOT, TOY, load_config, rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NAMED_FILE = re.compile(r'```\w+ title="(.+?)"\n(.*?)```', re.DOTALL)

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from ray import tune
 
+from tests.support.projects import finish
 from tests.support.running import (
     TOY,
     command,
@@ -30,6 +31,11 @@ from raytrain import Sweep
 
 space = {"optim.lr": tune.loguniform(1e-3, 0.3), "ema.decay": tune.choice([0.3, 0.6])}
 sweep = Sweep("toy.yaml", space, trials=8)
+"""
+STOCK = """
+from raytrain.cluster import ray_compat
+
+ray_compat.LEAN_RELEASES = ()
 """
 WITNESS = """
 import os
@@ -132,3 +138,17 @@ def test_pbt_on_ray_clones_and_its_winner_can_be_replayed(project):
     train_here(project / "replay", config=project / "out/best/config.yaml")
     weights = state.winner().best.weights
     assert (best["step"], weights, best["objective"]) in scores(project / "replay", "t000")
+
+
+@pytest.mark.slow
+def test_the_stock_trainer_gives_the_same_sweep_and_outlives_a_crash(project):
+    (project / "space.py").write_text(SPACE_FILE + STOCK)
+    (project / "once").touch()
+    crash = ["model.crash_at=7", f"model.only_while={project / 'once'}"]
+    process = start("tune", "space.py", *crash, "--concurrency", 1, "--out", "out", cwd=project)
+    assert any("t000 lost its worker" in line and "the process died" in line for line in process.stderr)
+    (project / "once").unlink()
+    finish(process)
+    assert "Requesting resources" in (project / "out/ray.log").read_text()
+    sweep_here(project / "undisturbed", SPACE, trials=8)
+    assert rows(project / "out", "history") == rows(project / "undisturbed", "history")

@@ -8,9 +8,9 @@ import ray
 from ray.train import ScalingConfig
 
 from raytrain.cluster import ray_compat
+from raytrain.cluster.broker import SerializedMessage, deserialize, serialize
 from raytrain.cluster.capacity import Resources
 from raytrain.cluster.pool import FatalWorkerError, WorkerLost
-from raytrain.cluster.serialization import SerializedMessage, deserialize, serialize
 from raytrain.cluster.worker import WorkerContext, serve
 from raytrain.cluster.worker_group import WorkerGroup
 from raytrain.state.messages import Request
@@ -49,9 +49,7 @@ class RayBackend:
         try:
             return slot, deserialize(message)
         except ray.exceptions.ObjectLostError:
-            return slot, FatalWorkerError(
-                WorkerLost("its answer was lost on the way", counts_as_failure=True)
-            )
+            return slot, FatalWorkerError(WorkerLost("its answer was lost", counts_as_failure=True))
 
     def start_group(self, name: str, size: int) -> WorkerGroup:
         context, slots = self._context, [f"{name}/{number}" for number in range(size)]

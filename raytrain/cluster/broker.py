@@ -1,11 +1,28 @@
 """The one actor between the driver and its workers. It lives on the driver's node, and loads no torch."""
 
 import asyncio
+import pickle
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import ray
+
 from raytrain.config.paths import Manifest, manifest_of
+
+# A reference in a list is passed on as it is, where Ray would otherwise fetch its value.
+SerializedMessage = bytes | list[ray.ObjectRef]
+_INLINE_BYTES = 64 * 2**10
+
+
+def serialize(message: Any) -> SerializedMessage:
+    """The broker never opens a message. A large one lives in the object store, as long as its sender."""
+    content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return content if len(content) <= _INLINE_BYTES else [ray.put(content)]
+
+
+def deserialize(message: SerializedMessage) -> Any:
+    return pickle.loads(message if isinstance(message, bytes) else ray.get(message[0]))
 
 
 class MessageBroker:

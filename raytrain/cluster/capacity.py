@@ -12,6 +12,7 @@ from raytrain.errors import InputError
 from raytrain.formatting import counted
 
 Resources = dict[str, float]
+Nodes = Sequence[Resources]
 
 _ACCELERATOR = "accelerator_type:"
 # What a kind of node without a limit counts as.
@@ -28,15 +29,15 @@ class Capacity:
     per_worker: Resources
     autoscaled_workers: int = 0
 
-    def slots_on(self, nodes: Sequence[Resources]) -> int:
+    def slots_on(self, nodes: Nodes) -> int:
         return self._workers_on(nodes) // self.workers
 
-    def slots_at_most(self, present: Sequence[Resources]) -> int:
+    def slots_at_most(self, present: Nodes) -> int:
         head = [node for node in present if HEAD_RESOURCE in node]
         grown = self._workers_on(head) + self.autoscaled_workers
         return max(self.slots_on(present), grown // self.workers)
 
-    def _workers_on(self, nodes: Sequence[Resources]) -> int:
+    def _workers_on(self, nodes: Nodes) -> int:
         return sum(_workers_on(node, self.per_worker) for node in nodes)
 
     def __str__(self) -> str:
@@ -53,7 +54,7 @@ def worker_nodes_of(config: dict[str, Any]) -> tuple[list[Resources], int]:
     return nodes, len(nodes) if limit < 0 else limit
 
 
-def needs_of(scaling: ScalingConfig, nodes: Sequence[Resources]) -> Resources:
+def needs_of(scaling: ScalingConfig, nodes: Nodes) -> Resources:
     gpus = scaling.gpus_per_worker
     if gpus is None:
         gpus = float(any(node.get("GPU") for node in nodes))
@@ -63,12 +64,7 @@ def needs_of(scaling: ScalingConfig, nodes: Sequence[Resources]) -> Resources:
     return need
 
 
-def fit(
-    scaling: ScalingConfig,
-    present: Sequence[Resources],
-    possible: Sequence[Resources] = (),
-    max_nodes: int = 0,
-) -> Capacity:
+def fit(scaling: ScalingConfig, present: Nodes, possible: Nodes = (), max_nodes: int = 0) -> Capacity:
     """An autoscaler may run any `max_nodes` of the `possible` nodes. Refuses what can never be met."""
     need = needs_of(scaling, [*present, *possible])
     best_first = sorted((_workers_on(node, need) for node in possible), reverse=True)
@@ -82,7 +78,7 @@ def fit(
     return capacity
 
 
-def _listed(nodes: Sequence[Resources]) -> str:
+def _listed(nodes: Nodes) -> str:
     kinds = Counter(describe(node) for node in nodes)
     return " and ".join(f"{counted(count, 'node')} with {kind}" for kind, count in kinds.items())
 

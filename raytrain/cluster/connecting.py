@@ -12,7 +12,7 @@ import psutil
 import ray
 
 from raytrain.cluster import ray_compat
-from raytrain.cluster.ray_log import divert_loggers, divert_workers, log_file, stderr_into
+from raytrain.cluster.ray_log import divert_loggers, log_file, stderr_into
 from raytrain.errors import InputError, require
 from raytrain.output import logger
 from raytrain.signals import handling_signals
@@ -47,8 +47,8 @@ def connected(address: str | None, folder: Folder) -> Iterator[bool]:
     )
     with ExitStack() as stack:
         log = stack.enter_context(log_file(folder))
-        divert_workers(stack, log)
-        stack.enter_context(ray_compat.without_uv_environments())
+        ray_compat.divert_workers(stack, log)
+        ray_compat.reuse_environment(stack)
         stack.callback(_disconnect)
         divert_loggers(stack, log)
         # `ray.init` makes SIGTERM end the process, which would lose what is not yet saved.
@@ -65,7 +65,7 @@ def connected(address: str | None, folder: Folder) -> Iterator[bool]:
 
 def _start_private(stack: ExitStack) -> str | None:
     stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_CLUSTER_ENV | ray_compat.PRIVATE_CLUSTER_ENV))
-    stack.enter_context(ray_compat.loopback_only())
+    ray_compat.keep_on_loopback(stack)
     return ray.init("local", configure_logging=False).dashboard_url
 
 

@@ -59,6 +59,5 @@ class LocalPool:
         self._requests[slot] = request
 
     def receive(self, timeout_seconds: float) -> list[tuple[str, WorkerResult | WorkerLost]]:
-        return [
-            (slot, self._runners[slot].run(self._requests.pop(slot))) for slot in list(self._requests)[:1]
-        ]
+        slot = next(iter(self._requests), None)
+        return [(slot, self._runners[slot].run(self._requests.pop(slot)))] if slot else []

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TextIO
 from unittest import mock
 
-from raytrain.cluster import ray_compat
 from raytrain.errors import RunError
 from raytrain.state.storage import Folder
 
@@ -32,16 +31,6 @@ def log_file(folder: Folder) -> Iterator[TextIO]:
                 file.close()
                 if not folder.local:
                     folder.write(LOG_FILE, path.read_bytes())
-
-
-def divert_workers(stack: ExitStack, file: TextIO) -> None:
-    def write(source: str, lines: list[str]) -> None:
-        # The autoscaler repeats its whole status every few seconds; `ray status` shows it.
-        if source != "autoscaler":
-            with suppress(OSError, ValueError):
-                file.writelines(f"({source}) {line}\n" for line in lines)
-
-    stack.enter_context(ray_compat.worker_output_to(write))
 
 
 def divert_loggers(stack: ExitStack, file: TextIO) -> None:

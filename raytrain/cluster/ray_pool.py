@@ -62,9 +62,8 @@ class RayPool:
 
     def _announce(self) -> None:
         if self._wanted > self._capacity.slots_on(self._backend.nodes()):
-            logger.info(
-                f"Asking the autoscaler for room for {counted(self._wanted, 'trial')}: {self._need()}"
-            )
+            room = counted(self._wanted, "trial")
+            logger.info(f"Asking the autoscaler for room for {room}: {self._need()}")
         elif not self._capacity.slots_on(self._backend.free()):
             logger.info(f"Waiting for room on a busy cluster: {self._need()}")
 
@@ -75,9 +74,7 @@ class RayPool:
         self._room = max(self._capacity.slots_at_most(self._backend.nodes()), 1)
         # A group starts whole or not at all. One that waits gives way to the part of it that would fit.
         for group, started in self._groups.items():
-            is_stuck = (
-                now - started > _QUIET_SECONDS and not self._has_started(group) and not group.is_placed()
-            )
+            is_stuck = now - started > _QUIET_SECONDS and not (self._has_started(group) or group.is_placed())
             if is_stuck and 0 < (fitting := self._capacity.slots_on(self._backend.free())) < len(group.slots):
                 self._release(group)
                 self._start_group(fitting)

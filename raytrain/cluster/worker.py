@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 
 from raytrain.cluster import ray_compat
+from raytrain.cluster.broker import deserialize, serialize
 from raytrain.cluster.file_cache import NodeFileCache
 from raytrain.cluster.gauges import Gauges
 from raytrain.cluster.pool import FatalWorkerError, WorkerLost
-from raytrain.cluster.serialization import deserialize, serialize
 from raytrain.config.schema import ScalingConfig
 from raytrain.state.messages import StartRequest, TestRequest
 from raytrain.trainables.protocol import Runner, Worker
@@ -62,9 +62,7 @@ def serve(context: WorkerContext, slots: list[str]) -> None:
         result = runner.run(request)
         if result.failure and not _can_go_on(size, device):
             is_cut_off = size > 1 and _BROKEN_LINK.match(result.failure.message)
-            lost = WorkerLost(
-                f"its workers were cut off from each other ({result.failure.message:.200})", True
-            )
+            lost = WorkerLost(f"its workers lost their connection ({result.failure.message:.200})", True)
             ray.get(broker.answer.remote(slot, serialize(FatalWorkerError(lost if is_cut_off else result))))
             # The driver ends the trainer once it has the result, which lives only as long as this worker.
             ray.get(broker.take.remote(slot, -1))
@@ -101,9 +99,8 @@ def _join_slot(context: WorkerContext, slot: str, rank: int) -> torch.device:
     if size > 1:
         host = ray.util.get_node_ip_address()
         if rank == 0:
-            listener = socket.create_server(
-                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, 0), family=family)
             port = listener.getsockname()[1]
             context.broker.post.remote(slot, range(1, size), (host, port))
             store = dist.TCPStore(host, port, size, is_master=True, master_listen_fd=listener.detach())

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import ray
@@ -34,15 +34,19 @@ class _SlotBackendConfig(BackendConfig):
     backend_cls = _SlotBackend
 
 
+def _no_retries() -> FailureConfig:
+    """The pool replaces a group itself. Each release of Ray has other kinds of failure to count."""
+    kinds = {"max_failures", "controller_failure_limit", "max_preemption_failures"}
+    return FailureConfig(**{field.name: 0 for field in fields(FailureConfig) if field.name in kinds})
+
+
 class _StockTrainer:
     """An actor that calls `fit`. Killing it ends Train's controller, and with that the workers."""
 
     def fit(self, arguments: dict[str, Any]) -> None:
         from ray.train.torch import TorchTrainer
 
-        os.environ.update(
-            ray_compat.TRAIN_ENV | {ray_compat.START_TIMEOUT_VARIABLE: str(_STOCK_WAIT_SECONDS)}
-        )
+        os.environ.update(ray_compat.train_env(_STOCK_WAIT_SECONDS))
         TorchTrainer(**arguments).fit()
 
 
@@ -61,7 +65,7 @@ class WorkerGroup:
         on_exit: Callable[["WorkerGroup"], None],
     ) -> None:
         self.name, self.slots, self._scaling = name, slots, scaling
-        self._is_lean, self._started = ray_compat.has_lean_trainer(), time.monotonic()
+        self._lean_trainer, self._started = ray_compat.lean_trainer(), time.monotonic()
         self._error: Exception | None = None
         self._actor: Any = None
         self._is_killed = False
@@ -69,17 +73,18 @@ class WorkerGroup:
         self._thread.start()
 
     def _run(self, serve: Callable[[], None], on_exit: Callable[["WorkerGroup"], None]) -> None:
-        no_retries = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
         try:
             with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
                 arguments = {
                     "train_loop_per_worker": serve,
                     "torch_config": _SlotBackendConfig(),
                     "scaling_config": self._scaling,
-                    "run_config": RunConfig(self.name, unused_storage, failure_config=no_retries),
+                    "run_config": RunConfig(self.name, unused_storage, failure_config=_no_retries()),
                 }
-                if self._is_lean:
-                    ray_compat.lean_trainer(self._start_actor)(**arguments).fit()
+                if self._lean_trainer:
+                    trainer = self._lean_trainer(**arguments)
+                    trainer.start_actor = self._start_actor
+                    trainer.fit()
                 else:
                     ray.get(self._start_actor(_StockTrainer).fit.remote(arguments))
         except Exception as error:
@@ -100,7 +105,7 @@ class WorkerGroup:
 
     def _placement_groups(self) -> dict[Any, bool]:
         """A stock trainer removes its own."""
-        return ray_compat.placement_groups_of(actor) if self._is_lean and (actor := self._actor) else {}
+        return ray_compat.placement_groups_of(actor) if self._lean_trainer and (actor := self._actor) else {}
 
     def kill(self) -> None:
         self._is_killed = True
@@ -109,7 +114,7 @@ class WorkerGroup:
 
     def cancel(self) -> None:
         """End a group that has not started. A stock trainer that is killed then would keep its nodes."""
-        if self._is_lean:
+        if self._lean_trainer:
             self.kill()
 
     def join(self, timeout_seconds: float) -> None:
@@ -119,7 +124,7 @@ class WorkerGroup:
         return any(self._placement_groups().values())
 
     def has_given_up_waiting(self) -> bool:
-        return not self._is_lean and time.monotonic() - self._started > _STOCK_WAIT_SECONDS
+        return not self._lean_trainer and time.monotonic() - self._started > _STOCK_WAIT_SECONDS
 
     def failed_slots(self) -> set[str]:
         ranks = getattr(self._error, "worker_failures", {})

@@ -13,6 +13,7 @@ from raytrain.errors import InputError, require, suggest
 
 MAX_REPEATED_VALUES = 100_000
 MAX_REPEATED_CHARACTERS = 1_000_000
+_CYCLE = "${...} makes a section or a list contain itself"
 # Up to a reference inside it, if there is one: `${sizes.${name}}` counts as all of `sizes`.
 _REFERENCE = re.compile(r"(?<!\\)\$\{(?:oc\.select:)?\s*(\.*)([^\s${}:,]*)")
 
@@ -64,10 +65,11 @@ def interpolated(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict
         _refuse_growth(nest(known))
         resolved: Any = OmegaConf.to_container(OmegaConf.create(nest(known)), resolve=True)
     except OmegaConfBaseException as error:
-        problem = str(error).splitlines()[0]
+        # OmegaConf 2.3 wraps it.
+        problem = _CYCLE if "RecursionError" in str(error) else str(error).splitlines()[0]
         if missing := re.fullmatch(r"Interpolation key '(.*)' not found", problem):
             problem += f": {suggest(missing[1], known)}"
         raise InputError(f"{error.full_key}: {problem}" if error.full_key else problem) from error
     except RecursionError as error:
-        raise InputError("${...} makes a section or a list contain itself") from error
+        raise InputError(_CYCLE) from error
     return {key: value for key, value in flatten(resolved).items() if within(key, *values)}

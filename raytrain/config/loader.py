@@ -62,9 +62,7 @@ def read_draft(name: str | Path, folder: Path | None = None, extended_by: tuple[
     require(path not in extended_by, f"{path} extends itself")
     document = read_yaml(path)
     parent = document.pop("extends", None)
-    require(
-        parent is None or isinstance(parent, str), f"{path}: `extends` must name one config, got {parent!r}"
-    )
+    require(isinstance(parent, str | None), f"{path}: `extends` must name one config, got {parent!r}")
     _refuse_repeats(document, path)
     base = read_draft(parent, path.parent, (*extended_by, path)) if parent else Draft()
     # A heading with nothing under it changes nothing.

@@ -65,6 +65,4 @@ def files_under(path: Path) -> list[Path]:
 
 def manifest_of(path: Path) -> Manifest:
     facts = {file: file.stat() for file in files_under(path)}
-    return {
-        str(file.relative_to(path.parent)): (stat.st_size, int(stat.st_mtime)) for file, stat in facts.items()
-    }
+    return {str(f.relative_to(path.parent)): (s.st_size, int(s.st_mtime)) for f, s in facts.items()}

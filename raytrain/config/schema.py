@@ -37,6 +37,24 @@ class DataConfig:
 
 
 @dataclass
+class HeldOutConfig(DataConfig):
+    """The shares of the data that go to validation and to testing."""
+
+    val_fraction: float = 0.1
+    test_fraction: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "data", "val_fraction")
+        require_not_negative(self, "data", "test_fraction")
+        require(
+            self.val_fraction + self.test_fraction < 1,
+            "data.val_fraction and data.test_fraction must add up to less than 1, "
+            f"got {self.val_fraction} and {self.test_fraction}",
+        )
+
+
+@dataclass
 class Change:
     """Values that are in force once `step` steps are done."""
 

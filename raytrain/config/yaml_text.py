@@ -87,9 +87,7 @@ def parse_document(content: bytes, source: str) -> dict[str, Any]:
         text = Reader(content).prefix(len(content)).removeprefix("\ufeff").removesuffix("\0")
     except ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
-        raise InputError(
-            f"{source}, line {line}: not UTF-8 text ({error.reason}); save the file as UTF-8"
-        ) from error
+        raise InputError(f"{source}, line {line}: not UTF-8 text; save the file as UTF-8") from error
     if pasted := _ODD_SPACE.search(text):
         line = text.count("\n", 0, pasted.end()) + 1
         raise InputError(f"{source}, line {line}: found a no-break or wide space; YAML needs a plain one")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -33,12 +34,13 @@ def split_rows(rows: range, parts: int, full_size: int) -> list[range]:
     return [rows[number * len(rows) // count : (number + 1) * len(rows) // count] for number in range(count)]
 
 
-class Shard(NamedTuple):
+@dataclass(frozen=True)
+class Shard:
     """Which of a trial's workers this is, and where its batches go."""
 
-    rank: int
-    size: int
-    device: torch.device
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
 
 class _Layout(NamedTuple):
@@ -122,9 +124,8 @@ class BatchLoader:
         size, shard = self._schedule.indices(step).numel(), self._shard
         rows, pieces, is_counted = self._source.layout(size)
         batches = self._load(step)
-        seeds.seed_globals(
-            seeds.derive(self._config.seed, "step", step * shard.size + shard.rank), shard.device
-        )
+        seed = seeds.derive(self._config.seed, "step", step * shard.size + shard.rank)
+        seeds.seed_globals(seed, shard.device)
         if self._draw:
             batches = self._drawn(batches[0], rows, pieces, size, step)
         return [

@@ -42,9 +42,8 @@ def conclude(
     contenders: dict[str, Contender] = {}
     for run in runs:
         assert run.source_trial
-        contenders.setdefault(run.source_trial, Contender(run.source_trial, [])).objectives.append(
-            run.objective
-        )
+        contender = contenders.setdefault(run.source_trial, Contender(run.source_trial, []))
+        contender.objectives.append(run.objective)
     baseline, *finalists = contenders.values()
     for contender in contenders.values():
         values = [value for value in contender.objectives if value is not None]

@@ -11,9 +11,8 @@ from raytrain.output import logger
 from raytrain.reporting.progress import Progress
 from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.messages import Request, SaveRequest, TestRequest, WorkerResult
-from raytrain.state.sweep_state import SweepState, TestResult
+from raytrain.state.sweep_state import TestResult
 from raytrain.state.trial import Trial
-from raytrain.state.writer import StateWriter
 
 _POLL_SECONDS = 0.2
 # A trial fails when its worker has died this often with no checkpoint in between.
@@ -24,17 +23,11 @@ _FIRST_FAILURES = 3
 class Controller:
     """The sweep's event loop: it hands trials to free slots, and passes their results on to the queue."""
 
-    def __init__(
-        self,
-        state: SweepState,
-        writer: StateWriter,
-        store: TrialStore,
-        stop: StopCondition,
-        pool: Callable[[], Pool],
-    ) -> None:
+    def __init__(self, store: TrialStore, stop: StopCondition, pool: Callable[[], Pool]) -> None:
         """`pool` is first called when there is work, so a finished sweep starts no cluster."""
-        self._state, self._writer, self._store, self._stop, self._pool = state, writer, store, stop, pool
-        self._progress = Progress(state)
+        self._store, self._stop, self._pool = store, stop, pool
+        self._state, self._writer = store.state, store.writer
+        self._progress = Progress(store.state)
         # The trial that each busy slot is on, and how many segments it had then.
         self._busy: dict[str, tuple[Trial, int]] = {}
         self._crashes: Counter[str] = Counter()

@@ -4,9 +4,9 @@ import math
 import os
 
 from raytrain.config.trees import within
+from raytrain.driver.jobs import SweepJob
 from raytrain.driver.resuming import check_resume
 from raytrain.driver.run import Options, check_job
-from raytrain.driver.sweep_job import SweepJob
 from raytrain.formatting import counted, duration, size
 from raytrain.state.sweep_state import FINALISTS
 
@@ -22,9 +22,7 @@ def preview(job: SweepJob) -> list[str]:
         f"for the {'lowest' if spec.objective.mode == 'min' else 'highest'} {spec.objective.metric}"
     ]
     for key, axis in spec.space.items():
-        needs = " and ".join(
-            f"{other} is {' or '.join(map(str, values))}" for other, values in axis.only_if.items()
-        )
+        needs = " and ".join(f"{other} is {' or '.join(map(str, v))}" for other, v in axis.only_if.items())
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
     if spec.decays:
         lines.append(f"  ema.decay: {spec.decays.text}, all tracked in every trial")
@@ -41,32 +39,28 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     check_resume(check_job(job, options), job.trainable, job.spec, job.preflight.code)
     spec, run, scaling, rules = job.spec, job.preflight, job.trainable.scaling, job.scheduler.rules
     sample, rungs = job.trainable.measure(job.space.baseline().values), spec.rungs or []
-    fitting = (
-        sample.gpus / (scaling.gpus_per_worker or 1) or _cores() / scaling.cpus_per_worker
-    ) // scaling.workers
+    workers_here = sample.gpus / (scaling.gpus_per_worker or 1) or _cores() / scaling.cpus_per_worker
+    fitting = workers_here // scaling.workers
     trials = min(spec.trials, (job.space.size() or math.inf) + 1)
     slots = int(min(options.concurrency or (max(fitting, 1) if options.use_ray else 1), trials))
     # Without Ray, the slots take turns.
     parallel, overhead_seconds = (slots, _OVERHEAD_SECONDS) if options.use_ray else (1, 0)
-    full = (
-        run.total_steps * sample.step_seconds / scaling.workers + run.evaluations * sample.evaluation_seconds
-    )
+    full = run.total_steps * sample.step_seconds / scaling.workers
+    full += run.evaluations * sample.evaluation_seconds
     trainings = rules.expected_trainings(rungs, run.total_steps, int(trials))
     trainings += (options.confirm or 0) * (FINALISTS + 1)
     # The last trial to go the whole way leaves the other slots idle.
     seconds = overhead_seconds + full * max(1, trainings / parallel + (1 - 1 / parallel) / 2)
-    unfinished = (
-        trials if job.scheduler.is_synchronous else min(trials, slots + rules.paused_per_rung * len(rungs))
-    )
+    paused = trials if job.scheduler.is_synchronous else rules.paused_per_rung * len(rungs)
+    unfinished = min(trials, slots + paused)
     per_trial = (3 if job.scheduler.mutated else 2) * sample.checkpoint_bytes + sample.weights_bytes
     # The leader, the finalists, the baseline and `best/`. A save writes before it deletes.
     lasting = (FINALISTS + 3) * sample.weights_bytes
     disk = 2 * (unfinished * per_trial + lasting)
     memory, device = f"{size(sample.memory_bytes)} a worker", "CUDA" if sample.gpus else "CPU"
     if options.use_ray and not sample.gpus:
-        memory = (
-            f"about {size(_RAY_BYTES + (slots * scaling.workers + 1) * sample.memory_bytes)} in all, {memory}"
-        )
+        in_all = _RAY_BYTES + (slots * scaling.workers + 1) * sample.memory_bytes
+        memory = f"about {size(in_all)} in all, {memory}"
     return [
         *preview(job),
         f"Measured on this machine's {device}: {sample.step_seconds * 1e3:.3g} ms a step, "

@@ -90,15 +90,12 @@ def store_code(folder: Folder, code: UserCode) -> None:
 def _has_same_code(folder: Folder, code: UserCode) -> bool:
     """A digest can differ between versions of Python, so this takes both here, from a copy of the source."""
     # The first release kept a copy only in `best/`, which appears with the first score.
-    if (copy := stored_code(folder, _CODE_COPY)).files or (
-        copy := stored_code(folder, f"{BEST}/{CODE}")
-    ).files:
+    copies = (stored_code(folder, name) for name in (_CODE_COPY, f"{BEST}/{CODE}"))
+    if copy := next((copy for copy in copies if copy.files), None):
         with suppress(SyntaxError):
             return copy.digest() == code.digest()
     elif code.has_f_strings():
-        logger.warning(
-            f"{folder} has no copy of its code, so an edit cannot be told from another Python: going on"
-        )
+        logger.warning(f"{folder} has no copy of its code, so an edit cannot be told from another Python")
         return True
     return False
 

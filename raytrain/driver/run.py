@@ -95,7 +95,7 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             pool = cache(lambda: _open_pool(job.trainable, options, folder, cluster))
             store = TrialStore(state, writer, job.preflight.data_checksum, figures_at_end=tracker.is_on)
             try:
-                _work(Controller(state, writer, store, stop, pool), queue, state, stop, options)
+                _work(Controller(store, stop, pool), queue, state, stop, options)
             except (InputError, RunError):
                 _save_last(state, writer, stop)
                 raise

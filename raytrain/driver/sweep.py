@@ -10,9 +10,9 @@ from raytrain.config.loader import shipped_file
 from raytrain.config.trees import flatten, within
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.driver.dry_run import preview, quote
+from raytrain.driver.jobs import SweepJob, sweep_job
 from raytrain.driver.run import Options, run_job
 from raytrain.driver.stopping import parse_duration
-from raytrain.driver.sweep_job import SweepJob, sweep_job
 from raytrain.errors import InputError, require, suggest
 from raytrain.model.lookup import under_import
 from raytrain.output import logger, results
@@ -87,10 +87,9 @@ class Sweep:
             raise InputError(f'{name} calls run() on import: put that under `if __name__ == "__main__":`')
         budget_seconds = None if time_budget is None else parse_duration(time_budget)
         options = Options(out, address, concurrency, budget_seconds, confirm, use_ray=not no_ray)
+        typed = parse_overrides(overrides)
         with seeds.globals_kept():
-            job = self._job(
-                parse_overrides(overrides), config, trials=trials, scheduler=scheduler, search=search
-            )
+            job = self._job(typed, config, trials=trials, scheduler=scheduler, search=search)
             if dry_run:
                 results.info("\n".join(quote(job, options)))
                 return {}
@@ -105,12 +104,9 @@ class Sweep:
             fixed |= {"objective.metric": self._objective[0], "objective.mode": self._objective[1]}
         domains = {k: d for k, d in given.items() if k not in fixed and not within(k, *flatten(overrides))}
         for key in self._only_if:
-            require(
-                key in given and key not in fixed, f"only_if: '{key}' is not swept: {suggest(key, domains)}"
-            )
+            require(is_swept(given.get(key)), f"only_if: '{key}' is not swept: {suggest(key, domains)}")
         conditions = {key: needs for key, needs in self._only_if.items() if key in domains}
-        space = Space(
-            FamilyTrainable(file, overrides, fixed, folder), domains, conditions, self._track_decays
-        )
+        trainable = FamilyTrainable(file, overrides, fixed, folder)
+        space = Space(trainable, domains, conditions, self._track_decays)
         search = self._search | {name: value for name, value in flags.items() if value is not None}
         return sweep_job(space, **search, file=self._file)

@@ -23,13 +23,13 @@ class TrialStore:
     def __init__(
         self, state: SweepState, writer: StateWriter, data_checksum: str | None, figures_at_end: bool
     ) -> None:
-        self._state, self._writer = state, writer
+        self.state, self.writer = state, writer
         self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
         self._shown: set[str] = set()
 
     def request(self, trial: Trial) -> TrainRequest:
         """For a worker that is on the trial already."""
-        spec, is_seed_run = self._state.spec, bool(trial.source_trial)
+        spec, is_seed_run = self.state.spec, bool(trial.source_trial)
         cost = spec.objective.cost(trial.best.objective if trial.best else None)
         figures_at_end = self._figures_at_end and not is_seed_run
         cost_to_beat = -math.inf if is_seed_run else cost
@@ -37,11 +37,11 @@ class TrialStore:
 
     def start_request(self, trial: Trial) -> StartRequest:
         segment = trial.segments[-1]
-        request = StartRequest(**vars(self.request(trial)), config=self._state.config_of(segment))
-        if not any(within(key, *self._state.spec.data_keys) for key in segment.values):
+        request = StartRequest(**vars(self.request(trial)), config=self.state.config_of(segment))
+        if not any(within(key, *self.state.spec.data_keys) for key in segment.values):
             request.data_checksum = self._data_checksum
         while trial.checkpoints and not request.checkpoint:
-            request.checkpoint = self._writer.get(trial.checkpoints[-1])
+            request.checkpoint = self.writer.get(trial.checkpoints[-1])
             if not request.checkpoint:
                 damaged = trial.checkpoints.pop()
                 fallback = trial.checkpoints[-1] if trial.checkpoints else "the start"
@@ -61,9 +61,8 @@ class TrialStore:
             trial.reset_steps, trial.parameter_count = result.reset_steps, result.parameter_count
         checkpoint = None
         if result.checkpoint:
-            checkpoint = self._writer.put(
-                f"checkpoints/{trial.id}-{trial.step}.safetensors", result.checkpoint
-            )
+            name = f"checkpoints/{trial.id}-{trial.step}.safetensors"
+            checkpoint = self.writer.put(name, result.checkpoint)
             trial.checkpoints = [*(name for name in trial.checkpoints if name != checkpoint), checkpoint]
         trial.figures |= self.figures(trial, result)
         evaluation = result.evaluation
@@ -75,12 +74,12 @@ class TrialStore:
         return True
 
     def _add_evaluation(self, trial: Trial, evaluation: Evaluation, weights: bytes | None) -> None:
-        cost = self._state.spec.objective.cost
+        cost = self.state.spec.objective.cost
         trial.evaluations.append(evaluation)
         if not trial.best or cost(evaluation.objective) < cost(trial.best.objective):
             trial.best_index = len(trial.evaluations) - 1
             name = f"weights/{trial.id}-{trial.step}.safetensors"
-            trial.weights = self._writer.put(name, weights) if weights else None
+            trial.weights = self.writer.put(name, weights) if weights else None
 
     def figures(self, trial: Trial, result: WorkerResult) -> dict[str, str]:
         """Store the result's figures, and give their files by name."""
@@ -88,7 +87,7 @@ class TrialStore:
             failure = result.figures_failure
             logger.warning(f"the figures of {trial.id} failed.\n{failure.traceback or failure.message}")
         return {
-            name: self._writer.put(f"figures/{trial.id}-{result.step or 'best'}-{number}.png", content)
+            name: self.writer.put(f"figures/{trial.id}-{result.step or 'best'}-{number}.png", content)
             for number, (name, content) in enumerate(result.figures.items())
         }
 
@@ -107,7 +106,7 @@ class TrialStore:
 
     def close(self, trial: Trial) -> None:
         """Drop the files that nothing needs now that the trial has ended. A single run can go on later."""
-        state = self._state
+        state = self.state
         if not state.spec.is_sweep:
             return
         trial.checkpoints = []

@@ -1,23 +1,17 @@
 """From config values to a checked `Config`. The family gives the schemas of `model` and `data`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from raytrain.config.interpolation import interpolated
-from raytrain.config.loader import Draft, optim_for, read_draft
+from raytrain.config.loader import Draft, optim_for
 from raytrain.config.schema import Config, TrainConfig
 from raytrain.config.trees import Tree, flatten, nest
 from raytrain.config.typed import build, plain
-from raytrain.config.yaml_text import parse_overrides
 from raytrain.errors import require
 from raytrain.model.family import data_schema
 from raytrain.model.lookup import anchored, find_family
-
-
-def load_config(name: str | Path, overrides: Iterable[str] = ()) -> Config:
-    return build_config(read_draft(name).updated(parse_overrides(overrides)))
 
 
 def build_config(draft: Draft) -> Config:

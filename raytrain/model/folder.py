@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -111,6 +111,4 @@ def _code_root(folder: Folder, original: Path) -> Path:
     code = stored_code(folder, CODE)
     if code.lies_in(original):
         return original
-    return (
-        folder.local / CODE if folder.local else code.written_to(Path(tempfile.mkdtemp(prefix="raytrain-")))
-    )
+    return folder.local / CODE if folder.local else code.written_to(Path(mkdtemp(prefix="raytrain-")))

@@ -56,9 +56,7 @@ class DatasetCache:
 
     def _relevant(self, config: Config) -> dict[str, Any]:
         values = flatten(plain(config))
-        return {
-            key: value for key, value in values.items() if within(key, "family", "data.cache", *self.keys)
-        }
+        return {key: v for key, v in values.items() if within(key, "family", "data.cache", *self.keys)}
 
     def _cached(self, config: Config, splits: Splits) -> Splits:
         # Nothing reads the split `predict` twice.
@@ -79,9 +77,7 @@ class DatasetCache:
         for key, path in self.paths(config).items():
             require(not cache.is_relative_to(path), f"data.cache must lie outside {key}, got {cache}")
             files += [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files_under(path)]
-        values = {
-            key: value for key, value in self._relevant(config).items() if key not in _LEFT_OUT_OF_ORIGIN
-        }
+        values = {key: v for key, v in self._relevant(config).items() if key not in _LEFT_OUT_OF_ORIGIN}
         code = [find_family(config.family).__name__, user_code(config.family).digest(), version("raytrain")]
         return json.dumps([files, code, values], sort_keys=True)
 

@@ -35,9 +35,8 @@ class UserCode:
         return digest.hexdigest()[:16]
 
     def has_f_strings(self) -> bool:
-        return any(
-            isinstance(n, ast.JoinedStr) for code in self.files.values() for n in ast.walk(ast.parse(code))
-        )
+        trees = map(ast.parse, self.files.values())
+        return any(isinstance(node, ast.JoinedStr) for tree in trees for node in ast.walk(tree))
 
     def lies_in(self, root: Path) -> bool:
         files = {root / name: content for name, content in self.files.items()}

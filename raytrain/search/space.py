@@ -33,9 +33,8 @@ def entries(space: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in space.items():
         key = f"{prefix}{name}"
-        inner = (
-            entries(value, f"{key}.") if isinstance(value, Mapping) and not is_swept(value) else {key: value}
-        )
+        is_section = isinstance(value, Mapping) and not is_swept(value)
+        inner = entries(value, f"{key}.") if is_section else {key: value}
         require(
             not inner.keys() & flat.keys(),
             f"the space has the key {', '.join(inner.keys() & flat.keys())} twice",
@@ -60,17 +59,13 @@ class Space:
             is_fixed = within(key, *trainable.fixed_keys)
             require(not is_fixed, f"{key} cannot be swept: it is the same for all trials of a sweep")
         self._functions = {key: d for key, d in domains.items() if isinstance(d, sample.Function)}
-        self.dimensions = {
-            key: dimension_of(key, d) for key, d in domains.items() if key not in self._functions
-        }
+        self.dimensions = {k: dimension_of(k, d) for k, d in domains.items() if k not in self._functions}
         self.decays: list[float] = []
         self._decay_axis: Axis | None = None
         if DECAY in self.dimensions:
             self._arrange_decays(track_decays)
         self.conditions = {
-            key: {
-                other: plain(v) if isinstance(v, list | tuple) else [plain(v)] for other, v in needs.items()
-            }
+            key: {other: plain(v if isinstance(v, list | tuple) else [v]) for other, v in needs.items()}
             for key, needs in (only_if or {}).items()
         }
         self._check_conditions()
@@ -95,9 +90,8 @@ class Space:
         )
         # Raw weights are always scored, so None needs no average.
         self.decays = sorted({float(decay) for decay in points or [] if decay is not None})
-        self._decay_axis = (
-            replace(Choice(self.decays).axis(), code=dimension.axis().code) if self.decays else None
-        )
+        if self.decays:
+            self._decay_axis = replace(Choice(self.decays).axis(), code=dimension.axis().code)
 
     def _check_conditions(self) -> None:
         for key, needs in self.conditions.items():
@@ -106,9 +100,7 @@ class Space:
                     other in self.dimensions or other in self._own_values,
                     f"only_if: {key} depends on '{other}', which is neither swept nor a config key",
                 )
-                follows = (
-                    within(other, *self._functions, *self.dimensions) or other in self.trainable.derived_keys
-                )
+                follows = within(other, *self.domains) or other in self.trainable.derived_keys
                 require(
                     other in self.dimensions or not follows,
                     f"only_if: {key} depends on '{other}', which follows from other keys: name those",
@@ -128,6 +120,10 @@ class Space:
     def at(self, units: Sequence[float]) -> Params:
         return {key: d.at(unit) for (key, d), unit in zip(self.dimensions.items(), units, strict=True)}
 
+    def positions(self, params: Params) -> dict[str, float | None]:
+        """The inverse of `at`. None for a value that is out of range."""
+        return {key: dimension.position(params.get(key)) for key, dimension in self.dimensions.items()}
+
     def size(self) -> int | None:
         """How many combinations there are, before conditions. None if there is a continuous range."""
         points = [dimension.points() for dimension in self.dimensions.values()]
@@ -140,37 +136,33 @@ class Space:
         require(
             count <= MAX_GRID_POINTS, f"the grid has {count:,} points, over the limit of {MAX_GRID_POINTS:,}"
         )
-        combinations = itertools.product(
-            *(dimension.points() or [] for dimension in self.dimensions.values())
-        )
+        combinations = itertools.product(*(d.points() or [] for d in self.dimensions.values()))
         return (dict(zip(self.dimensions, values, strict=True)) for values in combinations)
 
     def baseline(self) -> ConfigSegment:
         """The trainable's own values. Its decays are tracked beside the swept ones."""
-        params = self.active(
-            {key: self.trainable.value_of(key, {}) for key in [*self.dimensions, *self._functions]}
-        )
+        keys = [*self.dimensions, *self._functions]
+        params = self.active({key: self.trainable.value_of(key, {}) for key in keys})
         own = EmaConfig(self._own_values.get(DECAY)).decays
         return ConfigSegment(params, {DECAY: sorted({*self.decays, *own})} if self.decays else {})
 
     def segment(self, drawn: Params, draw: int = 0) -> ConfigSegment:
         """A trial's settings, resolved here so that derived values follow swept ones. Raises `InputError`."""
-        params = self.active(
-            plain({key: value for key, value in drawn.items() if key not in self._functions})
-        )
+        params = self.active(plain({key: v for key, v in drawn.items() if key not in self._functions}))
         for number, (key, function) in enumerate(self._functions.items()):
             if self._holds(key, params):
                 later = {
                     name: _Pending(f"{key} reads {name}, which must come before it in the space")
                     for name in list(self._functions)[number + 1 :]
                 }
-                values = _Values(nest(self._resolved(params) | later))
+                known = _Values(nest(self._resolved(params) | later))
                 seeds.seed_globals(seeds.derive(self.seed, key, draw))
-                params[key] = plain(function.sample(values))
+                params[key] = plain(function.sample(known))
         resolved = self._resolved(params)
-        return ConfigSegment(
-            params, {k: v for k, v in resolved.items() if (k, v) not in self._own_values.items()}, draw=draw
-        )
+        values = {
+            key: value for key, value in resolved.items() if (key, value) not in self._own_values.items()
+        }
+        return ConfigSegment(params, values, draw=draw)
 
     def _resolved(self, params: Params) -> dict[str, Any]:
         tracked = {DECAY: self.decays} if self.decays else {}
@@ -199,9 +191,7 @@ class Space:
     def variations(self, key: str) -> list[Params]:
         """The extremes of one key, with the others in the middle of their ranges and its conditions met."""
         middle = self.at([0.5] * len(self.dimensions))
-        middle |= {
-            other: values[0] for other, values in self.conditions.get(key, {}).items() if other in middle
-        }
+        middle |= {other: v[0] for other, v in self.conditions.get(key, {}).items() if other in middle}
         return [middle | {key: value} for value in self.dimensions[key].extremes()]
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain.config.schema import CHANGES
 from raytrain.config.trees import within
-from raytrain.state.sweep_state import Confirmation, SweepState
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status, swept_values
 from raytrain.state.trial import Trial, set_decay
 
@@ -25,6 +25,10 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
     # Beside a full training's score, that of a shorter one would overstate the gain.
     is_ahead = trial.status == "completed" and state.baseline.status == "running"
     tested = state.test_result_of(trial)
+    confirmation = None
+    if found := state.confirmation:
+        contenders = [asdict(contender) for contender in found.contenders]
+        confirmation = {"verdict": found.verdict, "seeds": found.seeds, "contenders": contenders}
     return {
         "format_version": FORMAT_VERSION,
         "objective": best.objective,
@@ -38,18 +42,13 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "params": swept_values(state, trial),
         "val": best.scores[best.weights],
         "test": tested.test if tested else None,
-        "confirmation": _confirmation(state.confirmation) if state.confirmation else None,
+        "confirmation": confirmation,
         "parameter_count": trial.parameter_count,
         "versions": _versions(),
         "data_fingerprint": None if has_own_data else spec.data_fingerprint,
         # What only loading needs. It is no part of the public format.
         "internal": {"stand_in": _input_spec(state, trial)},
     }
-
-
-def _confirmation(confirmation: Confirmation) -> dict[str, Any]:
-    contenders = [asdict(contender) for contender in confirmation.contenders]
-    return {"verdict": confirmation.verdict, "seeds": confirmation.seeds, "contenders": contenders}
 
 
 def _input_spec(state: SweepState, trial: Trial) -> Any:

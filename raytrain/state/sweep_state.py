@@ -175,9 +175,7 @@ class SweepState:
     def snapshot(self) -> "SweepState":
         """A copy for another thread. It shares the evaluations and segments, which never change."""
         twin = _shallow(self)
-        twin.trials, twin.seed_runs = (
-            [_shallow(t) for t in trials] for trials in (self.trials, self.seed_runs)
-        )
+        twin.trials, twin.seed_runs = list(map(_shallow, self.trials)), list(map(_shallow, self.seed_runs))
         return twin
 
     def to_json(self) -> bytes:
@@ -189,9 +187,7 @@ def _stored(value: Any) -> dict[str, Any]:
 
 
 def _recipe(trial: Trial) -> list[dict[str, Any]]:
-    return [
-        {key: value for key, value in segment.params.items() if key != "seed"} for segment in trial.segments
-    ]
+    return [{key: v for key, v in segment.params.items() if key != "seed"} for segment in trial.segments]
 
 
 def _shallow(value: Any) -> Any:

@@ -20,6 +20,8 @@ from raytrain.state.sweep_state import STATE_FILE, SweepState
 from raytrain.state.tables import parquet_files
 from raytrain.state.trial import Trial
 
+Export = Callable[[SweepState, Trial, bytes], dict[str, bytes]]
+
 _KINDS = ("checkpoints", "weights", "figures")
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0
 # Saving takes at most about one part in this many of a core, however long the sweep grows.
@@ -33,12 +35,7 @@ _OURS = re.compile(r"-[0-9a-f]{8}\.(safetensors|png)$")
 class StateWriter:
     """Saves snapshots of the state on a thread of its own. `export` gives the files of `best/`."""
 
-    def __init__(
-        self,
-        folder: Folder,
-        export: Callable[[SweepState, Trial, bytes], dict[str, bytes]],
-        on_saved: Callable[[SweepState], None],
-    ) -> None:
+    def __init__(self, folder: Folder, export: Export, on_saved: Callable[[SweepState], None]) -> None:
         self.folder, self._model_files, self._on_saved = folder, export, on_saved
         self._unwritten: dict[str, bytes] = {}
         stored = [name for kind in _KINDS for name in folder.names(kind)]
@@ -128,9 +125,8 @@ class StateWriter:
                 logger.info(f"Writing to {self.folder} works again")
             self._failing_since = None
         shortest = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
-        self._next_save = time.monotonic() + max(
-            shortest, _GAP_PER_CPU_SECOND * (time.thread_time() - started)
-        )
+        cpu_seconds = time.thread_time() - started
+        self._next_save = time.monotonic() + max(shortest, _GAP_PER_CPU_SECOND * cpu_seconds)
 
     def _save(self, state: SweepState, files: dict[str, bytes]) -> None:
         needed = state.files()
@@ -164,9 +160,7 @@ class StateWriter:
         if winner and winner.weights:
             weights = files.get(winner.weights) or self.get(winner.weights)
             if weights is None:
-                raise RunError(
-                    f"the weights of {winner.id} are missing or damaged: {self.folder / winner.weights}"
-                )
+                raise RunError(f"the weights of {winner.id} are missing or damaged: {winner.weights}")
             model = self._model_files(state, winner, weights)
             if not self._holds(model):
                 self.folder.write_folder(BEST, model)

@@ -1,7 +1,7 @@
 """What a sweep needs of the thing that it sweeps. The driver and the search know nothing else of it."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -56,12 +56,13 @@ class NodeFiles(Protocol):
 
 @dataclass(frozen=True)
 class Worker:
-    """One of a trial's `size` workers on a cluster. If they are several, they form torch's process group."""
+    """One of a trial's `size` workers. If they are several, they form torch's process group."""
 
-    rank: int
-    size: int
-    device: str
-    files: NodeFiles
+    rank: int = 0
+    size: int = 1
+    device: str = "cpu"
+    # None in the driver's own process.
+    files: NodeFiles | None = None
 
 
 class Runner(Protocol):
@@ -75,8 +76,8 @@ class Trainable(Protocol):
     # Every setting of the baseline, `seed` among them.
     baseline: Values
     # The keys and sections that cannot be swept, and the keys whose values follow from others.
-    fixed_keys: Collection[str]
-    derived_keys: Collection[str]
+    fixed_keys: list[str]
+    derived_keys: list[str]
     scaling: ScalingConfig
     wandb: WandbConfig
 

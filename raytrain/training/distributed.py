@@ -1,7 +1,6 @@
 """The workers of one trial, and what they do together."""
 
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,16 +9,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.config.schema import ScalingConfig
+from raytrain.data.batch_loader import Shard
 from raytrain.training.reduction import adasum_hook, mean_hook
 
 
-@dataclass(frozen=True)
-class DistributedContext:
+class DistributedContext(Shard):
     """With more than one rank, torch's default process group must hold exactly these."""
-
-    rank: int = 0
-    size: int = 1
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

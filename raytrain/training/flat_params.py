@@ -97,9 +97,7 @@ class FlatParams:
 
     def state(self) -> Tensors:
         """Live tensors that together determine the family's state dict."""
-        others = {
-            f"other/{name}": tensor.detach() for name, tensor in (self._frozen | self.buffers()).items()
-        }
+        others = {f"other/{name}": t.detach() for name, t in (self._frozen | self.buffers()).items()}
         return {name: flat.master for name, flat in self.flats.items()} | others
 
     def averaged_values(self) -> Tensors:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from raytrain.config.schema import Config
-from raytrain.data.batch_loader import BatchLoader, Shard
+from raytrain.data.batch_loader import BatchLoader
 from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.datasets import Batch, Data
 from raytrain.errors import InputError, require
@@ -39,8 +39,6 @@ class Diverged(Exception):
 class Trainer:
     """Trains one config on one rank. Every rank of a trial makes the same calls."""
 
-    _term_weights: dict[str, float]
-
     def __init__(
         self,
         config: Config,
@@ -49,13 +47,13 @@ class Trainer:
         meter: Meter | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
+        self._term_weights: dict[str, float] = {}
         self._first_config, self.data = config, data
         self.distributed, self.meter = distributed or DistributedContext(), meter or Meter()
         counters = Counters(**checkpoint.metadata["counters"]) if checkpoint else Counters()
         # A change comes into force only after the evaluation at its step.
-        self._build(
-            counters.step - 1 if counters.evaluated_step < counters.step else counters.step, checkpoint
-        )
+        is_evaluated = counters.evaluated_step == counters.step
+        self._build(counters.step if is_evaluated else counters.step - 1, checkpoint)
         self._next_save = time.monotonic() + _CHECKPOINT_EVERY_SECONDS
 
     def train(self, request: TrainRequest, result: WorkerResult) -> None:
@@ -267,9 +265,8 @@ class Trainer:
         if checkpoint:
             state.load(checkpoint)
         draw = None if type(state.family).draw is Family.draw else state.family.draw
-        shard = Shard(self.distributed.rank, self.distributed.size, self.distributed.device)
-        self.state, self.loader = state, BatchLoader(config, draw, self.data["train"], self.schedule, shard)
-        self._term_weights = {}
+        self.loader = BatchLoader(config, draw, self.data["train"], self.schedule, self.distributed)
+        self.state, self._term_weights = state, {}
         # False while an update is half applied.
         self.can_save = True
 

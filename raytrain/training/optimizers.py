@@ -30,9 +30,7 @@ class Optimizer:
         self._gradients: Tensors = {}
 
     def state(self) -> Tensors:
-        return {
-            f"{name}/{kind}": tensor for name, state in self._state.items() for kind, tensor in state.items()
-        }
+        return {f"{name}/{kind}": t for name, state in self._state.items() for kind, t in state.items()}
 
     def squared_gradient_norm(self) -> Tensor:
         """Call once after backward and before `step`."""

@@ -1,20 +1,20 @@
+import re
 import shlex
 
 import pytest
-import ray
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from raytrain.cluster.capacity import fit, worker_nodes_of
 from raytrain.cluster.ray_compat import config_of_ray_cluster
 from raytrain.config.schema import ScalingConfig
-from raytrain.model.config import load_config
-from tests.support.running import ROOT
+from tests.support.running import ROOT, load_config
 
 
 def read(name):
     text = (ROOT / f"configs/cluster/{name}.yaml").read_text()
-    assert f"rayproject/ray:{ray.__version__}-" in text
+    tested = re.search(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
+    assert f"rayproject/ray:{tested}-" in text
     return yaml.safe_load(text)
 
 

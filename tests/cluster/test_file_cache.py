@@ -13,12 +13,12 @@ from raytrain.cluster import file_cache
 from raytrain.cluster.broker import MessageBroker
 from raytrain.config.typed import plain
 from raytrain.families.policy.family import Policy
-from raytrain.model.config import config_from, load_config
+from raytrain.model.config import config_from
 from raytrain.model.user_code import user_code
-from raytrain.trainables.family.runner import RemoteFamilyRunner
+from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.protocol import Worker
 from tests.support.projects import make_project
-from tests.support.running import ROOT
+from tests.support.running import ROOT, load_config
 
 LISTING = """
 import dataclasses, pathlib, raytrain
@@ -53,9 +53,7 @@ def prepared(driver, config, *overrides):
     config = load_config(config, overrides)
     code = user_code(config.family)
     return lambda: plain(
-        RemoteFamilyRunner(code, Worker(0, 1, "cpu", file_cache.NodeFileCache(driver.broker))).config_of(
-            plain(config)
-        )
+        FamilyRunner(Worker(files=file_cache.NodeFileCache(driver.broker)), code).config_of(plain(config))
     )
 
 

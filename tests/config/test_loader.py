@@ -10,8 +10,9 @@ from raytrain.config.trees import flatten, nest
 from raytrain.config.typed import plain
 from raytrain.config.yaml_text import MAX_DEPTH, MAX_FILE_BYTES, parse_overrides
 from raytrain.errors import InputError
-from raytrain.model.config import config_from, load_config
+from raytrain.model.config import config_from
 from tests.support.driving import TOY, configured
+from tests.support.running import load_config
 from tests.support.toy import Toy
 
 HEAD = f"family: {TOY.with_suffix('.py')}:Toy\ntrain: {{steps: 10}}\n"

@@ -17,7 +17,7 @@ from raytrain.search.searchers.registry import SEARCHES
 from raytrain.state.storage import Folder
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.family.trainable import FamilyTrainable
-from raytrain.training.distributed import DistributedContext
+from tests.support.driving import runner_on
 from tests.support.running import rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
 
@@ -244,6 +244,6 @@ class Unsteady(Toy):
 
 def test_data_that_differs_between_processes_is_refused(tmp_path, monkeypatch):
     # As on Ray, the worker loads the data for itself.
-    monkeypatch.setattr(FamilyTrainable, "local_runner", lambda self: FamilyRunner(DistributedContext()))
+    monkeypatch.setattr(FamilyTrainable, "local_runner", lambda self: runner_on())
     with pytest.raises(InputError, match="seed its random choices"):
         sweep_here(tmp_path, RATES, f"family={__name__}:Unsteady", trials=5)

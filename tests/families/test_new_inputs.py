@@ -13,9 +13,8 @@ from raytrain.errors import InputError
 from raytrain.families.policy.family import Policy
 from raytrain.model import inference
 from raytrain.model.build import build_family
-from raytrain.model.config import load_config
 from raytrain.model.scoring import score
-from tests.support.running import train_here
+from tests.support.running import load_config, train_here
 
 OWN_FAMILY = """
 import numpy as np, torch, raytrain

@@ -1,6 +1,7 @@
 """What each released format version wrote still opens. The stored folders are never edited."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import raytrain
 import raytrain.report
+from raytrain.errors import InputError
 from raytrain.model.inference import evaluate
 from raytrain.model.lookup import BUILT_IN
 from raytrain.training.checkpoints import Checkpoint
@@ -21,10 +23,11 @@ def stored(request, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["finished/best", *(f"models/{family}" for family in BUILT_IN)])
-def test_a_model_folder_reproduces_its_score(stored, name):
+def test_a_model_folder_reproduces_its_score(stored, name, capsys):
     summary = json.loads((stored / name / "summary.json").read_text())
     assert sum(p.numel() for p in raytrain.load(stored / name).parameters()) == summary["parameter_count"]
     assert evaluate(stored / name, [], "val")["objective"] == pytest.approx(summary["objective"], rel=0.01)
+    assert "data has changed" not in capsys.readouterr().err
 
 
 def test_a_finished_sweep_gives_its_tables_and_its_report(stored):
@@ -39,9 +42,61 @@ def test_an_interrupted_sweep_goes_on_from_its_checkpoint_to_the_same_end(stored
     assert Checkpoint.from_bytes((out / name).read_bytes()).metadata["counters"]["step"] == 2
     sweep(stored, out)
     assert "damaged" not in capsys.readouterr().err
-    for row, expected in zip(
-        timeless(rows(out, "trials")), timeless(rows(stored / "finished", "trials")), strict=True
-    ):
+    assert_same_trials(out, stored / "finished")
+
+
+def test_a_new_sweep_gives_the_stored_trials_and_scores(stored):
+    sweep(stored, stored / "new")
+    assert_same_trials(stored / "new", stored / "finished")
+
+
+def test_a_finished_sweep_grows(stored):
+    before = rows(stored / "finished", "trials")
+    sweep(stored, stored / "finished", trials=8)
+    after = rows(stored / "finished", "trials")
+    assert (len(after), after[:5]) == (8, before)
+
+
+@pytest.fixture
+def with_f_string(tmp_path):
+    """Written in format 1 by Python 3.11. The digest of its family differs in Python 3.12.1 and 3.13.0."""
+    return shutil.copytree(Path(__file__).with_name("f_string"), tmp_path / "stored")
+
+
+@pytest.mark.parametrize("is_other_python", [False, True])
+def test_a_sweep_grows_under_any_python_unless_its_code_was_edited(with_f_string, capsys, is_other_python):
+    out, family = with_f_string / "out", with_f_string / "family.py"
+    if is_other_python:
+        forget_digest(out)
+    family.write_text((code := family.read_text()).replace("SiLU", "ReLU"))
+    with pytest.raises(InputError, match=r"the code in family\.py has changed"):
+        sweep(with_f_string, out)
+    family.write_text(code)
+    sweep(with_f_string, out)
+    assert len(rows(out, "trials")) == 5
+    assert not any("the code" in edit for edit in state_in(out).edits)
+
+    # From now on, it has a copy of its own.
+    shutil.rmtree(out / "best")
+    forget_digest(out)
+    sweep(with_f_string, out, trials=6)
+    assert "copy of its code" not in capsys.readouterr().err
+
+
+def test_without_any_copy_of_the_code_a_differing_digest_gets_a_warning(with_f_string, capsys):
+    shutil.rmtree(with_f_string / "out/best")
+    forget_digest(with_f_string / "out")
+    sweep(with_f_string, with_f_string / "out")
+    assert "an edit cannot be told from another Python" in capsys.readouterr().err
+
+
+def forget_digest(out):
+    file = out / "sweep.json"
+    file.write_text(re.sub(r'"code_digest":"\w+"', '"code_digest":"0123456789abcdef"', file.read_text()))
+
+
+def assert_same_trials(out, stored):
+    for row, expected in zip(timeless(rows(out, "trials")), timeless(rows(stored, "trials")), strict=True):
         # Another processor rounds differently.
         assert row == {
             k: pytest.approx(v, rel=1e-4) if isinstance(v, float) else v for k, v in expected.items()

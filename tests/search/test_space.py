@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -94,7 +96,10 @@ def test_an_override_pins_a_swept_key_in_every_trial():
 
 
 def test_derived_values_follow_the_swept_ones():
-    OmegaConf.register_resolver("tenth", lambda value: value / 10, replace=True)
+    register = (
+        OmegaConf.register_new_resolver if version("omegaconf") < "2.4" else OmegaConf.register_resolver
+    )
+    register("tenth", lambda value: value / 10, replace=True)
     space = {
         **RATES,
         "optim.weight_decay": "${tenth:${optim.lr}}",

@@ -23,6 +23,7 @@ from raytrain.model.config import build_config, config_from
 from raytrain.model.splits import DatasetCache
 from raytrain.state.messages import StartRequest, TrainRequest, WorkerResult
 from raytrain.trainables.family.runner import FamilyRunner
+from raytrain.trainables.protocol import Worker
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.loop import Trainer
@@ -67,9 +68,13 @@ class Run:
         return [(e.step, e.scores, e.training) for e in self.evaluations]
 
 
+def runner_on(ranks=None):
+    return FamilyRunner(Worker(ranks.rank, ranks.size, str(ranks.device)) if ranks else Worker())
+
+
 def drive(config, checkpoint=None, until=math.inf, ranks=None):
     """Give a runner requests until the run ends, or has a checkpoint at or after step `until`."""
-    runner, evaluations = FamilyRunner(ranks or DistributedContext()), []
+    runner, evaluations = runner_on(ranks), []
     onward = TrainRequest("t", math.inf, save_at_end=True, cost_to_beat=math.inf)
     request = StartRequest(**vars(onward), config=plain(config), checkpoint=checkpoint)
     while True:

@@ -10,14 +10,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain import Sweep
-from raytrain.driver.run import Options
-from raytrain.driver.single_run import train
+from raytrain.config.loader import read_draft, shipped_file
+from raytrain.config.yaml_text import parse_overrides
+from raytrain.driver.jobs import single_job
+from raytrain.driver.run import Options, run_job
+from raytrain.model.config import build_config
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import read_state
+from raytrain.trainables.family.trainable import FamilyTrainable
 
 ROOT = Path(__file__).parents[2]
 TOY = ROOT / "tests/support/toy.yaml"
 TOY_SPACE = ROOT / "tests/support/toy_space.py"
+
+
+def load_config(name, overrides=()):
+    return build_config(read_draft(name).updated(parse_overrides(overrides)))
 
 
 def sweep_here(out, space, *overrides, config=TOY, concurrency=1, confirm=None, budget_seconds=None, **sweep):
@@ -29,7 +37,10 @@ def sweep_here(out, space, *overrides, config=TOY, concurrency=1, confirm=None, 
 
 def train_here(out, *overrides, config=TOY):
     """What `train --no-ray` does. Gives the summary."""
-    return train(config, overrides, Options(out, use_ray=False))
+    trainable = FamilyTrainable(
+        shipped_file(str(config), "configs", ".yaml", Path.cwd()), parse_overrides(overrides)
+    )
+    return run_job(single_job(trainable), Options(out, use_ray=False))
 
 
 def state_in(out):

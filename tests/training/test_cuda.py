@@ -8,9 +8,8 @@ import torch
 from raytrain.config.typed import plain
 from raytrain.model.family import available_device
 from raytrain.state.messages import StartRequest, TestRequest
-from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.training.distributed import DistributedContext
-from tests.support.driving import configured, finish, on_ranks, trained
+from tests.support.driving import configured, finish, on_ranks, runner_on, trained
 from tests.support.habits import Lazy, MixedShapes, Ragged, Tangled
 from tests.support.toy import Toy
 
@@ -71,9 +70,7 @@ def test_checkpoints_and_weights_move_between_gpu_and_cpu():
     on_gpu = finish(config, finish(config, until=12).last.checkpoint, until=24, ranks=GPU).last
     assert_close(finish(config, on_gpu.checkpoint).state, finish(config).state)
     request = TestRequest("t", plain(config), on_gpu.weights)
-    assert FamilyRunner(GPU).run(request).test == pytest.approx(
-        FamilyRunner(DistributedContext()).run(request).test, rel=1e-3
-    )
+    assert runner_on(GPU).run(request).test == pytest.approx(runner_on().run(request).test, rel=1e-3)
 
 
 def test_averages_stay_off_the_gpu_on_request():
@@ -83,7 +80,7 @@ def test_averages_stay_off_the_gpu_on_request():
 
 
 def test_peak_memory_is_the_gpus_and_a_release_frees_it():
-    runner = FamilyRunner(GPU)
+    runner = runner_on(GPU)
     runner.release()
     result = runner.run(StartRequest("t", math.inf, config=plain(configured("model.ballast_mb=64"))))
     assert result.peak_memory_bytes == torch.cuda.max_memory_allocated() >= 64 * 2**20

@@ -9,10 +9,8 @@ import torch
 from raytrain.config.typed import plain
 from raytrain.errors import InputError
 from raytrain.state.messages import StartRequest, TestRequest, TrainRequest
-from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.training.checkpoints import Checkpoint
-from raytrain.training.distributed import DistributedContext
-from tests.support.driving import assert_identical, configured, counters_in, drive, finish, trained
+from tests.support.driving import assert_identical, configured, counters_in, drive, finish, runner_on, trained
 from tests.support.habits import Bfloat, Tangled
 from tests.support.toy import Toy
 
@@ -122,11 +120,11 @@ class ReportsDropout(Toy):
 def test_weights_are_tested_with_the_values_of_their_step(step, dropout):
     config = configured(NOISY, SHORT, CHANGES, family=ReportsDropout)
     request = TestRequest("t", plain(config), finish(config).last.weights, step)
-    assert FamilyRunner(DistributedContext()).run(request).test["dropout"] == dropout
+    assert runner_on().run(request).test["dropout"] == dropout
 
 
 def test_a_request_ends_when_its_time_is_up_and_saves_once_a_minute(monkeypatch):
-    runner = FamilyRunner(DistributedContext())
+    runner = runner_on()
     first = runner.run(StartRequest("t", 1e-9, config=plain(configured())))
     assert (first.step, first.checkpoint) == (1, None)
     monkeypatch.setattr(runner.trainer, "_next_save", 0)
@@ -137,9 +135,7 @@ def test_a_request_ends_when_its_time_is_up_and_saves_once_a_minute(monkeypatch)
 def test_weights_are_returned_only_when_they_beat_the_best():
     objective = finish(configured(), until=4).evaluations[0].objective
     for cost, is_returned in [(objective, False), (objective + 1e-9, True)]:
-        result = FamilyRunner(DistributedContext()).run(
-            StartRequest("t", math.inf, config=plain(configured()), cost_to_beat=cost)
-        )
+        result = runner_on().run(StartRequest("t", math.inf, config=plain(configured()), cost_to_beat=cost))
         assert bool(result.weights) == is_returned
 
 

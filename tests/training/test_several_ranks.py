@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 
 from raytrain.config.typed import plain
 from raytrain.state.messages import StartRequest
-from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.training.reduction import adasum
-from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, trained
+from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, runner_on, trained
 from tests.support.habits import Bfloat, Lazy, MixedShapes, Ragged, Tangled
 from tests.support.toy import Toy
 
@@ -170,7 +169,7 @@ def test_two_ranks_resume_exactly_with_dropout_and_batch_norm():
 
 
 def stopping_step(config, ranks):
-    return FamilyRunner(ranks).run(StartRequest("t", 0.2 if ranks.rank else 100, config=plain(config))).step
+    return runner_on(ranks).run(StartRequest("t", 0.2 if ranks.rank else 100, config=plain(config))).step
 
 
 def test_all_ranks_stop_at_the_same_step_when_one_runs_out_of_time():

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import re
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -261,7 +262,9 @@ def test_memory_stays_flat_over_ten_times_the_steps():
         for _ in range(evaluations):
             trainer.train(TrainRequest("t", math.inf, cost_to_beat=math.inf), WorkerResult())
         gc.collect()
-        # What raytrain's own lines hold, so that the caches of torch and of the interpreter do not count.
+        # The cache of attribute names fills slowly, up to a bound.
+        sys._clear_type_cache()
+        # What raytrain's own lines hold, so that the caches of torch do not count.
         own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{ROOT}/raytrain/*")])
         return sum(type(value) is torch.Tensor for value in gc.get_objects()), len(own.traces)
 

@@ -6,8 +6,6 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
-
 from raytrain.data.points.csv_numbers import is_number
 from raytrain.errors import InputError, require
 
@@ -65,6 +63,8 @@ def _refuse_label(path: Path, number: int, comment: str, separator: str) -> None
 
 
 def _decode(path: Path) -> str:
+    from bs4 import UnicodeDammit
+
     try:
         raw = path.read_bytes()
     except OSError as error:

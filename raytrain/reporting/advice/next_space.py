@@ -99,7 +99,7 @@ def _anchored(state: SweepState, key: str, value: Any) -> Any:
 
 def _imports(spec: SweepSpec) -> list[str]:
     lines = ["from ray import tune", "", "from raytrain import Sweep"]
-    module = spec.config["family"].rpartition(":")[0]
+    module = spec.config.get("family", "").rpartition(":")[0]
     if not module or module.endswith(".py"):
         return lines
     folders = sorted({str(Path(file).parent) for file in (spec.space_file, spec.config_file) if file})

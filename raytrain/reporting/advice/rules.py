@@ -9,6 +9,7 @@ from typing import Any, Literal
 from scipy.stats import hypergeom
 
 from raytrain.config.schema import DECAY, EmaConfig
+from raytrain.config.trees import flatten
 from raytrain.config.typed import build, is_number
 from raytrain.formatting import number
 from raytrain.reporting import comparisons, statistics
@@ -220,7 +221,8 @@ class _Rules:
         spec, winner = self._state.spec, self._winner
         curve = [evaluation for _, evaluation in ancestry(self._state, winner)]
         is_best_last = winner.evaluations[-1] is winner.best
-        if len(curve) < 4 or not is_best_last or any(key in spec.space for key in _LENGTHS):
+        lengths = [(key, value) for key, value in flatten(spec.config).items() if key in _LENGTHS and value]
+        if len(curve) < 4 or not (is_best_last and lengths) or any(key in spec.space for key in _LENGTHS):
             return
         earlier = [e for e in curve if e.step <= _EARLY_SHARE * curve[-1].step] or curve[:1]
         costs = [self._cost(evaluation.objective) for evaluation in curve]
@@ -231,13 +233,12 @@ class _Rules:
         is_steady = all(later < sooner for later, sooner in itertools.pairwise(stretches))
         if not is_steady or self._cost(before.objective) - costs[-1] <= _LATE_GAIN * abs(costs[-1]):
             return
-        name = "steps" if spec.config["train"]["steps"] else "epochs"
-        longer = 2 * spec.config["train"][name]
+        key, longer = lengths[0][0], 2 * lengths[0][1]
         finding = (
             f"The winner was still improving: {spec.objective.metric} went from "
             f"{number(before.objective)} to {number(curve[-1].objective)} after step {earlier[-1].step}."
         )
-        yield Advice("still improving", f"train.{name}", finding, f"Try train.{name}={longer}.", repr(longer))
+        yield Advice("still improving", key, finding, f"Try {key}={longer}.", repr(longer))
 
 
 def _offers(axis: Axis, value: Any) -> bool:

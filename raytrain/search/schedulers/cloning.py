@@ -1,6 +1,7 @@
 """The settings of a trial that becomes a clone of another."""
 
 import random
+from dataclasses import replace
 
 from raytrain.config.schema import CHANGES
 from raytrain.errors import Failure
@@ -16,8 +17,8 @@ _MUTATION_SHARE = 0.1
 def mutate(space: Space, params: Params) -> Params:
     """A parent's values, each drawn anew or moved a little. None leaves its range."""
     units = []
-    for key, dimension in space.dimensions.items():
-        position, points = dimension.position(params.get(key)), dimension.points()
+    for key, position in space.positions(params).items():
+        points = space.dimensions[key].points()
         if position is None or random.random() < _RESAMPLE_ODDS:
             units.append(random.random())
         else:
@@ -40,6 +41,5 @@ def cloned_segment(space: Space, parent: Trial, source: Evaluation, mutated: Par
         old, new, params = own | before.values, own | after.values, after.params
         if values := {key: value for key, value in new.items() if value != old.get(key)}:
             changes.append({"step": source.step, "values": values})
-    return ConfigSegment(
-        params, inherited.values | {CHANGES: changes}, source.step, parent.id, inherited.draw
-    )
+    values = inherited.values | {CHANGES: changes}
+    return replace(inherited, params=params, values=values, step=source.step, parent_trial=parent.id)

@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from ray.tune.experiment import Trial as TuneTrial
-from ray.tune.schedulers import TrialScheduler
+from ray.tune.schedulers import FIFOScheduler
 
 from raytrain.search.schedulers.rules import EVALUATIONS, Rules
 
@@ -27,7 +27,7 @@ class _Queue(NamedTuple):
     is_closed: bool
 
 
-class PromotionASHA(TrialScheduler):
+class PromotionASHA(FIFOScheduler):
     """An `OwnScheduler`, with rungs in evaluations. `TuneAdapter` tells it which trial is the baseline."""
 
     def __init__(self, rungs: list[int]) -> None:
@@ -46,16 +46,9 @@ class PromotionASHA(TrialScheduler):
 
     def rules(self) -> Rules:
         text = "trials pause at {}, and go on once they rank among the best there"
+        times, shares = list(self._shares), list(self._shares.values())
         # Besides those that wait, one may be due to go on.
-        return Rules(
-            text, EVALUATIONS, list(self._shares), list(self._shares.values()), (), _WAITING_PER_RUNG + 1
-        )
-
-    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        return
-
-    def on_trial_remove(self, tune_controller: Any, trial: Any) -> None:
-        return
+        return Rules(text, EVALUATIONS, times, shares, paused_per_rung=_WAITING_PER_RUNG + 1)
 
     def on_no_more_trials(self, tune_controller: Any) -> None:
         self._stop_hopeless(tune_controller)
@@ -87,9 +80,8 @@ class PromotionASHA(TrialScheduler):
         return next(iter(due + new), None)
 
     def reserves(self, controller: Any) -> list[Any]:
-        return [
-            trial for queue in self._queues(controller).values() if queue.is_closed for trial in queue.behind
-        ]
+        queues = self._queues(controller).values()
+        return [trial for queue in queues if queue.is_closed for trial in queue.behind]
 
     def _stop_hopeless(self, controller: Any) -> None:
         for queue in self._queues(controller).values():

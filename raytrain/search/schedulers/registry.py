@@ -60,9 +60,7 @@ def make_scheduler(given: Any, space: Space, run: PreflightResult) -> SchedulerS
         require(not has_changes, f"population-based training writes {CHANGES}: leave it out")
         mutated = mutated or list(space.dimensions)
     for key in mutated:
-        require(
-            key in space.dimensions, f"the scheduler mutates '{key}', which is not a dimension of the space"
-        )
+        require(key in space.dimensions, f"the scheduler mutates '{key}', which is not a dimension")
     encode: Any = nest if any(isinstance(value, dict) for value in mutations.values()) else dict
     decode: Any = partial(_clamped, space)
     if name == "pb2":
@@ -100,11 +98,8 @@ def _named(name: str, space: Space, run: PreflightResult) -> tune.TrialScheduler
 
 def _clamped(space: Space, config: dict[str, Any]) -> Params:
     values = plain(flatten(config) | config)
-    return {
-        key: d.nearest(values[key]) if key in values else d.at(0.5) for key, d in space.dimensions.items()
-    }
+    return {k: d.nearest(values[k]) if k in values else d.at(0.5) for k, d in space.dimensions.items()}
 
 
 def _positions(space: Space, params: Params) -> dict[str, float]:
-    positions = {key: dimension.position(params.get(key)) for key, dimension in space.dimensions.items()}
-    return {key: 0.5 if position is None else position for key, position in positions.items()}
+    return {key: 0.5 if unit is None else unit for key, unit in space.positions(params).items()}

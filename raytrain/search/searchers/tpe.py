@@ -28,20 +28,18 @@ class TpeSearch(SobolSearch):
             for key, dimension in self.space.dimensions.items()
         }
         states = optuna.trial.TrialState
+        optuna_states = {"completed": states.COMPLETE, "running": states.RUNNING}
         for trial in trials:
             known = trial.segments[0].params
-            positions = {
-                key: d.position(known[key]) for key, d in self.space.dimensions.items() if key in known
+            params = {
+                k: unit for k, unit in self.space.positions(known).items() if k in known and unit is not None
             }
-            params = {key: position for key, position in positions.items() if position is not None}
             cost = self.objective.cost(trial.objective)
             # TPE ranks a pruned trial by how far it came, then by its value; one with no value comes last.
             reached = {trial.evaluations[-1].number: cost} if trial.objective is not None else {}
             study.add_trial(
                 optuna.trial.create_trial(
-                    state={"completed": states.COMPLETE, "running": states.RUNNING}.get(
-                        trial.status, states.PRUNED
-                    ),
+                    state=optuna_states.get(trial.status, states.PRUNED),
                     value=cost if trial.status == "completed" else None,
                     intermediate_values=reached,
                     params=params,

@@ -70,9 +70,8 @@ class TuneSearcherAdapter(Searcher):
             again = self.suggest(trial.draw, [])
         except Exhausted:
             return
-        if again is not None and any(
-            again.get(key, value) != value for key, value in trial.segments[0].params.items()
-        ):
+        params = trial.segments[0].params
+        if again is not None and any(again.get(key, value) != value for key, value in params.items()):
             # The ranges have changed, or the searcher is not repeatable. `conclude` tells it instead.
             self._asked.remove(trial.draw)
             self.searcher.on_trial_complete(str(trial.draw), None, error=True)
@@ -86,13 +85,9 @@ class TuneSearcherAdapter(Searcher):
             self._tell(trial.draw, trial)
             return
         params = trial.segments[0].params
-        positions = {
-            key: dimension.position(params.get(key)) for key, dimension in self.space.dimensions.items()
-        }
+        positions = self.space.positions(params)
         if trial.objective is not None and None not in positions.values():
-            point = {
-                key: positions[key] if key in self._by_position else params.get(key) for key in positions
-            }
+            point = {key: (positions if key in self._by_position else params).get(key) for key in positions}
             with suppress(NotImplementedError):
                 self.searcher.add_evaluated_point(point, trial.objective)
 

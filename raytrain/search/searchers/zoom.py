@@ -30,9 +30,8 @@ class ZoomSearch(SobolSearch):
         placed = [number for number, place in enumerate(places) if place]
         if sum(bool(curves[number]) for number in placed) < len(dimensions) + 3:
             return super().suggest(draw, trials)
-        units = np.random.default_rng(seeds.derive(self.seed, "zoom", draw)).random(
-            (_CANDIDATES, len(dimensions))
-        )
+        rng = np.random.default_rng(seeds.derive(self.seed, "zoom", draw))
+        units = rng.random((_CANDIDATES, len(dimensions)))
         candidates = [self.space.at(unit) for unit in units.tolist()]
         points = np.array([self._place(self.space.active(params)) for params in candidates])
         # A key that is inactive in a trial sets nothing apart from it.
@@ -52,15 +51,12 @@ class ZoomSearch(SobolSearch):
         """The lowest cost so far, at each evaluation under the trial's first settings."""
         if trial.status in ("diverged", "failed"):
             return [np.inf]
-        return list(
-            accumulate((self.objective.cost(e.objective) for e in trial.evaluations if not e.segment), min)
-        )
+        costs = (self.objective.cost(e.objective) for e in trial.evaluations if not e.segment)
+        return list(accumulate(costs, min))
 
     def _place(self, params: Params) -> list[float]:
         """In the unit cube, with NaN for an inactive key. Empty if it lies outside the ranges."""
-        place = [
-            d.position(params[key]) if key in params else np.nan for key, d in self.space.dimensions.items()
-        ]
+        place = [unit if key in params else np.nan for key, unit in self.space.positions(params).items()]
         return [] if None in place else cast(list[float], place)
 
 

@@ -38,16 +38,13 @@ def _rules_of(scheduler: Any) -> Rules:
     if isinstance(scheduler, tune.HyperBandScheduler):
         brackets = range(scheduler._s_max_1)
         starts = {bracket: scheduler._get_r0(bracket) for bracket in brackets}
-        times = [
-            start * scheduler._eta**k for bracket, start in starts.items() if start for k in range(bracket)
-        ]
+        times = [start * scheduler._eta**k for size, start in starts.items() if start for k in range(size)]
         sizes = [scheduler._get_n0(bracket) for bracket in brackets]
         text = "trials pause at {}, and the best of each bracket go on"
         return Rules(text, scheduler._time_attr, sorted(times), bracket_sizes=sizes)
     if isinstance(scheduler, tune.MedianStoppingRule):
-        return Rules(
-            _STOPS, scheduler._time_attr, range(math.ceil(scheduler._grace_period), sys.maxsize), [0.6]
-        )
+        first = math.ceil(scheduler._grace_period)
+        return Rules(_STOPS, scheduler._time_attr, range(first, sys.maxsize), [0.6])
     if isinstance(scheduler, tune.PopulationBasedTraining):
         interval = math.ceil(scheduler._perturbation_interval)
         first = max(interval, math.ceil(scheduler._burn_in_period))
@@ -67,9 +64,7 @@ def _is_rays(scheduler: Any) -> bool:
 
 def identity_of(scheduler: Any) -> str:
     """Buys the refusal to resume with other settings. A setting whose name is gone shows as a change."""
-    values = {
-        name.strip("_"): v for name, v in vars(scheduler).items() if isinstance(v, str | int | float) and v
-    }
+    values = {k.strip("_"): v for k, v in vars(scheduler).items() if isinstance(v, str | int | float) and v}
     if _is_rays(scheduler):
         values = {name: value for name, value in values.items() if name in _IDENTIFYING}
     if isinstance(scheduler, tune.ASHAScheduler):
@@ -101,11 +96,9 @@ def prepare_mutations(scheduler: Any) -> dict[str, Any]:
     return getattr(scheduler, "_hyperparam_mutations", {})
 
 
-def asha_with_rungs(rungs: list[int], reduction_factor: float) -> Any:
+def asha_with_rungs(rungs: list[int], eta: float) -> Any:
     """Tune multiplies up from the first rung, which misses the rungs that W&B has rounded down."""
-    scheduler = tune.ASHAScheduler(
-        EVALUATIONS, None, None, rungs[-1], rungs[0], reduction_factor, stop_last_trials=False
-    )
+    scheduler = tune.ASHAScheduler(EVALUATIONS, None, None, rungs[-1], rungs[0], eta, stop_last_trials=False)
     if rules_of(scheduler).times is None:
         raise RunError(f"cannot set the rungs of early_terminate in Ray {ray.__version__}")
     scheduler._brackets[0]._rungs = [(rung, {}) for rung in reversed(rungs)]

@@ -30,9 +30,7 @@ def _warning_of_failure(method: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logger.warning(
-            f"{method} fails on the driver, and may on the workers too: {Failure.of(error).message}"
-        )
+        logger.warning(f"{method} fails on the driver, and may on the workers: {Failure.of(error).message}")
 
 
 def check_terms(config: Config, data: DatasetCache, family: Family | None = None) -> None:

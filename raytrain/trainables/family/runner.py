@@ -26,8 +26,12 @@ from raytrain.training.meter import Meter, free_memory, peak_memory_bytes
 class FamilyRunner:
     """Every rank of a trial runs the same requests. The first rank's result is the trial's."""
 
-    def __init__(self, distributed: DistributedContext, data: DatasetCache | None = None) -> None:
-        self._distributed, self._data, self._meter = distributed, data or DatasetCache(), Meter()
+    def __init__(
+        self, worker: Worker, code: UserCode | None = None, data: DatasetCache | None = None
+    ) -> None:
+        self._distributed = DistributedContext(worker.rank, worker.size, torch.device(worker.device))
+        self._files, self._code = worker.files, code or UserCode()
+        self._data, self._meter = data or DatasetCache(), Meter()
         self.trainer: Trainer | None = None
 
     def run(self, request: Request) -> WorkerResult:
@@ -53,7 +57,12 @@ class FamilyRunner:
         free_memory(self._distributed.device)
 
     def config_of(self, values: Tree) -> Config:
-        return config_from(values)
+        """With paths that hold on this node, which may share no disk with the driver."""
+        if not self._files:
+            return config_from(values)
+        if self._code.root:
+            values = values | {"family": relocate(values["family"], self._files.code_root(self._code))}
+        return config_from(with_paths_moved(config_from(values), self._files.local_path))
 
     def _carry_out(self, request: Request, result: WorkerResult) -> None:
         if isinstance(request, TestRequest):
@@ -62,11 +71,9 @@ class FamilyRunner:
             with self._meter.timing("setup"):
                 self._start(request)
         assert self.trainer
-        return (
-            self.trainer.save(result)
-            if isinstance(request, SaveRequest)
-            else self.trainer.train(request, result)
-        )
+        if isinstance(request, SaveRequest):
+            return self.trainer.save(result)
+        return self.trainer.train(request, result)
 
     def _start(self, request: StartRequest) -> None:
         self.trainer = None
@@ -102,16 +109,3 @@ class FamilyRunner:
         add_figures(family, data["val"], result)
         if "test" in data:
             result.test = finite_or_none(score(family, data["test"]))
-
-
-class RemoteFamilyRunner(FamilyRunner):
-    """On a node that may share no disk with the driver."""
-
-    def __init__(self, code: UserCode, worker: Worker) -> None:
-        super().__init__(DistributedContext(worker.rank, worker.size, torch.device(worker.device)))
-        self._code, self._files = code, worker.files
-
-    def config_of(self, values: Tree) -> Config:
-        if self._code.root:
-            values = values | {"family": relocate(values["family"], self._files.code_root(self._code))}
-        return config_from(with_paths_moved(config_from(values), self._files.local_path))

@@ -1,7 +1,7 @@
 """A `Family` and its config, as something to sweep."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,9 +29,8 @@ from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
 from raytrain.trainables.family import changes, checks
 from raytrain.trainables.family.measure import measure
-from raytrain.trainables.family.runner import FamilyRunner, RemoteFamilyRunner
+from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.protocol import Measurement, PreflightResult, Runner, Values, Worker
-from raytrain.training.distributed import DistributedContext
 from raytrain.training.ema import ema_warnings
 from raytrain.training.lr_schedules import warmup_steps
 
@@ -46,7 +45,7 @@ class FamilyTrainable:
     `typed` comes from the command line. `fixed` and the swept values come from a file in `folder`.
     """
 
-    fixed_keys: Collection[str] = _FIXED
+    fixed_keys = _FIXED
     conflicts = staticmethod(changes.conflicts)
 
     def __init__(
@@ -56,9 +55,7 @@ class FamilyTrainable:
         self._draft = read_draft(file).updated(fixed or {}, folder).updated(typed)
         self._config = config = build_config(self._draft)
         self.baseline, self.scaling, self.wandb = flatten(plain(config)), config.scaling, config.wandb
-        self.derived_keys: Collection[str] = [
-            k for k, value in self._draft.values.items() if "${" in str(value)
-        ]
+        self.derived_keys = [key for key, value in self._draft.values.items() if "${" in str(value)]
         self._data, self._code = DatasetCache(), user_code(config.family)
 
     def _config_of(self, values: Values) -> Config:
@@ -76,9 +73,8 @@ class FamilyTrainable:
         if within(key, "optim.models"):
             # One model's optimizer setting falls back on the shared one.
             return known.get(".".join(["optim", *parts[3:]]))
-        return (
-            nest({name.removeprefix(f"{key}."): v for name, v in known.items() if within(name, key)}) or None
-        )
+        section = {name.removeprefix(f"{key}."): v for name, v in known.items() if within(name, key)}
+        return nest(section) or None
 
     def warmup_steps(self, values: Values) -> int:
         config = self._config_of(values)
@@ -99,24 +95,21 @@ class FamilyTrainable:
             code_digest=self._code.digest(),
             data_fingerprint=data.fingerprint(config),
             start_digest=hashlib.sha256(weights).hexdigest()[:16] if weights else "",
-            file_digests={
-                k: digest_of([path]) for k, path in input_paths(config).items() if within(k, "model")
-            },
+            file_digests={k: digest_of([p]) for k, p in input_paths(config).items() if within(k, "model")},
             data_keys=sorted(data.keys),
             input_spec=infer_input_spec(config, family, train),
         )
         require(
             data.is_unchanged(),
-            f"{type(family).__name__}.__init__ changes the data in place, but trials share it: work on a copy",
+            f"{type(family).__name__}.__init__ changes the data in place, but trials share it: use a copy",
         )
         checks.check_terms(config, data, family)
         if config.objective.metric and (metrics := checks.probe_metrics(config, data, family)):
             self._objective.read(metrics)
         for change in config.train.changes:
+            configs = [config, config_at(config, change.step)]
             for key in flatten(change.values):
-                checks.check_changeable(
-                    f"{CHANGES} cannot set {key}", [config, config_at(config, change.step)], data
-                )
+                checks.check_changeable(f"{CHANGES} cannot set {key}", configs, data)
         steps = self._schedule.total_steps, self._schedule.eval_every_steps
         return PreflightResult(spec, *steps, self._code, data.checksum)
 
@@ -148,12 +141,12 @@ class FamilyTrainable:
             device.type == "cuda" or not gpus,
             f"scaling.gpus_per_worker is {gpus}, but this machine has no GPU",
         )
-        return FamilyRunner(DistributedContext(device=device), self._data)
+        return FamilyRunner(Worker(device=device.type), data=self._data)
 
     def remote_runner(self) -> Callable[[Worker], Runner]:
         # Workers load their own.
         self._data.release()
-        return partial(RemoteFamilyRunner, self._code)
+        return partial(FamilyRunner, code=self._code)
 
     def export(self, state: SweepState, trial: Trial, weights: bytes) -> dict[str, bytes]:
         return model_files(state, trial, weights, self._code)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from raytrain.families.diffusion.family import Diffusion
-from raytrain.model.config import load_config
+from tests.support.running import load_config
 
 TINY = Path(__file__).with_name("tiny.yaml")
 

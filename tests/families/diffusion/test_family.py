@@ -6,9 +6,9 @@ from PIL import Image
 from raytrain.data.datasets import Arrays, take
 from raytrain.errors import InputError
 from raytrain.families.diffusion.family import Diffusion
-from raytrain.model.config import load_config
 from raytrain.model.scoring import fixed_draws, render_figures, score
 from raytrain.training.loop import Trainer
+from tests.support.running import load_config
 
 
 def rng():

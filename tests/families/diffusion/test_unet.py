@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from raytrain.families.diffusion.family import Diffusion
 from raytrain.families.diffusion.settings import DiffusionConfig
 from raytrain.families.diffusion.unet import UNet, pad_to, time_features
-from raytrain.model.config import load_config
+from tests.support.running import load_config
 
 
 def test_the_published_network_has_its_size_and_takes_odd_shapes():

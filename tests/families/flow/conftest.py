@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xarray
 
-from raytrain.model.config import load_config
+from tests.support.running import load_config
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from raytrain.errors import InputError
 from raytrain.families.flow import family as family_module
 from raytrain.families.flow.family import Flow
 from raytrain.families.flow.network import Generator
-from raytrain.model.config import load_config
 from raytrain.model.scoring import render_figures, score
 from raytrain.training.loop import Trainer
+from tests.support.running import load_config
 
 
 def random_fields(count=3, rows=4, columns=4):

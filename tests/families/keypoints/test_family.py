@@ -8,9 +8,9 @@ from raytrain.data.datasets import take
 from raytrain.errors import InputError
 from raytrain.families.keypoints.family import Keypoints
 from raytrain.families.keypoints.metrics import tracking_metrics
-from raytrain.model.config import load_config
 from raytrain.model.scoring import fixed_draws, render_figures, score
 from raytrain.training.loop import Trainer
+from tests.support.running import load_config
 
 TINY = Path(__file__).with_name("tiny.yaml")
 

@@ -10,9 +10,9 @@ from raytrain.data.datasets import Arrays
 from raytrain.data.points.files import read_points
 from raytrain.errors import InputError, RunError
 from raytrain.families.pdmp.family import Pdmp
-from raytrain.model.config import load_config
 from raytrain.model.scoring import render_figures, score
 from raytrain.training.loop import Trainer
+from tests.support.running import load_config
 
 TINY = Path(__file__).with_name("tiny.yaml")
 PROCESSES = ["model.process=zigzag", "model.process=rhmc", "model.process=bps"]

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from raytrain.model.config import load_config
+from tests.support.running import load_config
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import torch
 from raytrain.errors import InputError
 from raytrain.families.policy import family as family_module
 from raytrain.families.policy.family import Policy
-from raytrain.model.config import load_config
 from raytrain.model.scoring import render_figures, score
 from raytrain.training.loop import Trainer
+from tests.support.running import load_config
 
 SQUARE = ["model.width=1024", "model.time_features=32", "model.observation_widths=[512,64]"]
 

@@ -12,7 +12,10 @@ from raytrain.search.schedulers.registry import SchedulerSpec, make_scheduler
 from raytrain.search.search_queue import SearchQueue
 from raytrain.search.searchers.registry import DEFAULT_SEARCH, make_searcher
 from raytrain.search.space import Space
-from raytrain.trainables.protocol import Values
+from raytrain.search.trial_queue import TrialQueue
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.trainables.protocol import Trainable, Values
 
 _DEFAULT_TRIALS = 16
 
@@ -23,12 +26,20 @@ class SweepJob(Job):
     scheduler: SchedulerSpec
 
 
+def single_job(trainable: Trainable) -> Job:
+    """Training one config is a sweep of only the baseline."""
+    run = trainable.preflight()
+    trainable.check_trials([], {}, run.total_steps)
+
+    def make_queue(state: SweepState) -> TrialQueue:
+        state.trials = state.trials or [Trial("t000", [ConfigSegment({}, {})], is_baseline=True)]
+        return TrialQueue(state.trials)
+
+    return Job(trainable, run.spec, run, make_queue)
+
+
 def sweep_job(
-    space: Space,
-    trials: int | None = None,
-    scheduler: Any = "asha",
-    search: Any = None,
-    file: Path | None = None,
+    space: Space, trials: int | None, scheduler: Any = "asha", search: Any = None, file: Path | None = None
 ) -> SweepJob:
     """The arguments are those of a `Sweep`, and the file that made it."""
     space.check()
@@ -38,9 +49,8 @@ def sweep_job(
     scheduler = make_scheduler(scheduler, space, run)
     searcher, rungs = make_searcher(chosen, space, run.spec.objective), scheduler.rules.rungs(run)
     mutations = {key: _mutations(space, key) for key in scheduler.mutated}
-    space.trainable.check_trials(
-        [s.values for s in space.samples], mutations, min(rungs or [run.total_steps])
-    )
+    samples = [segment.values for segment in space.samples]
+    space.trainable.check_trials(samples, mutations, min(rungs or [run.total_steps]))
     if scheduler.is_synchronous and search in ("tpe", "zoom"):
         logger.warning(
             f"this scheduler needs all its trials at once, so {search} has no results to learn from"

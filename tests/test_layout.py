@@ -1,0 +1,113 @@
+"""The rules of docs/architecture.md: who may import whom, and where other packages' internals may be used."""
+
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+import raytrain
+from raytrain.__main__ import COMMANDS
+from raytrain.model.lookup import BUILT_IN
+from tests.support.running import ROOT
+
+PACKAGE = ROOT / "raytrain"
+LAYERS = ["driver", "reporting", "search", "cluster", "trainables", "families", "toolkit", "training"]
+LAYERS += ["model", "data", "state", "config", "signals", "seeds", "output", "formatting", "errors"]
+ON_TOP = {*COMMANDS, "command_line", "scaffold", "__init__", "__main__"}
+
+
+def sources(inside=""):
+    return {
+        file.relative_to(PACKAGE).with_suffix("").as_posix(): file.read_text()
+        for file in sorted((PACKAGE / inside).rglob("*.py"))
+    }
+
+
+def imports(source):
+    """Each dotted name that is imported absolutely, at any depth of the file."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def importers(pattern, inside=""):
+    return {
+        name for name, text in sources(inside).items() if any(re.match(pattern, i) for i in imports(text))
+    }
+
+
+def test_imports_run_down_the_layers():
+    upward = []
+    for name, source in sources().items():
+        if (layer := name.split("/")[0]) not in ON_TOP:
+            above = {*ON_TOP, *LAYERS[: LAYERS.index(layer)], "Sweep", "load"}
+            ours = [found for found in imports(source) if found.startswith("raytrain.")]
+            upward += [(name, found) for found in ours if found.split(".")[1] in above]
+    assert upward == []
+
+
+def test_the_architecture_page_lists_the_packages_in_that_order():
+    listed = re.findall(r"^(\w+)/ ", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert listed == [layer for layer in LAYERS if (PACKAGE / layer).is_dir()]
+
+
+def test_only_the_files_that_read_a_sweep_know_of_families():
+    # `user_code` is source files, whatever they define.
+    of_families = r"raytrain\.(Family|families|training|data|trainables\.family|model\.(?!user_code))"
+    found = set().union(
+        *(importers(of_families, inside) for inside in ("driver", "reporting", "search", "cluster"))
+    )
+    assert found == {"driver/sweep", "driver/space_files"}
+
+
+@pytest.mark.parametrize("family", BUILT_IN)
+def test_a_built_in_family_imports_only_public_names(family):
+    public = tuple(f"raytrain.{name}" for name in [*raytrain.__all__, "toolkit"])
+    found = {name for source in sources(f"families/{family}").values() for name in imports(source)}
+    assert "raytrain.Family" in found
+    assert [name for name in found if name.startswith("raytrain") and not name.startswith(public)] == []
+
+
+def test_the_internals_of_ray_are_used_in_one_module():
+    internal = re.compile(r"\bray(\.\w+)*\.(_[a-z]|core\.generated|v2\b)")
+    assert {name for name, source in sources().items() if internal.search(source)} == {"cluster/ray_compat"}
+
+
+def test_private_attributes_of_other_objects_are_used_only_in_the_tune_adapter():
+    def uses(source):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                yield node.attr
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+                yield str(getattr(node.args[1], "value", ""))
+
+    found = {
+        name for name, text in sources("search").items() if any(re.match("_[a-z]", u) for u in uses(text))
+    }
+    assert found == {"search/tune_adapter/attributes", "search/tune_adapter/controller"}
+
+
+def test_omegaconf_and_wandb_are_used_through_their_public_names():
+    found = {name for source in sources().values() for name in imports(source)}
+    assert {name for name in found if name.startswith(("omegaconf", "wandb"))} == {
+        "omegaconf.OmegaConf",
+        "omegaconf.errors.OmegaConfBaseException",
+        "wandb",
+    }
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("raytrain.driver.jobs, raytrain.driver.dry_run", {"torch"}),
+        ("raytrain.state.writer, raytrain.config.loader", {"torch", "ray"}),
+    ],
+)
+def test_heavy_libraries_stay_out_of(modules, unwanted):
+    code = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert unwanted.isdisjoint(loaded)

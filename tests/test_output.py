@@ -1,0 +1,38 @@
+"""What a sweep prints goes through `logging`."""
+
+import logging
+
+import pytest
+from ray import tune
+
+from tests.support.running import sweep_here
+
+# It draws a warning.
+SPACE = {"optim.lr": tune.grid_search([0.1, 0.2]), "model.width": tune.randint(2, 9)}
+
+
+@pytest.fixture
+def logger(monkeypatch):
+    logger = logging.getLogger("raytrain")
+    monkeypatch.setattr(logger, "handlers", list(logger.handlers))
+    yield logger
+    logger.setLevel(logging.INFO)
+
+
+@pytest.mark.parametrize("terminal", ["0", "1"])
+@pytest.mark.parametrize(("level", "lines"), [(logging.WARNING, ["Warning:"]), (logging.ERROR, [])])
+def test_a_caller_can_silence_a_sweep(tmp_path, capfd, monkeypatch, logger, terminal, level, lines):
+    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    logger.setLevel(level)
+    sweep_here(tmp_path, SPACE, trials=3)
+    stdout, stderr = capfd.readouterr()
+    assert (stdout, [line.split()[0] for line in stderr.splitlines()]) == ("", lines)
+
+
+def test_a_caller_can_send_it_all_to_a_file(tmp_path, capfd, logger):
+    logger.handlers = [logging.FileHandler(tmp_path / "log.txt")]
+    sweep_here(tmp_path / "out", SPACE, trials=3)
+    logger.handlers[0].close()
+    assert tuple(capfd.readouterr()) == ("", "")
+    assert all(words in (tmp_path / "log.txt").read_text() for words in ("t001 ", "Winner: ", "grid_search"))

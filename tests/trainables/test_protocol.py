@@ -1,0 +1,98 @@
+"""Something that is no family, and has no model, is swept through the `Trainable` protocol alone."""
+
+import json
+
+import pytest
+from ray import tune
+
+from raytrain.config.schema import ScalingConfig, WandbConfig
+from raytrain.config.trees import differences
+from raytrain.driver.dry_run import quote
+from raytrain.driver.jobs import sweep_job
+from raytrain.driver.run import Options, run_job
+from raytrain.errors import InputError
+from raytrain.search.schedulers.registry import NAMES
+from raytrain.search.space import Space
+from raytrain.state.messages import StartRequest, TestRequest, WorkerResult
+from raytrain.state.summary import summary_of
+from raytrain.state.sweep_state import SweepSpec
+from raytrain.state.trial import RAW, Evaluation, Objective
+from raytrain.trainables.protocol import Measurement, PreflightResult
+from tests.support.running import rows
+
+STEPS = 9
+
+
+class Descent:
+    """Gradient descent on x², from x = `start`. It is its own runner."""
+
+    fixed_keys, derived_keys = ["start"], []
+    scaling, wandb = ScalingConfig(), WandbConfig()
+
+    def __init__(self, start=1.0):
+        self.baseline = {"seed": 0, "start": start, "stride": 0.01}
+
+    def resolve(self, params):
+        return self.baseline | params
+
+    def value_of(self, key, values):
+        return self.resolve(values)[key]
+
+    def warmup_steps(self, values):
+        return 0
+
+    def preflight(self):
+        return PreflightResult(
+            SweepSpec("train", self.baseline, Objective("loss", "min"), "descent"), STEPS, 1
+        )
+
+    def check_trials(self, samples, mutations, first_rung):
+        self.checked = [values["stride"] for values in samples]
+
+    def conflicts(self, old, new):
+        return list(differences(old.config, new.config))
+
+    def measure(self, values):
+        return Measurement(1.0, 0.0, 10, 10, 10, 1, 0)
+
+    def local_runner(self):
+        return Descent()
+
+    def export(self, state, trial, weights):
+        return {"weights.safetensors": weights, "summary.json": json.dumps(summary_of(state, trial)).encode()}
+
+    def run(self, request):
+        if isinstance(request, TestRequest):
+            return WorkerResult(test={"loss": float(request.weights) ** 2})
+        if isinstance(request, StartRequest):
+            self.config = request.config
+            self.step, self.x = json.loads(request.checkpoint or f"[0, {self.config['start']}]")
+        self.step, self.x = self.step + 1, self.x * (1 - 2 * self.config["stride"])
+        evaluation = Evaluation(self.step, self.step, {RAW: {"loss": self.x**2}}, RAW, self.x**2, {})
+        checkpoint, weights = json.dumps([self.step, self.x]).encode(), str(self.x).encode()
+        return WorkerResult(self.step, STEPS, evaluation=evaluation, checkpoint=checkpoint, weights=weights)
+
+
+def job(trials=8, scheduler="asha", start=1.0):
+    return sweep_job(Space(Descent(start), {"stride": tune.uniform(0.02, 0.2)}), trials, scheduler)
+
+
+@pytest.mark.parametrize("scheduler", [name for name in NAMES if not name.startswith("pb")])
+def test_it_is_searched_paused_confirmed_and_exported(tmp_path, scheduler):
+    summary = run_job(job(scheduler=scheduler), Options(tmp_path, concurrency=2, confirm=2, use_ray=False))
+    stride = max(row["stride"] for row in rows(tmp_path, "trials"))
+    assert summary["params"] == {"stride": stride}
+    assert summary["objective"] == summary["test"]["loss"] == pytest.approx((1 - 2 * stride) ** (2 * STEPS))
+    assert summary["confirmation"]["verdict"] == "better"
+    assert "stride" in (tmp_path / "report.html").read_text()
+
+
+def test_it_is_checked_quoted_grown_and_refused_when_it_has_changed(tmp_path):
+    options, first = Options(tmp_path, use_ray=False), job(4, "fifo")
+    assert (min(first.trainable.checked), max(first.trainable.checked)) == (0.02, 0.2)
+    assert "Time:   about 36 s, 1 at a time (4.0 full trainings of 9 s each)" in quote(first, options)
+    run_job(first, options)
+    run_job(job(6, "fifo"), options)
+    assert len(rows(tmp_path, "trials")) == 6
+    with pytest.raises(InputError, match="not be comparable: start"):
+        run_job(job(6, "fifo", start=2.0), options)
