@@ -3,6 +3,7 @@
 import difflib
 import sysconfig
 import traceback
+from bdb import BdbQuit
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
@@ -38,6 +39,9 @@ class Failure:
 
     @staticmethod
     def of(error: BaseException) -> "Failure":
+        if isinstance(error, BdbQuit):
+            # Quitting the debugger is no fault of the trial.
+            raise KeyboardInterrupt from error
         text = next(iter(str(error).strip().splitlines()), "")
         if isinstance(error, InputError):
             return Failure(text, signature=text, is_input_error=True)

@@ -1,3 +1,4 @@
+import bdb
 import json
 import subprocess
 import sys
@@ -5,11 +6,12 @@ from importlib import import_module
 
 import pytest
 import ray
+import torch
 
 from raytrain.__main__ import COMMANDS
 from raytrain.driver.stopping import parse_duration
 from raytrain.errors import InputError
-from tests.support.running import ROOT, TOY, TOY_SPACE
+from tests.support.running import ROOT, TOY, TOY_SPACE, state_in
 from tests.support.toy import Toy
 
 
@@ -202,3 +204,29 @@ def test_a_forward_that_fails_on_the_driver_is_named_before_any_worker_starts(ru
     assert stderr.startswith(
         "Warning: forward fails on the driver, and may on the workers: ZeroDivisionError"
     )
+
+
+def test_without_ray_a_trial_has_the_threads_of_a_worker(run, monkeypatch):
+    seen, draw = set(), Toy.draw
+    monkeypatch.setattr(Toy, "draw", lambda *given: seen.add(torch.get_num_threads()) or draw(*given))
+    run(
+        "tune",
+        TOY_SPACE,
+        "--no-ray",
+        "--trials=1",
+        "family=tests.support.toy:Toy",
+        "scaling.cpus_per_worker=2",
+    )
+    assert (max(seen), torch.get_num_threads()) == (2, 1)
+
+
+def test_quitting_the_debugger_ends_the_command_and_fails_no_trial(run, tmp_path, monkeypatch):
+    def quit_in_training(self, batch):
+        if self.training:
+            raise bdb.BdbQuit
+        return forward(self, batch)
+
+    forward = Toy.forward
+    monkeypatch.setattr(Toy, "forward", quit_in_training)
+    assert run("tune", TOY_SPACE, "--no-ray", "family=tests.support.toy:Toy", "--out", "out")[0] == 130
+    assert [trial.status for trial in state_in(tmp_path / "out").trials] == ["running"]

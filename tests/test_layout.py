@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from importlib.util import resolve_name
 
 import pytest
 
@@ -25,27 +26,27 @@ def sources(inside=""):
     }
 
 
-def imports(source):
-    """Each dotted name that is imported absolutely, at any depth of the file."""
-    for node in ast.walk(ast.parse(source)):
+def imports(name):
+    """Each dotted name that a file imports, at any depth of it."""
+    for node in ast.walk(ast.parse((PACKAGE / f"{name}.py").read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = ".".join(["raytrain", *name.split("/")[:-1]])
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def importers(pattern, inside=""):
-    return {
-        name for name, text in sources(inside).items() if any(re.match(pattern, i) for i in imports(text))
-    }
+    return {name for name in sources(inside) if any(re.match(pattern, i) for i in imports(name))}
 
 
 def test_imports_run_down_the_layers():
     upward = []
-    for name, source in sources().items():
+    for name in sources():
         if (layer := name.split("/")[0]) not in ON_TOP:
             above = {*ON_TOP, *LAYERS[: LAYERS.index(layer)], "Sweep", "load"}
-            ours = [found for found in imports(source) if found.startswith("raytrain.")]
+            ours = [found for found in imports(name) if found.startswith("raytrain.")]
             upward += [(name, found) for found in ours if found.split(".")[1] in above]
     assert upward == []
 
@@ -66,8 +67,8 @@ def test_only_the_files_that_read_a_sweep_know_of_families():
 
 @pytest.mark.parametrize("family", BUILT_IN)
 def test_a_built_in_family_imports_only_public_names(family):
-    public = tuple(f"raytrain.{name}" for name in [*raytrain.__all__, "toolkit"])
-    found = {name for source in sources(f"families/{family}").values() for name in imports(source)}
+    public = tuple(f"raytrain.{name}" for name in [*raytrain.__all__, "toolkit", f"families.{family}"])
+    found = {name for file in sources(f"families/{family}") for name in imports(file)}
     assert "raytrain.Family" in found
     assert [name for name in found if name.startswith("raytrain") and not name.startswith(public)] == []
 
@@ -77,7 +78,7 @@ def test_the_internals_of_ray_are_used_in_one_module():
     assert {name for name, source in sources().items() if internal.search(source)} == {"cluster/ray_compat"}
 
 
-def test_private_attributes_of_other_objects_are_used_only_in_the_tune_adapter():
+def test_the_search_uses_private_attributes_of_tune_only_in_its_adapter():
     def uses(source):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
@@ -92,7 +93,7 @@ def test_private_attributes_of_other_objects_are_used_only_in_the_tune_adapter()
 
 
 def test_omegaconf_and_wandb_are_used_through_their_public_names():
-    found = {name for source in sources().values() for name in imports(source)}
+    found = {name for file in sources() for name in imports(file)}
     assert {name for name in found if name.startswith(("omegaconf", "wandb"))} == {
         "omegaconf.OmegaConf",
         "omegaconf.errors.OmegaConfBaseException",

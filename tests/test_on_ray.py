@@ -111,7 +111,7 @@ def test_a_serial_sweep_that_is_interrupted_and_then_killed_ends_as_an_undisturb
     assert "Traceback" not in stderr
     assert len(descendants) > 5
     assert not [child for child in descendants if child.is_running() and child.status() != "zombie"]
-    assert state_in(out).state == "interrupted"
+    assert state_in(out).status == "interrupted"
 
     process = start("tune", *arguments, cwd=project)
     wait_until(lambda: has_reached(4))

@@ -5,7 +5,7 @@ import logging
 import pytest
 from ray import tune
 
-from tests.support.running import sweep_here
+from tests.support.running import sweep_here, train_here
 
 # It draws a warning.
 SPACE = {"optim.lr": tune.grid_search([0.1, 0.2]), "model.width": tune.randint(2, 9)}
@@ -36,3 +36,15 @@ def test_a_caller_can_send_it_all_to_a_file(tmp_path, capfd, logger):
     logger.handlers[0].close()
     assert tuple(capfd.readouterr()) == ("", "")
     assert all(words in (tmp_path / "log.txt").read_text() for words in ("t001 ", "Winner: ", "grid_search"))
+
+
+def test_a_family_that_sets_up_its_own_logging_silences_nothing(tmp_path, capsys, monkeypatch):
+    for known in logging.root.manager.loggerDict.values():
+        monkeypatch.setattr(known, "disabled", False, raising=False)
+    source = (
+        "import logging.config\nfrom tests.support.toy import Toy\nlogging.config.dictConfig({'version': 1})"
+    )
+    (tmp_path / "noisy.py").write_text(source)
+    train_here(tmp_path / "out", f"family={tmp_path}/noisy.py:Toy")
+    stdout, stderr = capsys.readouterr()
+    assert ("Best: mse" in stdout, "step 36/36" in stderr) == (True, True)

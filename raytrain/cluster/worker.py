@@ -46,9 +46,10 @@ def serve(context: WorkerContext, slots: list[str]) -> None:
     slot = slots[index]
     with suppress(OSError):
         os.chdir(context.working_folder)
-    torch.set_num_threads(context.scaling.threads)
     device = _join_slot(context, slot, rank)
-    runner = context.make_runner(Worker(rank, size, str(device), NodeFileCache(broker)))
+    runner = context.make_runner(
+        Worker(rank, size, str(device), context.scaling.threads, NodeFileCache(broker))
+    )
     gauges, result = Gauges(context.sweep), None
     while True:
         reply = broker.take.remote(slot, rank) if rank else broker.exchange.remote(slot, serialize(result))
@@ -103,7 +104,8 @@ def _join_slot(context: WorkerContext, slot: str, rank: int) -> torch.device:
             listener = socket.create_server((host, 0), family=family)
             port = listener.getsockname()[1]
             context.broker.post.remote(slot, range(1, size), (host, port))
-            store = dist.TCPStore(host, port, size, is_master=True, master_listen_fd=listener.detach())
+            # In torch 2.6, libuv's server cannot take over a socket.
+            store = dist.TCPStore(host, port, size, True, master_listen_fd=listener.detach(), use_libuv=False)
         else:
             first_host, port = ray.get(context.broker.take.remote(slot, rank))
             store = dist.TCPStore(first_host, port, size)

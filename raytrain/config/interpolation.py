@@ -13,49 +13,60 @@ from raytrain.errors import InputError, require, suggest
 
 MAX_REPEATED_VALUES = 100_000
 MAX_REPEATED_CHARACTERS = 1_000_000
-_CYCLE = "${...} makes a section or a list contain itself"
-# Up to a reference inside it, if there is one: `${sizes.${name}}` counts as all of `sizes`.
-_REFERENCE = re.compile(r"(?<!\\)\$\{(?:oc\.select:)?\s*(\.*)([^\s${}:,]*)")
+_TOO_MUCH = f"${{...}} repeats more than the limit of {MAX_REPEATED_VALUES:,} values "
+_TOO_MUCH += f"or {MAX_REPEATED_CHARACTERS:,} characters"
+_CYCLE = "${...} makes a section or a list contain itself, or leads through too many references"
+# One with no other inside it: its leading dots, and its key.
+_REFERENCE = re.compile(r"\$\{(?:oc\.select:)?\s*(\.*)([^\s${}:,]*)[^${}]*\}")
+Route = tuple[str, ...]
 
 
 def _refuse_growth(tree: Tree) -> None:
     """Counts what the references repeat before any is resolved, as resolving can take for ever."""
-    sizes: dict[tuple[str, ...], Counter[str]] = {}
-    repeated: Counter[str] = Counter()
+    size: dict[Route, Counter[str]] = {}
+    repeated, limit = Counter[str](), Counter(values=MAX_REPEATED_VALUES, characters=MAX_REPEATED_CHARACTERS)
 
-    def size(route: tuple[str, ...], value: Any) -> Counter[str]:
-        if route not in sizes:
-            sizes[route] = total = Counter(values=1, characters=len(value) if isinstance(value, str) else 0)
+    def measure(route: Route, value: Any) -> Counter[str]:
+        def count(reference: re.Match) -> str:
+            target, found = _look_up(tree, route, reference)
+            for total in (repeated, size[route]) if target else ():
+                total.update(measure(target, found))
+            require(repeated <= limit, f"{'.'.join(route)}: {_TOO_MUCH}")
+            # It may be part of the key of a reference around it.
+            return str(found) if isinstance(found, str | int) and "${" not in str(found) else ""
+
+        if route not in size:
+            text = re.sub(r"\\\\|\\\$\{", "", value) if isinstance(value, str) else ""
+            size[route] = Counter(values=1, characters=len(text))
             for name, part in _parts(value).items():
-                total.update(size((*route, name), part))
-            for dots, key in _REFERENCE.findall(value) if isinstance(value, str) else []:
-                start = route[: -len(dots)] if dots else ()
-                if target := _look_up(tree, (*start, *re.findall(r"[^.\[\]]+", key))):
-                    repeated.update(found := size(*target).copy())
-                    total.update(found)
-                    require(
-                        repeated <= Counter(values=MAX_REPEATED_VALUES, characters=MAX_REPEATED_CHARACTERS),
-                        f"${{...}} repeats more than the limit of {MAX_REPEATED_VALUES:,} values "
-                        f"or {MAX_REPEATED_CHARACTERS:,} characters",
-                    )
-        return sizes[route]
+                size[route].update(measure((*route, name), part))
+            while _REFERENCE.search(text):
+                text = _REFERENCE.sub(count, text)
+        return size[route].copy()
 
-    size((), tree)
+    measure((), tree)
 
 
 def _parts(value: Any) -> Mapping[str, Any]:
-    if isinstance(value, list):
-        return {str(index): part for index, part in enumerate(value)}
-    return value if isinstance(value, dict) else {}
+    parts = enumerate(value) if isinstance(value, list) else value.items() if isinstance(value, dict) else ()
+    return {str(name): part for name, part in parts}
 
 
-def _look_up(value: Any, route: tuple[str, ...]) -> tuple[tuple[str, ...], Any] | None:
-    """The value on a route, or the reference that the route leads through."""
-    for depth, name in enumerate(route):
-        if name not in (parts := _parts(value)):
-            return (route[:depth], value) if isinstance(value, str) else None
-        value = parts[name]
-    return (route, value) if route else None
+def _look_up(tree: Tree, at: Route, reference: re.Match) -> tuple[Route, Any]:
+    """Where a reference leads, also through others, and what lies there. Empty if it leads nowhere."""
+    route: Route = ()
+    value: Any = tree
+    for name in (
+        *(at[: -len(reference[1])] if reference[1] else ()),
+        *re.findall(r"[^.\[\]]+", reference[2]),
+    ):
+        try:
+            route, value = (*route, name), value[int(name) if isinstance(value, list) else name]
+        except (LookupError, TypeError, ValueError):
+            return (), None
+        if route != at and isinstance(value, str) and (onward := _REFERENCE.fullmatch(value)):
+            route, value = _look_up(tree, route, onward)
+    return route, value
 
 
 def interpolated(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

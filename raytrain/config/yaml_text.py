@@ -19,7 +19,7 @@ _ODD_SPACE = re.compile(r"^ *(-|[\w.]+: *)?[\u00a0\u2000-\u200b\u202f\u3000]", r
 _TAG = "tag:yaml.org,2002:"
 
 
-class _Loader(yaml.CSafeLoader):
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Reads numbers as people mean them, keeps dates as text, and refuses duplicate keys and alias bombs."""
 
     def construct_document(self, node: yaml.Node) -> Any:
@@ -34,9 +34,13 @@ def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
         sizes[node], children, seen = 0, node.value, set()
         if isinstance(node, yaml.MappingNode):
             children = [child for pair in node.value for child in pair]
-            for key in (key for key, _ in node.value if key.tag == f"{_TAG}str"):
-                _require_at(key, key.value not in seen, f"found duplicate key {key.value}")
-                seen.add(key.value)
+            for number, (key, _) in enumerate(node.value):
+                if key.tag == f"{_TAG}merge":
+                    # Of several equal merge keys, PyYAML would silently keep the last.
+                    key.value = f"<<{number}"
+                elif key.tag == f"{_TAG}str":
+                    _require_at(key, key.value not in seen, f"found duplicate key {key.value}")
+                    seen.add(key.value)
         sizes[node] = 1 + sum(_expanded_size(child, sizes) for child in children)
     _require_at(node, sizes[node] > 0, "recursive aliases are not supported")
     _require_at(node, sizes[node] <= MAX_EXPANDED_NODES, f"over the limit of {MAX_EXPANDED_NODES:,} nodes")
@@ -86,6 +90,7 @@ def parse_document(content: bytes, source: str) -> dict[str, Any]:
     try:
         text = Reader(content).prefix(len(content)).removeprefix("\ufeff").removesuffix("\0")
     except ReaderError as error:
+        require(error.encoding != "unicode", f"{source}: found the control character {error.character:#x}")
         line = content.count(b"\n", 0, error.position) + 1
         raise InputError(f"{source}, line {line}: not UTF-8 text; save the file as UTF-8") from error
     if pasted := _ODD_SPACE.search(text):

@@ -8,6 +8,7 @@ from raytrain.driver.jobs import SweepJob
 from raytrain.driver.resuming import check_resume
 from raytrain.driver.run import Options, check_job
 from raytrain.formatting import counted, duration, size
+from raytrain.output import logger
 from raytrain.state.sweep_state import FINALISTS
 
 # Starting and ending Ray and its workers, measured on 2 cores.
@@ -36,7 +37,8 @@ def preview(job: SweepJob) -> list[str]:
 
 
 def quote(job: SweepJob, options: Options) -> list[str]:
-    check_resume(check_job(job, options), job.trainable, job.spec, job.preflight.code)
+    if check_resume(folder := check_job(job, options), job.trainable, job.spec, job.preflight.code):
+        logger.info(f"{folder} can be resumed. The figures below are those of the whole sweep")
     spec, run, scaling, rules = job.spec, job.preflight, job.trainable.scaling, job.scheduler.rules
     sample, rungs = job.trainable.measure(job.space.baseline().values), spec.rungs or []
     workers_here = sample.gpus / (scaling.gpus_per_worker or 1) or _cores() / scaling.cpus_per_worker

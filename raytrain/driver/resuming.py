@@ -46,7 +46,7 @@ def check_resume(folder: Folder, trainable: Trainable, spec: SweepSpec, code: Us
         conflicts.append(f"the objective was {_goal(old)}, now {_goal(spec)}")
     # A single run goes on after the bug that ended it is fixed.
     if old.code_digest != spec.code_digest and (spec.is_sweep or not has_failed):
-        conflicts.append(f"the code in {', '.join(sorted(code.files)) or 'use'} has changed")
+        conflicts.append("your code has changed")
     if old.scheduler != spec.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")
     elif old.rungs != spec.rungs and None not in (old.rungs, spec.rungs) and not conflicts:
@@ -91,12 +91,8 @@ def _has_same_code(folder: Folder, code: UserCode) -> bool:
     """A digest can differ between versions of Python, so this takes both here, from a copy of the source."""
     # The first release kept a copy only in `best/`, which appears with the first score.
     copies = (stored_code(folder, name) for name in (_CODE_COPY, f"{BEST}/{CODE}"))
-    if copy := next((copy for copy in copies if copy.files), None):
-        with suppress(SyntaxError):
-            return copy.digest() == code.digest()
-    elif code.has_f_strings():
-        logger.warning(f"{folder} has no copy of its code, so an edit cannot be told from another Python")
-        return True
+    with suppress(SyntaxError):
+        return next((copy.digest() for copy in copies if copy.files), None) == code.digest()
     return False
 
 

@@ -27,9 +27,11 @@ def read_sweep(name: str, config: str | None) -> Sweep:
         line = f", line {error.lineno}" if error.lineno else ""
         raise InputError(f"{error.filename or path}{line}: {error.msg}") from error
     except (ValueError, TypeError, AssertionError) as error:
-        # Such as a domain that Tune refuses. A fault in another of the user's files keeps its traceback.
-        own = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
-        if isinstance(error, InputError) or not own or own[-1].filename != str(path):
+        # A domain or an argument that is refused gets one line. A bug in the user's code keeps its traceback.
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if is_users_file(frame.filename)]
+        is_refused = own and (own[-1] is not frames[-1] or "Sweep.__init__" in str(error))
+        if isinstance(error, InputError) or not is_refused or own[-1].filename != str(path):
             raise
         raise InputError(f"{path}, line {own[-1].lineno}: {' '.join(str(error).split())}") from error
     if not isinstance(found := getattr(module, "sweep", None), Sweep):

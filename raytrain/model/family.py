@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.config import schema
+from raytrain.config.typed import is_number
 from raytrain.data.datasets import Batch, Data, in_order, to_device
-from raytrain.errors import InputError
+from raytrain.errors import InputError, require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -102,4 +103,7 @@ def data_schema(family: type[Family]) -> type[schema.DataConfig]:
 def loss_weights(family: type[Family], config: schema.Config) -> dict[str, float]:
     """The config's, on top of the family's defaults. Other terms weigh 1."""
     defaults = getattr(family, "default_loss_weights", None)
-    return (defaults if isinstance(defaults, dict) else {}) | config.loss_weights
+    defaults = defaults if isinstance(defaults, dict) else {}
+    is_valid = all(is_number(weight) and weight >= 0 for weight in defaults.values())
+    require(is_valid, f"{family.__name__}.default_loss_weights must be numbers of 0 or more, got {defaults}")
+    return defaults | config.loss_weights

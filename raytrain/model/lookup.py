@@ -14,6 +14,7 @@ from types import ModuleType
 from raytrain.errors import InputError, require, suggest
 from raytrain.model.definition import check_definition
 from raytrain.model.family import Family
+from raytrain.output import logger, results
 
 BUILT_IN = ("diffusion", "keypoints", "pdmp", "flow", "policy")
 
@@ -100,10 +101,13 @@ def import_file(path: Path) -> ModuleType:
 @contextmanager
 def _importing(name: str) -> Iterator[None]:
     under_import.append(name)
+    # A `dictConfig` in the file disables every logger that exists.
+    disabled = logger.disabled, results.disabled
     try:
         yield
     finally:
         under_import.pop()
+        logger.disabled, results.disabled = disabled
 
 
 def _import_module(name: str) -> ModuleType:

@@ -34,10 +34,6 @@ class UserCode:
             digest.update(f"{name}\0{ast.unparse(tree)}\0".encode())
         return digest.hexdigest()[:16]
 
-    def has_f_strings(self) -> bool:
-        trees = map(ast.parse, self.files.values())
-        return any(isinstance(node, ast.JoinedStr) for tree in trees for node in ast.walk(tree))
-
     def lies_in(self, root: Path) -> bool:
         files = {root / name: content for name, content in self.files.items()}
         return all(file.is_file() and file.read_bytes() == content for file, content in files.items())

@@ -61,6 +61,7 @@ class Worker:
     rank: int = 0
     size: int = 1
     device: str = "cpu"
+    threads: int = 1
     # None in the driver's own process.
     files: NodeFiles | None = None
 

@@ -1,6 +1,8 @@
 """The workers of one trial, and what they do together."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,6 +51,16 @@ class DistributedContext(Shard):
         elif scaling.compression or scaling.predivide:
             wrapped.register_comm_hook(scaling, mean_hook)
         return wrapped
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class Deadline:

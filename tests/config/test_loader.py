@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from raytrain.config.interpolation import interpolated
 from raytrain.config.trees import flatten, nest
 from raytrain.config.typed import plain
-from raytrain.config.yaml_text import MAX_DEPTH, MAX_FILE_BYTES, parse_overrides
+from raytrain.config.yaml_text import MAX_DEPTH, MAX_FILE_BYTES, parse_document, parse_overrides
 from raytrain.errors import InputError
 from raytrain.model.config import config_from
 from tests.support.driving import TOY, configured
@@ -108,6 +109,7 @@ def test_a_file_is_read_however_it_is_saved(write, content):
         ("optim:\n\u00a0\u00a0lr: 1", "line 4: found a no-break"),
         ("seed:\u00a01", "line 3: found a no-break"),
         ("```", "line 3: found character that cannot start any token (remove Markdown's"),
+        ("seed: 1\x1b", "found the control character 0x1b"),
         ("optim:\n\tlr: 1", "indented with spaces, not tabs"),
         ("optim: {lr: 1\nseed: 1", "config.yaml, line 4"),
         ("---\nseed: 1", "expected a single document"),
@@ -147,15 +149,40 @@ def test_the_limits_are_enforced_and_leave_room(write):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("doubled", ["${a#}${a#}", "['${a#}', '${a#}']"])
+@pytest.mark.parametrize(
+    "doubled",
+    [
+        "${a#}${a#}",
+        "['${a#}', '${a#}']",
+        "${${n#}}${${n#}}",
+        r"\\${a#}\\${a#}",
+        "['${a#[-1]}${a#[-1]}']",
+        "${oc.select:a#}${oc.select:a#}",
+    ],
+)
 def test_interpolation_that_keeps_doubling_is_refused(write, doubled, order):
-    lines = ["a0: text", *(f"a{n + 1}: {doubled.replace('#', str(n))}" for n in range(24))]
+    lines = ["a0: [text]" if "[-1]" in doubled else "a0: text", *(f"n{n}: a{n}" for n in range(24))]
+    lines += [f"a{n + 1}: {doubled.replace('#', str(n))}" for n in range(24)]
     assert "limit of 100,000 values or 1,000,000 characters" in refusal(write("\n".join(lines[::order])))
 
 
 def test_the_limit_on_interpolation_leaves_room(write):
     text = f"model: {{nan_loss_at: {list(range(5_000))}, inf_loss_at: '${{.nan_loss_at}}'}}"
     assert load_config(write(text)).model.inf_loss_at == list(range(5_000))
+
+
+def test_looking_up_one_value_of_a_large_section_repeats_only_that():
+    values = {"size": "small", "alias": "${presets}", "presets.large": list(range(9_000))}
+    values |= {f"presets.small.k{n}": n for n in range(40)}
+    values |= {f"nested{n}": f"${{presets.${{size}}.k{n}}}" for n in range(40)}
+    values |= {f"aliased{n}": f"${{alias.small.k{n}}}" for n in range(40)}
+    resolved = interpolated(values, {})
+    assert (resolved["nested39"], resolved["aliased39"]) == (39, 39)
+
+
+def test_each_of_several_merge_keys_counts():
+    text = b"{a: &a {lr: 1}, b: &b {eps: 2}, c: {<<: *a, <<: *b}, d: {<<: [*a, *b], lr: 3}}"
+    assert [parse_document(text, "file")[name] for name in "cd"] == [{"lr": 1, "eps": 2}, {"lr": 3, "eps": 2}]
 
 
 def test_a_hint_is_given_only_where_it_helps():

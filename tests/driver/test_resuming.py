@@ -129,7 +129,7 @@ def test_changed_code_is_refused_but_a_new_comment_is_not(project):
     (project / "toy.py").write_text("# A remark.\n" + code.replace("misbehaves on request", "acts up"))
     sweep_here(project / "out", SPACE, config=project / "toy.yaml", trials=3)
     (project / "toy.py").write_text(code.replace("nn.Tanh", "nn.ReLU"))
-    with pytest.raises(InputError, match=r"the code in toy.py has changed"):
+    with pytest.raises(InputError, match="your code has changed"):
         sweep_here(project / "out", SPACE, config=project / "toy.yaml", trials=4)
 
 

@@ -44,9 +44,8 @@ def test_a_mistake_ends_the_command_with_one_line_that_names_it(tmp_path, capsys
     assert expected in line
 
 
-def test_a_bug_in_a_file_beside_it_keeps_its_traceback(tmp_path, capsys):
-    (tmp_path / "buggy_helper.py").write_text("int('many')\n")
-    (tmp_path / "space.py").write_text(HEAD + "import buggy_helper\n")
+def test_a_bug_in_the_file_keeps_its_traceback(tmp_path, capsys):
+    (tmp_path / "space.py").write_text(HEAD + "int('many')\n")
     assert main([str(tmp_path / "space.py")]) == 1
     assert 'space.py", line 3' in capsys.readouterr().err
 

@@ -64,12 +64,12 @@ def with_f_string(tmp_path):
 
 
 @pytest.mark.parametrize("is_other_python", [False, True])
-def test_a_sweep_grows_under_any_python_unless_its_code_was_edited(with_f_string, capsys, is_other_python):
+def test_a_sweep_grows_under_any_python_unless_its_code_was_edited(with_f_string, is_other_python):
     out, family = with_f_string / "out", with_f_string / "family.py"
     if is_other_python:
         forget_digest(out)
     family.write_text((code := family.read_text()).replace("SiLU", "ReLU"))
-    with pytest.raises(InputError, match=r"the code in family\.py has changed"):
+    with pytest.raises(InputError, match="your code has changed"):
         sweep(with_f_string, out)
     family.write_text(code)
     sweep(with_f_string, out)
@@ -80,14 +80,14 @@ def test_a_sweep_grows_under_any_python_unless_its_code_was_edited(with_f_string
     shutil.rmtree(out / "best")
     forget_digest(out)
     sweep(with_f_string, out, trials=6)
-    assert "copy of its code" not in capsys.readouterr().err
+    assert len(rows(out, "trials")) == 6
 
 
-def test_without_any_copy_of_the_code_a_differing_digest_gets_a_warning(with_f_string, capsys):
+def test_without_any_copy_of_the_code_a_differing_digest_is_refused(with_f_string):
     shutil.rmtree(with_f_string / "out/best")
     forget_digest(with_f_string / "out")
-    sweep(with_f_string, with_f_string / "out")
-    assert "an edit cannot be told from another Python" in capsys.readouterr().err
+    with pytest.raises(InputError, match="your code has changed"):
+        sweep(with_f_string, with_f_string / "out")
 
 
 def forget_digest(out):

@@ -229,3 +229,8 @@ def test_a_function_that_raises_for_one_draw_fails_that_trial_alone():
 def test_the_baseline_has_a_value_for_a_choice_among_sections():
     job = job_for({"nan": tune.choice([{"policy": "skip"}, {"policy": "stop"}])})
     assert job.space.baseline().params == {"nan": {"policy": "rollback", "max_resets": 3}}
+
+
+def test_a_models_own_rate_that_equals_the_shared_one_does_not_repeat_the_baseline():
+    state = play(job_for({"optim.models.head.lr": tune.grid_search([0.01, 0.1, 0.2])}), lambda *_: 1.0)
+    assert [trial.segments[0].params["optim.models.head.lr"] for trial in state.trials] == [0.01, 0.1, 0.2]

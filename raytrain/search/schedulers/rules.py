@@ -14,7 +14,7 @@ EVALUATIONS, STEPS, SECONDS = "training_iteration", "step", "time_total_s"
 
 @dataclass(frozen=True)
 class Rules:
-    """For the preview, the dry run's quote and the report. No decision depends on them."""
+    """For the preview, the dry run's quote, the report and the check of a resume."""
 
     # A sentence, with {} for the rungs.
     text: str

@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import ExitStack
 
 import torch
 
@@ -13,7 +12,7 @@ from raytrain.model.family import available_device
 from raytrain.model.scoring import objective_of, score
 from raytrain.model.splits import Splits
 from raytrain.trainables.protocol import Measurement
-from raytrain.training.distributed import DistributedContext
+from raytrain.training.distributed import DistributedContext, torch_threads
 from raytrain.training.loop import Diverged, Trainer
 from raytrain.training.meter import peak_memory_bytes
 
@@ -24,9 +23,7 @@ _TIMED_SECONDS = 1.5
 def measure(config: Config, data: Splits) -> Measurement:
     device = available_device(config.scaling)
     seconds: list[float] = []
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(config.scaling.threads)
+    with torch_threads(config.scaling.threads):
         trainer = Trainer(config, data, DistributedContext(device=device))
         while len(seconds) < trainer.schedule.total_steps and (
             len(seconds) <= _WARM_UP_STEPS or sum(seconds) < _TIMED_SECONDS

@@ -18,7 +18,7 @@ from raytrain.state.messages import Request, SaveRequest, StartRequest, TestRequ
 from raytrain.state.trial import finite_or_none
 from raytrain.trainables.protocol import Worker
 from raytrain.training.checkpoints import Checkpoint
-from raytrain.training.distributed import DistributedContext
+from raytrain.training.distributed import DistributedContext, torch_threads
 from raytrain.training.loop import Diverged, Trainer
 from raytrain.training.meter import Meter, free_memory, peak_memory_bytes
 
@@ -30,14 +30,15 @@ class FamilyRunner:
         self, worker: Worker, code: UserCode | None = None, data: DatasetCache | None = None
     ) -> None:
         self._distributed = DistributedContext(worker.rank, worker.size, torch.device(worker.device))
-        self._files, self._code = worker.files, code or UserCode()
+        self._files, self._threads, self._code = worker.files, worker.threads, code or UserCode()
         self._data, self._meter = data or DatasetCache(), Meter()
         self.trainer: Trainer | None = None
 
     def run(self, request: Request) -> WorkerResult:
         result = WorkerResult()
         try:
-            self._carry_out(request, result)
+            with torch_threads(self._threads):
+                self._carry_out(request, result)
         except Diverged as error:
             result.divergence = str(error)
         except (Exception, SystemExit) as error:

@@ -141,7 +141,7 @@ class FamilyTrainable:
             device.type == "cuda" or not gpus,
             f"scaling.gpus_per_worker is {gpus}, but this machine has no GPU",
         )
-        return FamilyRunner(Worker(device=device.type), data=self._data)
+        return FamilyRunner(Worker(device=device.type, threads=self.scaling.threads), data=self._data)
 
     def remote_runner(self) -> Callable[[Worker], Runner]:
         # Workers load their own.
