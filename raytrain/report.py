@@ -15,6 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _report(options: Namespace) -> None:
+    from raytrain.reporting.report_files import REPORT_FILE, write_report
+    from raytrain.reporting.verdict import verdict
     from raytrain.state.storage import Folder
     from raytrain.state.sweep_state import read_state
 
@@ -23,12 +25,8 @@ def _report(options: Namespace) -> None:
         state = read_state(folder)
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error}") from error
-
-    from raytrain.reporting.report_files import REPORT_FILE, write_files
-    from raytrain.reporting.verdict import verdict
-
     try:
-        advice = write_files(state, folder)
+        advice = write_report(state, folder)
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error}") from error
     print(*advice, *verdict(state), f"Report:  {folder / REPORT_FILE}", sep="\n")

@@ -1,7 +1,9 @@
 """The driver's dealings with Ray while a pool runs: its worker groups, its messages and its nodes."""
 
+import itertools
 import queue
 import threading
+import uuid
 from typing import Any
 
 import ray
@@ -24,7 +26,8 @@ class RayBackend:
     free = staticmethod(ray_compat.free_resources)
 
     def __init__(self, context: WorkerContext) -> None:
-        self._context = context
+        self._context, run_name = context, f"{context.sweep}-{uuid.uuid4().hex[:6]}"
+        self._names = (f"{run_name}-{number}" for number in itertools.count(1))
         self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -51,8 +54,9 @@ class RayBackend:
         except ray.exceptions.ObjectLostError:
             return slot, FatalWorkerError(WorkerLost("its answer was lost", counts_as_failure=True))
 
-    def start_group(self, name: str, size: int) -> WorkerGroup:
-        context, slots = self._context, [f"{name}/{number}" for number in range(size)]
+    def start_group(self, size: int) -> WorkerGroup:
+        context, name = self._context, next(self._names)
+        slots = [f"{name}/{number}" for number in range(size)]
         scaling = ScalingConfig(
             num_workers=size * context.scaling.workers,
             use_gpu=context.gpus_per_worker > 0,

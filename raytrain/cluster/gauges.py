@@ -17,18 +17,16 @@ class Gauges:
             name: Gauge(f"raytrain_{name}", text, ("sweep", "trial")).set_default_tags({"sweep": sweep})
             for name, text in _MEANINGS.items()
         }
-        self._trial_id = ""
-        self._values: dict[str, float] = {}
-        self._lock = threading.Lock()
+        # The trial and its values, which are replaced together since another thread reads them.
+        self._latest: tuple[str, dict[str, float]] = "", {}
         threading.Thread(target=self._refresh, daemon=True).start()
 
     def update(self, trial_id: str, result: WorkerResult) -> None:
-        with self._lock:
-            if trial_id != self._trial_id:
-                self._trial_id, self._values = trial_id, {}
-            self._values |= {"step": result.step, "nan_resets": len(result.reset_steps)}
-            if result.evaluation:
-                self._values["objective"] = result.evaluation.objective
+        values = dict(self._latest[1]) if trial_id == self._latest[0] else {}
+        values |= {"step": result.step, "nan_resets": len(result.reset_steps)}
+        if result.evaluation:
+            values["objective"] = result.evaluation.objective
+        self._latest = trial_id, values
         self._publish()
 
     def _refresh(self) -> None:
@@ -38,6 +36,6 @@ class Gauges:
             self._publish()
 
     def _publish(self) -> None:
-        with self._lock:
-            for name, value in self._values.items():
-                self._gauges[name].set(value, {"trial": self._trial_id})
+        trial_id, values = self._latest
+        for name, value in values.items():
+            self._gauges[name].set(value, {"trial": trial_id})

@@ -1,6 +1,5 @@
 """The slots of a Ray cluster: starts, replaces and releases groups to match the demand."""
 
-import itertools
 import math
 import queue
 import time
@@ -27,7 +26,6 @@ class RayPool:
     def __init__(
         self,
         backend: RayBackend,
-        name: str,
         capacity: Capacity,
         concurrency: int | None,
         groups: int,
@@ -35,7 +33,6 @@ class RayPool:
     ) -> None:
         self._backend, self._capacity, self._usual_groups = backend, capacity, groups
         self._concurrency, self._wait_seconds = concurrency or math.inf, wait_seconds
-        self._names = (f"{name}-{number}" for number in itertools.count(1))
         # With the time at which each was started.
         self._groups: dict[WorkerGroup, float] = {}
         self._leaving: list[WorkerGroup] = []
@@ -87,7 +84,7 @@ class RayPool:
         return any(slot in self._busy or slot in self._idle for slot in group.slots)
 
     def _start_group(self, size: int) -> None:
-        self._groups[self._backend.start_group(next(self._names), size)] = time.monotonic()
+        self._groups[self._backend.start_group(size)] = time.monotonic()
 
     def _release(self, group: WorkerGroup) -> None:
         for slot in group.slots:

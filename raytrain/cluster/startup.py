@@ -1,6 +1,5 @@
 """Opening a pool of slots on a Ray cluster."""
 
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -41,8 +40,7 @@ def ray_pool(
         )
         # One machine starts sooner with one trainer. On many, a lost node should take few slots with it.
         groups = 1 if is_private and scaling.workers == 1 else _WORKER_GROUPS
-        name = f"{folder.name}-{uuid.uuid4().hex[:6]}"
-        pool = RayPool(RayBackend(context), name, capacity, concurrency, groups, scaling.wait_seconds)
+        pool = RayPool(RayBackend(context), capacity, concurrency, groups, scaling.wait_seconds)
         try:
             yield pool
         finally:

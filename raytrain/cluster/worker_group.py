@@ -20,6 +20,9 @@ from raytrain.cluster.pool import last_line
 
 # A stock trainer cannot be told to stop waiting for nodes. It gives up after this long, and is replaced.
 _STOCK_WAIT_SECONDS = 120
+# The pool replaces a group itself. Each release of Ray has other kinds of failure to count.
+_FAILURE_LIMITS = {"max_failures", "controller_failure_limit", "max_preemption_failures"}
+_NO_RETRIES = FailureConfig(**{f.name: 0 for f in fields(FailureConfig) if f.name in _FAILURE_LIMITS})
 
 
 class _SlotBackend(Backend):
@@ -32,12 +35,6 @@ class _SlotBackendConfig(BackendConfig):
 
     backend: str = "one per slot"
     backend_cls = _SlotBackend
-
-
-def _no_retries() -> FailureConfig:
-    """The pool replaces a group itself. Each release of Ray has other kinds of failure to count."""
-    kinds = {"max_failures", "controller_failure_limit", "max_preemption_failures"}
-    return FailureConfig(**{field.name: 0 for field in fields(FailureConfig) if field.name in kinds})
 
 
 class _StockTrainer:
@@ -53,16 +50,11 @@ class _StockTrainer:
 class WorkerGroup:
     """A trainer takes seconds to start, and memory on the driver's node, so a group serves many trials.
 
-    Each worker runs `serve` until that returns. `on_exit` is called from another thread, once.
+    Each worker runs `serve` until that returns. Then `on_exit` gets the group, on another thread.
     """
 
     def __init__(
-        self,
-        name: str,
-        slots: list[str],
-        serve: Callable[[], None],
-        scaling: ScalingConfig,
-        on_exit: Callable[["WorkerGroup"], None],
+        self, name: str, slots: list[str], serve: Callable, scaling: ScalingConfig, on_exit: Callable
     ) -> None:
         self.name, self.slots, self._scaling = name, slots, scaling
         self._lean_trainer, self._started = ray_compat.lean_trainer(), time.monotonic()
@@ -72,14 +64,14 @@ class WorkerGroup:
         self._thread = threading.Thread(target=self._run, args=(serve, on_exit), name=name, daemon=True)
         self._thread.start()
 
-    def _run(self, serve: Callable[[], None], on_exit: Callable[["WorkerGroup"], None]) -> None:
+    def _run(self, serve: Callable, on_exit: Callable) -> None:
         try:
             with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
                 arguments = {
                     "train_loop_per_worker": serve,
                     "torch_config": _SlotBackendConfig(),
                     "scaling_config": self._scaling,
-                    "run_config": RunConfig(self.name, unused_storage, failure_config=_no_retries()),
+                    "run_config": RunConfig(self.name, unused_storage, failure_config=_NO_RETRIES),
                 }
                 if self._lean_trainer:
                     trainer = self._lean_trainer(**arguments)

@@ -30,9 +30,7 @@ def preview(job: SweepJob) -> list[str]:
     rules = job.scheduler.rules.explained(spec.rungs)
     lines.append(f"Search: {spec.search}. Scheduler: {spec.scheduler.partition('(')[0]}; {rules}")
     if any(within(key, "train") for key in spec.space):
-        lines.append(
-            "These steps are the baseline's. Trials of other lengths are compared evaluation by evaluation"
-        )
+        lines.append("These are the baseline's steps. Other lengths are compared evaluation by evaluation")
     return lines
 
 

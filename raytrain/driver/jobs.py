@@ -52,9 +52,7 @@ def sweep_job(
     samples = [segment.values for segment in space.samples]
     space.trainable.check_trials(samples, mutations, min(rungs or [run.total_steps]))
     if scheduler.is_synchronous and search in ("tpe", "zoom"):
-        logger.warning(
-            f"this scheduler needs all its trials at once, so {search} has no results to learn from"
-        )
+        logger.warning(f"this scheduler needs all trials at once, so {search} has no results to learn from")
 
     spec = replace(run.spec, command="tune", trials=count, scheduler=scheduler.name, rungs=rungs)
     spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
@@ -74,9 +72,7 @@ def _default_search(space: Space) -> str:
     if grids and len(grids) == len(space.dimensions) and space.size():
         return "grid"
     if grids:
-        logger.warning(
-            f"beside other kinds of range, the grid_search of {grids[0]} is drawn from like a choice"
-        )
+        logger.warning(f"beside a range, the grid_search of {grids[0]} is drawn from like a choice")
     return DEFAULT_SEARCH
 
 

@@ -36,9 +36,7 @@ def check_resume(folder: Folder, trainable: Trainable, spec: SweepSpec, code: Us
         return None
     state = read_state(folder)
     old, has_failed = state.spec, any(trial.status == "failed" for trial in state.trials)
-    require(
-        old.command == spec.command, f"{folder} belongs to `raytrain {old.command}`: choose another --out"
-    )
+    require(old.command == spec.command, f"{folder} belongs to `raytrain {old.command}`: use another --out")
     if old.code_digest != spec.code_digest and _has_same_code(folder, code):
         old.code_digest = spec.code_digest
     conflicts = trainable.conflicts(old, spec)

@@ -152,9 +152,7 @@ def _work(
 def _confirm(controller: Controller, state: SweepState, count: int) -> bool:
     """Retrain the finalists and the baseline on fresh seeds. Gives False if that was stopped early."""
     if not (finalists := [trial.id for trial in state.finalists()]):
-        logger.info(
-            "There is nothing to confirm: no trial with other settings than the baseline's came through"
-        )
+        logger.info("There is nothing to confirm: no trial that differs from the baseline came through")
         return True
     seeds = confirming.fresh_seeds(state, count)
     runs = confirming.seed_runs_for(state, seeds)
@@ -169,7 +167,12 @@ def _confirm(controller: Controller, state: SweepState, count: int) -> bool:
 
 def _conclude(state: SweepState, folder: Folder) -> dict[str, Any]:
     winner, is_sweep = state.winner(), state.spec.is_sweep
-    lines = write_report(state, folder) if is_sweep else []
+    try:
+        lines = write_report(state, folder) if is_sweep else []
+    except OSError as error:
+        # A full disk must not cost a finished sweep its answer.
+        logger.warning(f"cannot write the report to {folder}: {error}. `raytrain report` tries again")
+        lines = []
     if winner:
         if is_sweep:
             lines.append(f"{tally(state)}.")

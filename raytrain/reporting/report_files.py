@@ -1,6 +1,5 @@
 """Writes `report.html`, and `next_space.py` where there is advice."""
 
-from raytrain.output import logger
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
 
@@ -9,16 +8,7 @@ NEXT_SPACE_FILE = "next_space.py"
 
 
 def write_report(state: SweepState, folder: Folder) -> list[str]:
-    """Gives the advice, as lines for the terminal. A full disk must not cost a finished sweep its answer."""
-    try:
-        return write_files(state, folder)
-    except OSError as error:
-        logger.warning(f"cannot write the report to {folder}: {error}. `raytrain report` tries again")
-        return []
-
-
-def write_files(state: SweepState, folder: Folder) -> list[str]:
-    """As `write_report`, but raises `OSError`."""
+    """Write both files, and give the advice as lines for the terminal."""
     # These load SciPy and Jinja, which `train`, a dry run and a refused command have no use for.
     from raytrain.reporting.advice.next_space import is_users, next_space
     from raytrain.reporting.advice.rules import advise

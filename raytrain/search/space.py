@@ -47,11 +47,7 @@ class Space:
     """Turns points of the unit cube into trials' values. `domains` are Ray Tune's, by dotted key."""
 
     def __init__(
-        self,
-        trainable: Trainable,
-        domains: Mapping[str, Any],
-        only_if: Mapping[str, Mapping[str, Any]] | None = None,
-        track_decays: bool = True,
+        self, trainable: Trainable, domains: Params, only_if: Params | None = None, track_decays: bool = True
     ) -> None:
         self.trainable, self.domains, self._own_values = trainable, domains, trainable.baseline
         self.seed: int = trainable.baseline["seed"]

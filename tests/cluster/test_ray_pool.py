@@ -42,7 +42,7 @@ class RayBackend:
     def __init__(self, cpus, groups=8, concurrency=None):
         self.cpus = self.free_cpus = cpus
         self.events, self.started = queue.SimpleQueue(), []
-        self.pool = ray_pool.RayPool(self, "s", fit(ScalingConfig(), self.nodes()), concurrency, groups, 600)
+        self.pool = ray_pool.RayPool(self, fit(ScalingConfig(), self.nodes()), concurrency, groups, 600)
 
     def nodes(self):
         return [{"CPU": self.cpus}]
@@ -50,8 +50,8 @@ class RayBackend:
     def free(self):
         return [{"CPU": self.free_cpus}]
 
-    def start_group(self, name, size):
-        self.started.append(WorkerGroup(name, size))
+    def start_group(self, size):
+        self.started.append(WorkerGroup(f"s-{len(self.started)}", size))
         return self.started[-1]
 
     def post(self, slot, request):

@@ -13,13 +13,8 @@ from raytrain.search.searchers.zoom import ZoomSearch
 from raytrain.search.space import Space
 from raytrain.state.trial import Objective
 
-SEARCHES = {
-    "zoom": ZoomSearch,
-    "sobol": SobolSearch,
-    "random": RandomSearch,
-    "grid": GridSearch,
-    "tpe": TpeSearch,
-}
+SEARCHES: dict[str, type[Searcher]] = {"zoom": ZoomSearch, "sobol": SobolSearch, "random": RandomSearch}
+SEARCHES |= {"grid": GridSearch, "tpe": TpeSearch}
 DEFAULT_SEARCH = "zoom"
 
 

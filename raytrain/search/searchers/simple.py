@@ -21,12 +21,11 @@ class SobolSearch(Searcher):
         # SciPy scrambles in another way, which would change the trials of a stored sweep that grows.
         import torch
 
-        self._engine = torch.quasirandom.SobolEngine(len(space.dimensions), scramble=True, seed=self.seed)
-        self._dtype = torch.float64
+        engine = torch.quasirandom.SobolEngine(len(space.dimensions), scramble=True, seed=self.seed)
+        self._point = lambda draw: engine.reset().fast_forward(draw).draw(dtype=torch.float64)[0]
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
-        point = self._engine.reset().fast_forward(draw).draw(dtype=self._dtype)
-        return self.space.at(point[0].tolist())
+        return self.space.at(self._point(draw).tolist())
 
 
 class GridSearch(Searcher):
