@@ -139,10 +139,12 @@ class Cluster:
         return [run["status"] for run in runs if run["name"].startswith(f"{sweep}-")]
 
     def leftovers(self):
-        """Reservations, and actors other than Ray's own."""
+        """Reservations, and actors other than those that Ray keeps once for a whole cluster."""
         actors = [row["class_name"] for row in self.listed("actors", "ALIVE", "PENDING_CREATION")]
         groups = self.listed("placement_groups", "PENDING", "CREATED", "RESCHEDULING")
-        return groups + [name for name in actors if name != "TrainStateActor"]
+        return groups + [
+            name for name in actors if name not in ("TrainStateActor", "_AutoscalingCoordinatorActor")
+        ]
 
     def stop(self):
         for node in self.nodes:
