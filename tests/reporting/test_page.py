@@ -74,12 +74,13 @@ def test_a_clones_line_runs_unbroken_through_its_parents(population):
         assert any(evaluation is trial.best for _, evaluation in line)
 
 
-def test_the_command_needs_no_lock_no_ray_and_no_family(population, tmp_path):
+def test_the_command_needs_no_lock_no_ray_no_torch_and_no_family(population, tmp_path):
     moved = shutil.copytree(population, tmp_path / "moved")
     (moved / "report.html").unlink()
     stored = moved / "sweep.json"
     stored.write_text(stored.read_text().replace("toy.py:Toy", "gone.py:Gone"))
-    program = "import sys; from raytrain.report import main; sys.exit(main() or 'ray' in sys.modules)"
+    program = "import sys; from raytrain.report import main; assert not main()"
+    program += "; assert not {'ray', 'torch'} & sys.modules.keys()"
     with locked(Folder(moved)):
         done = subprocess.run(
             [sys.executable, "-c", program, f"file://{moved}"], capture_output=True, text=True
