@@ -91,7 +91,7 @@ def test_a_killed_sweep_resumes_from_an_empty_folder_and_its_winner_can_be_used(
         while_running(process, lambda: scores_in(out))
     finally:
         kill_tree(process)
-    assert state_in(out).state == "running"
+    assert state_in(out).status == "running"
     gate.open()
 
     resumed = command(*tune, cwd=empty)
