@@ -20,6 +20,9 @@ from raytrain.search.schedulers.registry import SchedulerSpec
 from raytrain.search.schedulers.rules import OwnScheduler
 from raytrain.search.space import Params
 
+# A trial may become a clone of one checkpoint this often before its parent is made to move on.
+_CLONES_PER_CHECKPOINT = 10
+
 
 @dataclass(frozen=True)
 class CheckpointRef:
@@ -52,6 +55,8 @@ class TuneTrialProxy:
         self.reports = 0
         # The checkpoint that the scheduler last asked for, and may yet hand to another trial.
         self.pinned: CheckpointRef | None = None
+        # Each checkpoint that it has become a clone of.
+        self.sources: list[CheckpointRef] = []
         self.temporary_state = SimpleNamespace(saving_to=None)
         self.run_metadata = SimpleNamespace(
             checkpoint_manager=SimpleNamespace(
@@ -125,7 +130,22 @@ class TuneAdapter:
         if all(proxy.status == TuneTrial.RUNNING for proxy in self._live.values()):
             return None
         proxy = self._scheduler.choose_trial_to_run(self)
-        return proxy.trial_id if proxy and self.is_held(proxy.trial_id) else None
+        if not proxy or not self.is_held(proxy.trial_id):
+            return None
+        return self._starved_parent(proxy) or proxy.trial_id
+
+    def _starved_parent(self, proxy: TuneTrialProxy) -> str | None:
+        """The paused trial whose checkpoint this one keeps being sent back to.
+
+        Asynchronous PBT compares a clone with the score at which its parent paused. If the clone cannot beat
+        that, it is cloned again, and can be chosen ahead of the parent for ever. Choices are stored and not
+        made again, so overruling one changes no replay.
+        """
+        if not proxy.sources or proxy.sources.count(source := proxy.sources[-1]) < _CLONES_PER_CHECKPOINT:
+            return None
+        parent = source.trial_id
+        is_waiting = self.is_held(parent) and self._live[parent].reports == source.evaluation_index + 1
+        return parent if is_waiting else None
 
     def start(self, trial_id: str) -> None:
         if trial_id in self._live:
@@ -149,7 +169,12 @@ class TuneAdapter:
             self._consult(proxy)
 
     def _consult(self, proxy: TuneTrialProxy) -> None:
+        known = len(self._changed)
         decision = self._call("on_trial_result", proxy, proxy.last_result)
+        # Noted here, since a replay takes the decisions only at its end.
+        for clone in self._changed[known:]:
+            if given := clone.run_metadata.checkpoint_manager._latest_checkpoint_result:
+                clone.sources.append(given.checkpoint)
         if decision == TrialScheduler.STOP:
             self.stop_trial(proxy)
         elif decision == TrialScheduler.PAUSE:
