@@ -42,7 +42,7 @@ class Failure:
         if isinstance(error, BdbQuit):
             # Quitting the debugger is no fault of the trial.
             raise KeyboardInterrupt from error
-        text = next(iter(str(error).strip().splitlines()), "")
+        text = as_utf8(next(iter(str(error).strip().splitlines()), ""))
         if isinstance(error, InputError):
             return Failure(text, signature=text, is_input_error=True)
         details = traceback.TracebackException.from_exception(error)
@@ -51,7 +51,13 @@ class Failure:
         del frames[: next((n for n, frame in enumerate(frames) if is_users_file(frame.filename)), 0)]
         name = type(error).__name__
         line = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
-        return Failure(f"{name}: {text}", "".join(details.format()).rstrip(), f"{name} {line}")
+        trace = as_utf8("".join(details.format()).rstrip())
+        return Failure(f"{name}: {text}", trace, as_utf8(f"{name} {line}"))
+
+
+def as_utf8(text: str) -> str:
+    """Escapes the surrogates that stand for the bytes of a file name which is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def is_users_file(path: str) -> bool:

@@ -2,21 +2,37 @@
 
 import threading
 import time
+from string import punctuation
+from urllib.parse import quote
 
 from ray.util.metrics import Gauge
 
+from raytrain.errors import Failure
+from raytrain.output import logger
 from raytrain.state.messages import WorkerResult
 
 _MEANINGS = {"objective": "The latest objective", "step": "Steps done", "nan_resets": "NaN resets so far"}
 _REFRESH_SECONDS = 1.0
+# Leaves room for a run's suffix within the 255 characters of a tag or a file name.
+_TAG_LENGTH = 200
+
+
+def as_tag(name: str) -> str:
+    """Ray takes only printable ASCII as the value of a tag, so the rest is percent-encoded."""
+    return quote(name, safe=f"{punctuation} ", errors="surrogateescape")[:_TAG_LENGTH]
 
 
 class Gauges:
+    """A fault in Ray's metrics is logged once, and never reaches the worker."""
+
     def __init__(self, sweep: str) -> None:
-        self._gauges = {
-            name: Gauge(f"raytrain_{name}", text, ("sweep", "trial")).set_default_tags({"sweep": sweep})
-            for name, text in _MEANINGS.items()
-        }
+        self._sweep, self._has_warned = as_tag(sweep), False
+        self._gauges: dict[str, Gauge] = {}
+        try:
+            for name, text in _MEANINGS.items():
+                self._gauges[name] = Gauge(f"raytrain_{name}", text, ("sweep", "trial"))
+        except Exception as error:
+            self._warn(error)
         # The trial and its values, which are replaced together since another thread reads them.
         self._latest: tuple[str, dict[str, float]] = "", {}
         threading.Thread(target=self._refresh, daemon=True).start()
@@ -37,5 +53,13 @@ class Gauges:
 
     def _publish(self) -> None:
         trial_id, values = self._latest
-        for name, value in values.items():
-            self._gauges[name].set(value, {"trial": trial_id})
+        try:
+            for name, value in values.items():
+                self._gauges[name].set(value, {"sweep": self._sweep, "trial": as_tag(trial_id)})
+        except Exception as error:
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(f"cannot export metrics to Ray: {Failure.of(error).message}")

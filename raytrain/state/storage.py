@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from pyarrow import ArrowException, fs
 
-from raytrain.errors import InputError, require
+from raytrain.errors import InputError, as_utf8, require
 
 PARTIAL_SUFFIX = ".partial"
 # A password before the host, or a secret among the options. `host:8020/a@b` has neither.
@@ -30,6 +30,8 @@ class Folder:
         if text.startswith("file://") or "://" not in text:
             path = unquote(text.removeprefix("file://")) if "://" in text else text
             self.local = Path(path).expanduser().resolve()
+            shown = as_utf8(str(self.local))
+            require(shown == str(self.local), f"cannot open {shown}: pyarrow needs a path that is UTF-8")
             self._files, self._root, self._uri = fs.LocalFileSystem(), str(self.local), str(self.local)
             return
         # The command line ends up in Ray's dashboard and logs, and in the line that says how to resume.

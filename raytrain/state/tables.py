@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from raytrain.config.schema import DECAY
 from raytrain.config.trees import flatten
+from raytrain.errors import as_utf8
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import HISTORY_COLUMNS, TIMERS, ConfigSegment, Status, Trial, set_decay
 
@@ -110,7 +111,7 @@ def parquet_files(state: SweepState) -> dict[str, bytes]:
 
 def _parquet(rows: list[dict[str, Any]], types: dict[str, str]) -> bytes:
     names = dict.fromkeys([*types, *(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys)])
-    columns = {name: _column([row.get(name) for row in rows], types.get(name)) for name in names}
+    columns = {as_utf8(name): _column([row.get(name) for row in rows], types.get(name)) for name in names}
     file = pa.BufferOutputStream()
     pq.write_table(pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)}), file)
     return file.getvalue().to_pybytes()
@@ -120,7 +121,8 @@ def _column(values: list[Any], kind: str | None) -> pa.Array:
     try:
         if kind or not any(isinstance(value, dict) for value in values):
             return pa.array(values, kind)
-    except pa.ArrowException:
+    except (pa.ArrowException, OverflowError, UnicodeError):
         pass
-    # A choice among values of several types, or among whole sections.
-    return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])
+    # Values of several types, whole sections, integers beyond 64 bits, or text that is not UTF-8.
+    texts = [value if isinstance(value, str | None) else json.dumps(value) for value in values]
+    return pa.array([text and as_utf8(text) for text in texts])

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any
 
-from raytrain.errors import RunError
+from raytrain.errors import Failure, RunError
 from raytrain.output import logger
 from raytrain.state.storage import PARTIAL_SUFFIX, Folder
 from raytrain.state.summary import BEST, CODE, CONFIG_FILE, SUMMARY_FILE, WEIGHTS_FILE, summary_of
@@ -46,6 +46,7 @@ class StateWriter:
         self._next_save = 0.0
         self._is_stale = False
         self._failing_since: float | None = None
+        self._tables_are_behind = False
         for name in folder.names() + stored:
             if name.endswith(PARTIAL_SUFFIX):
                 folder.delete(name)
@@ -89,7 +90,7 @@ class StateWriter:
         self._finish_saving()
         for tries_left in reversed(range(_LAST_SAVE_TRIES)):
             try:
-                return self._save(state.snapshot(), self._unwritten.copy())
+                return self._save(state.snapshot(), self._unwritten.copy(), table_tries=_LAST_SAVE_TRIES)
             except OSError as error:
                 if not tries_left:
                     raise self._refusal(error) from error
@@ -128,7 +129,7 @@ class StateWriter:
         cpu_seconds = time.thread_time() - started
         self._next_save = time.monotonic() + max(shortest, _GAP_PER_CPU_SECOND * cpu_seconds)
 
-    def _save(self, state: SweepState, files: dict[str, bytes]) -> None:
+    def _save(self, state: SweepState, files: dict[str, bytes], table_tries: int = 1) -> None:
         needed = state.files()
         try:
             for name in sorted(needed & files.keys()):
@@ -142,10 +143,27 @@ class StateWriter:
         for name in needed & files.keys():
             self._unwritten.pop(name, None)
         self._delete(self._written - needed)
-        for name, content in parquet_files(state).items():
-            self.folder.write(name, content)
+        self._write_tables(state, table_tries)
         self._export(state, files)
         self._on_saved(state)
+
+    def _write_tables(self, state: SweepState, tries: int) -> None:
+        """They follow from the state and nothing reads them back, so a fault here is no reason to stop."""
+        try:
+            for name, content in parquet_files(state).items():
+                self.folder.write(name, content)
+        except Exception as error:
+            if error is self.folder.refusal:
+                raise
+            if tries > 1 and isinstance(error, OSError):
+                time.sleep(1)
+                return self._write_tables(state, tries - 1)
+            if not self._tables_are_behind:
+                reason = Failure.of(error).message
+                logger.warning(f"cannot write the tables to {self.folder}: {reason}. Each save tries again")
+            self._tables_are_behind = True
+        else:
+            self._tables_are_behind = False
 
     def _delete(self, names: set[str]) -> None:
         for name in names:

@@ -1,0 +1,41 @@
+import pytest
+
+from raytrain.cluster import gauges
+from raytrain.state.messages import WorkerResult
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """What reaches a stand-in for Ray's gauges."""
+    recorded = {}
+
+    class Gauge:
+        def __init__(self, name, *rest):
+            self.name = name
+
+        def set(self, value, tags):
+            recorded[self.name] = value, tags
+
+    monkeypatch.setattr(gauges, "Gauge", Gauge)
+    monkeypatch.setattr(gauges.Gauges, "_refresh", lambda self: None)
+    return recorded
+
+
+@pytest.mark.parametrize(
+    ("folder", "tag"), [("modèle", "mod%C3%A8le"), ("lr 10% (a)", "lr 10% (a)"), ("a" * 250, "a" * 200)]
+)
+def test_a_folders_name_becomes_a_tag_that_ray_takes(recorded, folder, tag):
+    gauges.Gauges(gauges.as_tag(folder)).update("t001", WorkerResult(step=4))
+    assert recorded["raytrain_step"] == (4, {"sweep": tag, "trial": "t001"})
+
+
+@pytest.mark.parametrize("method", ["__init__", "set"])
+def test_a_fault_in_rays_metrics_warns_once(recorded, monkeypatch, capsys, method):
+    def broken(*arguments):
+        raise RuntimeError("no agent")
+
+    monkeypatch.setattr(gauges.Gauge, method, broken)
+    own = gauges.Gauges("sweep")
+    for step in (1, 2):
+        own.update("t001", WorkerResult(step=step))
+    assert capsys.readouterr().err == "Warning: cannot export metrics to Ray: RuntimeError: no agent\n"
