@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from raytrain.data.item_cache import cached, is_lazy
 from raytrain.errors import require, suggest
 from raytrain.model.lookup import find_family
 from raytrain.model.user_code import user_code
+from raytrain.state.versions import RAYTRAIN_VERSION
 
 Splits = dict[str, Data]
 
@@ -78,7 +78,7 @@ class DatasetCache:
             require(not cache.is_relative_to(path), f"data.cache must lie outside {key}, got {cache}")
             files += [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files_under(path)]
         values = {key: v for key, v in self._relevant(config).items() if key not in _LEFT_OUT_OF_ORIGIN}
-        code = [find_family(config.family).__name__, user_code(config.family).digest(), version("raytrain")]
+        code = [find_family(config.family).__name__, user_code(config.family).digest(), RAYTRAIN_VERSION]
         return json.dumps([files, code, values], sort_keys=True)
 
     def fingerprint(self, config: Config) -> str:

@@ -1,9 +1,6 @@
 """`summary.json`: which trial a model folder holds, and how it scored."""
 
-import platform
 from dataclasses import asdict
-from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 from raytrain.config.schema import CHANGES
@@ -11,6 +8,7 @@ from raytrain.config.trees import within
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status, swept_values
 from raytrain.state.trial import Trial, set_decay
+from raytrain.state.versions import versions
 
 FORMAT_VERSION = 1
 # A sweep's model folder, and what it holds.
@@ -44,7 +42,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "test": tested.test if tested else None,
         "confirmation": confirmation,
         "parameter_count": trial.parameter_count,
-        "versions": _versions(),
+        "versions": versions(),
         "data_fingerprint": None if has_own_data else spec.data_fingerprint,
         # What only loading needs. It is no part of the public format.
         "internal": {"stand_in": _input_spec(state, trial)},
@@ -57,9 +55,3 @@ def _input_spec(state: SweepState, trial: Trial) -> Any:
         return tested.input_spec
     keys = ("model", CHANGES, *state.spec.data_keys)
     return None if any(within(key, *keys) for key in trial.best_segment.values) else state.spec.input_spec
-
-
-@cache
-def _versions() -> dict[str, str]:
-    packages = {name: version(name) for name in ("raytrain", "torch", "ray", "numpy")}
-    return packages | {"python": platform.python_version()}
