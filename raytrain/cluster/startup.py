@@ -10,8 +10,9 @@ import torch
 from raytrain.cluster import ray_compat
 from raytrain.cluster.backend import RayBackend
 from raytrain.cluster.broker import MessageBroker
-from raytrain.cluster.capacity import Capacity, fit, needs_of, worker_nodes_of
+from raytrain.cluster.capacity import Capacity, describe, fit, needs_of, worker_nodes_of
 from raytrain.cluster.connecting import connected, on_this_node
+from raytrain.cluster.gauges import as_tag
 from raytrain.cluster.pool import last_line
 from raytrain.cluster.ray_pool import RayPool
 from raytrain.cluster.worker import WorkerContext
@@ -19,6 +20,7 @@ from raytrain.config.schema import ScalingConfig
 from raytrain.errors import require
 from raytrain.output import logger
 from raytrain.state.storage import Folder
+from raytrain.trainables.device import TURNED_OFF, refuse_unusable_gpu, show_device, show_local_device
 from raytrain.trainables.protocol import Trainable
 
 # Each group keeps a controller process on the driver's node. Beyond this many slots, groups grow instead.
@@ -32,12 +34,16 @@ def ray_pool(
     scaling, make_runner = trainable.scaling, trainable.remote_runner()
     with connected(address, folder) as is_private:
         capacity = _own_capacity(scaling) if is_private else _cluster_capacity(scaling, concurrency)
+        if is_private:
+            show_local_device(capacity.per_worker["GPU"] > 0, scaling.gpus_per_worker)
+        else:
+            _show_cluster_device(capacity)
         if concurrency and concurrency > (slots := capacity.slots_at_most(RayBackend.nodes())):
             logger.warning(f"--concurrency is {concurrency}, but only {slots} fit at once")
         broker = on_this_node(MessageBroker, max_concurrency=100_000).remote()
-        context = WorkerContext(
-            broker, scaling, capacity.per_worker["GPU"], make_runner, Path.cwd(), folder.name
-        )
+        # The name becomes that of Train's runs, which Train's own metrics have as a tag.
+        name = as_tag(folder.name)
+        context = WorkerContext(broker, scaling, capacity.per_worker["GPU"], make_runner, Path.cwd(), name)
         # One machine starts sooner with one trainer. On many, a lost node should take few slots with it.
         groups = 1 if is_private and scaling.workers == 1 else _WORKER_GROUPS
         pool = RayPool(RayBackend(context), capacity, concurrency, groups, scaling.wait_seconds)
@@ -45,6 +51,14 @@ def ray_pool(
             yield pool
         finally:
             pool.close(at_once=is_private)
+
+
+def _show_cluster_device(capacity: Capacity) -> None:
+    """The driver's own torch and GPUs say nothing about those of the workers."""
+    if capacity.per_worker["GPU"]:
+        show_device(f"GPU, with {describe(capacity.per_worker)} for each worker")
+    else:
+        show_device("CPU", TURNED_OFF if any(node.get("GPU") for node in RayBackend.nodes()) else None)
 
 
 def _cluster_capacity(scaling: ScalingConfig, concurrency: int | None) -> Capacity:
@@ -62,6 +76,7 @@ def _cluster_capacity(scaling: ScalingConfig, concurrency: int | None) -> Capaci
 
 
 def _own_capacity(scaling: ScalingConfig) -> Capacity:
+    refuse_unusable_gpu(scaling.gpus_per_worker)
     # Ray also counts GPUs that this torch cannot use: Apple's, or any beside a CPU build.
     has_cuda = torch.cuda.is_available()
     if scaling.gpus_per_worker is None and not has_cuda:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from raytrain.output import logger
 from raytrain.state.summary import WEIGHTS_FILE
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
+from raytrain.trainables.device import refuse_unusable_gpu, show_local_device
 from raytrain.trainables.family import changes, checks
 from raytrain.trainables.family.measure import measure
 from raytrain.trainables.family.runner import FamilyRunner
@@ -136,12 +137,19 @@ class FamilyTrainable:
         return measure(config, self._data.load(config))
 
     def local_runner(self) -> Runner:
+        return FamilyRunner(Worker(device=self._local_device, threads=self.scaling.threads), data=self._data)
+
+    @cached_property
+    def _local_device(self) -> str:
+        """Chosen and printed once, however many runners there are."""
         device, gpus = available_device(self.scaling), self.scaling.gpus_per_worker
+        refuse_unusable_gpu(gpus)
         require(
             device.type == "cuda" or not gpus,
             f"scaling.gpus_per_worker is {gpus}, but this machine has no GPU",
         )
-        return FamilyRunner(Worker(device=device.type, threads=self.scaling.threads), data=self._data)
+        show_local_device(device.type == "cuda", gpus)
+        return device.type
 
     def remote_runner(self) -> Callable[[Worker], Runner]:
         # Workers load their own.

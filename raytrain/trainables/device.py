@@ -1,0 +1,85 @@
+"""Saying which device a run trains on, and why a GPU that is present is not used."""
+
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from raytrain.errors import require
+from raytrain.output import logger
+
+# The oldest NVIDIA driver for each major version of CUDA.
+_OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_SMI_SECONDS = 10
+TURNED_OFF = "scaling.gpus_per_worker is 0"
+
+
+def show_device(device: str, why_unused: str | None = None) -> None:
+    logger.info(
+        f"Device: {device}" + (f". A GPU is present but not used: {why_unused}" if why_unused else "")
+    )
+
+
+def show_local_device(uses_gpu: bool, gpus_per_worker: float | None) -> None:
+    """For a run whose workers are all on this machine."""
+    if uses_gpu:
+        names = dict.fromkeys(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+        show_device(f"GPU ({', '.join(names)})")
+    elif torch.cuda.is_available():
+        show_device("CPU", TURNED_OFF if gpus_per_worker == 0 else "torch finds it, but Ray does not")
+    else:
+        show_device("CPU", why_no_cuda())
+
+
+def refuse_unusable_gpu(gpus_per_worker: float | None) -> None:
+    if gpus_per_worker and not torch.cuda.is_available():
+        reason = why_no_cuda()
+        require(not reason, f"scaling.gpus_per_worker is {gpus_per_worker}, but no GPU can be used: {reason}")
+
+
+def why_no_cuda() -> str | None:
+    """Where torch finds no GPU: why, if this machine has one."""
+    driver, cuda, build = _driver_version(), torch.version.cuda, f"torch {torch.__version__}"
+    if not driver and not _has_nvidia_card():
+        return "raytrain does not train on Apple's GPUs" if torch.backends.mps.is_available() else None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hidden = f"CUDA_VISIBLE_DEVICES is '{visible}'"
+    if visible in ("", "-1"):
+        return hidden
+    if not cuda:
+        return f"{build} is built without CUDA. Install a CUDA build"
+    if not driver:
+        return "nvidia-smi finds no NVIDIA driver. Install one, or give this container the GPU"
+    if int(driver.partition(".")[0]) < (oldest := _OLDEST_DRIVERS.get(int(cuda.partition(".")[0]), 0)):
+        return (
+            f"{build} is built for CUDA {cuda}, which needs driver {oldest} or later, but the driver is "
+            f"{driver}. Update it, or install a build for an older CUDA"
+        )
+    if visible is not None:
+        return f"{hidden}, where torch finds no GPU"
+    return f"{build} cannot start CUDA {cuda} on driver {driver}. `torch.cuda.init()` raises the reason"
+
+
+def _driver_version() -> str | None:
+    """nvidia-smi answers whatever the build of torch, and whatever CUDA_VISIBLE_DEVICES hides."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=_SMI_SECONDS, check=True)
+        version = answer.stdout.partition("\n")[0].strip()
+        return version if version.partition(".")[0].isdigit() else None
+    return None
+
+
+def _has_nvidia_card() -> bool:
+    """Linux lists a card even without its driver."""
+    with suppress(OSError):
+        return any(
+            (card / "vendor").read_text().startswith(_NVIDIA)
+            and (card / "class").read_text().startswith(_DISPLAY_CLASS)
+            for card in _PCI_DEVICES.iterdir()
+        )
+    return False
