@@ -2,23 +2,26 @@
 
 import os
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 from unittest import mock
 
 import psutil
 import ray
 
 from raytrain.cluster import ray_compat
-from raytrain.cluster.ray_log import divert_loggers, log_file, stderr_into
-from raytrain.errors import InputError, require
+from raytrain.cluster.ray_log import LOG_FILE, divert_loggers, log_file, stderr_into
+from raytrain.errors import Failure, InputError, RunError, require
 from raytrain.output import logger
 from raytrain.signals import handling_signals
 from raytrain.state.storage import Folder
 
 _DYING_SECONDS = 5.0
+# The path of a Unix socket holds 107 bytes, and Ray adds over 70 to that of its temporary folder.
+_TMPDIR_BYTES = 32
 
 _PRIVATE_CLUSTER_ENV = {
     # Loopback, where Ray would take the machine's outward address.
@@ -51,9 +54,11 @@ def connected(address: str | None, folder: Folder) -> Iterator[bool]:
         ray_compat.reuse_environment(stack)
         stack.callback(_disconnect)
         divert_loggers(stack, log)
+        if address == "local":
+            _shorten_tmpdir(stack)
         # `ray.init` makes SIGTERM end the process, which would lose what is not yet saved.
         with handling_signals(), stderr_into(log):
-            dashboard = _start_private(stack) if address == "local" else _join(address)
+            dashboard = _start_private(stack, log) if address == "local" else _join(address)
         # `ray.init` has removed a handler.
         divert_loggers(stack, log)
         if dashboard:
@@ -63,10 +68,34 @@ def connected(address: str | None, folder: Folder) -> Iterator[bool]:
         yield address == "local"
 
 
-def _start_private(stack: ExitStack) -> str | None:
+def _shorten_tmpdir(stack: ExitStack) -> None:
+    if "RAY_TMPDIR" not in os.environ and len(os.fsencode(os.environ.get("TMPDIR", ""))) > _TMPDIR_BYTES:
+        stack.enter_context(mock.patch.dict(os.environ, RAY_TMPDIR="/tmp"))
+        logger.info("TMPDIR is too long for Ray's sockets, so Ray uses /tmp. RAY_TMPDIR names another folder")
+
+
+def _allowed_cpus() -> int | None:
+    """Ray overlooks CPU affinity, which is how SLURM and `taskset` hand out cores. None leaves it to Ray."""
+    if not hasattr(os, "sched_getaffinity"):
+        return None
+    allowed = len(os.sched_getaffinity(0))
+    return allowed if allowed < ray_compat.detected_cpus() else None
+
+
+def _start_private(stack: ExitStack, log: TextIO) -> str | None:
     stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_CLUSTER_ENV | ray_compat.PRIVATE_CLUSTER_ENV))
     ray_compat.keep_on_loopback(stack)
-    return ray.init("local", configure_logging=False).dashboard_url
+    try:
+        return ray.init("local", num_cpus=_allowed_cpus(), configure_logging=False).dashboard_url
+    # Ray raises a bare Exception when its start times out.
+    except Exception as error:
+        with suppress(OSError):
+            traceback.print_exception(error, file=log)
+        remedy = "Set RAY_TMPDIR to a shorter path" if "AF_UNIX" in str(error) else "Try again"
+        reason = Failure.of(error).message.removeprefix("Exception: ").rstrip(".")
+        raise RunError(
+            f"cannot start Ray: {reason}. {remedy}, or use --no-ray. {LOG_FILE} has more"
+        ) from error
 
 
 def _disconnect() -> None:

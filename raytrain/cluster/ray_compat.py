@@ -60,6 +60,13 @@ def keep_on_loopback(stack: ExitStack) -> None:
         raise RunError(f"cannot keep Ray {ray.__version__} on loopback: start it, and pass --address")
 
 
+def detected_cpus() -> int:
+    """Ray's own count, which heeds a container's quota. The fallback is the machine's."""
+    with suppress(*_GONE):
+        return int(ray._private.utils.get_num_cpus(override_docker_cpu_warning=True))
+    return os.cpu_count() or 1
+
+
 def reuse_environment(stack: ExitStack) -> None:
     """Under `uv run`, Ray would build a new environment for every worker."""
     _replace(stack, "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
