@@ -1,4 +1,4 @@
-# A head without GPUs, and up to 8 spot workers with one L4 each. Start it with `ray up`.
+# A head without GPUs, and up to 8 spot workers with one L4 each. Set ImageId, then start it with `ray up`.
 cluster_name: raytrain
 max_workers: 8
 idle_timeout_minutes: 2
@@ -13,7 +13,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: rayproject/ray:2.61.0-py311-gpu
+  image: rayproject/ray:2.61.0-py311-cu126
   container_name: ray
   run_options: [--ulimit nofile=65536:65536]
 
@@ -24,6 +24,10 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # Without this, Ray takes an image of Ubuntu 18.04. Put the id of the Deep Learning Base AMI here:
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
+      ImageId: &image ami-your-image
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu:
     min_workers: 0
@@ -31,14 +35,18 @@ available_node_types:
     resources: {CPU: 4, GPU: 1, "accelerator_type:L4": 1}
     node_config:
       InstanceType: g6.xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
 
-# Made by `python -m build --wheel`. The path is relative to where `ray up` runs.
+# Made by `python -m build --wheel`. The paths are relative to where `ray up` runs.
 file_mounts:
   ~/wheels: dist
+  ~/constraints.txt: constraints.txt
 setup_commands:
-  - pip install ~/wheels/raytrain-*.whl
+  # PyPI's build is for CUDA 13, which needs driver 580. This one is for the CUDA of the Docker image.
+  - pip install torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126
+  - pip install --constraint ~/constraints.txt "$(ls ~/wheels/raytrain-*.whl)[all]"
 head_setup_commands:
   - pip install boto3
 

@@ -13,7 +13,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: rayproject/ray:2.61.0-py311-gpu
+  image: rayproject/ray:2.61.0-py311-cu126
   container_name: ray
   run_options: [--ulimit nofile=65536:65536]
 
@@ -30,8 +30,8 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 200
-            # Any image with Docker and an NVIDIA driver. Google retires these families often.
-            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu128-ubuntu-2204-nvidia-570
+            # Any Ubuntu image with an NVIDIA driver. Google retires these families often.
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580
   gpu:
     min_workers: 0
     max_workers: 8
@@ -41,11 +41,28 @@ available_node_types:
       disks: *disks
       scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE}
 
-# Made by `python -m build --wheel`. The path is relative to where `ray up` runs.
+# Ray installs neither Docker nor NVIDIA's runtime for it, and the image may lack them.
+initialization_commands:
+  - command -v docker || (sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y docker.io)
+  - >-
+    command -v nvidia-ctk || (
+    sudo curl -fsSL https://nvidia.github.io/libnvidia-container/gpgkey -o /usr/share/keyrings/nvidia-ctk.asc
+    && echo 'deb [signed-by=/usr/share/keyrings/nvidia-ctk.asc] https://nvidia.github.io/libnvidia-container/stable/deb/amd64 /'
+    | sudo tee /etc/apt/sources.list.d/nvidia-ctk.list
+    && sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y nvidia-container-toolkit)
+  - >-
+    sudo docker info | grep -q 'Runtimes:.*nvidia'
+    || (sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker)
+  - sudo usermod -aG docker $USER
+
+# Made by `python -m build --wheel`. The paths are relative to where `ray up` runs.
 file_mounts:
   ~/wheels: dist
+  ~/constraints.txt: constraints.txt
 setup_commands:
-  - pip install ~/wheels/raytrain-*.whl
+  # PyPI's build is for CUDA 13, which needs driver 580. This one is for the CUDA of the Docker image.
+  - pip install torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126
+  - pip install --constraint ~/constraints.txt "$(ls ~/wheels/raytrain-*.whl)[all]"
 head_setup_commands:
   - pip install google-api-python-client cryptography
 

@@ -1,6 +1,6 @@
-# One sweep on a cluster of its own, which grows to 8 GPU pods and is deleted afterwards.
-# Set the image (rayproject/ray:2.61.0-py311-gpu with raytrain installed) and the bucket, make the secret,
-# and `kubectl apply -f` this file:
+# One sweep on a cluster of its own, which grows to 8 pods with one L4 each and is deleted afterwards.
+# Set the image (which the Dockerfile beside this file builds on rayproject/ray:2.61.0-py311-cu126) and the bucket,
+# make the secret, and `kubectl apply -f` this file:
 #   kubectl create secret generic bucket --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 apiVersion: ray.io/v1
 kind: RayJob
@@ -35,11 +35,15 @@ spec:
         replicas: 0
         minReplicas: 0
         maxReplicas: 8
-        rayStartParams: {}
+        # The autoscaler must know the GPU's type before there is a pod, or scaling.accelerator_type is refused.
+        rayStartParams:
+          resources: '"{\"accelerator_type:L4\": 1}"'
         template:
           spec:
             restartPolicy: Never
-            # Add your provider's node selector and toleration for spot nodes here.
+            # This is GKE's label for an L4. Elsewhere, put your provider's. Add those for spot nodes here too.
+            nodeSelector: {cloud.google.com/gke-accelerator: nvidia-l4}
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: worker
                 image: *image
