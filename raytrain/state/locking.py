@@ -83,5 +83,6 @@ def _leased(folder: Folder, busy: InputError) -> Iterator[None]:
 
 def _read(folder: Folder) -> bytes | None:
     with suppress(FileNotFoundError):
-        return folder.read(LOCK_FILE)
+        # The next beat is the retry.
+        return folder.read_once(LOCK_FILE)
     return None

@@ -4,23 +4,40 @@ import copy
 import os
 import re
 import shutil
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from pyarrow import ArrowException, fs
 
-from raytrain.errors import InputError, as_utf8, require
+from raytrain.errors import InputError, RunError, as_utf8, require
+from raytrain.formatting import duration
+from raytrain.output import logger
 
 PARTIAL_SUFFIX = ".partial"
+_READ_SECONDS, _READ_PAUSE_SECONDS = 60.0, 2.0
+# Google's client would retry each request for 15 minutes, deaf to Ctrl-C.
+_GCS_LIMIT = "retry_limit_seconds"
 # A password before the host, or a secret among the options. `host:8020/a@b` has neither.
 _CREDENTIALS = re.compile(
     r"://[^/]*:(?!\d+/).*@|[?&](sig|\w*(secret|password|token|_key)\w*)=", re.IGNORECASE
 )
 
 
+class StorageError(RunError, OSError):
+    """Remote storage has kept failing."""
+
+
+def _with_retry_limit(uri: str) -> str:
+    if not uri.startswith(("gs://", "gcs://")) or _GCS_LIMIT in uri:
+        return uri
+    return f"{uri}{'&' if '?' in uri else '?'}{_GCS_LIMIT}=10"
+
+
 class Folder:
-    """A local folder or a URI. Names are relative to it, with slashes."""
+    """A local folder or a URI. Names are relative to it, with slashes. Remote reads are retried."""
 
     def __init__(self, location: str | Path) -> None:
         text = str(location)
@@ -41,7 +58,7 @@ class Folder:
             "in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
         )
         try:
-            self._files, root = fs.FileSystem.from_uri(text)
+            self._files, root = fs.FileSystem.from_uri(_with_retry_limit(text))
             self._root, self._uri = root.rstrip("/"), text
             self.is_file()
         except (ArrowException, OSError, ValueError, ImportError) as error:
@@ -62,7 +79,7 @@ class Folder:
         return inner
 
     def has(self, name: str) -> bool:
-        return self._files.get_file_info(f"{self._root}/{name}").type != fs.FileType.NotFound
+        return self._retried(self._files.get_file_info, f"{self._root}/{name}").type != fs.FileType.NotFound
 
     def is_file(self) -> bool:
         return self._files.get_file_info(self._root).type == fs.FileType.File
@@ -70,12 +87,32 @@ class Folder:
     def names(self, inside: str = "", recursive: bool = False) -> list[str]:
         """What a subfolder holds, relative to this folder. A recursive listing has files only."""
         selector = fs.FileSelector(f"{self._root}/{inside}".rstrip("/"), True, recursive)
-        found = [info for info in self._files.get_file_info(selector) if info.is_file or not recursive]
+        listing = self._retried(self._files.get_file_info, selector)
+        found = [info for info in listing if info.is_file or not recursive]
         return sorted(info.path.removeprefix(f"{self._root}/") for info in found)
 
     def read(self, name: str) -> bytes:
+        return self._retried(self.read_once, name)
+
+    def read_once(self, name: str) -> bytes:
         with self._files.open_input_file(f"{self._root}/{name}") as file:
             return file.read()
+
+    def _retried(self, read: Callable[[Any], Any], what: Any) -> Any:
+        deadline, limit = None, duration(_READ_SECONDS)
+        while True:
+            try:
+                return read(what)
+            except OSError as error:
+                if self.local or isinstance(error, FileNotFoundError):
+                    raise
+                problem = f"cannot read from {self}: {' '.join(str(error).split())}"
+                if deadline is None:
+                    deadline = time.monotonic() + _READ_SECONDS
+                    logger.warning(f"{problem}. Trying again for {limit}")
+                elif time.monotonic() > deadline:
+                    raise StorageError(f"{problem}. Gave up after {limit}") from error
+            time.sleep(_READ_PAUSE_SECONDS)
 
     def write(self, name: str, content: bytes) -> None:
         if self.refusal:

@@ -1,9 +1,12 @@
 import os
+import time
 
 import pytest
 
-from raytrain.errors import InputError
+from raytrain.errors import InputError, RunError
+from raytrain.state import storage
 from raytrain.state.storage import Folder
+from tests.support.clusters import free_ports
 
 
 @pytest.fixture(params=["local", "other"])
@@ -76,3 +79,49 @@ def test_credentials_in_an_address_are_refused_without_being_repeated(rest):
 def test_an_unknown_kind_of_storage_is_refused_in_one_line():
     with pytest.raises(InputError, match=r"\Acannot open floppy://user@host:1/a@b: .*\Z"):
         Folder("floppy://user@host:1/a@b")
+
+
+class Unavailable:
+    """A filesystem whose next calls fail as those to an overloaded S3 server do."""
+
+    def __init__(self, files, failures):
+        self._files, self.failures = files, failures
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            if self.failures:
+                self.failures -= 1
+                raise OSError("AWS Error SERVICE_UNAVAILABLE (HTTP status 503)")
+            return getattr(self._files, name)(*arguments)
+
+        return call
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [(lambda f: f.read("a"), b"1"), (lambda f: f.has("a"), True), (lambda f: f.names(), ["a"])],
+)
+def test_remote_reads_outlast_an_outage_and_end_in_one_line(read, expected, monkeypatch, capsys):
+    monkeypatch.setattr(storage, "_READ_PAUSE_SECONDS", 0)
+    folder = Folder("mock:///out")
+    folder.write("a", b"1")
+    folder._files = Unavailable(folder._files, failures=5)
+    assert read(folder) == expected
+    assert capsys.readouterr().err.count("cannot read from mock:///out: AWS Error") == 1
+    monkeypatch.setattr(storage, "_READ_SECONDS", 0.01)
+    folder._files.failures = 10**9
+    with pytest.raises(RunError, match=r"503\). Gave up after"):
+        read(folder)
+
+
+def test_a_missing_remote_file_is_not_waited_for():
+    with pytest.raises(FileNotFoundError):
+        Folder("mock:///out").read("a")
+
+
+@pytest.mark.slow
+def test_google_storage_that_does_not_answer_is_refused_soon():
+    (port,), started = free_ports(1), time.monotonic()
+    with pytest.raises(InputError, match="cannot open gs://"):
+        Folder(f"gs://anonymous@bucket/run?endpoint_override=127.0.0.1:{port}&scheme=http")
+    assert time.monotonic() - started < 120
