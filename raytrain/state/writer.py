@@ -24,8 +24,10 @@ Export = Callable[[SweepState, Trial, bytes], dict[str, bytes]]
 
 _KINDS = ("checkpoints", "weights", "figures")
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0
-# Saving takes at most about one part in this many of a core, however long the sweep grows.
+# Saving the state takes at most about one part in this many of a core, however long the sweep grows.
 _GAP_PER_CPU_SECOND = 40
+# With more than this in memory, the sweep waits for the storage.
+_MOST_UNWRITTEN_BYTES = 2**28
 _LAST_SAVE_TRIES = 3
 # Training on without saving only adds to what would be lost.
 _FAILING_SECONDS = 600.0
@@ -43,7 +45,10 @@ class StateWriter:
         self._exported: Any = "unknown"
         self._thread = ThreadPoolExecutor(1, "writer")
         self._saving: Future | None = None
-        self._next_save = 0.0
+        self._next_save = self._state_cpu_seconds = 0.0
+        # What to do after the next save, and how much of it the save under way is good for.
+        self._actions: list[Callable[[], None]] = []
+        self._covered = 0
         self._is_stale = False
         self._failing_since: float | None = None
         self._tables_are_behind = False
@@ -79,18 +84,43 @@ class StateWriter:
         for name in self._unwritten.copy().keys() - state.files():
             self._unwritten.pop(name, None)
 
+    def once_saved(self, action: Callable[[], None]) -> None:
+        """Call `action`, on this thread, when the state as it is now would survive a kill."""
+        self._actions.append(action)
+
     def save_when_due(self, state: SweepState) -> None:
-        if self._saving and self._saving.done():
+        # While saves fail, waiting would free nothing.
+        is_full = self._failing_since is None and self._unwritten_bytes() > _MOST_UNWRITTEN_BYTES
+        if self._saving and (is_full or self._saving.done()):
             self._finish_saving()
-        if self._is_stale and not self._saving and time.monotonic() >= self._next_save:
-            self._is_stale = False
-            self._saving = self._thread.submit(self._save_or_warn, state.snapshot(), self._unwritten.copy())
+        if self._is_stale and not self._saving and (is_full or time.monotonic() >= self._next_save):
+            self._start_saving(state)
+
+    def flush_actions(self, state: SweepState) -> None:
+        """Try one save at once, if an action waits for that."""
+        self._finish_saving()
+        if self._actions:
+            self._start_saving(state)
+            self._finish_saving()
+
+    def _unwritten_bytes(self) -> int:
+        return sum(map(len, self._unwritten.copy().values()))
+
+    def _start_saving(self, state: SweepState) -> None:
+        self._is_stale, self._covered = False, len(self._actions)
+        self._saving = self._thread.submit(self._save_or_warn, state.snapshot(), self._unwritten.copy())
+
+    def _act(self, count: int) -> None:
+        actions, self._actions = self._actions[:count], self._actions[count:]
+        for action in actions:
+            action()
 
     def save_now(self, state: SweepState) -> None:
         self._finish_saving()
         for tries_left in reversed(range(_LAST_SAVE_TRIES)):
             try:
-                return self._save(state.snapshot(), self._unwritten.copy(), table_tries=_LAST_SAVE_TRIES)
+                self._save(state.snapshot(), self._unwritten.copy(), table_tries=_LAST_SAVE_TRIES)
+                return self._act(len(self._actions))
             except OSError as error:
                 if not tries_left:
                     raise self._refusal(error) from error
@@ -109,9 +139,9 @@ class StateWriter:
         saving, self._saving = self._saving, None
         if saving:
             saving.result()
+            self._act(self._covered if self._failing_since is None else 0)
 
     def _save_or_warn(self, state: SweepState, files: dict[str, bytes]) -> None:
-        started = time.thread_time()
         try:
             self._save(state, files)
         except OSError as error:
@@ -126,8 +156,7 @@ class StateWriter:
                 logger.info(f"Writing to {self.folder} works again")
             self._failing_since = None
         shortest = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
-        cpu_seconds = time.thread_time() - started
-        self._next_save = time.monotonic() + max(shortest, _GAP_PER_CPU_SECOND * cpu_seconds)
+        self._next_save = time.monotonic() + max(shortest, _GAP_PER_CPU_SECOND * self._state_cpu_seconds)
 
     def _save(self, state: SweepState, files: dict[str, bytes], table_tries: int = 1) -> None:
         needed = state.files()
@@ -135,6 +164,7 @@ class StateWriter:
             for name in sorted(needed & files.keys()):
                 self.folder.write(name, files[name])
                 self._written.add(name)
+            started = time.thread_time()
             self.folder.write(STATE_FILE, state.to_json())
         except OSError:
             # On a full disk, files that no stored state names would only add to the trouble.
@@ -144,6 +174,8 @@ class StateWriter:
             self._unwritten.pop(name, None)
         self._delete(self._written - needed)
         self._write_tables(state, table_tries)
+        # Checkpoints and the export do not count: a longer pause would only keep them in memory.
+        self._state_cpu_seconds = time.thread_time() - started
         self._export(state, files)
         self._on_saved(state)
 
