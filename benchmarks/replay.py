@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain.cluster.pool import LocalPool
 from raytrain.driver.controller import Controller
-from raytrain.driver.run import Job
+from raytrain.driver.jobs import Job
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.state.messages import Request, TrainRequest, WorkerResult
@@ -78,6 +78,9 @@ class _NoFiles(StateWriter):
 
     def save_when_due(self, state: SweepState) -> None:
         return
+
+    def once_saved(self, action: Callable[[], None]) -> None:
+        action()
 
 
 def replay(job: Job, curve: Curve, state: SweepState | None = None, slots: int = 1) -> SweepState:

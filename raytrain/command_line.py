@@ -20,13 +20,14 @@ class Parser(argparse.ArgumentParser):
     def add_overrides(self, meaning: str = "overrides a config key") -> None:
         self.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=meaning)
 
-    def add_cluster_flags(self) -> None:
+    def add_run_flags(self) -> None:
         self.add_argument(
             "--out", metavar="DIR|URI", help="resumes if it exists; default: a new folder in runs/"
         )
         self.add_argument(
             "--address", metavar="ADDR", help="a Ray cluster; default: $RAY_ADDRESS, else this machine"
         )
+        self.add_argument("--accept-changes", action="store_true", help="resume with changed code or data")
         self.add_argument("--no-ray", action="store_true", help="train in this process, as a debugger needs")
 
     def run(self, work: Callable[[argparse.Namespace], object], arguments: Sequence[str] | None) -> int:

@@ -10,6 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+_NOT_USERS = (f"{Path(__file__).parent}/", sysconfig.get_path("stdlib"), "<")
+
 
 class InputError(ValueError):
     """Bad input, or a request that can never be met. Exit status 2."""
@@ -47,8 +49,7 @@ class Failure:
             return Failure(text, signature=text, is_input_error=True)
         details = traceback.TracebackException.from_exception(error)
         frames = details.stack
-        # What leads up to the user's own code tells them nothing.
-        del frames[: next((n for n, frame in enumerate(frames) if is_users_file(frame.filename)), 0)]
+        frames[:] = from_users_code(frames)
         name = type(error).__name__
         line = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
         trace = as_utf8("".join(details.format()).rstrip())
@@ -60,10 +61,14 @@ def as_utf8(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def from_users_code(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """What leads up to the user's own code tells them nothing."""
+    return frames[next((n for n, frame in enumerate(frames) if is_users_file(frame.filename)), 0) :]
+
+
 def is_users_file(path: str) -> bool:
     """Whether a source file belongs to neither raytrain, Python nor an installed package."""
-    ours = (f"{Path(__file__).parent}/", sysconfig.get_path("stdlib"), "<")
-    return not path.startswith(ours) and "site-packages" not in path
+    return not path.startswith(_NOT_USERS) and "site-packages" not in path
 
 
 def require(condition: object, message: str) -> None:

@@ -49,6 +49,28 @@ class Witness(Toy):
         print("printed by the family")
         return super().evaluate(data, rng) | {"pid": os.getpid(), "named": len(run) > 0}
 """
+WIDTHS = """
+from ray import tune
+from raytrain import Sweep
+
+sweep = Sweep("toy.yaml", {"model.width": tune.grid_search([8, 2, 3, 4, 5])}, scheduler="fifo")
+"""
+UNRULY = """
+import colorsys
+import time
+from toy import Toy
+
+class Unruly(Toy):
+    def forward(self, batch):
+        if self.training and self.settings.width == 2:
+            time.sleep(3600)
+        if self.training and self.settings.width != 3 and hasattr(colorsys, "is_broken"):
+            raise RuntimeError("the connection pool is closed")
+        if self.training and self.settings.width == 3:
+            # State in a library, which nothing sets back.
+            colorsys.is_broken = True
+        return super().forward(batch)
+"""
 
 
 @pytest.fixture
@@ -152,3 +174,24 @@ def test_the_stock_trainer_gives_the_same_sweep_and_outlives_a_crash(project):
     assert "Requesting resources" in (project / "out/ray.log").read_text()
     sweep_here(project / "undisturbed", SPACE, trials=8)
     assert rows(project / "out", "history") == rows(project / "undisturbed", "history")
+
+
+@pytest.mark.slow
+def test_a_trial_that_hangs_or_breaks_its_worker_costs_no_other(project):
+    (project / "unruly.py").write_text(UNRULY)
+    (project / "widths.py").write_text(WIDTHS)
+    flags = ["--concurrency", "1", "--trial-timeout", "15s", "--out", "out"]
+    printed = command("tune", "widths.py", "family=unruly.py:Unruly", *flags, cwd=project).stderr
+    trials = {trial.segments[0].params["model.width"]: trial for trial in state_in(project / "out").trials}
+    assert {width: trial.status for width, trial in trials.items() if trial.failure} == {2: "failed"}
+    assert [trials[width].step for width in (8, 3, 4, 5)] == [36] * 4
+    assert "in forward\n    time.sleep(3600)" in printed
+    assert printed.count("tried again on a fresh worker") == 1
+
+
+@pytest.mark.slow
+def test_without_reuse_each_trial_has_a_process_of_its_own(project):
+    settings = ["family=witness.py:Witness", "scaling.reuse_workers=false", "--scheduler", "fifo"]
+    command("tune", "space.py", *settings, "--trials", "3", "--out", "out", cwd=project)
+    assert len({(row["trial_id"], row["pid"]) for row in rows(project / "out", "history")}) == 3
+    assert len({row["pid"] for row in rows(project / "out", "history")}) == 3

@@ -23,6 +23,14 @@ class FatalWorkerError:
     answer: WorkerResult | WorkerLost
 
 
+@dataclass(frozen=True)
+class Silence:
+    """How long a slot has been on its request, and where its first worker was last seen."""
+
+    seconds: float
+    stack: str = ""
+
+
 def last_line(error: BaseException | None) -> str:
     return str(error).strip().rpartition("\n")[2][:300] or type(error).__name__
 
@@ -39,7 +47,13 @@ class Pool(Protocol):
     def send(self, slot: str, request: Request) -> None: ...
 
     def receive(self, timeout_seconds: float) -> list[tuple[str, WorkerResult | WorkerLost]]:
-        """The answers that have come. Each request gets exactly one."""
+        """The answers that have come. Each request gets exactly one, unless its slot is replaced."""
+
+    def silences(self) -> dict[str, Silence]:
+        """Of each slot that is working on a request."""
+
+    def replace(self, slot: str) -> bool:
+        """End the slot's workers, so that fresh ones take their place. False if that cannot be done."""
 
 
 class LocalPool:
@@ -61,3 +75,9 @@ class LocalPool:
     def receive(self, timeout_seconds: float) -> list[tuple[str, WorkerResult | WorkerLost]]:
         slot = next(iter(self._requests), None)
         return [(slot, self._runners[slot].run(self._requests.pop(slot)))] if slot else []
+
+    def silences(self) -> dict[str, Silence]:
+        return {}
+
+    def replace(self, slot: str) -> bool:
+        return False

@@ -7,13 +7,15 @@ from collections import Counter
 
 from raytrain.cluster.backend import RayBackend
 from raytrain.cluster.capacity import Capacity, describe
-from raytrain.cluster.pool import FatalWorkerError, WorkerLost, last_line
+from raytrain.cluster.pool import FatalWorkerError, Silence, WorkerLost, last_line
 from raytrain.cluster.worker_group import WorkerGroup
 from raytrain.errors import RunError
 from raytrain.formatting import counted, duration
 from raytrain.output import logger
 from raytrain.state.messages import Request, WorkerResult
 
+# Each group keeps a controller process on the driver's node. Beyond this many slots, groups grow instead.
+WORKER_GROUPS = 8
 _FAILED_STARTS = 3
 _SURVEY_SECONDS = 5.0
 _QUIET_SECONDS = 60.0
@@ -37,7 +39,9 @@ class RayPool:
         self._groups: dict[WorkerGroup, float] = {}
         self._leaving: list[WorkerGroup] = []
         self._idle: list[str] = []
-        self._busy: set[str] = set()
+        # With the time of each one's request, and the latest stack that it has sent since.
+        self._busy: dict[str, tuple[float, str]] = {}
+        self._losses: list[tuple[str, WorkerResult | WorkerLost]] = []
         self._wanted = self._failed_starts = self._room = 0
         self._next_survey = -math.inf
         self._last_served = self._last_notice = time.monotonic()
@@ -54,7 +58,7 @@ class RayPool:
         # Groups that have not started yet are the first to go, and of those the newest.
         newest_first = list(self._groups)[::-1] if self._size() > wanted else []
         for group in sorted(newest_first, key=self._has_started):
-            if self._size() - len(group.slots) >= wanted and self._busy.isdisjoint(group.slots):
+            if self._size() - len(group.slots) >= wanted and self._busy.keys().isdisjoint(group.slots):
                 self._release(group)
 
     def _announce(self) -> None:
@@ -99,17 +103,36 @@ class RayPool:
     def _forget(self, group: WorkerGroup) -> None:
         del self._groups[group]
         self._idle = [slot for slot in self._idle if slot not in group.slots]
-        self._busy -= set(group.slots)
+        for slot in group.slots:
+            self._busy.pop(slot, None)
 
     def slots(self) -> list[str]:
         return list(self._idle)
 
     def send(self, slot: str, request: Request) -> None:
-        self._busy.add(slot)
+        self._busy[slot] = time.monotonic(), ""
         self._idle.remove(slot)
         self._backend.post(slot, request)
 
+    def silences(self) -> dict[str, Silence]:
+        now = time.monotonic()
+        return {slot: Silence(now - sent, stack) for slot, (sent, stack) in self._busy.items()}
+
+    def replace(self, slot: str) -> bool:
+        if group := self._group_of(slot):
+            lost = WorkerLost("another trial's worker in its group was replaced", counts_as_failure=False)
+            self._losses += [(other, lost) for other in group.slots if other in self._busy and other != slot]
+            self._release(group)
+            self._usual_groups = max(self._usual_groups, WORKER_GROUPS)
+        return True
+
+    def _group_of(self, slot: str) -> WorkerGroup | None:
+        return next((group for group in self._groups if slot in group.slots), None)
+
     def receive(self, timeout_seconds: float) -> list[tuple[str, WorkerResult | WorkerLost]]:
+        if self._losses:
+            losses, self._losses = self._losses, []
+            return losses
         try:
             event = self._backend.events.get(timeout=timeout_seconds)
         except queue.Empty:
@@ -122,19 +145,20 @@ class RayPool:
         return self._on_group_exit(event) if event else []
 
     def _take(
-        self, slot: str, answer: WorkerResult | FatalWorkerError | None
+        self, slot: str, answer: WorkerResult | FatalWorkerError | str | None
     ) -> list[tuple[str, WorkerResult | WorkerLost]]:
-        group = next((group for group in self._groups if slot in group.slots), None)
-        if group is None:
+        """A text is the stack of a worker that is still on its request. None says that the slot is ready."""
+        if not self._group_of(slot):
+            return []
+        if isinstance(answer, str):
+            if slot in self._busy:
+                self._busy[slot] = self._busy[slot][0], answer
             return []
         if isinstance(answer, FatalWorkerError):
-            busy = [other for other in group.slots if other in self._busy]
-            group.kill()
-            self._forget(group)
-            self._leaving.append(group)
-            neighbour = WorkerLost("another trial in its worker group crashed", counts_as_failure=False)
-            return [(other, answer.answer if other == slot else neighbour) for other in busy]
-        self._busy.discard(slot)
+            answers = [(slot, answer.answer)] if slot in self._busy else []
+            self.replace(slot)
+            return answers + self.receive(0) if self._losses else answers
+        self._busy.pop(slot, None)
         self._idle.append(slot)
         self._failed_starts = 0
         return [(slot, answer)] if answer else []
@@ -148,6 +172,8 @@ class RayPool:
             self._failed_starts += 1
         busy = [slot for slot in group.slots if slot in self._busy]
         self._forget(group)
+        # What has crashed once may crash again, and should then take no neighbour with it.
+        self._usual_groups = max(self._usual_groups, WORKER_GROUPS)
         # One bad node must not end a sweep that others are serving.
         if self._failed_starts >= _FAILED_STARTS * (len(self._groups) + 1) and not (self._busy or self._idle):
             raise RunError(f"workers keep failing to start: {reason}")

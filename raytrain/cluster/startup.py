@@ -1,5 +1,6 @@
 """Opening a pool of slots on a Ray cluster."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +15,7 @@ from raytrain.cluster.capacity import Capacity, describe, fit, needs_of, worker_
 from raytrain.cluster.connecting import connected, on_this_node
 from raytrain.cluster.gauges import as_tag
 from raytrain.cluster.pool import last_line
-from raytrain.cluster.ray_pool import RayPool
+from raytrain.cluster.ray_pool import WORKER_GROUPS, RayPool
 from raytrain.cluster.worker import WorkerContext
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import require
@@ -22,9 +23,6 @@ from raytrain.output import logger
 from raytrain.state.storage import Folder
 from raytrain.trainables.device import TURNED_OFF, refuse_unusable_gpu, show_device, show_local_device
 from raytrain.trainables.protocol import Trainable
-
-# Each group keeps a controller process on the driver's node. Beyond this many slots, groups grow instead.
-_WORKER_GROUPS = 8
 
 
 @contextmanager
@@ -45,7 +43,10 @@ def ray_pool(
         name = as_tag(folder.name)
         context = WorkerContext(broker, scaling, capacity.per_worker["GPU"], make_runner, Path.cwd(), name)
         # One machine starts sooner with one trainer. On many, a lost node should take few slots with it.
-        groups = 1 if is_private and scaling.workers == 1 else _WORKER_GROUPS
+        groups = 1 if is_private and scaling.workers == 1 else WORKER_GROUPS
+        if not scaling.reuse_workers:
+            # A group is replaced as a whole.
+            groups = sys.maxsize
         pool = RayPool(RayBackend(context), capacity, concurrency, groups, scaling.wait_seconds)
         try:
             yield pool

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,14 @@ from raytrain.cluster.broker import deserialize, serialize
 from raytrain.cluster.file_cache import NodeFileCache
 from raytrain.cluster.gauges import Gauges
 from raytrain.cluster.pool import FatalWorkerError, WorkerLost
+from raytrain.cluster.stacks import reporting_stack
 from raytrain.config.schema import ScalingConfig
 from raytrain.state.messages import StartRequest, TestRequest
+from raytrain.trainables.device import why_no_cuda
 from raytrain.trainables.protocol import Runner, Worker
 
+# Ranks wait for each other through evaluations and copies of data. A hang is for --trial-timeout to end.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
 # How torch's collectives fail when another rank has died.
 _BROKEN_LINK = re.compile(r"Dist(Backend|Network)Error|RuntimeError: .*(gloo/transport|NCCL communicator)")
 
@@ -60,7 +65,8 @@ def serve(context: WorkerContext, slots: list[str]) -> None:
             task = f"{context.sweep}/{request.trial_id}" + (f"/rank{rank}" if size > 1 else "")
             ray_compat.set_process_title(f"ray::{task}".replace(" ", "_"))
             print(f"raytrain: on {task}")
-        result = runner.run(request)
+        with reporting_stack(lambda stack: rank or broker.answer.remote(slot, serialize(stack))):
+            result = runner.run(request)
         if result.failure and not _can_go_on(size, device):
             is_cut_off = size > 1 and _BROKEN_LINK.match(result.failure.message)
             lost = WorkerLost(f"its workers lost their connection ({result.failure.message:.200})", True)
@@ -92,7 +98,7 @@ def _join_slot(context: WorkerContext, slot: str, rank: int) -> torch.device:
         if not torch.cuda.is_available():
             raise RuntimeError(
                 f"torch {torch.__version__} cannot use the GPU of {socket.gethostname()}: "
-                "install a CUDA build there, or set scaling.gpus_per_worker=0"
+                f"{why_no_cuda() or 'install a CUDA build there'}, or set scaling.gpus_per_worker=0"
             )
         device = get_device()
         torch.cuda.set_device(device)
@@ -114,7 +120,7 @@ def _join_slot(context: WorkerContext, slot: str, rank: int) -> torch.device:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         # NCCL refuses two ranks on one GPU.
         backend = "nccl" if context.gpus_per_worker >= 1 else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
     return device
 
 

@@ -206,6 +206,7 @@ class ScalingConfig:
     predivide: float | None = None
     # How long to wait for a cluster that has no worker for us.
     wait_seconds: float = 1800.0
+    reuse_workers: bool = True
 
     @property
     def threads(self) -> int:

@@ -5,8 +5,9 @@ import os
 
 from raytrain.config.trees import within
 from raytrain.driver.jobs import SweepJob
+from raytrain.driver.options import Options
 from raytrain.driver.resuming import check_resume
-from raytrain.driver.run import Options, check_job
+from raytrain.driver.run import check_job
 from raytrain.formatting import counted, duration, size
 from raytrain.output import logger
 from raytrain.state.sweep_state import FINALISTS
@@ -35,7 +36,7 @@ def preview(job: SweepJob) -> list[str]:
 
 
 def quote(job: SweepJob, options: Options) -> list[str]:
-    if check_resume(folder := check_job(job, options), job.trainable, job.spec, job.preflight.code):
+    if check_resume(folder := check_job(job, options), job, options):
         logger.info(f"{folder} can be resumed. The figures below are those of the whole sweep")
     spec, run, scaling, rules = job.spec, job.preflight, job.trainable.scaling, job.scheduler.rules
     sample, rungs = job.trainable.measure(job.space.baseline().values), spec.rungs or []
@@ -44,7 +45,9 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     trials = min(spec.trials, (job.space.size() or math.inf) + 1)
     slots = int(min(options.concurrency or (max(fitting, 1) if options.use_ray else 1), trials))
     # Without Ray, the slots take turns.
-    parallel, overhead_seconds = (slots, _OVERHEAD_SECONDS) if options.use_ray else (1, 0)
+    parallel, overhead_seconds = (slots, _OVERHEAD_SECONDS) if options.use_ray else (1, 0.0)
+    if not scaling.reuse_workers:
+        overhead_seconds *= trials / parallel
     full = run.total_steps * sample.step_seconds / scaling.workers
     full += run.evaluations * sample.evaluation_seconds
     trainings = rules.expected_trainings(rungs, run.total_steps, int(trials))

@@ -1,11 +1,11 @@
 """From what a user has asked for to a checked job, without starting any worker."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from raytrain.driver.run import Job
 from raytrain.errors import require
 from raytrain.output import logger
 from raytrain.search.schedulers.registry import SchedulerSpec, make_scheduler
@@ -13,11 +13,21 @@ from raytrain.search.search_queue import SearchQueue
 from raytrain.search.searchers.registry import DEFAULT_SEARCH, make_searcher
 from raytrain.search.space import Space
 from raytrain.search.trial_queue import TrialQueue
-from raytrain.state.sweep_state import SweepState
+from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Trial
-from raytrain.trainables.protocol import Trainable, Values
+from raytrain.trainables.protocol import PreflightResult, Trainable, Values
 
 _DEFAULT_TRIALS = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train, checked and ready. `make_queue` gives the trials that a state still lacks."""
+
+    trainable: Trainable
+    spec: SweepSpec
+    preflight: PreflightResult
+    make_queue: Callable[[SweepState], TrialQueue]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from datetime import date
 
 from raytrain.config.schema import DECAY
 from raytrain.config.trees import differences, flatten
+from raytrain.driver.jobs import Job
+from raytrain.driver.options import Options
 from raytrain.errors import InputError, require
 from raytrain.formatting import counted
 from raytrain.model.user_code import UserCode, stored_code
@@ -13,7 +15,7 @@ from raytrain.output import logger
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, CODE
 from raytrain.state.sweep_state import STATE_FILE, SweepSpec, SweepState, read_state
-from raytrain.trainables.protocol import PreflightResult, Trainable
+from raytrain.state.trial import Trial
 
 _CODE_COPY = ".code"
 
@@ -30,39 +32,53 @@ def refuse_foreign(folder: Folder) -> None:
         require(not names, f"{folder} holds files that are not a sweep's, such as {min(names, default='')}")
 
 
-def check_resume(folder: Folder, trainable: Trainable, spec: SweepSpec, code: UserCode) -> SweepState | None:
-    """The stored state, or None if there is none worth keeping. Refuses one that `spec` conflicts with."""
+def check_resume(folder: Folder, job: Job, options: Options) -> SweepState | None:
+    """The stored state, or None if there is none worth keeping. Refuses one that the job conflicts with."""
     if not folder.has(STATE_FILE):
         return None
-    state = read_state(folder)
+    state, spec = read_state(folder), job.spec
     old, has_failed = state.spec, any(trial.status == "failed" for trial in state.trials)
     require(old.command == spec.command, f"{folder} belongs to `raytrain {old.command}`: use another --out")
-    if old.code_digest != spec.code_digest and _has_same_code(folder, code):
+    # A single run goes on after the bug that ended it is fixed.
+    is_mended = has_failed and not spec.is_sweep
+    if old.code_digest != spec.code_digest and _has_same_code(folder, job.preflight.code):
         old.code_digest = spec.code_digest
-    conflicts = trainable.conflicts(old, spec)
+    conflicts, changes = job.trainable.conflicts(old, spec), _changed_content(old, spec, is_mended)
     if old.objective != spec.objective:
         conflicts.append(f"the objective was {_goal(old)}, now {_goal(spec)}")
-    # A single run goes on after the bug that ended it is fixed.
-    if old.code_digest != spec.code_digest and (spec.is_sweep or not has_failed):
-        conflicts.append("your code has changed")
     if old.scheduler != spec.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")
     elif old.rungs != spec.rungs and None not in (old.rungs, spec.rungs) and not conflicts:
         # They lie past the longest warm-up in the space, so an edited range can move them.
         conflicts.append(f"the scheduler's rungs were at steps {old.rungs}, now {spec.rungs}")
-    if not any(t.objective is not None or t.checkpoints for t in state.trials) and (conflicts or has_failed):
+    has_results = any(trial.objective is not None or trial.checkpoints for trial in state.trials)
+    if not has_results and (conflicts or changes or has_failed):
         logger.info(f"{folder} holds no result yet, so the work starts afresh")
         return None
     require(
-        not conflicts,
+        not conflicts and (options.accept_changes or not changes),
         f"{folder} was made with other settings, so the scores would not be comparable: "
-        f"{'; '.join(conflicts)}. Undo that, or choose another --out",
+        f"{'; '.join(conflicts + changes)}. Undo that, "
+        f"{'or choose another --out' if conflicts else 'choose another --out, or pass --accept-changes'}",
     )
+    state.accepted_changes += [f"after {counted(len(state.trials), 'trial')}, {change}" for change in changes]
     return state
 
 
-def open_state(folder: Folder, trainable: Trainable, spec: SweepSpec, run: PreflightResult) -> SweepState:
-    if not (state := check_resume(folder, trainable, spec, run.code)):
+def _changed_content(old: SweepSpec, new: SweepSpec, may_edit_code: bool) -> list[str]:
+    found = [f"the content of {key} has changed" for key in differences(old.file_digests, new.file_digests)]
+    if old.data_fingerprint != new.data_fingerprint:
+        found.append(f"the data has changed (fingerprint {old.data_fingerprint}, now {new.data_fingerprint})")
+    if old.start_digest != new.start_digest:
+        found.append("train.init_from names other weights")
+    if old.code_digest != new.code_digest and not may_edit_code:
+        found.append("your code has changed")
+    return found
+
+
+def open_state(folder: Folder, job: Job, options: Options) -> SweepState:
+    spec = job.spec
+    if not (state := check_resume(folder, job, options)):
         return SweepState(uuid.uuid4().hex[:8], spec)
     ended = counted(sum(trial.status != "running" for trial in state.trials), "trial")
     logger.info(f"Resuming {folder}: {ended} ended already" if spec.is_sweep else f"Resuming {folder}")
@@ -71,10 +87,31 @@ def open_state(folder: Folder, trainable: Trainable, spec: SweepSpec, run: Prefl
         state.edits.append(f"{date.today()}, after {counted(len(state.trials), 'trial')}: {edit}")
     state.spec, state.status = spec, "running"
     for trial in [] if spec.is_sweep else state.trials:
-        is_longer = trial.status == "completed" and trial.step < run.total_steps
+        is_longer = trial.status == "completed" and trial.step < job.preflight.total_steps
         if trial.status == "failed" or is_longer:
             trial.status, trial.failure = "running", None
+    if options.retry_failed:
+        _retry_failed(state)
     return state
+
+
+def _retry_failed(state: SweepState) -> None:
+    """Each failed trial begins anew under its id. The scheduler forgets it, and meets it as the newest."""
+    parents = {segment.parent_trial for trial in state.trials for segment in trial.segments}
+    failed = [trial for trial in state.trials + state.seed_runs if trial.status == "failed"]
+    if kept := [trial.id for trial in failed if trial.id in parents]:
+        logger.warning(f"{', '.join(kept)} cannot run again, since other trials are clones of them")
+    if not (again := {trial.id for trial in failed} - parents):
+        return
+    for trials in (state.trials, state.seed_runs):
+        trials[:] = [
+            Trial(t.id, t.segments[:1], t.is_baseline, t.source_trial) if t.id in again else t for t in trials
+        ]
+    state.events = [(event, trial_id) for event, trial_id in state.events if trial_id not in again]
+    state.events += [("add", trial.id) for trial in state.trials if trial.id in again]
+    state.confirmation = None
+    logger.info(f"Running {counted(len(again), 'failed trial')} again")
+    state.edits.append(f"{date.today()}: {', '.join(sorted(again))} had failed, and ran again")
 
 
 def store_code(folder: Folder, code: UserCode) -> None:

@@ -1,9 +1,7 @@
 """One command's work on an output folder, from taking its lock to the last line printed."""
 
 import itertools
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -12,6 +10,8 @@ from typing import Any
 from raytrain.cluster.pool import LocalPool, Pool
 from raytrain.driver import confirming
 from raytrain.driver.controller import Controller
+from raytrain.driver.jobs import Job
+from raytrain.driver.options import Options
 from raytrain.driver.resuming import open_state, refuse_foreign, store_code
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
@@ -29,35 +29,7 @@ from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, summary_of
 from raytrain.state.sweep_state import FINALISTS, SweepSpec, SweepState
 from raytrain.state.writer import StateWriter
-from raytrain.trainables.protocol import PreflightResult, Trainable
-
-
-@dataclass(frozen=True)
-class Job:
-    """What to train, checked and ready. `make_queue` gives the trials that a state still lacks."""
-
-    trainable: Trainable
-    spec: SweepSpec
-    preflight: PreflightResult
-    make_queue: Callable[[SweepState], TrialQueue]
-
-
-@dataclass(frozen=True)
-class Options:
-    """The flags that say where a job runs and for how long."""
-
-    out: str | Path | None = None
-    address: str | None = None
-    concurrency: int | None = None
-    budget_seconds: float | None = None
-    confirm: int | None = None
-    use_ray: bool = True
-
-    def __post_init__(self) -> None:
-        count, seeds = self.concurrency, self.confirm
-        require(count is None or count > 0, f"--concurrency must be 1 or more, got {count}")
-        require(seeds is None or seeds > 1, f"--confirm needs 2 or more seeds for an interval, got {seeds}")
-        require(self.use_ray or not self.address, "--no-ray and --address exclude each other")
+from raytrain.trainables.protocol import Trainable
 
 
 def check_job(job: Job, options: Options) -> Folder:
@@ -81,7 +53,7 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             stack.enter_context(locked(folder))
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error}") from error
-        state = open_state(folder, job.trainable, job.spec, job.preflight)
+        state = open_state(folder, job, options)
         stop = StopCondition(state.wall_seconds, options.budget_seconds)
         stack.enter_context(handling_signals(stop.interrupt))
         tracker = stack.enter_context(closing(Tracker(job.trainable.wandb, folder, state)))
@@ -94,8 +66,11 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         with ExitStack() as cluster:
             pool = cache(lambda: _open_pool(job.trainable, options, folder, cluster))
             store = TrialStore(state, writer, job.preflight.data_checksum, figures_at_end=tracker.is_on)
+            controller = Controller(
+                store, stop, pool, options.timeout_seconds, job.trainable.scaling.reuse_workers
+            )
             try:
-                _work(Controller(store, stop, pool), queue, state, stop, options)
+                _work(controller, queue, state, stop, options)
             except (InputError, RunError):
                 _save_last(state, writer, stop)
                 raise

@@ -13,15 +13,15 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+\.?\d*|\.\d+)\s*(min|[smhd])\s*"
 
 
-def parse_duration(value: str | float) -> float:
+def parse_duration(value: str | float, what: str = "the time budget") -> float:
     """Seconds, from a number of them or from text such as 90s, 2h or 1h30m."""
     if isinstance(value, str):
         require(
             re.fullmatch(f"({_PART})+", value),
-            f"the time budget needs a unit, as in 90s, 45m or 2h; got '{value}'",
+            f"{what} needs a unit, as in 90s, 45m or 2h; got '{value}'",
         )
         value = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_PART, value))
-    require(value > 0, f"the time budget must be above 0, got {value}")
+    require(value > 0, f"{what} must be above 0, got {value}")
     return value
 
 

@@ -11,7 +11,8 @@ from raytrain.config.trees import flatten, within
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.driver.dry_run import preview, quote
 from raytrain.driver.jobs import SweepJob, sweep_job
-from raytrain.driver.run import Options, run_job
+from raytrain.driver.options import Options
+from raytrain.driver.run import run_job
 from raytrain.driver.stopping import parse_duration
 from raytrain.errors import InputError, require, suggest
 from raytrain.model.lookup import under_import
@@ -74,6 +75,9 @@ class Sweep:
         dry_run: bool = False,
         config: str | Path | None = None,
         no_ray: bool = False,
+        trial_timeout: str | float | None = None,
+        retry_failed: bool = False,
+        accept_changes: bool = False,
     ) -> dict[str, Any]:
         """Do what `raytrain tune` does with these KEY=VALUE overrides and flags.
 
@@ -86,7 +90,18 @@ class Sweep:
             name = under_import[-1]
             raise InputError(f'{name} calls run() on import: put that under `if __name__ == "__main__":`')
         budget_seconds = None if time_budget is None else parse_duration(time_budget)
-        options = Options(out, address, concurrency, budget_seconds, confirm, use_ray=not no_ray)
+        timeout_seconds = None if trial_timeout is None else parse_duration(trial_timeout, "--trial-timeout")
+        options = Options(
+            out,
+            address,
+            concurrency,
+            budget_seconds,
+            confirm,
+            not no_ray,
+            timeout_seconds,
+            retry_failed,
+            accept_changes,
+        )
         typed = parse_overrides(overrides)
         with seeds.globals_kept():
             job = self._job(typed, config, trials=trials, scheduler=scheduler, search=search)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
@@ -21,8 +23,10 @@ from raytrain.model.build import build_family, load_weights
 from raytrain.model.config import build_config, config_at, config_from
 from raytrain.model.family import Family
 from raytrain.model.input_spec import example_items
+from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import UserCode, relocate, stored_code
+from raytrain.model.user_modules import put_back, unload_namesakes
 from raytrain.state.storage import Folder
 from raytrain.state.summary import CODE, CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, WEIGHTS_FILE, summary_of
 from raytrain.state.sweep_state import SweepState, read_versioned
@@ -60,11 +64,14 @@ def load(folder: str | Path) -> Family:
 
     A user's family is code, which this runs: load only folders that you trust.
     """
-    with seeds.globals_kept():
-        return open_model(folder, {}).family
+    with seeds.globals_kept(), ExitStack() as afterwards:
+        return open_model(folder, {}, afterwards).family
 
 
-def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
+def open_model(
+    location: str | Path, overrides: Mapping[str, Any], afterwards: ExitStack | None = None
+) -> Model:
+    """`afterwards` gets what gives the caller's own modules their names back."""
     folder = Folder(location)
     summary = _read_summary(folder)
     internal = summary["internal"]
@@ -73,6 +80,9 @@ def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
     if internal["code_root"] and "family" not in overrides:
         root = _code_root(folder, Path(internal["code_root"]))
         draft = draft.updated({"family": relocate(draft.values["family"], root)})
+        displaced = use_current_code(draft.values["family"], root)
+        if afterwards and root != Path(internal["code_root"]):
+            afterwards.callback(_give_names_back, displaced, root, Path(internal["code_root"]))
     # Other data may be scored, but the model is built as it was on its own.
     config = _as_scored(draft, summary, {key: v for key, v in overrides.items() if not within(key, "data")})
     overridden = _as_scored(draft, summary, overrides)
@@ -89,6 +99,14 @@ def open_model(location: str | Path, overrides: Mapping[str, Any]) -> Model:
     )
     load_weights(family, weights, str(folder / WEIGHTS_FILE))
     return Model(overridden, family.eval(), summary)
+
+
+def _give_names_back(displaced: dict[str, Any], copy: Path, original: Path) -> None:
+    """The copy stays last on the path, for what the model imports later."""
+    sys.path[:] = [*(entry for entry in sys.path if entry != str(copy)), str(copy)]
+    unload_namesakes(original)
+    put_back(displaced)
+    find_family.cache_clear()
 
 
 def _as_scored(draft: Draft, summary: dict[str, Any], overrides: Mapping[str, Any]) -> Config:

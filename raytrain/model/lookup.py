@@ -11,9 +11,12 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from raytrain import seeds
 from raytrain.errors import InputError, require, suggest
+from raytrain.model import user_modules
 from raytrain.model.definition import check_definition
 from raytrain.model.family import Family
+from raytrain.model.user_code import user_code
 from raytrain.output import logger, results
 
 BUILT_IN = ("diffusion", "keypoints", "pdmp", "flow", "policy")
@@ -50,7 +53,13 @@ def find_family(family: str) -> type[Family]:
             "(your own is FILE.py:CLASS or MODULE:CLASS)",
         )
         where, name = f"raytrain.families.{family}.family", family.capitalize()
+    imported_before = set(sys.modules)
     module = _family_module(where)
+    require(
+        getattr(module, "__file__", None),
+        f"{family} is defined in a notebook or a console, where no worker can import it: move it into a file",
+    )
+    user_modules.remember(user_code(family), imported_before)
     families = {
         key: value
         for key, value in vars(module).items()
@@ -62,6 +71,31 @@ def find_family(family: str) -> type[Family]:
     )
     check_definition(families[name])
     return families[name]
+
+
+def import_again(family: str) -> None:
+    """Run the user's modules once more, which empties their caches and resets their globals."""
+    user_modules.clear_caches()
+    if dropped := user_modules.unload():
+        find_family.cache_clear()
+        try:
+            find_family(family)
+        except Exception:
+            # Some can run only once, as they register something with a library.
+            user_modules.put_back(dropped)
+
+
+def use_current_code(family: str, folder: Path) -> dict[str, ModuleType]:
+    """Have `family` stand for the files that are in its folder now. Gives the modules that gave way."""
+    where = family.rpartition(":")[0]
+    root = (folder / Path(where).expanduser()).resolve().parent if where.endswith(".py") else folder.resolve()
+    is_edited, namesakes = user_modules.unload_edited(), user_modules.unload_namesakes(root) if where else {}
+    if is_edited or namesakes:
+        find_family.cache_clear()
+        importlib.invalidate_caches()
+    if namesakes:
+        sys.path.insert(0, str(root))
+    return namesakes
 
 
 def _family_module(where: str) -> ModuleType:
@@ -86,7 +120,7 @@ def import_file(path: Path) -> ModuleType:
         return sys.modules[name]
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = user_modules.spec_of(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
@@ -104,7 +138,10 @@ def _importing(name: str) -> Iterator[None]:
     # A `dictConfig` in the file disables every logger that exists.
     disabled = logger.disabled, results.disabled
     try:
-        yield
+        with user_modules.remembered_sources(), seeds.globals_kept():
+            # What a module draws as it is imported is then the same on every worker.
+            seeds.seed_globals(0)
+            yield
     finally:
         under_import.pop()
         logger.disabled, results.disabled = disabled

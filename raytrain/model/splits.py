@@ -16,6 +16,7 @@ from raytrain.config.typed import plain
 from raytrain.data.datasets import Data
 from raytrain.data.fingerprints import checksum_of, digest_of
 from raytrain.data.item_cache import cached, is_lazy
+from raytrain.data.mutations import ArrayWatch
 from raytrain.errors import require, suggest
 from raytrain.model.lookup import find_family
 from raytrain.model.user_code import user_code
@@ -37,6 +38,7 @@ class DatasetCache:
         self.checksum = ""
         self._values: dict[str, Any] | None = None
         self._splits: Splits = {}
+        self.watch = ArrayWatch({})
 
     def load(self, config: Config) -> Splits:
         if self._values != self._relevant(config):
@@ -45,11 +47,11 @@ class DatasetCache:
             _require_trainable(splits)
             self._splits = self._cached(config, splits) if config.data.cache else splits
             self.checksum = checksum_of(self._splits)
-            self._values = self._relevant(config)
+            self._values, self.watch = self._relevant(config), ArrayWatch(self._splits)
         return self._splits
 
     def release(self) -> None:
-        self._values, self._splits = None, {}
+        self._values, self._splits, self.watch = None, {}, ArrayWatch({})
 
     def is_unchanged(self) -> bool:
         return checksum_of(self._splits) == self.checksum

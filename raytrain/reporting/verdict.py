@@ -1,11 +1,16 @@
 """The answer in a few sentences, for the terminal and the top of the report."""
 
+import math
 from collections import Counter
 
 from raytrain.formatting import counted, duration, number, settings
 from raytrain.state.sweep_state import Confirmation, SweepState
 from raytrain.state.tables import shown_status, swept_values
 from raytrain.state.trial import Trial
+
+# Another device, or another number of threads, may move a score by this share.
+_ROUNDING = 1e-3
+_MANY_FAILED = 1 / 4
 
 
 def verdict(state: SweepState) -> list[str]:
@@ -26,8 +31,37 @@ def verdict(state: SweepState) -> list[str]:
             lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
         lines.append(_against_baseline(state, winner))
         lines += _confirmation(state, state.confirmation) if state.confirmation else []
+    lines += _doubts(state, winner)
     if (result := state.test_result_of(winner)) and result.test:
         lines.append(f"On the test split: {metric} {number(result.test.get(metric))}.")
+    return lines
+
+
+def _rescored(state: SweepState, winner: Trial) -> float | None:
+    """The winner's objective in a clean state, if that is not what its trial reported."""
+    result = state.test_result_of(winner)
+    if not (result and result.val and winner.best):
+        return None
+    again = result.val.get(state.spec.objective.metric)
+    again = math.nan if again is None else again
+    return None if math.isclose(again, winner.best.objective, rel_tol=_ROUNDING, abs_tol=1e-9) else again
+
+
+def _doubts(state: SweepState, winner: Trial) -> list[str]:
+    lines = []
+    if (again := _rescored(state, winner)) is not None:
+        lines.append(
+            f"Do not trust this score: in a clean state, the exported weights score {number(again)}. "
+            "The score depends on something outside the state dict, or on a generator without a seed."
+        )
+    failed = sum(trial.status == "failed" for trial in state.trials)
+    if state.spec.is_sweep and failed >= _MANY_FAILED * len(state.trials):
+        lines.append(
+            f"{failed} of {len(state.trials)} trials failed, so much of the search was lost. "
+            "Once the cause is mended, resume with --retry-failed."
+        )
+    if state.accepted_changes:
+        lines.append(f"Earlier and later scores may not be comparable: {'; '.join(state.accepted_changes)}.")
     return lines
 
 
@@ -51,6 +85,8 @@ def _against_baseline(state: SweepState, winner: Trial) -> str:
     line = f"Baseline: {number(baseline.objective)}"
     if baseline.status == "running":
         return f"{line} after only {_share_done(baseline)}, so it may yet do better than {winner.id}."
+    if _rescored(state, winner) is not None:
+        return f"{line}."
     gain = objective.cost(baseline.objective) - objective.cost(winner.objective)
     share = f" ({abs(gain / baseline.objective):.1%})" if baseline.objective else ""
     side = "better" if gain >= 0 else "worse"

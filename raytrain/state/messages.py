@@ -39,7 +39,7 @@ class SaveRequest:
 
 @dataclass
 class TestRequest:
-    """Score finished weights on the test split, and draw their figures."""
+    """Score finished weights in a clean state, on the validation and test splits, and draw their figures."""
 
     trial_id: str
     config: dict[str, Any]
@@ -66,11 +66,14 @@ class WorkerResult:
     checkpoint: bytes | None = None
     weights: bytes | None = None
     figures: dict[str, bytes] = field(default_factory=dict)
+    # From a test: the metrics on both splits.
+    val: Numbers | None = None
     test: Numbers | None = None
-    # From a test: the form of an item, if the model can be built from that alone.
+    # Also the form of an item, if the model can be built from that alone.
     input_spec: Any = None
     # Why the trial can go no further, if so.
     divergence: str | None = None
     failure: Failure | None = None
+    is_io_error: bool = False
     # A failure that leaves the training itself intact.
     figures_failure: Failure | None = None

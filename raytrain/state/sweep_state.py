@@ -12,7 +12,7 @@ from raytrain.state.storage import Folder
 from raytrain.state.trial import ConfigSegment, Numbers, Objective, Trial
 
 STATE_FILE = "sweep.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # How many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
 
@@ -66,6 +66,8 @@ class TestResult:
     test: Numbers | None = None
     figures: dict[str, str] = field(default_factory=dict)
     input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
+    # The validation metrics once more, in a clean state. None where that was not done.
+    val: Numbers | None = None
 
 
 @dataclass
@@ -118,6 +120,8 @@ class SweepState:
     draws: int = 0
     # What was changed between commands, a line each.
     edits: list[str] = field(default_factory=list)
+    # The changes of code and data that the user has accepted, which old scores do not reflect.
+    accepted_changes: list[str] = field(default_factory=list)
     wall_seconds: float = 0.0
     confirmation: Confirmation | None = None
     test_result: TestResult | None = field(default=None, metadata={STORED_AS: "final"})
@@ -200,9 +204,12 @@ def read_state(folder: Folder) -> SweepState:
     require(folder.has(STATE_FILE), f"{folder} is not the folder of a sweep: it has no {STATE_FILE}")
     stored = read_versioned(folder, STATE_FILE, FORMAT_VERSION)
     try:
-        return build(SweepState, stored)
+        state = build(SweepState, stored)
     except InputError as error:
         raise InputError(f"{folder / STATE_FILE} is damaged: {error}") from error
+    if state.format_version == 1:
+        state.spec.config["scaling"]["reuse_workers"], state.format_version = True, FORMAT_VERSION
+    return state
 
 
 def read_versioned(folder: Folder, name: str, newest: int) -> dict[str, Any]:

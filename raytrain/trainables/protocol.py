@@ -100,7 +100,7 @@ class Trainable(Protocol):
         """Refuse or warn of trials like these. `mutations` has, by key, trials that may clone each other."""
 
     def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
-        """The changes of settings and data since `old` that would make scores incomparable."""
+        """The changes of settings since `old` that would make scores incomparable."""
 
     def measure(self, values: Values) -> Measurement: ...
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from raytrain.cluster import ray_pool
 from raytrain.cluster.capacity import fit
-from raytrain.cluster.pool import FatalWorkerError, WorkerLost
+from raytrain.cluster.pool import FatalWorkerError, Silence, WorkerLost
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import Failure, RunError
 from raytrain.state.messages import TrainRequest, WorkerResult
@@ -128,7 +128,8 @@ def test_a_dead_group_is_replaced_and_only_its_failed_slot_is_blamed():
     ]
     assert backend.tell((second, WorkerResult())) == []
     backend.pool.want(3)
-    assert backend.sizes() == [3] and backend.pool.slots() == []
+    # The next crash then takes no neighbour with it.
+    assert backend.sizes() == [1, 1, 1] and backend.pool.slots() == []
 
 
 def test_a_fatal_error_that_two_ranks_report_is_answered_once():
@@ -142,6 +143,21 @@ def test_a_fatal_error_that_two_ranks_report_is_answered_once():
     assert answers[group.slots[1]] is failed and not answers[group.slots[0]].counts_as_failure
     assert group.is_killed
     assert backend.tell((group.slots[1], FatalWorkerError(failed))) == backend.end(group) == []
+
+
+def test_a_silent_slot_is_known_by_its_time_and_its_latest_stack(clock):
+    backend = RayBackend(2, groups=1)
+    backend.pool.want(2)
+    backend.start(*backend.started)
+    silent, neighbour = backend.pool.slots()
+    backend.occupy(silent)
+    clock.now += 50
+    backend.occupy(neighbour)
+    assert backend.tell((silent, "here")) == backend.tell((silent, "there")) == []
+    assert backend.pool.silences() == {silent: Silence(50, "there"), neighbour: Silence(0)}
+    assert backend.pool.replace(silent)
+    ((slot, lost),) = backend.pool.receive(0)
+    assert (slot, lost.counts_as_failure, backend.pool.silences()) == (neighbour, False, {})
 
 
 def test_workers_that_never_start_end_the_sweep_at_the_third_try():
@@ -224,6 +240,9 @@ def test_each_request_gets_exactly_one_answer_whatever_happens(moves):
             # Failed starts would end the sweep, which another test shows.
             group.has_timed_out = True
             settle(backend.end(group))
-        assert len(backend.groups()) <= 4
+        has_crashed = any(
+            group.has_ended or group.is_killed or group.is_dismissed for group in backend.started
+        )
+        assert len(backend.groups()) <= (2 * ray_pool.WORKER_GROUPS if has_crashed else 4)
         assert unanswered.isdisjoint(backend.pool.slots())
         assert unanswered | set(backend.pool.slots()) <= {slot for c in backend.groups() for slot in c.slots}

@@ -7,7 +7,8 @@ import pytest
 from ray import tune
 
 from raytrain.config.yaml_text import parse_overrides
-from raytrain.driver.run import Options, run_job
+from raytrain.driver.options import Options
+from raytrain.driver.run import run_job
 from raytrain.driver.space_files import read_sweep
 from raytrain.reporting.advice.next_space import next_space
 from raytrain.reporting.advice.rules import Advice

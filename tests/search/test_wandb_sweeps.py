@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from raytrain.driver.run import Options, run_job
+from raytrain.driver.options import Options
+from raytrain.driver.run import run_job
 from raytrain.driver.space_files import read_sweep
 from raytrain.errors import InputError
 from raytrain.tune import main

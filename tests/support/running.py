@@ -13,7 +13,8 @@ from raytrain import Sweep
 from raytrain.config.loader import read_draft, shipped_file
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.driver.jobs import single_job
-from raytrain.driver.run import Options, run_job
+from raytrain.driver.options import Options
+from raytrain.driver.run import run_job
 from raytrain.model.config import build_config
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import read_state

@@ -9,7 +9,8 @@ from raytrain.config.schema import ScalingConfig, WandbConfig
 from raytrain.config.trees import differences
 from raytrain.driver.dry_run import quote
 from raytrain.driver.jobs import sweep_job
-from raytrain.driver.run import Options, run_job
+from raytrain.driver.options import Options
+from raytrain.driver.run import run_job
 from raytrain.errors import InputError
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.space import Space

@@ -1,4 +1,4 @@
-"""Which changes to a family's config and data a resume can take."""
+"""Which changes to a family's config a resume can take."""
 
 from raytrain.config.trees import differences, flatten, within
 from raytrain.state.sweep_state import SweepSpec
@@ -7,7 +7,7 @@ from raytrain.state.sweep_state import SweepSpec
 _FREE = ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", "ema.on_cpu"]
 _FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile", "train.init_from"]
 _FREE += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.accelerator_type"]
-_FREE += ["scaling.wait_seconds"]
+_FREE += ["scaling.wait_seconds", "scaling.reuse_workers"]
 _LENGTHS = ("train.steps", "train.epochs")
 
 
@@ -21,9 +21,4 @@ def conflicts(old: SweepSpec, new: SweepSpec) -> list[str]:
         is_moved |= any(within(named, key) for named in old.file_digests.keys() & new.file_digests.keys())
         if not (within(key, *free) or is_longer or is_moved):
             found.append(f"{key} was {was}, now {now}")
-    if old.data_fingerprint != new.data_fingerprint:
-        found.append(f"the data has changed (fingerprint {old.data_fingerprint}, now {new.data_fingerprint})")
-    found += [f"the content of {key} has changed" for key in differences(old.file_digests, new.file_digests)]
-    if old.start_digest != new.start_digest:
-        found.append("train.init_from names other weights")
     return found

@@ -1,6 +1,8 @@
 """Carries out requests on one worker. The trainer and the data stay loaded from one to the next."""
 
+import time
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -8,30 +10,42 @@ from raytrain.config.paths import with_paths_moved
 from raytrain.config.schema import Config
 from raytrain.config.trees import Tree
 from raytrain.errors import Failure, require
-from raytrain.model.build import build_family, load_weights
+from raytrain.model.build import build_family, load_weights, shared_part
 from raytrain.model.config import config_at, config_from
 from raytrain.model.input_spec import infer_input_spec
+from raytrain.model.lookup import import_again
 from raytrain.model.scoring import add_figures, score
-from raytrain.model.splits import DatasetCache
+from raytrain.model.splits import DatasetCache, Splits
 from raytrain.model.user_code import UserCode, relocate
+from raytrain.output import logger
 from raytrain.state.messages import Request, SaveRequest, StartRequest, TestRequest, WorkerResult
 from raytrain.state.trial import finite_or_none
+from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.protocol import Worker
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import DistributedContext, torch_threads
 from raytrain.training.loop import Diverged, Trainer
 from raytrain.training.meter import Meter, free_memory, peak_memory_bytes
 
+_IO_PAUSE_SECONDS = 1.0
+# The parameters that this process has trained, for as long as something holds them.
+_trained: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
 
 class FamilyRunner:
     """Every rank of a trial runs the same requests. The first rank's result is the trial's."""
 
     def __init__(
-        self, worker: Worker, code: UserCode | None = None, data: DatasetCache | None = None
+        self,
+        worker: Worker,
+        code: UserCode | None = None,
+        data: DatasetCache | None = None,
+        clean: ProcessState | None = None,
     ) -> None:
         self._distributed = DistributedContext(worker.rank, worker.size, torch.device(worker.device))
         self._files, self._threads, self._code = worker.files, worker.threads, code or UserCode()
         self._data, self._meter = data or DatasetCache(), Meter()
+        self._clean = clean
         self.trainer: Trainer | None = None
 
     def run(self, request: Request) -> WorkerResult:
@@ -42,8 +56,11 @@ class FamilyRunner:
         except Diverged as error:
             result.divergence = str(error)
         except (Exception, SystemExit) as error:
-            result.failure = Failure.of(error)
+            result.failure, result.is_io_error = Failure.of(error), isinstance(error, OSError)
             self._save_after_failure(result)
+            if result.is_io_error:
+                # The trial is tried again, and the cause should have time to pass.
+                time.sleep(_IO_PAUSE_SECONDS)
         if trainer := self.trainer:
             counters, result.parameter_count = trainer.state.counters, trainer.state.parameter_count
             result.step, result.total_steps = counters.step, trainer.schedule.total_steps
@@ -76,16 +93,38 @@ class FamilyRunner:
             return self.trainer.save(result)
         return self.trainer.train(request, result)
 
-    def _start(self, request: StartRequest) -> None:
-        self.trainer = None
-        config = self.config_of(request.config)
-        checkpoint = Checkpoint.from_bytes(request.checkpoint) if request.checkpoint else None
+    def _clean_start(self, values: Tree, step: int = 0) -> tuple[Config, Splits]:
+        """Undo what earlier trials have done to this process. Gives the config at `step`, and its data."""
+        self.release()
+        if self._clean:
+            self._clean.restore()
+        if self._data.watch.has_changed():
+            logger.warning("a trial has changed its data in place, so that is loaded again for the next")
+            self._data.release()
+            import_again(self.config_of(values).family)
+        config = config_at(self.config_of(values), step)
         data = self._data.load(config)
+        # What the imports and `load_data` have set is part of every trial.
+        self._clean = ProcessState()
+        return config, data
+
+    def _start(self, request: StartRequest) -> None:
+        config, data = self._clean_start(request.config)
+        checkpoint = Checkpoint.from_bytes(request.checkpoint) if request.checkpoint else None
         require(
             request.data_checksum in (None, self._data.checksum),
             "load_data returned different data on a worker and on the driver: seed its random choices",
         )
-        self.trainer = Trainer(config, data, self._distributed, self._meter, checkpoint)
+        trainer = Trainer(config, data, self._distributed, self._meter, checkpoint)
+        family = trainer.state.family
+        if not checkpoint and (name := shared_part(family, _trained)):
+            raise RuntimeError(
+                f"{name} is shared with an earlier trial, which has trained it: build it anew, or copy it"
+            )
+        _trained.update(
+            {id(parameter): parameter for parameter in family.parameters() if parameter.requires_grad}
+        )
+        self.trainer = trainer
 
     def _save_after_failure(self, result: WorkerResult) -> None:
         if (trainer := self.trainer) and trainer.can_save and trainer.state.counters.step:
@@ -96,17 +135,17 @@ class FamilyRunner:
                     trainer.save(result)
 
     def _test(self, request: TestRequest, result: WorkerResult) -> None:
-        self.release()
         if self._distributed.rank:
-            return
+            return self.release()
         with self._meter.timing("setup"):
-            config = config_at(self.config_of(request.config), request.step - 1)
+            import_again(self.config_of(request.config).family)
+            config, data = self._clean_start(request.config, request.step - 1)
             config.train.init_from = None
-            data = self._data.load(config)
             family = build_family(config, data["train"])
             load_weights(family, request.weights, f"trial {request.trial_id}")
             result.input_spec = infer_input_spec(config, family, data["train"])
             family.to(self._distributed.device)
+        result.val = finite_or_none(score(family, data["val"]))
         add_figures(family, data["val"], result)
         if "test" in data:
             result.test = finite_or_none(score(family, data["test"]))

@@ -19,7 +19,7 @@ from raytrain.model.config import build_config, config_at, config_from
 from raytrain.model.family import available_device, loss_weights
 from raytrain.model.folder import model_files
 from raytrain.model.input_spec import infer_input_spec
-from raytrain.model.lookup import BUILT_IN, find_family
+from raytrain.model.lookup import BUILT_IN, find_family, use_current_code
 from raytrain.model.scoring import objective_of
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import user_code
@@ -30,6 +30,7 @@ from raytrain.state.trial import Trial
 from raytrain.trainables.device import refuse_unusable_gpu, show_local_device
 from raytrain.trainables.family import changes, checks
 from raytrain.trainables.family.measure import measure
+from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.protocol import Measurement, PreflightResult, Runner, Values, Worker
 from raytrain.training.ema import ema_warnings
@@ -37,7 +38,12 @@ from raytrain.training.lr_schedules import warmup_steps
 
 # A sweep has one family, one objective and one kind of worker.
 _FIXED = ["family", "objective", "wandb", CHANGES, "scaling.workers", "scaling.accelerator_type"]
-_FIXED += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.wait_seconds"]
+_FIXED += [
+    "scaling.cpus_per_worker",
+    "scaling.gpus_per_worker",
+    "scaling.wait_seconds",
+    "scaling.reuse_workers",
+]
 
 
 class FamilyTrainable:
@@ -54,6 +60,7 @@ class FamilyTrainable:
     ) -> None:
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
         self._draft = read_draft(file).updated(fixed or {}, folder).updated(typed)
+        use_current_code(str(self._draft.values.get("family")), self._draft.folder_of("family"))
         self._config = config = build_config(self._draft)
         self.baseline, self.scaling, self.wandb = flatten(plain(config)), config.scaling, config.wandb
         self.derived_keys = [key for key, value in self._draft.values.items() if "${" in str(value)]
@@ -84,6 +91,7 @@ class FamilyTrainable:
     def preflight(self) -> PreflightResult:
         config, data, start = self._config, self._data, self._config.train.init_from
         train = data.load(config)["train"]
+        self._clean = ProcessState()
         family = build_family(config, train)
         self._schedule, self._objective = BatchSchedule(config, train), objective_of(config, family)
         weights = (start / WEIGHTS_FILE).read_bytes() if start else None
@@ -137,7 +145,8 @@ class FamilyTrainable:
         return measure(config, self._data.load(config))
 
     def local_runner(self) -> Runner:
-        return FamilyRunner(Worker(device=self._local_device, threads=self.scaling.threads), data=self._data)
+        worker = Worker(device=self._local_device, threads=self.scaling.threads)
+        return FamilyRunner(worker, data=self._data, clean=self._clean)
 
     @cached_property
     def _local_device(self) -> str:

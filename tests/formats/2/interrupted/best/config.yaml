@@ -1,0 +1,74 @@
+family: /project/family.py:MyFamily
+train:
+  steps: 18
+  epochs: null
+  batch_size: 64
+  micro_batches: 1
+  max_batches_per_epoch: null
+  drop_last: false
+  eval_every_steps: null
+  eval_every_epochs: null
+  checkpoint_every_steps: null
+  figures_every_steps: null
+  precision: fp32
+  compile: false
+  init_from: null
+  changes: []
+seed: 0
+model:
+  width: 4
+data:
+  path: null
+  cache: null
+  loader_workers: 0
+  prefetch_batches: 2
+optim:
+  name: adamw
+  lr: 0.003
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  momentum: 0.0
+  weight_decay: 0.0
+  clip_norm: null
+  schedule:
+    name: constant
+    unit: steps
+    warmup: 0
+    period: null
+    period_growth: 1.0
+    gamma: 1.0
+    floor_fraction: 0.0
+ema:
+  decay: null
+  warmup: true
+  start_step: 0
+  every_steps: 1
+  on_cpu: false
+loss_weights:
+  mse: 1.0
+  mae: 0.0
+'nan':
+  policy: rollback
+  max_resets: 3
+objective:
+  metric: null
+  mode: null
+scaling:
+  workers: 1
+  cpus_per_worker: 1.0
+  gpus_per_worker: null
+  accelerator_type: null
+  scale_batch: false
+  scale_lr: false
+  reduction: mean
+  compression: null
+  predivide: null
+  wait_seconds: 1800.0
+  reuse_workers: true
+wandb:
+  mode: null
+  project: null
+  entity: null
+  tags: []

@@ -1,0 +1,95 @@
+family: diffusion
+train:
+  steps: 40
+  epochs: null
+  batch_size: 8
+  micro_batches: 1
+  max_batches_per_epoch: null
+  drop_last: false
+  eval_every_steps: null
+  eval_every_epochs: null
+  checkpoint_every_steps: null
+  figures_every_steps: null
+  precision: fp32
+  compile: false
+  init_from: null
+  changes: []
+seed: 0
+model:
+  width: 8
+  multipliers:
+  - 1
+  blocks_per_level: 1
+  norm_groups: 2
+  dropout: 0.0
+  patch_pixels: 1
+  position_map: false
+  target: noise
+  standardize: true
+  eval_min_draws: 10
+  sampler:
+    name: ddim
+    steps: 4
+    eta: 0.95
+    count: 3
+data:
+  path: null
+  cache: null
+  loader_workers: 0
+  prefetch_batches: 2
+  val_path: null
+  test_path: null
+  sensitivity_path: null
+  key: null
+  channels_last: null
+  as_complex: false
+  max_side_pixels: 8
+  rescale:
+  - 1.0
+optim:
+  name: adamw
+  lr: 0.01
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  momentum: 0.0
+  weight_decay: 0.0
+  clip_norm: null
+  schedule:
+    name: constant
+    unit: steps
+    warmup: 0
+    period: null
+    period_growth: 1.0
+    gamma: 1.0
+    floor_fraction: 0.0
+ema:
+  decay: 0.8
+  warmup: true
+  start_step: 0
+  every_steps: 1
+  on_cpu: false
+'nan':
+  policy: rollback
+  max_resets: 3
+objective:
+  metric: null
+  mode: null
+scaling:
+  workers: 1
+  cpus_per_worker: 1.0
+  gpus_per_worker: null
+  accelerator_type: null
+  scale_batch: false
+  scale_lr: false
+  reduction: mean
+  compression: null
+  predivide: null
+  wait_seconds: 1800.0
+  reuse_workers: true
+wandb:
+  mode: null
+  project: null
+  entity: null
+  tags: []

@@ -1,0 +1,81 @@
+"""The toy with the habits by which one trial can change the next."""
+
+import os
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import Dataset
+from toy import Toy, ToyConfig
+
+
+@dataclass
+class LeakyConfig(ToyConfig):
+    leak: str = "none"
+    hidden: list[int] = field(default_factory=lambda: [4])
+    # Swept to make trials differ in name only.
+    copy_number: int = 0
+
+
+@cache
+def backbone():
+    return nn.Linear(3, 8)
+
+
+class Arrays(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return torch.as_tensor(self.x[index]), torch.as_tensor(self.y[index])
+
+
+def scale():
+    return 1.0
+
+
+class Leaky(Toy):
+    Config = LeakyConfig
+
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.leak, self.train_data = config.model.leak, train
+        if self.leak == "cached module":
+            self.body[0] = backbone()
+        if self.leak == "config":
+            config.model.hidden.insert(0, 3)
+        self.depth = len(config.model.hidden)
+
+    @staticmethod
+    def load_data(config):
+        convert = torch.Tensor.numpy if config.model.leak == "array" else torch.clone
+        return {name: Arrays(*map(convert, data.tensors)) for name, data in Toy.load_data(config).items()}
+
+    def forward(self, batch):
+        factor = scale() * float(os.environ.get("LEAKY_SCALE", 1)) * self.depth
+        factor *= float(functional.softplus(torch.tensor(1.0))) + torch.are_deterministic_algorithms_enabled()
+        if self.training and self.calls == 20:
+            self.misbehave()
+        # Not in the state dict, so the export lacks it.
+        factor *= getattr(self, "discount", 1.0)
+        return {name: term * factor for name, term in super().forward(batch).items()}
+
+    def misbehave(self):
+        match self.leak:
+            case "tensor" | "array":
+                self.train_data.y *= 0.5
+            case "setting":
+                torch.use_deterministic_algorithms(True)
+            case "environment":
+                os.environ["LEAKY_SCALE"] = "0.5"
+            case "torch's function":
+                functional.softplus = functional.relu
+            case "own function":
+                globals()["scale"] = lambda: 0.5
+            case "attribute":
+                self.discount = 0.01

@@ -1,0 +1,103 @@
+"""Equal trials score the same, whatever has run before them in the process."""
+
+import importlib
+import shutil
+import sys
+import types
+
+import pytest
+import torch
+from ray import tune
+
+import raytrain
+from raytrain.errors import InputError
+from raytrain.trainables.family.process_state import ProcessState
+from tests.support.running import TOY, sweep_here, train_here
+
+COPIES = {"model.copy_number": tune.grid_search([0, 1, 2])}
+
+
+@pytest.fixture
+def project(tmp_path):
+    for name in ("toy.py", "leaky.py"):
+        shutil.copy(TOY.with_name(name), tmp_path)
+    (tmp_path / "config.yaml").write_text(TOY.read_text().replace("toy.py:Toy", "leaky.py:Leaky"))
+    before = ProcessState()
+    yield tmp_path
+    before.restore()
+
+
+def copies(project, leak):
+    config = project / "config.yaml"
+    return sweep_here(project / "out", COPIES, f"model.leak={leak}", config=config, scheduler="fifo")
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        "cached module",
+        "config",
+        "tensor",
+        "array",
+        "setting",
+        "environment",
+        "torch's function",
+        "own function",
+    ],
+)
+def test_equal_trials_give_equal_curves(project, leak):
+    first, *others = ([e.objective for e in trial.evaluations] for trial in copies(project, leak).trials)
+    assert len(first) == 9
+    assert others == [first, first]
+
+
+def test_a_module_that_the_caller_has_imported_keeps_its_identity_but_not_its_cache(project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.delitem(sys.modules, "toy", raising=False)
+    (project / "leaky.py").rename(project / "callers_own.py")
+    module = importlib.import_module("callers_own")
+    settings = ["family=callers_own:Leaky", "model.leak=cached module"]
+    state = sweep_here(project / "out", COPIES, *settings, config=project / "config.yaml", scheduler="fifo")
+    assert [trial.objective for trial in state.trials] == [state.winner().objective] * 3
+    assert sys.modules["callers_own"] is module
+
+
+def test_the_export_has_the_config_that_was_asked_for(project):
+    copies(project, "config")
+    assert raytrain.load(project / "out/best").depth == 2
+
+
+def test_data_that_was_changed_in_place_is_named(project, capsys):
+    copies(project, "tensor")
+    assert "a trial has changed its data in place" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("leak", "is_doubted"), [("none", False), ("attribute", True)])
+def test_a_winner_whose_export_scores_otherwise_is_not_believed(project, capsys, leak, is_doubted):
+    state = copies(project, leak)
+    assert state.test_result.val["mse"] == pytest.approx(
+        state.winner().objective * (100 if is_doubted else 1)
+    )
+    assert ("Do not trust this score" in capsys.readouterr().out) == is_doubted
+
+
+def test_each_model_folder_is_loaded_with_its_own_code(project):
+    """The edit is in the module beside the family's file, and leaves the weights' shapes alone."""
+    config, helper, x = project / "config.yaml", project / "toy.py", torch.ones(1, 3)
+    train_here(project / "first", config=config)
+    helper.write_text(helper.read_text().replace("nn.Tanh()", "nn.ReLU()"))
+    train_here(project / "second", config=config)
+    for name, activation in [("first", "Tanh"), ("second", "ReLU"), ("first", "Tanh")]:
+        model = raytrain.load(project / name / "best")
+        assert type(model.body[2]).__name__ == activation
+        assert model.head(model.body(x)).isfinite()
+    train_here(project / "third", config=config)
+    assert type(raytrain.load(project / "third/best").body[2]).__name__ == "ReLU"
+
+
+def test_a_family_from_a_notebook_is_refused_with_the_way_out(tmp_path, monkeypatch):
+    notebook = types.ModuleType("notebook_cells")
+    notebook.Mine = type("Mine", (raytrain.Family,), {"__module__": notebook.__name__})
+    monkeypatch.setitem(sys.modules, notebook.__name__, notebook)
+    with pytest.raises(InputError, match=r"defined in a notebook.*move it into a file"):
+        train_here(tmp_path, "family=notebook_cells:Mine")
