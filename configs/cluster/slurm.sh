@@ -1,6 +1,6 @@
 #!/bin/bash
 # One sweep on a Ray cluster that lasts as long as the job. With raytrain's environment active:
-#   sbatch configs/cluster/slurm.sh space.py --out /shared/runs/mine
+#   sbatch configs/cluster/slurm.sh space.py --out /scratch/runs/mine
 # The arguments are those of `raytrain.tune`. Submit the same line again to resume.
 #SBATCH --job-name=raytrain
 #SBATCH --nodes=2

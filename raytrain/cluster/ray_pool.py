@@ -44,7 +44,7 @@ class RayPool:
         self._losses: list[tuple[str, WorkerResult | WorkerLost]] = []
         self._wanted = self._failed_starts = self._room = 0
         self._next_survey = -math.inf
-        self._last_served = self._last_notice = time.monotonic()
+        self._last_served = self._last_notice = self._caught_up = time.monotonic()
 
     def want(self, slots: int) -> None:
         if time.monotonic() >= self._next_survey:
@@ -115,8 +115,10 @@ class RayPool:
         self._backend.post(slot, request)
 
     def silences(self) -> dict[str, Silence]:
-        now = time.monotonic()
-        return {slot: Silence(now - sent, stack) for slot, (sent, stack) in self._busy.items()}
+        # While the driver lags, an answer may be waiting in the queue.
+        if self._backend.events.empty():
+            self._caught_up = time.monotonic()
+        return {slot: Silence(max(self._caught_up - sent, 0), at) for slot, (sent, at) in self._busy.items()}
 
     def replace(self, slot: str) -> bool:
         if group := self._group_of(slot):

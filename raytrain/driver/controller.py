@@ -157,6 +157,9 @@ class Controller:
         for slot, silence in self._pool().silences().items():
             trial = self._busy[slot][0]
             if silence.seconds > self._timeout_seconds:
+                if slot not in self._pool().silences():
+                    # It has just gone with a neighbour's group, and its loss is on the way.
+                    continue
                 del self._busy[slot]
                 self._pool().replace(slot)
                 if trial.status == "running":
@@ -218,8 +221,9 @@ class Controller:
                 "setup", 0
             )
             limit = min(limit, _LATE_TEST_SECONDS + _LATE_TEST_EVALUATIONS * each)
+        checksum = self._store.data_checksum(winner.best_segment)
         for _ in range(TRIES):
-            answer = self._ask(TestRequest(winner.id, config, weights, winner.best.step), limit)
+            answer = self._ask(TestRequest(winner.id, config, weights, winner.best.step, checksum), limit)
             if not isinstance(answer, WorkerLost):
                 break
         if isinstance(answer, WorkerResult):

@@ -6,12 +6,13 @@ from datetime import date
 
 from raytrain.config.schema import DECAY
 from raytrain.config.trees import differences, flatten
-from raytrain.driver.jobs import Job
+from raytrain.driver.jobs import Job, SweepJob
 from raytrain.driver.options import Options
-from raytrain.errors import InputError, require
+from raytrain.errors import Failure, InputError, require
 from raytrain.formatting import counted
 from raytrain.model.user_code import UserCode, stored_code
 from raytrain.output import logger
+from raytrain.search.space import Space
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, CODE
 from raytrain.state.sweep_state import STATE_FILE, SweepSpec, SweepState, read_state
@@ -90,18 +91,27 @@ def open_state(folder: Folder, job: Job, options: Options) -> SweepState:
         is_longer = trial.status == "completed" and trial.step < job.preflight.total_steps
         if trial.status == "failed" or is_longer:
             trial.status, trial.failure = "running", None
-    if options.retry_failed:
-        _retry_failed(state)
+    if options.retry_failed and isinstance(job, SweepJob):
+        _retry_failed(state, job.space)
     return state
 
 
-def _retry_failed(state: SweepState) -> None:
+def _retry_failed(state: SweepState, space: Space) -> None:
     """Each failed trial begins anew under its id. The scheduler forgets it, and meets it as the newest."""
     parents = {segment.parent_trial for trial in state.trials for segment in trial.segments}
     failed = [trial for trial in state.trials + state.seed_runs if trial.status == "failed"]
     if kept := [trial.id for trial in failed if trial.id in parents]:
         logger.warning(f"{', '.join(kept)} cannot run again, since other trials are clones of them")
-    if not (again := {trial.id for trial in failed} - parents):
+    again = {trial.id for trial in failed} - parents
+    for trial in state.trials:
+        # One that never began may have failed as its settings were worked out, and then has none.
+        if trial.id in again and not (trial.total_steps or trial.is_baseline):
+            try:
+                trial.segments = [space.segment(trial.segments[0].params, trial.segments[0].draw or 0)]
+            except Exception as error:
+                logger.warning(f"{trial.id} cannot run again: {Failure.of(error).message}")
+                again.remove(trial.id)
+    if not again:
         return
     for trials in (state.trials, state.seed_runs):
         trials[:] = [

@@ -8,7 +8,7 @@ from raytrain.errors import Failure
 from raytrain.output import logger
 from raytrain.state.messages import StartRequest, TrainRequest, WorkerResult
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import Evaluation, Trial
+from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 from raytrain.state.writer import StateWriter
 
 # Short enough to answer Ctrl-C, and long enough to hide the round trip.
@@ -38,8 +38,7 @@ class TrialStore:
     def start_request(self, trial: Trial) -> StartRequest:
         segment = trial.segments[-1]
         request = StartRequest(**vars(self.request(trial)), config=self.state.config_of(segment))
-        if not any(within(key, *self.state.spec.data_keys) for key in segment.values):
-            request.data_checksum = self._data_checksum
+        request.data_checksum = self.data_checksum(segment)
         while trial.checkpoints and not request.checkpoint:
             request.checkpoint = self.writer.get(trial.checkpoints[-1])
             if not request.checkpoint:
@@ -47,6 +46,11 @@ class TrialStore:
                 fallback = trial.checkpoints[-1] if trial.checkpoints else "the start"
                 logger.warning(f"{damaged} is missing or damaged. {trial.id} goes on from {fallback}")
         return request
+
+    def data_checksum(self, segment: ConfigSegment) -> str | None:
+        """Of the driver's data, unless these settings load other data."""
+        has_own = any(within(key, *self.state.spec.data_keys) for key in segment.values)
+        return None if has_own else self._data_checksum
 
     def record_time(self, trial: Trial, result: WorkerResult) -> None:
         for timer, seconds in result.seconds.items():

@@ -2,39 +2,34 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from itertools import chain
 from typing import Any
-from weakref import WeakValueDictionary
 
 import safetensors.torch
 from torch import Tensor, nn
 
 from raytrain import seeds
 from raytrain.config.schema import Config
-from raytrain.config.typed import plain
 from raytrain.data.datasets import Data
 from raytrain.errors import InputError, require, suggest
-from raytrain.model.config import config_from
+from raytrain.model import user_modules
 from raytrain.model.family import Family, loss_weights
-from raytrain.model.lookup import find_family, import_again
+from raytrain.model.lookup import find_family
 from raytrain.state.summary import WEIGHTS_FILE
 
 Tensors = dict[str, Tensor]
 
 # Parameters that sit on the family itself rather than on a child form a model of this name.
 _ROOT_MODEL = "root"
-# The parts of every family that has been built in this process, for as long as something holds them.
-_built: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
     """A family with its starting weights. Each `attempt` draws other ones."""
+    misses = user_modules.cache_misses()
     family = _construct(config, train, attempt)
-    if shared_part(family, _built):
-        # A cache or a global holds it, and an earlier family may have trained it.
-        import_again(config.family)
-        family = _construct(config_from(plain(config)), train, attempt)
-    _built.update(parts_of(family))
+    if user_modules.cache_misses() != misses:
+        # Filling a cache may draw random numbers, which a build that finds it filled would leave to others.
+        del family
+        family = _construct(config, train, attempt)
     models = named_models(family)
     for name in config.optim.models:
         require(name in models, f"optim.models.{name} is not a model of this family: {suggest(name, models)}")
@@ -50,18 +45,6 @@ def _construct(config: Config, train: Data, attempt: int) -> Family:
     seeds.seed_globals(seeds.derive(config.seed, "initial weights", attempt))
     # A constructor may edit the lists of its config.
     return family_class(deepcopy(config), train)
-
-
-def parts_of(family: nn.Module) -> dict[int, Any]:
-    """By identity: the parameters, and the modules that have buffers."""
-    with_buffers = [module for module in family.modules() if list(module.buffers(recurse=False))]
-    return {id(part): part for part in [*family.parameters(), *with_buffers]}
-
-
-def shared_part(family: nn.Module, others: Mapping[int, Any]) -> str | None:
-    """The name of a part that is also one of `others`."""
-    named = chain(family.named_parameters(), family.named_modules())
-    return next((name for name, part in named if others.get(id(part)) is part), None)
 
 
 def named_models(family: nn.Module) -> dict[str, dict[str, nn.Parameter]]:

@@ -26,7 +26,7 @@ from raytrain.model.input_spec import example_items
 from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import UserCode, relocate, stored_code
-from raytrain.model.user_modules import put_back, unload_namesakes
+from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
 from raytrain.state.storage import Folder
 from raytrain.state.summary import CODE, CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, WEIGHTS_FILE, summary_of
 from raytrain.state.sweep_state import SweepState, read_versioned
@@ -86,6 +86,8 @@ def open_model(
     # Other data may be scored, but the model is built as it was on its own.
     config = _as_scored(draft, summary, {key: v for key, v in overrides.items() if not within(key, "data")})
     overridden = _as_scored(draft, summary, overrides)
+    # A cached part may belong to a model that was loaded earlier, whose weights would be overwritten.
+    clear_caches()
     if internal["stand_in"]:
         train = example_items(internal["stand_in"])
     else:

@@ -74,7 +74,10 @@ def find_family(family: str) -> type[Family]:
 
 
 def import_again(family: str) -> None:
-    """Run the user's modules once more, which empties their caches and resets their globals."""
+    """Run the user's modules once more, which empties their caches and resets their globals.
+
+    Data must be loaded again afterwards, since `load_data` may have set some of those globals.
+    """
     user_modules.clear_caches()
     if dropped := user_modules.unload():
         find_family.cache_clear()

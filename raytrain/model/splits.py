@@ -30,7 +30,7 @@ _LEFT_OUT_OF_ORIGIN = ("family", "data.cache", "data.loader_workers", "data.pref
 
 
 class DatasetCache:
-    """Loads data again only when a key that `load_data` read has another value."""
+    """Loads data again only when a key that `load_data` read has changed, or the family's class has."""
 
     def __init__(self) -> None:
         # The config keys and sections that `load_data` read. "" is the whole config.
@@ -38,16 +38,18 @@ class DatasetCache:
         self.checksum = ""
         self._values: dict[str, Any] | None = None
         self._splits: Splits = {}
+        self._family: type | None = None
         self.watch = ArrayWatch({})
 
     def load(self, config: Config) -> Splits:
-        if self._values != self._relevant(config):
+        if self._values != self._relevant(config) or self._family is not find_family(config.family):
             self.release()
             splits, self.keys = _load(config)
             _require_trainable(splits)
             self._splits = self._cached(config, splits) if config.data.cache else splits
             self.checksum = checksum_of(self._splits)
             self._values, self.watch = self._relevant(config), ArrayWatch(self._splits)
+            self._family = find_family(config.family)
         return self._splits
 
     def release(self) -> None:

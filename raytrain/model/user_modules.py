@@ -78,13 +78,22 @@ def unload() -> dict[str, ModuleType]:
 
 
 def clear_caches() -> None:
-    """Empty each `functools.cache` that the user's modules and their classes define."""
+    for function in _caches():
+        function.cache_clear()
+
+
+def cache_misses() -> int:
+    return sum(function.cache_info().misses for function in _caches())
+
+
+def _caches() -> Iterator[Any]:
+    """Each `functools.cache` that the user's modules and their classes define."""
     for module in loaded():
         owners = [module, *(value for value in vars(module).values() if isinstance(value, type))]
         for member in [member for owner in owners for member in vars(owner).values()]:
             function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
             if isinstance(function, _CACHED) and function.__module__ == module.__name__:
-                function.cache_clear()
+                yield function
 
 
 def put_back(modules: dict[str, ModuleType]) -> None:

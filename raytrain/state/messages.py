@@ -46,6 +46,7 @@ class TestRequest:
     weights: bytes
     # Where the weights were evaluated, which settles the `train.changes` in force.
     step: int = 0
+    data_checksum: str | None = None
 
 
 Request = TrainRequest | SaveRequest | TestRequest

@@ -6,13 +6,17 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ray import tune
 
+from raytrain import Sweep
 from raytrain.cluster import ray_pool
 from raytrain.cluster.capacity import fit
 from raytrain.cluster.pool import FatalWorkerError, Silence, WorkerLost
 from raytrain.config.schema import ScalingConfig
+from raytrain.driver import controller, run
 from raytrain.errors import Failure, RunError
 from raytrain.state.messages import TrainRequest, WorkerResult
+from tests.support.running import TOY
 
 
 class WorkerGroup:
@@ -155,9 +159,34 @@ def test_a_silent_slot_is_known_by_its_time_and_its_latest_stack(clock):
     backend.occupy(neighbour)
     assert backend.tell((silent, "here")) == backend.tell((silent, "there")) == []
     assert backend.pool.silences() == {silent: Silence(50, "there"), neighbour: Silence(0)}
+    backend.events.put((silent, "unread"))
+    clock.now += 1000
+    assert backend.pool.silences()[silent].seconds == 50
     assert backend.pool.replace(silent)
     ((slot, lost),) = backend.pool.receive(0)
     assert (slot, lost.counts_as_failure, backend.pool.silences()) == (neighbour, False, {})
+
+
+def test_two_trials_of_one_group_can_time_out_together(clock, tmp_path, monkeypatch):
+    backend = RayBackend(2, groups=1)
+    start_group = backend.start_group
+
+    def starting(size):
+        group = start_group(size)
+        for slot in group.slots:
+            backend.events.put((slot, None))
+        return group
+
+    def waiting(timeout_seconds, receive=backend.pool.receive):
+        clock.now += 100 * (len(backend.pool.silences()) == 2 or len(backend.started) > 1)
+        return receive(0)
+
+    backend.start_group, backend.pool.receive = starting, waiting
+    monkeypatch.setattr(run, "_open_pool", lambda *given: backend.pool)
+    monkeypatch.setattr(controller, "_WATCH_SECONDS", 0)
+    sweep = Sweep(TOY, {"optim.lr": tune.uniform(0.1, 0.2)}, trials=2, scheduler="fifo")
+    with pytest.raises(RunError, match="the first 2 trials failed with the same error: it was silent"):
+        sweep.run(out=tmp_path, trial_timeout=60)
 
 
 def test_workers_that_never_start_end_the_sweep_at_the_third_try():

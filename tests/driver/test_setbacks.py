@@ -195,6 +195,25 @@ def test_a_mended_bug_needs_consent_and_its_trials_then_run_again(project, sched
     assert sweep(project, space=space, scheduler=scheduler).trials == state.trials
 
 
+def test_a_trial_that_failed_as_it_was_drawn_runs_again_with_its_whole_settings(project):
+    broken = set()
+
+    def decay(config):
+        assert config["optim"]["lr"] not in broken
+        return 10 * config["optim"]["lr"]
+
+    space = {"optim.lr": tune.grid_search([0.02, 0.03, 0.04]), "optim.weight_decay": tune.sample_from(decay)}
+    sweep_here(project / "undisturbed", space, config=project / "toy.yaml", scheduler="fifo")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            run, "_open_pool", lambda *given: broken.add(0.04) or LocalPool([given[0].local_runner()])
+        )
+        assert statuses(sweep(project, space=space)).count("failed") == 1
+    broken.clear()
+    sweep(project, space=space, retry_failed=True)
+    assert scores_in(project / "out") == scores_in(project / "undisturbed")
+
+
 def test_other_settings_are_refused_even_with_consent(project):
     sweep(project)
     with pytest.raises(InputError, match=r"train.batch_size.*Undo that, or choose another --out"):

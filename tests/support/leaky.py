@@ -24,6 +24,9 @@ def backbone():
     return nn.Linear(3, 8)
 
 
+GLOBAL_BACKBONE, STATISTICS = nn.Linear(3, 8), {"unit": 1.0}
+
+
 class Arrays(Dataset):
     def __init__(self, x, y):
         self.x, self.y = x, y
@@ -45,14 +48,18 @@ class Leaky(Toy):
     def __init__(self, config, train):
         super().__init__(config, train)
         self.leak, self.train_data = config.model.leak, train
-        if self.leak == "cached module":
-            self.body[0] = backbone()
+        if self.leak in ("cached module", "frozen module", "global module"):
+            self.body[0] = GLOBAL_BACKBONE if self.leak == "global module" else backbone()
+            self.body[0].requires_grad_(self.leak != "frozen module")
+            # Drawn after the backbone, if that was drawn at all.
+            self.head = nn.Linear(8, 1)
         if self.leak == "config":
             config.model.hidden.insert(0, 3)
         self.depth = len(config.model.hidden)
 
     @staticmethod
     def load_data(config):
+        STATISTICS["unit"] = 1000.0
         convert = torch.Tensor.numpy if config.model.leak == "array" else torch.clone
         return {name: Arrays(*map(convert, data.tensors)) for name, data in Toy.load_data(config).items()}
 
@@ -64,6 +71,9 @@ class Leaky(Toy):
         # Not in the state dict, so the export lacks it.
         factor *= getattr(self, "discount", 1.0)
         return {name: term * factor for name, term in super().forward(batch).items()}
+
+    def evaluate(self, data, rng):
+        return super().evaluate(data, rng) | {"unit": STATISTICS["unit"]}
 
     def misbehave(self):
         match self.leak:

@@ -5,14 +5,16 @@ import shutil
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from ray import tune
 
 import raytrain
 from raytrain.errors import InputError
+from raytrain.reporting.progress import Progress
 from raytrain.trainables.family.process_state import ProcessState
-from tests.support.running import TOY, sweep_here, train_here
+from tests.support.running import TOY, rows, sweep_here, train_here
 
 COPIES = {"model.copy_number": tune.grid_search([0, 1, 2])}
 
@@ -36,6 +38,8 @@ def copies(project, leak):
     "leak",
     [
         "cached module",
+        "frozen module",
+        "global module",
         "config",
         "tensor",
         "array",
@@ -46,9 +50,25 @@ def copies(project, leak):
     ],
 )
 def test_equal_trials_give_equal_curves(project, leak):
-    first, *others = ([e.objective for e in trial.evaluations] for trial in copies(project, leak).trials)
+    state = copies(project, leak)
+    first, *others = ([e.objective for e in trial.evaluations] for trial in state.trials)
     assert len(first) == 9
     assert others == [first, first]
+    # What `load_data` has set holds in every trial, and in the test.
+    assert (
+        {row["unit"] for row in rows(project / "out", "history")}
+        == {state.test_result.test["unit"]}
+        == {1000}
+    )
+
+
+def test_two_loaded_models_do_not_share_a_cached_backbone(project):
+    for name, rate in (("slow", 0.001), ("fast", 0.1)):
+        train_here(
+            project / name, "model.leak=cached module", f"optim.lr={rate}", config=project / "config.yaml"
+        )
+    slow, fast = (raytrain.load(project / name / "best") for name in ("slow", "fast"))
+    assert not slow.body[0].weight.equal(fast.body[0].weight)
 
 
 def test_a_module_that_the_caller_has_imported_keeps_its_identity_but_not_its_cache(project, monkeypatch):
@@ -65,6 +85,13 @@ def test_a_module_that_the_caller_has_imported_keeps_its_identity_but_not_its_ca
 def test_the_export_has_the_config_that_was_asked_for(project):
     copies(project, "config")
     assert raytrain.load(project / "out/best").depth == 2
+
+
+def test_the_winner_is_not_tested_on_a_file_that_was_rewritten_meanwhile(tmp_path, monkeypatch, capsys):
+    np.save(file := tmp_path / "points.npy", points := np.random.default_rng(0).normal(size=(92, 3)))
+    monkeypatch.setattr(Progress, "evaluated", lambda *given: np.save(file, 2 * points))
+    assert train_here(tmp_path / "out", f"data.path={file}")["test"] is None
+    assert "the winner could not be tested.\nload_data returned different data" in capsys.readouterr().err
 
 
 def test_data_that_was_changed_in_place_is_named(project, capsys):

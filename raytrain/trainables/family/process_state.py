@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -33,6 +34,19 @@ _SETTINGS: list[tuple[Callable, Callable]] = [
     _attribute(torch.backends.mkldnn, "enabled"),
     (os.getcwd, os.chdir),
 ]
+# By identity, what the trials of this process have trained, for as long as something holds it.
+_claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def claim(family: nn.Module) -> list[str]:
+    """Note the parts that this trial's training will change. Gives those that an earlier trial has had."""
+    parts: dict[str, Any] = {name: value for name, value in family.named_parameters() if value.requires_grad}
+    parts |= {
+        n: m for n, m in family.named_modules() if m.training and getattr(m, "track_running_stats", False)
+    }
+    inherited = [name for name, part in parts.items() if _claimed.get(id(part)) is part]
+    _claimed.update({id(part): part for part in parts.values()})
+    return inherited
 
 
 class ProcessState:

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from weakref import WeakValueDictionary
 
 import torch
 
@@ -10,7 +9,7 @@ from raytrain.config.paths import with_paths_moved
 from raytrain.config.schema import Config
 from raytrain.config.trees import Tree
 from raytrain.errors import Failure, require
-from raytrain.model.build import build_family, load_weights, shared_part
+from raytrain.model.build import build_family, load_weights
 from raytrain.model.config import config_at, config_from
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import import_again
@@ -20,7 +19,7 @@ from raytrain.model.user_code import UserCode, relocate
 from raytrain.output import logger
 from raytrain.state.messages import Request, SaveRequest, StartRequest, TestRequest, WorkerResult
 from raytrain.state.trial import finite_or_none
-from raytrain.trainables.family.process_state import ProcessState
+from raytrain.trainables.family.process_state import ProcessState, claim
 from raytrain.trainables.protocol import Worker
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import DistributedContext, torch_threads
@@ -28,8 +27,6 @@ from raytrain.training.loop import Diverged, Trainer
 from raytrain.training.meter import Meter, free_memory, peak_memory_bytes
 
 _IO_PAUSE_SECONDS = 1.0
-# The parameters that this process has trained, for as long as something holds them.
-_trained: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
 
 class FamilyRunner:
@@ -93,38 +90,50 @@ class FamilyRunner:
             return self.trainer.save(result)
         return self.trainer.train(request, result)
 
-    def _clean_start(self, values: Tree, step: int = 0) -> tuple[Config, Splits]:
+    def _clean_start(self, request: StartRequest | TestRequest, step: int = 0) -> tuple[Config, Splits]:
         """Undo what earlier trials have done to this process. Gives the config at `step`, and its data."""
         self.release()
         if self._clean:
             self._clean.restore()
         if self._data.watch.has_changed():
             logger.warning("a trial has changed its data in place, so that is loaded again for the next")
-            self._data.release()
-            import_again(self.config_of(values).family)
-        config = config_at(self.config_of(values), step)
+            self._import_again(request.config)
+        config = config_at(self.config_of(request.config), step)
         data = self._data.load(config)
+        require(
+            request.data_checksum in (None, self._data.checksum),
+            "load_data returned different data on a worker and on the driver: "
+            "seed its random choices, and leave its files as they are",
+        )
         # What the imports and `load_data` have set is part of every trial.
         self._clean = ProcessState()
         return config, data
 
+    def _import_again(self, values: Tree) -> None:
+        self._data.release()
+        import_again(self.config_of(values).family)
+
     def _start(self, request: StartRequest) -> None:
-        config, data = self._clean_start(request.config)
-        checkpoint = Checkpoint.from_bytes(request.checkpoint) if request.checkpoint else None
-        require(
-            request.data_checksum in (None, self._data.checksum),
-            "load_data returned different data on a worker and on the driver: seed its random choices",
-        )
-        trainer = Trainer(config, data, self._distributed, self._meter, checkpoint)
-        family = trainer.state.family
-        if not checkpoint and (name := shared_part(family, _trained)):
-            raise RuntimeError(
-                f"{name} is shared with an earlier trial, which has trained it: build it anew, or copy it"
+        trainer = self._build(request)
+        if inherited := claim(trainer.state.family):
+            logger.warning(
+                f"{inherited[0]} is shared with an earlier trial, so your modules and your data are loaded "
+                "again. To save that time, build it anew or copy it"
             )
-        _trained.update(
-            {id(parameter): parameter for parameter in family.parameters() if parameter.requires_grad}
-        )
+            del trainer
+            self._import_again(request.config)
+            trainer = self._build(request)
+            parameters = dict(trainer.state.family.named_parameters())
+            if trained := [name for name in claim(trainer.state.family) if name in parameters]:
+                raise RuntimeError(
+                    f"an earlier trial has trained {trained[0]}, which is shared: build it anew or copy it"
+                )
         self.trainer = trainer
+
+    def _build(self, request: StartRequest) -> Trainer:
+        config, data = self._clean_start(request)
+        checkpoint = Checkpoint.from_bytes(request.checkpoint) if request.checkpoint else None
+        return Trainer(config, data, self._distributed, self._meter, checkpoint)
 
     def _save_after_failure(self, result: WorkerResult) -> None:
         if (trainer := self.trainer) and trainer.can_save and trainer.state.counters.step:
@@ -139,7 +148,7 @@ class FamilyRunner:
             return self.release()
         with self._meter.timing("setup"):
             import_again(self.config_of(request.config).family)
-            config, data = self._clean_start(request.config, request.step - 1)
+            config, data = self._clean_start(request, request.step - 1)
             config.train.init_from = None
             family = build_family(config, data["train"])
             load_weights(family, request.weights, f"trial {request.trial_id}")
