@@ -34,6 +34,8 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest -q -m slow
 
+# conda-forge's torch finds its headers for torch.compile through this variable.
+test-oldest: export CONDA_PREFIX := $(OLDEST)
 test-oldest: setup-oldest
 	$(OLDEST)/bin/pytest -q tests/test_on_ray.py tests/cluster/test_nodes.py tests/cluster/test_ray_compat.py \
 		tests/config tests/formats tests/search tests/training
