@@ -1,6 +1,7 @@
 """Equal trials score the same, whatever has run before them in the process."""
 
 import importlib
+import json
 import shutil
 import sys
 import types
@@ -80,6 +81,13 @@ def test_a_module_that_the_caller_has_imported_keeps_its_identity_but_not_its_ca
     state = sweep_here(project / "out", COPIES, *settings, config=project / "config.yaml", scheduler="fifo")
     assert [trial.objective for trial in state.trials] == [state.winner().objective] * 3
     assert sys.modules["callers_own"] is module
+
+
+def test_a_model_with_a_frozen_cached_backbone_loads_without_its_data(project):
+    family = project / "leaky.py"
+    family.write_text(family.read_text().replace("config.model.leak, train", "config.model.leak, None"))
+    train_here(project / "out", "model.leak=frozen module", config=project / "config.yaml")
+    assert json.loads((project / "out/best/summary.json").read_text())["internal"]["stand_in"]
 
 
 def test_the_export_has_the_config_that_was_asked_for(project):
