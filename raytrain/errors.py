@@ -56,6 +56,10 @@ class Failure:
         return Failure(f"{name}: {text}", trace, as_utf8(f"{name} {line}"))
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
 def as_utf8(text: str) -> str:
     """Escapes the surrogates that stand for the bytes of a file name which is not UTF-8."""
     return text.encode(errors="backslashreplace").decode()

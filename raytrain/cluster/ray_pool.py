@@ -133,8 +133,7 @@ class RayPool:
 
     def receive(self, timeout_seconds: float) -> list[tuple[str, WorkerResult | WorkerLost]]:
         if self._losses:
-            losses, self._losses = self._losses, []
-            return losses
+            return self._take_losses()
         try:
             event = self._backend.events.get(timeout=timeout_seconds)
         except queue.Empty:
@@ -145,6 +144,10 @@ class RayPool:
         if isinstance(event, tuple):
             return self._take(*event)
         return self._on_group_exit(event) if event else []
+
+    def _take_losses(self) -> list[tuple[str, WorkerResult | WorkerLost]]:
+        losses, self._losses = self._losses, []
+        return losses
 
     def _take(
         self, slot: str, answer: WorkerResult | FatalWorkerError | str | None
@@ -159,7 +162,7 @@ class RayPool:
         if isinstance(answer, FatalWorkerError):
             answers = [(slot, answer.answer)] if slot in self._busy else []
             self.replace(slot)
-            return answers + self.receive(0) if self._losses else answers
+            return answers + self._take_losses()
         self._busy.pop(slot, None)
         self._idle.append(slot)
         self._failed_starts = 0

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from yaml.reader import Reader, ReaderError
 
-from raytrain.errors import InputError, require
+from raytrain.errors import InputError, one_line, require
 
 MAX_FILE_BYTES = 1_000_000
 MAX_EXPANDED_NODES = 100_000
@@ -136,4 +136,4 @@ def _parse(text: str, source: str) -> Any:
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{source}: {' '.join(str(error).split())}") from error
+        raise InputError(f"{source}: {one_line(error)}") from error

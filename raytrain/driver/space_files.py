@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raytrain.config.loader import shipped_file
 from raytrain.driver.sweep import Sweep
-from raytrain.errors import InputError, is_users_file, require
+from raytrain.errors import InputError, is_users_file, one_line, require
 from raytrain.model.lookup import import_file
 
 
@@ -33,7 +33,7 @@ def read_sweep(name: str, config: str | None) -> Sweep:
         is_refused = own and (own[-1] is not frames[-1] or "Sweep.__init__" in str(error))
         if isinstance(error, InputError) or not is_refused or own[-1].filename != str(path):
             raise
-        raise InputError(f"{path}, line {own[-1].lineno}: {' '.join(str(error).split())}") from error
+        raise InputError(f"{path}, line {own[-1].lineno}: {one_line(error)}") from error
     if not isinstance(found := getattr(module, "sweep", None), Sweep):
         raise InputError(f"{path} must define `sweep = raytrain.Sweep(...)`")
     return found

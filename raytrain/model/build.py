@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raytrain import seeds
 from raytrain.config.schema import Config
 from raytrain.data.datasets import Data
-from raytrain.errors import InputError, require, suggest
+from raytrain.errors import InputError, one_line, require, suggest
 from raytrain.model import user_modules
 from raytrain.model.family import Family, loss_weights
 from raytrain.model.lookup import find_family
@@ -72,7 +72,7 @@ def load_weights(family: Family, content: bytes, source: str) -> None:
     try:
         family.load_state_dict(safetensors.torch.load(content))
     except (RuntimeError, safetensors.SafetensorError) as error:
-        reason = " ".join(str(error).split())
+        reason = one_line(error)
         raise InputError(f"{source} does not hold this model's weights: {reason:.300}") from error
 
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from pyarrow import ArrowException, fs
 
-from raytrain.errors import InputError, RunError, as_utf8, require
+from raytrain.errors import InputError, RunError, as_utf8, one_line, require
 from raytrain.formatting import duration
 from raytrain.output import logger
 
@@ -62,7 +62,7 @@ class Folder:
             self._root, self._uri = root.rstrip("/"), text
             self.is_file()
         except (ArrowException, OSError, ValueError, ImportError) as error:
-            raise InputError(f"cannot open {text}: {' '.join(str(error).split())}") from None
+            raise InputError(f"cannot open {text}: {one_line(error)}") from None
 
     @property
     def name(self) -> str:
@@ -106,7 +106,7 @@ class Folder:
             except OSError as error:
                 if self.local or isinstance(error, FileNotFoundError):
                     raise
-                problem = f"cannot read from {self}: {' '.join(str(error).split())}"
+                problem = f"cannot read from {self}: {one_line(error)}"
                 if deadline is None:
                     deadline = time.monotonic() + _READ_SECONDS
                     logger.warning(f"{problem}. Trying again for {limit}")
