@@ -11,7 +11,9 @@ from raytrain.driver.controller import Controller
 from raytrain.driver.jobs import Job
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
+from raytrain.state.export import ModelFiles
 from raytrain.state.messages import Request, TrainRequest, WorkerResult
+from raytrain.state.spool import Spool
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation
@@ -73,8 +75,8 @@ class CurveRunner:
 class _NoFiles(StateWriter):
     """Replays are run by the thousand, and only their state is looked at."""
 
-    def __init__(self, folder: Folder) -> None:
-        super().__init__(folder, export=lambda *model: {}, on_saved=lambda state: None)
+    def __init__(self, spool: Spool) -> None:
+        super().__init__(spool, export=lambda *model: ModelFiles({}, {}), on_saved=lambda state: None)
 
     def save_when_due(self, state: SweepState) -> None:
         return
@@ -86,8 +88,11 @@ class _NoFiles(StateWriter):
 def replay(job: Job, curve: Curve, state: SweepState | None = None, slots: int = 1) -> SweepState:
     """Begin the job, or go on with `state`."""
     state = state or SweepState("replay", job.spec)
-    pool, stop = LocalPool([CurveRunner(job, state, curve)] * slots), StopCondition(0, None)
-    with tempfile.TemporaryDirectory() as out, closing(_NoFiles(Folder(out))) as writer:
+    with (
+        tempfile.TemporaryDirectory() as out,
+        closing(_NoFiles(spool := Spool(Folder(out), Folder(out)))) as writer,
+    ):
+        pool, stop = LocalPool([CurveRunner(job, state, curve)] * slots, spool), StopCondition(0, None)
         store = TrialStore(state, writer, None, figures_at_end=False)
         with suppress(Done):
             Controller(store, stop, lambda: pool).train(job.make_queue(state))

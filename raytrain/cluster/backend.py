@@ -1,18 +1,19 @@
 """The driver's dealings with Ray while a pool runs: its worker groups, its messages and its nodes."""
 
 import itertools
+import pickle
 import queue
 import threading
 import uuid
+from collections.abc import Collection
 from typing import Any
 
 import ray
 from ray.train import ScalingConfig
 
 from raytrain.cluster import ray_compat
-from raytrain.cluster.broker import SerializedMessage, deserialize, serialize
 from raytrain.cluster.capacity import Resources
-from raytrain.cluster.pool import FatalWorkerError, WorkerLost
+from raytrain.cluster.pool import Halt
 from raytrain.cluster.worker import WorkerContext, serve
 from raytrain.cluster.worker_group import WorkerGroup
 from raytrain.state.messages import Request
@@ -33,28 +34,23 @@ class RayBackend:
         self._listener.start()
 
     @staticmethod
-    def nodes() -> list[Resources]:
-        return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    def nodes(without: Collection[str] = ()) -> list[Resources]:
+        return [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in without]
+
+    @staticmethod
+    def address_of(node_id: str) -> str:
+        return next((node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == node_id), "?")
 
     def _listen(self) -> None:
-        """Fetches results, which may be large, without holding up the other slots' requests."""
         try:
             while True:
-                answers = ray.get(self._context.broker.collect.remote())
-                # A message that is kept would keep its checkpoint in the object store.
-                while answers:
-                    self.events.put(self._opened(*answers.pop(0)))
+                for slot, message in ray.get(self._context.broker.collect.remote()):
+                    self.events.put((slot, pickle.loads(message)))
         except Exception as error:
             self.events.put(error)
 
-    @staticmethod
-    def _opened(slot: str, message: SerializedMessage) -> tuple[str, Any]:
-        try:
-            return slot, deserialize(message)
-        except ray.exceptions.ObjectLostError:
-            return slot, FatalWorkerError(WorkerLost("its answer was lost", counts_as_failure=True))
-
-    def start_group(self, size: int) -> WorkerGroup:
+    def start_group(self, size: int, without: Collection[str]) -> WorkerGroup:
+        """`without` has the ids of the nodes that it must not use."""
         context, name = self._context, next(self._names)
         slots = [f"{name}/{number}" for number in range(size)]
         scaling = ScalingConfig(
@@ -62,12 +58,14 @@ class RayBackend:
             use_gpu=context.gpus_per_worker > 0,
             resources_per_worker={"CPU": context.scaling.cpus_per_worker, "GPU": context.gpus_per_worker},
             accelerator_type=context.scaling.accelerator_type,
+            label_selector={"ray.io/node-id": f"!in({','.join(sorted(without))})"} if without else None,
         )
         return WorkerGroup(name, slots, lambda: serve(context, slots), scaling, self.events.put)
 
-    def post(self, slot: str, request: Request | None) -> None:
-        """None tells the slot's workers to return."""
-        self._context.broker.post.remote(slot, range(self._context.scaling.workers), serialize(request))
+    def post(self, slot: str, message: Request | Halt | None) -> None:
+        """None tells all of the slot's workers to return. Requests go to the first, which passes them on."""
+        ranks = range(1 if message else self._context.scaling.workers)
+        self._context.broker.post.remote(slot, ranks, pickle.dumps(message))
 
     def close(self) -> None:
         ray.kill(self._context.broker)

@@ -1,8 +1,12 @@
 """The one actor between the driver and its workers. It lives on the driver's node, and loads no torch."""
 
 import asyncio
+import os
 import pickle
 from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +14,31 @@ import ray
 
 from raytrain.config.paths import Manifest, manifest_of
 
-# A reference in a list is passed on as it is, where Ray would otherwise fetch its value.
-SerializedMessage = bytes | list[ray.ObjectRef]
-_INLINE_BYTES = 64 * 2**10
+# Workers whose files go through here wait for their turn.
+_TRANSFERS = 4
 
 
-def serialize(message: Any) -> SerializedMessage:
-    """The broker never opens a message. A large one lives in the object store, as long as its sender."""
-    content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return content if len(content) <= _INLINE_BYTES else [ray.put(content)]
+class _Fetched:
+    """The pieces of a file, each fetched from the worker's node when it is needed."""
 
+    def __init__(self, pieces: list[ray.ObjectRef]) -> None:
+        self._pieces = pieces
 
-def deserialize(message: SerializedMessage) -> Any:
-    return pickle.loads(message if isinstance(message, bytes) else ray.get(message[0]))
+    def __iter__(self) -> Iterator[bytes]:
+        return (piece.future().result() for piece in self._pieces)
 
 
 class MessageBroker:
-    """Queues requests by worker and results for the driver, and serves the driver's files."""
+    """Queues requests by worker and results for the driver, and serves the driver's files.
 
-    def __init__(self) -> None:
+    It never opens a message. For workers that cannot reach the output folder, it reads and writes there.
+    """
+
+    def __init__(self, pickled_spool: bytes, environment: dict[str, str]) -> None:
+        """`environment` is the driver's, which may hold what opens the storage."""
+        self._pickled_spool, self._environment = pickled_spool, environment
+        # Apart, since reads wait while the storage fails, and writes do not.
+        self._readers, self._writers = ThreadPoolExecutor(_TRANSFERS), ThreadPoolExecutor(_TRANSFERS)
         self._requests: defaultdict[tuple[str, int], asyncio.Queue] = defaultdict(asyncio.Queue)
         self._answers: asyncio.Queue = asyncio.Queue()
         self._manifests: dict[str, Manifest] = {}
@@ -42,11 +52,6 @@ class MessageBroker:
 
     async def answer(self, slot: str, message: Any) -> None:
         self._answers.put_nowait((slot, message))
-
-    async def exchange(self, slot: str, message: Any) -> Any:
-        """A slot's first rank answers, and waits for its next request, in one call."""
-        await self.answer(slot, message)
-        return await self.take(slot, 0)
 
     async def collect(self) -> list[tuple[str, Any]]:
         answers = [await self._answers.get()]
@@ -66,3 +71,18 @@ class MessageBroker:
                 return file.read(length)
 
         return await asyncio.to_thread(read_piece)
+
+    @cached_property
+    def _spool(self) -> Any:
+        """Opened on first use, since it loads pyarrow."""
+        os.environ.update({key: v for key, v in self._environment.items() if not key.startswith("RAY_")})
+        return pickle.loads(self._pickled_spool)
+
+    async def has_file(self, name: str) -> bool:
+        return await asyncio.to_thread(self._spool.has, name)
+
+    async def read_piece(self, name: str, start: int) -> bytes:
+        return await asyncio.wrap_future(self._readers.submit(self._spool.read_piece, name, start))
+
+    async def write_file(self, name: str, pieces: list[ray.ObjectRef]) -> None:
+        await asyncio.wrap_future(self._writers.submit(self._spool.write, name, _Fetched(pieces)))

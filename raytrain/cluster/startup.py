@@ -1,5 +1,7 @@
 """Opening a pool of slots on a Ray cluster."""
 
+import os
+import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,20 +19,21 @@ from raytrain.cluster.gauges import as_tag
 from raytrain.cluster.pool import last_line
 from raytrain.cluster.ray_pool import WORKER_GROUPS, RayPool
 from raytrain.cluster.worker import WorkerContext
+from raytrain.cluster.worker_store import folder_probe
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import require
 from raytrain.output import logger
-from raytrain.state.storage import Folder
+from raytrain.state.spool import Spool
 from raytrain.trainables.device import TURNED_OFF, refuse_unusable_gpu, show_device, show_local_device
 from raytrain.trainables.protocol import Trainable
 
 
 @contextmanager
 def ray_pool(
-    trainable: Trainable, address: str | None, concurrency: int | None, folder: Folder
+    trainable: Trainable, address: str | None, concurrency: int | None, spool: Spool
 ) -> Iterator[RayPool]:
     scaling, make_runner = trainable.scaling, trainable.remote_runner()
-    with connected(address, folder) as is_private:
+    with connected(address, spool.folder) as is_private, folder_probe(spool.folder) as probe:
         capacity = _own_capacity(scaling) if is_private else _cluster_capacity(scaling, concurrency)
         if is_private:
             show_local_device(capacity.per_worker["GPU"] > 0, scaling.gpus_per_worker)
@@ -38,10 +41,13 @@ def ray_pool(
             _show_cluster_device(capacity)
         if concurrency and concurrency > (slots := capacity.slots_at_most(RayBackend.nodes())):
             logger.warning(f"--concurrency is {concurrency}, but only {slots} fit at once")
-        broker = on_this_node(MessageBroker, max_concurrency=100_000).remote()
+        broker = on_this_node(MessageBroker, max_concurrency=100_000).remote(
+            pickle.dumps(spool), dict(os.environ)
+        )
         # The name becomes that of Train's runs, which Train's own metrics have as a tag.
-        name = as_tag(folder.name)
-        context = WorkerContext(broker, scaling, capacity.per_worker["GPU"], make_runner, Path.cwd(), name)
+        name = as_tag(spool.folder.name)
+        gpus = capacity.per_worker["GPU"]
+        context = WorkerContext(broker, scaling, gpus, make_runner, Path.cwd(), name, probe)
         # One machine starts sooner with one trainer. On many, a lost node should take few slots with it.
         groups = 1 if is_private and scaling.workers == 1 else WORKER_GROUPS
         if not scaling.reuse_workers:

@@ -1,6 +1,7 @@
 """What each `TorchTrainer` worker runs: it serves one trial after another, until told to return."""
 
 import os
+import pickle
 import re
 import socket
 from collections.abc import Callable
@@ -17,13 +18,15 @@ import torch
 import torch.distributed as dist
 
 from raytrain.cluster import ray_compat
-from raytrain.cluster.broker import deserialize, serialize
 from raytrain.cluster.file_cache import NodeFileCache
 from raytrain.cluster.gauges import Gauges
-from raytrain.cluster.pool import FatalWorkerError, WorkerLost
+from raytrain.cluster.outbox import Outbox
+from raytrain.cluster.pool import FatalWorkerError, Halt, Ready, WorkerLost
 from raytrain.cluster.stacks import reporting_stack
+from raytrain.cluster.worker_store import FolderProbe, WorkerStore
 from raytrain.config.schema import ScalingConfig
-from raytrain.state.messages import StartRequest, TestRequest
+from raytrain.state.messages import Request, StartRequest, TestRequest, TrainRequest, WorkerResult
+from raytrain.state.transfer import drop_contents, load_files
 from raytrain.trainables.device import why_no_cuda
 from raytrain.trainables.protocol import Runner, Worker
 
@@ -43,40 +46,87 @@ class WorkerContext:
     make_runner: Callable[[Worker], Runner]
     working_folder: Path
     sweep: str
+    probe: FolderProbe
 
 
 def serve(context: WorkerContext, slots: list[str]) -> None:
-    size, broker = context.scaling.workers, context.broker
-    index, rank = divmod(ray.train.get_context().get_world_rank(), size)
-    slot = slots[index]
+    index, rank = divmod(ray.train.get_context().get_world_rank(), context.scaling.workers)
     with suppress(OSError):
         os.chdir(context.working_folder)
-    device = _join_slot(context, slot, rank)
-    runner = context.make_runner(
-        Worker(rank, size, str(device), context.scaling.threads, NodeFileCache(broker))
-    )
-    gauges, result = Gauges(context.sweep), None
-    while True:
-        reply = broker.take.remote(slot, rank) if rank else broker.exchange.remote(slot, serialize(result))
-        result = None
-        if (request := deserialize(ray.get(reply))) is None:
-            return
+    _Server(context, slots[index], rank).serve()
+
+
+class _Server:
+    """One worker. The first of a slot speaks for it, and tells the others what to run."""
+
+    def __init__(self, context: WorkerContext, slot: str, rank: int) -> None:
+        self._broker, self._sweep, self._slot, self._rank = context.broker, context.sweep, slot, rank
+        self._size, self._node = context.scaling.workers, ray.get_runtime_context().get_node_id()
+        self._store = WorkerStore(context.broker, context.probe)
+        self._outbox = Outbox(context.broker, slot, self._store)
+        self._device = _join_slot(context, slot, rank)
+        files, threads = NodeFileCache(context.broker), context.scaling.threads
+        self._runner = context.make_runner(Worker(rank, self._size, str(self._device), threads, files))
+        self._gauges = Gauges(context.sweep)
+
+    def serve(self) -> None:
+        if not self._rank:
+            self._outbox.send_now(Ready(self._node))
+        incoming = self._broker.take.remote(self._slot, self._rank)
+        while (message := pickle.loads(ray.get(incoming))) is not None:
+            incoming = self._broker.take.remote(self._slot, self._rank)
+            request = None if isinstance(message, Halt) else message
+            while request:
+                with reporting_stack(lambda stack: None if self._rank else self._outbox.send_now(stack)):
+                    request = self._answer(request, incoming)
+
+    def _answer(self, request: Request, incoming: ray.ObjectRef) -> Request | None:
+        """Gives the request to go on with, unless a message from the driver has come in."""
+        result = self._run(request)
+        result.node = self._node
+        if result.failure and not _can_go_on(self._size, self._device):
+            self._give_up(result, request.trial_id)
+        if self._rank:
+            return None
+        following = None
+        if isinstance(request, TrainRequest):
+            self._gauges.update(request.trial_id, result)
+            following = None if ray.wait([incoming], timeout=0)[0] else request.following(result)
+        result.goes_on = following is not None
+        self._outbox.send(result, request.trial_id)
+        return following
+
+    def _run(self, request: Request) -> WorkerResult:
         if isinstance(request, StartRequest | TestRequest):
-            task = f"{context.sweep}/{request.trial_id}" + (f"/rank{rank}" if size > 1 else "")
+            task = f"{self._sweep}/{request.trial_id}" + (f"/rank{self._rank}" if self._size > 1 else "")
             ray_compat.set_process_title(f"ray::{task}".replace(" ", "_"))
             print(f"raytrain: on {task}")
-        with reporting_stack(lambda stack: rank or broker.answer.remote(slot, serialize(stack))):
-            result = runner.run(request)
-        if result.failure and not _can_go_on(size, device):
-            is_cut_off = size > 1 and _BROKEN_LINK.match(result.failure.message)
-            lost = WorkerLost(f"its workers lost their connection ({result.failure.message:.200})", True)
-            ray.get(broker.answer.remote(slot, serialize(FatalWorkerError(lost if is_cut_off else result))))
-            # The driver ends the trainer once it has the result, which lives only as long as this worker.
-            ray.get(broker.take.remote(slot, -1))
-        if rank == 0 and not isinstance(request, TestRequest):
-            gauges.update(request.trial_id, result)
-        # A request may hold a checkpoint.
-        del request
+        without_contents = pickle.dumps(request)
+        if refusal := load_files(request, self._store):
+            if self._rank:
+                self._give_up(WorkerLost("one of its workers could not read the checkpoint", True))
+            return refusal
+        if self._size > 1 and not self._rank:
+            ray.get(self._broker.post.remote(self._slot, range(1, self._size), without_contents))
+        result = self._runner.run(request)
+        drop_contents(request)
+        return result
+
+    def _give_up(self, answer: WorkerResult | WorkerLost, trial_id: str = "") -> None:
+        """Never returns: the driver ends the trainer once it has the answer."""
+        if isinstance(answer, WorkerResult) and answer.failure and self._size > 1:
+            if _BROKEN_LINK.match(answer.failure.message):
+                answer = WorkerLost(
+                    f"its workers lost their connection ({answer.failure.message:.200})", True
+                )
+            elif self._rank:
+                # Its checkpoint and its weights are with the first worker.
+                answer.evaluation = None
+        if isinstance(answer, WorkerResult):
+            self._outbox.send(answer, trial_id, is_fatal=True)
+        else:
+            self._outbox.send_now(FatalWorkerError(answer))
+        ray.get(self._broker.take.remote(self._slot, -1))
 
 
 def _can_go_on(size: int, device: torch.device) -> bool:

@@ -18,6 +18,7 @@ from raytrain.cluster import ray_compat
 from raytrain.cluster.connecting import on_this_node
 from raytrain.cluster.pool import last_line
 
+NODE_GONE = "its node is gone"
 # A stock trainer cannot be told to stop waiting for nodes. It gives up after this long, and is replaced.
 _STOCK_WAIT_SECONDS = 120
 # The pool replaces a group itself. Each release of Ray has other kinds of failure to count.
@@ -128,5 +129,5 @@ class WorkerGroup:
         if isinstance(cause, ray.exceptions.OutOfMemoryError):
             return "its node ran out of memory"
         if isinstance(cause, ray.exceptions.RayActorError):
-            return "its node is gone" if "node has died" in str(cause) else "the process died"
+            return NODE_GONE if "node has died" in str(cause) else "the process died"
         return last_line(cause)

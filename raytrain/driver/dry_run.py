@@ -56,9 +56,11 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     seconds = overhead_seconds + full * max(1, trainings / parallel + (1 - 1 / parallel) / 2)
     paused = trials if job.scheduler.is_synchronous else rules.paused_per_rung * len(rungs)
     unfinished = min(trials, slots + paused)
-    per_trial = (3 if job.scheduler.mutated else 2) * sample.checkpoint_bytes + sample.weights_bytes
-    # The leader, the finalists, the baseline and `best/`. A save writes before it deletes.
-    lasting = (FINALISTS + 3) * sample.weights_bytes
+    # The two newest checkpoints, that of the last evaluation, and one that a clone may start from.
+    per_trial = (4 if job.scheduler.mutated else 3) * sample.checkpoint_bytes + sample.weights_bytes
+    # The leader, the finalists and the baseline, and then `best/`. A save writes before it deletes.
+    lasting = (FINALISTS + 2) * (sample.checkpoint_bytes + sample.weights_bytes) + sample.frozen_bytes
+    lasting += sample.weights_bytes + sample.frozen_bytes
     disk = 2 * (unfinished * per_trial + lasting)
     memory, device = f"{size(sample.memory_bytes)} a worker", "CUDA" if sample.gpus else "CPU"
     if options.use_ray and not sample.gpus:

@@ -57,7 +57,10 @@ def sweep_job(
     count = _trial_count(trials, space, chosen == "grid")
     run = space.trainable.preflight()
     scheduler = make_scheduler(scheduler, space, run)
-    searcher, rungs = make_searcher(chosen, space, run.spec.objective), scheduler.rules.rungs(run)
+    rungs = scheduler.rules.rungs(run)
+    new_searcher = partial(make_searcher, chosen, space, run.spec.objective)
+    # A bad choice is refused before anything is written.
+    new_searcher()
     mutations = {key: _mutations(space, key) for key in scheduler.mutated}
     samples = [segment.values for segment in space.samples]
     space.trainable.check_trials(samples, mutations, min(rungs or [run.total_steps]))
@@ -67,8 +70,11 @@ def sweep_job(
     spec = replace(run.spec, command="tune", trials=count, scheduler=scheduler.name, rungs=rungs)
     spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
     spec.search = chosen if isinstance(chosen, str) else type(chosen).__name__
-    queue = partial(SearchQueue, space=space, searcher=searcher, scheduler=scheduler)
-    return SweepJob(space.trainable, spec, run, queue, space, scheduler)
+
+    def make_queue(state: SweepState) -> TrialQueue:
+        return SearchQueue(state, space, new_searcher(), scheduler)
+
+    return SweepJob(space.trainable, spec, run, make_queue, space, scheduler)
 
 
 def _mutations(space: Space, key: str) -> list[Values]:

@@ -15,7 +15,7 @@ from raytrain.output import logger
 from raytrain.search.space import Space
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, CODE
-from raytrain.state.sweep_state import STATE_FILE, SweepSpec, SweepState, read_state
+from raytrain.state.sweep_state import SPARE_FILE, SweepSpec, SweepState, has_state, read_state
 from raytrain.state.trial import Trial
 
 _CODE_COPY = ".code"
@@ -27,15 +27,17 @@ def refuse_foreign(folder: Folder) -> None:
         names = [name for name in folder.names() if not name.startswith(".")]
     except OSError as error:
         raise InputError(f"cannot use {folder}: {error}") from error
-    if STATE_FILE in names:
-        read_state(folder)
+    if has_state(folder):
+        # Without a spare, it may be another program's file of the same name.
+        if not folder.has(SPARE_FILE):
+            read_state(folder)
     else:
         require(not names, f"{folder} holds files that are not a sweep's, such as {min(names, default='')}")
 
 
 def check_resume(folder: Folder, job: Job, options: Options) -> SweepState | None:
     """The stored state, or None if there is none worth keeping. Refuses one that the job conflicts with."""
-    if not folder.has(STATE_FILE):
+    if not has_state(folder):
         return None
     state, spec = read_state(folder), job.spec
     old, has_failed = state.spec, any(trial.status == "failed" for trial in state.trials)

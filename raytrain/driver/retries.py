@@ -1,22 +1,26 @@
-"""Telling a trial's own failure from one of its worker, or one that passes."""
+"""Telling a trial's own failure from one of its worker or its node, or one that passes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from raytrain.errors import Failure
 
 # How often a trial may meet an I/O error, or lose its worker, without getting any further.
 TRIES = 3
+_NODES_PER_TRIAL = 2
 
 
 class Retries:
-    """An error counts as the trial's own once it has also happened on a fresh worker."""
+    """An error counts as the trial's own once it has also happened on a fresh worker, and on other nodes."""
 
     def __init__(self) -> None:
         self._setbacks: Counter[str] = Counter()
         self._moved: set[str] = set()
         self._own_errors: set[str] = set()
-        # The slots whose latest trial has failed.
+        # The slots whose latest trial has failed, and by node the trials that have failed there in a row.
         self._suspects: set[str] = set()
+        self._failed_on: defaultdict[str, set[str]] = defaultdict(set)
+        # By trial, the nodes that it has been moved away from.
+        self._left: defaultdict[str, list[str]] = defaultdict(list)
 
     def may_repeat(self, trial_id: str) -> bool:
         """Count an I/O error or a crash. False if there have been too many."""
@@ -26,16 +30,29 @@ class Retries:
     def progressed(self, trial_id: str) -> None:
         self._setbacks.pop(trial_id, None)
 
-    def succeeded(self, slot: str) -> None:
+    def succeeded(self, slot: str, node: str) -> None:
         self._suspects.discard(slot)
+        self._failed_on.pop(node, None)
 
     def blames_worker(self, trial_id: str, slot: str, failure: Failure) -> bool:
         """Whether the worker should be replaced, and the trial run again."""
         is_known = failure.signature in self._own_errors and slot not in self._suspects
         self._suspects.add(slot)
-        if trial_id in self._moved:
-            self._own_errors.add(failure.signature)
-        elif not (is_known or failure.is_input_error):
-            self._moved.add(trial_id)
-            return True
-        return False
+        if is_known or failure.is_input_error or trial_id in self._moved:
+            return False
+        self._moved.add(trial_id)
+        return True
+
+    def blames_node(self, trial_id: str, node: str, failure: Failure) -> bool:
+        """Whether the node should be avoided, and the trial run again."""
+        self._failed_on[node].add(trial_id)
+        is_known = failure.signature in self._own_errors and len(self._failed_on[node]) == 1
+        if is_known or len(self._left[trial_id]) >= _NODES_PER_TRIAL:
+            return False
+        self._left[trial_id].append(node)
+        return True
+
+    def give_up(self, trial_id: str, failure: Failure) -> list[str]:
+        """The error is the trial's own. Gives the nodes that were blamed for it."""
+        self._own_errors.add(failure.signature)
+        return self._left.pop(trial_id, [])

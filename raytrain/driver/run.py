@@ -1,6 +1,7 @@
 """One command's work on an output folder, from taking its lock to the last line printed."""
 
 import itertools
+import math
 from contextlib import ExitStack, closing
 from datetime import datetime
 from functools import cache
@@ -15,6 +16,7 @@ from raytrain.driver.options import Options
 from raytrain.driver.resuming import open_state, refuse_foreign, store_code
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
+from raytrain.driver.winner_test import test_winner
 from raytrain.errors import InputError, Interrupted, RunError, require
 from raytrain.formatting import duration
 from raytrain.output import logger, results
@@ -25,6 +27,7 @@ from raytrain.reporting.verdict import tally, verdict
 from raytrain.search.trial_queue import TrialQueue
 from raytrain.signals import handling_signals
 from raytrain.state.locking import locked
+from raytrain.state.spool import Spool, open_spool
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, summary_of
 from raytrain.state.sweep_state import FINALISTS, SweepSpec, SweepState
@@ -57,20 +60,22 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         stop = StopCondition(state.wall_seconds, options.budget_seconds)
         stack.enter_context(handling_signals(stop.interrupt))
         tracker = stack.enter_context(closing(Tracker(job.trainable.wandb, folder, state)))
-        writer = stack.enter_context(closing(StateWriter(folder, job.trainable.export, tracker.update)))
+        spool = stack.enter_context(open_spool(folder))
+        writer = stack.enter_context(closing(StateWriter(spool, job.trainable.export, tracker.update)))
         writer.repair(state)
         queue = job.make_queue(state)
         writer.save_now(state)
         store_code(folder, job.preflight.code)
         logger.info(f"Writing to {folder}")
         with ExitStack() as cluster:
-            pool = cache(lambda: _open_pool(job.trainable, options, folder, cluster))
+            pool = cache(lambda: _open_pool(job.trainable, options, spool, cluster))
             store = TrialStore(state, writer, job.preflight.data_checksum, figures_at_end=tracker.is_on)
-            controller = Controller(
-                store, stop, pool, options.timeout_seconds, job.trainable.scaling.reuse_workers
-            )
+            timeout_seconds = options.timeout_seconds or math.inf
+            controller = Controller(store, stop, pool, timeout_seconds, job.trainable.scaling.reuse_workers)
             try:
-                _work(controller, queue, state, stop, options)
+                _train(controller, queue, state, stop, options)
+                if not stop.is_interrupted:
+                    test_winner(store, stop, pool, timeout_seconds)
             except (InputError, RunError):
                 _save_last(state, writer, stop)
                 raise
@@ -96,16 +101,16 @@ def _new_folder(spec: SweepSpec) -> Path:
     return next(path for path in candidates if not path.exists())
 
 
-def _open_pool(trainable: Trainable, options: Options, folder: Folder, stack: ExitStack) -> Pool:
+def _open_pool(trainable: Trainable, options: Options, spool: Spool, stack: ExitStack) -> Pool:
     if not options.use_ray:
-        return LocalPool([trainable.local_runner() for _ in range(options.concurrency or 1)])
+        return LocalPool([trainable.local_runner() for _ in range(options.concurrency or 1)], spool)
     # This loads Ray Train.
     from raytrain.cluster.startup import ray_pool
 
-    return stack.enter_context(ray_pool(trainable, options.address, options.concurrency, folder))
+    return stack.enter_context(ray_pool(trainable, options.address, options.concurrency, spool))
 
 
-def _work(
+def _train(
     controller: Controller, queue: TrialQueue, state: SweepState, stop: StopCondition, options: Options
 ) -> None:
     is_done = controller.train(queue, slots_to_keep=(options.confirm or 0) * (FINALISTS + 1) or 1)
@@ -121,7 +126,6 @@ def _work(
             "To continue, run again with a larger --time-budget and the same --out"
         )
     state.status = "finished" if is_done else "out_of_time"
-    controller.test_winner()
 
 
 def _confirm(controller: Controller, state: SweepState, count: int) -> bool:

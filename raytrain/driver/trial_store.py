@@ -4,8 +4,9 @@ import math
 from dataclasses import replace
 
 from raytrain.config.trees import within
-from raytrain.errors import Failure
+from raytrain.errors import Failure, RunError
 from raytrain.output import logger
+from raytrain.state.files import File
 from raytrain.state.messages import StartRequest, TrainRequest, WorkerResult
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
@@ -26,31 +27,50 @@ class TrialStore:
         self.state, self.writer = state, writer
         self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
         self._shown: set[str] = set()
+        # The ended trials that still have their weights.
+        self._holders = [trial for trial in state.trials if trial.status != "running" and trial.weights]
 
-    def request(self, trial: Trial) -> TrainRequest:
+    def request(self, trial: Trial, wait_at: float) -> TrainRequest:
         """For a worker that is on the trial already."""
         spec, is_seed_run = self.state.spec, bool(trial.source_trial)
         cost = spec.objective.cost(trial.best.objective if trial.best else None)
         figures_at_end = self._figures_at_end and not is_seed_run
         cost_to_beat = -math.inf if is_seed_run else cost
-        return TrainRequest(trial.id, _REQUEST_SECONDS, not spec.is_sweep, figures_at_end, cost_to_beat)
+        # While a trial repeats evaluations, the worker cannot know which of them count.
+        wait_at = 0 if trial.step < _known_until(trial) else wait_at
+        return TrainRequest(
+            trial.id, _REQUEST_SECONDS, not is_seed_run, figures_at_end, cost_to_beat, wait_at
+        )
 
-    def start_request(self, trial: Trial) -> StartRequest:
+    def start_request(self, trial: Trial, wait_at: float) -> StartRequest:
         segment = trial.segments[-1]
-        request = StartRequest(**vars(self.request(trial)), config=self.state.config_of(segment))
-        request.data_checksum = self.data_checksum(segment)
-        while trial.checkpoints and not request.checkpoint:
-            request.checkpoint = self.writer.get(trial.checkpoints[-1])
-            if not request.checkpoint:
-                damaged = trial.checkpoints.pop()
-                fallback = trial.checkpoints[-1] if trial.checkpoints else "the start"
-                logger.warning(f"{damaged} is missing or damaged. {trial.id} goes on from {fallback}")
-        return request
+        return StartRequest(
+            **vars(self.request(trial, wait_at)),
+            config=self.state.config_of(segment),
+            checkpoint=self.state.file(trial.checkpoints[-1]) if trial.checkpoints else None,
+            data_checksum=self.data_checksum(segment),
+        )
+
+    def drop_damaged(self, trial: Trial, name: str) -> None:
+        """The trial's newest checkpoint is that file, or needs it."""
+        self.writer.discard(name)
+        trial.checkpoints, trial.step = trial.checkpoints[:-1], 0
+        fallback = trial.checkpoints[-1] if trial.checkpoints else "the start"
+        logger.warning(f"{name} is missing or damaged. {trial.id} goes on from {fallback}")
 
     def data_checksum(self, segment: ConfigSegment) -> str | None:
         """Of the driver's data, unless these settings load other data."""
         has_own = any(within(key, *self.state.spec.data_keys) for key in segment.values)
         return None if has_own else self._data_checksum
+
+    def receive(self, result: WorkerResult) -> None:
+        """Take charge of a result's files, whether or not the result counts."""
+        if result.storage_error:
+            raise RunError(f"{result.storage_error}. The same command goes on from the last save")
+        for file in result.files():
+            self.writer.adopt(file.name)
+            if file.needs:
+                self.state.needs[file.name] = {role: other.name for role, other in file.needs.items()}
 
     def record_time(self, trial: Trial, result: WorkerResult) -> None:
         for timer, seconds in result.seconds.items():
@@ -63,11 +83,8 @@ class TrialStore:
         if result.total_steps:
             trial.step, trial.total_steps = result.step, result.total_steps
             trial.reset_steps, trial.parameter_count = result.reset_steps, result.parameter_count
-        checkpoint = None
-        if result.checkpoint:
-            name = f"checkpoints/{trial.id}-{trial.step}.safetensors"
-            checkpoint = self.writer.put(name, result.checkpoint)
-            trial.checkpoints = [*(name for name in trial.checkpoints if name != checkpoint), checkpoint]
+        if checkpoint := result.checkpoint.name if result.checkpoint else None:
+            trial.checkpoints = [*trial.checkpoints, checkpoint]
         trial.figures |= self.figures(trial, result)
         evaluation = result.evaluation
         if not evaluation or evaluation.step <= _known_until(trial):
@@ -77,23 +94,19 @@ class TrialStore:
         self._add_evaluation(trial, evaluation, result.weights)
         return True
 
-    def _add_evaluation(self, trial: Trial, evaluation: Evaluation, weights: bytes | None) -> None:
+    def _add_evaluation(self, trial: Trial, evaluation: Evaluation, weights: File | None) -> None:
         cost = self.state.spec.objective.cost
         trial.evaluations.append(evaluation)
         if not trial.best or cost(evaluation.objective) < cost(trial.best.objective):
             trial.best_index = len(trial.evaluations) - 1
-            name = f"weights/{trial.id}-{trial.step}.safetensors"
-            trial.weights = self.writer.put(name, weights) if weights else None
+            trial.weights = weights.name if weights else None
 
     def figures(self, trial: Trial, result: WorkerResult) -> dict[str, str]:
-        """Store the result's figures, and give their files by name."""
+        """The files of the result's figures, by name."""
         if result.figures_failure and self._is_new(result.figures_failure):
             failure = result.figures_failure
             logger.warning(f"the figures of {trial.id} failed.\n{failure.traceback or failure.message}")
-        return {
-            name: self.writer.put(f"figures/{trial.id}-{result.step or 'best'}-{number}.png", content)
-            for number, (name, content) in enumerate(result.figures.items())
-        }
+        return {name: file.name for name, file in result.figures.items()}
 
     def show_traceback(self, failure: Failure) -> None:
         if failure.traceback and self._is_new(failure):
@@ -109,16 +122,23 @@ class TrialStore:
         trial.checkpoints = [name for name in trial.checkpoints if name in recent or name == pinned]
 
     def close(self, trial: Trial) -> None:
-        """Drop the files that nothing needs now that the trial has ended. A single run can go on later."""
-        state = self.state
-        if not state.spec.is_sweep:
+        """Drop the files that nothing needs now that the trial has ended. A single run can go on later.
+
+        A trial that may yet win keeps its best weights, and its last checkpoint to be trained further.
+        """
+        if not self.state.spec.is_sweep:
             return
-        trial.checkpoints = []
-        kept = {other.id for other in [*state.candidates()[:1], *state.finalists()]}
-        for other in state.trials:
-            is_kept = other.id in kept or (other.is_baseline and other.objective is not None)
-            if other.status != "running" and not is_kept:
-                other.weights = None
+        trial.checkpoints = trial.checkpoints[-1:]
+        holders = sorted([*self._holders, trial], key=lambda each: (len(each.id), each.id))
+        # Only these can be finalists, so the cost does not grow with the sweep.
+        rivals = replace(
+            self.state, trials=[*self.state.trials[:1], *(t for t in holders if not t.is_baseline)]
+        )
+        kept = {other.id for other in [*rivals.candidates()[:1], *rivals.finalists()]}
+        for other in holders:
+            if not (other.id in kept or (other.is_baseline and other.objective is not None)):
+                other.weights, other.checkpoints = None, []
+        self._holders = [other for other in holders if other.weights]
 
 
 def _known_until(trial: Trial) -> int:

@@ -1,6 +1,6 @@
 """Making a family from a config, checking that the two fit, and its weights as a file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -36,7 +36,7 @@ def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
     if folder := config.train.init_from:
         file = folder / WEIGHTS_FILE
         require(file.is_file(), f"train.init_from must be a model folder, but there is no {file}")
-        load_weights(family, file.read_bytes(), str(file))
+        load_weights(family, [file.read_bytes()], str(file))
     return family
 
 
@@ -63,14 +63,19 @@ def cpu_copies(tensors: Mapping[str, Tensor]) -> Tensors:
     return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
 
 
-def dump_weights(family: Family) -> bytes:
+def dump_weights(family: Family, without: Collection[str] = ()) -> bytes:
     """The state dict as a safetensors file. Tied tensors stand under each of their names."""
-    return safetensors.torch.save(cpu_copies(family.state_dict()), {"format": "pt"})
+    return dump_tensors({name: t for name, t in family.state_dict().items() if name not in without})
 
 
-def load_weights(family: Family, content: bytes, source: str) -> None:
+def dump_tensors(tensors: Mapping[str, Tensor]) -> bytes:
+    return safetensors.torch.save(cpu_copies(tensors), {"format": "pt"})
+
+
+def load_weights(family: Family, files: Sequence[bytes], source: str) -> None:
+    """The files hold the state dict between them. Of two tensors with one name, the later counts."""
     try:
-        family.load_state_dict(safetensors.torch.load(content))
+        family.load_state_dict({k: v for file in files for k, v in safetensors.torch.load(file).items()})
     except (RuntimeError, safetensors.SafetensorError) as error:
         reason = one_line(error)
         raise InputError(f"{source} does not hold this model's weights: {reason:.300}") from error

@@ -1,7 +1,6 @@
 """A model folder: the config, the weights, a summary, and a copy of a user's family."""
 
 import hashlib
-import json
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -27,29 +26,22 @@ from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import UserCode, relocate, stored_code
 from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
+from raytrain.state.export import ModelFiles
 from raytrain.state.storage import Folder
 from raytrain.state.summary import CODE, CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, WEIGHTS_FILE, summary_of
-from raytrain.state.sweep_state import SweepState, read_versioned
+from raytrain.state.sweep_state import SweepState, parse_versioned
 from raytrain.state.trial import Trial
 
 
-def model_files(state: SweepState, trial: Trial, weights: bytes, code: UserCode) -> dict[str, bytes]:
-    """The summary comes last: a folder that has it is whole."""
+def model_files(state: SweepState, trial: Trial, code: UserCode) -> ModelFiles:
     summary = summary_of(state, trial)
     values = flatten(state.config_of(trial.best_segment))
     if isinstance(values[DECAY], list):
         values[DECAY] = summary["ema_decay"]
     escaped = {key: v.replace("${", r"\${") if isinstance(v, str) else v for key, v in values.items()}
-    summary["internal"] |= {
-        "code_root": code.root and str(code.root),
-        "weights_sha256": hashlib.sha256(weights).hexdigest(),
-    }
-    return {
-        WEIGHTS_FILE: weights,
-        CONFIG_FILE: OmegaConf.to_yaml(nest(escaped)).encode(),
-        **{f"{CODE}/{name}": content for name, content in code.files.items()},
-        SUMMARY_FILE: json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n",
-    }
+    summary["internal"]["code_root"] = code.root and str(code.root)
+    copies = {f"{CODE}/{name}": content for name, content in code.files.items()}
+    return ModelFiles({CONFIG_FILE: OmegaConf.to_yaml(nest(escaped)).encode(), **copies}, summary)
 
 
 @dataclass
@@ -99,7 +91,7 @@ def open_model(
         hashlib.sha256(weights).hexdigest() == internal["weights_sha256"],
         f"{folder / WEIGHTS_FILE} is damaged: it is not the file that {SUMMARY_FILE} describes",
     )
-    load_weights(family, weights, str(folder / WEIGHTS_FILE))
+    load_weights(family, [weights], str(folder / WEIGHTS_FILE))
     return Model(overridden, family.eval(), summary)
 
 
@@ -123,7 +115,7 @@ def _read_summary(folder: Folder) -> dict[str, Any]:
         if not folder.has(name):
             hint = f"; did you mean {folder / 'best'}?" if folder.has(f"best/{SUMMARY_FILE}") else ""
             raise InputError(f"{folder} is not a model folder: it has no {name}{hint}")
-    return read_versioned(folder, SUMMARY_FILE, FORMAT_VERSION)
+    return parse_versioned(folder.read(SUMMARY_FILE), folder / SUMMARY_FILE, FORMAT_VERSION)
 
 
 def _code_root(folder: Folder, original: Path) -> Path:

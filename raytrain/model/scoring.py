@@ -13,6 +13,7 @@ from raytrain.config.schema import Config
 from raytrain.data.datasets import Data
 from raytrain.errors import Failure, InputError, require
 from raytrain.model.family import Family, device_of
+from raytrain.state.files import File
 from raytrain.state.messages import WorkerResult
 from raytrain.state.trial import HISTORY_COLUMNS, Objective
 
@@ -63,7 +64,7 @@ def score(family: Family, data: Data) -> Metrics:
 def add_figures(family: Family, data: Data, result: WorkerResult) -> None:
     """A figure that fails costs the trial nothing else."""
     try:
-        result.figures = render_figures(family, data)
+        result.figures = {name: File(content) for name, content in render_figures(family, data).items()}
     except Exception as error:
         result.figures_failure = Failure.of(error)
 

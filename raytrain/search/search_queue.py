@@ -97,6 +97,9 @@ class SearchQueue(TrialQueue):
     def may_train(self, trial: Trial) -> bool:
         return trial.status == "running" and not self._adapter.is_held(trial.id)
 
+    def wait_at(self, trial: Trial) -> float:
+        return self._adapter.next_decision(trial.id)
+
     def next_trial(self, training: Collection[str]) -> Trial | None:
         while self._scheduler.is_synchronous and self._draw(training):
             continue

@@ -1,5 +1,6 @@
 """Which trial a free worker takes next."""
 
+import math
 from collections.abc import Collection, Iterable
 
 from raytrain.errors import Failure
@@ -27,6 +28,10 @@ class TrialQueue:
 
     def may_train(self, trial: Trial) -> bool:
         return trial.status == "running"
+
+    def wait_at(self, trial: Trial) -> float:
+        """The number of the first evaluation after which the trial might not simply go on."""
+        return math.inf
 
     def evaluated(self, trial: Trial) -> None:
         if trial.step >= trial.total_steps:

@@ -1,10 +1,11 @@
-"""What a worker is asked to do, and what it answers. Each request gets exactly one result."""
+"""What a worker is asked to do, and what it answers. Files go by name: see `transfer`."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from raytrain.errors import Failure
+from raytrain.state.files import File
 from raytrain.state.trial import Evaluation, Numbers
 
 
@@ -18,6 +19,16 @@ class TrainRequest:
     figures_at_end: bool = False
     # An evaluation returns its best weights if their cost is lower than this.
     cost_to_beat: float = -math.inf
+    # A worker may go on unasked until the evaluation of this number, where the scheduler decides.
+    wait_at: float = 0
+
+    def following(self, result: "WorkerResult") -> "TrainRequest | None":
+        """What the driver would ask next, where that is certain."""
+        has_ended = result.failure or result.divergence or result.step >= result.total_steps
+        if has_ended or (result.evaluation and result.evaluation.number >= self.wait_at):
+            return None
+        same = {each.name: getattr(self, each.name) for each in fields(TrainRequest)}
+        return replace(TrainRequest(**same), cost_to_beat=min(self.cost_to_beat, result.cost))
 
 
 @dataclass(kw_only=True)
@@ -25,7 +36,7 @@ class StartRequest(TrainRequest):
     """Take up a trial, from its start or from a checkpoint, and train."""
 
     config: dict[str, Any]
-    checkpoint: bytes | None = None
+    checkpoint: File | None = None
     # What the data must sum to, where the driver has seen the same data.
     data_checksum: str | None = None
 
@@ -43,7 +54,7 @@ class TestRequest:
 
     trial_id: str
     config: dict[str, Any]
-    weights: bytes
+    weights: File
     # Where the weights were evaluated, which settles the `train.changes` in force.
     step: int = 0
     data_checksum: str | None = None
@@ -64,9 +75,11 @@ class WorkerResult:
     parameter_count: int = 0
     peak_memory_bytes: int = 0
     evaluation: Evaluation | None = None
-    checkpoint: bytes | None = None
-    weights: bytes | None = None
-    figures: dict[str, bytes] = field(default_factory=dict)
+    # The evaluation's objective, turned so that lower is better.
+    cost: float = math.inf
+    checkpoint: File | None = None
+    weights: File | None = None
+    figures: dict[str, File] = field(default_factory=dict)
     # From a test: the metrics on both splits.
     val: Numbers | None = None
     test: Numbers | None = None
@@ -78,3 +91,13 @@ class WorkerResult:
     is_io_error: bool = False
     # A failure that leaves the training itself intact.
     figures_failure: Failure | None = None
+    # In place of all the above: the request names a file that is damaged, or the storage keeps failing.
+    damaged_file: str | None = None
+    storage_error: str | None = None
+    # The worker has gone on unasked, and another result will follow.
+    goes_on: bool = False
+    # Ray's id of the worker's node.
+    node: str = ""
+
+    def files(self) -> list[File]:
+        return [*filter(None, [self.checkpoint, self.weights]), *self.figures.values()]

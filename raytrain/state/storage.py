@@ -5,7 +5,10 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -16,8 +19,13 @@ from raytrain.errors import InputError, RunError, as_utf8, one_line, require
 from raytrain.formatting import duration
 from raytrain.output import logger
 
+# A large file comes in pieces, so that it need not fit into memory.
+Content = bytes | Iterable[bytes]
+PIECE_BYTES = 16 * 2**20
 PARTIAL_SUFFIX = ".partial"
-_READ_SECONDS, _READ_PAUSE_SECONDS = 60.0, 2.0
+# An upload to an object store keeps its pieces in memory until it is flushed.
+_UNFLUSHED_BYTES = 64 * 2**20
+_RETRY_SECONDS, _RETRY_PAUSE_SECONDS = 60.0, 2.0
 # Google's client would retry each request for 15 minutes, deaf to Ctrl-C.
 _GCS_LIMIT = "retry_limit_seconds"
 # A password before the host, or a secret among the options. `host:8020/a@b` has neither.
@@ -27,7 +35,39 @@ _CREDENTIALS = re.compile(
 
 
 class StorageError(RunError, OSError):
-    """Remote storage has kept failing."""
+    """The storage has kept failing."""
+
+
+def retried(action: Callable[[], Any], problem: str) -> Any:
+    """Wait out a failure of the storage, up to a limit. A missing file is none."""
+    deadline, limit = None, duration(_RETRY_SECONDS)
+    while True:
+        try:
+            return action()
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            if deadline is None:
+                deadline = time.monotonic() + _RETRY_SECONDS
+                logger.warning(f"{problem}: {one_line(error)}. Trying again for {limit}")
+            elif time.monotonic() > deadline:
+                raise StorageError(f"{problem}: {one_line(error)}. Gave up after {limit}") from error
+        time.sleep(_RETRY_PAUSE_SECONDS)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """The content of a file, which is read anew on each pass."""
+
+    read_piece: Callable[[str, int], bytes]
+    name: str
+
+    def __iter__(self) -> Iterator[bytes]:
+        start = 0
+        while len(piece := self.read_piece(self.name, start)) == PIECE_BYTES:
+            yield piece
+            start += PIECE_BYTES
+        yield piece
 
 
 def _with_retry_limit(uri: str) -> str:
@@ -79,7 +119,10 @@ class Folder:
         return inner
 
     def has(self, name: str) -> bool:
-        return self._retried(self._files.get_file_info, f"{self._root}/{name}").type != fs.FileType.NotFound
+        return self._retried(self.has_once, name)
+
+    def has_once(self, name: str) -> bool:
+        return self._files.get_file_info(f"{self._root}/{name}").type != fs.FileType.NotFound
 
     def is_file(self) -> bool:
         return self._files.get_file_info(self._root).type == fs.FileType.File
@@ -98,23 +141,20 @@ class Folder:
         with self._files.open_input_file(f"{self._root}/{name}") as file:
             return file.read()
 
-    def _retried(self, read: Callable[[Any], Any], what: Any) -> Any:
-        deadline, limit = None, duration(_READ_SECONDS)
-        while True:
-            try:
-                return read(what)
-            except OSError as error:
-                if self.local or isinstance(error, FileNotFoundError):
-                    raise
-                problem = f"cannot read from {self}: {one_line(error)}"
-                if deadline is None:
-                    deadline = time.monotonic() + _READ_SECONDS
-                    logger.warning(f"{problem}. Trying again for {limit}")
-                elif time.monotonic() > deadline:
-                    raise StorageError(f"{problem}. Gave up after {limit}") from error
-            time.sleep(_READ_PAUSE_SECONDS)
+    def read_piece(self, name: str, start: int) -> bytes:
+        def read(path: str) -> bytes:
+            with self._files.open_input_file(path) as file:
+                return file.read_at(count, start) if (count := min(PIECE_BYTES, file.size() - start)) else b""
 
-    def write(self, name: str, content: bytes) -> None:
+        return self._retried(read, f"{self._root}/{name}")
+
+    def pieces(self, name: str) -> Pieces:
+        return Pieces(self.read_piece, name)
+
+    def _retried(self, read: Callable[[Any], Any], what: Any) -> Any:
+        return read(what) if self.local else retried(lambda: read(what), f"cannot read from {self}")
+
+    def write(self, name: str, content: Content) -> None:
         if self.refusal:
             raise self.refusal
         if self.local:
@@ -125,13 +165,25 @@ class Folder:
         path = target = f"{self._root}/{name}"
         if not is_object_store:
             self._files.create_dir(path.rpartition("/")[0])
-            path += PARTIAL_SUFFIX
-        with self._files.open_output_stream(path, None) as file:
-            file.write(content)
+            path += f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
+        try:
+            with self._files.open_output_stream(path, None) as file:
+                flushed = 0
+                for piece in _in_pieces(content):
+                    if file.tell() - flushed >= _UNFLUSHED_BYTES:
+                        file.flush()
+                        flushed = file.tell()
+                    file.write(piece)
+        except BaseException:
+            # pyarrow cannot call an upload off. If the pieces broke off, it has stored those before.
+            if not isinstance(content, bytes):
+                with suppress(OSError):
+                    self._files.delete_file(path)
+            raise
         if not is_object_store:
             self._files.move(path, target)
 
-    def write_folder(self, name: str, files: Mapping[str, bytes]) -> None:
+    def write_folder(self, name: str, files: Mapping[str, Content]) -> None:
         """Replace these entries of a subfolder together. Where it cannot be swapped, the last comes last."""
         replaced = {f"{name}/{inner.partition('/')[0]}" for inner in files}
         if self.local:
@@ -164,7 +216,9 @@ class Folder:
         if kind == fs.FileType.Directory:
             self._files.delete_dir(path)
         elif kind != fs.FileType.NotFound:
-            self._files.delete_file(path)
+            # A worker may have just renamed it.
+            with suppress(FileNotFoundError):
+                self._files.delete_file(path)
 
 
 def _link(source: Path, target: Path) -> None:
@@ -180,13 +234,19 @@ def _link(source: Path, target: Path) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def _replace_file(path: Path, content: bytes) -> None:
+def _in_pieces(content: Content) -> Iterable[bytes | memoryview]:
+    if isinstance(content, bytes):
+        return (memoryview(content)[at : at + PIECE_BYTES] for at in range(0, len(content), PIECE_BYTES))
+    return content
+
+
+def _replace_file(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Named after the process, since `report` may write while a sweep does.
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    # Two processes may write one file at once: `report` and a sweep, or two workers.
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            file.writelines(_in_pieces(content))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

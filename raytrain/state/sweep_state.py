@@ -1,17 +1,24 @@
 """Everything that is known about a sweep. It is stored as one JSON file, from which all else follows."""
 
 import copy
+import gzip
 import json
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from raytrain.config.trees import Tree, flatten, nest
 from raytrain.config.typed import STORED_AS, build
 from raytrain.errors import InputError, require
+from raytrain.output import logger
+from raytrain.state.files import File
 from raytrain.state.storage import Folder
 from raytrain.state.trial import ConfigSegment, Numbers, Objective, Trial
 
 STATE_FILE = "sweep.json"
+# The same once more, in case that file is damaged or deleted.
+SPARE_FILE = ".sweep.json.gz"
 FORMAT_VERSION = 2
 # How many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
@@ -125,6 +132,8 @@ class SweepState:
     wall_seconds: float = 0.0
     confirmation: Confirmation | None = None
     test_result: TestResult | None = field(default=None, metadata={STORED_AS: "final"})
+    # By a file's name, the other files that it needs, by their roles.
+    needs: dict[str, dict[str, str]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
     @property
@@ -169,15 +178,20 @@ class SweepState:
     def config_of(self, segment: ConfigSegment) -> Tree:
         return nest(flatten(self.spec.config) | segment.values)
 
+    def file(self, name: str) -> File:
+        return File(None, {role: File(name=other) for role, other in self.needs.get(name, {}).items()}, name)
+
     def files(self) -> set[str]:
-        """The checkpoints, weights and figures that this state refers to."""
+        """The checkpoints, weights and figures that this state refers to, and what they need."""
         names = set(self.test_result.figures.values()) if self.test_result else set()
         for trial in self.trials + self.seed_runs:
             names.update(trial.checkpoints, trial.figures.values(), filter(None, [trial.weights]))
-        return names
+        return names.union(*(self.needs[name].values() for name in names & self.needs.keys()))
 
     def snapshot(self) -> "SweepState":
         """A copy for another thread. It shares the evaluations and segments, which never change."""
+        # What a deleted file needed is of no more use.
+        self.needs = {name: self.needs[name] for name in sorted(self.files() & self.needs.keys())}
         twin = _shallow(self)
         twin.trials, twin.seed_runs = list(map(_shallow, self.trials)), list(map(_shallow, self.seed_runs))
         return twin
@@ -200,24 +214,53 @@ def _shallow(value: Any) -> Any:
     return twin
 
 
+def has_state(folder: Folder) -> bool:
+    return folder.has(STATE_FILE) or folder.has(SPARE_FILE)
+
+
+def write_state(folder: Folder, state: SweepState) -> None:
+    content = state.to_json()
+    folder.write(STATE_FILE, content)
+    folder.write(SPARE_FILE, gzip.compress(content, compresslevel=1, mtime=0))
+
+
 def read_state(folder: Folder) -> SweepState:
-    require(folder.has(STATE_FILE), f"{folder} is not the folder of a sweep: it has no {STATE_FILE}")
-    stored = read_versioned(folder, STATE_FILE, FORMAT_VERSION)
+    require(has_state(folder), f"{folder} is not the folder of a sweep: it has no {STATE_FILE}")
+    try:
+        require(folder.has(STATE_FILE), f"{folder / STATE_FILE} is missing")
+        return _parsed(folder.read(STATE_FILE), folder / STATE_FILE)
+    except NewerFormat:
+        raise
+    except InputError as error:
+        with suppress(FileNotFoundError, InputError, gzip.BadGzipFile, EOFError, zlib.error):
+            state = _parsed(gzip.decompress(folder.read(SPARE_FILE)), folder / SPARE_FILE)
+            logger.warning(f"{error}. Its spare copy, {SPARE_FILE}, is used")
+            return state
+        raise
+
+
+def _parsed(content: bytes, source: Folder) -> SweepState:
+    stored = parse_versioned(content, source, FORMAT_VERSION)
     try:
         state = build(SweepState, stored)
     except InputError as error:
-        raise InputError(f"{folder / STATE_FILE} is damaged: {error}") from error
+        raise InputError(f"{source} is damaged: {error}") from error
     if state.format_version == 1:
         state.spec.config["scaling"]["reuse_workers"], state.format_version = True, FORMAT_VERSION
     return state
 
 
-def read_versioned(folder: Folder, name: str, newest: int) -> dict[str, Any]:
+class NewerFormat(InputError):
+    """A file is intact, but of a later release."""
+
+
+def parse_versioned(content: bytes, source: Folder, newest: int) -> dict[str, Any]:
     """A JSON file of ours, whose `format_version` is at most `newest`."""
     try:
-        stored = json.loads(folder.read(name))
+        stored = json.loads(content)
         version = int(stored["format_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder / name} is damaged, or was not written by raytrain") from error
-    require(version <= newest, f"{folder / name} has format {version}, which needs a newer raytrain")
+        raise InputError(f"{source} is damaged, or was not written by raytrain") from error
+    if version > newest:
+        raise NewerFormat(f"{source} has format {version}, which needs a newer raytrain")
     return stored

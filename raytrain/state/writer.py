@@ -1,99 +1,92 @@
 """Keeps a sweep's folder current, off the training path.
 
-Each save writes new checkpoints and weights, then the state that names them, then what follows from the
+Workers write their files first. Each save then writes the state that names them, then what follows from the
 state, and only then deletes what is no longer named. A kill or a full disk always leaves a whole state.
 """
 
-import re
 import time
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import PurePosixPath
-from typing import Any
+from contextlib import suppress
 
 from raytrain.errors import Failure, RunError
 from raytrain.output import logger
-from raytrain.state.storage import PARTIAL_SUFFIX, Folder
-from raytrain.state.summary import BEST, CODE, CONFIG_FILE, SUMMARY_FILE, WEIGHTS_FILE, summary_of
-from raytrain.state.sweep_state import STATE_FILE, SweepState
+from raytrain.state.export import Export, Exporter
+from raytrain.state.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
+from raytrain.state.spool import Spool
+from raytrain.state.storage import PARTIAL_SUFFIX
+from raytrain.state.summary import BEST, WEIGHTS_FILE
+from raytrain.state.sweep_state import SweepState, write_state
 from raytrain.state.tables import parquet_files
-from raytrain.state.trial import Trial
 
-Export = Callable[[SweepState, Trial, bytes], dict[str, bytes]]
-
-_KINDS = ("checkpoints", "weights", "figures")
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0
 # Saving the state takes at most about one part in this many of a core, however long the sweep grows.
 _GAP_PER_CPU_SECOND = 40
-# With more than this in memory, the sweep waits for the storage.
-_MOST_UNWRITTEN_BYTES = 2**28
+# Likewise for the time that copying a large model to `best/` takes.
+_GAP_PER_EXPORT_SECOND = 10
 _LAST_SAVE_TRIES = 3
 # Training on without saving only adds to what would be lost.
 _FAILING_SECONDS = 600.0
-_OURS = re.compile(r"-[0-9a-f]{8}\.(safetensors|png)$")
 
 
 class StateWriter:
     """Saves snapshots of the state on a thread of its own. `export` gives the files of `best/`."""
 
-    def __init__(self, folder: Folder, export: Export, on_saved: Callable[[SweepState], None]) -> None:
-        self.folder, self._model_files, self._on_saved = folder, export, on_saved
-        self._unwritten: dict[str, bytes] = {}
-        stored = [name for kind in _KINDS for name in folder.names(kind)]
-        self._written = set(filter(_OURS.search, stored))
-        self._exported: Any = "unknown"
+    def __init__(self, spool: Spool, export: Export, on_saved: Callable[[SweepState], None]) -> None:
+        self.folder, self._spool, self._on_saved = spool.folder, spool, on_saved
+        self._exporter = Exporter(spool.folder, export)
+        # The files that may be deleted once no state names them, and those that no saved state has seen yet.
+        self._known: set[str] = set()
+        self._adopted: set[str] = set()
+        self._saved_files: set[str] = set()
         self._thread = ThreadPoolExecutor(1, "writer")
         self._saving: Future | None = None
-        self._next_save = self._state_cpu_seconds = 0.0
+        self._next_save = self._next_export = self._state_cpu_seconds = 0.0
         # What to do after the next save, and how much of it the save under way is good for.
         self._actions: list[Callable[[], None]] = []
         self._covered = 0
         self._is_stale = False
         self._failing_since: float | None = None
         self._tables_are_behind = False
-        for name in folder.names() + stored:
-            if name.endswith(PARTIAL_SUFFIX):
-                folder.delete(name)
 
-    def put(self, name: str, content: bytes) -> str:
-        """Take a file for the next save. Its stored name holds a checksum, so a file is never overwritten."""
-        path = PurePosixPath(name)
-        stored = str(path.with_stem(f"{path.stem}-{zlib.crc32(content):08x}"))
-        self._unwritten[stored] = content
-        return stored
+    def adopt(self, name: str) -> None:
+        """A worker has written this file. A frozen one stays, since any worker may be about to name it."""
+        if not name.startswith(f"{FROZEN}/"):
+            self._adopted.add(name)
+        self._is_stale = True
 
-    def get(self, name: str) -> bytes | None:
-        """None if the file is missing or damaged."""
-        return self._unwritten.get(name) or read_checked(self.folder, name)
+    def discard(self, name: str) -> None:
+        """Delete a damaged file at once, so that no worker takes it for written."""
+        with suppress(OSError):
+            self._spool.release(name)
+            self.folder.delete(name)
 
     def repair(self, state: SweepState) -> None:
-        """Deal with stored weights that are damaged: `best/` may have a copy."""
+        """Deal with damaged weights that may be exported: `best/` may have a copy."""
+        exported, intact = f"{BEST}/{WEIGHTS_FILE}", set[str]()
         for trial in state.trials:
-            if not trial.weights or self.get(trial.weights):
-                continue
-            exported = f"{BEST}/{WEIGHTS_FILE}"
-            if self.folder.has(exported) and _fits(trial.weights, copy := self.folder.read(exported)):
-                self._unwritten[trial.weights] = copy
-            else:
-                logger.warning(f"{trial.weights} is missing or damaged, so {trial.id} cannot win with it")
-                trial.weights = state.confirmation = None
+            for file in state.file(trial.weights).with_needs() if trial.weights else []:
+                if file.name in intact or is_intact(file.name, self.folder.pieces(file.name)):
+                    intact.add(file.name)
+                elif is_intact(file.name, self.folder.pieces(exported)):
+                    self._spool.write(file.name, self.folder.pieces(exported))
+                else:
+                    logger.warning(f"{file.name} is missing or damaged, so {trial.id} cannot win with it")
+                    self.discard(file.name)
+                    trial.weights = state.confirmation = None
+                    break
 
-    def changed(self, state: SweepState) -> None:
+    def changed(self) -> None:
         self._is_stale = True
-        for name in self._unwritten.copy().keys() - state.files():
-            self._unwritten.pop(name, None)
 
     def once_saved(self, action: Callable[[], None]) -> None:
         """Call `action`, on this thread, when the state as it is now would survive a kill."""
         self._actions.append(action)
 
     def save_when_due(self, state: SweepState) -> None:
-        # While saves fail, waiting would free nothing.
-        is_full = self._failing_since is None and self._unwritten_bytes() > _MOST_UNWRITTEN_BYTES
-        if self._saving and (is_full or self._saving.done()):
+        if self._saving and self._saving.done():
             self._finish_saving()
-        if self._is_stale and not self._saving and (is_full or time.monotonic() >= self._next_save):
+        if self._is_stale and not self._saving and time.monotonic() >= self._next_save:
             self._start_saving(state)
 
     def flush_actions(self, state: SweepState) -> None:
@@ -103,12 +96,14 @@ class StateWriter:
             self._start_saving(state)
             self._finish_saving()
 
-    def _unwritten_bytes(self) -> int:
-        return sum(map(len, self._unwritten.copy().values()))
-
     def _start_saving(self, state: SweepState) -> None:
         self._is_stale, self._covered = False, len(self._actions)
-        self._saving = self._thread.submit(self._save_or_warn, state.snapshot(), self._unwritten.copy())
+        self._saving = self._thread.submit(self._save_or_warn, self._snapshot(state))
+
+    def _snapshot(self, state: SweepState) -> SweepState:
+        self._known |= self._adopted
+        self._adopted = set()
+        return state.snapshot()
 
     def _act(self, count: int) -> None:
         actions, self._actions = self._actions[:count], self._actions[count:]
@@ -116,15 +111,26 @@ class StateWriter:
             action()
 
     def save_now(self, state: SweepState) -> None:
+        """For when no worker is training. It also clears away what lost workers have left."""
         self._finish_saving()
         for tries_left in reversed(range(_LAST_SAVE_TRIES)):
             try:
-                self._save(state.snapshot(), self._unwritten.copy(), table_tries=_LAST_SAVE_TRIES)
+                # First, since they may be what fills the disk.
+                self._delete_partial_files()
+                self._save(self._snapshot(state), is_last=True)
                 return self._act(len(self._actions))
             except OSError as error:
                 if not tries_left:
                     raise self._refusal(error) from error
                 time.sleep(1)
+
+    def _delete_partial_files(self) -> None:
+        for name in self.folder.names() + self._stored():
+            if name.endswith(PARTIAL_SUFFIX):
+                self.folder.delete(name)
+
+    def _stored(self) -> list[str]:
+        return [name for subfolder in SUBFOLDERS for name in self.folder.names(subfolder)]
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -141,9 +147,9 @@ class StateWriter:
             saving.result()
             self._act(self._covered if self._failing_since is None else 0)
 
-    def _save_or_warn(self, state: SweepState, files: dict[str, bytes]) -> None:
+    def _save_or_warn(self, state: SweepState) -> None:
         try:
-            self._save(state, files)
+            self._save(state, is_last=False)
         except OSError as error:
             if self._failing_since is None:
                 self._failing_since = time.monotonic()
@@ -158,25 +164,31 @@ class StateWriter:
         shortest = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
         self._next_save = time.monotonic() + max(shortest, _GAP_PER_CPU_SECOND * self._state_cpu_seconds)
 
-    def _save(self, state: SweepState, files: dict[str, bytes], table_tries: int = 1) -> None:
-        needed = state.files()
-        try:
-            for name in sorted(needed & files.keys()):
-                self.folder.write(name, files[name])
-                self._written.add(name)
-            started = time.thread_time()
-            self.folder.write(STATE_FILE, state.to_json())
-        except OSError:
-            # On a full disk, files that no stored state names would only add to the trouble.
-            self._delete(self._written & files.keys() if self.folder.local else set())
-            raise
-        for name in needed & files.keys():
-            self._unwritten.pop(name, None)
-        self._delete(self._written - needed)
-        self._write_tables(state, table_tries)
-        # Checkpoints and the export do not count: a longer pause would only keep them in memory.
+    def _save(self, state: SweepState, is_last: bool) -> None:
+        needed, waiting = state.files(), self._spool.waiting()
+        for name in (waiting & self._known) - needed:
+            self._spool.release(name)
+        # On a full disk, room comes only from files that neither this state nor the stored one names.
+        self._delete(self._known - needed - self._saved_files)
+        for name in sorted(waiting & needed):
+            self._spool.upload(name)
+            self._spool.release(name)
+        started = time.thread_time()
+        self._saved_files |= needed
+        write_state(self.folder, state)
+        self._saved_files = needed
+        self._write_tables(state, _LAST_SAVE_TRIES if is_last else 1)
         self._state_cpu_seconds = time.thread_time() - started
-        self._export(state, files)
+        if is_last:
+            self._known = set(filter(OUR_NAME.search, self._stored()))
+        self._delete(self._known - needed)
+        self._known = {name for name in self._known if not name.startswith(f"{FROZEN}/")}
+        if is_last or time.monotonic() >= self._next_export:
+            began = time.monotonic()
+            self._exporter.update(state)
+            self._next_export = began + _GAP_PER_EXPORT_SECOND * (time.monotonic() - began)
+        else:
+            self._is_stale = True
         self._on_saved(state)
 
     def _write_tables(self, state: SweepState, tries: int) -> None:
@@ -200,39 +212,4 @@ class StateWriter:
     def _delete(self, names: set[str]) -> None:
         for name in names:
             self.folder.delete(name)
-            self._written.remove(name)
-
-    def _export(self, state: SweepState, files: dict[str, bytes]) -> None:
-        winner = state.winner()
-        wanted = winner and (winner.weights, summary_of(state, winner))
-        if wanted == self._exported:
-            return
-        if winner and winner.weights:
-            weights = files.get(winner.weights) or self.get(winner.weights)
-            if weights is None:
-                raise RunError(f"the weights of {winner.id} are missing or damaged: {winner.weights}")
-            model = self._model_files(state, winner, weights)
-            if not self._holds(model):
-                self.folder.write_folder(BEST, model)
-        else:
-            ours = {f"{BEST}/{name}" for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE)}
-            for name in ours if set(self.folder.names(BEST)) - ours else [BEST]:
-                self.folder.delete(name)
-        self._exported = wanted
-
-    def _holds(self, model: dict[str, bytes]) -> bool:
-        """Whether an earlier process has exported this model already. The user may have edited its config."""
-        is_complete = self._exported == "unknown" and all(self.folder.has(f"{BEST}/{name}") for name in model)
-        return is_complete and all(
-            self.folder.read(f"{BEST}/{name}") == model[name] for name in (SUMMARY_FILE, WEIGHTS_FILE)
-        )
-
-
-def read_checked(folder: Folder, name: str) -> bytes | None:
-    """A file that `StateWriter.put` named, or None if it is missing or damaged."""
-    content = folder.read(name) if folder.has(name) else None
-    return content if content is not None and _fits(name, content) else None
-
-
-def _fits(name: str, content: bytes) -> bool:
-    return PurePosixPath(name).stem.endswith(f"-{zlib.crc32(content):08x}")
+            self._known.remove(name)

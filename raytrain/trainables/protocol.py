@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from raytrain.config.schema import ScalingConfig, WandbConfig
 from raytrain.model.user_code import UserCode
+from raytrain.state.export import ModelFiles
 from raytrain.state.messages import Request, WorkerResult
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
@@ -38,8 +39,10 @@ class Measurement:
 
     step_seconds: float
     evaluation_seconds: float
+    # The frozen tensors are stored once, and are no part of the other two.
     checkpoint_bytes: int
     weights_bytes: int
+    frozen_bytes: int
     memory_bytes: int
     parameter_count: int
     gpus: int
@@ -109,5 +112,5 @@ class Trainable(Protocol):
     def remote_runner(self) -> Callable[[Worker], Runner]:
         """A function that is pickled, and makes the runner of each worker."""
 
-    def export(self, state: SweepState, trial: Trial, weights: bytes) -> dict[str, bytes]:
-        """The files of `best/`, with the summary last."""
+    def export(self, state: SweepState, trial: Trial) -> ModelFiles:
+        """What `best/` holds besides the trial's weights."""

@@ -1,15 +1,21 @@
-"""A checkpoint is one safetensors file, with its counters as JSON in the header."""
+"""A checkpoint is a safetensors file, with its counters as JSON in the header.
+
+It leaves out what another file of the sweep holds: frozen tensors, and the state that a rollback returns to.
+"""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
 
 from raytrain.errors import InputError
 from raytrain.model.build import Tensors
+from raytrain.state.files import FROZEN, GOOD, File
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What comes before the name of a tensor of the rollback's state, and of one that no optimizer changes.
+GOOD_PREFIX, UNTRAINED_PREFIX = "good/", "weights/other/"
 
 
 @dataclass
@@ -19,6 +25,24 @@ class Checkpoint:
     tensors: Tensors
     # JSON values: the counters, and what the tensors mean.
     metadata: dict[str, Any]
+    # The file that it was read from, and the tensors of that one's frozen part.
+    source: File | None = None
+    frozen: Tensors = field(default_factory=dict)
+
+    @staticmethod
+    def from_file(file: File) -> "Checkpoint":
+        """The whole state, from a file and those that it needs."""
+        frozen = safetensors.torch.load(file.needs[FROZEN].content or b"") if FROZEN in file.needs else {}
+
+        def whole(part: File) -> Checkpoint:
+            own = Checkpoint.from_bytes(part.content or b"")
+            own.tensors |= {UNTRAINED_PREFIX + name: frozen[name] for name in own.metadata.pop(FROZEN, [])}
+            return own
+
+        state = whole(file)
+        if good := file.needs.get(GOOD):
+            state.tensors |= {GOOD_PREFIX + name: tensor for name, tensor in whole(good).tensors.items()}
+        return Checkpoint(state.tensors, state.metadata, file, frozen)
 
     def to_bytes(self) -> bytes:
         header = json.dumps({"format_version": FORMAT_VERSION, **self.metadata})

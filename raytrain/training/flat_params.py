@@ -95,9 +95,12 @@ class FlatParams:
         """Names and shapes in order: what a checkpoint's flat tensors mean."""
         return {name: list(tensor.shape) for name, tensor in self._family.state_dict().items()}
 
+    def untrained(self) -> Tensors:
+        return {name: parameter.detach() for name, parameter in self._frozen.items()} | self.buffers()
+
     def state(self) -> Tensors:
         """Live tensors that together determine the family's state dict."""
-        others = {f"other/{name}": t.detach() for name, t in (self._frozen | self.buffers()).items()}
+        others = {f"other/{name}": tensor for name, tensor in self.untrained().items()}
         return {name: flat.master for name, flat in self.flats.items()} | others
 
     def averaged_values(self) -> Tensors:

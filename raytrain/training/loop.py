@@ -15,7 +15,7 @@ from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.datasets import Batch, Data
 from raytrain.errors import InputError, require
 from raytrain.formatting import counted
-from raytrain.model.build import dump_weights, term_weights
+from raytrain.model.build import term_weights
 from raytrain.model.config import config_at
 from raytrain.model.family import Family
 from raytrain.model.scoring import Metrics, add_figures, objective_of, score
@@ -25,6 +25,7 @@ from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import Deadline, DistributedContext
 from raytrain.training.lr_schedules import lr_factor
 from raytrain.training.meter import Meter, free_memory
+from raytrain.training.saver import Saver
 from raytrain.training.state import Counters, TrainingState
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,6 +55,7 @@ class Trainer:
         # A change comes into force only after the evaluation at its step.
         is_evaluated = counters.evaluated_step == counters.step
         self._build(counters.step if is_evaluated else counters.step - 1, checkpoint)
+        self.saver = Saver(self.state, checkpoint)
         self._next_save = time.monotonic() + _CHECKPOINT_EVERY_SECONDS
 
     def train(self, request: TrainRequest, result: WorkerResult) -> None:
@@ -212,12 +214,13 @@ class Trainer:
         finite = {name: finite_or_none(metrics) for name, metrics in scores.items()}
         value = scores[best][objective.metric]
         result.evaluation = Evaluation(counters.step, number, finite, best, value, finite_or_none(training))
+        result.cost = costs[best]
         with self.meter.timing("checkpoint"):
             if math.isfinite(costs[RAW]):
                 state.mark_good()
             if costs[best] < cost_to_beat and self.distributed.rank == 0:
                 with state.using(best):
-                    result.weights = dump_weights(state.family)
+                    result.weights = self.saver.weights(state)
 
     def score_weight_sets(self) -> dict[str, Metrics]:
         """Validation metrics of the raw weights and of each EMA.
@@ -242,7 +245,7 @@ class Trainer:
         if self.distributed.rank == 0:
             started = time.monotonic()
             with self.meter.timing("checkpoint"):
-                result.checkpoint = self.state.save().to_bytes()
+                result.checkpoint = self.saver.checkpoint(self.state)
             now = time.monotonic()
             self._next_save = now + max(_CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO * (now - started))
 
@@ -254,6 +257,7 @@ class Trainer:
             self.state.release()
             del self.loader
             self._build(self.state.counters.step, checkpoint)
+            self.saver.forget_good()
 
     def _build(self, step: int, checkpoint: Checkpoint | None) -> None:
         """Take the values that are in force after `step` steps."""

@@ -1,6 +1,6 @@
 """What one rank changes as it trains, and how that is saved, loaded, rolled back and begun anew."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
@@ -16,7 +16,7 @@ from raytrain.data.datasets import Data
 from raytrain.errors import require
 from raytrain.model.build import Tensors, build_family, cpu_copies
 from raytrain.state.trial import set_decay, set_name
-from raytrain.training.checkpoints import Checkpoint
+from raytrain.training.checkpoints import GOOD_PREFIX, Checkpoint
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.ema import EMA
 from raytrain.training.flat_params import FlatParams
@@ -44,6 +44,7 @@ class TrainingState:
 
     def __init__(self, config: Config, train: Data, distributed: DistributedContext) -> None:
         self._config, self._train, self._distributed = config, train, distributed
+        self.decays = config.ema.decays
         self.family = build_family(config, train).to(distributed.device)
         self.params = FlatParams(self.family)
         self.parameter_count = sum(parameter.numel() for parameter in self.family.parameters())
@@ -61,6 +62,8 @@ class TrainingState:
         self.counters = Counters()
         self._good: Tensors = {}
         self.mark_good()
+        # The state of step 0 is never stored, since building the family gives it again.
+        self._good_is_start = bool(self._good)
 
     def release(self) -> None:
         """Drop every tensor. The counters stay."""
@@ -78,7 +81,7 @@ class TrainingState:
             self._good = self._good or {name: torch.empty_like(t, device="cpu") for name, t in live.items()}
             for name, tensor in live.items():
                 self._good[name].copy_(tensor)
-            self.counters.good_updates = self.counters.updates
+            self.counters.good_updates, self._good_is_start = self.counters.updates, False
 
     def roll_back(self) -> None:
         self._write(self._good)
@@ -95,14 +98,20 @@ class TrainingState:
         self.ema.restart(self.params.averaged_values())
         self.counters.updates, self.counters.schedule_start = 0, self.counters.step
 
-    def save(self) -> Checkpoint:
-        tensors = self._tensors()
-        # Just after `mark_good` or a rollback, the good state is the present one and is stored once.
-        if self.counters.good_updates != self.counters.updates:
-            tensors |= {f"good/{name}": tensor for name, tensor in self._good.items()}
+    @property
+    def has_other_good(self) -> bool:
+        """Whether a checkpoint needs a second state, for a rollback. After `mark_good` they are one."""
+        has_moved_on = self.counters.good_updates != self.counters.updates
+        return bool(self._good) and has_moved_on and not self._good_is_start
+
+    def save(self, without: Collection[str] = (), with_good: bool = True) -> Checkpoint:
+        tensors = {name: tensor for name, tensor in self._tensors().items() if name not in without}
+        if with_good and self.has_other_good:
+            tensors |= {GOOD_PREFIX + name: tensor for name, tensor in self._good.items()}
         metadata = {
+            "good_is_start": self._good_is_start,
             "counters": asdict(self.counters),
-            "decays": self._config.ema.decays,
+            "decays": self.decays,
             "layout": self.params.layout(),
             "loss_scale": [self.scaler.value, self.scaler.steps_since_overflow],
         }
@@ -112,8 +121,9 @@ class TrainingState:
         """Take over a saved state. Learning rates, decays and loss weights stay those of the config."""
         tensors = self._fitting_tensors(checkpoint)
         self._write(tensors)
-        for name, tensor in self._good.items():
-            tensor.copy_(tensors.get(f"good/{name}", tensors[name]))
+        self._good_is_start &= checkpoint.metadata.get("good_is_start", False)
+        for name, tensor in {} if self._good_is_start else self._good.items():
+            tensor.copy_(tensors.get(GOOD_PREFIX + name, tensors[name]))
         self.counters = Counters(**deepcopy(checkpoint.metadata["counters"]))
         self.scaler.value, self.scaler.steps_since_overflow = checkpoint.metadata["loss_scale"]
 
@@ -126,7 +136,7 @@ class TrainingState:
             == {name for name in tensors if name.startswith("weights/")},
             "the checkpoint belongs to a model with other tensors or shapes, or other frozen ones",
         )
-        saved, wanted = metadata["decays"], self._config.ema.decays
+        saved, wanted = metadata["decays"], self.decays
         if len(saved) == len(wanted) == 1:
             # A lone decay that changed in mid-run carries its average on.
             old, new = f"{set_name(saved[0])}/", f"{set_name(wanted[0])}/"

@@ -34,7 +34,7 @@ class Listing(raytrain.Family):
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
     """After `leave()`, what was in `home` can be had only through the broker."""
-    home, away, broker = tmp_path / "home", tmp_path / "away/home", MessageBroker()
+    home, away, broker = tmp_path / "home", tmp_path / "away/home", MessageBroker(b"", {})
     away.parent.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(file_cache.ray, "get", asyncio.run)

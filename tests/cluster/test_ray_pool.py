@@ -11,7 +11,7 @@ from ray import tune
 from raytrain import Sweep
 from raytrain.cluster import ray_pool
 from raytrain.cluster.capacity import fit
-from raytrain.cluster.pool import FatalWorkerError, Silence, WorkerLost
+from raytrain.cluster.pool import FatalWorkerError, Ready, Silence, WorkerLost
 from raytrain.config.schema import ScalingConfig
 from raytrain.driver import controller, run
 from raytrain.errors import Failure, RunError
@@ -48,14 +48,18 @@ class RayBackend:
         self.events, self.started = queue.SimpleQueue(), []
         self.pool = ray_pool.RayPool(self, fit(ScalingConfig(), self.nodes()), concurrency, groups, 600)
 
-    def nodes(self):
-        return [{"CPU": self.cpus}]
+    def nodes(self, without=()):
+        return [{"CPU": self.cpus}] if "a" not in without else []
+
+    def address_of(self, node):
+        return node
 
     def free(self):
         return [{"CPU": self.free_cpus}]
 
-    def start_group(self, size):
+    def start_group(self, size, without):
         self.started.append(WorkerGroup(f"s-{len(self.started)}", size))
+        self.started[-1].without = set(without)
         return self.started[-1]
 
     def post(self, slot, request):
@@ -73,11 +77,11 @@ class RayBackend:
         self.events.put(event)
         return self.pool.receive(0)
 
-    def start(self, *groups):
+    def start(self, *groups, node="a"):
         for group in groups:
             group.has_started = True
             for slot in group.slots:
-                assert self.tell((slot, None)) == []
+                assert self.tell((slot, Ready(node))) == []
 
     def end(self, group):
         group.has_ended = True
@@ -127,8 +131,8 @@ def test_a_dead_group_is_replaced_and_only_its_failed_slot_is_blamed():
     first, second, _ = group.slots
     backend.occupy(first, second)
     assert backend.end(group) == [
-        (first, WorkerLost("the process died", True)),
-        (second, WorkerLost("the process died", False)),
+        (first, WorkerLost("the process died", True, "a")),
+        (second, WorkerLost("the process died", False, "a")),
     ]
     assert backend.tell((second, WorkerResult())) == []
     backend.pool.want(3)
@@ -171,10 +175,10 @@ def test_two_trials_of_one_group_can_time_out_together(clock, tmp_path, monkeypa
     backend = RayBackend(2, groups=1)
     start_group = backend.start_group
 
-    def starting(size):
-        group = start_group(size)
+    def starting(size, without):
+        group = start_group(size, without)
         for slot in group.slots:
-            backend.events.put((slot, None))
+            backend.events.put((slot, Ready("a")))
         return group
 
     def waiting(timeout_seconds, receive=backend.pool.receive):

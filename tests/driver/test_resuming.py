@@ -53,7 +53,9 @@ def test_a_folder_copied_at_any_moment_resumes_to_the_same_tables(tmp_path, monk
         sweep_here(copy, SPACE, "model.dropout=0.2", **arguments)
         assert timeless(rows(copy, "trials")) == timeless(rows(tmp_path / "whole", "trials"))
         assert rows(copy, "history") == rows(tmp_path / "whole", "history")
-        assert contents(copy / "weights") == contents(tmp_path / "whole/weights")
+        assert sorted(contents(copy / "weights").values()) == sorted(
+            contents(tmp_path / "whole/weights").values()
+        )
 
 
 def test_more_trials_run_just_the_additional_ones(tmp_path, monkeypatch):

@@ -65,7 +65,8 @@ def statuses(state):
 class FaultyPool(LocalPool):
     """One slot, whose worker first asks `trouble(its number, request)` for an answer. "hang" gives none."""
 
-    def __init__(self, make_runner, trouble):
+    def __init__(self, make_runner, trouble, spool):
+        self._store = spool
         self._make_runner, self._trouble, self.workers, self._request = make_runner, trouble, 0, None
         self.replace("slot")
 
@@ -82,7 +83,7 @@ class FaultyPool(LocalPool):
         if not self._request or self._answer == "hang":
             return []
         request, self._request = self._request, None
-        return [("slot", self._answer or self._runner.run(request))]
+        return [("slot", self._answer or self._run(self._runner, request))]
 
     def silences(self):
         silence = (
@@ -99,8 +100,8 @@ class FaultyPool(LocalPool):
 def faults(monkeypatch):
     faults = SimpleNamespace(trouble=lambda worker, request: None)
 
-    def open_pool(trainable, *_):
-        faults.pool = FaultyPool(trainable.local_runner, faults.trouble)
+    def open_pool(trainable, options, spool, stack):
+        faults.pool = FaultyPool(trainable.local_runner, faults.trouble, spool)
         return faults.pool
 
     monkeypatch.setattr(run, "_open_pool", open_pool)
@@ -206,7 +207,9 @@ def test_a_trial_that_failed_as_it_was_drawn_runs_again_with_its_whole_settings(
     sweep_here(project / "undisturbed", space, config=project / "toy.yaml", scheduler="fifo")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            run, "_open_pool", lambda *given: broken.add(0.04) or LocalPool([given[0].local_runner()])
+            run,
+            "_open_pool",
+            lambda *given: broken.add(0.04) or LocalPool([given[0].local_runner()], given[2]),
         )
         assert statuses(sweep(project, space=space)).count("failed") == 1
     broken.clear()

@@ -15,6 +15,7 @@ from raytrain.reporting.tracking.tracker import Tracker
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.searchers.registry import SEARCHES
 from raytrain.state.storage import Folder
+from raytrain.state.writer import StateWriter
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.family.trainable import FamilyTrainable
 from tests.support.driving import runner_on
@@ -133,10 +134,10 @@ def test_a_clone_gets_its_parents_whole_state_and_uses_its_new_values_from_the_f
 
     def spy(runner, request):
         if getattr(request, "checkpoint", None):
-            handed.append((request.trial_id, request.checkpoint))
+            handed.append((request.trial_id, request.checkpoint.content))
         result = run(runner, request)
         if result.checkpoint:
-            saved[request.trial_id, result.step] = result.checkpoint
+            saved[request.trial_id, result.step] = result.checkpoint.content
         return result
 
     monkeypatch.setattr(FamilyRunner, "run", spy)
@@ -175,17 +176,22 @@ def test_train_replays_the_schedule_of_a_pbt_winner_exactly(tmp_path):
 
 @pytest.fixture
 def files_at_each_save(monkeypatch, tmp_path):
-    """Makes saves as frequent as they can be, and counts the checkpoints and weights on disk after each."""
+    """Makes saves as frequent as they can be, and counts the checkpoints and weights on disk after each.
+
+    It leaves out the ended trials that may yet win, which keep one of each.
+    """
     counts, update = [], Tracker.update
 
     def count(tracker, state):
         unfinished, out = sum(trial.status == "running" for trial in state.trials), Folder(tmp_path)
-        counts.append((unfinished, len(out.names("checkpoints")), len(out.names("weights"))))
+        kept = sum(trial.status != "running" and bool(trial.weights) for trial in state.trials)
+        assert kept <= 5
+        counts.append((unfinished, len(out.names("checkpoints")) - kept, len(out.names("weights")) - kept))
         update(tracker, state)
 
     monkeypatch.setattr(Tracker, "update", count)
-    for name in ("_LOCAL_GAP_SECONDS", "_GAP_PER_CPU_SECOND"):
-        monkeypatch.setattr(f"raytrain.state.writer.{name}", 0)
+    # Workers write while a save is under way, which would blur the count.
+    monkeypatch.setattr(StateWriter, "save_when_due", StateWriter.save_now)
     return counts
 
 
@@ -214,9 +220,9 @@ def test_disk_use_does_not_grow_with_the_trials(tmp_path, files_at_each_save):
     # Two trials train, and up to three wait at each of two rungs.
     assert max(unfinished for unfinished, _, _ in files_at_each_save) <= 2 + 3 * 2
     assert all(checkpoints <= 2 * unfinished for unfinished, checkpoints, _ in files_at_each_save)
-    assert all(weights <= unfinished + 5 for unfinished, _, weights in files_at_each_save)
+    assert all(weights <= unfinished for unfinished, _, weights in files_at_each_save)
     assert len(files_at_each_save) > 5
-    assert files_at_each_save[-1][:2] == (0, 0)
+    assert files_at_each_save[-1] == (0, 0, 0)
 
 
 def test_the_time_budget_stops_trials_where_they_stand_and_a_larger_one_goes_on(tmp_path, capsys):

@@ -102,13 +102,13 @@ class Unavailable:
     [(lambda f: f.read("a"), b"1"), (lambda f: f.has("a"), True), (lambda f: f.names(), ["a"])],
 )
 def test_remote_reads_outlast_an_outage_and_end_in_one_line(read, expected, monkeypatch, capsys):
-    monkeypatch.setattr(storage, "_READ_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(storage, "_RETRY_PAUSE_SECONDS", 0)
     folder = Folder("mock:///out")
     folder.write("a", b"1")
     folder._files = Unavailable(folder._files, failures=5)
     assert read(folder) == expected
     assert capsys.readouterr().err.count("cannot read from mock:///out: AWS Error") == 1
-    monkeypatch.setattr(storage, "_READ_SECONDS", 0.01)
+    monkeypatch.setattr(storage, "_RETRY_SECONDS", 0.01)
     folder._files.failures = 10**9
     with pytest.raises(RunError, match=r"503\). Gave up after"):
         read(folder)

@@ -94,7 +94,7 @@ def finish(config, checkpoint=None, until=math.inf, ranks=None):
 
 
 def counters_in(checkpoint):
-    return Checkpoint.from_bytes(checkpoint).metadata["counters"]
+    return Checkpoint.from_file(checkpoint).metadata["counters"]
 
 
 def assert_identical(tensors, expected):

@@ -14,6 +14,8 @@ from raytrain.driver.run import run_job
 from raytrain.errors import InputError
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.space import Space
+from raytrain.state.export import ModelFiles
+from raytrain.state.files import File
 from raytrain.state.messages import StartRequest, TestRequest, WorkerResult
 from raytrain.state.summary import summary_of
 from raytrain.state.sweep_state import SweepSpec
@@ -54,23 +56,25 @@ class Descent:
         return list(differences(old.config, new.config))
 
     def measure(self, values):
-        return Measurement(1.0, 0.0, 10, 10, 10, 1, 0)
+        return Measurement(1.0, 0.0, 10, 10, 0, 10, 1, 0)
 
     def local_runner(self):
         return Descent()
 
-    def export(self, state, trial, weights):
-        return {"weights.safetensors": weights, "summary.json": json.dumps(summary_of(state, trial)).encode()}
+    def export(self, state, trial):
+        return ModelFiles({}, summary_of(state, trial))
 
     def run(self, request):
         if isinstance(request, TestRequest):
-            return WorkerResult(test={"loss": float(request.weights) ** 2})
+            return WorkerResult(test={"loss": float(request.weights.content) ** 2})
         if isinstance(request, StartRequest):
             self.config = request.config
-            self.step, self.x = json.loads(request.checkpoint or f"[0, {self.config['start']}]")
+            self.step, self.x = (
+                json.loads(request.checkpoint.content) if request.checkpoint else (0, self.config["start"])
+            )
         self.step, self.x = self.step + 1, self.x * (1 - 2 * self.config["stride"])
         evaluation = Evaluation(self.step, self.step, {RAW: {"loss": self.x**2}}, RAW, self.x**2, {})
-        checkpoint, weights = json.dumps([self.step, self.x]).encode(), str(self.x).encode()
+        checkpoint, weights = File(json.dumps([self.step, self.x]).encode()), File(str(self.x).encode())
         return WorkerResult(self.step, STEPS, evaluation=evaluation, checkpoint=checkpoint, weights=weights)
 
 

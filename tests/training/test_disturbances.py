@@ -90,7 +90,8 @@ def test_kill_9_at_random_moments_changes_nothing(moments, tmp_path, undisturbed
         assert process.returncode == -signal.SIGKILL
     assert 0 < saved_step(out) < 900
     assert finished(out, *ENDLESS) == undisturbed
-    assert len(list((out / "checkpoints").iterdir())) == 2
+    # The newest two, and that of the evaluation before, which a rollback from the older one needs.
+    assert len(list((out / "checkpoints").iterdir())) == 3
     assert not list(out.rglob("*.partial"))
 
 

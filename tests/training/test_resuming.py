@@ -36,7 +36,7 @@ def test_a_run_resumed_after_every_step_is_the_undisturbed_one(family, overrides
         run = finish(config, checkpoint, until=step)
         history, checkpoint = history + run.history, run.last.checkpoint
     undisturbed = finish(config)
-    assert (history, checkpoint) == (undisturbed.history, undisturbed.last.checkpoint)
+    assert (history, checkpoint.content) == (undisturbed.history, undisturbed.last.checkpoint.content)
     assert [step for step, *_ in history] == [4, 8, 12]
 
 
@@ -56,7 +56,7 @@ class FailsLate(Toy):
 
 
 def test_a_forward_pass_that_fails_leaves_no_trace_in_batch_norm():
-    saved = Checkpoint.from_bytes(drive(configured(NOISY, family=FailsLate)).last.checkpoint)
+    saved = Checkpoint.from_file(drive(configured(NOISY, family=FailsLate)).last.checkpoint)
     assert_identical(saved.tensors, trained(configured(NOISY), steps=2).state.save().tensors)
 
 
@@ -171,10 +171,10 @@ def test_a_truncated_or_newer_checkpoint_is_told_apart():
 
 def test_init_from_starts_weights_and_averages_from_a_model_folder(tmp_path):
     run = finish(configured(NOISY, family=Tangled))
-    (tmp_path / "weights.safetensors").write_bytes(run.last.weights)
+    (tmp_path / "weights.safetensors").write_bytes(run.last.weights.content)
     start = f"train.init_from={tmp_path}"
     trainer = trained(configured(NOISY, start, "seed=1", family=Tangled))
-    assert_identical(trainer.state.family.state_dict(), safetensors.torch.load(run.last.weights))
+    assert_identical(trainer.state.family.state_dict(), safetensors.torch.load(run.last.weights.content))
     assert {metrics["mse"] for metrics in trainer.score_weight_sets().values()} == {
         run.evaluations[-1].objective
     }

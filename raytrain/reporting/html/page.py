@@ -1,7 +1,6 @@
 """The report as one page of HTML that needs no other file."""
 
 import base64
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,10 @@ from raytrain.reporting.comparisons import all_axes
 from raytrain.reporting.html.charts.drawing import roles
 from raytrain.reporting.html.sections import search_sections, time_section
 from raytrain.reporting.verdict import tally, verdict
+from raytrain.state.files import read_checked
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status, swept_values
-from raytrain.state.writer import read_checked
 
 _STATUSES = {
     "running": "Unfinished: it is still running, or was killed.",
@@ -75,9 +74,8 @@ def _figures(state: SweepState, folder: Folder) -> list[tuple[str, str]]:
     for source, figures in sources.items():
         for name, file in figures.items():
             # A running sweep may have just replaced it.
-            with suppress(FileNotFoundError):
-                if content := read_checked(folder, file):
-                    found.append((f"{name} ({source})", base64.b64encode(content).decode()))
+            if content := read_checked(folder, file):
+                found.append((f"{name} ({source})", base64.b64encode(content).decode()))
     return found
 
 

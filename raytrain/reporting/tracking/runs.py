@@ -2,19 +2,18 @@
 
 import math
 import os
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from raytrain.reporting.tracking.destination import Destination
 from raytrain.reporting.tracking.process import ClientProcess
 from raytrain.reporting.tracking.sync_state import SyncState
+from raytrain.state.files import read_checked
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, summary_of
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import result_of, shown_status
 from raytrain.state.trial import Evaluation, Trial
-from raytrain.state.writer import read_checked
 
 # W&B shows 1 as failed, and 255 as killed.
 _EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255}
@@ -99,10 +98,9 @@ class Runs:
         paths = {}
         for number, (name, file) in enumerate(figures.items()):
             # If it is gone, a newer figure has replaced it, and a later state names that one.
-            with suppress(FileNotFoundError):
-                if content := read_checked(self._folder, file):
-                    Folder(self._scratch).write(f"{number}.png", content)
-                    paths[name] = str(self._scratch / f"{number}.png")
+            if content := read_checked(self._folder, file):
+                Folder(self._scratch).write(f"{number}.png", content)
+                paths[name] = str(self._scratch / f"{number}.png")
         run_id, first = _run_id(state, trial), self._open[trial.id].points
         self.client.call("log", run_id=run_id, first=first, points=points, figures=paths, summary=summary)
 
@@ -112,7 +110,7 @@ class Runs:
         self._log(state, winner, [], figures, {f"test/{k}": v for k, v in (facts["test"] or {}).items()})
         if not self._folder.local:
             for name in self._folder.names(BEST, recursive=True):
-                Folder(self._scratch).write(name, self._folder.read(name))
+                Folder(self._scratch).write(name, self._folder.pieces(name))
         self.client.call(
             "upload",
             run_id=_run_id(state, winner),

@@ -5,6 +5,7 @@ The shares, the limit on places and the limit on waiting trials are ours, set by
 """
 
 import math
+from bisect import bisect_left, insort
 from typing import Any, NamedTuple
 
 from ray.tune.experiment import Trial as TuneTrial
@@ -27,17 +28,64 @@ class _Queue(NamedTuple):
     is_closed: bool
 
 
+class _Rung:
+    """The trials that have come to one evaluation. Its work per call does not grow with their number."""
+
+    def __init__(self, number: int, share: float) -> None:
+        self._number, self.share = number, share
+        # By trial id, and in rising order. Lower is better.
+        self.costs: dict[str, float] = {}
+        self._ranked: list[float] = []
+        self._waiting: set[Any] = set()
+        self._passed: set[Any] = set()
+
+    def add(self, trial: Any, cost: float) -> None:
+        self.remove(trial)
+        self.costs[trial.trial_id] = cost
+        insort(self._ranked, cost)
+        if not trial.is_baseline:
+            self._waiting.add(trial)
+
+    def remove(self, trial: Any) -> None:
+        if (cost := self.costs.pop(trial.trial_id, None)) is not None:
+            del self._ranked[bisect_left(self._ranked, cost)]
+        self._waiting.discard(trial)
+        self._passed.discard(trial)
+
+    def queue(self, is_closed: bool) -> _Queue:
+        # A scheduler is not told when a trial is started, so it looks.
+        for trial in list(self._waiting):
+            if trial.status == TuneTrial.RUNNING or trial.last_result[EVALUATIONS] > self._number:
+                self._passed.add(trial)
+            if trial in self._passed or trial.status != TuneTrial.PAUSED:
+                self._waiting.remove(trial)
+        waiting = sorted(self._waiting, key=lambda trial: (self.costs[trial.trial_id], trial.number))
+        count = self._due_count([self.costs[trial.trial_id] for trial in waiting], is_closed)
+        return _Queue(waiting[:count], waiting[count:], is_closed)
+
+    def _due_count(self, waiting: list[float], is_closed: bool) -> int:
+        """How many of `waiting` are promoted: those in the rung's top share, until one more than that share
+        have passed the rung. The best so far is always promoted.
+        """
+        # Rounding up at the end lets the best of even a small sweep finish.
+        share = (math.ceil if is_closed else math.floor)(len(self.costs) * self.share)
+        if not (waiting and share):
+            return 0
+        # A search that learns keeps refilling the best share, which without a limit would cost ever more.
+        places = share + 1 - len(self._passed)
+        in_share = sum(cost <= self._ranked[share - 1] for cost in waiting)
+        return max(waiting.count(self._ranked[0]), min(places, in_share))
+
+
 class PromotionASHA(FIFOScheduler):
     """An `OwnScheduler`, with rungs in evaluations. `TuneAdapter` tells it which trial is the baseline."""
 
     def __init__(self, rungs: list[int]) -> None:
         super().__init__()
         self._sign = 1
-        self._shares = dict.fromkeys(rungs, _LATER_SHARE)
+        self._rungs = {number: _Rung(number, _LATER_SHARE) for number in rungs}
         if len(rungs) > 1:
-            self._shares[rungs[0]] = _FIRST_SHARE
-        # Per rung, the cost of each trial that has come there. Lower is better.
-        self._costs: dict[int, dict[str, float]] = {rung: {} for rung in rungs}
+            self._rungs[rungs[0]].share = _FIRST_SHARE
         self._has_finalist = False
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
@@ -46,17 +94,21 @@ class PromotionASHA(FIFOScheduler):
 
     def rules(self) -> Rules:
         text = "trials pause at {}, and go on once they rank among the best there"
-        times, shares = list(self._shares), list(self._shares.values())
+        times, shares = list(self._rungs), [rung.share for rung in self._rungs.values()]
         # Besides those that wait, one may be due to go on.
         return Rules(text, EVALUATIONS, times, shares, paused_per_rung=_WAITING_PER_RUNG + 1)
+
+    def next_decision(self, trial: Any) -> float:
+        reached = math.inf if trial.is_baseline else trial.last_result.get(EVALUATIONS, 0)
+        return next((number for number in self._rungs if number > reached), math.inf)
 
     def on_no_more_trials(self, tune_controller: Any) -> None:
         self._stop_hopeless(tune_controller)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        if (rung := result[EVALUATIONS]) not in self._costs:
+        if (rung := result[EVALUATIONS]) not in self._rungs:
             return self.CONTINUE
-        self._costs[rung][trial.trial_id] = self._sign * result["objective"]
+        self._rungs[rung].add(trial, self._sign * result["objective"])
         # It joins the queue like any other. If it is due at once, it keeps its worker.
         tune_controller.pause_trial(trial)
         if trial.is_baseline or trial in self._queues(tune_controller)[rung].due:
@@ -70,13 +122,13 @@ class PromotionASHA(FIFOScheduler):
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         # It cannot win, so it must not keep another from its place.
-        for costs in self._costs.values():
-            costs.pop(trial.trial_id, None)
+        for rung in self._rungs.values():
+            rung.remove(trial)
         self._stop_hopeless(tune_controller)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         due = [trial for queue in reversed(self._queues(tune_controller).values()) for trial in queue.due]
-        new = [trial for trial in tune_controller.get_live_trials() if trial.status == TuneTrial.PENDING]
+        new = [trial for trial in tune_controller.held_trials() if trial.status == TuneTrial.PENDING]
         return next(iter(due + new), None)
 
     def reserves(self, controller: Any) -> list[Any]:
@@ -94,35 +146,13 @@ class PromotionASHA(FIFOScheduler):
 
     def _queues(self, controller: Any) -> dict[int, _Queue]:
         queues: dict[int, _Queue] = {}
-        under_way = controller.get_live_trials()
-        for rung, costs in self._costs.items():
-            is_closed = not controller.expects_trials and all(trial.trial_id in costs for trial in under_way)
-            waiting = [trial for trial in under_way if self._waits_at(trial, rung)]
-            waiting.sort(key=lambda trial: costs[trial.trial_id])
-            count = self._due_count(controller, rung, waiting, is_closed)
-            queues[rung] = _Queue(waiting[:count], waiting[count:], is_closed)
+        left_behind: set[Any] = set()
+        for number, rung in self._rungs.items():
+            is_closed = not controller.expects_trials and all(
+                trial.trial_id in rung.costs or trial in left_behind
+                for trial in reversed(controller.get_live_trials())
+            )
+            queues[number] = rung.queue(is_closed)
             if is_closed:
-                under_way = [trial for trial in under_way if trial not in waiting[count:]]
+                left_behind.update(queues[number].behind)
         return queues
-
-    def _due_count(self, controller: Any, rung: int, waiting: list[Any], is_closed: bool) -> int:
-        """How many of `waiting` are promoted: those in the rung's top share, until one more than that share
-        have passed the rung. The best so far is always promoted.
-        """
-        costs = self._costs[rung]
-        # Rounding up at the end lets the best of even a small sweep finish.
-        share = (math.ceil if is_closed else math.floor)(len(costs) * self._shares[rung])
-        if not (waiting and share):
-            return 0
-        ranked, own = sorted(costs.values()), [costs[trial.trial_id] for trial in waiting]
-        # A search that learns keeps refilling the best share, which without a limit would cost ever more.
-        places = share + 1 - sum(self._has_passed(trial, rung) for trial in controller.get_trials())
-        return max(own.count(ranked[0]), min(places, sum(cost <= ranked[share - 1] for cost in own)))
-
-    def _waits_at(self, trial: Any, rung: int) -> bool:
-        return trial.status == TuneTrial.PAUSED and trial.last_result[EVALUATIONS] == rung
-
-    def _has_passed(self, trial: Any, rung: int) -> bool:
-        if trial.is_baseline or trial.trial_id not in self._costs[rung]:
-            return False
-        return trial.status == TuneTrial.RUNNING or trial.last_result[EVALUATIONS] > rung

@@ -61,6 +61,9 @@ class OwnScheduler(Protocol):
 
     def rules(self) -> Rules: ...
 
+    def next_decision(self, trial: Any) -> float:
+        """The number of the next evaluation at which this trial may be paused or stopped."""
+
     def on_no_more_trials(self, tune_controller: Any) -> None:
         """No further trial will be added: at all, or until one has ended."""
 

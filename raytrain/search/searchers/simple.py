@@ -21,11 +21,14 @@ class SobolSearch(Searcher):
         # SciPy scrambles in another way, which would change the trials of a stored sweep that grows.
         import torch
 
-        engine = torch.quasirandom.SobolEngine(len(space.dimensions), scramble=True, seed=self.seed)
-        self._point = lambda draw: engine.reset().fast_forward(draw).draw(dtype=torch.float64)[0]
+        self._engine = torch.quasirandom.SobolEngine(len(space.dimensions), scramble=True, seed=self.seed)
+        self._double = torch.float64
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
-        return self.space.at(self._point(draw).tolist())
+        engine = self._engine if draw >= self._engine.num_generated else self._engine.reset()
+        if skipped := draw - engine.num_generated:
+            engine.fast_forward(skipped)
+        return self.space.at(engine.draw(dtype=self._double)[0].tolist())
 
 
 class GridSearch(Searcher):

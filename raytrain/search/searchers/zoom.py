@@ -1,5 +1,6 @@
 """The default search: an even spread, then the widest gaps beside the best trials so far."""
 
+from bisect import insort
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import cast
@@ -8,12 +9,14 @@ import numpy as np
 
 from raytrain import seeds
 from raytrain.search.searchers.simple import SobolSearch
-from raytrain.search.space import Params
-from raytrain.state.trial import Trial
+from raytrain.search.space import Params, Space
+from raytrain.state.trial import Objective, Trial
 
 _CANDIDATES = 128
 # The best trials count as equally good: as many as an even spread puts in this share of every range.
 _EQUAL_SHARE = 1 / 3
+# A longer sweep is judged by its latest trials and its best ones, so that a draw costs no more and more.
+_LATEST, _BEST = 400, 100
 
 
 class ZoomSearch(SobolSearch):
@@ -23,10 +26,27 @@ class ZoomSearch(SobolSearch):
     up for good. Only ranks count, so the objective's scale and its outliers do not.
     """
 
+    def __init__(self, space: Space, objective: Objective) -> None:
+        super().__init__(space, objective)
+        self._best: list[Trial] = []
+        # By trial id. Only the curve of an ended trial is final.
+        self._places: dict[str, list[float]] = {}
+        self._curves: dict[str, list[float]] = {}
+
+    def conclude(self, trial: Trial) -> None:
+        insort(self._best, trial, key=lambda each: self.objective.cost(each.objective))
+        del self._best[_BEST:]
+        self._curves[trial.id] = self._curve(trial)
+
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
         dimensions = list(self.space.dimensions.values())
-        curves = [self._curve(trial) for trial in trials]
-        places = [self._place(trial.segments[0].params) for trial in trials]
+        if len(trials) > _LATEST + _BEST:
+            trials = list({trial.id: trial for trial in [*self._best, *trials[-_LATEST:]]}.values())
+        for trial in trials:
+            if trial.id not in self._places:
+                self._places[trial.id] = self._place(trial.segments[0].params)
+        curves = [self._curves.get(trial.id) or self._curve(trial) for trial in trials]
+        places = [self._places[trial.id] for trial in trials]
         placed = [number for number, place in enumerate(places) if place]
         if sum(bool(curves[number]) for number in placed) < len(dimensions) + 3:
             return super().suggest(draw, trials)

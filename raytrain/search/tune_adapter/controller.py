@@ -7,13 +7,14 @@ That buys Tune's schedulers as they are. One that asks for a member which is mis
 
 import copy
 import logging
+import math
 import warnings
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from ray.tune.experiment import Trial as TuneTrial
-from ray.tune.schedulers import TrialScheduler
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
 from raytrain import seeds
 from raytrain.search.schedulers.registry import SchedulerSpec
@@ -45,9 +46,10 @@ class TuneTrialProxy:
     is_saving = False
 
     def __init__(
-        self, trial_id: str, config: dict[str, Any], is_baseline: bool, changed: list["TuneTrialProxy"]
+        self, trial_id: str, number: int, config: dict[str, Any], is_baseline: bool, changed: list[Any]
     ) -> None:
         self.trial_id = self.experiment_tag = trial_id
+        self.number = number
         self.config, self.is_baseline = config, is_baseline
         self.status = TuneTrial.PENDING
         self.evaluated_params: dict[str, Any] = {}
@@ -95,6 +97,8 @@ class TuneAdapter:
         self.expects_trials = False
         self._proxies: dict[str, TuneTrialProxy] = {}
         self._live: dict[str, TuneTrialProxy] = {}
+        # The live trials that are not running.
+        self._held: set[TuneTrialProxy] = set()
         self._stopped: list[str] = []
         self._changed: list[TuneTrialProxy] = []
         # PBT logs every clone.
@@ -109,8 +113,10 @@ class TuneAdapter:
         if self._spec.is_synchronous and not self._live:
             # Trials added to a finished population or bracket would wait for steps that lie behind it.
             self._scheduler, self._proxies = copy.deepcopy(self._spec.prototype), {}
-        proxy = TuneTrialProxy(trial_id, self._spec.encode(params), is_baseline, self._changed)
+        config = self._spec.encode(params)
+        proxy = TuneTrialProxy(trial_id, len(self._proxies), config, is_baseline, self._changed)
         self._proxies[trial_id] = self._live[trial_id] = proxy
+        self._held.add(proxy)
         self.expects_trials = True
         self._call("on_trial_add", proxy)
 
@@ -124,12 +130,22 @@ class TuneAdapter:
 
     def is_held(self, trial_id: str) -> bool:
         """Whether the trial must wait for the scheduler to choose it."""
-        return trial_id in self._live and self._live[trial_id].status != TuneTrial.RUNNING
+        return self._live.get(trial_id) in self._held
+
+    def next_decision(self, trial_id: str) -> float:
+        """The number of the trial's next evaluation that the scheduler may act on, or any below that."""
+        if trial_id not in self._live or type(self._scheduler) is FIFOScheduler:
+            return math.inf
+        return self._own.next_decision(self._live[trial_id]) if self._own else 0
 
     def choose(self) -> str | None:
-        if all(proxy.status == TuneTrial.RUNNING for proxy in self._live.values()):
+        if not self._held:
             return None
-        proxy = self._scheduler.choose_trial_to_run(self)
+        # Tune's plain choice takes the first trial that waits, but looks through all that have ended.
+        is_plain = type(self._scheduler).choose_trial_to_run is FIFOScheduler.choose_trial_to_run
+        proxy = self._scheduler.choose_trial_to_run(
+            SimpleNamespace(get_trials=self.held_trials) if is_plain else self
+        )
         if not proxy or not self.is_held(proxy.trial_id):
             return None
         return self._starved_parent(proxy) or proxy.trial_id
@@ -149,7 +165,7 @@ class TuneAdapter:
 
     def start(self, trial_id: str) -> None:
         if trial_id in self._live:
-            self._live[trial_id].status = TuneTrial.RUNNING
+            self._set_trial_status(self._live[trial_id], TuneTrial.RUNNING)
 
     def set_params(self, trial_id: str, params: Params) -> None:
         if trial_id in self._live:
@@ -184,6 +200,7 @@ class TuneAdapter:
         """The trial has ended, or goes on without the scheduler."""
         if not (proxy := self._live.pop(trial_id, None)):
             return
+        self._held.discard(proxy)
         if has_failed:
             self._call("on_trial_error", proxy)
         elif proxy.status == TuneTrial.RUNNING:
@@ -223,6 +240,9 @@ class TuneAdapter:
     def get_live_trials(self) -> list[TuneTrialProxy]:
         return list(self._live.values())
 
+    def held_trials(self) -> list[TuneTrialProxy]:
+        return sorted(self._held, key=lambda proxy: proxy.number)
+
     def pause_trial(self, trial: TuneTrialProxy, should_checkpoint: bool = True) -> None:
         self._set_trial_status(trial, TuneTrial.PAUSED)
 
@@ -238,3 +258,5 @@ class TuneAdapter:
     def _set_trial_status(self, trial: TuneTrialProxy, status: str) -> None:
         if not trial.is_finished():
             trial.status = status
+            is_held = status != TuneTrial.RUNNING and trial.trial_id in self._live
+            (self._held.add if is_held else self._held.discard)(trial)

@@ -7,7 +7,6 @@ import torch
 
 from raytrain.config.schema import Config
 from raytrain.errors import RunError
-from raytrain.model.build import dump_weights
 from raytrain.model.family import available_device
 from raytrain.model.scoring import objective_of, score
 from raytrain.model.splits import Splits
@@ -38,12 +37,13 @@ def measure(config: Config, data: Splits) -> Measurement:
         objective_of(config, family).read(score(family, data["val"]))
         scoring_seconds = time.perf_counter() - started
     timed = seconds[_WARM_UP_STEPS:] or seconds
+    checkpoint, weights = trainer.saver.checkpoint(trainer.state), trainer.saver.weights(trainer.state)
     return Measurement(
         step_seconds=sum(timed) / len(timed),
         evaluation_seconds=scoring_seconds * math.ceil((1 + len(config.ema.decays)) / config.scaling.workers),
-        # Between evaluations, a checkpoint also holds the state that a rollback returns to.
-        checkpoint_bytes=len(trainer.state.save().to_bytes()),
-        weights_bytes=len(dump_weights(family)),
+        checkpoint_bytes=len(checkpoint.content or b""),
+        weights_bytes=len(weights.content or b""),
+        frozen_bytes=sum(len(file.content or b"") for file in weights.needs.values()),
         memory_bytes=peak_memory_bytes(device),
         parameter_count=trainer.state.parameter_count,
         gpus=torch.cuda.device_count() if device.type == "cuda" else 0,

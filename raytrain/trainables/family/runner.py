@@ -132,7 +132,7 @@ class FamilyRunner:
 
     def _build(self, request: StartRequest) -> Trainer:
         config, data = self._clean_start(request)
-        checkpoint = Checkpoint.from_bytes(request.checkpoint) if request.checkpoint else None
+        checkpoint = Checkpoint.from_file(request.checkpoint) if request.checkpoint else None
         return Trainer(config, data, self._distributed, self._meter, checkpoint)
 
     def _save_after_failure(self, result: WorkerResult) -> None:
@@ -151,7 +151,8 @@ class FamilyRunner:
             config, data = self._clean_start(request, request.step - 1)
             config.train.init_from = None
             family = build_family(config, data["train"])
-            load_weights(family, request.weights, f"trial {request.trial_id}")
+            parts = [file.content or b"" for file in request.weights.with_needs()]
+            load_weights(family, parts, f"trial {request.trial_id}")
             result.input_spec = infer_input_spec(config, family, data["train"])
             family.to(self._distributed.device)
         result.val = finite_or_none(score(family, data["val"]))

@@ -24,6 +24,7 @@ from raytrain.model.scoring import objective_of
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import user_code
 from raytrain.output import logger
+from raytrain.state.export import ModelFiles
 from raytrain.state.summary import WEIGHTS_FILE
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
@@ -165,5 +166,5 @@ class FamilyTrainable:
         self._data.release()
         return partial(FamilyRunner, code=self._code)
 
-    def export(self, state: SweepState, trial: Trial, weights: bytes) -> dict[str, bytes]:
-        return model_files(state, trial, weights, self._code)
+    def export(self, state: SweepState, trial: Trial) -> ModelFiles:
+        return model_files(state, trial, self._code)

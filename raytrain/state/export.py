@@ -1,0 +1,137 @@
+"""Keeps `best/` the model folder of the leading trial. Its weights pass through in pieces."""
+
+import hashlib
+import heapq
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from raytrain.errors import RunError
+from raytrain.state.files import Damaged, checked
+from raytrain.state.storage import Content, Folder
+from raytrain.state.summary import BEST, CODE, CONFIG_FILE, SUMMARY_FILE, WEIGHTS_FILE, summary_of
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial import Trial
+
+
+class ModelFiles(NamedTuple):
+    """What a model folder holds besides its weights."""
+
+    files: dict[str, bytes]
+    summary: dict[str, Any]
+
+
+Export = Callable[[SweepState, Trial], ModelFiles]
+
+
+class Exporter:
+    def __init__(self, folder: Folder, export: Export) -> None:
+        self._folder, self._export = folder, export
+        # What `best/` holds, as far as this process knows.
+        self._exported: Any = "unknown"
+        self._weights: str | None = None
+        self._digest = ""
+
+    def update(self, state: SweepState) -> None:
+        winner = state.winner()
+        wanted = winner and (winner.weights, summary_of(state, winner))
+        if wanted == self._exported:
+            return
+        if winner and winner.weights:
+            model = self._export(state, winner)
+            if not (self._exported == "unknown" and self._holds(model)):
+                self._write(state, winner.weights, model)
+        else:
+            ours = {f"{BEST}/{name}" for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE)}
+            for name in ours if set(self._folder.names(BEST)) - ours else [BEST]:
+                self._folder.delete(name)
+        self._exported, self._weights = wanted, winner.weights if winner else None
+
+    def _write(self, state: SweepState, weights: str, model: ModelFiles) -> None:
+        files: dict[str, Content] = dict(model.files)
+        if weights != self._weights:
+            self._weights = None
+            sources = [checked(f.name, self._folder.pieces(f.name)) for f in state.file(weights).with_needs()]
+            files[WEIGHTS_FILE] = self._hashed(joined(sources) if len(sources) > 1 else sources[0])
+        # The summary comes last: a folder that has it is whole.
+        files[SUMMARY_FILE] = self._summary(model)
+        self._exported = "partly"
+        try:
+            self._folder.write_folder(BEST, files)
+        except Damaged as error:
+            raise RunError(f"the winner's weights are missing or damaged: {error}") from None
+
+    def _hashed(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        digest = hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+            yield piece
+        self._digest = digest.hexdigest()
+
+    def _summary(self, model: ModelFiles) -> Iterator[bytes]:
+        """A generator, since the digest is known only once the weights are written."""
+        summary = model.summary | {"internal": model.summary["internal"] | {"weights_sha256": self._digest}}
+        yield json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n"
+
+    def _holds(self, model: ModelFiles) -> bool:
+        """Whether an earlier process has exported this model already. The user may have edited its config."""
+        with suppress(FileNotFoundError):
+            for _ in self._hashed(self._folder.pieces(f"{BEST}/{WEIGHTS_FILE}")):
+                continue
+            is_same = self._folder.read(f"{BEST}/{SUMMARY_FILE}") == next(self._summary(model))
+            return is_same and all(self._folder.has(f"{BEST}/{name}") for name in model.files)
+        return False
+
+
+class _Tensors:
+    """A safetensors file, read from front to back."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self._pieces, self._rest = iter(pieces), memoryview(b"")
+        length = int.from_bytes(b"".join(self.take(8)), "little")
+        try:
+            self.header = json.loads(b"".join(self.take(min(length, 2**27))))
+        except ValueError:
+            self.finish()
+            raise
+        self.metadata = self.header.pop("__metadata__", {})
+
+    def take(self, count: int) -> Iterator[bytes]:
+        while count:
+            self._rest = self._rest or memoryview(next(self._pieces))
+            piece, self._rest = self._rest[:count], self._rest[count:]
+            count -= len(piece)
+            yield bytes(piece)
+
+    def finish(self) -> None:
+        """The checksum is compared at the end."""
+        for _ in self._pieces:
+            continue
+
+    def entries(self) -> Iterator[tuple[float, str, int, "_Tensors"]]:
+        """The bytes per element, the name and the size of each tensor, in the order of their data."""
+        for name, entry in sorted(self.header.items(), key=lambda item: item[1]["data_offsets"]):
+            size = entry["data_offsets"][1] - entry["data_offsets"][0]
+            yield size / math.prod(entry["shape"]) if size else math.inf, name, size, self
+
+
+def joined(files: list[Iterator[bytes]]) -> Iterator[bytes]:
+    """One safetensors file with the tensors of several. Of two with one name, the later file's counts."""
+    sources = [_Tensors(pieces) for pieces in files]
+    owners = {name: source for source in sources for name in source.header}
+    # Wide elements come first, as in each source, so that all are aligned.
+    order = list(heapq.merge(*(source.entries() for source in sources), key=lambda entry: -entry[0]))
+    header, offset = {"__metadata__": sources[-1].metadata}, 0
+    for _, name, size, source in order:
+        if owners[name] is source:
+            header[name] = source.header[name] | {"data_offsets": [offset, offset + size]}
+            offset += size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for _, name, size, source in order:
+        yield from (piece for piece in source.take(size) if owners[name] is source)
+    for source in sources:
+        source.finish()

@@ -1,0 +1,65 @@
+"""Checkpoints, weights and figures: files that are written once, under a name that holds their checksum."""
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from raytrain.state.storage import Folder
+
+# The roles in which one file needs another: for its frozen tensors, or for the state of a rollback.
+FROZEN, GOOD = "frozen", "good"
+SUBFOLDERS = ("checkpoints", "weights", "figures", FROZEN)
+OUR_NAME = re.compile(r"-[0-9a-f]{8}\.(safetensors|png)$")
+
+
+@dataclass
+class File:
+    """A runner reads and fills `content`. A message between processes carries `name` in its place."""
+
+    content: bytes | None = field(default=None, repr=False)
+    # By role. It is complete: what these files need in turn is listed too.
+    needs: dict[str, "File"] = field(default_factory=dict)
+    name: str = ""
+
+    def with_needs(self) -> list["File"]:
+        return [*self.needs.values(), self]
+
+
+class Damaged(Exception):
+    """The file of this name is missing, or is not what was written."""
+
+
+def named(stem: str, suffix: str, content: bytes) -> str:
+    return f"{stem}-{zlib.crc32(content):08x}{suffix}"
+
+
+def checked(name: str, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The pieces of the file of this name. Raises `Damaged`, at the latest after the last."""
+    checksum = 0
+    try:
+        for piece in pieces:
+            checksum = zlib.crc32(piece, checksum)
+            yield piece
+    except FileNotFoundError:
+        raise Damaged(name) from None
+    if not PurePosixPath(name).stem.endswith(f"-{checksum:08x}"):
+        raise Damaged(name)
+
+
+def is_intact(name: str, pieces: Iterable[bytes]) -> bool:
+    try:
+        for _ in checked(name, pieces):
+            continue
+    except Damaged:
+        return False
+    return True
+
+
+def read_checked(folder: Folder, name: str) -> bytes | None:
+    """None if the file is missing or damaged."""
+    try:
+        return b"".join(checked(name, folder.pieces(name)))
+    except Damaged:
+        return None

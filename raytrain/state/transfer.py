@@ -1,0 +1,70 @@
+"""Between a runner, which deals in contents, and the messages, which carry only the names of files."""
+
+import hashlib
+import uuid
+from collections.abc import Iterable
+from typing import Protocol
+
+from raytrain.errors import one_line
+from raytrain.state.files import FROZEN, Damaged, File, checked, named
+from raytrain.state.messages import Request, StartRequest, TestRequest, WorkerResult
+
+
+class FileStore(Protocol):
+    """A sweep's files, as one worker reaches them. A failure that is raised is one that has lasted."""
+
+    def has(self, name: str) -> bool: ...
+
+    def pieces(self, name: str) -> Iterable[bytes]: ...
+
+    def write(self, name: str, content: bytes) -> None: ...
+
+
+def files_of(request: Request) -> list[File]:
+    if isinstance(request, StartRequest) and request.checkpoint:
+        return request.checkpoint.with_needs()
+    return request.weights.with_needs() if isinstance(request, TestRequest) else []
+
+
+def load_files(request: Request, store: FileStore) -> WorkerResult | None:
+    """Fill in the contents that a request names. If that fails, gives the answer to the request."""
+    try:
+        for file in files_of(request):
+            file.content = b"".join(checked(file.name, store.pieces(file.name)))
+    except Damaged as error:
+        return WorkerResult(damaged_file=str(error))
+    except OSError as error:
+        return WorkerResult(storage_error=one_line(error))
+    return None
+
+
+def drop_contents(request: Request) -> None:
+    """A runner keeps some of these files for their names."""
+    for file in files_of(request):
+        file.content = None
+
+
+def store_files(result: WorkerResult, trial_id: str, store: FileStore) -> WorkerResult:
+    """Write a result's files. Gives the result to send."""
+    # With a name of its own for each write, deleting an unused file can never hit one that is written anew.
+    stem = f"{trial_id}-{result.step or 'best'}-{uuid.uuid4().hex[:6]}"
+    try:
+        for kind, file in (("weights", result.weights), ("checkpoints", result.checkpoint)):
+            if file and (frozen := file.needs.get(FROZEN)) and frozen.content:
+                digest = hashlib.sha256(frozen.content).hexdigest()[:24]
+                _store(frozen, f"{FROZEN}/{digest}", ".safetensors", store, is_shared=True)
+            if file:
+                _store(file, f"{kind}/{stem}", ".safetensors", store)
+        for number, file in enumerate(result.figures.values()):
+            _store(file, f"figures/{stem}-{number}", ".png", store)
+    except OSError as error:
+        return WorkerResult(storage_error=one_line(error))
+    return result
+
+
+def _store(file: File, stem: str, suffix: str, store: FileStore, is_shared: bool = False) -> None:
+    assert file.content is not None
+    name = named(stem, suffix, file.content)
+    if not (is_shared and store.has(name)):
+        store.write(name, file.content)
+    file.name, file.content = name, None

@@ -1,0 +1,76 @@
+"""Turns a trial's state into files, and stores no tensor that one of its earlier files holds."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from raytrain.model.build import Tensors, dump_tensors, dump_weights
+from raytrain.state.files import FROZEN, GOOD, File
+from raytrain.training.checkpoints import UNTRAINED_PREFIX, Checkpoint
+from raytrain.training.state import TrainingState
+
+# Less than this is not worth a file of its own.
+_FROZEN_BYTES = 2**20
+
+
+class Saver:
+    """A tensor counts as frozen if no optimizer has it, and its checksum is still that of the start."""
+
+    def __init__(self, state: TrainingState, checkpoint: Checkpoint | None) -> None:
+        source = checkpoint and checkpoint.source
+        self._frozen_file = source.needs.get(FROZEN) if source else None
+        frozen = checkpoint.frozen if checkpoint and self._frozen_file else _untrained(state)
+        self._checksums = {name: _checksum(t) for name, t in frozen.items()} if _is_large(frozen) else {}
+        # The checkpoint of the state that a rollback returns to, with its count of updates.
+        self._good: tuple[File, int] | None = None
+        if checkpoint and source and checkpoint.metadata["decays"] == state.decays:
+            counters = state.counters
+            if good := source if counters.good_updates == counters.updates else source.needs.get(GOOD):
+                self._good = good, counters.good_updates
+
+    def weights(self, state: TrainingState) -> File:
+        frozen, needs = self._frozen(state)
+        return File(dump_weights(state.family, without=frozen), needs)
+
+    def checkpoint(self, state: TrainingState) -> File:
+        (frozen, needs), counters = self._frozen(state), state.counters
+        if self._good and self._good[1] == counters.good_updates and state.has_other_good:
+            needs[GOOD] = self._good[0]
+        # A tied tensor has several names in the state dict, and one in a checkpoint.
+        left_out = sorted(frozen & state.params.untrained().keys())
+        checkpoint = state.save({UNTRAINED_PREFIX + name for name in left_out}, with_good=GOOD not in needs)
+        checkpoint.metadata[FROZEN] = left_out
+        file = File(checkpoint.to_bytes(), needs)
+        if counters.good_updates == counters.updates:
+            self._good = file, counters.updates
+        return file
+
+    def forget_good(self) -> None:
+        """After a change of settings, the stored state may name its averages otherwise."""
+        self._good = None
+
+    def _frozen(self, state: TrainingState) -> tuple[set[str], dict[str, File]]:
+        """The names that the frozen file stands for just now, and that file."""
+        live = _untrained(state) if self._checksums else {}
+        same = {name: t for name, t in live.items() if self._checksums.get(name) == _checksum(t)}
+        if not self._frozen_file:
+            if _is_large(same):
+                self._frozen_file = File(dump_tensors(same))
+            self._checksums = {name: self._checksums[name] for name in same} if self._frozen_file else {}
+        return (set(same), {FROZEN: self._frozen_file}) if self._frozen_file else (set(), {})
+
+
+def _untrained(state: TrainingState) -> Tensors:
+    return {
+        name: t.detach() for name, t in state.family.state_dict(keep_vars=True).items() if not t.requires_grad
+    }
+
+
+def _is_large(tensors: Tensors) -> bool:
+    return sum(tensor.nbytes for tensor in tensors.values()) >= _FROZEN_BYTES
+
+
+def _checksum(tensor: Tensor) -> tuple[torch.Size, torch.dtype, int]:
+    content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return tensor.shape, tensor.dtype, zlib.crc32(content.data)
