@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 logger = logging.getLogger("raytrain")
 # The answer goes to stdout, and progress to stderr.
@@ -22,3 +23,19 @@ logger.addHandler(_Terminal())
 # A program that has set up the root logger would otherwise show each line twice.
 logger.propagate = False
 logger.setLevel(logger.level or logging.INFO)
+
+
+@contextmanager
+def warnings_into(messages: list[str]) -> Iterator[None]:
+    """Collect the warnings in place of printing them."""
+
+    def divert(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING:
+            messages.append(record.getMessage())
+        return record.levelno != logging.WARNING
+
+    logger.addFilter(divert)
+    try:
+        yield
+    finally:
+        logger.removeFilter(divert)

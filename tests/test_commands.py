@@ -202,7 +202,7 @@ def test_a_forward_that_fails_on_the_driver_is_named_before_any_worker_starts(ru
     monkeypatch.setattr(Toy, "forward", lambda self, batch: 1 / 0)
     stderr = run("tune", TOY_SPACE, "--no-ray", "family=tests.support.toy:Toy")[2]
     assert stderr.startswith(
-        "Warning: forward fails on the driver, and may on the workers: ZeroDivisionError"
+        "Warning: forward fails in a check on the CPU, and may in training: ZeroDivisionError"
     )
 
 

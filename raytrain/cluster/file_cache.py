@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ import filelock
 import ray
 
 from raytrain.config.paths import Manifest, manifest_of
+from raytrain.config.uris import copies_folder
 from raytrain.model.user_code import UserCode
 
 _PIECE_BYTES = 32 * 2**20
@@ -22,7 +22,7 @@ class NodeFileCache:
     """A worker's view of the driver's files. What lies unchanged at the same path here is used in place."""
 
     def __init__(self, broker: Any) -> None:
-        self._broker, self._home = broker, Path(tempfile.gettempdir()) / f"raytrain-{os.getuid()}"
+        self._broker = broker
         self._code_root: Path | None = None
         self.local_path = cache(self._place)
 
@@ -59,10 +59,7 @@ class NodeFileCache:
         return copy / path.name
 
     def _cache_dir(self, contents: object) -> Path:
-        self._home.mkdir(mode=0o700, exist_ok=True)
-        if self._home.lstat().st_uid != os.getuid():
-            raise OSError(f"{self._home} belongs to another user, whose code must not be run")
-        return self._home / hashlib.sha256(repr(contents).encode(errors="replace")).hexdigest()[:16]
+        return copies_folder() / hashlib.sha256(repr(contents).encode(errors="replace")).hexdigest()[:16]
 
     def _fetch(self, source: Path, size: int, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from typing import Any
 from raytrain.config.schema import Config, OptimConfig
 from raytrain.config.trees import Tree, flatten, nest, within
 from raytrain.config.typed import build, plain
+from raytrain.config.uris import path_for
 from raytrain.config.yaml_text import read_yaml
 from raytrain.errors import InputError, require, suggest
 
@@ -37,8 +38,7 @@ class Draft:
 
     def anchor(self, key: str, path: str) -> Path:
         """The absolute form of a path that was written under `key`."""
-        require("://" not in path, f"{key} must be a local or mounted path, got {path}")
-        return (self.folder_of(key) / Path(path).expanduser()).resolve()
+        return path_for(path) if "://" in path else (self.folder_of(key) / Path(path).expanduser()).resolve()
 
 
 def shipped_file(name: str, kind: str, suffix: str, folder: Path) -> Path:

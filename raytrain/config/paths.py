@@ -9,6 +9,7 @@ from typing import Any
 
 from raytrain.config.trees import Tree
 from raytrain.config.typed import plain
+from raytrain.config.uris import uri_of
 
 # Each file's size and time of change in seconds, by its path relative to the named one's parent.
 Manifest = dict[str, tuple[int, int]]
@@ -20,10 +21,10 @@ def input_paths(config: Any) -> dict[str, Path]:
 
 
 def with_paths_moved(config: Any, move: Callable[[Path], Path | None]) -> Tree:
-    """The config's values, with `move(path)` for each input path. None leaves a key as it is."""
+    """The config's values, with `move(path)` for each input that is no URI. None leaves a key as it is."""
     tree = plain(config)
     for (*parents, name), path in _paths(config, ()):
-        if moved := move(path):
+        if not uri_of(path) and (moved := move(path)):
             reduce(getitem, parents, tree)[name] = str(moved)
     return tree
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from raytrain.config.uris import uri_of
 from raytrain.errors import InputError, require, suggest
 
 # Makes the path that was written under a key absolute.
@@ -155,4 +156,4 @@ def plain(value: Any) -> Any:
         return value.name
     if hasattr(value, "tolist"):  # NumPy scalars and arrays, from a search space
         return value.tolist()
-    return str(value) if isinstance(value, Path) else value
+    return uri_of(value) or str(value) if isinstance(value, Path) else value

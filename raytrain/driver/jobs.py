@@ -1,11 +1,12 @@
 """From what a user has asked for to a checked job, without starting any worker."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from raytrain.driver.continuing import Origin
 from raytrain.errors import require
 from raytrain.output import logger
 from raytrain.search.schedulers.registry import SchedulerSpec, make_scheduler
@@ -28,6 +29,7 @@ class Job:
     spec: SweepSpec
     preflight: PreflightResult
     make_queue: Callable[[SweepState], TrialQueue]
+    origin: Origin | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,22 @@ class SweepJob(Job):
     scheduler: SchedulerSpec
 
 
-def single_job(trainable: Trainable) -> Job:
+def single_job(trainable: Trainable, origin: Origin | None = None) -> Job:
     """Training one config is a sweep of only the baseline."""
     run = trainable.preflight()
     trainable.check_trials([], {}, run.total_steps)
+    if origin and origin.winner.status == "completed":
+        require(
+            run.total_steps > origin.winner.step,
+            f"{origin.winner.id} of {origin.folder} has completed its {origin.winner.step} steps: "
+            "set train.steps or train.epochs to a longer run",
+        )
 
     def make_queue(state: SweepState) -> TrialQueue:
         state.trials = state.trials or [Trial("t000", [ConfigSegment({}, {})], is_baseline=True)]
         return TrialQueue(state.trials)
 
-    return Job(trainable, run.spec, run, make_queue)
+    return Job(trainable, run.spec, run, make_queue, origin=origin)
 
 
 def sweep_job(

@@ -37,9 +37,13 @@ def refuse_foreign(folder: Folder) -> None:
 
 def check_resume(folder: Folder, job: Job, options: Options) -> SweepState | None:
     """The stored state, or None if there is none worth keeping. Refuses one that the job conflicts with."""
-    if not has_state(folder):
+    spec, otherwise = job.spec, "choose another --out"
+    if has_state(folder):
+        state = read_state(folder)
+    elif origin := job.origin:
+        folder, state, otherwise = origin.folder, origin.as_single_run(spec), origin.advice
+    else:
         return None
-    state, spec = read_state(folder), job.spec
     old, has_failed = state.spec, any(trial.status == "failed" for trial in state.trials)
     require(old.command == spec.command, f"{folder} belongs to `raytrain {old.command}`: use another --out")
     # A single run goes on after the bug that ended it is fixed.
@@ -62,7 +66,7 @@ def check_resume(folder: Folder, job: Job, options: Options) -> SweepState | Non
         not conflicts and (options.accept_changes or not changes),
         f"{folder} was made with other settings, so the scores would not be comparable: "
         f"{'; '.join(conflicts + changes)}. Undo that, "
-        f"{'or choose another --out' if conflicts else 'choose another --out, or pass --accept-changes'}",
+        f"{f'or {otherwise}' if conflicts else f'{otherwise}, or pass --accept-changes'}",
     )
     state.accepted_changes += [f"after {counted(len(state.trials), 'trial')}, {change}" for change in changes]
     return state
@@ -84,7 +88,10 @@ def open_state(folder: Folder, job: Job, options: Options) -> SweepState:
     if not (state := check_resume(folder, job, options)):
         return SweepState(uuid.uuid4().hex[:8], spec)
     ended = counted(sum(trial.status != "running" for trial in state.trials), "trial")
-    logger.info(f"Resuming {folder}: {ended} ended already" if spec.is_sweep else f"Resuming {folder}")
+    if (origin := job.origin) and not has_state(folder):
+        logger.info(f"Training {origin.winner.id} of {origin.folder} further, from step {origin.winner.step}")
+    else:
+        logger.info(f"Resuming {folder}: {ended} ended already" if spec.is_sweep else f"Resuming {folder}")
     for edit in _edits(state.spec, spec):
         logger.info(f"Applied: {edit}")
         state.edits.append(f"{date.today()}, after {counted(len(state.trials), 'trial')}: {edit}")

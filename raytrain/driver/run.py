@@ -30,7 +30,7 @@ from raytrain.state.locking import locked
 from raytrain.state.spool import Spool, open_spool
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, summary_of
-from raytrain.state.sweep_state import FINALISTS, SweepSpec, SweepState
+from raytrain.state.sweep_state import FINALISTS, SweepSpec, SweepState, write_state
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.protocol import Trainable
 
@@ -40,6 +40,10 @@ def check_job(job: Job, options: Options) -> Folder:
     workers = job.trainable.scaling.workers
     require(options.use_ray or workers == 1, f"--no-ray has one worker, but scaling.workers is {workers}")
     folder = Folder(options.out or _new_folder(job.spec))
+    require(
+        not job.origin or str(job.origin.folder) != str(folder),
+        f"the winner of {folder} is trained further in a folder of its own: choose another --out",
+    )
     refuse_foreign(folder)
     return folder
 
@@ -62,6 +66,10 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         tracker = stack.enter_context(closing(Tracker(job.trainable.wandb, folder, state)))
         spool = stack.enter_context(open_spool(folder))
         writer = stack.enter_context(closing(StateWriter(spool, job.trainable.export, tracker.update)))
+        if job.origin:
+            # A folder that holds files but no state would be taken for someone else's.
+            write_state(folder, state)
+            job.origin.copy_files(state, folder)
         writer.repair(state)
         queue = job.make_queue(state)
         writer.save_now(state)

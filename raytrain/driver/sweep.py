@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from raytrain import seeds
 from raytrain.config.loader import shipped_file
 from raytrain.config.trees import flatten, within
 from raytrain.config.yaml_text import parse_overrides
+from raytrain.driver.check_worker import CheckWorker
 from raytrain.driver.dry_run import preview, quote
 from raytrain.driver.jobs import SweepJob, sweep_job
 from raytrain.driver.options import Options
@@ -104,14 +106,23 @@ class Sweep:
         )
         typed = parse_overrides(overrides)
         with seeds.globals_kept():
-            job = self._job(typed, config, trials=trials, scheduler=scheduler, search=search)
+            with ExitStack() as checks:
+                # A dry run measures on this machine.
+                checker = None if dry_run or no_ray else CheckWorker(options, checks)
+                job = self._job(typed, config, checker, trials=trials, scheduler=scheduler, search=search)
             if dry_run:
                 results.info("\n".join(quote(job, options)))
                 return {}
             logger.info("\n".join(preview(job)))
             return run_job(job, options)
 
-    def _job(self, overrides: dict[str, Any], config: str | Path | None = None, **flags: Any) -> SweepJob:
+    def _job(
+        self,
+        overrides: dict[str, Any],
+        config: str | Path | None = None,
+        checker: CheckWorker | None = None,
+        **flags: Any,
+    ) -> SweepJob:
         folder, given = self._file.parent if self._file else self._cwd, entries(self._space)
         file = shipped_file(str(config or self._config), "configs", ".yaml", Path.cwd() if config else folder)
         fixed = {key: value for key, value in given.items() if not is_swept(value)}
@@ -121,7 +132,7 @@ class Sweep:
         for key in self._only_if:
             require(is_swept(given.get(key)), f"only_if: '{key}' is not swept: {suggest(key, domains)}")
         conditions = {key: needs for key, needs in self._only_if.items() if key in domains}
-        trainable = FamilyTrainable(file, overrides, fixed, folder)
+        trainable = FamilyTrainable(file, overrides, fixed, folder, checker=checker)
         space = Space(trainable, domains, conditions, self._track_decays)
         search = self._search | {name: value for name, value in flags.items() if value is not None}
         return sweep_job(space, **search, file=self._file)

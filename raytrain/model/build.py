@@ -8,12 +8,16 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from raytrain import seeds
+from raytrain.config.paths import input_paths
 from raytrain.config.schema import Config
+from raytrain.config.trees import within
+from raytrain.config.typed import plain
 from raytrain.data.datasets import Data
 from raytrain.errors import InputError, one_line, require, suggest
 from raytrain.model import user_modules
 from raytrain.model.family import Family, loss_weights
 from raytrain.model.lookup import find_family
+from raytrain.state.downloads import download
 from raytrain.state.summary import WEIGHTS_FILE
 
 Tensors = dict[str, Tensor]
@@ -24,6 +28,7 @@ _ROOT_MODEL = "root"
 
 def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
     """A family with its starting weights. Each `attempt` draws other ones."""
+    download(path for key, path in input_paths(config).items() if not within(key, "data"))
     misses = user_modules.cache_misses()
     family = _construct(config, train, attempt)
     if user_modules.cache_misses() != misses:
@@ -35,7 +40,7 @@ def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
         require(name in models, f"optim.models.{name} is not a model of this family: {suggest(name, models)}")
     if folder := config.train.init_from:
         file = folder / WEIGHTS_FILE
-        require(file.is_file(), f"train.init_from must be a model folder, but there is no {file}")
+        require(file.is_file(), f"train.init_from must be a model folder, but there is no {plain(file)}")
         load_weights(family, [file.read_bytes()], str(file))
     return family
 

@@ -26,6 +26,7 @@ from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import UserCode, relocate, stored_code
 from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
+from raytrain.state.downloads import download
 from raytrain.state.export import ModelFiles
 from raytrain.state.storage import Folder
 from raytrain.state.summary import CODE, CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, WEIGHTS_FILE, summary_of
@@ -83,6 +84,7 @@ def open_model(
     if internal["stand_in"]:
         train = example_items(internal["stand_in"])
     else:
+        download(filter(None, [config.data.path]))
         is_moved = config.data.path and not config.data.path.exists()
         train = DatasetCache().load(overridden if is_moved else config)["train"]
     family = build_family(config, train)

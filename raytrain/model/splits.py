@@ -13,6 +13,7 @@ from raytrain.config.paths import files_under, input_paths
 from raytrain.config.schema import Config
 from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
+from raytrain.config.uris import uri_of
 from raytrain.data.datasets import Data
 from raytrain.data.fingerprints import checksum_of, digest_of
 from raytrain.data.item_cache import cached, is_lazy
@@ -20,6 +21,7 @@ from raytrain.data.mutations import ArrayWatch
 from raytrain.errors import require, suggest
 from raytrain.model.lookup import find_family
 from raytrain.model.user_code import user_code
+from raytrain.state.downloads import download
 from raytrain.state.versions import RAYTRAIN_VERSION
 
 Splits = dict[str, Data]
@@ -78,6 +80,7 @@ class DatasetCache:
     def _origin(self, config: Config) -> str:
         """All that the items follow from: files, code and settings."""
         cache, files = config.data.cache, []
+        require(not uri_of(cache), f"data.cache must be a local or mounted path, got {plain(cache)}")
         for key, path in self.paths(config).items():
             require(not cache.is_relative_to(path), f"data.cache must lie outside {key}, got {cache}")
             files += [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files_under(path)]
@@ -97,7 +100,7 @@ class DatasetCache:
 
 def items_to_predict(config: Config, is_new: bool) -> tuple[str, Data]:
     """A split's name and its items. `is_new` data need not be enough to train on."""
-    _require_path(config)
+    _fetch_inputs(config)
     load_all = getattr(find_family(config.family), "load_predict_data", None)
     if is_new and load_all and (items := load_all(config)) is not None:
         return "predict", items
@@ -107,14 +110,15 @@ def items_to_predict(config: Config, is_new: bool) -> tuple[str, Data]:
     return names[0], splits[names[0]]
 
 
-def _require_path(config: Config) -> None:
+def _fetch_inputs(config: Config) -> None:
+    download(input_paths(config).values())
     path = config.data.path
-    require(not path or path.exists(), f"data.path: no such file or folder: {path}")
+    require(not path or path.exists(), f"data.path: no such file or folder: {plain(path)}")
 
 
 def _load(config: Config) -> tuple[Splits, set[str]]:
     """The splits, and the config keys that they depend on."""
-    _require_path(config)
+    _fetch_inputs(config)
     # A `random_split` without a generator must give every worker and seed the same split.
     seeds.seed_globals(0)
     splits, keys = call_watched(find_family(config.family).load_data, config)

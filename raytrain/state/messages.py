@@ -1,6 +1,7 @@
 """What a worker is asked to do, and what it answers. Files go by name: see `transfer`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -60,7 +61,15 @@ class TestRequest:
     data_checksum: str | None = None
 
 
-Request = TrainRequest | SaveRequest | TestRequest
+@dataclass
+class CheckRequest:
+    """Call a function of the trainable's own before any trial, where the data and the memory are."""
+
+    check: Callable[..., Any]
+    trial_id: str = "checks"
+
+
+Request = TrainRequest | SaveRequest | TestRequest | CheckRequest
 
 
 @dataclass
@@ -85,6 +94,9 @@ class WorkerResult:
     test: Numbers | None = None
     # Also the form of an item, if the model can be built from that alone.
     input_spec: Any = None
+    # From a check: what it has returned and logged.
+    found: Any = None
+    warnings: list[str] = field(default_factory=list)
     # Why the trial can go no further, if so.
     divergence: str | None = None
     failure: Failure | None = None

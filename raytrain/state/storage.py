@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 import shutil
 import time
 import uuid
@@ -15,6 +14,7 @@ from urllib.parse import unquote
 
 from pyarrow import ArrowException, fs
 
+from raytrain.config.uris import refuse_credentials
 from raytrain.errors import InputError, RunError, as_utf8, one_line, require
 from raytrain.formatting import duration
 from raytrain.output import logger
@@ -28,10 +28,6 @@ _UNFLUSHED_BYTES = 64 * 2**20
 _RETRY_SECONDS, _RETRY_PAUSE_SECONDS = 60.0, 2.0
 # Google's client would retry each request for 15 minutes, deaf to Ctrl-C.
 _GCS_LIMIT = "retry_limit_seconds"
-# A password before the host, or a secret among the options. `host:8020/a@b` has neither.
-_CREDENTIALS = re.compile(
-    r"://[^/]*:(?!\d+/).*@|[?&](sig|\w*(secret|password|token|_key)\w*)=", re.IGNORECASE
-)
 
 
 class StorageError(RunError, OSError):
@@ -91,12 +87,7 @@ class Folder:
             require(shown == str(self.local), f"cannot open {shown}: pyarrow needs a path that is UTF-8")
             self._files, self._root, self._uri = fs.LocalFileSystem(), str(self.local), str(self.local)
             return
-        # The command line ends up in Ray's dashboard and logs, and in the line that says how to resume.
-        require(
-            not _CREDENTIALS.search(text),
-            f"found credentials in the {text.partition(':')[0]}:// address: leave them out, and give them "
-            "in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-        )
+        refuse_credentials(text)
         try:
             self._files, root = fs.FileSystem.from_uri(_with_retry_limit(text))
             self._root, self._uri = root.rstrip("/"), text
@@ -134,6 +125,14 @@ class Folder:
         found = [info for info in listing if info.is_file or not recursive]
         return sorted(info.path.removeprefix(f"{self._root}/") for info in found)
 
+    def listing(self) -> dict[str, tuple[int, int]]:
+        """Each file's size and time of change in nanoseconds. If this is itself a file, its name is ""."""
+        found = [self._retried(self._files.get_file_info, self._root)]
+        if found[0].type == fs.FileType.Directory:
+            found = self._retried(self._files.get_file_info, fs.FileSelector(self._root, recursive=True))
+        files = {info.path.removeprefix(self._root).lstrip("/"): info for info in found if info.is_file}
+        return {name: (info.size, info.mtime_ns or 0) for name, info in files.items()}
+
     def read(self, name: str) -> bytes:
         return self._retried(self.read_once, name)
 
@@ -146,7 +145,7 @@ class Folder:
             with self._files.open_input_file(path) as file:
                 return file.read_at(count, start) if (count := min(PIECE_BYTES, file.size() - start)) else b""
 
-        return self._retried(read, f"{self._root}/{name}")
+        return self._retried(read, f"{self._root}/{name}".rstrip("/"))
 
     def pieces(self, name: str) -> Pieces:
         return Pieces(self.read_piece, name)

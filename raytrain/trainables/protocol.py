@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from raytrain.config.schema import ScalingConfig, WandbConfig
 from raytrain.model.user_code import UserCode
 from raytrain.state.export import ModelFiles
-from raytrain.state.messages import Request, WorkerResult
+from raytrain.state.messages import CheckRequest, Request, WorkerResult
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
 
@@ -74,6 +74,16 @@ class Runner(Protocol):
         """Carry out a request on a worker. A trial's exception is part of the result."""
 
 
+class Checker(Protocol):
+    """A worker that a trainable may ask before its job begins."""
+
+    # If not, the worker runs on this machine.
+    is_on_cluster: bool
+
+    def answer(self, trainable: "Trainable", request: CheckRequest) -> Any:
+        """What the check returns. Raises `InputError` and `RunError`."""
+
+
 class Trainable(Protocol):
     """Something that can be trained with other values, and reports scores as it goes."""
 
@@ -95,7 +105,7 @@ class Trainable(Protocol):
         """Until this step, a trial's scores say too little to stop it."""
 
     def preflight(self) -> PreflightResult:
-        """Check the baseline on the driver. Raises `InputError`. The methods below come after it."""
+        """Check the baseline. Raises `InputError`. The methods below come after it."""
 
     def check_trials(
         self, samples: Sequence[Values], mutations: Mapping[str, list[Values]], first_rung: int

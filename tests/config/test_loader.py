@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from raytrain.config.interpolation import interpolated
 from raytrain.config.trees import flatten, nest
 from raytrain.config.typed import plain
+from raytrain.config.uris import copies_folder
 from raytrain.config.yaml_text import MAX_DEPTH, MAX_FILE_BYTES, parse_document, parse_overrides
 from raytrain.errors import InputError
 from raytrain.model.config import config_from
@@ -257,7 +258,22 @@ def test_a_path_is_relative_to_where_it_was_written(write, tmp_path, monkeypatch
     assert config.data.cache == Path.home().resolve() / "cache"
     assert config.train.init_from == tmp_path.parent / "model"
     assert load_config(path, ["data.path=take #2.npy"]).data.path == TOY.parent / "take #2.npy"
-    assert "local or mounted path" in refusal(path, "data.path=s3://bucket/x.npy")
+    assert load_config(path, ["data.path=file:///a%20b/x.npy"]).data.path == Path("/a b/x.npy")
+
+
+@pytest.mark.parametrize(
+    "uri", ["s3://bucket", "gs://b/a%20b/x.npy", "hdfs:///x/y", "s3://b/x?endpoint_override=h:1&scheme=http"]
+)
+def test_a_uri_is_stored_as_it_was_written_and_read_from_a_local_path(uri):
+    config = load_config(TOY, [f"data.path={uri}"])
+    assert config.data.path.is_relative_to(copies_folder())
+    assert plain(config)["data"]["path"] == uri
+
+
+def test_a_uri_with_credentials_or_a_way_out_is_refused():
+    assert "secret" not in (message := refusal(TOY, "data.path=s3://me:secret@bucket/x.npy"))
+    assert "found credentials" in message
+    assert "cannot have '..'" in refusal(TOY, "data.path=s3://bucket/../../x.npy")
 
 
 def test_overrides_take_lists_sections_and_null():

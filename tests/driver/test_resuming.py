@@ -12,24 +12,9 @@ from raytrain.state.messages import TrainRequest
 from raytrain.state.storage import Folder
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.family.runner import FamilyRunner
-from tests.support.running import TOY, rows, state_in, sweep_here, timeless, train_here
+from tests.support.running import contents, rows, state_in, sweep_here, timeless, train_here
 
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3), "ema.decay": tune.choice([0.3, 0.6])}
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture
-def project(tmp_path):
-    """A copy of the toy family with a data file, free to edit."""
-    folder = tmp_path / "project"
-    folder.mkdir()
-    shutil.copy(TOY.with_suffix(".py"), folder)
-    (folder / "toy.yaml").write_text(TOY.read_text() + "data: {path: x.npy}\n")
-    np.save(folder / "x.npy", np.random.default_rng(0).normal(size=(92, 3)))
-    return folder
 
 
 @pytest.mark.parametrize("scheduler", ["asha", "hyperband", "pbt"])

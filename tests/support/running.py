@@ -48,6 +48,10 @@ def state_in(out):
     return read_state(Folder(out))
 
 
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def rows(out, table):
     # Given a path, pyarrow opens it twice, and a running sweep may replace it in between.
     return pq.read_table(pa.BufferReader((Path(out) / f"{table}.parquet").read_bytes())).to_pylist()

@@ -1,4 +1,4 @@
-"""What the driver can check of a family and its configs before it asks for any worker."""
+"""What can be checked of a family and its configs before any trial, on the CPU."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,11 +26,13 @@ _CHANGEABLE = ("optim", "loss_weights", DECAY, "model", "train.batch_size")
 
 @contextmanager
 def _warning_of_failure(method: str) -> Iterator[None]:
-    """It may only mean that this machine has no GPU, so the work goes on."""
+    """It may only mean that the family needs a GPU, so the work goes on."""
     try:
         yield
     except Exception as error:
-        logger.warning(f"{method} fails on the driver, and may on the workers: {Failure.of(error).message}")
+        logger.warning(
+            f"{method} fails in a check on the CPU, and may in training: {Failure.of(error).message}"
+        )
 
 
 def check_terms(config: Config, data: DatasetCache, family: Family | None = None) -> None:

@@ -16,8 +16,15 @@ from raytrain.model.lookup import import_again
 from raytrain.model.scoring import add_figures, score
 from raytrain.model.splits import DatasetCache, Splits
 from raytrain.model.user_code import UserCode, relocate
-from raytrain.output import logger
-from raytrain.state.messages import Request, SaveRequest, StartRequest, TestRequest, WorkerResult
+from raytrain.output import logger, warnings_into
+from raytrain.state.messages import (
+    CheckRequest,
+    Request,
+    SaveRequest,
+    StartRequest,
+    TestRequest,
+    WorkerResult,
+)
 from raytrain.state.trial import finite_or_none
 from raytrain.trainables.family.process_state import ProcessState, claim
 from raytrain.trainables.protocol import Worker
@@ -80,6 +87,10 @@ class FamilyRunner:
         return config_from(with_paths_moved(config_from(values), self._files.local_path))
 
     def _carry_out(self, request: Request, result: WorkerResult) -> None:
+        if isinstance(request, CheckRequest):
+            with warnings_into(result.warnings):
+                result.found = request.check(self.config_of, self._data)
+            return None
         if isinstance(request, TestRequest):
             return self._test(request, result)
         if isinstance(request, StartRequest):
@@ -102,7 +113,7 @@ class FamilyRunner:
         data = self._data.load(config)
         require(
             request.data_checksum in (None, self._data.checksum),
-            "load_data returned different data on a worker and on the driver: "
+            "load_data returned different data on a worker than in the first check: "
             "seed its random choices, and leave its files as they are",
         )
         # What the imports and `load_data` have set is part of every trial.

@@ -1,39 +1,43 @@
 """A `Family` and its config, as something to sweep."""
 
-import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from raytrain.config.loader import read_draft
-from raytrain.config.paths import input_paths
+from raytrain.config.loader import Draft, read_draft
+from raytrain.config.paths import files_under, input_paths
 from raytrain.config.schema import CHANGES, DECAY, Config
 from raytrain.config.trees import flatten, nest, within
 from raytrain.config.typed import plain
-from raytrain.data.batch_schedule import BatchSchedule
-from raytrain.data.fingerprints import digest_of
-from raytrain.errors import require
-from raytrain.model.build import build_family
-from raytrain.model.config import build_config, config_at, config_from
+from raytrain.config.uris import uri_of
+from raytrain.errors import InputError, one_line, require
+from raytrain.model.config import build_config, config_from
 from raytrain.model.family import available_device, loss_weights
 from raytrain.model.folder import model_files
-from raytrain.model.input_spec import infer_input_spec
-from raytrain.model.lookup import BUILT_IN, find_family, use_current_code
-from raytrain.model.scoring import objective_of
+from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import user_code
 from raytrain.output import logger
 from raytrain.state.export import ModelFiles
-from raytrain.state.summary import WEIGHTS_FILE
+from raytrain.state.messages import CheckRequest
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
 from raytrain.trainables.device import refuse_unusable_gpu, show_local_device
-from raytrain.trainables.family import changes, checks
+from raytrain.trainables.family import changes
+from raytrain.trainables.family.inspection import (
+    ConfigOf,
+    Inspection,
+    TooLarge,
+    inspect_baseline,
+    inspect_trials,
+    module_size_limit,
+)
 from raytrain.trainables.family.measure import measure
 from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.family.runner import FamilyRunner
-from raytrain.trainables.protocol import Measurement, PreflightResult, Runner, Values, Worker
+from raytrain.trainables.protocol import Checker, Measurement, PreflightResult, Runner, Values, Worker
 from raytrain.training.ema import ema_warnings
 from raytrain.training.lr_schedules import warmup_steps
 
@@ -45,27 +49,39 @@ _FIXED += [
     "scaling.wait_seconds",
     "scaling.reuse_workers",
 ]
+# A driver is sized for bookkeeping, and the checks hold up to three models at once.
+_DRIVER_MODEL_BYTES = 128 * 2**20
+
+Found = TypeVar("Found")
 
 
 class FamilyTrainable:
     """A `Trainable` that runs in the shared loop.
 
     `typed` comes from the command line. `fixed` and the swept values come from a file in `folder`.
+    A `draft` stands in for what `file` holds. Without a `checker`, all checks run in this process.
     """
 
     fixed_keys = _FIXED
     conflicts = staticmethod(changes.conflicts)
 
     def __init__(
-        self, file: Path, typed: Values, fixed: Values | None = None, folder: Path | None = None
+        self,
+        file: Path,
+        typed: Values,
+        fixed: Values | None = None,
+        folder: Path | None = None,
+        draft: Draft | None = None,
+        checker: Checker | None = None,
     ) -> None:
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
-        self._draft = read_draft(file).updated(fixed or {}, folder).updated(typed)
+        self._draft = (draft or read_draft(file)).updated(fixed or {}, folder).updated(typed)
         use_current_code(str(self._draft.values.get("family")), self._draft.folder_of("family"))
         self._config = config = build_config(self._draft)
         self.baseline, self.scaling, self.wandb = flatten(plain(config)), config.scaling, config.wandb
         self.derived_keys = [key for key, value in self._draft.values.items() if "${" in str(value)]
         self._data, self._code = DatasetCache(), user_code(config.family)
+        self._checker, self._checks_here = checker, True
 
     def _config_of(self, values: Values) -> Config:
         return config_from(self.baseline, values)
@@ -87,58 +103,61 @@ class FamilyTrainable:
 
     def warmup_steps(self, values: Values) -> int:
         config = self._config_of(values)
-        return max(warmup_steps(config.optim.schedule, self._schedule.steps_per_epoch), config.ema.start_step)
+        return max(warmup_steps(config.optim.schedule, self._found.steps_per_epoch), config.ema.start_step)
 
     def preflight(self) -> PreflightResult:
-        config, data, start = self._config, self._data, self._config.train.init_from
-        train = data.load(config)["train"]
-        self._clean = ProcessState()
-        family = build_family(config, train)
-        self._schedule, self._objective = BatchSchedule(config, train), objective_of(config, family)
-        weights = (start / WEIGHTS_FILE).read_bytes() if start else None
+        self._found = found = self._inspect()
         spec = SweepSpec(
             "train",
-            plain(config),
-            self._objective,
+            plain(self._config),
+            found.objective,
             str(self._file),
             overrides=plain(self._overrides),
             code_digest=self._code.digest(),
-            data_fingerprint=data.fingerprint(config),
-            start_digest=hashlib.sha256(weights).hexdigest()[:16] if weights else "",
-            file_digests={k: digest_of([p]) for k, p in input_paths(config).items() if within(k, "model")},
-            data_keys=sorted(data.keys),
-            input_spec=infer_input_spec(config, family, train),
+            **found.inputs,
         )
-        require(
-            data.is_unchanged(),
-            f"{type(family).__name__}.__init__ changes the data in place, but trials share it: use a copy",
+        return PreflightResult(
+            spec, found.total_steps, found.eval_every_steps, self._code, found.data_checksum
         )
-        checks.check_terms(config, data, family)
-        if config.objective.metric and (metrics := checks.probe_metrics(config, data, family)):
-            self._objective.read(metrics)
-        for change in config.train.changes:
-            configs = [config, config_at(config, change.step)]
-            for key in flatten(change.values):
-                checks.check_changeable(f"{CHANGES} cannot set {key}", configs, data)
-        steps = self._schedule.total_steps, self._schedule.eval_every_steps
-        return PreflightResult(spec, *steps, self._code, data.checksum)
+
+    def _inspect(self) -> Inspection:
+        """Here if that can be done, since bad input is then refused before any worker is paid for."""
+        check, checker = partial(inspect_baseline, self.baseline), self._checker
+        paths = input_paths(self._config).items() if checker and checker.is_on_cluster else []
+        if reason := next((f"{key} is a URI" for key, path in paths if uri_of(path)), None):
+            return self._check_on_worker(check, reason)
+        try:
+            self._data.load(self._config)
+            self._clean = ProcessState()
+            with module_size_limit(_DRIVER_MODEL_BYTES if checker else math.inf):
+                return self._check(check)
+        except TooLarge:
+            reason = "The model is large"
+        except (FileNotFoundError, InputError) as error:
+            # A path that the config only implies may well be absent.
+            named = [path for key, path in paths if self.baseline.get(key, True)]
+            is_absent = isinstance(error, FileNotFoundError) or not all(map(files_under, named))
+            if not (is_absent and checker and checker.is_on_cluster):
+                raise
+            reason = f"This machine lacks an input ({one_line(error)})"
+        return self._check_on_worker(check, reason)
+
+    def _check_on_worker(self, check: Callable[..., Inspection], reason: str) -> Inspection:
+        logger.info(f"{reason}, so a worker checks the model and the data")
+        self._checks_here = False
+        return self._check(check)
+
+    def _check(self, check: Callable[[ConfigOf, DatasetCache], Found]) -> Found:
+        if self._checks_here or not self._checker:
+            return check(config_from, self._data)
+        return self._checker.answer(self, CheckRequest(check))
 
     def check_trials(
         self, samples: Sequence[Values], mutations: Mapping[str, list[Values]], first_rung: int
     ) -> None:
-        # Swept or derived, a key that varies shows in the samples.
-        for key, value in {key: value for values in samples[::-1] for key, value in values.items()}.items():
-            if within(key, "optim.models", "loss_weights"):
-                checks.check_terms(self._config_of({key: value}), self._data)
-            # The built-in families never see the loss weights.
-            if within(key, "loss_weights") and self._config.family not in BUILT_IN:
-                configs = [self._config_of({key: weight}) for weight in (0.5, 2.0)]
-                checks.check_objective_is_unscaled(key, self._objective.metric, configs, self._data)
-        for key, trials in mutations.items():
-            configs = [self._config_of(values) for values in trials]
-            checks.check_changeable(f"the scheduler cannot mutate {key}", configs, self._data)
+        self._check(partial(inspect_trials, self.baseline, self._found.objective.metric, samples, mutations))
         tracked = next(({DECAY: v[DECAY]} for v in samples if isinstance(v.get(DECAY), list)), {})
-        for warning in ema_warnings(self._config_of(tracked).ema, self._schedule.total_steps, first_rung):
+        for warning in ema_warnings(self._config_of(tracked).ema, self._found.total_steps, first_rung):
             logger.warning(warning)
 
     def measure(self, values: Values) -> Measurement:

@@ -1,0 +1,55 @@
+"""A worker that is borrowed before a job, for checks that the driver cannot or should not run itself."""
+
+import math
+import os
+import sys
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from raytrain.cluster.pool import Pool, Silence
+from raytrain.driver.options import Options
+from raytrain.driver.stopping import StopCondition
+from raytrain.driver.winner_test import ask
+from raytrain.errors import InputError, RunError
+from raytrain.output import logger
+from raytrain.state.messages import CheckRequest, WorkerResult
+from raytrain.state.spool import open_spool
+from raytrain.state.storage import Folder
+from raytrain.trainables.protocol import Trainable
+
+
+class CheckWorker:
+    """Starts nothing until it is asked. `stack` ends what it has started."""
+
+    def __init__(self, options: Options, stack: ExitStack) -> None:
+        self._options, self._stack = options, stack
+        self._pool: Pool | None = None
+        address = options.address or os.environ.get("RAY_ADDRESS") or "local"
+        # Whoever has connected to Ray has imported it, and importing it here would take a second.
+        self.is_on_cluster = address != "local" or (
+            "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        )
+
+    def answer(self, trainable: Trainable, request: CheckRequest) -> Any:
+        self._pool = self._pool or self._open_pool(trainable)
+        result = ask(self._pool, request, StopCondition(0, None), self._options.timeout_seconds or math.inf)
+        if not isinstance(result, WorkerResult):
+            reason = f"it {result}" if isinstance(result, Silence) else result and result.reason
+            raise RunError(f"a worker could not check the model and the data: {reason}")
+        for warning in result.warnings:
+            logger.warning(warning)
+        if (failure := result.failure) and failure.is_input_error:
+            raise InputError(failure.message)
+        if failure:
+            raise RunError(f"checking the model and the data failed on a worker.\n{failure.traceback}")
+        return result.found
+
+    def _open_pool(self, trainable: Trainable) -> Pool:
+        # This loads Ray Train.
+        from raytrain.cluster.startup import ray_pool
+
+        # The output folder is not touched until the checks have passed.
+        folder = Folder(self._stack.enter_context(TemporaryDirectory(prefix="checks-")))
+        spool = self._stack.enter_context(open_spool(folder))
+        return self._stack.enter_context(ray_pool(trainable, self._options.address, 1, spool))

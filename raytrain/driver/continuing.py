@@ -1,0 +1,57 @@
+"""Training a sweep's winner further: its last checkpoint begins a single run in another folder."""
+
+import uuid
+from dataclasses import replace
+
+from raytrain.config.trees import Tree, flatten, within
+from raytrain.errors import InputError, require
+from raytrain.state.files import Damaged, checked
+from raytrain.state.storage import Folder
+from raytrain.state.summary import BEST
+from raytrain.state.sweep_state import SweepSpec, SweepState, read_state
+from raytrain.state.trial import ConfigSegment, Trial
+
+
+class Origin:
+    """The winner of the sweep in a folder. That folder is only read."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self._state = folder, read_state(folder)
+        if not (winner := self._state.winner()):
+            raise InputError(f"{folder} has no winner to train further")
+        self.advice = f"start a new run from its weights, with train.init_from={folder / BEST}"
+        require(winner.checkpoints, f"{folder} has kept no checkpoint of {winner.id}: {self.advice}")
+        self.winner, self.config_file = winner, self._state.spec.config_file
+        self.config: Tree = self._state.config_of(winner.segments[-1])
+
+    def as_single_run(self, new: SweepSpec) -> SweepState:
+        """The state that `raytrain train` would have left, had it trained the winner."""
+        old, swept = self._state.spec, self.winner.segments[-1].values
+        spec = replace(new, config=self.config, objective=old.objective, code_digest=old.code_digest)
+        # The sweep has the digests of its baseline's inputs, which hold where the winner has the same ones.
+        if not any(within(key, *old.data_keys) for key in swept):
+            spec.data_fingerprint = old.data_fingerprint
+        if "train.init_from" not in swept:
+            spec.start_digest = old.start_digest
+        spec.file_digests = new.file_digests | {
+            key: digest for key, digest in old.file_digests.items() if not within(key, *swept)
+        }
+        return SweepState(uuid.uuid4().hex[:8], spec, trials=[self._trial()], needs=dict(self._state.needs))
+
+    def _trial(self) -> Trial:
+        last, segments = flatten(self.config), []
+        for segment in self.winner.segments:
+            values = flatten(self._state.config_of(segment))
+            own = {key: value for key, value in values.items() if last.get(key) != value}
+            segments.append(ConfigSegment({}, own, segment.step))
+        status = "running" if self.winner.status == "stopped" else self.winner.status
+        return replace(self.winner, id="t000", segments=segments, is_baseline=True, status=status)
+
+    def copy_files(self, state: SweepState, target: Folder) -> None:
+        """Those that `state` has taken over, and that an earlier command has not copied."""
+        for name in sorted(state.files() & self._state.files()):
+            try:
+                if not target.has(name):
+                    target.write(name, checked(name, self.folder.pieces(name)))
+            except Damaged:
+                raise InputError(f"{self.folder / name} is missing or damaged: {self.advice}") from None
