@@ -195,3 +195,13 @@ def test_without_reuse_each_trial_has_a_process_of_its_own(project):
     command("tune", "space.py", *settings, "--trials", "3", "--out", "out", cwd=project)
     assert len({(row["trial_id"], row["pid"]) for row in rows(project / "out", "history")}) == 3
     assert len({row["pid"] for row in rows(project / "out", "history")}) == 3
+
+
+@pytest.mark.slow
+def test_a_large_model_is_checked_on_a_worker_and_trains_as_a_small_one(project):
+    large = ["train", "toy.yaml", "model.ballast_mb=130", "--out", "out"]
+    refused = command(*large, "loss_weights.sise=1", cwd=project, status=2)
+    assert refused.stderr.splitlines()[-1].startswith("error: loss_weights.sise is not a loss term")
+    assert "The model is large, so a worker checks" in command(*large, cwd=project).stderr
+    train_here(project / "small")
+    assert rows(project / "out", "history") == rows(project / "small", "history")

@@ -2,14 +2,16 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
+import sys
 from collections import Counter
 
 import pytest
 from ray import tune as domains
 
-from tests.support.clusters import RAY, kill_tree
+from tests.support.clusters import RAY, kill_tree, unshared
 from tests.support.projects import PATIENCE_SECONDS, finish, scores_in, while_running
 from tests.support.running import ROOT, command, state_in, sweep_here, wait_until
 
@@ -51,6 +53,31 @@ def test_a_users_family_trains_across_nodes_as_it_does_here(undisturbed, project
 def test_data_is_copied_once_to_each_node(undisturbed, cluster):
     assert (undisturbed / "ray.log").read_text().count("points.npy to this node") == 2
     assert [len(list(node.folder.glob("raytrain-*/*/points.npy"))) for node in cluster.workers()] == [1, 1]
+
+
+def test_nodes_that_cannot_reach_the_output_folder_say_so(undisturbed):
+    assert "through the driver's node" in (undisturbed / "ray.log").read_text()
+
+
+def test_data_that_only_the_workers_can_see_is_checked_there(undisturbed, cluster, project, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    shutil.copy(project / "data/points.npy", data)
+    hidden = unshared(["--mount"], f"mount -t tmpfs none '{data}'")
+    tune = [*hidden, sys.executable, "-m", "raytrain.tune", "space.py", "--address", cluster.address]
+
+    def run(file):
+        arguments = [*tune, f"data.path={data / file}", "--out", tmp_path / "out"]
+        return subprocess.run(
+            arguments, cwd=project, env=os.environ | cluster.env, capture_output=True, text=True
+        )
+
+    refused = run("typo.npy")
+    assert refused.returncode == 2 and not (tmp_path / "out").exists()
+    assert refused.stderr.splitlines()[-1] == f"error: data.path: no such file or folder: {data}/typo.npy"
+    done = run("points.npy")
+    assert done.returncode == 0 and "so a worker checks the model and the data" in done.stderr, done.stderr
+    assert scores_in(tmp_path / "out") == pytest.approx(scores_in(undisturbed), rel=1e-4)
+    assert state_in(tmp_path / "out").spec.data_fingerprint == state_in(undisturbed).spec.data_fingerprint
 
 
 def test_a_finished_sweep_is_listed_as_a_finished_train_run(undisturbed, cluster):

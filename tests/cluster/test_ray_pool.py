@@ -11,10 +11,11 @@ from ray import tune
 from raytrain import Sweep
 from raytrain.cluster import ray_pool
 from raytrain.cluster.capacity import fit
-from raytrain.cluster.pool import FatalWorkerError, Ready, Silence, WorkerLost
+from raytrain.cluster.pool import FatalWorkerError, Halt, Ready, Silence, WorkerLost
 from raytrain.config.schema import ScalingConfig
 from raytrain.driver import controller, run
 from raytrain.errors import Failure, RunError
+from raytrain.state.files import File
 from raytrain.state.messages import TrainRequest, WorkerResult
 from tests.support.running import TOY
 
@@ -138,6 +139,54 @@ def test_a_dead_group_is_replaced_and_only_its_failed_slot_is_blamed():
     backend.pool.want(3)
     # The next crash then takes no neighbour with it.
     assert backend.sizes() == [1, 1, 1] and backend.pool.slots() == []
+
+
+def test_a_trial_that_has_crashed_gets_a_slot_without_neighbours_until_its_next_checkpoint():
+    backend = RayBackend(32)
+    backend.pool.want(32)
+    backend.start(*backend.started)
+    first, second = backend.started[:2]
+    backend.occupy(first.slots[0])
+    backend.end(first)
+    lone = backend.started[-1]
+    backend.start(lone)
+    assert len(lone.slots) == 1
+    assert (set(backend.pool.barred(second.slots[0])), backend.pool.barred(lone.slots[0])) == ({"t"}, ())
+    backend.occupy(*lone.slots)
+    backend.tell((lone.slots[0], WorkerResult(checkpoint=File(name="checkpoints/t"))))
+    assert not backend.pool.barred(second.slots[0])
+
+
+def test_a_slot_that_goes_on_unasked_stays_busy_until_it_has_halted():
+    backend, posted = RayBackend(1), []
+    backend.pool.want(1)
+    backend.start(*backend.started)
+    (slot,) = backend.pool.slots()
+    backend.occupy(slot)
+    backend.post = lambda slot, message: posted.append(type(message))
+    for _ in range(2):
+        assert backend.tell((slot, WorkerResult(goes_on=True))) and not backend.pool.slots()
+        backend.pool.halt(slot)
+    assert backend.tell((slot, WorkerResult())) and backend.pool.slots() == [slot]
+    assert posted == [Halt]
+
+
+def test_a_node_is_avoided_only_while_there_is_another():
+    backend = RayBackend(1)
+    backend.nodes = lambda without=(): [{"CPU": 1} for node in "ab" if node not in without]
+    backend.pool.want(2)
+    on_a, on_b = backend.started
+    backend.start(on_a, node="a")
+    backend.start(on_b, node="b")
+    assert backend.pool.avoid("a") and not backend.pool.avoid("b")
+    backend.pool.want(2)
+    assert backend.pool.slots() == on_b.slots and backend.groups() == [on_b]
+    backend.end(on_b)
+    backend.pool.want(2)
+    assert backend.started[-1].without == {"a"}
+    backend.pool.admit("a")
+    backend.pool.want(2)
+    assert [group.without for group in backend.groups()] == [set(), set()]
 
 
 def test_a_fatal_error_that_two_ranks_report_is_answered_once():

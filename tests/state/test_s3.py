@@ -1,27 +1,28 @@
 """Sweeps whose folder is on a real S3 server."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from contextlib import closing
 
 import pytest
-from pyarrow import fs
 
 import raytrain
+from raytrain.errors import InputError
 from raytrain.state.storage import Folder
-from tests.support.clusters import free_ports, kill_tree
+from tests.support.clusters import kill_tree
 from tests.support.projects import Gate, make_project, scores_in, while_running
-from tests.support.running import ROOT, command, state_in
+from tests.support.running import ROOT, command, state_in, train_here
+from tests.support.s3 import KEY, SECRET, WEED, S3Server
 
 pytestmark = pytest.mark.slow
 
-KEY, SECRET = "key-of-the-test", "secret-of-the-test"
 _WITHOUT_RAY = """
 import sys
+import tempfile
 from ray import tune
+from tests.support.s3 import KEY, SECRET, WEED, S3Server
 from tests.support.running import sweep_here
 out, config, gate = sys.argv[1:]
 sweep_here(out, {"optim.lr": tune.loguniform(1e-3, 0.3)}, gate, config=config, trials=3, scheduler="fifo")
@@ -30,36 +31,11 @@ sweep_here(out, {"optim.lr": tune.loguniform(1e-3, 0.3)}, gate, config=config, t
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    weed = shutil.which("weed", path=f"{ROOT / '.tools/seaweedfs/bin'}{os.pathsep}{os.environ['PATH']}")
-    if not weed:
+    if not WEED:
         pytest.skip("SeaweedFS is not installed: `weed` is neither in .tools/seaweedfs/bin nor on PATH")
-    folder = tmp_path_factory.mktemp("seaweed")
-    user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
-    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0", "-dir=."]
-    flags += ["-s3", "-s3.config=users.json", "-master.volumeSizeLimitMB=64", "-volume.max=32"]
-    flags += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.minFreeSpace=0"]
-    flags += [f"-{name}={port}" for name, port in ports.items()]
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen([weed, "server", *flags], cwd=folder, stdout=log, stderr=log)
-    options = f"endpoint_override=127.0.0.1:{ports['s3.port']}&scheme=http&region=us-east-1"
-
-    def takes_files():
-        with suppress(OSError):
-            store, _ = fs.FileSystem.from_uri(
-                f"s3://{KEY}:{SECRET}@bucket?{options}&allow_bucket_creation=true"
-            )
-            store.create_dir("bucket")
-            with store.open_output_stream("bucket/probe") as file:
-                return file.write(b"probe")
-
-    try:
-        while_running(process, takes_files)
-        yield options
-    finally:
-        kill_tree(process)
+    with closing(S3Server(tmp_path_factory.mktemp("seaweed"))) as server:
+        server.start()
+        yield server.options
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +99,23 @@ def test_a_wrong_secret_is_refused_before_any_trial(server, tmp_path):
     refused = command(*train, status=2, env={"AWS_SECRET_ACCESS_KEY": "a-wrong-secret"})
     assert refused.stderr.splitlines()[-1].startswith("error: cannot open s3://bucket/b")
     assert "a-wrong-secret" not in refused.stderr
+
+
+def test_data_and_starting_weights_at_a_uri_train_as_their_local_copies_do(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    project, bucket = make_project(tmp_path / "project"), Folder(f"s3://bucket/c?{server}")
+    bucket.write("points.npy", (project / "data/points.npy").read_bytes())
+    config, data = project / "config.yaml", f"data.path={bucket / 'points.npy'}"
+    train_here(str(bucket / "first"), data, config=config)
+    train_here(tmp_path / "first", config=config)
+    train_here(tmp_path / "there", data, f"train.init_from={bucket / 'first/best'}", config=config)
+    train_here(tmp_path / "here", f"train.init_from={tmp_path / 'first/best'}", config=config)
+    assert scores_in(tmp_path / "there") == scores_in(tmp_path / "here")
+    assert str(bucket / "points.npy") in (tmp_path / "there/best/config.yaml").read_text()
+
+    bucket.write("points.npy", (project / "data/points.npy").read_bytes()[:-8] + bytes(8))
+    with pytest.raises(InputError, match="the data has changed"):
+        train_here(str(bucket / "first"), data, config=config)
+    bucket.delete("points.npy")
+    with pytest.raises(InputError, match=r"no such file or folder: s3://bucket/c/points\.npy"):
+        train_here(tmp_path / "gone", data, config=config)

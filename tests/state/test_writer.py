@@ -1,11 +1,12 @@
-"""What is printed as ended is on the disk, and checkpoints do not pile up in the driver."""
+"""What is printed as ended is on the disk, and trouble with the storage loses nothing."""
 
+import pytest
 from ray import tune
 
 from raytrain.reporting.progress import Progress
-from raytrain.state import writer
+from raytrain.state import spool, writer
 from raytrain.state.storage import Folder
-from tests.support.running import state_in, sweep_here
+from tests.support.running import rows, state_in, sweep_here
 
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3)}
 
@@ -30,3 +31,33 @@ def test_a_trial_is_printed_as_ended_only_once_that_is_stored(tmp_path, monkeypa
     sweep_here(tmp_path, SPACE, "model.step_seconds=0.002", trials=6, scheduler="fifo")
     assert failing_at_times.calls > 12
     assert stored == ["completed"] * 6
+
+
+def test_files_wait_out_an_outage_on_the_drivers_disk(tmp_path, monkeypatch, capsys):
+    write, writes, out = Folder.write, iter(range(10**6)), tmp_path / "out"
+
+    def failing_for_a_while(folder, name, content):
+        if folder.local == out and 20 < next(writes) < 150:
+            raise OSError("unavailable")
+        write(folder, name, content)
+
+    expected = sweep_here(tmp_path / "undisturbed", SPACE, trials=6, scheduler="pbt")
+    monkeypatch.setattr(Folder, "write", failing_for_a_while)
+    monkeypatch.setattr(spool, "_PAUSE_SECONDS", 0)
+    for name in ("_LOCAL_GAP_SECONDS", "_GAP_PER_CPU_SECOND"):
+        monkeypatch.setattr(writer, name, 0)
+    state = sweep_here(out, SPACE, "model.step_seconds=0.002", trials=6, scheduler="pbt")
+    assert "works again" in (printed := capsys.readouterr().err) and "damaged" not in printed
+    assert rows(out, "history") == rows(tmp_path / "undisturbed", "history")
+    assert len(state.files()) == len(expected.files())
+    assert all((out / name).is_file() for name in state.files())
+
+
+@pytest.mark.parametrize("damage", [lambda file: file.unlink(), lambda file: file.write_text('{"id": ')])
+def test_a_lost_state_is_read_from_its_spare_copy(tmp_path, damage, capsys):
+    before = sweep_here(tmp_path, SPACE, trials=3)
+    damage(tmp_path / "sweep.json")
+    assert sweep_here(tmp_path, SPACE, trials=3).trials == before.trials
+    assert "Its spare copy" in capsys.readouterr().err
+    (tmp_path / ".sweep.json.gz").unlink()
+    assert state_in(tmp_path).id == before.id

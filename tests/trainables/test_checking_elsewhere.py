@@ -1,0 +1,64 @@
+"""Which checks go to a worker. A runner in this process stands in for it."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from raytrain.errors import InputError
+from raytrain.trainables.family import trainable as module
+from raytrain.trainables.family.runner import FamilyRunner
+from raytrain.trainables.family.trainable import FamilyTrainable
+from raytrain.trainables.protocol import Worker
+from tests.support.running import TOY
+from tests.support.toy import Toy
+
+
+class NeedsGpu(Toy):
+    def forward(self, batch):
+        raise RuntimeError("no GPU")
+
+
+class Checker:
+    def __init__(self, is_on_cluster, on_arrival=lambda: None):
+        self.is_on_cluster, self.on_arrival, self.results = is_on_cluster, on_arrival, []
+
+    def answer(self, trainable, request):
+        self.on_arrival()
+        self.results.append(FamilyRunner(Worker()).run(pickle.loads(pickle.dumps(request))))
+        return self.results[-1].found
+
+
+def preflight(checker=None, **values):
+    return FamilyTrainable(TOY, values, checker=checker).preflight()
+
+
+@pytest.mark.parametrize(("ballast_mb", "requests"), [(1, 0), (3, 1)])
+def test_only_a_large_model_is_checked_on_a_worker(monkeypatch, ballast_mb, requests):
+    monkeypatch.setattr(module, "_DRIVER_MODEL_BYTES", 2.5 * 2**20)
+    checker, model = Checker(is_on_cluster=False), {"ballast_mb": ballast_mb}
+    assert preflight(checker, model=model) == preflight(model=model)
+    assert len(checker.results) == requests
+
+
+def test_a_workers_warnings_come_back_with_its_answer(monkeypatch):
+    monkeypatch.setattr(module, "_DRIVER_MODEL_BYTES", 0)
+    preflight(checker := Checker(is_on_cluster=False), family=f"{__name__}:NeedsGpu")
+    assert checker.results[0].warnings == [
+        "forward fails in a check on the CPU, and may in training: RuntimeError: no GPU"
+    ]
+
+
+def test_a_missing_file_is_looked_for_on_a_worker_only_on_a_cluster(tmp_path):
+    data = {"path": str(tmp_path / "x.npy")}
+    with pytest.raises(InputError, match="no such file or folder"):
+        preflight(Checker(is_on_cluster=False), data=data)
+    checker = Checker(True, on_arrival=lambda: np.save(tmp_path / "x.npy", np.ones((92, 3))))
+    assert preflight(checker, data=data) == preflight(data=data)
+    assert len(checker.results) == 1
+
+
+def test_other_bad_input_is_refused_without_a_worker():
+    with pytest.raises(InputError, match="is not a loss term"):
+        preflight(checker := Checker(is_on_cluster=True), loss_weights={"sise": 1.0})
+    assert not checker.results
