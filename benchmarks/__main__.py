@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from benchmarks import search, sweeps
+from benchmarks import faults, scale, search, sweeps
 
 BENCHMARKS = {
     "step": lambda: subprocess.run([sys.executable, "-m", "benchmarks.step"], check=True),
@@ -12,6 +12,10 @@ BENCHMARKS = {
     "growth": sweeps.growth,
     "optuna": sweeps.against_optuna,
     "ray": sweeps.against_ray,
+    "large": faults.large_model,
+    "outage": faults.outage,
+    "kills": faults.kills,
+    "scale": scale.main,
 }
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -48,7 +48,9 @@ def ours(trials: int, *overrides: str) -> Run:
         assert process.wait() == 0, "".join(line for _, line in lines)
         run.seconds = time.time() - started
         run.trial_ends = [seconds for seconds, line in lines if " completed at step " in line]
-        run.first_steps = sorted(float(file.read_text()) - started for file in Path(stamps).iterdir())
+        run.first_steps = sorted(
+            float(file.read_text().split()[0]) - started for file in Path(stamps).iterdir()
+        )
         run.trials = pq.read_table(f"{out}/trials.parquet").to_pylist()
     assert len(run.trial_ends) == trials
     return run

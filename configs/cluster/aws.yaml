@@ -36,6 +36,8 @@ available_node_types:
     node_config:
       InstanceType: g6.xlarge
       ImageId: *image
+      # Ray gives only the head a role. Without one, checkpoints reach the bucket by way of the head.
+      # IamInstanceProfile: {Name: your-profile}
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
 

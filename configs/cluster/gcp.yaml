@@ -39,6 +39,8 @@ available_node_types:
     node_config:
       machineType: g2-standard-4
       disks: *disks
+      # Without an account that may write to the bucket, checkpoints reach it by way of the head.
+      # serviceAccounts: [{email: your-account, scopes: [https://www.googleapis.com/auth/cloud-platform]}]
       scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE}
 
 # Ray installs neither Docker nor NVIDIA's runtime for it, and the image may lack them.

@@ -47,5 +47,6 @@ spec:
             containers:
               - name: worker
                 image: *image
+                envFrom: [{secretRef: {name: bucket}}]
                 resources:
                   limits: {cpu: "3", memory: 12Gi, nvidia.com/gpu: "1"}

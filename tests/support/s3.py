@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 from contextlib import suppress
 
@@ -19,8 +20,8 @@ WEED = shutil.which("weed", path=f"{ROOT / '.tools/seaweedfs/bin'}{os.pathsep}{o
 class S3Server:
     """`s3://bucket/NAME?{options}` is a folder on it. It can be closed and started again."""
 
-    def __init__(self, folder):
-        self._folder, self._process = folder, None
+    def __init__(self, folder, volume_mb=64):
+        self._folder, self._volume_mb, self._process = folder, volume_mb, None
         user = {
             "name": "test",
             "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
@@ -34,7 +35,7 @@ class S3Server:
         self.port = self._ports["s3.port"]
         self.options = f"endpoint_override=127.0.0.1:{self.port}&scheme=http&region=us-east-1"
 
-    def start(self, volume_mb=64):
+    def start(self):
         flags = [
             "-ip=127.0.0.1",
             "-ip.bind=127.0.0.1",
@@ -42,7 +43,12 @@ class S3Server:
             "-s3.port.iceberg=0",
             "-dir=.",
         ]
-        flags += ["-s3", "-s3.config=users.json", f"-master.volumeSizeLimitMB={volume_mb}", "-volume.max=32"]
+        flags += [
+            "-s3",
+            "-s3.config=users.json",
+            f"-master.volumeSizeLimitMB={self._volume_mb}",
+            "-volume.max=32",
+        ]
         flags += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.minFreeSpace=0"]
         flags += [f"-{name}={port}" for name, port in self._ports.items()]
         with (self._folder / "log").open("a") as log:
@@ -58,6 +64,12 @@ class S3Server:
             store.create_dir("bucket")
             with store.open_output_stream("bucket/probe") as file:
                 return file.write(b"probe")
+
+    def suspend(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
 
     def close(self):
         if self._process:
