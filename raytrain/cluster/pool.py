@@ -9,6 +9,9 @@ from raytrain.state.messages import Request, WorkerResult
 from raytrain.state.transfer import FileStore, drop_contents, load_files, store_files
 from raytrain.trainables.protocol import Runner
 
+# A slot is named, with its stack, once it has been silent for this long.
+SILENT_SECONDS = 120.0
+
 
 @dataclass(frozen=True)
 class WorkerLost:

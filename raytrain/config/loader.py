@@ -41,15 +41,19 @@ class Draft:
         return path_for(path) if "://" in path else (self.folder_of(key) / Path(path).expanduser()).resolve()
 
 
+def shipped_files(kind: str, suffix: str) -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel holds the shipped files; a checkout has them beside the package.
+    home = package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
+    return {file.stem: file for file in home.glob(f"*{suffix}")}
+
+
 def shipped_file(name: str, kind: str, suffix: str, folder: Path) -> Path:
     """The file that `name` stands for: a path relative to `folder`, or the name of a shipped one."""
     path = (folder / Path(name).expanduser()).resolve()
     if path.is_file():
         return path
-    package = Path(__file__).parents[1]
-    # A wheel holds the shipped files; a checkout has them beside the package.
-    home = package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
-    shipped = {file.stem: file for file in home.glob(f"*{suffix}")}
+    shipped = shipped_files(kind, suffix)
     if name not in shipped:
         hint = f", nor a built-in: {suggest(name, shipped)}" if Path(name).stem == name else ""
         raise InputError(f"no such file: {path}{hint}")

@@ -7,16 +7,19 @@ from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from raytrain.cluster.pool import Pool, Silence
+from raytrain.cluster.pool import Pool
+from raytrain.cluster.ray_log import LOG_FILE
+from raytrain.driver.asking import ask, why_unanswered
 from raytrain.driver.options import Options
 from raytrain.driver.stopping import StopCondition
-from raytrain.driver.winner_test import ask
 from raytrain.errors import InputError, RunError
 from raytrain.output import logger
 from raytrain.state.messages import CheckRequest, WorkerResult
 from raytrain.state.spool import open_spool
 from raytrain.state.storage import Folder
 from raytrain.trainables.protocol import Trainable
+
+_LOG_LINES = 30
 
 
 class CheckWorker:
@@ -25,6 +28,8 @@ class CheckWorker:
     def __init__(self, options: Options, stack: ExitStack) -> None:
         self._options, self._stack = options, stack
         self._pool: Pool | None = None
+        self._folder: Folder | None = None
+        self._stop = StopCondition(0, options.budget_seconds)
         address = options.address or os.environ.get("RAY_ADDRESS") or "local"
         # Whoever has connected to Ray has imported it, and importing it here would take a second.
         self.is_on_cluster = address != "local" or (
@@ -32,11 +37,14 @@ class CheckWorker:
         )
 
     def answer(self, trainable: Trainable, request: CheckRequest) -> Any:
-        self._pool = self._pool or self._open_pool(trainable)
-        result = ask(self._pool, request, StopCondition(0, None), self._options.timeout_seconds or math.inf)
-        if not isinstance(result, WorkerResult):
-            reason = f"it {result}" if isinstance(result, Silence) else result and result.reason
-            raise RunError(f"a worker could not check the model and the data: {reason}")
+        try:
+            result = self._ask(trainable, request)
+        except RunError:
+            # The log goes with the temporary folder.
+            if self._folder and self._folder.has(LOG_FILE):
+                lines = self._folder.read(LOG_FILE).decode(errors="replace").splitlines()
+                logger.info("\n".join([f"The end of {LOG_FILE}:", *lines[-_LOG_LINES:]]))
+            raise
         for warning in result.warnings:
             logger.warning(warning)
         if (failure := result.failure) and failure.is_input_error:
@@ -45,11 +53,19 @@ class CheckWorker:
             raise RunError(f"checking the model and the data failed on a worker.\n{failure.traceback}")
         return result.found
 
+    def _ask(self, trainable: Trainable, request: CheckRequest) -> WorkerResult:
+        self._pool = self._pool or self._open_pool(trainable)
+        answer = ask(self._pool, request, self._stop, self._options.timeout_seconds or math.inf)
+        assert answer, "nothing interrupts this stop condition"
+        if not isinstance(answer, WorkerResult):
+            raise RunError(f"the model and the data could not be checked: {why_unanswered(answer)}")
+        return answer
+
     def _open_pool(self, trainable: Trainable) -> Pool:
         # This loads Ray Train.
         from raytrain.cluster.startup import ray_pool
 
         # The output folder is not touched until the checks have passed.
-        folder = Folder(self._stack.enter_context(TemporaryDirectory(prefix="checks-")))
-        spool = self._stack.enter_context(open_spool(folder))
+        self._folder = Folder(self._stack.enter_context(TemporaryDirectory(prefix="checks-")))
+        spool = self._stack.enter_context(open_spool(self._folder))
         return self._stack.enter_context(ray_pool(trainable, self._options.address, 1, spool))

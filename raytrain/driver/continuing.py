@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from raytrain.config.trees import Tree, flatten, within
 from raytrain.errors import InputError, require
+from raytrain.output import logger
 from raytrain.state.files import Damaged, checked
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST
@@ -31,6 +32,11 @@ class Origin:
         # The sweep has the digests of its baseline's inputs, which hold where the winner has the same ones.
         if not any(within(key, *old.data_keys) for key in swept):
             spec.data_fingerprint = old.data_fingerprint
+        else:
+            logger.warning(
+                f"{self.winner.id} loads other data than the baseline, so a change to that data "
+                "since the sweep would go unnoticed"
+            )
         if "train.init_from" not in swept:
             spec.start_digest = old.start_digest
         spec.file_digests = new.file_digests | {

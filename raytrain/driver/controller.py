@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from raytrain.cluster.pool import Pool, WorkerLost
+from raytrain.cluster.pool import SILENT_SECONDS, Pool, WorkerLost
 from raytrain.driver.retries import TRIES, Retries
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
@@ -18,8 +18,7 @@ from raytrain.state.messages import Request, SaveRequest, WorkerResult
 from raytrain.state.trial import Trial
 
 _POLL_SECONDS = 0.2
-# A trial is named once it has been silent for this long. Slots are looked at once a second for that.
-_SILENT_SECONDS, _WATCH_SECONDS = 120.0, 1.0
+_WATCH_SECONDS = 1.0
 _FIRST_FAILURES = 3
 
 
@@ -194,7 +193,7 @@ class Controller:
                     message = f"it was silent for over {duration(self._timeout_seconds)} (--trial-timeout)"
                     where = f"{trial.id} was last seen at:\n{silence.stack}" if silence.stack else ""
                     self._queue.end(trial, "failed", Failure(message, where, f"timeout {silence.stack}"))
-            elif silence.seconds > _SILENT_SECONDS and trial.id not in self._named:
+            elif silence.seconds > SILENT_SECONDS and trial.id not in self._named:
                 self._named.add(trial.id)
                 logger.warning(f"{trial.id} {silence}\nIf it hangs, --trial-timeout would fail it")
 

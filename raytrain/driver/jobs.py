@@ -43,10 +43,11 @@ def single_job(trainable: Trainable, origin: Origin | None = None) -> Job:
     run = trainable.preflight()
     trainable.check_trials([], {}, run.total_steps)
     if origin and origin.winner.status == "completed":
+        key = "train.steps" if origin.config["train"]["steps"] else "train.epochs"
         require(
             run.total_steps > origin.winner.step,
             f"{origin.winner.id} of {origin.folder} has completed its {origin.winner.step} steps: "
-            "set train.steps or train.epochs to a longer run",
+            f"set {key} to a longer run",
         )
 
     def make_queue(state: SweepState) -> TrialQueue:

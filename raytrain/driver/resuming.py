@@ -37,13 +37,16 @@ def refuse_foreign(folder: Folder) -> None:
 
 def check_resume(folder: Folder, job: Job, options: Options) -> SweepState | None:
     """The stored state, or None if there is none worth keeping. Refuses one that the job conflicts with."""
-    spec, otherwise = job.spec, "choose another --out"
-    if has_state(folder):
-        state = read_state(folder)
-    elif origin := job.origin:
-        folder, state, otherwise = origin.folder, origin.as_single_run(spec), origin.advice
-    else:
+    if not has_state(folder):
         return None
+    otherwise = "choose another --out"
+    if job.origin:
+        otherwise += f", or give {folder} in place of {job.origin.folder} to resume it as it was"
+    return _fit(read_state(folder), folder, job, options, otherwise)
+
+
+def _fit(state: SweepState, folder: Folder, job: Job, options: Options, otherwise: str) -> SweepState | None:
+    spec = job.spec
     old, has_failed = state.spec, any(trial.status == "failed" for trial in state.trials)
     require(old.command == spec.command, f"{folder} belongs to `raytrain {old.command}`: use another --out")
     # A single run goes on after the bug that ended it is fixed.
@@ -85,13 +88,15 @@ def _changed_content(old: SweepSpec, new: SweepSpec, may_edit_code: bool) -> lis
 
 def open_state(folder: Folder, job: Job, options: Options) -> SweepState:
     spec = job.spec
-    if not (state := check_resume(folder, job, options)):
-        return SweepState(uuid.uuid4().hex[:8], spec)
-    ended = counted(sum(trial.status != "running" for trial in state.trials), "trial")
-    if (origin := job.origin) and not has_state(folder):
+    if state := check_resume(folder, job, options):
+        ended = counted(sum(trial.status != "running" for trial in state.trials), "trial")
+        logger.info(f"Resuming {folder}: {ended} ended already" if spec.is_sweep else f"Resuming {folder}")
+    elif (origin := job.origin) and (
+        state := _fit(origin.as_single_run(spec), origin.folder, job, options, origin.advice)
+    ):
         logger.info(f"Training {origin.winner.id} of {origin.folder} further, from step {origin.winner.step}")
     else:
-        logger.info(f"Resuming {folder}: {ended} ended already" if spec.is_sweep else f"Resuming {folder}")
+        return SweepState(uuid.uuid4().hex[:8], spec)
     for edit in _edits(state.spec, spec):
         logger.info(f"Applied: {edit}")
         state.edits.append(f"{date.today()}, after {counted(len(state.trials), 'trial')}: {edit}")

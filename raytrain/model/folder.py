@@ -26,7 +26,7 @@ from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import UserCode, relocate, stored_code
 from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
-from raytrain.state.downloads import download
+from raytrain.state.downloads import download, expire_downloads
 from raytrain.state.export import ModelFiles
 from raytrain.state.storage import Folder
 from raytrain.state.summary import CODE, CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, WEIGHTS_FILE, summary_of
@@ -81,6 +81,7 @@ def open_model(
     overridden = _as_scored(draft, summary, overrides)
     # A cached part may belong to a model that was loaded earlier, whose weights would be overwritten.
     clear_caches()
+    expire_downloads()
     if internal["stand_in"]:
         train = example_items(internal["stand_in"])
     else:

@@ -11,6 +11,7 @@ from raytrain.state.trial import Trial
 # Another device, or another number of threads, may move a score by this share.
 _ROUNDING = 1e-3
 _MANY_FAILED = 1 / 4
+_ENDED = ("finished", "out_of_time")
 
 
 def verdict(state: SweepState) -> list[str]:
@@ -23,7 +24,7 @@ def verdict(state: SweepState) -> list[str]:
     if not state.spec.is_sweep:
         lines = [f"Best: {score}."]
     else:
-        title = "Winner" if state.status in ("finished", "out_of_time") else "Best so far"
+        title = "Winner" if state.status in _ENDED else "Best so far"
         lines = [f"{title}: {winner.id}, {score}."]
         if values := settings(swept_values(state, winner)):
             lines.append(f"Settings: {values}")
@@ -54,6 +55,8 @@ def _doubts(state: SweepState, winner: Trial) -> list[str]:
             f"Do not trust this score: in a clean state, the exported weights score {number(again)}. "
             "The score depends on something outside the state dict, or on a generator without a seed."
         )
+    if state.status in _ENDED and not state.test_result_of(winner):
+        lines.append(f"{winner.id} has not been scored again in a clean state. The same command tries again.")
     failed = sum(trial.status == "failed" for trial in state.trials)
     if state.spec.is_sweep and failed >= _MANY_FAILED * len(state.trials):
         lines.append(

@@ -11,13 +11,22 @@ from raytrain.formatting import counted
 from raytrain.output import logger
 from raytrain.state.storage import Folder
 
+# Later trials use these copies as they are, and so need no storage that answers.
+_current: set[Path] = set()
+
 
 def download(paths: Iterable[Path]) -> None:
-    """Make each copy equal to what its URI holds now, which may be nothing. Other paths are left alone."""
+    """Make each copy equal to what its URI holds, which may be nothing. Other paths are left alone."""
     for path in paths:
-        if uri := uri_of(path):
+        if path not in _current and (uri := uri_of(path)):
             with filelock.FileLock(copies_folder() / "uri.lock"):
-                _mirror(Folder(uri), path)
+                _mirror(Folder(uri, waits_for_storage=True), path)
+            _current.add(path)
+
+
+def expire_downloads() -> None:
+    """Have each copy compared with its URI again, for a new job in this process."""
+    _current.clear()
 
 
 def _mirror(source: Folder, path: Path) -> None:
@@ -26,6 +35,10 @@ def _mirror(source: Folder, path: Path) -> None:
     present = Folder(path).listing()
     for name in present.keys() - wanted.keys():
         (path / name).unlink()
+    # A loader may take each subfolder for a class.
+    for inner in reversed([Path(name) for name, _, _ in os.walk(path)]):
+        if not any(inner.iterdir()):
+            inner.rmdir()
     if stale := [name for name in wanted if present.get(name) != wanted[name]]:
         logger.info(f"Copying {counted(len(stale), 'file')} of {source} to this machine")
     for name in stale:

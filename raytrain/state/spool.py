@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from raytrain.state.files import OUR_NAME
+from raytrain.state.files import FROZEN, OUR_NAME
 from raytrain.state.storage import Content, Folder, Pieces, retried
 
 # A write that fails can take seconds, which not every file should cost.
@@ -34,7 +34,9 @@ class Spool:
         retried(lambda: self._write_once(name, content), f"cannot write to {self.folder} or {self._waiting}")
 
     def _write_once(self, name: str, content: Content) -> None:
-        if self._may_try():
+        # Pieces that break off would take with them the same file that another worker has written.
+        may_break_shared = name.startswith(f"{FROZEN}/") and not isinstance(content, bytes)
+        if self._may_try() and not may_break_shared:
             with suppress(OSError):
                 return self.folder.write(name, content)
             self._failed_at = time.monotonic()

@@ -75,7 +75,7 @@ def _with_retry_limit(uri: str) -> str:
 class Folder:
     """A local folder or a URI. Names are relative to it, with slashes. Remote reads are retried."""
 
-    def __init__(self, location: str | Path) -> None:
+    def __init__(self, location: str | Path, waits_for_storage: bool = False) -> None:
         text = str(location)
         self.local: Path | None = None
         # Once set, this is raised in place of any change.
@@ -89,11 +89,19 @@ class Folder:
             return
         refuse_credentials(text)
         try:
-            self._files, root = fs.FileSystem.from_uri(_with_retry_limit(text))
-            self._root, self._uri = root.rstrip("/"), text
-            self.is_file()
+            if waits_for_storage:
+                retried(lambda: self._connect(text), f"cannot open {text}")
+            else:
+                self._connect(text)
+        except StorageError:
+            raise
         except (ArrowException, OSError, ValueError, ImportError) as error:
             raise InputError(f"cannot open {text}: {one_line(error)}") from None
+
+    def _connect(self, uri: str) -> None:
+        self._files, root = fs.FileSystem.from_uri(_with_retry_limit(uri))
+        self._root, self._uri = root.rstrip("/"), uri
+        self.is_file()
 
     @property
     def name(self) -> str:

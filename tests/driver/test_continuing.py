@@ -49,6 +49,8 @@ def test_the_winner_goes_on_as_if_it_had_been_given_the_longer_run(tmp_path, swe
     assert curve(state_in(tmp_path / "longer").trials[0])[:10] == curve(whole)
     shutil.rmtree(sweep)
     assert further(tmp_path / "longer", tmp_path / "longest", "train.steps=78") == 0
+    assert further(tmp_path / "longest", tmp_path / "longest", "train.steps=84") == 0
+    assert state_in(tmp_path / "longest").trials[0].step == 84
     best = state_in(tmp_path / "longest").trials[0].objective
     assert evaluate(tmp_path / "longest/best", [], "val")["objective"] == best
 
@@ -58,16 +60,31 @@ def test_the_winner_goes_on_as_if_it_had_been_given_the_longer_run(tmp_path, swe
     [("pbt", SPACE), ("fifo", SPACE | {"model.items": tune.choice([40, 45])})],
     ids=["a clone", "other data"],
 )
-def test_a_winner_that_differs_more_from_the_baseline_goes_on_too(tmp_path, scheduler, space):
+def test_a_winner_that_differs_more_from_the_baseline_goes_on_too(tmp_path, scheduler, space, capsys):
     (config := tmp_path / "slow.yaml").write_text(f"extends: {TOY}\noptim: {{lr: 0.0001}}\n")
     state = sweep_here(tmp_path / "sweep", space, *SETTINGS, config=config, trials=6, scheduler=scheduler)
     winner = state.winner()
     assert further(tmp_path / "sweep", tmp_path / "longer", "train.steps=42") == 0
     longer = state_in(tmp_path / "longer")
+    assert ("would go unnoticed" in capsys.readouterr().err) == ("model.items" in space)
     assert longer.trials[0].evaluations[:-1] == winner.evaluations
     assert [longer.config_of(segment)["optim"] for segment in longer.trials[0].segments] == [
         state.config_of(segment)["optim"] for segment in winner.segments
     ]
+
+
+def test_a_folder_without_results_does_not_cost_the_winner_its_history(tmp_path, sweep):
+    assert further(tmp_path / "project/toy.yaml", tmp_path / "longer", "model.raise_at=1") == 1
+    assert further(sweep, tmp_path / "longer", "train.steps=42") == 0
+    assert state_in(tmp_path / "longer").trials[0].evaluations[:-1] == state_in(sweep).winner().evaluations
+
+
+def test_a_built_ins_name_is_not_taken_for_a_folder(tmp_path, sweep, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sweep.rename("pdmp")
+    assert further("pdmp", "out", "model.items=3") == 2
+    assert "model.items" in capsys.readouterr().err
+    assert further("./pdmp", "out", "train.steps=42") == 0
 
 
 def test_what_would_not_be_the_same_run_is_refused(tmp_path, sweep, capsys):
@@ -75,7 +92,7 @@ def test_what_would_not_be_the_same_run_is_refused(tmp_path, sweep, capsys):
         assert further(sweep, out, *arguments) == 2
         return capsys.readouterr().err
 
-    assert "has completed its 36 steps" in refusal()
+    assert "has completed its 36 steps: set train.steps to" in refusal()
     assert "choose another --out" in refusal("train.steps=60", out=sweep)
     assert f"train.init_from={sweep}/best" in refusal("train.steps=60", "optim.lr=0.5")
     np.save(tmp_path / "project/x.npy", np.ones((92, 3)))

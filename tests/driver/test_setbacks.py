@@ -8,10 +8,11 @@ import pytest
 from ray import tune
 
 from raytrain import Sweep
-from raytrain.cluster.pool import LocalPool, Silence
-from raytrain.driver import controller, run
+from raytrain.cluster.pool import LocalPool, Silence, WorkerLost
+from raytrain.driver import controller, run, winner_test
 from raytrain.driver.options import Options
 from raytrain.errors import Failure, InputError
+from raytrain.state.messages import TestRequest as WinnerRequest
 from raytrain.state.messages import WorkerResult
 from raytrain.trainables.family import runner
 from tests.support.projects import scores_in
@@ -173,6 +174,38 @@ def test_the_time_budget_holds_against_a_silent_trial_which_a_resume_then_trains
     faults.trouble, faults.is_mended = lambda worker, request: None, True
     sweep(project)
     assert scores_in(project / "out") == undisturbed
+
+
+IO_ERROR = WorkerResult(failure=Failure("OSError: stale"), is_io_error=True)
+
+
+@pytest.mark.parametrize(
+    ("answers", "warning"),
+    [
+        ([IO_ERROR] * 2, None),
+        ([IO_ERROR] * 3, "OSError: stale"),
+        ([WorkerLost("the process died", True)] * 3, "not tested: the process died"),
+        (["hang"], "a worker has been silent for 16.7 min"),
+    ],
+)
+def test_a_winner_that_could_not_be_scored_again_is_marked_until_it_is(
+    project, faults, monkeypatch, capsys, answers, warning
+):
+    def trouble(worker, request):
+        if isinstance(request, WinnerRequest) and answers:
+            # The budget ends only once the test is under way.
+            monkeypatch.setattr(run.StopCondition, "must_stop", lambda self: answers == [] and bool(warning))
+            return answers.pop()
+        return None
+
+    faults.trouble = trouble
+    monkeypatch.setattr(winner_test, "LATE_SECONDS", 0)
+    assert (sweep(project).test_result is None) == bool(warning)
+    out, err = capsys.readouterr()
+    assert ("has not been scored again" in out) == bool(warning) and (warning or "") in err
+    monkeypatch.setattr(run.StopCondition, "must_stop", lambda self: False)
+    assert sweep(project).test_result.test
+    assert "has not been scored again" not in capsys.readouterr().out
 
 
 def test_without_reuse_each_trial_has_a_worker_of_its_own(project, faults):

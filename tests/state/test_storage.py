@@ -1,10 +1,15 @@
 import os
+import tempfile
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from raytrain.config.uris import path_for
 from raytrain.errors import InputError, RunError
 from raytrain.state import storage
+from raytrain.state.downloads import download, expire_downloads
+from raytrain.state.spool import open_spool
 from raytrain.state.storage import Folder
 from tests.support.clusters import free_ports
 
@@ -112,6 +117,39 @@ def test_remote_reads_outlast_an_outage_and_end_in_one_line(read, expected, monk
     folder._files.failures = 10**9
     with pytest.raises(RunError, match=r"503\). Gave up after"):
         read(folder)
+
+
+def test_a_copy_of_a_uri_outlasts_outages_and_follows_deletions(tmp_path, monkeypatch):
+    source = Folder("mock:///pets")
+    for name in ("cat/1", "cow/young/1", "dog/1"):
+        source.write(name, b"1")
+    source._files = files = Unavailable(source._files, failures=3)
+    system = SimpleNamespace(from_uri=lambda uri: (files, "pets"))
+    monkeypatch.setattr(storage.fs, "FileSystem", system)
+    monkeypatch.setattr(storage, "_RETRY_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    download([copy := path_for("mock://host/pets")])
+    source.delete("cow")
+    files.failures = 2
+    download([copy])
+    assert (Folder(copy).names(), files.failures) == (["cat", "cow", "dog"], 2)
+    expire_downloads()
+    download([copy])
+    assert Folder(copy).names() == ["cat", "dog"]
+
+
+def test_a_relay_that_breaks_off_leaves_a_shared_file_whole():
+    def pieces():
+        yield b"ha"
+        raise RuntimeError("the node is gone")
+
+    folder = Folder("mock:///out")
+    folder.write("frozen/a", b"half and half")
+    folder._files = Unavailable(folder._files, failures=0)
+    folder._files.type_name = "s3"
+    with open_spool(folder) as spool, pytest.raises(RuntimeError, match="the node is gone"):
+        spool.write("frozen/a", pieces())
+    assert folder.read("frozen/a") == b"half and half"
 
 
 def test_a_missing_remote_file_is_not_waited_for():

@@ -4,6 +4,8 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
+from torch.utils.data import TensorDataset
 
 from raytrain.errors import InputError
 from raytrain.trainables.family import trainable as module
@@ -17,6 +19,13 @@ from tests.support.toy import Toy
 class NeedsGpu(Toy):
     def forward(self, batch):
         raise RuntimeError("no GPU")
+
+
+class ReadsFolder(Toy):
+    @staticmethod
+    def load_data(config):
+        x = torch.from_numpy(np.concatenate([np.load(file) for file in config.data.path.iterdir()])).float()
+        return dict.fromkeys(["train", "val"], TensorDataset(x, x[:, :1]))
 
 
 class Checker:
@@ -55,6 +64,13 @@ def test_a_missing_file_is_looked_for_on_a_worker_only_on_a_cluster(tmp_path):
         preflight(Checker(is_on_cluster=False), data=data)
     checker = Checker(True, on_arrival=lambda: np.save(tmp_path / "x.npy", np.ones((92, 3))))
     assert preflight(checker, data=data) == preflight(data=data)
+    assert len(checker.results) == 1
+
+
+def test_an_empty_folder_goes_to_a_worker_however_the_loader_would_fail(tmp_path):
+    checker = Checker(True, on_arrival=lambda: np.save(tmp_path / "x.npy", np.ones((92, 3))))
+    values = {"family": f"{__name__}:ReadsFolder", "data": {"path": str(tmp_path)}}
+    assert preflight(checker, **values) == preflight(**values)
     assert len(checker.results) == 1
 
 

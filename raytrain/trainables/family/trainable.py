@@ -12,7 +12,7 @@ from raytrain.config.schema import CHANGES, DECAY, Config
 from raytrain.config.trees import flatten, nest, within
 from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
-from raytrain.errors import InputError, one_line, require
+from raytrain.errors import one_line, require
 from raytrain.model.config import build_config, config_from
 from raytrain.model.family import available_device, loss_weights
 from raytrain.model.folder import model_files
@@ -20,6 +20,7 @@ from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import user_code
 from raytrain.output import logger
+from raytrain.state.downloads import expire_downloads
 from raytrain.state.export import ModelFiles
 from raytrain.state.messages import CheckRequest
 from raytrain.state.sweep_state import SweepSpec, SweepState
@@ -77,6 +78,7 @@ class FamilyTrainable:
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
         self._draft = (draft or read_draft(file)).updated(fixed or {}, folder).updated(typed)
         use_current_code(str(self._draft.values.get("family")), self._draft.folder_of("family"))
+        expire_downloads()
         self._config = config = build_config(self._draft)
         self.baseline, self.scaling, self.wandb = flatten(plain(config)), config.scaling, config.wandb
         self.derived_keys = [key for key, value in self._draft.values.items() if "${" in str(value)]
@@ -123,9 +125,13 @@ class FamilyTrainable:
     def _inspect(self) -> Inspection:
         """Here if that can be done, since bad input is then refused before any worker is paid for."""
         check, checker = partial(inspect_baseline, self.baseline), self._checker
-        paths = input_paths(self._config).items() if checker and checker.is_on_cluster else []
-        if reason := next((f"{key} is a URI" for key, path in paths if uri_of(path)), None):
-            return self._check_on_worker(check, reason)
+        is_on_cluster = checker and checker.is_on_cluster
+        for key, path in input_paths(self._config).items() if is_on_cluster else []:
+            if uri_of(path):
+                return self._check_on_worker(check, f"{key} is a URI")
+            # A path that the config only implies may well be absent.
+            if self.baseline.get(key, True) and not files_under(path):
+                return self._check_on_worker(check, f"This machine has no file at {key}, {path}")
         try:
             self._data.load(self._config)
             self._clean = ProcessState()
@@ -133,11 +139,8 @@ class FamilyTrainable:
                 return self._check(check)
         except TooLarge:
             reason = "The model is large"
-        except (FileNotFoundError, InputError) as error:
-            # A path that the config only implies may well be absent.
-            named = [path for key, path in paths if self.baseline.get(key, True)]
-            is_absent = isinstance(error, FileNotFoundError) or not all(map(files_under, named))
-            if not (is_absent and checker and checker.is_on_cluster):
+        except FileNotFoundError as error:
+            if not is_on_cluster:
                 raise
             reason = f"This machine lacks an input ({one_line(error)})"
         return self._check_on_worker(check, reason)
