@@ -148,7 +148,8 @@ def _large_model(place: str, out: str) -> None:
 
 
 def outage() -> None:
-    sweep = [*_TINY, "train.steps=2700", "--trials", 60, "--concurrency", 2]
+    # A search that learns would depend on the order in which two workers finish.
+    sweep = [*_TINY, "train.steps=2700", "--trials", 60, "--concurrency", 2, "--search", "sobol"]
     with _s3() as server, tempfile.TemporaryDirectory() as local:
         Command(local, *sweep).finish()
         kinds = {"refuses": (server.close, server.start), "hangs": (server.suspend, server.resume)}
