@@ -22,7 +22,7 @@ $(OLDEST)/ready: pyproject.toml constraints.txt
 	micromamba create --yes --quiet --prefix $(OLDEST) --override-channels --channel conda-forge python=3.12.1 pytorch-cpu=2.6 pip
 	grep -Ev '^(ray|torch|omegaconf|numpy)==' constraints.txt >$(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --constraint $(OLDEST)/constraints.txt \
-		--editable '.[all]' ray==2.57.0 'omegaconf==2.3.*' hydra-core hypothesis pytest
+		--editable '.[all]' ray==2.57.0 'omegaconf==2.3.*' hydra-core hypothesis pytest pytest-xdist
 	touch $@
 
 sweep: setup
@@ -34,11 +34,10 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest -q -m slow
 
-# conda-forge's torch finds its headers for torch.compile through this variable.
-test-oldest: export CONDA_PREFIX := $(OLDEST)
 test-oldest: setup-oldest
-	$(OLDEST)/bin/pytest -q tests/test_on_ray.py tests/cluster/test_nodes.py tests/cluster/test_ray_compat.py \
+	$(OLDEST)/bin/pytest -q -n 2 -m 'not slow' tests/test_on_ray.py tests/cluster/test_ray_compat.py \
 		tests/config tests/formats tests/search tests/training
+	$(OLDEST)/bin/pytest -q tests/cluster/test_nodes.py -k 'across_nodes or losing_a_worker'
 
 lint: setup
 	$(BIN)/ruff check .

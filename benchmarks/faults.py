@@ -176,8 +176,8 @@ def kills() -> None:
     sweep = [*_TINY, "train.steps=900", "--scheduler", "asha", "--trials", 500, "--concurrency", 1]
     rng, counts = random.Random(0), dict.fromkeys(["a worker", "the driver", "the driver as it starts"], 0)
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryDirectory() as undisturbed:
-        command = Command(out, *sweep)
-        for kind in rng.choices(list(counts), weights=[6, 3, 1], k=_KILLS):
+        reference, command = Command(undisturbed, *sweep, "--no-ray"), Command(out, *sweep)
+        for kind in rng.choices(list(counts), weights=[7, 2, 1], k=_KILLS):
             if kind == "the driver as it starts" and not command.steps():
                 time.sleep(rng.uniform(0, 10))
             else:
@@ -195,7 +195,7 @@ def kills() -> None:
                 command = Command(out, *sweep)
         reached = len(_results(out))
         command.finish()
-        Command(undisturbed, *sweep, "--no-ray").finish()
+        reference.finish()
         assert _results(out) == _results(undisturbed)
         assert (
             len({Path(folder, "best/weights.safetensors").read_bytes() for folder in (out, undisturbed)}) == 1

@@ -162,6 +162,7 @@ def _simulate(trials: int) -> float:
 
 def main() -> None:
     # The first sweep of a process also pays for imports, which would flatter the ratio.
-    _simulate(4)
+    with mock.patch(f"{__name__}._SECONDS", 0.01):
+        _simulate(4)
     few, many = _simulate(1000), _simulate(10_000)
     print(f"10,000 trials against 1,000: {many / few:.1f}x the driver's CPU time")

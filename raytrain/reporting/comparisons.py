@@ -96,7 +96,9 @@ def comparisons(state: SweepState) -> list[Comparison]:
 
 def cloned_from(state: SweepState, segment: ConfigSegment) -> tuple[Trial, Evaluation] | None:
     """The parent trial, and its evaluation of the weights that this segment began with."""
-    parents = [trial for trial in state.trials if trial.id == segment.parent_trial]
+    if not segment.parent_trial:
+        return None
+    parents = (trial for trial in state.trials if trial.id == segment.parent_trial)
     return next(((t, e) for t in parents for e in t.evaluations if e.step == segment.step), None)
 
 

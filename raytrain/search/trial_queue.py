@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
+from itertools import filterfalse
 
 from raytrain.errors import Failure
 from raytrain.state.trial import Status, Trial
@@ -24,7 +25,8 @@ class TrialQueue:
 
     def next_trial(self, training: Collection[str]) -> Trial | None:
         """`training` has the ids of the trials that a worker is on."""
-        return next((t for t in self.unfinished.values() if t.id not in training and self.may_train(t)), None)
+        idle = (self.unfinished[name] for name in filterfalse(training.__contains__, self.unfinished))
+        return next(filter(self.may_train, idle), None)
 
     def may_train(self, trial: Trial) -> bool:
         return trial.status == "running"

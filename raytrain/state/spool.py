@@ -1,16 +1,13 @@
 """Where a sweep's files wait, on the driver's disk, while its folder cannot be written."""
 
-import math
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
-from raytrain.state.files import FROZEN, OUR_NAME
-from raytrain.state.storage import Content, Folder, Pieces, retried
-
-# A write that fails can take seconds, which not every file should cost.
-_PAUSE_SECONDS = 10.0
+from raytrain.state.breaker import Breaker
+from raytrain.state.files import OUR_NAME
+from raytrain.state.storage import PIECE_BYTES, Content, Folder, Pieces, retried
 
 
 class Spool:
@@ -18,15 +15,15 @@ class Spool:
 
     def __init__(self, folder: Folder, waiting: Folder) -> None:
         self.folder, self._waiting = folder, waiting
-        self._failed_at = -math.inf
+        self._breaker = Breaker(folder.is_file)
+
+    def __reduce__(self) -> tuple[type, tuple[Folder, Folder]]:
+        return Spool, (self.folder, self._waiting)
 
     def has(self, name: str) -> bool:
         """False also where the folder does not answer."""
-        if self._waiting.has(name):
-            return True
         with suppress(OSError):
-            return self._may_try() and self.folder.has_once(name)
-        self._failed_at = time.monotonic()
+            return self._waiting.has(name) or self._breaker.call(lambda: self.folder.has_once(name))
         return False
 
     def write(self, name: str, content: Content) -> None:
@@ -34,16 +31,15 @@ class Spool:
         retried(lambda: self._write_once(name, content), f"cannot write to {self.folder} or {self._waiting}")
 
     def _write_once(self, name: str, content: Content) -> None:
-        # Pieces that break off would take with them the same file that another worker has written.
-        may_break_shared = name.startswith(f"{FROZEN}/") and not isinstance(content, bytes)
-        if self._may_try() and not may_break_shared:
+        if self.folder.local or isinstance(content, bytes):
             with suppress(OSError):
-                return self.folder.write(name, content)
-            self._failed_at = time.monotonic()
-        return self._waiting.write(name, content)
-
-    def _may_try(self) -> bool:
-        return time.monotonic() > self._failed_at + _PAUSE_SECONDS
+                return self._breaker.call(lambda: self.folder.write(name, content))
+            return self._waiting.write(name, content)
+        # An upload whose pieces break off would take a whole file of that name with it.
+        self._waiting.write(name, content)
+        with suppress(OSError):
+            self._breaker.call(lambda: self.upload(name))
+        return None
 
     def read_piece(self, name: str, start: int) -> bytes:
         with suppress(FileNotFoundError):
@@ -57,8 +53,15 @@ class Spool:
         return set(filter(OUR_NAME.search, self._waiting.names(recursive=True)))
 
     def upload(self, name: str) -> None:
-        """Copy a waiting file to the folder. It waits on until `release`."""
-        self.folder.write(name, self._waiting.pieces(name))
+        """Move a waiting file to the folder, unless another process has just done that."""
+        with ExitStack() as stack:
+            try:
+                # Once open, it can be read to its end whoever releases it.
+                file = stack.enter_context(Path(str(self._waiting), name).open("rb"))
+            except FileNotFoundError:
+                return
+            self.folder.write(name, iter(lambda: file.read(PIECE_BYTES), b""))
+        self.release(name)
 
     def release(self, name: str) -> None:
         self._waiting.delete(name)

@@ -173,17 +173,21 @@ class Folder:
         if not is_object_store:
             self._files.create_dir(path.rpartition("/")[0])
             path += f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
+        is_waiting_for_piece = False
         try:
             with self._files.open_output_stream(path, None) as file:
-                flushed = 0
+                flushed, is_waiting_for_piece = 0, True
                 for piece in _in_pieces(content):
+                    is_waiting_for_piece = False
                     if file.tell() - flushed >= _UNFLUSHED_BYTES:
                         file.flush()
                         flushed = file.tell()
                     file.write(piece)
-        except BaseException:
-            # pyarrow cannot call an upload off. If the pieces broke off, it has stored those before.
-            if not isinstance(content, bytes):
+                    is_waiting_for_piece = True
+                is_waiting_for_piece = False
+        except BaseException as error:
+            # pyarrow cannot call an upload off: unless the storage itself failed, it has stored a part.
+            if is_waiting_for_piece or not isinstance(error, OSError):
                 with suppress(OSError):
                     self._files.delete_file(path)
             raise

@@ -172,7 +172,6 @@ class StateWriter:
         self._delete(self._known - needed - self._saved_files)
         for name in sorted(waiting & needed):
             self._spool.upload(name)
-            self._spool.release(name)
         started = time.thread_time()
         self._saved_files |= needed
         write_state(self.folder, state)

@@ -249,6 +249,8 @@ def test_a_disk_that_stays_full_ends_the_sweep(tmp_path, monkeypatch):
     monkeypatch.setattr(Folder, "write", write_no_weights)
     for name, value in (("_FAILING_SECONDS", 0), ("_LOCAL_GAP_SECONDS", 0), ("_LAST_SAVE_TRIES", 1)):
         monkeypatch.setattr(f"raytrain.state.writer.{name}", value)
+    for name in ("_RETRY_SECONDS", "_RETRY_PAUSE_SECONDS"):
+        monkeypatch.setattr(f"raytrain.state.storage.{name}", 0)
     with pytest.raises(RunError, match="No space left"):
         sweep_here(tmp_path, SPACE, trials=10**6)
     assert state_in(tmp_path).trials

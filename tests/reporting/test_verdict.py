@@ -1,11 +1,14 @@
 from raytrain.reporting.verdict import verdict
+from raytrain.state import sweep_state
 from raytrain.state.summary import summary_of
 from tests.reporting.recorded import RATES, bowl, cut_short, recorded
 
 
 def best_at(rate, **options):
     """The baseline's rate is 0.01."""
-    return recorded(RATES, lambda values: bowl(values["optim.lr"], rate), noise=0, **options)
+    state = recorded(RATES, lambda values: bowl(values["optim.lr"], rate), noise=0, **options)
+    state.test_result = sweep_state.TestResult(state.winner().weights, None, {}, None)
+    return state
 
 
 def test_a_gain_is_claimed_only_over_a_finished_baseline():

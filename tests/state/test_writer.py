@@ -4,7 +4,7 @@ import pytest
 from ray import tune
 
 from raytrain.reporting.progress import Progress
-from raytrain.state import spool, writer
+from raytrain.state import breaker, writer
 from raytrain.state.storage import Folder
 from tests.support.running import rows, state_in, sweep_here
 
@@ -43,7 +43,7 @@ def test_files_wait_out_an_outage_on_the_drivers_disk(tmp_path, monkeypatch, cap
 
     expected = sweep_here(tmp_path / "undisturbed", SPACE, trials=6, scheduler="pbt")
     monkeypatch.setattr(Folder, "write", failing_for_a_while)
-    monkeypatch.setattr(spool, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(breaker, "_PAUSE_SECONDS", 0)
     for name in ("_LOCAL_GAP_SECONDS", "_GAP_PER_CPU_SECOND"):
         monkeypatch.setattr(writer, name, 0)
     state = sweep_here(out, SPACE, "model.step_seconds=0.002", trials=6, scheduler="pbt")

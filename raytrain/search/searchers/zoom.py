@@ -3,7 +3,7 @@
 from bisect import insort
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,9 +29,12 @@ class ZoomSearch(SobolSearch):
     def __init__(self, space: Space, objective: Objective) -> None:
         super().__init__(space, objective)
         self._best: list[Trial] = []
-        # By trial id. Only the curve of an ended trial is final.
+        # By trial id.
         self._places: dict[str, list[float]] = {}
         self._curves: dict[str, list[float]] = {}
+
+    def observe(self, trial: Trial, result: dict[str, Any]) -> None:
+        self._curves[trial.id] = self._curve(trial)
 
     def conclude(self, trial: Trial) -> None:
         insort(self._best, trial, key=lambda each: self.objective.cost(each.objective))
