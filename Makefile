@@ -32,7 +32,8 @@ test: setup
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
 test-slow: setup
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 -m 'slow and not ray'
+	$(BIN)/pytest -q -m 'slow and ray'
 
 test-oldest: setup-oldest
 	$(OLDEST)/bin/pytest -q -n 2 -m 'not slow' tests/test_on_ray.py tests/cluster/test_ray_compat.py \

@@ -1,5 +1,6 @@
 """How a worker reaches the sweep's files: directly where it can, and otherwise through the broker."""
 
+import math
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -56,9 +57,9 @@ class WorkerStore:
         self._broker, self._probe = broker, probe
         self._breaker, self._reason = Breaker(probe.check, is_checked_first=True), ""
 
-    def _directly(self, action: Callable[[Folder], Any]) -> Any:
+    def _directly(self, action: Callable[[Folder], Any], size_bytes: float = math.inf) -> Any:
         try:
-            return self._breaker.call(lambda: action(self._probe.opened))
+            return self._breaker.call(lambda: action(self._probe.opened), size_bytes)
         except OSError as error:
             if not isinstance(error, FileNotFoundError) and str(error) != self._reason:
                 print(f"raytrain: files go to the output folder through the driver's node for now: {error}")
@@ -78,7 +79,7 @@ class WorkerStore:
 
     def write(self, name: str, content: bytes) -> None:
         with suppress(OSError):
-            return self._directly(lambda folder: folder.write(name, content))
+            return self._directly(lambda folder: folder.write(name, content), len(content))
         # The pieces stay on this node until the broker asks for them.
         pieces = [ray.put(content[at : at + PIECE_BYTES]) for at in range(0, len(content), PIECE_BYTES)]
         return self._call("write_file", name, pieces)

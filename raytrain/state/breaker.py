@@ -1,5 +1,6 @@
 """A circuit breaker, so that nobody who has somewhere else to go waits for storage that is down."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import TypeVar
 # Time is counted in waits, since other code may hold the interpreter's lock for seconds.
 _TICK_SECONDS, _TICKS_BEFORE_CHECK, _TICKS_FOR_CHECK = 0.1, 5, 15
 _PAUSE_SECONDS = 10.0
+# A server that is starting answers checks, but holds writes back.
+_SLOWEST_BYTES_PER_TICK = 100_000
 
 Result = TypeVar("Result")
 
@@ -16,7 +19,7 @@ Result = TypeVar("Result")
 class Breaker:
     """`check` is a small request to the storage, which raises an `OSError` if that cannot be used.
 
-    A call may take as long as it likes while checks are answered. One that is given up runs on.
+    A call is given up, and left to run on, if a check is not answered or it is far too slow for its size.
     """
 
     def __init__(self, check: Callable[[], object], is_checked_first: bool = False) -> None:
@@ -25,13 +28,13 @@ class Breaker:
         self._reason = "it has not answered yet" if is_checked_first else None
         self._recovery = _in_thread(self._recover) if is_checked_first else None
 
-    def call(self, action: Callable[[], Result]) -> Result:
+    def call(self, action: Callable[[], Result], size_bytes: float = math.inf) -> Result:
         """Raises an `OSError` within seconds if the storage is down, and at once from then on."""
         if reason := self._reason:
             self._recover_later()
             raise OSError(reason)
         try:
-            return self._watched(_in_thread(action))
+            return self._watched(_in_thread(action), size_bytes)
         except FileNotFoundError:
             raise
         except OSError as error:
@@ -39,8 +42,11 @@ class Breaker:
             self._recover_later()
             raise
 
-    def _watched(self, call: Future[Result]) -> Result:
+    def _watched(self, call: Future[Result], size_bytes: float) -> Result:
+        ticks_left = _TICKS_FOR_CHECK + size_bytes / _SLOWEST_BYTES_PER_TICK
         while not _ends_within(_TICKS_BEFORE_CHECK, call):
+            if (ticks_left := ticks_left - _TICKS_BEFORE_CHECK) < 0:
+                raise TimeoutError("it is too slow")
             if not _ends_within(_TICKS_FOR_CHECK, call, check := _in_thread(self._check)):
                 raise TimeoutError("it does not answer")
             if not call.done():

@@ -31,14 +31,14 @@ class Spool:
         retried(lambda: self._write_once(name, content), f"cannot write to {self.folder} or {self._waiting}")
 
     def _write_once(self, name: str, content: Content) -> None:
-        if self.folder.local or isinstance(content, bytes):
+        if self.folder.local:
             with suppress(OSError):
                 return self._breaker.call(lambda: self.folder.write(name, content))
             return self._waiting.write(name, content)
         # An upload whose pieces break off would take a whole file of that name with it.
         self._waiting.write(name, content)
         with suppress(OSError):
-            self._breaker.call(lambda: self.upload(name))
+            self._breaker.call(lambda: self.upload(name), self._path(name).stat().st_size)
         return None
 
     def read_piece(self, name: str, start: int) -> bytes:
@@ -57,11 +57,14 @@ class Spool:
         with ExitStack() as stack:
             try:
                 # Once open, it can be read to its end whoever releases it.
-                file = stack.enter_context(Path(str(self._waiting), name).open("rb"))
+                file = stack.enter_context(self._path(name).open("rb"))
             except FileNotFoundError:
                 return
             self.folder.write(name, iter(lambda: file.read(PIECE_BYTES), b""))
         self.release(name)
+
+    def _path(self, name: str) -> Path:
+        return Path(str(self._waiting), name)
 
     def release(self, name: str) -> None:
         self._waiting.delete(name)

@@ -36,6 +36,11 @@ def test_a_long_call_is_waited_for_while_checks_are_answered(is_up):
     assert Breaker(lambda: None).call(lambda: time.sleep(0.5) or "written") == "written"
 
 
+def test_a_small_write_that_hangs_is_given_up_although_checks_are_answered(is_up):
+    with pytest.raises(TimeoutError, match="too slow"):
+        Breaker(lambda: None).call(is_up.wait, size_bytes=1000)
+
+
 def test_a_missing_file_is_no_outage(is_up, tmp_path):
     guard = Breaker(is_up.wait)
     with pytest.raises(FileNotFoundError):
