@@ -29,12 +29,7 @@ _ROOT_MODEL = "root"
 def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
     """A family with its starting weights. Each `attempt` draws other ones."""
     download(path for key, path in input_paths(config).items() if not within(key, "data"))
-    misses = user_modules.cache_misses()
-    family = _construct(config, train, attempt)
-    if user_modules.cache_misses() != misses:
-        # Filling a cache may draw random numbers, which a build that finds it filled would leave to others.
-        del family
-        family = _construct(config, train, attempt)
+    family = user_modules.build_with_caches(lambda: _construct(config, train, attempt), config.seed)
     models = named_models(family)
     for name in config.optim.models:
         require(name in models, f"optim.models.{name} is not a model of this family: {suggest(name, models)}")

@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from raytrain.errors import is_users_file
 from raytrain.model.user_code import UserCode
@@ -23,6 +24,8 @@ class _Source:
     is_ours: bool
 
 
+# By cached function, the seed of the build that has filled it.
+_filled_with: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _sources: dict[str, _Source] = {}
 _CACHED: Any = type(cache(id))
 
@@ -82,8 +85,20 @@ def clear_caches() -> None:
         function.cache_clear()
 
 
-def cache_misses() -> int:
-    return sum(function.cache_info().misses for function in _caches())
+def build_with_caches(build: Callable[[], Any], seed: int) -> Any:
+    """What `build` gives, whatever earlier builds have left in the user's caches."""
+    # A cached part may have random weights.
+    for function in [function for function, used in _filled_with.items() if used != seed]:
+        function.cache_clear()
+        del _filled_with[function]
+    misses = {function: function.cache_info().misses for function in _caches()}
+    built = build()
+    if filled := [f for f in _caches() if f.cache_info().misses != misses.get(f, 0)]:
+        _filled_with.update(dict.fromkeys(filled, seed))
+        # Filling a cache may draw random numbers, which a build that finds it filled would leave to others.
+        del built
+        built = build()
+    return built
 
 
 def _caches() -> Iterator[Any]:

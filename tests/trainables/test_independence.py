@@ -63,6 +63,16 @@ def test_equal_trials_give_equal_curves(project, leak):
     )
 
 
+def test_a_frozen_cached_backbone_follows_each_trials_seed(project):
+    leak, config = "model.leak=frozen module", project / "config.yaml"
+    state = sweep_here(
+        project / "out", {"seed": tune.grid_search([0, 1])}, leak, config=config, scheduler="fifo"
+    )
+    shutil.copytree(project, project / "copy", ignore=shutil.ignore_patterns("out"))
+    alone = train_here(project / "alone", leak, "seed=1", config=project / "copy/config.yaml")
+    assert state.trials[1].objective == alone["objective"]
+
+
 def test_two_loaded_models_do_not_share_a_cached_backbone(project):
     for name, rate in (("slow", 0.001), ("fast", 0.1)):
         train_here(
