@@ -120,6 +120,7 @@ def last_item(config, ranks):
     return DatasetCache().load(config)["train"][ITEMS - 1][0].tolist()
 
 
+@pytest.mark.slow
 def test_of_several_workers_one_writes_and_the_others_wait(scans, tmp_path):
     assert on_ranks(3, last_item, scans()) == [Toy.load_data(scans())["train"][-1][0].tolist()] * 3
     assert (reads_of_last_item(tmp_path), len(stored(tmp_path))) == (1, 1)

@@ -18,6 +18,7 @@ SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3), "ema.decay": tune.choice([0.3, 
 
 
 @pytest.mark.parametrize("scheduler", ["asha", "hyperband", "pbt"])
+@pytest.mark.slow
 def test_a_folder_copied_at_any_moment_resumes_to_the_same_tables(tmp_path, monkeypatch, scheduler):
     ticks, copies = iter(range(10**6)), []
 

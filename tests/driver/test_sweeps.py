@@ -205,6 +205,7 @@ def files_at_each_save(monkeypatch, tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_fifty_clones_miss_no_checkpoint_and_stay_within_the_disk_bound(
     tmp_path, capsys, files_at_each_save, scheduler, trials
 ):
@@ -215,6 +216,7 @@ def test_fifty_clones_miss_no_checkpoint_and_stay_within_the_disk_bound(
     assert all(checkpoints <= 3 * unfinished for unfinished, checkpoints, _ in files_at_each_save)
 
 
+@pytest.mark.slow
 def test_disk_use_does_not_grow_with_the_trials(tmp_path, files_at_each_save):
     sweep_here(tmp_path, RATES, trials=20, concurrency=2)
     # Two trials train, and up to three wait at each of two rungs.

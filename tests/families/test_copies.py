@@ -14,6 +14,7 @@ from tests.support.toy import Toy
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.slow
 def test_a_copy_trains_as_the_built_in_does_and_its_model_loads(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

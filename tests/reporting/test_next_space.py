@@ -34,6 +34,7 @@ def at_edge(rate=1.0):
     return recorded(RATES, lambda values: bowl(values["optim.lr"], rate))
 
 
+@pytest.mark.slow
 def test_a_real_sweeps_next_space_runs_and_no_longer_diverges(tmp_path, capsys):
     space = {"optim.lr": tune.loguniform(1e-3, 1e5)}
     first = sweep_here(tmp_path / "first", space, "optim.name=sgd", trials=12, scheduler="fifo")

@@ -186,6 +186,7 @@ def test_a_thousand_trials_are_quick_and_show_what_matters(tmp_path):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
+@pytest.mark.slow
 def test_in_a_browser_users_words_stay_text_and_the_table_sorts(tmp_path):
     state, key = recorded(RATES, by_rate, 12), "model.<i>name</i>"
     state.spec.space[key] = Axis(", ".join(MARKUP), f"tune.choice({MARKUP!r})", options=MARKUP)

@@ -124,6 +124,7 @@ def test_a_sweep_gives_one_full_run_per_trial_and_the_winner_once(tmp_path, capf
     assert offline_runs(out) == runs
 
 
+@pytest.mark.slow
 def test_a_clone_keeps_its_run_and_a_failure_is_shown(tmp_path):
     space = RATES | {"optim.eps": tune.loguniform(1e-9, 1e-7)}
     state = sweep_here(tmp_path / "out", space, trials=5, scheduler="pbt")
@@ -135,6 +136,7 @@ def test_a_clone_keeps_its_run_and_a_failure_is_shown(tmp_path):
     assert [run.exit_code for _, run in sorted(runs.items())] == [0, 1, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_resuming_after_a_kill_sends_every_point_under_its_own_index(tmp_path):
     out = tmp_path / "out"
     train_here(out, "train.steps=120", "train.eval_every_steps=1")
@@ -154,6 +156,7 @@ def test_resuming_after_a_kill_sends_every_point_under_its_own_index(tmp_path):
     assert [(start.run_id, start.resume) for start in run.starts] == [(f"{state.id}-t000", True)] * 2
 
 
+@pytest.mark.slow
 def test_a_remote_sweep_goes_on_from_another_machine_and_uploads_its_winner(tmp_path, monkeypatch):
     train_here(tmp_path / "out")
     state, folder = state_in(tmp_path / "out"), Folder(tmp_path / "out")
@@ -210,6 +213,7 @@ def test_tracking_is_off_unless_the_config_asks_for_it(tmp_path, monkeypatch, co
     assert not Tracker(config, Folder(tmp_path), None).is_on
 
 
+@pytest.mark.slow
 def test_a_single_run_without_tracking_imports_neither_wandb_nor_the_reports_libraries(tmp_path):
     code = (
         "import sys; from raytrain.train import main;"
@@ -260,6 +264,7 @@ def test_the_key_is_found_without_the_server_and_no_settings_file_changes(
         silent_server.accept()
 
 
+@pytest.mark.slow
 def test_a_hanging_service_holds_up_nothing_and_the_loss_is_named(
     tmp_path, monkeypatch, capfd, silent_server
 ):
@@ -273,6 +278,7 @@ def test_a_hanging_service_holds_up_nothing_and_the_loss_is_named(
 
 
 @pytest.mark.parametrize("when", ["during training", "during the wait"])
+@pytest.mark.slow
 def test_ctrl_c_cuts_the_wait_for_a_hanging_service_short(tmp_path, monkeypatch, capfd, silent_server, when):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setattr(tracking, "_INTERRUPTED_CLOSE_SECONDS", 0.2)
@@ -293,6 +299,7 @@ def test_ctrl_c_cuts_the_wait_for_a_hanging_service_short(tmp_path, monkeypatch,
     assert "W&B lacks all or part of 1 trial" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_online_the_server_says_where_to_go_on_and_an_outage_is_caught_up(tmp_path, monkeypatch, capfd):
     train_here(tmp_path / "out")
     state, folder = state_in(tmp_path / "out"), Folder(tmp_path / "out")

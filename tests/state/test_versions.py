@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
 import torch
 
 from raytrain.state.versions import RAYTRAIN_VERSION
@@ -40,6 +41,7 @@ def test_the_version_is_that_of_the_package():
     assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == RAYTRAIN_VERSION
 
 
+@pytest.mark.slow
 def test_the_cache_and_the_summary_need_no_installed_distribution(tmp_path):
     settings = [f"family={__file__}:Lazy", f"data.cache={tmp_path}/cache"]
     command = [sys.executable, "-c", _NOT_INSTALLED, TOY, *settings, "--no-ray", "--out", tmp_path / "out"]
@@ -49,6 +51,7 @@ def test_the_cache_and_the_summary_need_no_installed_distribution(tmp_path):
     assert summary["versions"]["raytrain"] == RAYTRAIN_VERSION
 
 
+@pytest.mark.slow
 def test_a_model_loads_without_the_module_resource():
     # None makes the import fail, as it does on Windows. torch knows when to do without it.
     code = "import sys, torch; sys.modules['resource'] = None; import raytrain; raytrain.load(sys.argv[1])"

@@ -77,11 +77,10 @@ def while_it_starts(out, rng):
     "moments",
     [
         pytest.param([once_it_has_saved, while_it_saves], id="twice"),
-        pytest.param(
-            [while_it_starts, *[while_it_saves] * 4, once_it_has_saved], id="often", marks=pytest.mark.slow
-        ),
+        pytest.param([while_it_starts, *[while_it_saves] * 4, once_it_has_saved], id="often"),
     ],
 )
+@pytest.mark.slow
 def test_kill_9_at_random_moments_changes_nothing(moments, tmp_path, undisturbed):
     out, rng = tmp_path / "out", random.Random(len(moments))
     for moment in moments:
@@ -95,6 +94,7 @@ def test_kill_9_at_random_moments_changes_nothing(moments, tmp_path, undisturbed
     assert not list(out.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_where_the_run_stands(tmp_path, undisturbed):
     with running(tmp_path) as process:
         seen = wait_until(lambda: saved_step(tmp_path))

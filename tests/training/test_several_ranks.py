@@ -177,6 +177,7 @@ def test_all_ranks_stop_at_the_same_step_when_one_runs_out_of_time():
     assert 0 < first == second <= 250
 
 
+@pytest.mark.slow
 def test_two_ranks_reach_the_objective_of_one_on_diffusion(request):
     config = configured("train.eval_every_steps=20", config=request.config.rootpath / DIFFUSION)
     alone, together = finish(config), on_ranks(2, finish, config)[0]
