@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,13 @@ def _results(out: Any) -> list[Any]:
     return [(t.id, t.status, t.segments, [(e.step, e.scores) for e in t.evaluations]) for t in trials]
 
 
+def _require_equal(out: Any, undisturbed: Any) -> None:
+    """The folders are temporary, so the message has to hold the evidence."""
+    failures = {trial.id: trial.failure.message for trial in read_state(Folder(out)).trials if trial.failure}
+    for ours, expected in zip_longest(_results(out), _results(undisturbed)):
+        assert ours == expected, f"\n{ours}\n{expected}\nFailures: {failures}"
+
+
 def _require_stored(out: Any, printed: set[str]) -> None:
     folder = Folder(out)
     if printed or has_state(folder):
@@ -162,7 +169,7 @@ def outage() -> None:
             end()
             ended = time.time()
             command.finish()
-            assert _results(out) == _results(local)
+            _require_equal(out, local)
             _require_stored(out, command.printed_as_ended())
             workers = [
                 [began, *(t for t in times if began < t < ended), ended] for times in command.steps().values()
@@ -196,7 +203,7 @@ def kills() -> None:
         reached = len(_results(out))
         command.finish()
         reference.finish()
-        assert _results(out) == _results(undisturbed)
+        _require_equal(out, undisturbed)
         assert (
             len({Path(folder, "best/weights.safetensors").read_bytes() for folder in (out, undisturbed)}) == 1
         )
