@@ -11,6 +11,8 @@ from raytrain.trainables.protocol import Runner
 
 # A slot is named, with its stack, once it has been silent for this long.
 SILENT_SECONDS = 120.0
+# How long the driver waits for an answer before it looks at its clocks again.
+POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,12 @@
 import math
 import time
 
-from raytrain.cluster.pool import SILENT_SECONDS, Pool, Silence, WorkerLost
+from raytrain.cluster.pool import POLL_SECONDS, SILENT_SECONDS, Pool, Silence, WorkerLost
 from raytrain.driver.retries import TRIES
 from raytrain.driver.stopping import StopCondition
 from raytrain.output import logger
 from raytrain.state.messages import Request, WorkerResult
 
-_POLL_SECONDS = 0.2
 LATE_SECONDS = 60.0
 
 
@@ -30,7 +29,7 @@ def ask(
         pool.want(1)
         if asked is None and (asked := next(iter(pool.slots()), None)):
             pool.send(asked, request)
-        for slot, answer in pool.receive(_POLL_SECONDS):
+        for slot, answer in pool.receive(POLL_SECONDS):
             if slot == asked:
                 asked, tries = None, tries + 1
                 if tries == TRIES or (isinstance(answer, WorkerResult) and not answer.is_io_error):

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from raytrain.cluster.pool import SILENT_SECONDS, Pool, WorkerLost
-from raytrain.driver.retries import TRIES, Retries
+from raytrain.cluster.pool import POLL_SECONDS, SILENT_SECONDS, Pool, WorkerLost
+from raytrain.driver.retries import TRIES_AFTER_DEATHS, Retries
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.errors import Failure, InputError, RunError
@@ -17,7 +17,6 @@ from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.messages import Request, SaveRequest, WorkerResult
 from raytrain.state.trial import Trial
 
-_POLL_SECONDS = 0.2
 _WATCH_SECONDS = 1.0
 _FIRST_FAILURES = 3
 
@@ -62,7 +61,7 @@ class Controller:
                 else:
                     for slot in self._busy:
                         self._pool().halt(slot)
-                for slot, answer in self._pool().receive(_POLL_SECONDS):
+                for slot, answer in self._pool().receive(POLL_SECONDS):
                     self._take(slot, answer)
                     self._close_ended()
                     if not (self._reuse_workers or slot in self._busy):
@@ -170,12 +169,11 @@ class Controller:
     def _lose(self, trial: Trial, lost: WorkerLost) -> None:
         if trial.status != "running":
             return
-        if not lost.counts_as_failure or self._retries.may_repeat(trial.id):
+        if not lost.counts_as_failure or self._retries.may_repeat(trial.id, TRIES_AFTER_DEATHS):
             logger.info(f"{trial.id} lost its worker and goes on from its last checkpoint: {lost.reason}")
         else:
-            message = (
-                f"its worker died {TRIES} times in a row: {lost.reason}. ray.log has what it printed last"
-            )
+            deaths = f"its worker died {TRIES_AFTER_DEATHS} times in a row: {lost.reason}"
+            message = f"{deaths}. ray.log has what it printed last"
             self._move_or_fail(trial, lost.node, Failure(message, signature="crash"))
 
     def _watch_silences(self) -> None:

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 
 from raytrain.errors import Failure
 
-# How often a trial may meet an I/O error, or lose its worker, without getting any further.
-TRIES = 3
+# How many tries in a row may end in an I/O error, or in the worker's death, before they reach a checkpoint.
+# Deaths get more, since they often come from outside and in bursts, and look just like the trial's own.
+TRIES, TRIES_AFTER_DEATHS = 3, 5
 _NODES_PER_TRIAL = 2
 
 
@@ -22,13 +23,14 @@ class Retries:
         # By trial, the nodes that it has been moved away from.
         self._left: defaultdict[str, list[str]] = defaultdict(list)
 
-    def may_repeat(self, trial_id: str) -> bool:
+    def may_repeat(self, trial_id: str, tries: int = TRIES) -> bool:
         """Count an I/O error or a crash. False if there have been too many."""
         self._setbacks[trial_id] += 1
-        return self._setbacks[trial_id] < TRIES
+        return self._setbacks[trial_id] < tries
 
     def progressed(self, trial_id: str) -> None:
-        self._setbacks.pop(trial_id, None)
+        """The try that is under way has reached a checkpoint, so its end will not count."""
+        self._setbacks[trial_id] = -1
 
     def succeeded(self, slot: str, node: str) -> None:
         self._suspects.discard(slot)

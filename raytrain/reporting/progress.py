@@ -42,7 +42,8 @@ class Progress:
         if not self._state.spec.is_sweep:
             return
         if trial.failure:
-            logger.info(f"{trial.id} {trial.status}: {trial.failure.message}")
+            params = settings(trial.segments[-1].params)
+            logger.info(f"{trial.id} {trial.status} at step {trial.step} ({params}): {trial.failure.message}")
         elif not self._is_terminal:
             score = f"{self._state.spec.objective.metric} {number(trial.objective)}"
             params = settings(trial.best_segment.params) + (" (baseline)" if trial.is_baseline else "")

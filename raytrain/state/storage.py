@@ -173,21 +173,20 @@ class Folder:
         if not is_object_store:
             self._files.create_dir(path.rpartition("/")[0])
             path += f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
-        is_waiting_for_piece = False
+        unread: list[BaseException] = []
+        is_whole = False
         try:
             with self._files.open_output_stream(path, None) as file:
-                flushed, is_waiting_for_piece = 0, True
-                for piece in _in_pieces(content):
-                    is_waiting_for_piece = False
+                flushed = 0
+                for piece in _noting_errors(_in_pieces(content), unread):
                     if file.tell() - flushed >= _UNFLUSHED_BYTES:
                         file.flush()
                         flushed = file.tell()
                     file.write(piece)
-                    is_waiting_for_piece = True
-                is_waiting_for_piece = False
+                is_whole = True
         except BaseException as error:
-            # pyarrow cannot call an upload off: unless the storage itself failed, it has stored a part.
-            if is_waiting_for_piece or not isinstance(error, OSError):
+            # pyarrow cannot call an upload off: unless the storage itself failed, it stores what it has got.
+            if unread or not (isinstance(error, OSError) or is_whole):
                 with suppress(OSError):
                     self._files.delete_file(path)
             raise
@@ -249,6 +248,14 @@ def _in_pieces(content: Content) -> Iterable[bytes | memoryview]:
     if isinstance(content, bytes):
         return (memoryview(content)[at : at + PIECE_BYTES] for at in range(0, len(content), PIECE_BYTES))
     return content
+
+
+def _noting_errors(pieces: Iterable[Any], errors: list[BaseException]) -> Iterator[Any]:
+    try:
+        yield from pieces
+    except Exception as error:
+        errors.append(error)
+        raise
 
 
 def _replace_file(path: Path, content: Content) -> None:

@@ -132,7 +132,7 @@ def test_trouble_on_one_rank_fails_its_own_trial_only(tune, cluster, tmp_path):
     trials = {t.segments[0].params["model.trouble"]: t for t in state_in(tmp_path).trials}
     assert trials["none"].status == "completed"
     assert trials["raise"].failure.message == "ZeroDivisionError: the toy broke"
-    assert trials["crash"].failure.message.startswith("its worker died 3 times in a row")
+    assert trials["crash"].failure.message.startswith("its worker died 5 times in a row")
     wait_until(lambda: not cluster.leftovers())
 
 

@@ -13,7 +13,7 @@ from raytrain.driver import controller, run, winner_test
 from raytrain.driver.options import Options
 from raytrain.errors import Failure, InputError
 from raytrain.state.messages import TestRequest as WinnerRequest
-from raytrain.state.messages import WorkerResult
+from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.trainables.family import runner
 from tests.support.projects import scores_in
 from tests.support.running import TOY, state_in, sweep_here
@@ -120,6 +120,21 @@ def test_an_io_error_that_stays_fails_its_trial_at_the_third_try(project):
     state = sweep(project, flaky(project, errors=3, at_call=0))
     assert statuses(state) == ["failed", "completed", "completed", "completed"]
     assert state.trials[0].failure.message == "OSError: stale file handle"
+
+
+@pytest.mark.parametrize(("deaths", "status"), [(4, "completed"), (5, "failed")])
+def test_a_trial_outlasts_a_burst_of_four_deaths(project, faults, deaths, status):
+    left = [WorkerLost("the process died", True)] * deaths
+    faults.trouble = lambda worker, request: left.pop() if left and request.trial_id == "t001" else None
+    assert statuses(sweep(project)) == ["completed", status, "completed", "completed"]
+
+
+def test_deaths_after_a_new_checkpoint_never_fail_a_trial(project, faults, undisturbed):
+    faults.trouble = lambda worker, request: (
+        WorkerLost("the process died", True) if type(request) is TrainRequest else None
+    )
+    sweep(project)
+    assert scores_in(project / "out") == undisturbed
 
 
 def test_a_broken_worker_is_replaced_and_costs_no_trial(project, faults, undisturbed):
