@@ -8,14 +8,16 @@ if TYPE_CHECKING:
     from raytrain.driver.sweep import Sweep
     from raytrain.model.family import Family
     from raytrain.model.folder import load
+    from raytrain.recording import log
 
-__all__ = ["DataConfig", "Family", "Sweep", "load"]
+__all__ = ["DataConfig", "Family", "Sweep", "load", "log"]
 
 _HOMES = {
     "DataConfig": "config.schema",
     "Family": "model.family",
     "Sweep": "driver.sweep",
     "load": "model.folder",
+    "log": "recording",
 }
 
 

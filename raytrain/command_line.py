@@ -4,9 +4,10 @@ import argparse
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NoReturn
 
-from raytrain.errors import Failure, InputError, Interrupted, RunError
+from raytrain.errors import Failure, InputError, Interrupted, RunError, debugging
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,11 +30,21 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("--accept-changes", action="store_true", help="resume with changed code or data")
         self.add_argument("--no-ray", action="store_true", help="train in this process, as a debugger needs")
+        self.add_argument("--pdb", action="store_true", help="open a failure in pdb; implies --no-ray")
 
     def run(self, work: Callable[[argparse.Namespace], object], arguments: Sequence[str] | None) -> int:
         words = list(sys.argv[1:] if arguments is None else arguments)
+        with ExitStack() as stack:
+            return self._status(work, words, stack)
+
+    def _status(
+        self, work: Callable[[argparse.Namespace], object], words: list[str], stack: ExitStack
+    ) -> int:
         try:
             options = self.parse_intermixed_args(words)
+            if vars(options).pop("pdb", False):
+                options.no_ray = True
+                stack.enter_context(debugging())
             work(options)
         except (InputError, RunError) as error:
             print(f"error: {error}", file=sys.stderr)

@@ -1,10 +1,12 @@
 """The errors that commands turn into one line and an exit status."""
 
 import difflib
+import sys
 import sysconfig
 import traceback
 from bdb import BdbQuit
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -53,7 +55,33 @@ class Failure:
         name = type(error).__name__
         line = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
         trace = as_utf8("".join(details.format()).rstrip())
-        return Failure(f"{name}: {text}", trace, as_utf8(f"{name} {line}"))
+        failure = Failure(f"{name}: {text}", trace, as_utf8(f"{name} {line}"))
+        for watch in _watchers:
+            watch(error, failure)
+        return failure
+
+
+_watchers: list[Callable[[BaseException, Failure], None]] = []
+
+
+@contextmanager
+def debugging() -> Iterator[None]:
+    """Open each distinct failure in pdb, where it was raised."""
+    import pdb
+
+    seen = set()
+
+    def open_once(error: BaseException, failure: Failure) -> None:
+        if failure.signature not in seen:
+            seen.add(failure.signature)
+            print(f"{failure.traceback}\nOpening pdb. `continue` goes on with the command", file=sys.stderr)
+            pdb.post_mortem(error.__traceback__)
+
+    _watchers.append(open_once)
+    try:
+        yield
+    finally:
+        _watchers.remove(open_once)
 
 
 def one_line(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The helpers of the built-in families. They are public, so that a family can be copied and edited."""
 
-from raytrain.config.schema import Config, HeldOutConfig, require_not_negative, require_positive
+from raytrain.config.ranges import require_not_negative, require_positive
+from raytrain.config.schema import Config, HeldOutConfig
 from raytrain.data.array_files import checked_suffix, finite_float32, open_hdf5, read_arrays, require_keys
 from raytrain.data.datasets import Arrays, Batch, Data, in_order, take
 from raytrain.data.points.files import read_points

@@ -15,7 +15,18 @@ from tests.support.running import ROOT
 
 PACKAGE = ROOT / "raytrain"
 LAYERS = ["driver", "reporting", "search", "cluster", "trainables", "families", "toolkit", "training"]
-LAYERS += ["model", "data", "state", "config", "signals", "seeds", "output", "formatting", "errors"]
+LAYERS += [
+    "model",
+    "data",
+    "state",
+    "config",
+    "recording",
+    "signals",
+    "seeds",
+    "output",
+    "formatting",
+    "errors",
+]
 ON_TOP = {*COMMANDS, "command_line", "scaffold", "__init__", "__main__"}
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain.config.schema import Config, OptimConfig
-from raytrain.config.trees import Tree, flatten, nest, within
-from raytrain.config.typed import build, plain
+from raytrain.config.schema import Config
+from raytrain.config.trees import Tree, flatten, within
+from raytrain.config.typed import plain
 from raytrain.config.uris import path_for
 from raytrain.config.yaml_text import read_yaml
 from raytrain.errors import InputError, require, suggest
@@ -34,7 +34,8 @@ class Draft:
         return Draft(kept | new, self.folders | dict.fromkeys(new, folder or Path.cwd()))
 
     def folder_of(self, key: str) -> Path:
-        return self.folders.get(key) or Path.cwd()
+        """An element of a list was written with that list, unless it was set by itself."""
+        return self.folders.get(key) or (self.folder_of(key.rpartition(".")[0]) if key else Path.cwd())
 
     def anchor(self, key: str, path: str) -> Path:
         """The absolute form of a path that was written under `key`."""
@@ -65,6 +66,11 @@ def read_draft(name: str | Path, folder: Path | None = None, extended_by: tuple[
     path = shipped_file(str(name), "configs", ".yaml", folder or Path.cwd())
     require(path not in extended_by, f"{path} extends itself")
     document = read_yaml(path)
+    if marks := [key for key in ("defaults", "hydra", "_target_") if key in document]:
+        raise InputError(
+            f"{path} has the key '{marks[0]}', so it is a config for Hydra, which raytrain does not read. "
+            "A raytrain config names a `family`, and builds on another file with `extends`"
+        )
     parent = document.pop("extends", None)
     require(isinstance(parent, str | None), f"{path}: `extends` must name one config, got {parent!r}")
     _refuse_repeats(document, path)
@@ -90,11 +96,3 @@ def _refuse_repeats(document: Tree, path: Path, prefix: str = "") -> None:
         seen |= keys
         if isinstance(value, dict):
             _refuse_repeats(value, path, f"{prefix}{name}.")
-
-
-def optim_for(config: Config, model: str) -> OptimConfig:
-    """The optimizer settings of one named model."""
-    shared = plain(config.optim)
-    own = shared.pop("models").get(model, {})
-    require("models" not in own, f"unknown key 'optim.models.{model}.models'")
-    return build(OptimConfig, nest(flatten(shared) | flatten(own)), f"optim.models.{model}")

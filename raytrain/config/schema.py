@@ -4,22 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from raytrain.config.optim import OptimConfig
+from raytrain.config.ranges import require_not_negative, require_positive
 from raytrain.errors import require
 
 DECAY, CHANGES = "ema.decay", "train.changes"
-
-
-def require_positive(section: object, prefix: str, *names: str) -> None:
-    """Each named field must be above 0, or unset."""
-    for name in names:
-        value = getattr(section, name)
-        require(value is None or value > 0, f"{prefix}.{name} must be above 0, got {value}")
-
-
-def require_not_negative(section: object, prefix: str, *names: str) -> None:
-    for name in names:
-        value = getattr(section, name)
-        require(value is None or value >= 0, f"{prefix}.{name} must be 0 or more, got {value}")
 
 
 @dataclass
@@ -78,6 +67,8 @@ class TrainConfig:
     compile: bool = False
     init_from: Path | None = None
     changes: list[Change] = field(default_factory=list)
+    init_parts: list[str] | None = None
+    log_every_steps: int | None = None
 
     def __post_init__(self) -> None:
         require((self.steps is None) != (self.epochs is None), "set one of train.steps and train.epochs")
@@ -87,61 +78,9 @@ class TrainConfig:
         )
         require_positive(self, "train", "steps", "epochs", "batch_size", "micro_batches")
         require_positive(self, "train", "max_batches_per_epoch", "eval_every_steps", "eval_every_epochs")
-        require_positive(self, "train", "checkpoint_every_steps", "figures_every_steps")
+        require_positive(self, "train", "checkpoint_every_steps", "figures_every_steps", "log_every_steps")
         steps = [0, *(change.step for change in self.changes)]
         require(steps == sorted(set(steps)), f"the steps of train.changes must rise from 1, got {steps[1:]}")
-
-
-@dataclass
-class ScheduleConfig:
-    """`warmup` and `period` count in `unit`."""
-
-    name: Literal["constant", "step", "cosine"] = "constant"
-    unit: Literal["steps", "epochs"] = "steps"
-    warmup: int = 0
-    period: int | None = None
-    period_growth: float = 1.0
-    gamma: float = 1.0
-    floor_fraction: float = 0.0
-
-    def __post_init__(self) -> None:
-        prefix = "optim.schedule"
-        require_not_negative(self, prefix, "warmup")
-        require_positive(self, prefix, "period")
-        require(0 < self.gamma <= 1, f"{prefix}.gamma must be above 0 and at most 1, got {self.gamma}")
-        require(
-            0 <= self.floor_fraction <= 1,
-            f"{prefix}.floor_fraction must be from 0 to 1, got {self.floor_fraction}",
-        )
-        require(
-            self.period_growth >= 1, f"{prefix}.period_growth must be 1 or more, got {self.period_growth}"
-        )
-        if self.name == "step":
-            require(
-                self.period and self.gamma < 1, f"a step schedule needs {prefix}.period, and gamma below 1"
-            )
-        if self.name == "cosine" and self.period is not None:
-            require(self.warmup < self.period, f"{prefix}.warmup must be shorter than {prefix}.period")
-
-
-@dataclass
-class OptimConfig:
-    name: Literal["adam", "adamw", "sgd"] = "adamw"
-    lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    momentum: float = 0.0
-    weight_decay: float = 0.0
-    clip_norm: float | None = None
-    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
-    # Per named model, the keys above that differ.
-    models: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        require_positive(self, "optim", "lr", "eps", "clip_norm")
-        require_not_negative(self, "optim", "weight_decay")
-        require(all(0 <= b < 1 for b in self.betas), f"optim.betas must be in [0, 1), got {list(self.betas)}")
-        require(0 <= self.momentum < 1, f"optim.momentum must be in [0, 1), got {self.momentum}")
 
 
 @dataclass

@@ -1,7 +1,10 @@
 """Nested dicts and their dotted keys."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
+
+from raytrain.errors import require
 
 Tree = dict[str, Any]
 
@@ -19,18 +22,42 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> Tree:
-    """The inverse of `flatten`. A later key wins over an earlier one that is its parent or its child."""
+    """The inverse of `flatten`. A later key wins over an earlier one that is its parent or its child.
+
+    A number in a key names an element, where an earlier key has put a list.
+    """
     tree: Tree = {}
     for key, value in flat.items():
         *parents, name = key.split(".")
-        node = tree
-        for parent in parents:
-            if not isinstance(node.get(parent), dict):
-                node[parent] = {}
-            node = node[parent]
+        node: Any = tree
+        for parent, child in zip(parents, [*parents, name][1:], strict=True):
+            place: Any = element_index(node, parent, key) if isinstance(node, list) else parent
+            inner = node[place] if isinstance(node, list) else node.get(place)
+            is_kept = isinstance(inner, dict) or (isinstance(inner, list) and child.isdecimal())
+            # A list and what it holds are the caller's.
+            is_shared = isinstance(inner, list) or isinstance(node, list)
+            node[place] = (deepcopy(inner) if is_shared else inner) if is_kept else {}
+            node = node[place]
         # Later keys may go into an empty dict, which must not be the caller's.
-        node[name] = dict(value) if isinstance(value, dict) else value
+        place = element_index(node, name, key) if isinstance(node, list) else name
+        node[place] = dict(value) if isinstance(value, dict) else value
     return tree
+
+
+def element_index(elements: Sequence[Any], name: str, key: str) -> int:
+    count = len(elements)
+    require(name.isdecimal() and int(name) < count, f"{key}: that list has {count} elements, counted from 0")
+    return int(name)
+
+
+def value_at(flat: Mapping[str, Any], key: str) -> Any:
+    """A leaf, a section or an element of a list. None if there is none."""
+    node: Any = nest({name: v for name, v in flat.items() if within(name, key) or within(key, name)})
+    for name in key.split("."):
+        if isinstance(node, list):
+            node = {str(index): element for index, element in enumerate(node)}
+        node = node.get(name) if isinstance(node, dict) else None
+    return node
 
 
 def within(key: str, *sections: str) -> bool:

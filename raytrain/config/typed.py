@@ -3,13 +3,14 @@
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from raytrain.config.trees import flatten, value_at
 from raytrain.config.uris import uri_of
 from raytrain.errors import InputError, require, suggest
 
@@ -19,7 +20,17 @@ Anchor = Callable[[str, str], Path]
 # In a field's metadata: the key that it has in stored files, where that is not its name.
 STORED_AS = "raytrain.stored_as"
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_LISTED_KEYS = 20
 _hints = cache(get_type_hints)
+
+
+class UnknownKeys(InputError):
+    """All of them at once, so that they can be mended together."""
+
+    def __init__(self, lines: list[str]) -> None:
+        more = [f"and {len(lines) - _LISTED_KEYS} more"] if len(lines) > _LISTED_KEYS else []
+        super().__init__("; ".join(lines[:_LISTED_KEYS] + more))
+        self.lines = lines
 
 
 def build(cls: Any, values: Any, key: str = "", anchor: Anchor = lambda key, path: Path(path)) -> Any:
@@ -28,25 +39,47 @@ def build(cls: Any, values: Any, key: str = "", anchor: Anchor = lambda key, pat
     require(isinstance(values, Mapping), f"{key} must be a section of keys, got {values!r}")
     prefix = f"{key}." if key else ""
     known = {field.metadata.get(STORED_AS, field.name): field for field in fields(cls) if field.init}
-    for name in values:
-        if name not in known:
-            raise InputError(f"unknown key '{prefix}{name}': {_suggest_key(str(name), cls, prefix)}")
+    unknown = [
+        f"unknown key '{prefix}{name}': {_suggest_key(str(name), cls, prefix)}"
+        for name in values
+        if name not in known
+    ]
     arguments = {}
     for name, field in known.items():
         kind = _hints(cls)[field.name]
-        if name in values:
-            arguments[field.name] = _convert(kind, values[name], prefix + name, anchor)
-        elif field.default is MISSING and field.default_factory is MISSING:
-            require(is_dataclass(kind), f"the key '{prefix}{name}' is missing")
-            arguments[field.name] = build(kind, {}, prefix + name, anchor)
-        elif field.default is not MISSING and isinstance(field.default, Path):
-            arguments[field.name] = anchor(prefix + name, str(field.default))
+        try:
+            if name in values:
+                value = _over_default(values[name], field, prefix + name)
+                arguments[field.name] = _convert(kind, value, prefix + name, anchor)
+            elif field.default is MISSING and field.default_factory is MISSING:
+                require(is_dataclass(kind), f"the key '{prefix}{name}' is missing")
+                arguments[field.name] = build(kind, {}, prefix + name, anchor)
+            elif field.default is not MISSING and isinstance(field.default, Path):
+                arguments[field.name] = anchor(prefix + name, str(field.default))
+        except UnknownKeys as error:
+            unknown += error.lines
+        except InputError:
+            # A misspelt key is the likely cause.
+            if not unknown:
+                raise
+    if unknown:
+        raise UnknownKeys(unknown)
     try:
         return cls(**arguments)
     except InputError:
         raise
     except (ValueError, AssertionError) as error:
         raise InputError(f"{key}: {error}") from error
+
+
+def _over_default(value: Any, field: Field, key: str) -> Any:
+    """Keys such as `betas.1` set elements of the default, where the config gives no list."""
+    if not (isinstance(value, dict) and value and all(str(name).isdecimal() for name in value)):
+        return value
+    default = plain(field.default if field.default_factory is MISSING else field.default_factory())
+    if not isinstance(default, list):
+        return value
+    return value_at({key: default} | flatten(value, f"{key}."), key)
 
 
 def _suggest_key(name: str, cls: Any, prefix: str) -> str:
@@ -90,9 +123,8 @@ def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
         if origin is list or not arguments or arguments[-1] is ...:
             arguments = (arguments[0] if arguments else Any,) * len(value)
         require(len(arguments) == len(value), f"{key} must have {len(arguments)} values, got {list(value)}")
-        return origin(
-            _convert(inner, item, key, anchor) for inner, item in zip(arguments, value, strict=True)
-        )
+        pairs = enumerate(zip(arguments, value, strict=True))
+        return origin(_convert(inner, item, f"{key}.{index}", anchor) for index, (inner, item) in pairs)
     if kind in (int, float) and type(value) in (int, float):
         require(abs(value) <= sys.float_info.max, f"{key} must be finite, got {value}")
         if kind is float or value == int(value):
@@ -121,6 +153,8 @@ def _convert_union(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
             errors.append(error)
     if is_optional and value in ("None", "none"):
         raise InputError(f"{key} cannot be {value!r}: to leave it unset, write null")
+    if set(get_args(kind)) - {NoneType} == {int, float}:
+        raise errors[-1]
     raise errors[0] if len(errors) == 1 else InputError(f"{key} must be {_describe(kind)}, got {value!r}")
 
 

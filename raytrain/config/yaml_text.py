@@ -23,15 +23,16 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     """Reads numbers as people mean them, keeps dates as text, and refuses duplicate keys and alias bombs."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        _expanded_size(node, {})
+        _expanded(node, {})
         return super().construct_document(node)
 
 
-def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
+def _expanded(node: yaml.Node, known: dict[yaml.Node, tuple[int, int]]) -> tuple[int, int]:
+    """How many nodes and levels there are once aliases are expanded."""
     if isinstance(node, yaml.ScalarNode):
-        return 1
-    if node not in sizes:
-        sizes[node], children, seen = 0, node.value, set()
+        return 1, 0
+    if node not in known:
+        known[node], children, seen = (0, 0), node.value, set()
         if isinstance(node, yaml.MappingNode):
             children = [child for pair in node.value for child in pair]
             for number, (key, _) in enumerate(node.value):
@@ -41,10 +42,13 @@ def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
                 elif key.tag == f"{_TAG}str":
                     _require_at(key, key.value not in seen, f"found duplicate key {key.value}")
                     seen.add(key.value)
-        sizes[node] = 1 + sum(_expanded_size(child, sizes) for child in children)
-    _require_at(node, sizes[node] > 0, "recursive aliases are not supported")
-    _require_at(node, sizes[node] <= MAX_EXPANDED_NODES, f"over the limit of {MAX_EXPANDED_NODES:,} nodes")
-    return sizes[node]
+        parts = [_expanded(child, known) for child in children]
+        known[node] = 1 + sum(size for size, _ in parts), 1 + max((depth for _, depth in parts), default=0)
+    size, depth = known[node]
+    _require_at(node, size > 0, "recursive aliases are not supported")
+    _require_at(node, size <= MAX_EXPANDED_NODES, f"over the limit of {MAX_EXPANDED_NODES:,} nodes")
+    _require_at(node, depth <= MAX_DEPTH, f"nested deeper than the limit of {MAX_DEPTH} levels")
+    return size, depth
 
 
 def _require_at(node: yaml.Node, condition: bool, problem: str) -> None:

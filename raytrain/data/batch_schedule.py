@@ -1,66 +1,83 @@
-"""How long a run is, when it is evaluated, and which items make up each step's batch."""
+"""How long a run is, when it is evaluated, and in which order it takes its items."""
 
 import math
+from dataclasses import dataclass
+from fractions import Fraction
 
-import torch
-from torch import Tensor
+from torch.utils.data import DataLoader
 
-from raytrain import seeds
-from raytrain.config.schema import Config
-from raytrain.data.datasets import Data, shape_groups
-from raytrain.errors import require
+from raytrain.config.schema import Config, TrainConfig
+from raytrain.data.datasets import Data, is_indexed, is_sampled, length_of
+from raytrain.data.orders import SamplerOrder, ShuffledOrder
+from raytrain.errors import InputError
 
 # Nine puts ASHA's rungs at a ninth and a third of the run.
 _DEFAULT_EVALUATIONS = 9
 
 
-class BatchSchedule:
-    """The same on every rank and at every worker count, so ranks always take the same number of steps."""
+@dataclass(frozen=True)
+class EvaluationGrid:
+    """A sweep's baseline: its `train` section, and the share of its run between two evaluations."""
 
-    def __init__(self, config: Config, train: Data) -> None:
-        settings, scaling = config.train, config.scaling
-        self.batch_size = settings.batch_size * (scaling.workers if scaling.scale_batch else 1)
-        self._seed, self._drop_last = config.seed, settings.drop_last
-        self._groups = shape_groups(train)
-        whole = math.floor if settings.drop_last else math.ceil
-        batches = sum(whole(len(group) / self.batch_size) for group in self._groups)
-        require(
-            batches,
-            f"train.drop_last leaves no batch: train.batch_size is {self.batch_size}, "
-            f"but at most {max(map(len, self._groups))} items can share one",
+    train: TrainConfig
+    share: Fraction
+
+    def share_for(self, config: Config) -> Fraction | None:
+        """A run of as many epochs is evaluated at the same shares, however many steps its batches make it."""
+        keys = ("steps", "epochs", "eval_every_steps", "eval_every_epochs")
+        return (
+            self.share
+            if all(getattr(config.train, key) == getattr(self.train, key) for key in keys)
+            else None
         )
-        self.steps_per_epoch = min(batches, settings.max_batches_per_epoch or batches)
-        self.total_steps = settings.steps or (settings.epochs or 0) * self.steps_per_epoch
+
+
+class BatchSchedule:
+    """The same on every rank, so ranks always take the same number of steps.
+
+    With an `eval_share`, the run is evaluated after each such share of its steps, whatever the config says.
+    """
+
+    def __init__(self, config: Config, train: Data, eval_share: Fraction | None = None) -> None:
+        settings, scaling, cap = config.train, config.scaling, config.train.max_batches_per_epoch
+        self.batch_size = settings.batch_size * (scaling.workers if scaling.scale_batch else 1)
+        # None for a stream.
+        self.order: ShuffledOrder | SamplerOrder | None = None
+        if is_indexed(train):
+            self.order = ShuffledOrder(train, self.batch_size, settings.drop_last, cap, config.seed)
+        elif is_sampled(train):
+            self.order = SamplerOrder(train, cap, config.seed)
+        self.epoch_steps = self.order.steps_per_epoch if self.order else self._stream_steps(config, train)
+        self.total_steps = settings.steps or self.steps_in(settings.epochs or 0, "train.epochs")
         self.eval_every_steps = (
             settings.eval_every_steps
-            or (settings.eval_every_epochs or 0) * self.steps_per_epoch
+            or self.steps_in(settings.eval_every_epochs or 0, "train.eval_every_epochs")
             or math.ceil(self.total_steps / _DEFAULT_EVALUATIONS)
         )
-        self._epoch = -1
-        self._batches: list[Tensor] = []
+        interval = eval_share * self.total_steps if eval_share else Fraction(self.eval_every_steps)
+        self._steps, self._evaluations = interval.as_integer_ratio()
 
-    @property
-    def eval_steps(self) -> list[int]:
-        return [*range(self.eval_every_steps, self.total_steps, self.eval_every_steps), self.total_steps]
+    def _stream_steps(self, config: Config, train: Data) -> int | None:
+        cap, length = config.train.max_batches_per_epoch, length_of(train)
+        if length is None:
+            return cap
+        size = config.scaling.workers if isinstance(train, DataLoader) else self.batch_size
+        batches = max(length // size if config.train.drop_last else math.ceil(length / size), 1)
+        return min(batches, cap or batches)
+
+    def steps_in(self, epochs: int, key: str) -> int:
+        if epochs and not self.epoch_steps:
+            raise InputError(
+                f"{key} counts epochs, but the split 'train' has no length: count steps, "
+                "or say how long an epoch is with train.max_batches_per_epoch"
+            )
+        return epochs * (self.epoch_steps or 0)
 
     def evaluates_at(self, step: int) -> bool:
-        return step == self.total_steps or (step > 0 and step % self.eval_every_steps == 0)
+        return step > 0 and self.evaluation_number(step) > self.evaluation_number(step - 1)
 
-    def indices(self, step: int) -> Tensor:
-        """The global batch that follows `step` finished steps."""
-        epoch, position = divmod(step, self.steps_per_epoch)
-        if epoch != self._epoch:
-            self._epoch, self._batches = epoch, self._shuffle(epoch)
-        return self._batches[position]
-
-    def _shuffle(self, epoch: int) -> list[Tensor]:
-        rng = torch.Generator().manual_seed(seeds.derive(self._seed, "order", epoch))
-        batches = [
-            batch
-            for group in self._groups
-            for batch in group[torch.randperm(len(group), generator=rng)].split(self.batch_size)
-            if not self._drop_last or len(batch) == self.batch_size
-        ]
-        if len(self._groups) > 1:
-            batches = [batches[index] for index in torch.randperm(len(batches), generator=rng).tolist()]
-        return batches
+    def evaluation_number(self, step: int) -> int:
+        """How many evaluations are due after `step` steps. The last step always has one."""
+        if step >= self.total_steps:
+            return -(-self.total_steps * self._evaluations // self._steps)
+        return step * self._evaluations // self._steps

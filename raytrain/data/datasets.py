@@ -1,4 +1,4 @@
-"""Turning items of a map-style dataset into batches.
+"""Turning the items of a split into batches. A split is a map-style dataset, a stream or a `DataLoader`.
 
 A dataset may have three optional methods:
 
@@ -8,19 +8,22 @@ A dataset may have three optional methods:
 - `item_shapes()` gives one hashable per item, and only items with equal ones share a batch.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from copy import copy, deepcopy
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
+from raytrain.data.containers import row_count
 from raytrain.errors import require
 
-# Any object with __len__ and __getitem__; torch's Dataset type declares no length.
+# A split; torch's Dataset type declares no length.
 Data = Any
-# Tensors that share their first dimension, alone or in tuples, lists and dicts.
+# Whatever collating gives. To be divided by rows, its tensors must share their first dimension.
 Batch = Any
 
 
@@ -48,6 +51,57 @@ def _rows(tensor: Tensor, indices: Tensor) -> Tensor:
     return tensor.index_select(0, indices if tensor.is_cpu else indices.to(tensor.device))
 
 
+def is_indexed(data: Data) -> bool:
+    """Whether it is a map-style dataset."""
+    return not isinstance(data, IterableDataset | DataLoader)
+
+
+def gives_ready_batches(data: Data) -> bool:
+    """Whether it is a loader whose batches cannot be put together from its parts."""
+    if not isinstance(data, DataLoader):
+        return False
+    owner = next(cls for cls in type(data).__mro__ if "__iter__" in vars(cls))
+    return data.batch_sampler is None or owner.__name__ not in ("DataLoader", "StatefulDataLoader")
+
+
+def is_sampled(data: Data) -> bool:
+    """Whether it is a loader that takes batches of indices from a map-style dataset."""
+    return isinstance(data, DataLoader) and is_indexed(data.dataset) and not gives_ready_batches(data)
+
+
+def is_stream(data: Data) -> bool:
+    return not (is_indexed(data) or is_sampled(data))
+
+
+def length_of(data: Data) -> int | None:
+    try:
+        return len(data)
+    except TypeError:
+        return None
+
+
+class _Items(list):
+    """Items that were taken from a split, and are collated as its own."""
+
+    collate: Callable[[list[Any]], Batch]
+
+
+def first_items(data: Data, count: int) -> Data:
+    """A few items as a map-style dataset. Of ready-made batches, a loader of the first."""
+    if is_indexed(data):
+        return Subset(data, range(min(len(data), count)))
+    if gives_ready_batches(data):
+        return DataLoader(_Items(islice(data, 1)), batch_size=None, collate_fn=lambda batch: batch)  # type: ignore[arg-type]
+    if is_sampled(data):
+        sampler = deepcopy(data.batch_sampler, {id(data.dataset): data.dataset})
+        items = _Items(data.dataset[index] for index in islice(next(iter(sampler), ()), count))
+    else:
+        stream: Data = data.dataset if isinstance(data, DataLoader) else data
+        items = _Items(islice(stream, count))
+    items.collate = partial(collate, data)
+    return items
+
+
 def is_plain_tensors(data: Data) -> bool:
     """Whether items are rows of tensors in memory, which no code of the user's touches."""
     while type(data) is Subset:
@@ -64,6 +118,8 @@ def batch_getter(data: Data) -> Callable[[Tensor], Batch] | None:
         return lambda indices: _rows(data, indices)
     if type(data) is Subset and (parent := batch_getter(data.dataset)):
         whole: Data = data.dataset
+        if isinstance(span := data.indices, range):
+            return lambda indices: parent((span.start + indices % len(span) * span.step) % len(whole))
         chosen = torch.as_tensor(data.indices) % len(whole)
         return lambda indices: parent(chosen[indices])
     for cls in type(data).__mro__:
@@ -76,6 +132,8 @@ def batch_getter(data: Data) -> Callable[[Tensor], Batch] | None:
 
 
 def collate(data: Data, items: list[Any]) -> Batch:
+    if isinstance(data, DataLoader):
+        return data.collate_fn(items)
     while isinstance(data, Subset) and not hasattr(data, "collate"):
         data = data.dataset
     return getattr(data, "collate", default_collate)(items)
@@ -90,15 +148,15 @@ def _taker(data: Data) -> Callable[[Tensor], Batch]:
     return batch_getter(data) or (lambda indices: collate(data, [data[index] for index in indices.tolist()]))
 
 
-def shape_groups(data: Data) -> list[Tensor]:
+def shape_groups(data: Data) -> list[Sequence[int]]:
     """The indices of all items, in groups that can share a batch."""
     shapes = item_shapes(data)
     if shapes is None:
-        return [torch.arange(len(data))]
+        return [range(len(data))]
     groups: dict[Hashable, list[int]] = {}
     for index, shape in enumerate(shapes):
         groups.setdefault(shape, []).append(index)
-    return [torch.tensor(group) for group in groups.values()]
+    return list(groups.values())
 
 
 def item_shapes(data: Data) -> list[Hashable] | None:
@@ -116,35 +174,28 @@ def item_shapes(data: Data) -> list[Hashable] | None:
 
 
 def in_order(data: Data, batch_size: int) -> Iterator[tuple[Tensor, Batch]]:
-    """Every item exactly once, as (indices, batch)."""
-    taker = _taker(data)
-    for group in shape_groups(data):
-        for indices in group.split(batch_size):
-            yield indices, taker(indices)
+    """Every item exactly once, as (indices, batch). A loader keeps its own batches."""
+    if is_indexed(data):
+        taker = _taker(data)
+        for group in shape_groups(data):
+            for start in range(0, len(group), batch_size):
+                indices = torch.tensor(group[start : start + batch_size])
+                yield indices, taker(indices)
+        return
+    taken = 0
+    for size, batch in _counted_batches(data, batch_size):
+        yield torch.arange(taken, taken := taken + size), batch
+    require(taken, "a split gives no items: a stream must start again each time it is read")
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    if device.type == "cpu":
-        return batch
-
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=True)
-        # Such as a tokenizer's output or a batch of graphs.
-        return leaf.to(device) if hasattr(leaf, "to") else leaf
-
-    return pytree.tree_map(move, batch)
-
-
-def select_rows(batch: Batch, rows: Tensor, size: int) -> Batch:
-    """Rows of a batch of `size` items. Values without that first dimension pass through."""
-    if isinstance(batch, Tensor):
-        return batch[rows] if batch.ndim and len(batch) == size else batch
-    if isinstance(batch, Mapping):
-        return {name: select_rows(value, rows, size) for name, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        if len(batch) == size and all(isinstance(value, str) for value in batch):
-            return [batch[row] for row in rows.tolist()]
-        parts = [select_rows(value, rows, size) for value in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    return batch
+def _counted_batches(data: Data, batch_size: int) -> Iterator[tuple[int, Batch]]:
+    if gives_ready_batches(data):
+        yield from ((row_count(batch), batch) for batch in data)
+    elif isinstance(data, DataLoader):
+        loader = copy(data)
+        loader.collate_fn = lambda items: (len(items), collate(data, items))
+        yield from loader
+    else:
+        stream = iter(data)
+        while items := list(islice(stream, batch_size)):
+            yield len(items), collate(data, items)

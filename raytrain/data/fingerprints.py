@@ -11,7 +11,8 @@ from torch.utils import _pytree as pytree
 
 from raytrain import seeds
 from raytrain.config.paths import files_under
-from raytrain.data.datasets import Data, batch_getter, is_plain_tensors
+from raytrain.data.containers import leaves
+from raytrain.data.datasets import Data, batch_getter, first_items, is_plain_tensors, is_sampled, is_stream
 
 _ITEMS_IN_MEMORY = 256
 _ITEMS = 8
@@ -37,11 +38,23 @@ def checksum_of(splits: Mapping[str, Data]) -> str:
     """Sizes, and a sum over evenly spaced items that is rounded enough to agree between processors."""
     parts = []
     for name, data in sorted(splits.items()):
+        if is_stream(data):
+            # Reading would move it on, and each rank may have items of its own.
+            parts.append(f"{name} stream")
+            continue
+        data = data.dataset if is_sampled(data) else data
         total = _sum_of_items(data)
         # An augmentation with a generator of its own gives other items each time, which is no fault.
         is_steady = is_plain_tensors(data) or total == _sum_of_items(data)
         parts.append(f"{name} {len(data)} {total if is_steady else 'random'}")
     return ", ".join(parts)
+
+
+def stream_checksum(splits: Mapping[str, Data]) -> str:
+    """A sum over the first items of each stream, which this moves on."""
+    seeds.seed_globals(0)
+    streams = [first_items(data, _ITEMS) for _, data in sorted(splits.items()) if is_stream(data)]
+    return "".join(f" {sum(_magnitude(leaves(item)) for item in items):.5g}" for items in streams)
 
 
 def _sum_of_items(data: Data) -> str:

@@ -18,7 +18,7 @@ import torch
 from filelock import FileLock
 from torch.utils.data import Dataset, Subset
 
-from raytrain.data.datasets import Batch, Data, batch_getter, collate, item_shapes
+from raytrain.data.datasets import Batch, Data, batch_getter, collate, is_indexed, item_shapes
 from raytrain.data.item_bytes import item_from_bytes, item_to_bytes
 from raytrain.errors import InputError, require
 
@@ -62,6 +62,8 @@ class Cached(Dataset):
 
 def is_lazy(data: Data) -> bool:
     """Whether items are made one by one, rather than held in memory or served as whole batches."""
+    if not is_indexed(data):
+        return False
     if type(data) is Subset:
         return is_lazy(data.dataset)
     return not (isinstance(data, list | tuple | np.ndarray) or batch_getter(data))

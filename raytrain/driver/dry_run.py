@@ -31,7 +31,10 @@ def preview(job: SweepJob) -> list[str]:
     rules = job.scheduler.rules.explained(spec.rungs)
     lines.append(f"Search: {spec.search}. Scheduler: {spec.scheduler.partition('(')[0]}; {rules}")
     if any(within(key, "train") for key in spec.space):
-        lines.append("These are the baseline's steps. Other lengths are compared evaluation by evaluation")
+        lines.append(
+            "These are the baseline's steps. Runs of as many epochs are compared at equal shares, "
+            "and others evaluation by evaluation"
+        )
     return lines
 
 

@@ -1,6 +1,7 @@
 """From what a user has asked for to a checked job, without starting any worker."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from raytrain.search.space import Space
 from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Trial
-from raytrain.trainables.protocol import PreflightResult, Trainable, Values
+from raytrain.trainables.protocol import PreflightResult, SweptKey, Trainable
 
 _DEFAULT_TRIALS = 16
 
@@ -70,9 +71,15 @@ def sweep_job(
     new_searcher = partial(make_searcher, chosen, space, run.spec.objective)
     # A bad choice is refused before anything is written.
     new_searcher()
-    mutations = {key: _mutations(space, key) for key in scheduler.mutated}
+    keys = {key: _swept_key(space, key, key in scheduler.mutated) for key in space.dimensions}
     samples = [segment.values for segment in space.samples]
-    space.trainable.check_trials(samples, mutations, min(rungs or [run.total_steps]))
+    space.trainable.check_trials(samples, keys, min(rungs or [run.total_steps]))
+    if rungs == [] and scheduler.name != "fifo" and "{}" in scheduler.rules.text:
+        logger.warning(
+            f"the scheduler's first decision would come after the last of the {run.evaluations} evaluations, "
+            "so no trial is stopped early. Evaluate more often, or shorten the warm-up. "
+            "A W&B file's min_iter counts evaluations"
+        )
     if scheduler.is_synchronous and search in ("tpe", "zoom"):
         logger.warning(f"this scheduler needs all trials at once, so {search} has no results to learn from")
 
@@ -86,10 +93,15 @@ def sweep_job(
     return SweepJob(space.trainable, spec, run, make_queue, space, scheduler)
 
 
-def _mutations(space: Space, key: str) -> list[Values]:
-    for other, needs in space.conditions.items():
+def _swept_key(space: Space, key: str, is_mutated: bool) -> SweptKey:
+    for other, needs in space.conditions.items() if is_mutated else ():
         require(key not in needs, f"the scheduler cannot mutate {key}: only_if makes {other} depend on it")
-    return [space.segment(params).values for params in space.variations(key)]
+    trials = []
+    for params in space.variations(key):
+        # Such a trial would fail alone, and say why.
+        with nullcontext() if is_mutated else suppress(Exception):
+            trials.append(space.segment(params).values)
+    return SweptKey(trials, is_mutated)
 
 
 def _default_search(space: Space) -> str:

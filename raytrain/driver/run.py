@@ -167,10 +167,11 @@ def _conclude(state: SweepState, folder: Folder) -> dict[str, Any]:
         if is_sweep and folder.has(REPORT_FILE):
             lines.append(f"Report:  {folder / REPORT_FILE}")
         lines.append(f"Results: {folder}")
+    if not is_sweep and (failure := state.trials[0].failure):
+        kept = f". Its best weights until then are in {folder / BEST}" if winner else ""
+        raise RunError(f"the run {state.trials[0].status}: {failure.message}{kept}")
     for line in lines:
         (results if winner else logger).info(line)
-    if not is_sweep and (failure := state.trials[0].failure):
-        raise RunError(f"the run {state.trials[0].status}: {failure.message}")
     if not winner:
         raise RunError(f"no winner: {tally(state)}. See {folder}")
     summary = summary_of(state, winner)

@@ -67,6 +67,10 @@ class TrialStore:
         """Take charge of a result's files, whether or not the result counts."""
         if result.storage_error:
             raise RunError(f"{result.storage_error}. The same command goes on from the last save")
+        for warning in result.warnings:
+            if warning not in self._shown:
+                self._shown.add(warning)
+                logger.warning(warning)
         for file in result.files():
             self.writer.adopt(file.name)
             if file.needs:
@@ -86,10 +90,15 @@ class TrialStore:
         if checkpoint := result.checkpoint.name if result.checkpoint else None:
             trial.checkpoints = [*trial.checkpoints, checkpoint]
         trial.figures |= self.figures(trial, result)
+        segment, points = len(trial.segments) - 1, trial.log_points
+        # After a crash, some steps are trained again.
+        known = max(_known_until(trial), points[-1].step if points and points[-1].segment == segment else 0)
+        if not trial.source_trial:
+            points += [replace(point, segment=segment) for point in result.log_points if point.step > known]
         evaluation = result.evaluation
         if not evaluation or evaluation.step <= _known_until(trial):
             return False
-        segment, seconds = len(trial.segments) - 1, sum(trial.seconds.values())
+        seconds = sum(trial.seconds.values())
         evaluation = replace(evaluation, segment=segment, seconds=seconds, checkpoint=checkpoint)
         self._add_evaluation(trial, evaluation, result.weights)
         return True

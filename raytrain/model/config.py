@@ -1,15 +1,17 @@
 """From config values to a checked `Config`. The family gives the schemas of `model` and `data`."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, make_dataclass
+from functools import lru_cache
 from typing import Any
 
 from raytrain.config.interpolation import interpolated
-from raytrain.config.loader import Draft, optim_for
+from raytrain.config.loader import Draft
+from raytrain.config.optim import optim_for, with_class_defaults
 from raytrain.config.schema import Config, TrainConfig
 from raytrain.config.trees import Tree, flatten, nest
-from raytrain.config.typed import build, plain
-from raytrain.errors import require
+from raytrain.config.typed import UnknownKeys, build, plain
+from raytrain.errors import InputError, require
 from raytrain.model.family import data_schema
 from raytrain.model.lookup import anchored, find_family
 
@@ -21,7 +23,7 @@ def build_config(draft: Draft) -> Config:
     config = _typed(draft, tree)
     # Building each model's settings checks them.
     for name in config.optim.models:
-        optim_for(config, name)
+        optim_for(config.optim, name)
     return config
 
 
@@ -40,13 +42,33 @@ def config_at(config: Config, step: int) -> Config:
 
 
 def _typed(draft: Draft, tree: Tree) -> Config:
-    config = build(Config, tree, "", draft.anchor)
+    if isinstance(tree.get("optim"), dict):
+        tree = tree | {"optim": with_class_defaults(tree["optim"])}
+    try:
+        config = build(Config, tree, "", draft.anchor)
+    except UnknownKeys as error:
+        try:
+            _family_sections(draft, anchored(str(tree.get("family")), draft.folder_of("family")), tree)
+        except InputError as further:
+            raise UnknownKeys(error.lines + getattr(further, "lines", [])) from None
+        raise
     config.family = anchored(config.family, draft.folder_of("family"))
-    family = find_family(config.family)
-    require(is_dataclass(family.Config), f"{family.__name__}.Config must be a dataclass")
-    config.model = build(family.Config, config.model, "model", draft.anchor)
-    config.data = build(data_schema(family), config.data, "data", draft.anchor)
+    sections = _family_sections(draft, config.family, tree)
+    config.model, config.data = sections.model, sections.data
     return config
+
+
+def _family_sections(draft: Draft, name: str, tree: Tree) -> Any:
+    family = find_family(name)
+    require(is_dataclass(family.Config), f"{family.__name__}.Config must be a dataclass")
+    values = {section: tree.get(section) for section in ("model", "data")}
+    schemas: Any = family.Config, data_schema(family)
+    return build(_sections_schema(*schemas), values, "", draft.anchor)
+
+
+@lru_cache(maxsize=16)
+def _sections_schema(model: type, data: type) -> type:
+    return make_dataclass("Sections", [("model", model), ("data", data)])
 
 
 def _defaults(draft: Draft, family_name: object) -> Tree:

@@ -1,10 +1,12 @@
 """Mistakes in a family's class that would otherwise surface in raytrain's own frames, or not at all."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import is_dataclass
 
 from raytrain.errors import require
 from raytrain.model.family import Family
+from raytrain.model.members import METHODS, declared_stages, forward_arguments, method_of, named_models
 
 _METHODS = {
     "__init__": ("self", "config", "train"),
@@ -14,6 +16,43 @@ _METHODS = {
     "figures": ("self", "data", "rng"),
     "predict": ("self", "data", "rng", "out"),
 }
+# What takes the place of a method of Lightning's.
+_IN_PLACE_OF = {
+    "training_step": "return the loss terms from `forward`",
+    "validation_step": "define `evaluate`",
+    "test_step": "define `evaluate`",
+    "predict_step": "define `predict`",
+    "train_dataloader": "return the loader from `load_data`",
+    "val_dataloader": "return the loader from `load_data`",
+    "optimizer_step": "define `stages`, or an optimizer of your own",
+    "configure_gradient_clipping": "set optim.clip_norm",
+    "lr_scheduler_step": "define `lr_factor`",
+}
+_HOOKS = ("on_train_", "on_validation_", "on_fit_", "on_before_", "on_after_")
+
+
+def unused_members(family: Family) -> list[str]:
+    """A warning for each member that looks as if the loop would use it."""
+    cls, found = type(family), []
+    methods = dict(inspect.getmembers(cls, inspect.isfunction))
+    # The family's own code may call it.
+    for name in sorted(methods.keys() - {name for m in methods.values() for name in m.__code__.co_names}):
+        if name in METHODS and not method_of(family, name):
+            found.append(
+                f"{cls.__name__}.{name} is not used: it must take (self, {', '.join(METHODS[name])})"
+            )
+        elif name in _IN_PLACE_OF or name.startswith(_HOOKS):
+            found.append(
+                f"{cls.__name__}.{name} is not used: {_IN_PLACE_OF.get(name, 'the loop has no hooks')}"
+            )
+    arguments, stages = forward_arguments(cls), declared_stages(family) or {}
+    if arguments.get("step") is False:
+        found.append(f"{cls.__name__}.forward is given no step, since that argument has a default")
+    if "stage" not in arguments and named_models(family).keys() & {
+        n for names in stages.values() for n in names
+    }:
+        found.append(f"{cls.__name__}.stages is not used: forward must take (self, batch, stage)")
+    return found
 
 
 def check_definition(family: type[Family]) -> None:
@@ -21,7 +60,8 @@ def check_definition(family: type[Family]) -> None:
     for name, arguments in _METHODS.items():
         # Only a plain function is sure to receive `self`.
         if inspect.isfunction(inspect.getattr_static(family, name)):
-            _check_call(family, name, arguments, "take")
+            further = [key for key, is_required in forward_arguments(family).items() if is_required]
+            _check_call(family, name, arguments, "take", further if name == "forward" else [])
     if is_dataclass(family.Config):
         for name, value in vars(family.Config).items():
             is_value = not (name.startswith("_") or callable(value) or hasattr(value, "__get__"))
@@ -32,11 +72,13 @@ def check_definition(family: type[Family]) -> None:
             )
 
 
-def _check_call(family: type[Family], name: str, arguments: tuple[str, ...], demand: str) -> None:
+def _check_call(
+    family: type[Family], name: str, arguments: tuple[str, ...], demand: str, named: Sequence[str] = ()
+) -> None:
     # A decorator may supply arguments of its own, so the outermost function counts.
     signature = inspect.signature(getattr(family, name), follow_wrapped=False)
     try:
-        bound = signature.bind(*arguments).arguments
+        bound = signature.bind(*arguments, **dict.fromkeys(named)).arguments
     except TypeError:
         fits = False
     else:

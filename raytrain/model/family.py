@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,13 +12,13 @@ from torch import Tensor, nn
 
 from raytrain.config import schema
 from raytrain.config.typed import is_number
-from raytrain.data.datasets import Batch, Data, in_order, to_device
+from raytrain.data.containers import to_device
+from raytrain.data.datasets import Batch, Data, in_order
 from raytrain.errors import InputError, require
+from raytrain.model.terms import Draw, device_of, term_means
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_EVAL_BATCH_SIZE = 64
 
 
 @dataclass
@@ -33,8 +32,9 @@ class Family(nn.Module):
     Each direct child with trainable parameters is a named model, with its own optimizer and schedule.
     Every `rng` is a seeded CPU generator: draw with it on the CPU, then move the result.
 
-    A family may also define `default_loss_weights`, `load_predict_data` and `predict_reads_data`.
-    They are absent here, as they would clash with a buffer of the same name.
+    A family may also define `configure_optimizers`, `lr_factor`, `stages`, `loss_counts`,
+    `default_loss_weights`, `load_predict_data` and `predict_reads_data`. They are absent here, as they
+    would clash with a child or a buffer of the same name.
     """
 
     Config: ClassVar[type] = _NoSettings
@@ -60,16 +60,12 @@ class Family(nn.Module):
         return batch
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Unweighted scalar loss terms, each a mean over the batch's items."""
+        """Unweighted scalar loss terms, each a mean over the batch. It may also take `stage` and `step`."""
         raise InputError(f"{type(self).__name__} must define forward(batch)")
 
     def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
-        """Metrics on a whole split. By default, each loss term's mean over its items."""
-        totals: dict[str, float] = {}
-        for indices, batch in in_order(data, _EVAL_BATCH_SIZE):
-            for name, term in self(to_device(self.draw(batch, rng), device_of(self))).items():
-                totals[name] = totals.get(name, 0.0) + float(term) * len(indices)
-        return {name: total / len(data) for name, total in totals.items()}
+        """Metrics on a whole split. By default, the mean of each loss term and logged value."""
+        return term_means(self, own_draw(self), data, rng)
 
     def figures(self, data: Data, rng: torch.Generator) -> dict[str, Figure]:
         """Matplotlib figures by name, for the report and W&B."""
@@ -85,9 +81,8 @@ class Family(nn.Module):
             yield to_device(batch if rng is None else self.draw(batch, rng), device_of(self))
 
 
-def device_of(module: nn.Module) -> torch.device:
-    # Not a method, since a user's family may well have a `device` or `_device` of its own.
-    return next(chain(module.parameters(), module.buffers())).device
+def own_draw(family: Family) -> Draw | None:
+    return None if getattr(family.draw, "__func__", None) is Family.draw else family.draw
 
 
 def available_device(scaling: schema.ScalingConfig) -> torch.device:

@@ -23,6 +23,7 @@ from raytrain.model.config import build_config, config_at, config_from
 from raytrain.model.family import Family
 from raytrain.model.input_spec import example_items
 from raytrain.model.lookup import find_family, use_current_code
+from raytrain.model.members import set_step
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import UserCode, relocate, stored_code
 from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
@@ -95,7 +96,9 @@ def open_model(
         f"{folder / WEIGHTS_FILE} is damaged: it is not the file that {SUMMARY_FILE} describes",
     )
     load_weights(family, [weights], str(folder / WEIGHTS_FILE))
-    return Model(overridden, family.eval(), summary)
+    set_step(family, summary["step"])
+    family.eval()
+    return Model(overridden, family, summary)
 
 
 def _give_names_back(displaced: dict[str, Any], copy: Path, original: Path) -> None:

@@ -30,7 +30,7 @@ def evaluate(folder: str | Path, overrides: Iterable[str], split: str) -> Number
     require(split in splits, f"there is no split '{split}', only {', '.join(splits)}")
     if not typed and model.summary["data_fingerprint"] not in (None, data.fingerprint(model.config)):
         logger.warning("the data has changed since this model was trained")
-    metrics = score(model.family.to(available_device(model.config.scaling)), splits[split])
+    metrics = score(model.family.to(available_device(model.config.scaling)), data.load(model.config)[split])
     objective = objective_of(model.config, model.family)
     objective.read(metrics)
     return finite_or_none({"objective": metrics[objective.metric]} | metrics)

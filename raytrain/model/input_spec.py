@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from raytrain.config.schema import Config
-from raytrain.data.datasets import Data
+from raytrain.data.datasets import Data, first_items, is_indexed
 from raytrain.model.build import build_family
 from raytrain.model.family import Family
+from raytrain.model.tensor_files import dense_parts
 
 _MODULE_INTERNALS = set(vars(nn.Module()))
 
@@ -23,7 +24,7 @@ def example_items(form: Any) -> list[Any]:
 def infer_input_spec(config: Config, family: Family, train: Data) -> Any:
     """The form of an item as JSON values, if example items and the state dict restore all of `family`."""
     try:
-        form = _form(train[0])
+        form = _form(train[0] if is_indexed(train) else next(iter(first_items(train, 1))))
         twin = build_family(config, example_items(form))
         twin.load_state_dict(family.state_dict())
         return form if _unsaved_state(twin) == _unsaved_state(family) else None
@@ -72,7 +73,7 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, nn.Parameter):
         return value.shape
     if isinstance(value, torch.Tensor):
-        return value.tolist()
+        return [part.tolist() for part in dense_parts(value).values()]
     if isinstance(value, list | tuple):
         return [_comparable(inner) for inner in value]
     if isinstance(value, dict):

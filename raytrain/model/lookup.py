@@ -103,7 +103,7 @@ def use_current_code(family: str, folder: Path) -> dict[str, ModuleType]:
 
 def _family_module(where: str) -> ModuleType:
     try:
-        return import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+        return import_file(Path(where)) if where.endswith(".py") else import_module(where, "family")
     except SyntaxError as error:
         raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
     except ImportError as error:
@@ -150,7 +150,7 @@ def _importing(name: str) -> Iterator[None]:
         logger.disabled, results.disabled = disabled
 
 
-def _import_module(name: str) -> ModuleType:
+def import_module(name: str, key: str) -> ModuleType:
     # `python -m` searches the working directory; the `raytrain` command must find the same modules.
     _search_last(Path.cwd())
     try:
@@ -158,5 +158,5 @@ def _import_module(name: str) -> ModuleType:
             return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name and f"{name}.".startswith(f"{error.name}."):
-            raise InputError(f"family: no module named '{name}'") from error
+            raise InputError(f"{key}: no module named '{name}'") from error
         raise

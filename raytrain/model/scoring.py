@@ -12,7 +12,9 @@ from raytrain import seeds
 from raytrain.config.schema import Config
 from raytrain.data.datasets import Data
 from raytrain.errors import Failure, InputError, require
-from raytrain.model.family import Family, device_of
+from raytrain.model.family import Family
+from raytrain.model.modes import evaluation_mode
+from raytrain.model.terms import device_of
 from raytrain.state.files import File
 from raytrain.state.messages import WorkerResult
 from raytrain.state.trial import HISTORY_COLUMNS, Objective
@@ -34,16 +36,9 @@ def objective_of(config: Config, family: Family) -> Objective:
 @contextmanager
 def fixed_draws(family: Family, seed: int = 0) -> Iterator[torch.Generator]:
     """Evaluation mode, no gradients, and generators that start alike in every trial."""
-    modes = [(module, module.training) for module in family.modules()]
     seeds.seed_globals(seeds.derive(seed, "evaluation globals"), device_of(family))
-    family.eval()
-    try:
-        with torch.no_grad():
-            yield torch.Generator().manual_seed(seeds.derive(seed, "evaluation"))
-    finally:
-        # Module by module, so that a part which the family froze in evaluation mode stays there.
-        for module, training in modes:
-            module.training = training
+    with evaluation_mode(family), torch.no_grad():
+        yield torch.Generator().manual_seed(seeds.derive(seed, "evaluation"))
 
 
 def score(family: Family, data: Data) -> Metrics:

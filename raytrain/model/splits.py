@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
 from raytrain import seeds
 from raytrain.config.access import call_watched
 from raytrain.config.paths import files_under, input_paths
@@ -14,8 +12,8 @@ from raytrain.config.schema import Config
 from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
-from raytrain.data.datasets import Data
-from raytrain.data.fingerprints import checksum_of, digest_of
+from raytrain.data.datasets import Data, is_indexed, is_stream, length_of
+from raytrain.data.fingerprints import checksum_of, digest_of, stream_checksum
 from raytrain.data.item_cache import cached, is_lazy
 from raytrain.data.mutations import ArrayWatch
 from raytrain.errors import require, suggest
@@ -57,6 +55,11 @@ class DatasetCache:
     def release(self) -> None:
         self._values, self._splits, self.watch = None, {}, ArrayWatch({})
 
+    def release_streams(self) -> None:
+        """Reading may have moved a stream on, so only `load_data` can give its start again."""
+        if any(map(is_stream, self._splits.values())):
+            self.release()
+
     def is_unchanged(self) -> bool:
         return checksum_of(self._splits) == self.checksum
 
@@ -90,8 +93,13 @@ class DatasetCache:
 
     def fingerprint(self, config: Config) -> str:
         """Changes with the data, but not with where it lies."""
-        self.load(config)
-        return digest_of(self.paths(config).values(), self.checksum)
+        sums = set()
+        # A stream that starts differently each time is told apart by its files alone.
+        for _ in range(2):
+            self.release_streams()
+            sums.add(stream_checksum(self.load(config)))
+        self.release_streams()
+        return digest_of(self.paths(config).values(), self.checksum + (sums.pop() if len(sums) == 1 else ""))
 
     def paths(self, config: Config) -> dict[str, Path]:
         """The files and folders that the loaded data came from, by config key."""
@@ -105,7 +113,7 @@ def items_to_predict(config: Config, is_new: bool) -> tuple[str, Data]:
     if is_new and load_all and (items := load_all(config)) is not None:
         return "predict", items
     splits, _ = _load(config)
-    names = [name for name in ("predict", "test", "val") if len(splits.get(name, ()))]
+    names = [name for name in ("predict", "test", "val") if length_of(splits.get(name, ())) != 0]
     require(names, "load_data gives no items to predict on: also return them as the split 'predict'")
     return names[0], splits[names[0]]
 
@@ -133,18 +141,16 @@ def _checked(splits: Any) -> Splits:
     splits = {name: data for name, data in splits.items() if data is not None}
     for name, data in splits.items():
         require(name in _SPLITS, f"load_data returns the split '{name}': {suggest(str(name), _SPLITS)}")
-        found = type(data).__name__ + (": return its .dataset" if isinstance(data, DataLoader) else "")
         require(
-            hasattr(data, "__len__")
-            and hasattr(data, "__getitem__")
-            and not isinstance(data, IterableDataset),
-            f"the split '{name}' must be a dataset with __len__ and __getitem__, got {found}",
+            not is_indexed(data) or (hasattr(data, "__len__") and hasattr(data, "__getitem__")),
+            f"the split '{name}' must be a dataset with __len__ and __getitem__, an IterableDataset "
+            f"or a DataLoader, got {type(data).__name__}",
         )
     return splits
 
 
 def _require_trainable(splits: Splits) -> None:
     for name, data in splits.items():
-        require(len(data), f"the split '{name}' has no items")
+        require(length_of(data) != 0, f"the split '{name}' has no items")
     for name in ("train", "val"):
         require(name in splits, f"load_data must return a split '{name}', but returns {', '.join(splits)}")

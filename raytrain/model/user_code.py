@@ -3,7 +3,7 @@
 import ast
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -51,8 +51,8 @@ def stored_code(folder: Folder, inside: str) -> UserCode:
     return UserCode(files={name.removeprefix(f"{inside}/"): folder.read(name) for name in names})
 
 
-def user_code(family: str) -> UserCode:
-    """Of a family that has been imported."""
+def user_code(family: str, modules: Iterable[str] = ()) -> UserCode:
+    """Of a family that has been imported, with those of `modules` that lie beside it."""
     where = family.rpartition(":")[0]
     if not where:
         return UserCode()
@@ -64,6 +64,7 @@ def user_code(family: str) -> UserCode:
             return UserCode()
         root = file.parents[where.count(".") + (file.name == "__init__.py")]
         pending = list(_module_files(root, where))
+    pending += [file for module in modules for file in _module_files(root, module)]
     files: dict[str, bytes] = {}
     while pending:
         file = pending.pop()

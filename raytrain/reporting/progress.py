@@ -12,12 +12,14 @@ from rich.text import Text
 
 from raytrain.formatting import duration, number, settings
 from raytrain.output import logger
+from raytrain.reporting.verdict import curve_of, same_curve
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import Trial
+from raytrain.state.trial import Numbers, Trial
 
 _FRAME_SECONDS = 0.5
 _PIPE_SECONDS = 30.0
 _ROWS = 12
+_SHOWN = {"loss": "loss", "effective_lr": "rate", "grad_norm": "gradient norm"}
 _COLOURS = {"running": "cyan", "completed": "green", "diverged": "red", "failed": "red"}
 
 
@@ -26,6 +28,8 @@ class Progress:
 
     def __init__(self, state: SweepState) -> None:
         self._state = state
+        self._by_curve: dict[str, Trial] = {}
+        self._dead_keys: set[tuple[str, ...]] = set()
         console = Console(stderr=True)
         self._live = Live(console=console, auto_refresh=False, redirect_stdout=False)
         can_redraw = console.is_terminal and not console.is_dumb_terminal
@@ -41,6 +45,14 @@ class Progress:
     def ended(self, trial: Trial) -> None:
         if not self._state.spec.is_sweep:
             return
+        if (
+            not trial.source_trial
+            and (twin := self._by_curve.setdefault(curve_of(trial) or trial.id, trial)) is not trial
+        ):
+            keys, sentence = same_curve(twin, trial)
+            if keys not in self._dead_keys:
+                self._dead_keys.add(keys)
+                logger.warning(sentence)
         if trial.failure:
             params = settings(trial.segments[-1].params)
             logger.info(f"{trial.id} {trial.status} at step {trial.step} ({params}): {trial.failure.message}")
@@ -58,7 +70,7 @@ class Progress:
             self._live.start()
             self._live.update(self._table(active), refresh=True)
         else:
-            steps = (f"{t.id} at step {t.step}/{t.total_steps}" for t in active if t.step)
+            steps = (f"{t.id} at step {t.step}/{t.total_steps}{_training_text(t)}" for t in active if t.step)
             logger.info(", ".join([self._headline(), *steps]))
         self._next_frame = time.monotonic() + (_FRAME_SECONDS if self._is_terminal else _PIPE_SECONDS)
 
@@ -79,13 +91,26 @@ class Progress:
         rows = {trial.id: trial for trial in [*state.trials[:1], *active, *state.ranking()[:_ROWS]]}
         shown = sorted(list(rows.values())[:_ROWS], key=lambda t: state.spec.objective.cost(t.objective))
         table = Table(box=None, caption=self._headline(), caption_justify="left")
-        for heading in ("trial", "status", "step", state.spec.objective.metric, "weights", *keys):
+        for heading in ("trial", "status", "step", "loss", state.spec.objective.metric, "weights", *keys):
             table.add_column(Text(heading), overflow="fold")
         for trial in shown:
             status = "paused" if trial.status == "running" and trial not in active else trial.status
-            cells = [f"{trial.step}/{trial.total_steps or '?'}", number(trial.objective)]
+            cells = [
+                f"{trial.step}/{trial.total_steps or '?'}",
+                number(_latest(trial).get("loss")),
+                number(trial.objective),
+            ]
             cells.append(trial.best.weights if trial.best else "")
             cells += [number(trial.segments[-1].params.get(key)) for key in keys]
             name = Text(f"{trial.id} baseline" if trial.is_baseline else trial.id)
             table.add_row(name, Text(status, _COLOURS.get(status, "dim")), *map(Text, cells))
         return table
+
+
+def _latest(trial: Trial) -> Numbers:
+    return trial.log_points[-1].values if trial.log_points else {}
+
+
+def _training_text(trial: Trial) -> str:
+    values = {name: _latest(trial)[key] for key, name in _SHOWN.items() if key in _latest(trial)}
+    return f" ({', '.join(f'{name} {number(value, 3)}' for name, value in values.items())})" if values else ""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
 from raytrain.state.sweep_state import Confirmation, SweepState
 from raytrain.state.tables import shown_status, swept_values
@@ -11,6 +12,7 @@ from raytrain.state.trial import Trial
 # Another device, or another number of threads, may move a score by this share.
 _ROUNDING = 1e-3
 _MANY_FAILED = 1 / 4
+_DEAD_KEYS = 3
 _ENDED = ("finished", "out_of_time")
 
 
@@ -63,9 +65,36 @@ def _doubts(state: SweepState, winner: Trial) -> list[str]:
             f"{failed} of {len(state.trials)} trials failed, so much of the search was lost. "
             "Once the cause is mended, resume with --retry-failed."
         )
+    lines += _without_effect(state)
     if state.accepted_changes:
         lines.append(f"Earlier and later scores may not be comparable: {'; '.join(state.accepted_changes)}.")
     return lines
+
+
+def _without_effect(state: SweepState) -> list[str]:
+    first: dict[str, Trial] = {}
+    found: dict[tuple[str, ...], str] = {}
+    for trial in state.trials:
+        if (twin := first.setdefault(curve_of(trial) or trial.id, trial)) is not trial:
+            found.setdefault(*same_curve(twin, trial))
+    return list(found.values())[:_DEAD_KEYS]
+
+
+def curve_of(trial: Trial) -> str | None:
+    """Equal for two completed trials that have trained alike."""
+    if trial.status != "completed" or len(trial.segments) > 1:
+        return None
+    losses = [[v for name, v in e.training.items() if name.startswith("train_")] for e in trial.evaluations]
+    return repr([losses, [evaluation.objective for evaluation in trial.evaluations]]) if any(losses) else None
+
+
+def same_curve(first: Trial, second: Trial) -> tuple[tuple[str, ...], str]:
+    """The keys that two such trials show to have no effect, and a sentence on that."""
+    keys = tuple(differences(first.segments[0].params, second.segments[0].params))
+    return keys, (
+        f"{first.id} and {second.id} gave the very same curve, so their values of {' and '.join(keys)} "
+        "made no difference."
+    )
 
 
 def tally(state: SweepState) -> str:

@@ -226,6 +226,15 @@ def is_swept(value: Any) -> bool:
     return is_grid or isinstance(value, Dimension | sample.Domain)
 
 
+def refuse_inner_domains(key: str, value: Any) -> None:
+    for index, element in enumerate(value) if isinstance(value, list | tuple) else ():
+        require(
+            not is_swept(element),
+            f"{key} is a list with a domain in it: to sweep that element, use the key '{key}.{index}'",
+        )
+        refuse_inner_domains(f"{key}.{index}", element)
+
+
 def dimension_of(key: str, domain: Any) -> Dimension:
     """The dimension that a Ray Tune domain stands for."""
     if isinstance(domain, Dimension):
@@ -233,6 +242,10 @@ def dimension_of(key: str, domain: Any) -> Dimension:
     if isinstance(domain, dict | sample.Categorical):
         options = list(domain["grid_search"] if isinstance(domain, dict) else domain.categories)
         require(options, f"{key}: the choice has no options")
+        for option in options:
+            refuse_inner_domains(key, option)
+            is_finite = not isinstance(plain(option), float) or math.isfinite(option)
+            require(is_finite, f"{key}: an option must be finite, got {option}")
         return Choice([dimension_of(key, each) if is_swept(each) else plain(each) for each in options])
     if not isinstance(domain, sample.Float | sample.Integer):
         raise InputError(f"{key}: cannot sample a {type(domain).__name__} here")

@@ -16,7 +16,7 @@ from raytrain.config.schema import DECAY, EmaConfig
 from raytrain.config.trees import nest, within
 from raytrain.config.typed import is_number, plain
 from raytrain.errors import InputError, require
-from raytrain.search.dimensions import Choice, DecayRange, Range, dimension_of, is_swept
+from raytrain.search.dimensions import Choice, DecayRange, Range, dimension_of, is_swept, refuse_inner_domains
 from raytrain.state.sweep_state import Axis
 from raytrain.state.trial import ConfigSegment
 from raytrain.trainables.protocol import Trainable
@@ -34,6 +34,7 @@ def entries(space: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in space.items():
         key = f"{prefix}{name}"
         is_section = isinstance(value, Mapping) and not is_swept(value)
+        refuse_inner_domains(key, value)
         inner = entries(value, f"{key}.") if is_section else {key: value}
         require(
             not inner.keys() & flat.keys(),

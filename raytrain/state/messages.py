@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain.errors import Failure
 from raytrain.state.files import File
-from raytrain.state.trial import Evaluation, Numbers
+from raytrain.state.trial import Evaluation, LogPoint, Numbers
 
 
 @dataclass
@@ -83,6 +83,7 @@ class WorkerResult:
     items: int = 0
     parameter_count: int = 0
     peak_memory_bytes: int = 0
+    log_points: list[LogPoint] = field(default_factory=list)
     evaluation: Evaluation | None = None
     # The evaluation's objective, turned so that lower is better.
     cost: float = math.inf
@@ -94,8 +95,9 @@ class WorkerResult:
     test: Numbers | None = None
     # Also the form of an item, if the model can be built from that alone.
     input_spec: Any = None
-    # From a check: what it has returned and logged.
+    # From a check: what it has returned.
     found: Any = None
+    # For the driver to show, each once.
     warnings: list[str] = field(default_factory=list)
     # Why the trial can go no further, if so.
     divergence: str | None = None

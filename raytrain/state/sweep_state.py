@@ -6,6 +6,7 @@ import json
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import reduce
 from typing import Any, Literal
 
 from raytrain.config.trees import Tree, flatten, nest
@@ -20,6 +21,12 @@ STATE_FILE = "sweep.json"
 # The same once more, in case that file is damaged or deleted.
 SPARE_FILE = ".sweep.json.gz"
 FORMAT_VERSION = 2
+# Config keys that format 1 lacks, with the defaults that keep what it did.
+_ADDED_KEYS = {
+    ("scaling", "reuse_workers"): True,
+    ("optim", "clip_scope"): "model",
+    ("optim", "schedule", "patience"): 1,
+}
 # How many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
 
@@ -245,8 +252,11 @@ def _parsed(content: bytes, source: Folder) -> SweepState:
         state = build(SweepState, stored)
     except InputError as error:
         raise InputError(f"{source} is damaged: {error}") from error
-    if state.format_version == 1:
-        state.spec.config["scaling"]["reuse_workers"], state.format_version = True, FORMAT_VERSION
+    for route, default in _ADDED_KEYS.items():
+        reduce(lambda section, name: section.get(name, {}), route[:-1], state.spec.config).setdefault(
+            route[-1], default
+        )
+    state.format_version = FORMAT_VERSION
     return state
 
 

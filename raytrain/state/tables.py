@@ -1,4 +1,4 @@
-"""`trials.parquet` and `history.parquet`."""
+"""`trials.parquet`, `history.parquet` and `training.parquet`."""
 
 import json
 from typing import Any
@@ -30,6 +30,8 @@ _TRIAL_COLUMNS = {
     "items_per_second": "double",
     "peak_memory_bytes": "int64",
 }
+_TRAINING_COLUMNS = {"trial_id": "string", "step": "int64", "clones": "int64"}
+_TRAINING_COLUMNS |= {"loss": "double", "effective_lr": "double", "grad_norm": "double"}
 
 
 def shown_status(state: SweepState, trial: Trial) -> Status:
@@ -102,9 +104,18 @@ def _history_rows(state: SweepState) -> list[dict[str, Any]]:
     ]
 
 
+def _training_rows(state: SweepState) -> list[dict[str, Any]]:
+    return [
+        {"trial_id": trial.id, "step": point.step, "clones": point.segment} | point.values
+        for trial in state.trials
+        for point in trial.log_points
+    ]
+
+
 def parquet_files(state: SweepState) -> dict[str, bytes]:
     return {
         "history.parquet": _parquet(_history_rows(state), HISTORY_COLUMNS),
+        "training.parquet": _parquet(_training_rows(state), _TRAINING_COLUMNS),
         "trials.parquet": _parquet(_trial_rows(state), _TRIAL_COLUMNS),
     }
 

@@ -72,6 +72,21 @@ class Evaluation:
     checkpoint: str | None = None
 
 
+@dataclass(frozen=True)
+class LogPoint:
+    """Means over the training steps since the point before: the loss, the gradient norm and so on."""
+
+    step: int
+    values: Numbers
+    # Added by the driver.
+    segment: int = 0
+
+    @staticmethod
+    def rounded(step: int, values: Mapping[str, float]) -> "LogPoint":
+        """There are many, and the state is saved as text."""
+        return LogPoint(step, finite_or_none({name: float(f"{value:.6g}") for name, value in values.items()}))
+
+
 @dataclass
 class ConfigSegment:
     """The settings that a trial has from `step` on. Only a clone has more than one."""
@@ -113,6 +128,7 @@ class Trial:
     figures: dict[str, str] = field(default_factory=dict)
     # Why it diverged or failed.
     failure: Failure | None = None
+    log_points: list[LogPoint] = field(default_factory=list)
 
     @property
     def draw(self) -> int | None:

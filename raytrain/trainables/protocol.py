@@ -34,6 +34,15 @@ class PreflightResult:
 
 
 @dataclass(frozen=True)
+class SweptKey:
+    """Trials that differ only in one key, and in what follows from it."""
+
+    trials: list[Values]
+    # Whether they may clone each other.
+    is_mutated: bool = False
+
+
+@dataclass(frozen=True)
 class Measurement:
     """What a trial costs on this machine. `gpus` counts the machine's, and is 0 if the trial uses none."""
 
@@ -107,10 +116,8 @@ class Trainable(Protocol):
     def preflight(self) -> PreflightResult:
         """Check the baseline. Raises `InputError`. The methods below come after it."""
 
-    def check_trials(
-        self, samples: Sequence[Values], mutations: Mapping[str, list[Values]], first_rung: int
-    ) -> None:
-        """Refuse or warn of trials like these. `mutations` has, by key, trials that may clone each other."""
+    def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
+        """Refuse or warn of trials like these."""
 
     def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
         """The changes of settings since `old` that would make scores incomparable."""

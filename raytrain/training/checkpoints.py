@@ -7,15 +7,18 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import safetensors.torch
+import safetensors
 
 from raytrain.errors import InputError
-from raytrain.model.build import Tensors
+from raytrain.model import tensor_files
+from raytrain.model.tensor_files import Tensors
 from raytrain.state.files import FROZEN, GOOD, File
+from raytrain.training.trees import pack
 
 FORMAT_VERSION = 2
 # What comes before the name of a tensor of the rollback's state, and of one that no optimizer changes.
 GOOD_PREFIX, UNTRAINED_PREFIX = "good/", "weights/other/"
+_TORCH_NAMES = {"mean": "exp_avg", "square": "exp_avg_sq", "momentum": "momentum_buffer", "count": "step"}
 
 
 @dataclass
@@ -32,7 +35,7 @@ class Checkpoint:
     @staticmethod
     def from_file(file: File) -> "Checkpoint":
         """The whole state, from a file and those that it needs."""
-        frozen = safetensors.torch.load(file.needs[FROZEN].content or b"") if FROZEN in file.needs else {}
+        frozen = tensor_files.from_bytes(file.needs[FROZEN].content or b"") if FROZEN in file.needs else {}
 
         def whole(part: File) -> Checkpoint:
             own = Checkpoint.from_bytes(part.content or b"")
@@ -41,12 +44,14 @@ class Checkpoint:
 
         state = whole(file)
         if good := file.needs.get(GOOD):
-            state.tensors |= {GOOD_PREFIX + name: tensor for name, tensor in whole(good).tensors.items()}
+            earlier = whole(good)
+            state.tensors |= {GOOD_PREFIX + name: tensor for name, tensor in earlier.tensors.items()}
+            state.metadata["good_optimizers"] = earlier.metadata["optimizers"]
         return Checkpoint(state.tensors, state.metadata, file, frozen)
 
     def to_bytes(self) -> bytes:
         header = json.dumps({"format_version": FORMAT_VERSION, **self.metadata})
-        return safetensors.torch.save(self.tensors, {"raytrain": header})
+        return tensor_files.to_bytes(self.tensors, {"raytrain": header})
 
     @staticmethod
     def from_bytes(content: bytes) -> "Checkpoint":
@@ -56,7 +61,31 @@ class Checkpoint:
             version = metadata.pop("format_version")
             # The tensors of a newer format may be unreadable, which is no damage.
             if version <= FORMAT_VERSION:
-                return Checkpoint(safetensors.torch.load(content), metadata)
+                return _upgraded(Checkpoint(tensor_files.from_bytes(content), metadata))
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"a checkpoint is damaged, or was not written by raytrain: {error}") from error
         raise InputError(f"a checkpoint has format {version}, which needs a newer raytrain")
+
+
+def _upgraded(checkpoint: Checkpoint) -> Checkpoint:
+    """Format 1 has the moments of its own Adam and SGD by flat buffer, and fewer counters."""
+    metadata, tensors = checkpoint.metadata, checkpoint.tensors
+    if "optimizers" in metadata:
+        return checkpoint
+    optimizers: dict[str, Any] = {}
+    for name in [name for name in tensors if name.removeprefix(GOOD_PREFIX).startswith("optimizer/")]:
+        *outer, model, dtype, kind = name.split("/")
+        # SGD has no count of its own.
+        if kind != "count" or f"optimizer/{model}/{dtype}/mean" in tensors:
+            own = optimizers.setdefault(model, {"state": {}})["state"].setdefault(f"{model}/{dtype}", {})
+            own[_TORCH_NAMES[kind]] = tensors[f"optimizer/{model}/{dtype}/{kind}"]
+            if outer != ["optimizer"]:
+                tensors[f"{GOOD_PREFIX}optimizer/{model}/state/{model}/{dtype}/{_TORCH_NAMES[kind]}"] = (
+                    tensors[name]
+                )
+    metadata["optimizers"] = pack(optimizers, "optimizer", tensors)
+    counters, (scale, calm_steps) = metadata["counters"], metadata["loss_scale"]
+    sums, steps = counters.pop("term_sums"), counters.pop("term_steps")
+    counters["terms"] = {name: [total, steps] for name, total in sums.items()}
+    metadata["loss_scale"] = [scale, calm_steps, scale]
+    return checkpoint

@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.config.schema import ScalingConfig
-from raytrain.data.batch_loader import Shard
+from raytrain.data.pieces import Shard
 from raytrain.training.reduction import adasum_hook, mean_hook
 
 
@@ -36,21 +37,69 @@ class DistributedContext(Shard):
 
     def copy_from_first(self, tensors: list[Tensor]) -> None:
         if self.size > 1:
-            for tensor in tensors:
+            for tensor in (tensor.detach() for tensor in tensors):
                 on_device = tensor.to(self.device).contiguous()
                 dist.broadcast(on_device, 0)
                 tensor.copy_(on_device)
 
-    def wrap(self, family: nn.Module, scaling: ScalingConfig) -> nn.Module:
-        """The whole family is the unit: a part called from outside the wrapper would go unreduced."""
-        if self.size == 1:
-            return family
-        wrapped = DistributedDataParallel(family, find_unused_parameters=True)
+
+class _Exchange:
+    """Stands for a batch in a pass that only has DDP exchange the gradients which are there."""
+
+
+class _Calling(nn.Module):
+    def __init__(self, family: nn.Module) -> None:
+        super().__init__()
+        self.family = family
+
+    def forward(self, batch: Any, **arguments: Any) -> Any:
+        if batch is not _Exchange:
+            return self.family(batch, **arguments)
+        # DDP counts a parameter as used if any pass since the last exchange has used it.
+        parameter, gradient = next(
+            (p, p.grad) for p in self.parameters() if p.requires_grad and p.grad is not None
+        )
+        if gradient.is_sparse:
+            return (
+                0
+                * F.embedding(
+                    gradient.new_zeros(1, dtype=torch.long, layout=torch.strided), parameter, sparse=True
+                ).sum()
+            )
+        return 0 * parameter.sum().real
+
+
+class Replicas:
+    """DDP over the parameters that are trainable now.
+
+    The whole family is the unit: a part called from outside the wrapper would go unreduced.
+    """
+
+    def __init__(self, family: nn.Module, scaling: ScalingConfig) -> None:
+        self.module = DistributedDataParallel(_Calling(family), find_unused_parameters=True)
         if scaling.reduction == "adasum":
-            wrapped.register_comm_hook(scaling, adasum_hook)
+            self.module.register_comm_hook(scaling, adasum_hook)
         elif scaling.compression or scaling.predivide:
-            wrapped.register_comm_hook(scaling, mean_hook)
-        return wrapped
+            self.module.register_comm_hook(scaling, mean_hook)
+        self._is_reentrant: dict[str | None, bool] = {}
+
+    @contextmanager
+    def exchanging(self, stage: str | None, is_last: bool) -> Iterator[None]:
+        """Reentrant checkpointing hides from DDP what it uses, so there the exchange follows backward."""
+        overlaps = is_last and self._is_reentrant.get(stage) is False
+        with nullcontext() if overlaps else self.module.no_sync():
+            yield
+        if is_last and not overlaps and stage in self._is_reentrant:
+            self.module(_Exchange).backward()
+
+    def inspect(self, stage: str | None, terms: list[Tensor]) -> None:
+        if stage not in self._is_reentrant:
+            nodes, pending = set(), [term.grad_fn for term in terms]
+            while pending:
+                if (node := pending.pop()) and node not in nodes:
+                    nodes.add(node)
+                    pending += [following for following, _ in node.next_functions]
+            self._is_reentrant[stage] = any("CheckpointFunction" in node.name() for node in nodes)
 
 
 @contextmanager

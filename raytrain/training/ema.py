@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raytrain.config.schema import EmaConfig
-from raytrain.model.build import Tensors
+from raytrain.model.tensor_files import Tensors
 from raytrain.state.trial import set_name
 
 
@@ -38,22 +38,29 @@ class EMA:
 
     def __init__(self, config: EmaConfig, values: Mapping[str, Tensor]) -> None:
         self._config = config
+        # A row for each decay, so that one operation moves them all.
+        self._rows = {
+            name: value.to("cpu" if config.on_cpu else value.device).repeat(len(config.decays), 1)
+            for name, value in values.items()
+        }
         self.by_decay: dict[float, Tensors] = {
-            decay: {
-                name: value.to("cpu" if config.on_cpu else value.device, copy=True)
-                for name, value in values.items()
-            }
-            for decay in config.decays
+            decay: {name: rows[number] for name, rows in self._rows.items()}
+            for number, decay in enumerate(config.decays)
         }
 
     def is_due(self, updates: int) -> bool:
         return bool(self.by_decay) and updates % self._config.every_steps == 0
 
-    def update(self, values: Mapping[str, Tensor], updates: int) -> None:
-        shares = [1 - self._config.decay_in_force(decay, updates) for decay in self.by_decay]
+    def update(self, values: Mapping[str, Tensor], updates: int, halted: Tensor) -> None:
+        """Changes nothing if `halted` is 1."""
+        shares = [[1 - self._config.decay_in_force(decay, updates)] for decay in self.by_decay]
         for name, value in values.items():
-            averages = [average[name] for average in self.by_decay.values()]
-            torch._foreach_lerp_(averages, [value.to(averages[0].device)] * len(averages), shares)
+            rows, is_halted = self._rows[name], halted.bool()
+            if name.startswith("buffers/"):
+                # The step that halted may have left NaN there, which a share of 0 would let through.
+                value = value.masked_fill(is_halted, 0)
+            weights = torch.tensor(shares, dtype=rows.dtype).to(halted.device, non_blocking=True)
+            rows.lerp_(value.to(rows.device), weights.masked_fill_(is_halted, 0).to(rows.device))
 
     def restart(self, values: Mapping[str, Tensor]) -> None:
         for average in self.by_decay.values():

@@ -3,34 +3,37 @@
 import math
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import Any
+from fractions import Fraction
+from itertools import islice
 
 import torch
-from torch import Tensor
 
 from raytrain.config.schema import Config
 from raytrain.data.batch_loader import BatchLoader
 from raytrain.data.batch_schedule import BatchSchedule
-from raytrain.data.datasets import Batch, Data
+from raytrain.data.datasets import Data
+from raytrain.data.stream_source import StreamSource
 from raytrain.errors import InputError, require
 from raytrain.formatting import counted
-from raytrain.model.build import term_weights
 from raytrain.model.config import config_at
-from raytrain.model.family import Family
+from raytrain.model.family import own_draw
 from raytrain.model.scoring import Metrics, add_figures, objective_of, score
 from raytrain.state.messages import TrainRequest, WorkerResult
-from raytrain.state.trial import RAW, Evaluation, finite_or_none
+from raytrain.state.trial import RAW, Evaluation, LogPoint, finite_or_none
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import Deadline, DistributedContext
-from raytrain.training.lr_schedules import lr_factor
+from raytrain.training.lr_schedules import RateFactors
 from raytrain.training.meter import Meter, free_memory
 from raytrain.training.saver import Saver
-from raytrain.training.state import Counters, TrainingState
+from raytrain.training.state import Counters, Sums, TrainingState
+from raytrain.training.step import Record, Step
+from raytrain.training.trees import unpack
 
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Between evaluations, a checkpoint is taken this often, unless that would take over a twentieth of the time.
 _CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO = 60, 20
+# By device, how many steps may be queued before their records are read. A CPU has no queue.
+_UNREAD_STEPS = {"cpu": 1, "cuda": 32}
+_DEFAULT_LOG_POINTS = 50
 
 
 class Diverged(Exception):
@@ -47,14 +50,20 @@ class Trainer:
         distributed: DistributedContext | None = None,
         meter: Meter | None = None,
         checkpoint: Checkpoint | None = None,
+        eval_share: Fraction | None = None,
     ) -> None:
-        self._term_weights: dict[str, float] = {}
-        self._first_config, self.data = config, data
+        self._first_config, self.data, self._eval_share = config, data, eval_share
         self.distributed, self.meter = distributed or DistributedContext(), meter or Meter()
+        # The records of each step that has not been read yet, and the log points that no result has yet.
+        self._unread: list[list[Record]] = []
+        self._steps_per_read = 1
+        self.log_points: list[LogPoint] = []
         counters = Counters(**checkpoint.metadata["counters"]) if checkpoint else Counters()
         # A change comes into force only after the evaluation at its step.
         is_evaluated = counters.evaluated_step == counters.step
         self._build(counters.step if is_evaluated else counters.step - 1, checkpoint)
+        if checkpoint and self.loader.stream:
+            self.loader.stream.seek(unpack(checkpoint.metadata["streams"], checkpoint.tensors))
         self.saver = Saver(self.state, checkpoint)
         self._next_save = time.monotonic() + _CHECKPOINT_EVERY_SECONDS
 
@@ -62,19 +71,18 @@ class Trainer:
         """Train until there is something to report, and put that into `result`. Raises `Diverged`."""
         settings, total_steps = self.config.train, self.schedule.total_steps
         deadline = Deadline(self.distributed, request.seconds)
-        save_is_due = time.monotonic() > self._next_save
-        intervals = settings.checkpoint_every_steps, settings.figures_every_steps
-        step = self.state.counters.step
+        save_is_due = self.distributed.any(time.monotonic() > self._next_save)
 
         while not self._evaluation_is_due():
-            require(step < total_steps, f"the run has done its {total_steps} steps")
-            if step in self._later_changes:
+            require(self.state.counters.step < total_steps, f"the run has done its {total_steps} steps")
+            if self.state.counters.step in self._later_changes:
                 self._apply_changes()
             self.step()
-            step += 1
-            if any(_every(interval, step) for interval in intervals) or deadline.has_passed():
+            if self._has_output(self.state.counters.step) or deadline.has_passed():
                 break
+        self.read_records()
 
+        step = self.state.counters.step
         is_last = step >= total_steps
         save_is_due |= _every(settings.checkpoint_every_steps, step)
         if self._evaluation_is_due():
@@ -89,87 +97,91 @@ class Trainer:
             self.save(result)
 
     def step(self) -> None:
-        """Train on one batch: forward, backward, the NaN check, the optimizers and the EMAs."""
+        """Queue one step: forward, backward, the optimizers and the EMAs. At times, read the records."""
         state, counters, started = self.state, self.state.counters, time.perf_counter()
         pieces = self.loader.micro_batches(counters.step)
-        loaded = time.perf_counter()
-        # A forward pass that fails or gives NaN has already changed BatchNorm's statistics.
-        buffers = {name: buffer.clone() for name, buffer in state.params.buffers().items()}
+        loaded, self._phase = time.perf_counter(), "in a step"
+        self._step.prepare(counters.step, self._factors_at(counters.step))
         try:
-            terms, norms = self._backward(pieces)
-        except BaseException:
-            state.params.write_buffers(buffers)
+            self._unread.append(self._step.run(pieces))
+        except ValueError as error:
+            if self.loader.smallest_piece == 1 and "more than 1 value per channel" in str(error):
+                raise InputError(
+                    f"step {counters.step + 1} has a batch of one item, which BatchNorm cannot train on: "
+                    "set train.drop_last=true, or another train.batch_size"
+                ) from error
             raise
-        self.can_save = False
-        self.meter.items += self.schedule.indices(counters.step).numel()
-        if math.isfinite(sum(terms)) and math.isfinite(sum(norms)):
-            self._update(terms, norms)
-            counters.step += 1
-        else:
-            state.params.write_buffers(buffers)
-            counters.step += 1
-            if not math.isfinite(sum(terms)):
-                self._apply_nan_policy("loss")
-            # Under fp16, gradients that overflow only ask for a smaller scale.
-            elif not state.scaler.back_off():
-                self._apply_nan_policy("gradient")
-        self.can_save = True
+        self._phase = "half updated"
+        if state.ema.is_due(updates := counters.updates + len(self._unread)):
+            state.ema.update(state.params.averaged_values(), updates, self._step.halted)
+        counters.step += 1
+        self._phase = "between steps"
+        self.meter.items += self.loader.items
+        is_full = len(self._unread) >= min(self._steps_per_read, state.loss_scale.steps_to_growth)
+        if is_full or self.schedule.evaluates_at(counters.step) or counters.step in self._later_changes:
+            self.read_records()
         self.meter.seconds["data"] += loaded - started
         self.meter.seconds["compute"] += time.perf_counter() - loaded
 
-    def _backward(self, pieces: list[tuple[Batch, float]]) -> tuple[list[float], list[float]]:
-        """Gives the global batch's unweighted terms and each model's gradient norm, alike on every rank."""
-        state, device, size = self.state, self.distributed.device, self.distributed.size
-        dtype, means = _AUTOCAST_TYPES.get(self.config.train.precision), []
-        for flat in state.params.flats.values():
-            flat.gradients.zero_()
-        for number, (batch, share) in enumerate(pieces, 1):
-            # Ranks exchange gradients once, after the last piece.
-            with state.module.no_sync() if size > 1 and number < len(pieces) else nullcontext():
-                with torch.autocast(device.type, dtype) if dtype else nullcontext():
-                    terms = state.forward(batch)
-                # DDP averages over ranks, whose shares may differ.
-                self._loss(terms, share * size * state.scaler.value).backward()
-            # A term that is a constant may lie on the CPU.
-            own = [terms[name].detach().to(device, torch.float32) for name in self._term_weights]
-            means.append([_scaled(term, share) for term in own])
-        totals = means[0] if len(means) == 1 else [torch.stack(t).sum() for t in zip(*means, strict=True)]
-        if size > 1:
-            totals = list(self.distributed.sum(torch.stack(totals)))
-        squares = [optimizer.squared_gradient_norm() for optimizer in state.optimizers.values()]
-        # The step's only wait for the device.
-        numbers = torch.stack(totals + squares).tolist()
-        return numbers[: len(totals)], [math.sqrt(square) for square in numbers[len(totals) :]]
+    def read_records(self) -> None:
+        """Wait for the device, and count the queued steps. After one that was not finite, none counts."""
+        state, counters, steps = self.state, self.state.counters, self._unread
+        tensors = [record.numbers for records in steps for record in records]
+        numbers = iter((torch.cat(tensors) if len(tensors) > 1 else tensors[0]).tolist() if tensors else ())
+        self._unread, self._phase = [], "half updated"
+        counters.step -= len(steps)
+        for records in steps:
+            counters.step += 1
+            cause = self._count(records, [list(islice(numbers, len(record.numbers))) for record in records])
+            if _every(self._log_every_steps, counters.step) and counters.logged:
+                values = {"effective_lr": self.lr(counters.step - 1), **_means(counters.logged)}
+                self.log_points.append(LogPoint.rounded(counters.step, values))
+                counters.logged = {}
+            if cause:
+                self._step.undo()
+                # Trouble comes in bursts, and each time the steps that were queued behind it are lost.
+                self._steps_per_read = 1
+                # Under fp16, gradients that overflow only ask for a smaller scale.
+                if cause == "loss" or not state.loss_scale.back_off():
+                    self._apply_nan_policy(cause)
+                break
+        else:
+            # A stream cannot give a batch again.
+            most = 1 if self.loader.stream else _UNREAD_STEPS[self.distributed.device.type]
+            self._steps_per_read = min(2 * self._steps_per_read, most)
+        self._phase = "between steps"
 
-    def _loss(self, terms: Any, factor: float) -> Tensor:
-        """The weighted sum of the terms, times `factor`."""
-        self._term_weights = self._term_weights or term_weights(self.config, self.state.family, terms)
-        if terms.keys() != self._term_weights.keys():
-            raise InputError(
-                f"forward must always return {list(self._term_weights)}, but returned {list(terms)}"
-            )
-        first, *rest = (_scaled(terms[name], weight * factor) for name, weight in self._term_weights.items())
-        return sum(rest, first)
-
-    def _update(self, terms: list[float], norms: list[float]) -> None:
-        state, counters = self.state, self.state.counters
-        for (name, optimizer), norm in zip(state.optimizers.items(), norms, strict=True):
-            optimizer.step(self.lr(name, counters.step), norm, state.scaler.value)
-        state.scaler.succeed()
+    def _count(self, records: list[Record], numbers: list[list[float]]) -> str | None:
+        """Add one step to the counters. Gives what was not finite, if anything."""
+        counters, square = self.state.counters, 0.0
+        terms: list[tuple[str, float]] = []
+        logged: list[tuple[str, float]] = []
+        for record, values in zip(records, numbers, strict=True):
+            own, (own_square, *others) = values[: len(record.terms)], values[len(record.terms) :]
+            if not all(map(math.isfinite, [*own, own_square])):
+                # The update of an earlier stage stands.
+                counters.updates += bool(terms)
+                return "gradient" if all(map(math.isfinite, own)) else "loss"
+            terms += zip(record.terms, own, strict=True)
+            logged += [*zip(record.logged, others, strict=True), *record.plain.items()]
+            square += own_square
         counters.updates += 1
-        if state.ema.is_due(counters.updates):
-            state.ema.update(state.params.averaged_values(), counters.updates)
-        for name, term in zip(self._term_weights, terms, strict=True):
-            counters.term_sums[name] = counters.term_sums.get(name, 0.0) + term
-        counters.term_steps += 1
+        self.state.loss_scale.succeed()
+        loss = sum(self._step.weights[name] * term for name, term in terms)
+        _add(counters.terms, terms)
+        _add(counters.logged, [("loss", loss), ("grad_norm", math.sqrt(square))] if terms else [])
+        _add(counters.logged, [(f"train_{name}", value) for name, value in terms + logged])
+        return None
 
-    def lr(self, model: str, step: int) -> float:
-        """The learning rate of the update that follows `step` finished steps."""
-        optim, scaling = self.state.optimizers[model].config, self.config.scaling
-        workers = scaling.workers if scaling.scale_lr and scaling.reduction == "mean" else 1
-        start, per_epoch = self.state.counters.schedule_start, self.schedule.steps_per_epoch
-        factor = lr_factor(optim.schedule, max(step - start, 0), self.schedule.total_steps - start, per_epoch)
-        return optim.lr * workers * factor
+    def _factors_at(self, step: int) -> dict[str, float]:
+        return self._factors.at(step, self.state.counters.schedule_start, self.state.counters.costs)
+
+    def lr(self, step: int) -> float:
+        """The first optimizer's first rate in the update that follows `step` finished steps."""
+        first = next(iter(self.state.optimizers.values()))
+        return float(first.settings[0].get("lr") or 0) * self._factors_at(step).get(
+            first.group_models[0], 1.0
+        )
 
     def _apply_nan_policy(self, cause: str) -> None:
         """Models, optimizers, EMAs and buffers recover together."""
@@ -182,12 +194,15 @@ class Trainer:
         counters.reset_steps.append(counters.step)
         if nan.policy == "skip":
             return
-        counters.term_sums, counters.term_steps = {}, 0
-        self.state.scaler.restart()
+        counters.terms, counters.logged = {}, {}
         if nan.policy == "rollback":
             self.state.roll_back()
         else:
             self.state.reinitialise()
+
+    def _has_output(self, step: int) -> bool:
+        settings = self.config.train
+        return _every(settings.checkpoint_every_steps, step) or _every(settings.figures_every_steps, step)
 
     def _evaluation_is_due(self) -> bool:
         counters = self.state.counters
@@ -205,12 +220,14 @@ class Trainer:
             self._apply_nan_policy("objective")
         training = {
             "lr": self.config.optim.lr,
-            "effective_lr": self.lr(next(iter(state.optimizers)), counters.step - 1),
+            "effective_lr": self.lr(counters.step - 1),
             "updates": counters.updates,
-            **{f"train_{name}": total / counters.term_steps for name, total in counters.term_sums.items()},
+            **{f"train_{name}": mean for name, mean in _means(counters.terms).items()},
         }
-        counters.evaluated_step, counters.term_sums, counters.term_steps = counters.step, {}, 0
-        number = math.ceil(counters.step / self.schedule.eval_every_steps)
+        counters.evaluated_step, counters.terms = counters.step, {}
+        if self._factors.needs_costs:
+            counters.costs.append(costs[RAW])
+        number = self.schedule.evaluation_number(counters.step)
         finite = {name: finite_or_none(metrics) for name, metrics in scores.items()}
         value = scores[best][objective.metric]
         result.evaluation = Evaluation(counters.step, number, finite, best, value, finite_or_none(training))
@@ -232,7 +249,7 @@ class Trainer:
         with self.meter.timing("evaluation"):
             # BatchNorm sees other items on each rank; the first rank's statistics are the model's.
             averaged = [tensor for name, tensor in state.ema.state().items() if "/buffers/" in name]
-            distributed.copy_from_first([*state.params.buffers().values(), *averaged])
+            distributed.copy_from_first([*state.params.buffers.dense().values(), *averaged])
             stands_for = {RAW: RAW} | state.ema.representatives(state.counters.updates)
             distinct, own = list(dict.fromkeys(stands_for.values())), {}
             for name in distinct[distributed.rank :: distributed.size]:
@@ -242,42 +259,65 @@ class Trainer:
             return {name: scores[scored] for name, scored in stands_for.items()}
 
     def save(self, result: WorkerResult) -> None:
-        if self.distributed.rank == 0:
-            started = time.monotonic()
-            with self.meter.timing("checkpoint"):
-                result.checkpoint = self.saver.checkpoint(self.state)
-            now = time.monotonic()
-            self._next_save = now + max(_CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO * (now - started))
+        started = time.monotonic()
+        with self.meter.timing("checkpoint"):
+            streams = self.distributed.gather(self.loader.stream.position()) if self.loader.stream else None
+            if self.distributed.rank == 0:
+                result.checkpoint = self.saver.checkpoint(self.state, streams)
+        now = time.monotonic()
+        self._next_save = now + max(_CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO * (now - started))
+
+    def recover(self) -> bool:
+        """After an exception: go back to the end of the last step. False if the state is not sound."""
+        if self._phase == "half updated" or self.loader.stream or self._step.halted.item():
+            return False
+        if self._phase == "in a step":
+            if self._step.has_updated:
+                return False
+            self._step.undo()
+        self.read_records()
+        return True
 
     def _apply_changes(self) -> None:
         """Rebuilding from a checkpoint makes a value that changes here act as it does after a resume."""
         with self.meter.timing("setup"):
-            checkpoint, self.can_save = self.state.save(), False
+            checkpoint, stream, self._phase = self.state.save(), self.loader.stream, "half updated"
             # A GPU may have no room for two.
             self.state.release()
-            del self.loader
-            self._build(self.state.counters.step, checkpoint)
+            del self.loader, self._step, self._factors
+            self._build(self.state.counters.step, checkpoint, stream)
             self.saver.forget_good()
 
-    def _build(self, step: int, checkpoint: Checkpoint | None) -> None:
+    def _build(self, step: int, checkpoint: Checkpoint | None, stream: StreamSource | None = None) -> None:
         """Take the values that are in force after `step` steps."""
         free_memory(self.distributed.device)
         self.config = config = config_at(self._first_config, step)
         self._later_changes = {change.step for change in config.train.changes if change.step > step}
-        self.schedule = BatchSchedule(config, self.data["train"])
+        self.schedule = schedule = BatchSchedule(config, self.data["train"], self._eval_share)
+        lengths = set(self.distributed.gather(schedule.total_steps))
+        require(len(lengths) == 1, "the workers' data differ in length, so count the run in train.steps")
+        self._log_every_steps = config.train.log_every_steps or math.ceil(
+            schedule.total_steps / _DEFAULT_LOG_POINTS
+        )
         state = TrainingState(config, self.data["train"], self.distributed)
         if checkpoint:
             state.load(checkpoint)
-        draw = None if type(state.family).draw is Family.draw else state.family.draw
-        self.loader = BatchLoader(config, draw, self.data["train"], self.schedule, self.distributed)
-        self.state, self._term_weights = state, {}
-        # False while an update is half applied.
-        self.can_save = True
+        self._factors = RateFactors(config, state.family, schedule)
+        self.loader = BatchLoader(
+            config, own_draw(state.family), self.data["train"], schedule, self.distributed, stream
+        )
+        self.state, self._step, self._phase = state, Step(config, state, self.distributed), "between steps"
 
 
 def _every(interval: int | None, step: int) -> bool:
     return interval is not None and step % interval == 0
 
 
-def _scaled(tensor: Tensor, factor: float) -> Tensor:
-    return tensor if factor == 1 else tensor * factor
+def _add(sums: Sums, values: list[tuple[str, float]]) -> None:
+    for name, value in values:
+        total, count = sums.get(name, (0.0, 0))
+        sums[name] = [total + value, count + 1]
+
+
+def _means(sums: Sums) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sums.items()}

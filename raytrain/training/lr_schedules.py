@@ -1,32 +1,111 @@
-"""The learning rate as a pure function of the step."""
+"""The learning rate as a pure function of the step, and for `plateau` of the evaluations so far."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-from raytrain.config.schema import ScheduleConfig
+from raytrain.config.optim import ScheduleConfig, optim_for
+from raytrain.config.schema import Config
+from raytrain.data.batch_schedule import BatchSchedule
+from raytrain.errors import InputError
+from raytrain.model.family import Family
+from raytrain.model.members import method_of, named_models
+
+_COOLDOWN_SHARE = 0.2
+# A cost counts as better if it is lower by this share, as in torch's `ReduceLROnPlateau`.
+_PLATEAU_THRESHOLD = 1e-4
 
 
-def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int, steps_per_epoch: int) -> float:
+class RateFactors:
+    """By named model, what its rates are multiplied by."""
+
+    def __init__(self, config: Config, family: Family, run: BatchSchedule) -> None:
+        self._own, self._run, scaling = method_of(family, "lr_factor"), run, config.scaling
+        self._workers = scaling.workers if scaling.scale_lr and scaling.reduction == "mean" else 1
+        self._schedules = {model: optim_for(config.optim, model).schedule for model in named_models(family)}
+        for schedule in self._schedules.values():
+            run.steps_in(schedule.unit == "epochs", "optim.schedule.unit")
+        self.needs_costs = any(schedule.name == "plateau" for schedule in self._schedules.values())
+
+    def at(self, step: int, start: int = 0, costs: Sequence[float] = ()) -> dict[str, float]:
+        """For the update that follows `step` finished steps, in a schedule that began at `start`."""
+        step, total, per_epoch = (
+            max(step - start, 0),
+            self._run.total_steps - start,
+            self._run.epoch_steps or 1,
+        )
+        common = self._workers * (_checked(self._own(step, total), step) if self._own else 1)
+        return {
+            model: common * lr_factor(schedule, step, total, per_epoch, costs)
+            for model, schedule in self._schedules.items()
+        }
+
+
+def _checked(factor: Any, step: int) -> float:
+    if not (hasattr(factor, "__float__") and 0 <= float(factor) < math.inf):
+        raise InputError(
+            f"lr_factor must return a number of 0 or more, but gives {factor!r:.60} at step {step}"
+        )
+    return float(factor)
+
+
+def lr_factor(
+    schedule: ScheduleConfig, step: int, total_steps: int, steps_per_epoch: int, costs: Sequence[float] = ()
+) -> float:
     """The share of the peak rate for the update that follows `step` finished steps."""
-    position, total, floor = step, total_steps, schedule.floor_fraction
+    schedule = _in_whole_units(schedule, total_steps)
+    position, total, floor, warmup = step, total_steps, schedule.floor_fraction, int(schedule.warmup)
     if schedule.unit == "epochs":
         position, total = step // steps_per_epoch, math.ceil(total_steps / steps_per_epoch)
     if schedule.name == "cosine":
-        return _cosine(schedule, position, schedule.period or max(total, schedule.warmup + 1))
-    if position < schedule.warmup:
-        return _between(floor, 1.0, position / schedule.warmup)
+        return _cosine(schedule, position, int(schedule.period or max(total, warmup + 1)))
+    if position < warmup:
+        return _between(floor, 1.0, position / warmup)
     if schedule.name == "step":
         assert schedule.period
-        return max(floor, schedule.gamma ** ((position - schedule.warmup) // schedule.period))
+        return max(floor, schedule.gamma ** ((position - warmup) // schedule.period))
+    if schedule.name == "plateau":
+        return max(floor, schedule.gamma ** _plateaus(costs, schedule.patience))
+    if schedule.name in ("linear", "wsd"):
+        cooldown = total if schedule.name == "linear" else schedule.cooldown or round(total * _COOLDOWN_SHARE)
+        return _between(floor, 1.0, min(1.0, (total - position) / max(min(cooldown, total - warmup), 1)))
     return 1.0
 
 
-def warmup_steps(schedule: ScheduleConfig, steps_per_epoch: int) -> int:
-    return schedule.warmup * (steps_per_epoch if schedule.unit == "epochs" else 1)
+def warmup_steps(schedule: ScheduleConfig, total_steps: int, steps_per_epoch: int) -> int:
+    return int(_in_whole_units(schedule, total_steps).warmup) * (
+        steps_per_epoch if schedule.unit == "epochs" else 1
+    )
+
+
+def _in_whole_units(schedule: ScheduleConfig, total_steps: int) -> ScheduleConfig:
+    if schedule.unit != "fraction":
+        return schedule
+    warmup, period, cooldown = round(schedule.warmup * total_steps), schedule.period, schedule.cooldown
+    shortest = warmup + 1 if schedule.name == "cosine" else 1
+    return replace(
+        schedule,
+        unit="steps",
+        warmup=warmup,
+        period=period and max(round(period * total_steps), shortest),
+        cooldown=cooldown and max(round(cooldown * total_steps), 1),
+    )
+
+
+def _plateaus(costs: Sequence[float], patience: int) -> int:
+    """How often more than `patience` evaluations in a row have brought no new best."""
+    best, waited, count = math.inf, 0, 0
+    for cost in costs:
+        best, waited = (cost, 0) if cost + _PLATEAU_THRESHOLD * abs(cost) < best else (best, waited + 1)
+        if waited > patience:
+            waited, count = 0, count + 1
+    return count
 
 
 def _cosine(schedule: ScheduleConfig, position: int, length: int) -> float:
     """Each cycle warms up again; its cosine part grows by `period_growth`, its peak shrinks by `gamma`."""
-    warmup, floor, cycle = schedule.warmup, schedule.floor_fraction, 0
+    warmup, floor, cycle = int(schedule.warmup), schedule.floor_fraction, 0
     while position >= length:
         grown = int((length - warmup) * schedule.period_growth) + warmup
         skipped = position // length if grown == length else 1

@@ -1,94 +1,207 @@
-"""One named model's optimizer, and the loss scale of fp16."""
+"""A family's `torch.optim` optimizers: made from the config or by the family, scheduled, saved and loaded."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.sgd import sgd
 
-from raytrain.config.schema import OptimConfig
-from raytrain.model.build import Tensors
-from raytrain.training.flat_params import FlatBuffer, at_least_float32
+from raytrain.config.optim import OptimConfig, optim_for
+from raytrain.config.schema import Config
+from raytrain.errors import InputError, require
+from raytrain.model.family import Family
+from raytrain.model.members import method_of
+from raytrain.model.optimizer_classes import arguments_for, fits, groups_for, optimizer_class
+from raytrain.training.flat_params import FlatBuffer, FlatParams
 
-# BLAS counts elements in 32 bits.
-_DOT_ELEMENTS = 2**30
+# These have kernels that can skip an update on the device, and treat each element alike.
+_FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_NOT_FUSED_WITH = ("fused", "foreach", "differentiable", "dampening")
 
 
 class Optimizer:
-    """torch's update rules on flat buffers.
+    """`owners` gives, for each tensor that may be updated, its name and its named model."""
 
-    The functional forms keep no hyperparameters in their state, so loading a checkpoint cannot bring
-    back an old learning rate. They also spare each worker the import of torch's compiler, about 2 s.
-    """
+    def __init__(self, inner: torch.optim.Optimizer, owners: Mapping[Tensor, tuple[str, str]]) -> None:
+        self.inner: Any = inner
+        groups = [[owners.get(tensor) for tensor in group["params"]] for group in inner.param_groups]
+        self.names = [owner and owner[0] for group in groups for owner in group]
+        self.models = {owner[1] for group in groups for owner in group if owner}
+        # A group follows the schedule of the model that its first parameter belongs to.
+        self.group_models = [next((owner[1] for owner in group if owner), "") for group in groups]
+        self.settings = [{k: v for k, v in group.items() if k != "params"} for group in inner.param_groups]
+        self.needs_closure = any(a.default is a.empty and a.name == "closure" for a in _arguments(inner.step))
+        self.skips_on_device = type(inner) in _FUSED and all(
+            group.get("fused") and not group.get("dampening") for group in inner.param_groups
+        )
+        self._rates: list[Tensor] = []
+        if self.skips_on_device:
+            device = inner.param_groups[0]["params"][0].device
+            dtype = torch.float64 if device.type == "cpu" else torch.float32
+            self._rates = [torch.zeros((), dtype=dtype, device=device) for _ in groups]
+        self._prepare()
+        self._call("train")
 
-    def __init__(self, config: OptimConfig, flats: dict[str, FlatBuffer]) -> None:
-        self.config, self._flats = config, flats
-        moments = ("momentum",) if config.name == "sgd" else ("mean", "square")
-        self._state = {
-            name: {moment: torch.zeros_like(flat.master) for moment in moments}
-            | {"count": torch.zeros((), dtype=torch.float32, device=flat.master.device)}
-            for name, flat in flats.items()
+    def _prepare(self) -> None:
+        """Fused SGD would leave its momentum unset if its first update were skipped."""
+        if self.skips_on_device and type(self.inner) is torch.optim.SGD:
+            for group in self.inner.param_groups:
+                for tensor in group["params"] if group["momentum"] else ():
+                    self.inner.state[tensor].setdefault("momentum_buffer", torch.zeros_like(tensor))
+
+    def set_rates(self, factors: Mapping[str, float]) -> None:
+        """Scale each group's own rate by the factor of its model."""
+        for number, (group, model) in enumerate(zip(self.inner.param_groups, self.group_models, strict=True)):
+            # Some optimizers find a rate by themselves.
+            if model and (rate := self.settings[number].get("lr")) is not None:
+                rate = rate * factors[model]
+                group["lr"] = self._rates[number].fill_(rate) if self._rates else rate
+
+    def step(self, halted: Tensor, closure: Callable[[], Tensor]) -> None:
+        """Changes nothing if `halted` is 1."""
+        if self.skips_on_device:
+            # How `torch.amp.GradScaler` tells a fused optimizer.
+            self.inner.found_inf = halted
+            self.inner.step()
+        elif not halted.item():
+            self.inner.step(*[closure] * self.needs_closure)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A schedule-free optimizer trains at other weights than those that it means to be scored."""
+        self._call("eval")
+        try:
+            yield
+        finally:
+            self._call("train")
+
+    @property
+    def has_modes(self) -> bool:
+        return all(callable(getattr(self.inner, name, None)) for name in ("train", "eval"))
+
+    def _call(self, mode: str) -> None:
+        if self.has_modes:
+            getattr(self.inner, mode)()
+
+    def state(self) -> dict[str, Any]:
+        """Live tensors and plain values. Of a group's entries, only those that the optimizer has changed."""
+        state = self.inner.state_dict()
+        groups = [
+            {
+                key: value
+                for key, value in group.items()
+                if key not in ("params", "lr") and (isinstance(value, Tensor) or value != settings.get(key))
+            }
+            for group, settings in zip(state["param_groups"], self.settings, strict=True)
+        ]
+        named = {
+            self.names[key] if isinstance(key, int) else key: part for key, part in state["state"].items()
         }
-        self._gradients: Tensors = {}
+        return state | {"state": named, "param_groups": groups}
 
-    def state(self) -> Tensors:
-        return {f"{name}/{kind}": t for name, state in self._state.items() for kind, t in state.items()}
-
-    def squared_gradient_norm(self) -> Tensor:
-        """Call once after backward and before `step`."""
-        squares = []
-        for name, flat in self._flats.items():
-            flat.relink()
-            gradient = self._gradients[name] = at_least_float32(flat.gradients)
-            parts = gradient.split(_DOT_ELEMENTS) if gradient.numel() > _DOT_ELEMENTS else [gradient]
-            squares += [part.dot(part).float() for part in parts]
-        return squares[0] if len(squares) == 1 else torch.stack(squares).sum()
-
-    def step(self, lr: float, gradient_norm: float, loss_scale: float) -> None:
-        config = self.config
-        factor = 1 / loss_scale
-        if config.clip_norm is not None:
-            factor *= min(1.0, config.clip_norm / (gradient_norm / loss_scale + 1e-6))
-        for name, flat in self._flats.items():
-            gradient, state = self._gradients[name], self._state[name]
-            if factor != 1:
-                gradient.mul_(factor)
-            if config.name == "sgd":
-                sgd(
-                    [flat.master], [gradient], [state["momentum"]], foreach=False, lr=lr,
-                    momentum=config.momentum, weight_decay=config.weight_decay, dampening=0.0,
-                    nesterov=False, maximize=False,
-                )  # fmt: skip
-            else:
-                # What `fused=True` runs, without a wrapper that on small models doubles its time.
-                kernel = torch._fused_adamw_ if config.name == "adamw" else torch._fused_adam_
-                kernel(
-                    [flat.master], [gradient], [state["mean"]], [state["square"]], [],
-                    [state["count"].add_(1)], lr=lr, beta1=config.betas[0], beta2=config.betas[1],
-                    eps=config.eps, weight_decay=config.weight_decay, amsgrad=False, maximize=False,
-                )  # fmt: skip
-            flat.copy_to_model()
+    def load(self, state: dict[str, Any]) -> None:
+        """Hyperparameters stay as they were made, so a clone keeps its own. Takes the tensors over."""
+        numbers = {name: number for number, name in enumerate(self.names)}
+        changes = state.get("param_groups") or [{}] * len(self.settings)
+        own = self.inner.state_dict()["param_groups"]
+        require(
+            len(changes) == len(own) and all(name in numbers for name in state["state"]),
+            "the checkpoint belongs to an optimizer with other parameters or groups",
+        )
+        groups = [
+            settings | changed | {"params": group["params"]}
+            for group, settings, changed in zip(own, self.settings, changes, strict=True)
+        ]
+        numbered = {numbers[name]: part for name, part in state["state"].items()}
+        self.inner.load_state_dict(state | {"state": numbered, "param_groups": groups})
+        for tensor, part in self.inner.state.items():
+            for key, value in part.items():
+                # A fused kernel takes it for granted that these are laid out as their parameter is.
+                if isinstance(value, Tensor) and value.shape == tensor.shape and not tensor.is_contiguous():
+                    part[key] = torch.empty_like(tensor, dtype=value.dtype).copy_(value)
+        self._prepare()
 
 
-class GradScaler:
-    """Keeps fp16 gradients from underflowing: halved on overflow, doubled after a calm stretch."""
+def _arguments(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
 
-    _GROWTH_INTERVAL_STEPS = 2000
 
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self.restart()
+def has_flat_gradients(config: Config, family: Family, model: str) -> bool:
+    is_sparse = optim_for(config.optim, model).name == "sparseadam"
+    return not (is_sparse or method_of(family, "configure_optimizers"))
 
-    def restart(self) -> None:
-        self.value = 2.0**16 if self._enabled else 1.0
-        self.steps_since_overflow = 0
 
-    def back_off(self) -> bool:
-        """Whether a smaller scale is left to try."""
-        if self.value <= 1:
-            return False
-        self.value, self.steps_since_overflow = self.value / 2, 0
-        return True
+def make_optimizers(config: Config, family: Family, params: FlatParams) -> dict[str, Optimizer]:
+    owners: dict[Tensor, tuple[str, str]] = {}
+    for model, flats in params.models.items():
+        for key, flat in flats.items():
+            owners |= {flat.master: (key, model)} | {t: (name, model) for name, t in flat.masters.items()}
+    if configure := method_of(family, "configure_optimizers"):
+        made = _own_optimizers(
+            f"{type(family).__name__}.configure_optimizers", configure(config), family, params
+        )
+    else:
+        _refuse_empty_groups(config, params)
+        made = {
+            model: _configured(optim_for(config.optim, model), flats)
+            for model, flats in params.models.items()
+        }
+    return {name: Optimizer(inner, owners) for name, inner in made.items()}
 
-    def succeed(self) -> None:
-        self.steps_since_overflow += self._enabled
-        if self.steps_since_overflow == self._GROWTH_INTERVAL_STEPS:
-            self.value, self.steps_since_overflow = self.value * 2, 0
+
+def _refuse_empty_groups(config: Config, params: FlatParams) -> None:
+    is_used: dict[str, bool] = {}
+    for model, flats in params.models.items():
+        parameters = [pair for flat in flats.values() for pair in flat.parameters.items()]
+        for key, group in optim_for(config.optim, model).groups.items():
+            is_used[key] = is_used.get(key, False) or any(fits(group, *pair) for pair in parameters)
+    names = [name for flat in params.flats.values() for name in flat.parameters]
+    for key in is_used:
+        require(
+            is_used[key], f"optim.groups.{key} fits no trainable parameter. Their names are like {names[-1]}"
+        )
+
+
+def _configured(optim: OptimConfig, flats: dict[str, FlatBuffer]) -> torch.optim.Optimizer:
+    cls, arguments = optimizer_class(optim.name), arguments_for(optim)
+    masters = {name: tensor for flat in flats.values() for name, tensor in flat.masters.items()}
+    parameters = {name: tensor for flat in flats.values() for name, tensor in flat.parameters.items()}
+    groups = [
+        {"params": [masters[name] for name in names], **own} for names, own in groups_for(optim, parameters)
+    ]
+    if cls in _FUSED and not any(key in arguments for key in _NOT_FUSED_WITH):
+        if not optim.groups:
+            # One tensor for many: on a small model, most of an update's time goes into their handling.
+            groups = [{"params": [flat.master for flat in flats.values()]}]
+        arguments["fused"] = not any(tensor.is_complex() for group in groups for tensor in group["params"])
+    try:
+        return cls(groups, **arguments)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"optim.name={optim.name} cannot be made: {error}") from error
+
+
+def _own_optimizers(where: str, made: Any, family: Family, params: FlatParams) -> dict[str, Any]:
+    named = dict(made) if isinstance(made, Mapping) else {"optimizer": made}
+    require(
+        named and all(isinstance(optimizer, torch.optim.Optimizer) for optimizer in named.values()),
+        f"{where} must return a torch.optim optimizer or a dict of them, got {made!r:.80}. "
+        "A schedule goes into `lr_factor` or optim.schedule",
+    )
+    masters = {p: flat.masters[name] for flat in params.flats.values() for name, p in flat.parameters.items()}
+    known = set(family.parameters())
+    for optimizer in named.values():
+        for group in optimizer.param_groups:
+            require(
+                known.issuperset(group["params"]),
+                f"{where} optimizes a tensor that is no parameter of the family",
+            )
+            for index, parameter in enumerate(group["params"]):
+                if (master := masters.get(parameter, parameter)) is not parameter:
+                    group["params"][index] = master
+                    if state := optimizer.state.pop(parameter, None):
+                        optimizer.state[master] = {
+                            k: v.float() if torch.is_tensor(v) else v for k, v in state.items()
+                        }
+    return {str(name): optimizer for name, optimizer in named.items()}

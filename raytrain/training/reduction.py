@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raytrain.config.schema import ScalingConfig
-from raytrain.training.flat_params import at_least_float32
+from raytrain.training.buffers import at_least_float32
 
 _WIRE_TYPES: dict[str | None, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -1,11 +1,13 @@
 """Turns a trial's state into files, and stores no tensor that one of its earlier files holds."""
 
 import zlib
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from raytrain.model.build import Tensors, dump_tensors, dump_weights
+from raytrain.model.build import dump_tensors, dump_weights
+from raytrain.model.tensor_files import Tensors
 from raytrain.state.files import FROZEN, GOOD, File
 from raytrain.training.checkpoints import UNTRAINED_PREFIX, Checkpoint
 from raytrain.training.state import TrainingState
@@ -33,13 +35,13 @@ class Saver:
         frozen, needs = self._frozen(state)
         return File(dump_weights(state.family, without=frozen), needs)
 
-    def checkpoint(self, state: TrainingState) -> File:
+    def checkpoint(self, state: TrainingState, streams: Any = None) -> File:
         (frozen, needs), counters = self._frozen(state), state.counters
         if self._good and self._good[1] == counters.good_updates and state.has_other_good:
             needs[GOOD] = self._good[0]
         # A tied tensor has several names in the state dict, and one in a checkpoint.
         left_out = sorted(frozen & state.params.untrained().keys())
-        checkpoint = state.save({UNTRAINED_PREFIX + name for name in left_out}, with_good=GOOD not in needs)
+        checkpoint = state.save({UNTRAINED_PREFIX + name for name in left_out}, GOOD not in needs, streams)
         checkpoint.metadata[FROZEN] = left_out
         file = File(checkpoint.to_bytes(), needs)
         if counters.good_updates == counters.updates:
@@ -62,8 +64,9 @@ class Saver:
 
 
 def _untrained(state: TrainingState) -> Tensors:
+    tensors = state.family.state_dict(keep_vars=True)
     return {
-        name: t.detach() for name, t in state.family.state_dict(keep_vars=True).items() if not t.requires_grad
+        name: t.detach() for name, t in tensors.items() if not t.requires_grad and t.layout == torch.strided
     }
 
 

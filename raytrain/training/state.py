@@ -1,7 +1,7 @@
 """What one rank changes as it trains, and how that is saved, loaded, rolled back and begun anew."""
 
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
@@ -10,17 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raytrain.config.loader import optim_for
 from raytrain.config.schema import Config
 from raytrain.data.datasets import Data
 from raytrain.errors import require
-from raytrain.model.build import Tensors, build_family, cpu_copies
+from raytrain.model.build import build_family
+from raytrain.model.members import set_step
+from raytrain.model.tensor_files import Tensors, assign, cpu_copies, cpu_copy
 from raytrain.state.trial import set_decay, set_name
 from raytrain.training.checkpoints import GOOD_PREFIX, Checkpoint
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.ema import EMA
 from raytrain.training.flat_params import FlatParams
-from raytrain.training.optimizers import GradScaler, Optimizer
+from raytrain.training.loss_scale import LossScale
+from raytrain.training.optimizers import make_optimizers
+from raytrain.training.stages import make_stages
+from raytrain.training.trees import pack, unpack
+
+# By name, a sum and how many values it has.
+Sums = dict[str, list[float]]
 
 
 @dataclass
@@ -34,9 +41,11 @@ class Counters:
     schedule_start: int = 0
     reset_steps: list[int] = field(default_factory=list)
     evaluated_step: int = 0
-    # Since the last evaluation.
-    term_sums: dict[str, float] = field(default_factory=dict)
-    term_steps: int = 0
+    # The terms since the last evaluation, and all that is logged since the last log point.
+    terms: Sums = field(default_factory=dict)
+    logged: Sums = field(default_factory=dict)
+    # For a `plateau` schedule: the raw weights' cost at each evaluation.
+    costs: list[float] = field(default_factory=list)
 
 
 class TrainingState:
@@ -48,55 +57,71 @@ class TrainingState:
         self.family = build_family(config, train).to(distributed.device)
         self.params = FlatParams(self.family)
         self.parameter_count = sum(parameter.numel() for parameter in self.family.parameters())
-        self.module: Any = distributed.wrap(self.family, config.scaling)
-        # DDP has copied the first rank's weights.
-        self.params.copy_from_model()
         if config.train.compile:
             _reset_compiler(repr(config.model))
-        self.forward = torch.compile(self.module) if config.train.compile else self.module
-        self.optimizers = {
-            name: Optimizer(optim_for(config, name), flats) for name, flats in self.params.models.items()
-        }
+        self.optimizers = make_optimizers(config, self.family, self.params)
+        self.stages = make_stages(config, self.family, self.params, self.optimizers, distributed)
+        # DDP has copied the first rank's weights.
+        self.params.copy_from_model()
         self.ema = EMA(config.ema, self.params.averaged_values())
-        self.scaler = GradScaler(config.train.precision == "fp16")
+        self.loss_scale = LossScale(config.train.precision == "fp16")
         self.counters = Counters()
+        # What `reinit` returns the optimizers to.
+        self._fresh_tensors: Tensors = {}
+        self._fresh = self._packed_optimizers(self._fresh_tensors) if config.nan.policy == "reinit" else None
+        self._fresh_tensors = cpu_copies(self._fresh_tensors)
         self._good: Tensors = {}
+        self._good_optimizers: Any = None
         self.mark_good()
         # The state of step 0 is never stored, since building the family gives it again.
         self._good_is_start = bool(self._good)
 
     def release(self) -> None:
         """Drop every tensor. The counters stay."""
-        del self.family, self.params, self.module, self.forward, self.optimizers, self.ema, self._good
+        del self.family, self.params, self.stages, self.optimizers, self.ema, self._good
 
-    def using(self, weight_set: str) -> AbstractContextManager:
+    @contextmanager
+    def using(self, weight_set: str) -> Iterator[None]:
         """A context in which `self.family` holds the named weight set."""
         decay = set_decay(weight_set)
-        return self.params.replaced_by(None if decay is None else self.ema.by_decay[decay])
+        switching = [each for each in self.optimizers.values() if each.has_modes and decay is None]
+        values = None if decay is None else self.ema.by_decay[decay]
+        set_step(self.family, self.counters.step)
+        with ExitStack() as stack:
+            # Switching there and back would leave a rounding error, so the weights are put back.
+            stack.enter_context(
+                self.params.replaced_by(self.params.averaged_values() if switching else values)
+            )
+            for optimizer in switching:
+                stack.enter_context(optimizer.evaluating())
+                self.params.copy_to_model()
+            yield
 
     def mark_good(self) -> None:
         """Make the present state the one that a rollback returns to."""
         if self._config.nan.policy == "rollback":
             live = self._tensors()
-            self._good = self._good or {name: torch.empty_like(t, device="cpu") for name, t in live.items()}
+            self._good_optimizers = self._packed_optimizers(live)
+            # One at a time, so that there are never two whole copies.
+            for name in self._good.keys() - live.keys():
+                del self._good[name]
             for name, tensor in live.items():
-                self._good[name].copy_(tensor)
+                self._good[name] = cpu_copy(tensor)
             self.counters.good_updates, self._good_is_start = self.counters.updates, False
 
     def roll_back(self) -> None:
-        self._write(self._good)
+        self._write(self._good, self._good_optimizers)
         self.counters.updates = self.counters.good_updates
 
     def reinitialise(self) -> None:
-        fresh = build_family(self._config, self._train, attempt=len(self.counters.reset_steps))
-        self.family.load_state_dict(fresh.state_dict())
+        fresh = build_family(self._config, self._train, attempt=len(self.counters.reset_steps)).state_dict()
+        for name, tensor in self.family.state_dict(keep_vars=True).items():
+            assign(tensor, fresh[name])
         self._distributed.copy_from_first(list(self.family.state_dict().values()))
         self.params.copy_from_model()
-        for optimizer in self.optimizers.values():
-            for tensor in optimizer.state().values():
-                tensor.zero_()
+        self._load_optimizers(self._fresh, self._fresh_tensors)
         self.ema.restart(self.params.averaged_values())
-        self.counters.updates, self.counters.schedule_start = 0, self.counters.step
+        self.counters.updates, self.counters.schedule_start, self.counters.costs = 0, self.counters.step, []
 
     @property
     def has_other_good(self) -> bool:
@@ -104,34 +129,41 @@ class TrainingState:
         has_moved_on = self.counters.good_updates != self.counters.updates
         return bool(self._good) and has_moved_on and not self._good_is_start
 
-    def save(self, without: Collection[str] = (), with_good: bool = True) -> Checkpoint:
+    def save(self, without: Collection[str] = (), with_good: bool = True, streams: Any = None) -> Checkpoint:
+        """`streams` has each rank's position in its stream, if the data is one."""
+        self.params.buffers.refuse_new()
         tensors = {name: tensor for name, tensor in self._tensors().items() if name not in without}
-        if with_good and self.has_other_good:
-            tensors |= {GOOD_PREFIX + name: tensor for name, tensor in self._good.items()}
         metadata = {
             "good_is_start": self._good_is_start,
             "counters": asdict(self.counters),
             "decays": self.decays,
-            "layout": self.params.layout(),
-            "loss_scale": [self.scaler.value, self.scaler.steps_since_overflow],
+            "layout": self.params.layout,
+            "loss_scale": self.loss_scale.state(),
+            "optimizers": self._packed_optimizers(tensors),
+            "streams": pack(streams, "stream", tensors),
         }
+        if with_good and self.has_other_good:
+            tensors |= {GOOD_PREFIX + name: tensor for name, tensor in self._good.items()}
+            metadata["good_optimizers"] = self._good_optimizers
         return Checkpoint(cpu_copies(tensors), metadata)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Take over a saved state. Learning rates, decays and loss weights stay those of the config."""
-        tensors = self._fitting_tensors(checkpoint)
-        self._write(tensors)
-        self._good_is_start &= checkpoint.metadata.get("good_is_start", False)
-        for name, tensor in {} if self._good_is_start else self._good.items():
-            tensor.copy_(tensors.get(GOOD_PREFIX + name, tensors[name]))
-        self.counters = Counters(**deepcopy(checkpoint.metadata["counters"]))
-        self.scaler.value, self.scaler.steps_since_overflow = checkpoint.metadata["loss_scale"]
+        tensors, metadata = self._fitting_tensors(checkpoint), checkpoint.metadata
+        self._good_is_start &= metadata.get("good_is_start", False)
+        if self._good and not self._good_is_start:
+            good = {n.removeprefix(GOOD_PREFIX): t for n, t in tensors.items() if n.startswith(GOOD_PREFIX)}
+            self._write(tensors | good, metadata.get("good_optimizers", metadata["optimizers"]))
+            self.mark_good()
+        self._write(tensors, metadata["optimizers"])
+        self.counters = Counters(**deepcopy(metadata["counters"]))
+        self.loss_scale.load(metadata["loss_scale"])
 
     def _fitting_tensors(self, checkpoint: Checkpoint) -> Tensors:
         """A checkpoint's tensors under this state's names. Refuses those of another model or other decays."""
         metadata, tensors = checkpoint.metadata, checkpoint.tensors
         require(
-            list(metadata["layout"].items()) == list(self.params.layout().items())
+            list(metadata["layout"].items()) == list(self.params.layout.items())
             and {f"weights/{name}" for name in self.params.state()}
             == {name for name in tensors if name.startswith("weights/")},
             "the checkpoint belongs to a model with other tensors or shapes, or other frozen ones",
@@ -145,15 +177,23 @@ class TrainingState:
         return tensors
 
     def _tensors(self) -> Tensors:
-        tensors = {f"weights/{name}": tensor for name, tensor in self.params.state().items()}
-        for optimizer in self.optimizers.values():
-            tensors |= {f"optimizer/{name}": tensor for name, tensor in optimizer.state().items()}
-        return tensors | self.ema.state()
+        """All but the optimizers', which come and go."""
+        return {f"weights/{name}": tensor for name, tensor in self.params.state().items()} | self.ema.state()
 
-    def _write(self, values: Mapping[str, Tensor]) -> None:
+    def _packed_optimizers(self, tensors: Tensors) -> Any:
+        return pack({name: each.state() for name, each in self.optimizers.items()}, "optimizer", tensors)
+
+    def _load_optimizers(self, packed: Any, tensors: Mapping[str, Tensor]) -> None:
+        states = unpack(packed, tensors)
+        require(states.keys() == self.optimizers.keys(), "the checkpoint belongs to other optimizers")
+        for name, optimizer in self.optimizers.items():
+            optimizer.load(states[name])
+
+    def _write(self, values: Mapping[str, Tensor], optimizers: Any) -> None:
         for name, tensor in self._tensors().items():
-            tensor.copy_(values[name])
+            assign(tensor, values[name])
         self.params.copy_to_model()
+        self._load_optimizers(optimizers, values)
 
 
 @lru_cache(maxsize=1)

@@ -89,7 +89,6 @@ def test_a_file_is_read_however_it_is_saved(write, content):
         ("model: {widht: 1}", "did you mean 'model.width'?"),
         ("lr: 1", "unknown key 'lr': did you mean 'optim.lr'?"),
         ("optim: {warmup: 1}", "did you mean 'optim.schedule.warmup'?"),
-        ("optim: {name: adamww}", "did you mean 'adamw'?"),
         ("optim: {models: {head: {lrr: 1}}}", "did you mean 'optim.models.head.lr'?"),
         ("seed: 1\nseed: 2", "line 4: found duplicate key seed"),
         ("optim: {lr: 1, lr: 2}", "duplicate key lr"),

@@ -9,9 +9,10 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from raytrain import seeds
 from raytrain.config.schema import Config, TrainConfig
-from raytrain.data.batch_loader import split_rows
 from raytrain.data.batch_schedule import BatchSchedule
-from raytrain.data.datasets import Arrays, in_order, select_rows, shape_groups, take, to_device
+from raytrain.data.containers import select_rows, to_device
+from raytrain.data.datasets import Arrays, in_order, shape_groups, take
+from raytrain.data.pieces import split_rows
 from raytrain.errors import InputError
 from tests.support.driving import assert_identical, configured, drive, finish, trained
 from tests.support.habits import Augmented, Lazy, LazyBatches, MixedShapes, Ragged
@@ -28,8 +29,8 @@ def plan_of(shapes, seed=0, **train):
 
 
 def epoch_of(plan, epoch):
-    steps = range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch)
-    return [plan.indices(step).tolist() for step in steps]
+    steps = range(epoch * plan.epoch_steps, (epoch + 1) * plan.epoch_steps)
+    return [plan.order.indices(step).tolist() for step in steps]
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.integers(1, 9), st.integers(0, 99))
@@ -49,7 +50,7 @@ def test_drop_last_and_the_cap_shorten_an_epoch(items, size, cap):
     plan = plan_of([0] * items, epochs=2, batch_size=size, drop_last=True, max_batches_per_epoch=cap)
     assert plan.total_steps == 2 * min(items // size, cap)
     indices = [index for batch in epoch_of(plan, 1) for index in batch]
-    assert len(set(indices)) == len(indices) == size * plan.steps_per_epoch
+    assert len(set(indices)) == len(indices) == size * plan.epoch_steps
 
 
 def test_the_order_changes_with_the_epoch_and_the_seed():
@@ -65,8 +66,9 @@ def test_drop_last_may_not_drop_everything():
 @given(st.integers(1, 200), st.none() | st.integers(1, 250))
 def test_the_last_step_is_always_evaluated(steps, every):
     plan = plan_of([0], steps=steps, eval_every_steps=every)
-    assert plan.eval_steps == [step for step in range(steps + 1) if plan.evaluates_at(step)]
-    assert plan.eval_steps[-1] == steps
+    evaluated = [step for step in range(steps + 1) if plan.evaluates_at(step)]
+    assert evaluated == [*range(plan.eval_every_steps, steps, plan.eval_every_steps), steps]
+    assert list(map(plan.evaluation_number, evaluated)) == list(range(1, len(evaluated) + 1))
 
 
 @given(st.integers(1, 70), st.integers(0, 70), st.integers(1, 9))
@@ -88,7 +90,7 @@ def test_accumulating_gives_the_gradient_of_the_whole_batch(family):
         for n in (1, 3)
     )
     torch.testing.assert_close(pieces.state.save().tensors, whole.state.save().tensors)
-    assert pieces.state.counters.term_sums == pytest.approx(whole.state.counters.term_sums)
+    assert np.allclose(*(list(each.state.counters.terms.values()) for each in (pieces, whole)))
 
 
 def test_a_short_batch_leaves_batch_norm_no_lone_item():
@@ -106,7 +108,7 @@ def test_augmentation_depends_on_neither_loader_workers_nor_a_resume(family):
 
 def test_an_item_is_augmented_anew_in_each_epoch():
     feed = trained(configured("model.items=1", family=Lazy)).loader
-    first, again, second = (feed._load(step)[0][0] for step in (0, 0, 1))
+    first, again, second = (feed.micro_batches(step)[0].batch[0] for step in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, second)
 
 
@@ -179,7 +181,7 @@ def test_a_batch_is_its_items_collated_and_shares_no_memory_with_them(make):
 
 def test_a_subset_keeps_the_shapes_of_its_items():
     groups = shape_groups(Subset(Shaped("abcab"), [4, 0, 1]))
-    assert [group.tolist() for group in groups] == [[0, 2], [1]]
+    assert groups == [[0, 2], [1]]
 
 
 def test_item_shapes_must_cover_every_item():

@@ -151,7 +151,7 @@ def test_a_full_disk_is_named_and_leaves_no_file(tmp_path):
 def test_the_datasets_attributes_shapes_and_collation_stay(scans, tmp_path):
     assert DatasetCache().load(scans())["train"].units == "tesla"
     grouped = cached(Subset(Sequences(), [0, 20, 1]), "train", tmp_path, "")
-    assert [group.tolist() for group in shape_groups(grouped)] == [[0, 2], [1]]
+    assert shape_groups(grouped) == [[0, 2], [1]]
     ragged = cached(Subset(RaggedSequences(), [0, 20]), "val", tmp_path, "")
     assert take(ragged, shape_groups(ragged)[0])["lengths"].tolist() == [2, 4]
     assert len(list(ragged)) == 2

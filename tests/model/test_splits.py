@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
+from torch.utils.data import TensorDataset, random_split
 
 from raytrain.config.access import call_watched
 from raytrain.errors import InputError
@@ -123,14 +123,6 @@ def test_a_change_in_place_is_noticed():
     assert not keeper.is_unchanged()
 
 
-class Stream(IterableDataset):
-    def __len__(self):
-        return 3
-
-    def __iter__(self):
-        return iter(range(3))
-
-
 @pytest.mark.parametrize(
     ("splits", "message"),
     [
@@ -138,8 +130,7 @@ class Stream(IterableDataset):
         ({"train": [1], "val": None}, "must return a split 'val', but returns train"),
         ({"train": [1], "valid": [2]}, "did you mean 'val'"),
         ({"train": [1], "val": []}, "'val' has no items"),
-        ({"train": DataLoader([1]), "val": [2]}, "got DataLoader: return its .dataset"),
-        ({"train": Stream(), "val": [2]}, "with __len__ and __getitem__, got Stream"),
+        ({"train": (item for item in [1]), "val": [1]}, "an IterableDataset or a DataLoader, got generator"),
     ],
 )
 def test_unusable_splits_are_explained(splits, message, monkeypatch):

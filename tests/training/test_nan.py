@@ -24,7 +24,7 @@ def test_skipping_leaves_weights_optimizers_averages_and_statistics_untouched(tr
     trainer.step()
     assert_identical(trainer.state.save().tensors, before.tensors)
     assert trainer.state.counters.reset_steps == [4]
-    assert trainer.state.counters.term_sums == before.metadata["counters"]["term_sums"]
+    assert trainer.state.counters.terms == before.metadata["counters"]["terms"]
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
@@ -53,7 +53,7 @@ def test_reinit_starts_weights_optimizers_averages_and_schedule_afresh():
         tensor.any() for name, tensor in trainer.state.save().tensors.items() if name.startswith("optimizer")
     )
     assert len({metrics["mse"] for metrics in trainer.score_weight_sets().values()}) == 1
-    assert trainer.lr("head", 6) == start.lr("head", 0) == pytest.approx(0.002)
+    assert trainer.lr(6) == start.lr(0) == pytest.approx(0.002)
 
 
 @pytest.mark.parametrize("policy", ["rollback", "reinit", "skip"])
@@ -98,11 +98,11 @@ def test_an_fp16_overflow_lowers_the_scale_and_is_no_reset():
 
 
 def test_a_gradient_that_no_fp16_scale_mends_is_a_reset():
-    trouble = f"model.nan_gradient_at={list(range(1, 18))}"
-    with pytest.raises(Diverged, match="the gradient is not finite at step 17"):
-        trained(configured("train.precision=fp16", "nan.policy=stop", trouble), steps=17)
-    recovered = trained(configured("train.precision=fp16", trouble), steps=17)
-    assert recovered.state.save().metadata["loss_scale"] == [2**16, 0]
+    trouble = f"model.nan_gradient_at={list(range(1, 34))}"
+    with pytest.raises(Diverged, match="the gradient is not finite at step 33"):
+        trained(configured("train.precision=fp16", "nan.policy=stop", trouble), steps=33)
+    recovered = trained(configured("train.precision=fp16", trouble), steps=33)
+    assert recovered.state.save().metadata["loss_scale"] == [2**16, 0, 2**16]
 
 
 class Fussy(Toy):

@@ -61,7 +61,7 @@ def test_a_forward_pass_that_fails_leaves_no_trace_in_batch_norm():
 
 
 def test_an_exception_within_an_update_saves_nothing(monkeypatch):
-    def fail(self, values, updates):
+    def fail(self, values, updates, halted):
         if updates == 3:
             raise MemoryError
 

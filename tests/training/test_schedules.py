@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.config.schema import ScheduleConfig
+from raytrain.config.optim import ScheduleConfig
 from raytrain.training.lr_schedules import lr_factor, warmup_steps
 from tests.support.driving import configured, finish, trained
 
@@ -82,7 +82,7 @@ def test_a_schedule_in_epochs_holds_each_rate_for_an_epoch(schedule, epochs, ste
     schedule.unit = "epochs"
     expected = [value for value in by_step for _ in range(steps_per_epoch)]
     assert factors(schedule, epochs * steps_per_epoch, steps_per_epoch) == expected
-    assert warmup_steps(schedule, steps_per_epoch) == schedule.warmup * steps_per_epoch
+    assert warmup_steps(schedule, 1000, steps_per_epoch) == schedule.warmup * steps_per_epoch
 
 
 def test_the_history_has_the_peak_and_the_rate_in_force():
@@ -95,4 +95,4 @@ def test_the_history_has_the_peak_and_the_rate_in_force():
 def test_rate_and_batch_scale_with_the_workers_on_request(reduction, rate):
     scaling = f"scaling={{workers: 4, scale_lr: true, scale_batch: true, reduction: {reduction}}}"
     trainer = trained(configured(scaling), steps=1)
-    assert (trainer.schedule.batch_size, trainer.lr("head", 0)) == (32, rate)
+    assert (trainer.schedule.batch_size, trainer.lr(0)) == (32, rate)

@@ -167,8 +167,8 @@ class Linear(Toy):
 
 def test_terms_are_recorded_without_their_weights():
     light, heavy = (trained(configured(f"loss_weights.size={weight}"), 1) for weight in (0, 100))
-    assert light.state.counters.term_sums == heavy.state.counters.term_sums
-    assert list(light.state.counters.term_sums) == ["mse", "size"]
+    assert light.state.counters.terms == heavy.state.counters.terms
+    assert list(light.state.counters.terms) == ["mse", "size"]
 
 
 def test_dropout_is_off_in_evaluation_and_on_again_afterwards():
@@ -261,6 +261,7 @@ def test_memory_stays_flat_over_ten_times_the_steps():
     def memory_after(evaluations):
         for _ in range(evaluations):
             trainer.train(TrainRequest("t", math.inf, cost_to_beat=math.inf), WorkerResult())
+        trainer.log_points.clear()
         gc.collect()
         # The cache of attribute names fills slowly, up to a bound.
         sys._clear_type_cache()

@@ -13,7 +13,7 @@ from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, summary_of
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import result_of, shown_status
-from raytrain.state.trial import Evaluation, Trial
+from raytrain.state.trial import Evaluation, LogPoint, Numbers, Trial
 
 # W&B shows 1 as failed, and 255 as killed.
 _EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255}
@@ -66,7 +66,7 @@ class Runs:
         if run.segments != len(trial.segments):
             self.client.call("configure", run_id=run_id, config=state.config_of(trial.segments[-1]))
             run.segments = len(trial.segments)
-        points = [_point(evaluation) for evaluation in trial.evaluations[run.points :]]
+        points = [_point(entry) for entry in _in_order(trial)[run.points :]]
         if not (points or status != run.status or is_last):
             return
         figures = {f"figures/{name}": file for name, file in trial.figures.items() if file not in run.figures}
@@ -139,8 +139,18 @@ def _run_id(state: SweepState, trial: Trial) -> str:
     return f"{state.id}-{trial.id}"
 
 
-def _point(evaluation: Evaluation) -> dict[str, float]:
-    values = {"step": evaluation.step, "objective": evaluation.objective, **evaluation.training}
-    for weights, metrics in evaluation.scores.items():
-        values |= {f"{weights}/{name}": value for name, value in metrics.items()}
+def _in_order(trial: Trial) -> list[LogPoint | Evaluation]:
+    """As they came about, so that what was sent stays at the front."""
+    entries: list[LogPoint | Evaluation] = [*trial.log_points, *trial.evaluations]
+    return sorted(entries, key=lambda entry: (entry.segment, entry.step))
+
+
+def _point(entry: LogPoint | Evaluation) -> dict[str, float]:
+    values: Numbers = {"step": entry.step}
+    if isinstance(entry, LogPoint):
+        values |= {f"training/{name}": value for name, value in entry.values.items()}
+    else:
+        values |= {"objective": entry.objective, **entry.training}
+        for weights, metrics in entry.scores.items():
+            values |= {f"{weights}/{name}": value for name, value in metrics.items()}
     return {name: math.nan if value is None else value for name, value in values.items()}

@@ -62,4 +62,4 @@ def _read(folder: Folder) -> dict[str, Any]:
 
 
 def _progress(state: SweepState, trial: Trial) -> dict[str, Any]:
-    return {"points": len(trial.evaluations), "status": shown_status(state, trial)}
+    return {"points": len(trial.evaluations) + len(trial.log_points), "status": shown_status(state, trial)}

@@ -1,5 +1,6 @@
 """Weights & Biases, fed from saved states by a thread that nothing else waits for."""
 
+import shlex
 import signal
 import threading
 import time
@@ -43,7 +44,7 @@ class Tracker:
         self._thread.start()
         where = f"W&B: project {destination.project}, group {group_of(state)}"
         if destination.mode == "offline":
-            where += f". To upload: wandb sync {offline_home(folder)}/wandb/offline-run-*"
+            where += f". To upload: wandb sync {shlex.quote(str(offline_home(folder)))}/wandb/offline-run-*"
         logger.info(where)
 
     def update(self, state: SweepState) -> None:

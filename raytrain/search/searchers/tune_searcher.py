@@ -101,5 +101,8 @@ class TuneSearcherAdapter(Searcher):
 
 
 def _is_readable(domain: Any) -> bool:
-    """Tune's searchers read neither a range inside a choice nor dimensions of our own."""
-    return isinstance(domain, sample.Domain) and not any(map(is_swept, getattr(domain, "categories", [])))
+    """Tune's searchers read neither our own dimensions, nor a choice among ranges, lists or sections."""
+    options = getattr(domain, "categories", [])
+    return isinstance(domain, sample.Domain) and not any(
+        is_swept(option) or isinstance(option, list | tuple | dict) for option in options
+    )

@@ -53,7 +53,12 @@ def read_parameters(parameters: Any, is_grid: bool, warn: Warn, prefix: str = ""
             new = {key: _parameter(key, entry, is_grid, warn)}
         for added in new:
             if clash := next((old for old in space if within(added, old) or within(old, added)), None):
-                raise InputError(f"{max(added, clash, key=len)} is given twice")
+                outer, inner_key = sorted([added, clash], key=len)
+                require(outer != inner_key, f"{added} is given twice")
+                raise InputError(
+                    f"{outer} and {inner_key} are both parameters, but one key cannot hold a value and "
+                    "further keys. Rename one of them to the config key that it stands for"
+                )
         space |= new
     return space
 

@@ -1,26 +1,34 @@
 """What can be checked of a family and its configs before any trial, on the CPU."""
 
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
-from torch.utils.data import Subset
 
-from raytrain.config.loader import optim_for
+from raytrain import seeds
+from raytrain.config.optim import optim_for
 from raytrain.config.schema import DECAY, Config
 from raytrain.config.trees import differences, flatten, within
 from raytrain.config.typed import plain
 from raytrain.data.batch_schedule import BatchSchedule
-from raytrain.data.datasets import take
+from raytrain.data.containers import digest
+from raytrain.data.datasets import Data, first_items, in_order, is_indexed, is_sampled, is_stream, take
+from raytrain.data.orders import ShuffledOrder
 from raytrain.errors import Failure, InputError
-from raytrain.model.build import build_family, named_models, term_weights
-from raytrain.model.family import Family
+from raytrain.model.build import build_family
+from raytrain.model.family import Family, own_draw
+from raytrain.model.members import method_of, named_models, stage_arguments, stages_of
+from raytrain.model.optimizer_classes import groups_for
 from raytrain.model.scoring import Metrics, fixed_draws, score
 from raytrain.model.splits import DatasetCache
+from raytrain.model.terms import check_terms, counts_in, split_terms, terms_of
 from raytrain.output import logger
+from raytrain.training.flat_params import FlatParams
+from raytrain.training.optimizers import make_optimizers
+from raytrain.training.step import refuse_unknown_terms
 
-_PROBE_ITEMS = 8
+_PROBE_ITEMS, _UNEVEN_PIECE = 8, 3
 _CHANGEABLE = ("optim", "loss_weights", DECAY, "model", "train.batch_size")
 
 
@@ -35,14 +43,28 @@ def _warning_of_failure(method: str) -> Iterator[None]:
         )
 
 
-def check_terms(config: Config, data: DatasetCache, family: Family | None = None) -> None:
-    """Refuse a weight for a term that does not exist."""
+def probe_batch(config: Config, train: Data) -> Any:
+    """Two items."""
+    if is_indexed(train):
+        return take(train, ShuffledOrder(train, 2, False, None, config.seed).indices(0))
+    return next(in_order(first_items(train, 2), 2))[1]
+
+
+def probe_terms(config: Config, data: DatasetCache, family: Family | None = None) -> list[list[str]]:
+    """The names of each stage's terms, where `forward` runs here. Refuses a weight for no term."""
     train = data.load(config)["train"]
-    family, terms = family or build_family(config, train), None
+    family, stages, counts = family or build_family(config, train), [], {}
+    stages_of(family)
     with _warning_of_failure("forward"), fixed_draws(family) as rng:
-        terms = family(family.draw(take(train, BatchSchedule(config, train).indices(0)[:2]), rng))
-    if terms is not None:
-        term_weights(config, family, terms)
+        batch = family.draw(probe_batch(config, train), rng)
+        stages = terms_of(family, batch)
+    for terms in stages:
+        check_terms(family, terms, may_be_empty=any(stage_arguments(family)))
+    if stages and all(stages):
+        if count := method_of(family, "loss_counts"):
+            counts = dict(counts_in(family, count, batch))
+        refuse_unknown_terms(config, {name: None for terms in stages for name in terms}, counts)
+    return [list(terms) for terms in stages]
 
 
 def probe_metrics(config: Config, data: DatasetCache, family: Family | None = None) -> Metrics | None:
@@ -51,24 +73,65 @@ def probe_metrics(config: Config, data: DatasetCache, family: Family | None = No
     family, val = family or build_family(config, splits["train"]), splits["val"]
     with _warning_of_failure("evaluate"):
         try:
-            return score(family, Subset(val, range(min(len(val), _PROBE_ITEMS))))
+            return score(family, first_items(val, _PROBE_ITEMS))
         except Exception:
             return score(family, val)
     return None
 
 
-def check_objective_is_unscaled(key: str, metric: str, configs: list[Config], data: DatasetCache) -> None:
-    """Equal weights must get equal scores under two configs that differ in the loss weight `key`."""
-    low, high = (probe_metrics(config, data) for config in configs)
-    if not low or not high:
+def check_means(config: Config, train: Data, family: Family) -> None:
+    """Warn of a term whose value depends on how a batch is divided."""
+    is_divided = config.train.micro_batches > 1 or config.scaling.workers > 1
+    if not is_divided and type(family).evaluate is not Family.evaluate:
         return
-    scaled = [name for name in low if abs(low[name] - high.get(name, math.nan)) > 1e-5 * abs(low[name])]
-    if metric in scaled:
-        usable = " or ".join(repr(name) for name in low if name not in scaled)
-        advice = f"use {usable}" if usable else "return an unweighted term from evaluate()"
-        raise InputError(
-            f"the objective '{metric}' is scaled by {key}, so the sweep would "
-            f"reward the weight and not the model: {advice}"
+    items = first_items(train, _PROBE_ITEMS)
+    with fixed_draws(family):
+        found = split_terms(family, own_draw(family), items, _UNEVEN_PIECE, skips_random=True)
+    if found:
+        what = (
+            "train.micro_batches and scaling.workers change the training"
+            if is_divided
+            else "its score is off"
+        )
+        logger.warning(
+            f"the term '{found[0]}' is no mean over items, so {what}. If it is a mean over tokens or the "
+            "like, say how many a batch has in `loss_counts`. If it relates items to each other, do not "
+            "divide the batch, and define `evaluate`"
+        )
+
+
+def check_generators(config: Config, train: Data) -> None:
+    """Warn of a generator that each copy of the dataset would run through alike."""
+    copies = config.scaling.workers * max(getattr(train, "num_workers", 0) or config.data.loader_workers, 1)
+    if is_stream(train) or copies == 1 or getattr(train, "worker_init_fn", None):
+        return
+    digests = set()
+    for _ in range(2):
+        seeds.seed_globals(0)
+        with suppress(Exception):
+            digests.add(digest(list(iter(first_items(train, 2)))))
+    if len(digests) > 1:
+        logger.warning(
+            "the split 'train' draws from a generator of its own. If that has a seed, each of "
+            "data.loader_workers and scaling.workers repeats the same draws: use the global generators "
+            "of torch, NumPy or Python, which are seeded anew for each item"
+        )
+
+
+def check_optimizers(config: Config, family: Family) -> None:
+    """Make them once, unless they are the plain ones: that takes seconds, as it imports torch's compiler."""
+    settings = [optim_for(config.optim, model) for model in named_models(family)]
+    is_plain = all(
+        each.name in ("adam", "adamw", "sgd") and not (each.options or each.groups) for each in settings
+    )
+    if is_plain and not method_of(family, "configure_optimizers"):
+        return
+    params = FlatParams(family)
+    updated = {name for each in make_optimizers(config, family, params).values() for name in each.names}
+    left_out = [name for key, flat in params.flats.items() if key not in updated for name in flat.parameters]
+    if left_out := [name for name in left_out if name not in updated]:
+        logger.warning(
+            f"no optimizer updates {left_out[0]}: if that is meant, freeze it to save its gradient"
         )
 
 
@@ -86,25 +149,42 @@ def check_changeable(refusal: str, configs: Sequence[Config], data: DatasetCache
             reason = "only a single decay can change during a run"
         elif any(within(key, *data.keys) for key in changed):
             reason = "it changes the data"
-        elif any(within(key, "model", "train") or key.endswith(".name") for key in changed):
+        elif any(within(key, "model", "train") or _may_change_optimizer(key) for key in changed):
             reason = _structural_difference(first, other, data)
         if reason:
             raise InputError(f"{refusal}: {reason}")
 
 
+def _may_change_optimizer(key: str) -> bool:
+    return key.endswith((".name", ".momentum")) or ".groups." in key or ".options." in key
+
+
+def _optimizer_form(config: Config, family: Family) -> list[Any]:
+    """What the entries of the optimizers' state follow from."""
+    forms = []
+    for model, parameters in named_models(family).items():
+        optim = optim_for(config.optim, model)
+        switches = {key: value for key, value in optim.options.items() if type(value) is not float}
+        # Without momentum, RMSprop makes no buffer for it, and would not add one later.
+        has_buffer = optim.name == "rmsprop" and bool(optim.momentum)
+        groups = [names for names, _ in groups_for(optim, parameters)] if optim.groups else None
+        forms.append((optim.name.replace("adamw", "adam"), switches, has_buffer, groups))
+    return forms
+
+
 def _structural_difference(first: Config, second: Config, data: DatasetCache) -> str | None:
     train = data.load(first)["train"]
-    if BatchSchedule(first, train).eval_steps != BatchSchedule(second, train).eval_steps:
+    runs = [BatchSchedule(config, train) for config in (first, second)]
+    if len({(run.total_steps, min(run.eval_every_steps, run.total_steps)) for run in runs}) > 1:
         return "it changes the length of the run"
+    if runs[0].batch_size != runs[1].batch_size and (is_stream(train) or is_sampled(train)):
+        return "a stream or a loader keeps its batch size"
     families = build_family(first, train), build_family(second, train)
-    if any(
-        (optim_for(first, n).name == "sgd") != (optim_for(second, n).name == "sgd")
-        for n in named_models(families[0])
-    ):
+    if _optimizer_form(first, families[0]) != _optimizer_form(second, families[1]):
         return "it changes the optimizer's state"
     one, two = (family.state_dict() for family in families)
     if [(name, tensor.shape) for name, tensor in one.items()] != [(name, t.shape) for name, t in two.items()]:
         return "it changes the model's shapes"
-    if not all(torch.equal(one[name], two[name]) for name in one):
+    if not all(torch.equal(one[name], two[name]) for name in one if one[name].layout == torch.strided):
         return "it acts through initial weights or buffers, which a checkpoint overwrites"
     return None

@@ -10,6 +10,7 @@ from raytrain.errors import RunError
 from raytrain.model.family import available_device
 from raytrain.model.scoring import objective_of, score
 from raytrain.model.splits import Splits
+from raytrain.state.trial import RAW
 from raytrain.trainables.protocol import Measurement
 from raytrain.training.distributed import DistributedContext, torch_threads
 from raytrain.training.loop import Diverged, Trainer
@@ -30,11 +31,13 @@ def measure(config: Config, data: Splits) -> Measurement:
             started = time.perf_counter()
             try:
                 trainer.step()
+                trainer.read_records()
             except Diverged as error:
                 raise RunError(f"the baseline diverges: {error}") from error
             seconds.append(time.perf_counter() - started)
         started, family = time.perf_counter(), trainer.state.family
-        objective_of(config, family).read(score(family, data["val"]))
+        with trainer.state.using(RAW):
+            objective_of(config, family).read(score(family, data["val"]))
         scoring_seconds = time.perf_counter() - started
     timed = seconds[_WARM_UP_STEPS:] or seconds
     checkpoint, weights = trainer.saver.checkpoint(trainer.state), trainer.saver.weights(trainer.state)

@@ -8,11 +8,13 @@ import torch
 from raytrain.config.paths import with_paths_moved
 from raytrain.config.schema import Config
 from raytrain.config.trees import Tree
+from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import Failure, require
 from raytrain.model.build import build_family, load_weights
 from raytrain.model.config import config_at, config_from
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import import_again
+from raytrain.model.members import set_step
 from raytrain.model.scoring import add_figures, score
 from raytrain.model.splits import DatasetCache, Splits
 from raytrain.model.user_code import UserCode, relocate
@@ -45,17 +47,18 @@ class FamilyRunner:
         code: UserCode | None = None,
         data: DatasetCache | None = None,
         clean: ProcessState | None = None,
+        grid: EvaluationGrid | None = None,
     ) -> None:
         self._distributed = DistributedContext(worker.rank, worker.size, torch.device(worker.device))
         self._files, self._threads, self._code = worker.files, worker.threads, code or UserCode()
         self._data, self._meter = data or DatasetCache(), Meter()
-        self._clean = clean
+        self._clean, self._grid = clean, grid
         self.trainer: Trainer | None = None
 
     def run(self, request: Request) -> WorkerResult:
         result = WorkerResult()
         try:
-            with torch_threads(self._threads):
+            with torch_threads(self._threads), warnings_into(result.warnings):
                 self._carry_out(request, result)
         except Diverged as error:
             result.divergence = str(error)
@@ -69,6 +72,7 @@ class FamilyRunner:
             counters, result.parameter_count = trainer.state.counters, trainer.state.parameter_count
             result.step, result.total_steps = counters.step, trainer.schedule.total_steps
             result.reset_steps = list(counters.reset_steps)
+            result.log_points, trainer.log_points = trainer.log_points, []
         result.seconds, result.items = self._meter.collect()
         result.peak_memory_bytes = peak_memory_bytes(self._distributed.device)
         return result
@@ -88,8 +92,7 @@ class FamilyRunner:
 
     def _carry_out(self, request: Request, result: WorkerResult) -> None:
         if isinstance(request, CheckRequest):
-            with warnings_into(result.warnings):
-                result.found = request.check(self.config_of, self._data)
+            result.found = request.check(self.config_of, self._data)
             return None
         if isinstance(request, TestRequest):
             return self._test(request, result)
@@ -109,6 +112,7 @@ class FamilyRunner:
         if self._data.watch.has_changed():
             logger.warning("a trial has changed its data in place, so that is loaded again for the next")
             self._import_again(request.config)
+        self._data.release_streams()
         config = config_at(self.config_of(request.config), step)
         data = self._data.load(config)
         require(
@@ -144,14 +148,24 @@ class FamilyRunner:
     def _build(self, request: StartRequest) -> Trainer:
         config, data = self._clean_start(request)
         checkpoint = Checkpoint.from_file(request.checkpoint) if request.checkpoint else None
-        return Trainer(config, data, self._distributed, self._meter, checkpoint)
+        share = self._grid.share_for(config) if self._grid else None
+        return Trainer(
+            config,
+            data,
+            self._distributed,
+            self._meter,
+            checkpoint,
+            share,
+        )
 
     def _save_after_failure(self, result: WorkerResult) -> None:
-        if (trainer := self.trainer) and trainer.can_save and trainer.state.counters.step:
+        if (trainer := self.trainer) and trainer.state.counters.step:
             # A broken device cannot be read. The failure to report is the first one.
             with suppress(Exception):
                 # Weights that are not finite may be the cause, and must not displace an earlier checkpoint.
-                if all(parameter.isfinite().all() for parameter in trainer.state.family.parameters()):
+                if trainer.recover() and all(
+                    parameter.isfinite().all() for parameter in trainer.state.family.parameters()
+                ):
                     trainer.save(result)
 
     def _test(self, request: TestRequest, result: WorkerResult) -> None:
@@ -165,7 +179,7 @@ class FamilyRunner:
             parts = [file.content or b"" for file in request.weights.with_needs()]
             load_weights(family, parts, f"trial {request.trial_id}")
             result.input_spec = infer_input_spec(config, family, data["train"])
-            family.to(self._distributed.device)
+            set_step(family.to(self._distributed.device), request.step)
         result.val = finite_or_none(score(family, data["val"]))
         add_figures(family, data["val"], result)
         if "test" in data:

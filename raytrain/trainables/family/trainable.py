@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from raytrain.config.loader import Draft, read_draft
+from raytrain.config.optim import optim_for
 from raytrain.config.paths import files_under, input_paths
 from raytrain.config.schema import CHANGES, DECAY, Config
-from raytrain.config.trees import flatten, nest, within
+from raytrain.config.trees import flatten, value_at, within
 from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
+from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import one_line, require
 from raytrain.model.config import build_config, config_from
 from raytrain.model.family import available_device, loss_weights
 from raytrain.model.folder import model_files
 from raytrain.model.lookup import find_family, use_current_code
+from raytrain.model.optimizer_classes import arguments_for
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import user_code
 from raytrain.output import logger
@@ -30,15 +34,22 @@ from raytrain.trainables.family import changes
 from raytrain.trainables.family.inspection import (
     ConfigOf,
     Inspection,
-    TooLarge,
     inspect_baseline,
-    inspect_trials,
-    module_size_limit,
 )
 from raytrain.trainables.family.measure import measure
 from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.family.runner import FamilyRunner
-from raytrain.trainables.protocol import Checker, Measurement, PreflightResult, Runner, Values, Worker
+from raytrain.trainables.family.size_limit import TooLarge, module_size_limit
+from raytrain.trainables.family.swept_keys import inspect_trials
+from raytrain.trainables.protocol import (
+    Checker,
+    Measurement,
+    PreflightResult,
+    Runner,
+    SweptKey,
+    Values,
+    Worker,
+)
 from raytrain.training.ema import ema_warnings
 from raytrain.training.lr_schedules import warmup_steps
 
@@ -84,12 +95,24 @@ class FamilyTrainable:
         self.derived_keys = [key for key, value in self._draft.values.items() if "${" in str(value)]
         self._data, self._code = DatasetCache(), user_code(config.family)
         self._checker, self._checks_here = checker, True
+        self._grid: EvaluationGrid | None = None
+        self._optimizer_modules: set[str] = set()
+        self._note_optimizers(config)
+
+    def _note_optimizers(self, config: Config) -> None:
+        """Check their classes and options. One of the user's own is part of the code."""
+        for optim in (config.optim, *(optim_for(config.optim, model) for model in config.optim.models)):
+            arguments_for(optim)
+            if (module := optim.name.rpartition(":")[0]) and module not in self._optimizer_modules:
+                self._optimizer_modules.add(module)
+                self._code = user_code(config.family, self._optimizer_modules)
 
     def _config_of(self, values: Values) -> Config:
         return config_from(self.baseline, values)
 
     def resolve(self, params: Values) -> Values:
-        return flatten(plain(build_config(self._draft.updated(params, self._folder))))
+        self._note_optimizers(config := build_config(self._draft.updated(params, self._folder)))
+        return flatten(plain(config))
 
     def value_of(self, key: str, values: Values) -> Any:
         known, parts = self.baseline | values, key.split(".")
@@ -97,18 +120,19 @@ class FamilyTrainable:
             return known[key]
         if parts[0] == "loss_weights" and len(parts) > 1:
             return loss_weights(find_family(self._config.family), self._config).get(".".join(parts[1:]), 1.0)
-        if within(key, "optim.models"):
+        if (value := value_at(known, key)) is None and within(key, "optim.models") and parts[3:]:
             # One model's optimizer setting falls back on the shared one.
-            return known.get(".".join(["optim", *parts[3:]]))
-        section = {name.removeprefix(f"{key}."): v for name, v in known.items() if within(name, key)}
-        return nest(section) or None
+            return value_at(known, ".".join(["optim", *parts[3:]]))
+        return value
 
     def warmup_steps(self, values: Values) -> int:
-        config = self._config_of(values)
-        return max(warmup_steps(config.optim.schedule, self._found.steps_per_epoch), config.ema.start_step)
+        config, found = self._config_of(values), self._found
+        scheduled = warmup_steps(config.optim.schedule, found.total_steps, found.steps_per_epoch)
+        return max(scheduled, found.own_warmup_steps, config.ema.start_step)
 
     def preflight(self) -> PreflightResult:
         self._found = found = self._inspect()
+        self._grid = EvaluationGrid(self._config.train, Fraction(found.eval_every_steps, found.total_steps))
         spec = SweepSpec(
             "train",
             plain(self._config),
@@ -155,21 +179,20 @@ class FamilyTrainable:
             return check(config_from, self._data)
         return self._checker.answer(self, CheckRequest(check))
 
-    def check_trials(
-        self, samples: Sequence[Values], mutations: Mapping[str, list[Values]], first_rung: int
-    ) -> None:
-        self._check(partial(inspect_trials, self.baseline, self._found.objective.metric, samples, mutations))
+    def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
+        self._check(partial(inspect_trials, self.baseline, self._found.objective.metric, samples, keys))
         tracked = next(({DECAY: v[DECAY]} for v in samples if isinstance(v.get(DECAY), list)), {})
         for warning in ema_warnings(self._config_of(tracked).ema, self._found.total_steps, first_rung):
             logger.warning(warning)
 
     def measure(self, values: Values) -> Measurement:
         config = self._config_of(values)
+        self._data.release_streams()
         return measure(config, self._data.load(config))
 
     def local_runner(self) -> Runner:
         worker = Worker(device=self._local_device, threads=self.scaling.threads)
-        return FamilyRunner(worker, data=self._data, clean=self._clean)
+        return FamilyRunner(worker, data=self._data, clean=self._clean, grid=self._grid)
 
     @cached_property
     def _local_device(self) -> str:
@@ -186,7 +209,7 @@ class FamilyTrainable:
     def remote_runner(self) -> Callable[[Worker], Runner]:
         # Workers load their own.
         self._data.release()
-        return partial(FamilyRunner, code=self._code)
+        return partial(FamilyRunner, code=self._code, grid=self._grid)
 
     def export(self, state: SweepState, trial: Trial) -> ModelFiles:
         return model_files(state, trial, self._code)

@@ -1,0 +1,86 @@
+"""Batches in any usual container: tuples, lists, dicts and their subclasses, `UserDict`s and dataclasses."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from raytrain.errors import InputError
+
+
+def mapped(batch: Any, function: Callable[[Any], Any]) -> Any:
+    """The same container with `function` of each part. Anything else comes back as it is."""
+    if isinstance(batch, MutableMapping):
+        twin = copy.copy(batch) if isinstance(batch, dict) or hasattr(batch, "__copy__") else dict(batch)
+        for name, part in batch.items():
+            twin[name] = function(part)
+        return twin
+    if isinstance(batch, Mapping):
+        return {name: function(part) for name, part in batch.items()}
+    if is_dataclass(batch) and not isinstance(batch, type):
+        instance = copy.copy(batch)
+        for field in fields(batch):
+            object.__setattr__(instance, field.name, function(getattr(batch, field.name)))
+        return instance
+    if isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):
+        parts = [function(part) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    return batch
+
+
+def leaves(batch: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def visit(part: Any) -> Any:
+        is_container = isinstance(part, Mapping | list | tuple) or is_dataclass(part)
+        if isinstance(part, PackedSequence) or not is_container:
+            found.append(part.data if isinstance(part, PackedSequence) else part)
+        return mapped(part, visit)
+
+    visit(batch)
+    return found
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    if isinstance(batch, Tensor):
+        return batch.to(device, non_blocking=True)
+    # A container's own `to` comes last: that of a tokenizer's output would change it in place.
+    moved = mapped(batch, lambda part: to_device(part, device))
+    return batch.to(device) if moved is batch and hasattr(batch, "to") else moved
+
+
+def select_rows(batch: Any, rows: Tensor, size: int) -> Any:
+    """Rows of a batch of `size` items. Values without that first dimension pass through."""
+    if isinstance(batch, Tensor):
+        return batch[rows] if batch.ndim and len(batch) == size else batch
+    if isinstance(batch, PackedSequence):
+        raise InputError("a PackedSequence has no rows to divide: pad in `collate`, and pack in `forward`")
+    if isinstance(batch, list | tuple) and len(batch) == size and all(isinstance(v, str) for v in batch):
+        return [batch[row] for row in rows.tolist()]
+    return mapped(batch, lambda part: select_rows(part, rows, size))
+
+
+def row_count(batch: Any) -> int:
+    """Of a batch that came ready-made: the length of its first array."""
+    return next((len(leaf) for leaf in leaves(batch) if getattr(leaf, "ndim", 0)), 1)
+
+
+def digest(batch: Any) -> str | None:
+    """Equal for batches with equal arrays, numbers and text. None if it holds none."""
+    parts = []
+    for leaf in leaves(batch):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            parts.append(leaf.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            parts.append(leaf.tobytes())
+        elif isinstance(leaf, str | bytes | int | float | np.number):
+            parts.append(repr(leaf).encode())
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] if parts else None

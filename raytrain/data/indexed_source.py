@@ -1,0 +1,105 @@
+"""The batches of a map-style dataset, loaded in this process or ahead of time by loader workers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from raytrain import seeds
+from raytrain.config.schema import Config
+from raytrain.data.batch_schedule import BatchSchedule
+from raytrain.data.datasets import Batch, Data, batch_getter, collate, is_plain_tensors
+from raytrain.data.pieces import Layout, Loaded, Shard, layout_of
+
+
+class IndexedSource:
+    """Gives any step's batch, which follows from the seed and the step alone."""
+
+    def __init__(
+        self, config: Config, train: Data, schedule: BatchSchedule, shard: Shard, is_joined: bool
+    ) -> None:
+        assert schedule.order
+        self._config, self._schedule, self._order = config, schedule, schedule.order
+        self._train, self._shard, self._is_joined = train, shard, is_joined
+        self._loader = train if isinstance(train, DataLoader) else None
+        self._data: Data = train.dataset if isinstance(train, DataLoader) else train
+        self._getter = batch_getter(train) if self._loader is None else None
+        self._may_draw = not is_plain_tensors(train)
+        # A `DistributedSampler` has divided the items already.
+        self.is_sharded = (
+            self._loader is not None and len(set(shard.gather(repr(self._order.indices(0))))) > 1
+        )
+        self._ahead: Iterator[tuple[int, list[Batch]] | None] | None = None
+        self._next_step = -1
+
+    def load(self, step: int) -> Loaded:
+        settings, own = self._config.data, self._loader
+        if not (workers := getattr(own, "num_workers", 0) or settings.loader_workers):
+            return self.read(step)
+        if self._ahead is None or step != self._next_step:
+            # Workers then need not each run a sampler up to here.
+            self._order.indices(step)
+            loader = DataLoader(
+                _NoneOnError(self),
+                batch_size=None,
+                sampler=range(step, self._schedule.total_steps),
+                collate_fn=lambda loaded: loaded,
+                num_workers=workers,
+                prefetch_factor=getattr(own, "prefetch_factor", None) or settings.prefetch_batches,
+                worker_init_fn=getattr(own, "worker_init_fn", None),
+                pin_memory=self._shard.device.type == "cuda",
+                # A spawned worker could not import a family that was loaded from a file.
+                multiprocessing_context="fork",
+            )
+            self._ahead = iter(loader)
+        self._next_step = step + 1
+        loaded = next(self._ahead)
+        return (self._layout(loaded[0]), loaded[1]) if loaded else self.read(step)
+
+    def read(self, step: int) -> Loaded:
+        indices = self._order.indices(step)
+        layout = self._layout(len(indices))
+        parts = [layout.rows] if self._is_joined else layout.pieces
+        return layout, [self._batch(indices, rows, step) for rows in parts]
+
+    def _layout(self, size: int) -> Layout:
+        full_size = self._schedule.batch_size if self._loader is None else self._loader.batch_size or size
+        ranks = (0, 1) if self.is_sharded else (self._shard.rank, self._shard.size)
+        return layout_of(size, full_size, self._config.train.micro_batches, *ranks)
+
+    def _batch(self, indices: Any, rows: range, step: int) -> Batch:
+        own = indices if len(rows) == len(indices) else indices[rows.start : rows.stop]
+        if self._getter:
+            if self._may_draw:
+                self._seed_row(step, rows.start)
+            return self._getter(own)
+        if self._loader is not None and getattr(self._data, "__getitems__", None):
+            self._seed_row(step, rows.start)
+            return collate(self._train, self._data.__getitems__(own))
+        items = []
+        for row, index in zip(rows, own if isinstance(own, list) else own.tolist(), strict=True):
+            self._seed_row(step, row)
+            items.append(self._data[index])
+        return collate(self._train, items)
+
+    def _seed_row(self, step: int, row: int) -> None:
+        """An item's augmentation then depends on neither the rank nor the loader worker."""
+        if self._loader is None:
+            seed = seeds.derive(self._config.seed, "item", step * self._schedule.batch_size + row)
+        else:
+            seed = seeds.derive(self._config.seed, f"row {row} of {self.is_sharded * self._shard.rank}", step)
+        seeds.seed_globals(seed)
+
+
+class _NoneOnError(Dataset):
+    """A loader worker's exception would arrive as text, so the step is loaded again to raise it properly."""
+
+    def __init__(self, source: IndexedSource) -> None:
+        self._source = source
+
+    def __getitem__(self, step: int) -> tuple[int, list[Batch]] | None:
+        try:
+            layout, batches = self._source.read(step)
+            return layout.size, batches
+        except Exception:
+            return None

@@ -1,0 +1,67 @@
+"""Tensors as safetensors files. The format lacks two kinds, which are stored in parts with marked names."""
+
+from collections.abc import Mapping
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+_MARK = "#"
+_SPARSE = ("sparse_coo", "sparse_csr", "sparse_csc")
+
+
+def cpu_copy(tensor: Tensor) -> Tensor:
+    """Contiguous, and sharing memory with nothing, as a safetensors file needs it."""
+    copy = tensor.detach().to("cpu", copy=True)
+    return copy.contiguous() if copy.layout == torch.strided else copy
+
+
+def cpu_copies(tensors: Mapping[str, Tensor]) -> Tensors:
+    return {name: cpu_copy(tensor) for name, tensor in tensors.items()}
+
+
+def dense_parts(tensor: Tensor) -> Tensors:
+    """By what follows the tensor's name."""
+    if tensor.layout != torch.strided:
+        entries, kind = tensor.to_sparse_coo().coalesce(), _MARK + str(tensor.layout).removeprefix("torch.")
+        parts = {
+            "indices": entries.indices(),
+            "values": entries.values(),
+            "shape": torch.tensor(tensor.shape),
+        }
+        return {f"{kind}.{name}": part.contiguous() for name, part in parts.items()}
+    return (
+        {f"{_MARK}complex": torch.view_as_real(tensor)} if tensor.dtype == torch.complex128 else {"": tensor}
+    )
+
+
+def to_bytes(copies: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
+    parts = {
+        name + mark: part for name, tensor in copies.items() for mark, part in dense_parts(tensor).items()
+    }
+    return safetensors.torch.save(parts, metadata)
+
+
+def from_bytes(content: bytes) -> Tensors:
+    parts = safetensors.torch.load(content)
+    for marked in [name for name in parts if _MARK in name]:
+        name, _, kind = marked.rpartition(_MARK)
+        if kind == "complex":
+            parts[name] = torch.view_as_complex(parts.pop(marked))
+        elif (layout := kind.removesuffix(".shape")) in _SPARSE:
+            indices, values, shape = (
+                parts.pop(f"{name}{_MARK}{layout}.{p}") for p in ("indices", "values", "shape")
+            )
+            entries = torch.sparse_coo_tensor(indices, values, shape.tolist(), check_invariants=True)
+            parts[name] = entries.coalesce().to_sparse(layout=getattr(torch, layout))
+    return parts
+
+
+def assign(live: Tensor, value: Tensor) -> None:
+    """Copy in place. Some buffers change their size in training, as quantisation's observers do."""
+    if live.shape != value.shape:
+        live.data = live.new_empty(value.shape)
+    with torch.no_grad():
+        live.copy_(value)

@@ -1,0 +1,160 @@
+"""Calling `forward`, checking the terms that it returns, and their means over a split."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raytrain import seeds
+from raytrain.data.containers import select_rows, to_device
+from raytrain.data.datasets import Batch, Data, first_items, in_order, is_indexed
+from raytrain.errors import InputError, require
+from raytrain.model.members import method_of, stage_arguments
+from raytrain.recording import recorded
+
+# `draw` gets this many items at once in every trial, so that all are scored on the same noise.
+_ITEMS_PER_DRAW = 64
+_PROBE_ITEMS = 4
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+Draw = Callable[[Batch, torch.Generator], Batch]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """How training calls `forward`: on how many items at once, and in which precision."""
+
+    items: int = _ITEMS_PER_DRAW
+    precision: str = "fp32"
+
+    def autocast(self, device: torch.device) -> AbstractContextManager:
+        dtype = _AUTOCAST_TYPES.get(self.precision)
+        return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
+def device_of(module: nn.Module) -> torch.device:
+    # Not a method, since a user's family may well have a `device` or `_device` of its own.
+    return next(chain(module.parameters(), module.buffers())).device
+
+
+def passes_of(family: nn.Module) -> Passes:
+    return getattr(family, "_raytrain_passes", Passes())
+
+
+def check_terms(family: nn.Module, terms: Any, may_be_empty: bool = False) -> None:
+    where = f"{type(family).__name__}.forward"
+    require(
+        isinstance(terms, Mapping) and (terms or may_be_empty),
+        f'{where} must return a dict of loss terms, such as {{"mse": loss}}, got {type(terms).__name__}',
+    )
+    for name, term in terms.items():
+        found = f"shape {tuple(term.shape)}" if isinstance(term, Tensor) else type(term).__name__
+        require(found == "shape ()", f"{where} must return scalar tensors, but '{name}' has {found}")
+
+
+def counts_in(family: nn.Module, method: Callable[[Batch], Any], batch: Batch) -> Mapping[str, Any]:
+    counts = method(batch)
+    require(
+        isinstance(counts, Mapping) and all(map(_is_single_number, counts.values())),
+        f"{type(family).__name__}.loss_counts must return a dict of single numbers by term",
+    )
+    return counts
+
+
+def check_logged(values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if not _is_single_number(value):
+            raise InputError(f"raytrain.log takes single numbers, but '{name}' is {value!r:.60}")
+
+
+def _is_single_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+
+
+def terms_of(family: nn.Module, batch: Batch) -> list[Any]:
+    """What `forward` returns in each stage, outside training."""
+
+    def call(arguments: dict[str, str]) -> Any:
+        try:
+            return family(batch, **arguments)
+        except RuntimeError as error:
+            if torch.is_grad_enabled() or "grad" not in str(error):
+                raise
+        # A loss that differentiates, such as a gradient penalty.
+        with torch.enable_grad():
+            return family(batch, **arguments)
+
+    with passes_of(family).autocast(device_of(family)):
+        return [call(arguments) for arguments in stage_arguments(family)]
+
+
+def term_means(family: nn.Module, draw: Draw | None, data: Data, rng: torch.Generator) -> dict[str, float]:
+    """The mean of each term and each logged value. No more items are taken at once than in training."""
+    size = min(passes_of(family).items, _ITEMS_PER_DRAW)
+    # The score must not follow the batch size, as that of a contrastive loss would.
+    if is_indexed(data) and size < min(len(data), _ITEMS_PER_DRAW):
+        probe = first_items(data, min(max(size, 2), _PROBE_ITEMS))
+        size = size if split_terms(family, draw, probe, 1) == [] else _ITEMS_PER_DRAW
+    return _means(family, _pieces(draw, data, rng, size))
+
+
+def split_terms(
+    family: nn.Module, draw: Draw | None, items: Data, size: int, skips_random: bool = False
+) -> list[str] | None:
+    """The terms whose mean over a few items changes when they are taken `size` at a time. None on an error."""
+    device = device_of(family)
+    try:
+        with seeds.globals_kept(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            whole, parts, *again = (
+                _means(family, _pieces(draw, items, torch.Generator(), count), with_logged=False)
+                for count in [len(items), size, len(items)][: 2 + skips_random]
+            )
+    except Exception:
+        return None
+    is_exact = passes_of(family).precision == "fp32" and all(
+        p.element_size() >= 4 for p in family.parameters()
+    )
+    tolerance = 1e-4 if is_exact else 1e-2
+    return [
+        name
+        for name, mean in whole.items()
+        if abs(mean - parts[name]) > tolerance * abs(mean) + 1e-7
+        and all(other[name] == mean for other in again)
+    ]
+
+
+def _pieces(draw: Draw | None, data: Data, rng: torch.Generator, size: int) -> Iterator[tuple[Batch, int]]:
+    for indices, batch in in_order(data, _ITEMS_PER_DRAW if draw else size):
+        batch, count = draw(batch, rng) if draw else batch, len(indices)
+        if draw and count > size:
+            yield from (
+                (select_rows(batch, rows, count), len(rows)) for rows in torch.arange(count).split(size)
+            )
+        else:
+            yield batch, count
+
+
+def _means(
+    family: nn.Module, pieces: Iterable[tuple[Batch, int]], with_logged: bool = True
+) -> dict[str, float]:
+    totals, weights = defaultdict[str, float](float), defaultdict[str, float](float)
+    device, count_method = device_of(family), method_of(family, "loss_counts")
+    for batch, items in pieces:
+        batch = to_device(batch, device)
+        counts = counts_in(family, count_method, batch) if count_method else {}
+        with recorded() as logged:
+            stages = terms_of(family, batch)
+        check_logged(logged)
+        own = {name: v for name, v in logged.items() if with_logged and not any(name in t for t in stages)}
+        for name, value in chain(*(terms.items() for terms in stages), own.items()):
+            # The mean of no elements is NaN.
+            weight = float(counts.get(name, items))
+            totals[name] += weight and weight * float(value.detach() if isinstance(value, Tensor) else value)
+            weights[name] += weight
+    return {name: total / weights[name] if weights[name] else math.nan for name, total in totals.items()}

@@ -1,0 +1,97 @@
+"""Checking before any trial that each swept key is valid, has an effect, and cannot game the objective."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+
+from torch.utils.data import DataLoader
+
+from raytrain.config.schema import Config
+from raytrain.config.trees import differences, within
+from raytrain.model.build import build_family
+from raytrain.model.family import Family
+from raytrain.model.lookup import BUILT_IN
+from raytrain.model.splits import DatasetCache
+from raytrain.output import logger, warnings_into
+from raytrain.trainables.family import checks, dead_keys, gaming
+from raytrain.trainables.family.inspection import ConfigOf
+from raytrain.trainables.protocol import SweptKey, Values
+
+# Warnings are not worth more than this before the first trial.
+_PROBING_SECONDS = 30.0
+# These can reach the score only through the weights.
+_ONLY_IN_TRAINING = ["optim", "ema", "seed", "nan", "scaling", "loss_weights", "train.precision"]
+_ONLY_IN_TRAINING += ["train.init_from", "train.steps", "train.epochs"]
+
+
+def inspect_trials(
+    baseline: Values,
+    metric: str,
+    samples: Sequence[Values],
+    keys: Mapping[str, SweptKey],
+    config_of: ConfigOf,
+    data: DatasetCache,
+) -> None:
+    base = config_of(baseline)
+    family = cache(lambda: build_family(base, data.load(base)["train"]))
+    # Swept or derived, a key that varies shows in the samples.
+    for key, value in {key: value for values in samples[::-1] for key, value in values.items()}.items():
+        if within(key, "optim.models", "loss_weights"):
+            checks.probe_terms(config_of(baseline | {key: value}), data)
+        # The built-in families never see the loss weights.
+        if within(key, "loss_weights") and baseline["family"] not in BUILT_IN:
+            configs = [config_of(baseline | {key: weight}) for weight in (0.5, 2.0)]
+            gaming.refuse_scaling_weight(key, metric, configs, data)
+    deadline, unchecked = time.monotonic() + _PROBING_SECONDS, []
+    for key, swept in keys.items():
+        configs = [config_of(baseline | values) for values in swept.trials]
+        if swept.is_mutated:
+            checks.check_changeable(f"the scheduler cannot mutate {key}", configs, data)
+        if time.monotonic() > deadline:
+            unchecked.append(key)
+            continue
+        trials = [baseline | values for values in swept.trials]
+        changed = {name for other in trials[1:] for name in differences(trials[0], other)}
+        # A trial with values that fail here would fail alone, and say why.
+        with suppress(Exception):
+            reason = None
+            # The other swept keys may be what gives this one its effect, as `sgd` does for momentum.
+            for around in [trials[0], *(baseline | values for values in samples)] if changed else []:
+                others = {name: value for name, value in around.items() if name not in changed}
+                varied = [
+                    config_of(others | {n: v for n, v in own.items() if n in changed}) for own in trials
+                ]
+                if not (reason := _why_dead(key, changed, key in baseline, varied, data, family)):
+                    break
+            if reason:
+                logger.warning(f"{key} is swept, but has no effect: {reason}")
+            elif not all(within(name, *_ONLY_IN_TRAINING) for name in changed):
+                gaming.warn_of_scaling(key, metric, [configs[0], configs[-1]], data)
+    if unchecked:
+        logger.info(f"To save time, the effects of {', '.join(unchecked)} are not checked before the sweep")
+
+
+def _why_dead(
+    key: str,
+    changed: set[str],
+    is_in_config: bool,
+    configs: list[Config],
+    data: DatasetCache,
+    family: Callable[[], Family],
+) -> str | None:
+    """`changed` has the keys in which the configs differ."""
+    if all(within(name, "optim") for name in changed):
+        return dead_keys.why_optim_is_dead(key, configs, data, family())
+    if changed != {key}:
+        return None
+    if within(key, "loss_weights"):
+        with warnings_into([]):
+            terms = checks.probe_terms(configs[0], data, family())
+        return dead_keys.why_weight_is_dead(key, configs, family(), terms)
+    if key == "train.batch_size" and not within(key, *data.keys):
+        is_loader = isinstance(data.load(configs[0])["train"], DataLoader)
+        return "load_data returns a DataLoader, and does not give it that batch size" if is_loader else None
+    if within(key, "model", "data") and not is_in_config:
+        return dead_keys.why_new_key_is_dead([configs[0], configs[-1]], data)
+    return None

@@ -1,0 +1,77 @@
+"""The buffers in a family's state dict, and which of them an EMA averages."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.errors import require
+from raytrain.model.tensor_files import Tensors, assign
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+class Buffers:
+    def __init__(self, family: nn.Module) -> None:
+        stored = family.state_dict()
+        for name, value in stored.items():
+            require(isinstance(value, Tensor), f"{name} in the state dict is no tensor: keep it in a buffer")
+        self._family, self._names = family, set(stored)
+        # Looked up on each use, since a module may assign a new tensor to a buffer.
+        self._homes: dict[str, Any] = {
+            name: (family.get_submodule(name.rpartition(".")[0])._buffers, name.rpartition(".")[2])
+            for name, _ in family.named_buffers()
+            if name in stored
+        }
+        # Integers and tensors that hold infinities, such as attention masks, have no meaningful average.
+        self._averaged: dict[str, dict[str, torch.Size]] = {}
+        for name, buffer in self.dense().items():
+            if buffer.is_floating_point() and buffer.isfinite().all():
+                self._averaged.setdefault(f"buffers/{buffer.dtype}", {})[name] = buffer.shape
+
+    def live(self) -> Tensors:
+        return {name: home[key] for name, (home, key) in self._homes.items()}
+
+    def dense(self) -> Tensors:
+        return {name: buffer for name, buffer in self.live().items() if buffer.layout == torch.strided}
+
+    def copies(self) -> Tensors:
+        return {name: buffer.detach().clone() for name, buffer in self.dense().items()}
+
+    def write(self, values: Mapping[str, Tensor]) -> None:
+        live = self.live()
+        for name, value in values.items():
+            assign(live[name], value)
+
+    def refuse_new(self) -> None:
+        new = min(self._family.state_dict().keys() - self._names, default=None)
+        require(
+            not new, f"{new} is new in the state dict, and no checkpoint would hold it: make it in __init__"
+        )
+
+    def averaged_values(self) -> Tensors:
+        """One flat tensor for each dtype. A buffer that has changed its size keeps its place, with zeros."""
+        live, values = self.live() if self._averaged else {}, {}
+        for group, shapes in self._averaged.items():
+            parts = [
+                live[n] if live[n].shape == shape else live[n].new_zeros(shape) for n, shape in shapes.items()
+            ]
+            values[group] = at_least_float32(torch.cat([part.detach().reshape(-1) for part in parts]))
+        return values
+
+    def write_averages(self, averages: Mapping[str, Tensor]) -> None:
+        live = self.live()
+        for group, shapes in self._averaged.items():
+            pieces = averages[group].split([shape.numel() for shape in shapes.values()])
+            for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
+                if live[name].shape == shape and not _is_direction(live[name]):
+                    assign(live[name], piece.view(shape))
+
+
+def _is_direction(buffer: Tensor) -> bool:
+    """A unit vector, such as spectral norm's. The average of such vectors is none."""
+    tolerance = max(1e-5, 2 * torch.finfo(buffer.dtype).eps)
+    return buffer.numel() > 1 and abs(float(buffer.detach().double().norm()) - 1) < tolerance

@@ -1,0 +1,75 @@
+"""Where the gradients of a flat buffer's parameters lie."""
+
+import torch
+from torch import Tensor
+
+from raytrain.training.flat_params import FlatBuffer, as_real
+
+# BLAS counts elements in 32 bits.
+_DOT_ELEMENTS = 2**30
+
+
+class FlatGradients:
+    """Views of one dense tensor. A parameter that a step does not use has a gradient of 0."""
+
+    def __init__(self, flat: FlatBuffer) -> None:
+        self._flat, whole = flat, torch.zeros_like(flat.values)
+        self._links = list(zip(flat.parameters.values(), flat.views(whole), strict=True))
+        self._values = as_real(whole)
+        self._master = flat.master.grad = torch.zeros_like(flat.master) if flat.has_copy else self._values
+        for master, view in (
+            zip(flat.masters.values(), flat.views(self._master), strict=True) if flat.has_copy else ()
+        ):
+            master.grad = view
+        self._relink()
+
+    def clear(self) -> None:
+        self._values.zero_()
+
+    def collect(self) -> list[Tensor]:
+        """After backward: the tensors that the optimizer will read."""
+        self._flat.relink()
+        self._relink()
+        if self._flat.has_copy:
+            self._master.copy_(self._values)
+        return [self._master]
+
+    def _relink(self) -> None:
+        """Take back gradients that code has replaced, as `zero_grad` does."""
+        for parameter, view in self._links:
+            if parameter.grad is not view:
+                if parameter.grad is not None:
+                    view.add_(parameter.grad)
+                parameter.grad = view
+
+
+class LooseGradients:
+    """As autograd leaves them: None for a parameter that a step does not use, and perhaps sparse."""
+
+    def __init__(self, flat: FlatBuffer) -> None:
+        self._flat = flat
+
+    def clear(self) -> None:
+        for name, parameter in self._flat.parameters.items():
+            parameter.grad = self._flat.masters[name].grad = None
+
+    def collect(self) -> list[Tensor]:
+        self._flat.relink()
+        found = []
+        for name, parameter in self._flat.parameters.items():
+            if (gradient := parameter.grad) is not None:
+                master = self._flat.masters[name]
+                master.grad = (gradient.coalesce() if gradient.is_sparse else gradient).to(master.dtype)
+                found.append(master.grad.values() if gradient.is_sparse else master.grad)
+        return found
+
+
+Gradients = FlatGradients | LooseGradients
+
+
+def squared_norm(gradients: list[Tensor]) -> Tensor:
+    first = gradients[0]
+    if len(gradients) == 1 and first.ndim == 1 and len(first) <= _DOT_ELEMENTS and not first.is_complex():
+        # Several times as fast on a CPU.
+        return first.dot(first).float()
+    return torch.nn.utils.get_total_norm(gradients).float().square()

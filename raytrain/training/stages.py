@@ -1,0 +1,114 @@
+"""One of the ordered updates within a step. An ordinary family has a single one, of all its models."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raytrain.config.optim import optim_for
+from raytrain.config.schema import Config
+from raytrain.model.family import Family
+from raytrain.model.members import stages_of
+from raytrain.training.distributed import DistributedContext, Replicas
+from raytrain.training.flat_params import FlatParams
+from raytrain.training.gradients import FlatGradients, Gradients, LooseGradients
+from raytrain.training.optimizers import Optimizer, has_flat_gradients
+
+
+class Stage:
+    def __init__(
+        self,
+        name: str | None,
+        models: list[str],
+        config: Config,
+        params: FlatParams,
+        gradients: Mapping[str, list[Gradients]],
+        optimizers: Mapping[str, Optimizer],
+    ) -> None:
+        self.name, self.models = name, models
+        self._flats = [flat for model in models for flat in params.models[model].values()]
+        idle = [flat for flat in params.flats.values() if flat not in self._flats]
+        self._idle = [parameter for flat in idle for parameter in flat.parameters.values()]
+        self.optimizers = [each for each in optimizers.values() if each.models.intersection(models)]
+        # An optimizer that spans stages must find no gradient of another stage.
+        touched = {*models, *(model for each in self.optimizers for model in each.models)}
+        self._cleared = [each for model in touched for each in gradients[model]]
+        scopes = [models] if config.optim.clip_scope == "global" else [[model] for model in models]
+        self._scopes = [
+            (
+                optim_for(config.optim, scope[0]).clip_norm,
+                [each for model in scope for each in gradients[model]],
+            )
+            for scope in scopes
+        ]
+        self.forward: Any = None
+        self.replicas: Replicas | None = None
+
+    def alone(self) -> AbstractContextManager:
+        """A context in which the other models are frozen."""
+        return self._others_frozen() if self._idle else nullcontext()
+
+    @contextmanager
+    def _others_frozen(self) -> Iterator[None]:
+        try:
+            for parameter in self._idle:
+                parameter.requires_grad_(False)
+            yield
+        finally:
+            for parameter in self._idle:
+                parameter.requires_grad_(True)
+
+    def clear_gradients(self) -> None:
+        for gradients in self._cleared:
+            gradients.clear()
+
+    def exchanging(self, is_last: bool) -> AbstractContextManager:
+        """A context for one micro-batch. Ranks exchange gradients once, with the last."""
+        return self.replicas.exchanging(self.name, is_last) if self.replicas else nullcontext()
+
+    def backward(self, terms: list[Tensor], factors: list[Tensor]) -> None:
+        if self.replicas:
+            self.replicas.inspect(self.name, terms)
+        torch.autograd.backward(terms, factors)
+
+    def gradients_by_limit(self) -> Iterator[tuple[float | None, list[Tensor]]]:
+        """The gradients that are clipped together, each with the limit on their norm."""
+        for limit, parts in self._scopes:
+            if gradients := [tensor for part in parts for tensor in part.collect()]:
+                yield limit, gradients
+
+    def copy_to_model(self) -> None:
+        for flat in self._flats:
+            flat.copy_to_model()
+
+
+def make_stages(
+    config: Config,
+    family: Family,
+    params: FlatParams,
+    optimizers: Mapping[str, Optimizer],
+    ranks: DistributedContext,
+) -> list[Stage]:
+    gradients: dict[str, list[Gradients]] = {}
+    for model, flats in params.models.items():
+        kind = FlatGradients if has_flat_gradients(config, family, model) else LooseGradients
+        gradients[model] = [kind(flat) for flat in flats.values()]
+    for module in family.modules() if ranks.size > 1 else ():
+        # Its gradient is added to a dense one, so DDP must not expect a sparse one.
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.weight.grad is not None:
+            module.sparse = False
+    stages: list[Stage] = []
+    for name, models in stages_of(family).items():
+        stage = Stage(name, models, config, params, gradients, optimizers)
+        if ranks.size > 1:
+            with stage.alone():
+                twin = next((other.replicas for other in stages if other.models == models), None)
+                stage.replicas = twin or Replicas(family, config.scaling)
+        forward: Any = stage.replicas.module if stage.replicas else family
+        forward = torch.compile(forward) if config.train.compile else forward
+        stage.forward = forward if name is None else partial(forward, stage=name)
+        stages.append(stage)
+    return stages

@@ -1,0 +1,221 @@
+"""One training step as work for the device. Nothing here reads a value back, or decides by one.
+
+A loss or a gradient that is not finite sets `halted`, and from then on updates are skipped on the device.
+The loop reads the records later, and goes back to that step. Only an optimizer without a fused kernel
+has to wait for `halted` before each update.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raytrain.config.schema import Config
+from raytrain.data.batch_loader import Piece
+from raytrain.errors import InputError, require, suggest
+from raytrain.model.family import loss_weights
+from raytrain.model.members import method_of, set_step
+from raytrain.model.tensor_files import Tensors
+from raytrain.model.terms import check_logged, check_terms, counts_in, passes_of
+from raytrain.recording import recorded
+from raytrain.training.distributed import DistributedContext
+from raytrain.training.gradients import squared_norm
+from raytrain.training.stages import Stage
+from raytrain.training.state import TrainingState
+
+
+@dataclass
+class Record:
+    """Of one update. `numbers` has the unweighted terms, the squared gradient norm and the logged tensors."""
+
+    terms: list[str]
+    logged: list[str]
+    numbers: Tensor
+    # What was logged as Python numbers.
+    plain: dict[str, float] = field(default_factory=dict)
+
+
+class Step:
+    def __init__(self, config: Config, state: TrainingState, distributed: DistributedContext) -> None:
+        self._config, self._state, self._distributed = config, state, distributed
+        self._passes, self._count = passes_of(state.family), method_of(state.family, "loss_counts")
+        self.halted = torch.zeros((), dtype=torch.float32, device=distributed.device)
+        self._scale = torch.ones_like(self.halted) if state.loss_scale.is_on else None
+        self._given_weights = loss_weights(type(state.family), config)
+        self.weights: dict[str, float] = {}
+        self._weights: Tensors = {}
+        self._terms: dict[str | None, list[str]] = {}
+        # As they were before the latest update, or before the first that was not finite.
+        self._buffers: Tensors = {}
+        # Of the step that is under way.
+        self.records: list[Record] = []
+        self.has_updated = False
+
+    def prepare(self, step: int, factors: Mapping[str, float]) -> None:
+        """Write what differs from step to step into the tensors that `run` reads."""
+        set_step(self._state.family, step)
+        if self._scale is not None:
+            self._scale.fill_(self._state.loss_scale.value)
+        for optimizer in self._state.optimizers.values():
+            optimizer.set_rates(factors)
+
+    def run(self, pieces: list[Piece]) -> list[Record]:
+        self.records, self.has_updated = [], False
+        counts = self._count_shares(pieces)
+        for stage in self._state.stages:
+            self._keep_buffers()
+            with stage.alone():
+                self._update(stage, pieces, counts)
+        return self.records
+
+    def undo(self) -> None:
+        """Go on after a halt. The forward pass that caused it has changed BatchNorm's statistics."""
+        self._state.params.buffers.write(self._buffers)
+        self.halted.zero_()
+
+    def _keep_buffers(self) -> None:
+        is_halted = None
+        for name, buffer in self._state.params.buffers.dense().items():
+            kept, is_halted = self._buffers.get(name), self.halted.bool() if is_halted is None else is_halted
+            if kept is None or (kept.shape, kept.dtype) != (buffer.shape, buffer.dtype):
+                self._buffers[name] = buffer.detach().clone()
+            else:
+                torch.where(is_halted, kept, buffer.detach(), out=kept)
+
+    def _count_shares(self, pieces: list[Piece]) -> list[Tensors]:
+        """For each piece and each term of `loss_counts`, its share of the step's elements."""
+        if not self._count:
+            return [{}] * len(pieces)
+        counts = [counts_in(self._state.family, self._count, piece.batch) for piece in pieces]
+        shares: list[Tensors] = [{} for _ in pieces]
+        for name in counts[0]:
+            own = torch.stack(
+                [self._scalar(c[name]) * bool(p.share) for c, p in zip(counts, pieces, strict=True)]
+            )
+            total = self._distributed.sum(own.sum()).clamp(min=torch.finfo(torch.float32).tiny)
+            for of_piece, share in zip(shares, own / total, strict=True):
+                of_piece[name] = share
+        return shares
+
+    def _scalar(self, value: Any) -> Tensor:
+        # A term that is a constant may lie on the CPU.
+        value = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+        value = value.to(self._distributed.device, torch.float32, non_blocking=True)
+        return value.reshape(()) if value.ndim else value
+
+    def _update(self, stage: Stage, pieces: list[Piece], counts: list[Tensors]) -> None:
+        terms, logged = self._backward(stage, pieces, counts)
+        if not terms:
+            return
+        square = self._unscale_and_clip(stage)
+        on_device = {name: value for name, value in logged.items() if isinstance(value, Tensor)}
+        numbers = torch.stack([*terms.values(), square, *on_device.values()])
+        checked = numbers[: len(terms) + 1] if on_device else numbers
+        # Zero times anything that is not finite is NaN.
+        self.halted.masked_fill_(checked.mul(0).sum().isnan(), 1)
+        plain = {name: value for name, value in logged.items() if name not in on_device}
+        self.records.append(Record(list(terms), list(on_device), numbers, plain))
+
+        def closure() -> Tensor:
+            stage.copy_to_model()
+            again, _ = self._backward(stage, pieces, counts)
+            self._unscale_and_clip(stage)
+            return torch.stack([self._weights[name] * term for name, term in again.items()]).sum()
+
+        self.has_updated = True
+        for optimizer in stage.optimizers:
+            optimizer.step(self.halted, closure)
+        stage.copy_to_model()
+
+    def _backward(
+        self, stage: Stage, pieces: list[Piece], counts: list[Tensors]
+    ) -> tuple[Tensors, dict[str, Any]]:
+        """Gives the terms of the global batch, alike on every rank, and this rank's logged values."""
+        distributed, own_share = self._distributed, sum(piece.share for piece in pieces)
+        totals: Tensors = {}
+        logged: dict[str, Any] = {}
+        stage.clear_gradients()
+        for number, ((batch, share), counted) in enumerate(zip(pieces, counts, strict=True), 1):
+            with stage.exchanging(is_last=number == len(pieces)):
+                with self._passes.autocast(distributed.device), recorded() as values:
+                    terms = stage.forward(batch)
+                self._learn_terms(stage, terms, counted)
+                if not terms:
+                    return {}, {}
+                trained = {name: term for name, term in terms.items() if term.requires_grad}
+                require(
+                    trained, f"no term of {list(terms)} depends on a parameter of {' or '.join(stage.models)}"
+                )
+                # DDP averages over ranks, whose shares may differ.
+                factors = [
+                    _product(self._weights[name], counted.get(name, share), distributed.size, self._scale)
+                    for name in trained
+                ]
+                stage.backward(list(trained.values()), factors)
+            for name in self._terms[stage.name]:
+                part = _product(self._scalar(terms[name]), counted.get(name, share))
+                # The mean of no elements is NaN.
+                part = part.where(counted[name] > 0, 0) if name in counted else part
+                totals[name] = totals[name] + part if name in totals else part
+            check_logged(values)
+            for name, value in values.items():
+                value = self._scalar(value) if isinstance(value, Tensor) else float(value)
+                logged[name] = logged.get(name, 0.0) + value * (share / own_share if own_share else 0.0)
+        if distributed.size > 1:
+            totals = dict(zip(totals, distributed.sum(torch.stack(list(totals.values()))), strict=True))
+        return totals, {name: value for name, value in logged.items() if name not in totals}
+
+    def _learn_terms(self, stage: Stage, terms: Any, counted: Tensors) -> None:
+        """Check the terms of a stage, and give each new one its weight."""
+        if (known := self._terms.get(stage.name)) is not None:
+            # A stage sits a step out by returning none.
+            if terms.keys() != set(known) and (terms or stage.name is None):
+                raise InputError(f"forward must always return {known}, but returned {list(terms)}")
+            return
+        check_terms(self._state.family, terms, may_be_empty=stage.name is not None)
+        for other in self._state.stages:
+            shared = min(terms.keys() & set(self._terms.get(other.name, [])), default=None)
+            require(
+                shared is None or other.models == stage.models,
+                f"the stages {other.name} and {stage.name} both return '{shared}': rename one term",
+            )
+        for name in terms:
+            self.weights[name] = self._given_weights.get(name, 1.0)
+            self._weights[name] = self._scalar(self.weights[name])
+            self._terms[stage.name] = list(terms)
+        if len(self._terms) == len(self._state.stages):
+            refuse_unknown_terms(self._config, self.weights, counted)
+
+    def _unscale_and_clip(self, stage: Stage) -> Tensor:
+        """Gives the squared norm of the stage's gradient, before clipping."""
+        squares = []
+        for limit, gradients in stage.gradients_by_limit():
+            square, divisor = squared_norm(gradients), self._scale
+            if self._scale is not None:
+                square = square / self._scale.square()
+            if limit is not None:
+                divisor = _product(square.sqrt().add_(1e-6).div_(limit).clamp_(min=1), self._scale)
+            for gradient in gradients if divisor is not None else ():
+                gradient.div_(divisor)  # type: ignore[arg-type]
+            squares.append(square)
+        return sum(squares[1:], squares[0]) if squares else torch.zeros_like(self.halted)
+
+
+def refuse_unknown_terms(config: Config, terms: Mapping[str, Any], counted: Mapping[str, Any]) -> None:
+    for name in config.loss_weights:
+        require(
+            name in terms, f"loss_weights.{name} is not a loss term: {suggest(name, terms, 'loss_weights.')}"
+        )
+    for name in counted:
+        require(
+            name in terms, f"loss_counts names '{name}', which is not a loss term: {suggest(name, terms)}"
+        )
+
+
+def _product(tensor: Tensor, *factors: Tensor | float | None) -> Tensor:
+    for factor in factors:
+        if isinstance(factor, Tensor) or factor not in (None, 1):
+            tensor = tensor * factor
+    return tensor
