@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := $(CURDIR)/.tools/oldest
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: setup setup-oldest sweep test test-slow test-oldest lint bench
+.PHONY: setup setup-examples setup-oldest sweep test test-slow test-oldest lint bench
 
 setup: .venv/ready
 
@@ -13,6 +13,11 @@ setup: .venv/ready
 	$(PIP) $$(grep '^torch==' constraints.txt)
 	$(PIP) --editable '.[dev]'
 	touch $@
+
+# The pretrained model of examples/lora. Its tests run without a network.
+setup-examples: setup
+	$(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 model.safetensors config.json \
+		tokenizer.json tokenizer_config.json special_tokens_map.json vocab.txt
 
 # The oldest Ray, torch and OmegaConf that pyproject.toml admits, beside Hydra, under another Python.
 # This one quotes f-strings unlike 3.11, which changes the digest of a family's code.

@@ -1,4 +1,5 @@
 import bdb
+import io
 import json
 import subprocess
 import sys
@@ -230,3 +231,13 @@ def test_quitting_the_debugger_ends_the_command_and_fails_no_trial(run, tmp_path
     monkeypatch.setattr(Toy, "forward", quit_in_training)
     assert run("tune", TOY_SPACE, "--no-ray", "family=tests.support.toy:Toy", "--out", "out")[0] == 130
     assert [trial.status for trial in state_in(tmp_path / "out").trials] == ["running"]
+
+
+def test_pdb_opens_where_the_family_raised_and_the_failure_comes_last(tmp_path, monkeypatch, capsys):
+    from raytrain.train import main
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("p 1000 + self.calls\ncontinue\n"))
+    assert main([str(TOY), "model.raise_at=7", "--pdb", "--out", str(tmp_path)]) == 1
+    printed = capsys.readouterr()
+    assert "(Pdb) 1007" in printed.out and "Best:" not in printed.out
+    assert printed.err.splitlines()[-1].startswith("error: the run failed: ZeroDivisionError: the toy broke")

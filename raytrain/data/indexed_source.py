@@ -1,5 +1,6 @@
 """The batches of a map-style dataset, loaded in this process or ahead of time by loader workers."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -95,7 +96,8 @@ class _NoneOnError(Dataset):
     """A loader worker's exception would arrive as text, so the step is loaded again to raise it properly."""
 
     def __init__(self, source: IndexedSource) -> None:
-        self._source = source
+        # Without a cycle, the loader's workers end with the trial.
+        self._source = weakref.proxy(source)
 
     def __getitem__(self, step: int) -> tuple[int, list[Batch]] | None:
         try:

@@ -2,9 +2,11 @@
 
 import math
 import warnings
+import weakref
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,7 +67,8 @@ class StreamSource:
         arguments: dict[str, Any] = {
             "batch_size": own.batch_size,
             "drop_last": own.drop_last if own is train else self._config.train.drop_last,
-            "collate_fn": self._collate,
+            # Without a cycle, the loader's workers end with the trial.
+            "collate_fn": partial(StreamSource._collate, weakref.proxy(self)),
             "num_workers": workers,
             "prefetch_factor": (own.prefetch_factor or settings.prefetch_batches) if workers else None,
             "worker_init_fn": own.worker_init_fn,
@@ -109,7 +112,8 @@ class StreamSource:
     def _next(self) -> tuple[int, list[Batch]]:
         at = self._at
         while True:
-            self._batches = self._batches or self._begin_pass()
+            if self._batches is None:
+                self._batches = self._begin_pass()
             self._seed(at.batches + 1)
             try:
                 batch = next(self._batches)
@@ -144,7 +148,7 @@ class StreamSource:
         """All ranks must ask."""
         if not self._ahead:
             before = Position(**vars(self._at))
-            if self._batches and hasattr(self._loader, "state_dict"):
+            if self._batches is not None and hasattr(self._loader, "state_dict"):
                 before.state = deepcopy(self._loader.state_dict())
             batch = self._own_batch()
             before.digest, self._ahead = digest(batch[1]), (before, batch)

@@ -12,6 +12,7 @@ from raytrain.errors import Failure, InputError, require
 from raytrain.formatting import counted
 from raytrain.model.user_code import UserCode, stored_code
 from raytrain.output import logger
+from raytrain.search.schedulers.rules import LISTED_RUNGS
 from raytrain.search.space import Space
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, CODE
@@ -58,7 +59,7 @@ def _fit(state: SweepState, folder: Folder, job: Job, options: Options, otherwis
         conflicts.append(f"the objective was {_goal(old)}, now {_goal(spec)}")
     if old.scheduler != spec.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")
-    elif old.rungs != spec.rungs and None not in (old.rungs, spec.rungs) and not conflicts:
+    elif old.rungs is not None and spec.rungs not in (None, old.rungs[:LISTED_RUNGS]) and not conflicts:
         # They lie past the longest warm-up in the space, so an edited range can move them.
         conflicts.append(f"the scheduler's rungs were at steps {old.rungs}, now {spec.rungs}")
     has_results = any(trial.objective is not None or trial.checkpoints for trial in state.trials)

@@ -107,7 +107,7 @@ def term_means(family: nn.Module, draw: Draw | None, data: Data, rng: torch.Gene
 def split_terms(
     family: nn.Module, draw: Draw | None, items: Data, size: int, skips_random: bool = False
 ) -> list[str] | None:
-    """The terms whose mean over a few items changes when they are taken `size` at a time. None on an error."""
+    """The terms whose mean over a few items changes when taken `size` at a time. None on an error."""
     device = device_of(family)
     try:
         with seeds.globals_kept(), torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -124,7 +124,7 @@ def split_terms(
     return [
         name
         for name, mean in whole.items()
-        if abs(mean - parts[name]) > tolerance * abs(mean) + 1e-7
+        if not math.isclose(mean, parts[name], rel_tol=tolerance, abs_tol=1e-7)
         and all(other[name] == mean for other in again)
     ]
 

@@ -311,3 +311,40 @@ def test_nesting_leaves_its_argument_alone():
     flat = {"model.weights": {}, "model.weights.a": 1}
     assert nest(flat) == {"model": {"weights": {"a": 1}}}
     assert flat["model.weights"] == {}
+
+
+def test_all_unknown_keys_are_named_at_once():
+    with pytest.raises(InputError) as caught:
+        load_config(TOY, ["optim.lrr=1", "trian.steps=1", "model.widht=2", "data.pth=x"])
+    assert all(
+        f"unknown key '{key}'" in str(caught.value)
+        for key in ("optim.lrr", "trian", "model.widht", "data.pth")
+    )
+
+
+def test_an_element_of_a_list_is_set_in_a_given_list_and_in_a_default():
+    config = load_config(TOY, ["model.nan_loss_at=[1,2]", "model.nan_loss_at.1=5", "optim.betas.0=0.5"])
+    assert (config.model.nan_loss_at, config.optim.betas) == ([1, 5], (0.5, 0.999))
+
+
+def test_the_optimizers_name_has_any_letter_case():
+    assert load_config(TOY, ["optim.name=AdamW"]) == load_config(TOY)
+
+
+ALIASED_DEPTH = "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 400))
+SELECTED = "a0: xxxxxxxxxx\n" + "".join(f"a{n}: {f'${{oc.select:a{n - 1}}}' * 9}\n" for n in range(1, 12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("defaults: [base]", "a config for Hydra"),
+        (ALIASED_DEPTH, "limit of 50 levels"),
+        (SELECTED, "repeats more than"),
+    ],
+    ids=["hydra", "aliases", "select"],
+)
+def test_a_file_that_raytrain_does_not_read_is_told_why(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(f"extends: {TOY}\n{text}")
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "a.yaml")

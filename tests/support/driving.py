@@ -62,6 +62,7 @@ class Run:
     last: WorkerResult
     # Every tensor of this rank's training state, at the end.
     state: dict
+    warnings: list
 
     @property
     def history(self):
@@ -74,14 +75,16 @@ def runner_on(ranks=None):
 
 def drive(config, checkpoint=None, until=math.inf, ranks=None):
     """Give a runner requests until the run ends, or has a checkpoint at or after step `until`."""
-    runner, evaluations = runner_on(ranks), []
+    runner, evaluations, warnings = runner_on(ranks), [], []
     onward = TrainRequest("t", math.inf, save_at_end=True, cost_to_beat=math.inf)
     request = StartRequest(**vars(onward), config=plain(config), checkpoint=checkpoint)
     while True:
         result = runner.run(request)
         evaluations += filter(None, [result.evaluation])
+        warnings += result.warnings
         if result.failure or result.divergence or result.step >= min(until, result.total_steps):
-            return Run(evaluations, result, runner.trainer.state.save().tensors if runner.trainer else {})
+            state = runner.trainer.state.save().tensors if runner.trainer else {}
+            return Run(evaluations, result, state, warnings)
         request = onward
 
 

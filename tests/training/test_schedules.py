@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -96,3 +97,36 @@ def test_rate_and_batch_scale_with_the_workers_on_request(reduction, rate):
     scaling = f"scaling={{workers: 4, scale_lr: true, scale_batch: true, reduction: {reduction}}}"
     trainer = trained(configured(scaling), steps=1)
     assert (trainer.schedule.batch_size, trainer.lr(0)) == (32, rate)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        (ScheduleConfig("linear", warmup=2), [0, 0.5, 1, 0.875, 0.75, 0.625, 0.5, 0.375, 0.25, 0.125]),
+        (ScheduleConfig("wsd", warmup=2), [0, 0.5, 1, 1, 1, 1, 1, 1, 1, 0.5]),
+        (
+            ScheduleConfig("wsd", "fraction", 0.1, cooldown=0.4, floor_fraction=0.2),
+            [0.2, *[1] * 6, 0.8, 0.6, 0.4],
+        ),
+        (ScheduleConfig("step", "fraction", period=0.4, gamma=0.5), [1] * 4 + [0.5] * 4 + [0.25] * 2),
+    ],
+)
+def test_linear_and_wsd_schedules_and_fractions_of_the_run(schedule, expected):
+    assert [lr_factor(schedule, step, 10, 1) for step in range(10)] == pytest.approx(expected)
+
+
+@given(st.lists(st.integers(1, 9), max_size=20), st.integers(0, 3))
+def test_a_plateau_schedule_is_torchs(costs, patience):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    reference = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=patience, eps=0)
+    for cost in costs:
+        reference.step(cost)
+    schedule = ScheduleConfig("plateau", gamma=0.5, patience=patience)
+    assert lr_factor(schedule, 0, 1, 1, costs) == optimizer.param_groups[0]["lr"]
+
+
+def test_a_plateau_lowers_the_rate_after_the_evaluation_that_shows_it():
+    run = finish(configured("optim={lr: 1.0e-9, schedule: {name: plateau, gamma: 0.5}}"))
+    assert [e.training["effective_lr"] / 1e-9 for e in run.evaluations][:6] == pytest.approx(
+        [1, 1, 1, 0.5, 0.5, 0.25]
+    )

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any, Protocol, runtime_checkable
 
 from raytrain.trainables.protocol import PreflightResult
 
 # The clocks in a result: evaluations, steps, and seconds of worker time.
 EVALUATIONS, STEPS, SECONDS = "training_iteration", "step", "time_total_s"
+# Some schedulers decide at every evaluation, of which a run may have billions.
+LISTED_RUNGS = 10_000
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,14 @@ class Rules:
         if self.times is None:
             return None
         per_evaluation = 1 if self.clock == EVALUATIONS else run.eval_every_steps
-        numbers = (max(math.ceil(time / per_evaluation), 1) for time in self.times)
+        numbers = (max(math.ceil(time / per_evaluation), 1) for time in islice(self.times, LISTED_RUNGS))
         return sorted({n * run.eval_every_steps for n in takewhile(lambda n: n < run.evaluations, numbers)})
 
     def explained(self, rungs: list[int] | None) -> str:
         if not rungs:
             return "every trial runs to the end" if "{}" in self.text else self.text
-        shown = [*map(str, rungs[:3]), "...", str(rungs[-1])] if len(rungs) > 8 else map(str, rungs)
+        last = str(rungs[-1]) if len(rungs) < LISTED_RUNGS else "and so on"
+        shown = [*map(str, rungs[:3]), "...", last] if len(rungs) > 8 else map(str, rungs)
         return self.text.format(f"{'steps' if len(rungs) > 1 else 'step'} {', '.join(shown)}")
 
     def expected_trainings(self, rungs: list[int], steps: int, trials: int) -> float:

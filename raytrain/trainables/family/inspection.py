@@ -21,7 +21,7 @@ from raytrain.model.lookup import BUILT_IN
 from raytrain.model.members import method_of
 from raytrain.model.scoring import objective_of
 from raytrain.model.splits import DatasetCache
-from raytrain.model.starting_weights import weights_file
+from raytrain.model.starting_weights import starting_weights, weights_file
 from raytrain.output import logger
 from raytrain.state.trial import Objective
 from raytrain.trainables.family import checks
@@ -59,6 +59,8 @@ def inspect_baseline(baseline: Values, config_of: ConfigOf, data: DatasetCache) 
         data.is_unchanged(),
         f"{type(family).__name__}.__init__ changes the data in place, but trials share it: use a copy",
     )
+    if config.train.init_from:
+        _tell_of_start(config, family)
     checks.probe_terms(config, data, family)
     if config.family not in BUILT_IN:
         for warning in unused_members(family):
@@ -81,6 +83,17 @@ def inspect_baseline(baseline: Values, config_of: ConfigOf, data: DatasetCache) 
 def _weights_digest(path: Path) -> str:
     with weights_file(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _tell_of_start(config: Config, family: Family) -> None:
+    assert config.train.init_from
+    own = family.state_dict(keep_vars=True)
+    loaded = {
+        id(own[name]) for name in starting_weights(family, config.train.init_from, config.train.init_parts)
+    }
+    if others := [name for name, tensor in own.items() if id(tensor) not in loaded]:
+        share = f"{len(own) - len(others)} of the model's {len(own)} tensors"
+        logger.info(f"train.init_from sets {share}, but not {others[0]}{' and others' if others[1:] else ''}")
 
 
 def _own_warmup(family: Family, total_steps: int) -> int:

@@ -1,0 +1,349 @@
+"""Streams, people's own loaders, huge datasets, and batches in other containers."""
+
+import random
+import tracemalloc
+from collections import OrderedDict, UserDict, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from ray import tune
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
+
+from raytrain import Family, seeds
+from raytrain.data.containers import leaves, select_rows, to_device
+from raytrain.data.orders import ShuffledOrder, permuted
+from raytrain.model.inference import evaluate
+from raytrain.training.trees import pack, unpack
+from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, trained
+from tests.support.habits import Augmented
+from tests.support.running import sweep_here, train_here
+from tests.support.toy import Toy
+
+SHORT = "train={steps: 16, eval_every_steps: 4, checkpoint_every_steps: 1}"
+
+
+class Items(IterableDataset):
+    def __init__(self, source, divides=True):
+        self.source, self.divides = source, divides
+
+    def order(self):
+        return range(len(self.source))
+
+    def __iter__(self):
+        order, worker = self.order(), self.divides and get_worker_info()
+        return (self.source[index] for index in (order[worker.id :: worker.num_workers] if worker else order))
+
+
+class Shuffled(Items):
+    def order(self):
+        return random.sample(range(len(self.source)), len(self.source))
+
+
+class Unrepeatable(Items):
+    def order(self):
+        return random.Random().sample(range(len(self.source)), len(self.source))
+
+
+class ByRank(Items):
+    def order(self):
+        return range(len(self.source))[dist.get_rank() :: dist.get_world_size()]
+
+
+class Once(Items):
+    def __iter__(self):
+        return self.source
+
+
+class Endless(IterableDataset):
+    """Never starts again, and keeps its place in itself."""
+
+    def __init__(self, source):
+        self.source, self.rng = source, np.random.default_rng(0)
+
+    def __iter__(self):
+        while True:
+            yield self.source[self.rng.integers(len(self.source))]
+
+    def state_dict(self):
+        return self.rng.bit_generator.state
+
+    def load_state_dict(self, state):
+        self.rng.bit_generator.state = state
+
+
+class Buckets:
+    """A batch sampler with a generator of its own, and no length."""
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return iter([self.rng.sample(range(50), size) for size in (4, 9, 6)])
+
+
+def doubled(items):
+    return [2 * torch.stack(column) for column in zip(*items, strict=True)]
+
+
+SOURCES = {
+    "items": Items,
+    "undivided": lambda data: Items(data, divides=False),
+    "shuffled": lambda data: Shuffled(Augmented(data)),
+    "unrepeatable": Unrepeatable,
+    "by rank": ByRank,
+    "endless": Endless,
+    "loader of a stream": lambda data: DataLoader(Shuffled(data), 6, collate_fn=doubled),
+    "ready-made": lambda data: DataLoader(Shuffled([data[at : at + 10] for at in range(0, 50, 10)]), None),
+    "loader": lambda data: DataLoader(
+        Augmented(data), 6, shuffle=True, generator=torch.Generator().manual_seed(1)
+    ),
+    "weighted": lambda data: DataLoader(
+        data, 6, sampler=WeightedRandomSampler([1] * 5 + [0] * 45, 30), collate_fn=doubled
+    ),
+    "buckets": lambda data: DataLoader(data, batch_sampler=Buckets()),
+    "distributed": lambda data: DataLoader(data, 5, sampler=DistributedSampler(data)),
+    "once": lambda data: Once(iter(data)),
+}
+
+
+class Sourced(Toy):
+    @dataclass
+    class Config(Toy.Config):
+        source: str = "items"
+
+    draw = Family.draw
+
+    @staticmethod
+    def load_data(config):
+        splits = Toy.load_data(config)
+        return {"train": SOURCES[config.model.source](splits["train"]), "val": Items(splits["val"])}
+
+    def evaluate(self, data, rng):
+        return Family.evaluate(self, data, rng) | {"items": sum(len(x) for x, _ in self.batches(data, 4))}
+
+
+def sourced(source, *overrides):
+    return configured(SHORT, f"model.source={source}", *overrides, family=Sourced)
+
+
+def targets(config, steps, ranks=None):
+    loader = trained(config, ranks=ranks).loader
+    return [
+        torch.cat([piece.batch[1][:, 0] for piece in loader.micro_batches(n)]).tolist() for n in range(steps)
+    ]
+
+
+ALL_TARGETS = Toy.load_data(configured())["train"].tensors[1][:, 0].tolist()
+RESUMABLE = [
+    "items",
+    "shuffled",
+    "endless",
+    "loader of a stream",
+    "ready-made",
+    "loader",
+    "weighted",
+    "buckets",
+]
+
+
+def test_a_stream_is_read_in_order_pass_after_pass():
+    batches = targets(sourced("items"), 14)
+    assert [len(batch) for batch in batches] == ([8] * 6 + [2]) * 2
+    assert sum(batches, []) == ALL_TARGETS * 2  # noqa: RUF017
+
+
+def test_a_loaders_sampler_and_collate_function_are_used():
+    assert {t for batch in targets(sourced("weighted"), 10) for t in batch} == {
+        2 * t for t in ALL_TARGETS[:5]
+    }
+    own = Buckets()
+    assert targets(sourced("buckets"), 6) == [
+        [ALL_TARGETS[i] for i in batch] for _ in range(2) for batch in own
+    ]
+    assert trained(sourced("weighted", "train.epochs=3")).schedule.total_steps == 15
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("source", RESUMABLE)
+def test_it_resumes_exactly(source, workers):
+    config = sourced(source, f"data.loader_workers={workers}", "model.nan_loss_at=[]")
+    checkpoint, warnings = None, []
+    for until in (3, 7, 9, 16):
+        run = finish(config, checkpoint, until)
+        checkpoint, warnings = run.last.checkpoint, warnings + run.warnings
+    assert_identical(run.state, finish(config).state)
+    assert run.evaluations[-1].scores["raw"]["items"] == 21
+    assert not [warning for warning in warnings if "resume" in warning]
+
+
+@pytest.mark.parametrize("source", RESUMABLE)
+def test_micro_batches_change_nothing(source):
+    whole, pieces = (finish(sourced(source, "optim.name=sgd", f"train.micro_batches={n}")) for n in (1, 3))
+    torch.testing.assert_close(pieces.state, whole.state)
+
+
+def test_what_cannot_be_right_is_said():
+    config = sourced("unrepeatable")
+    assert "does not resume exactly" in finish(config, finish(config, until=3).last.checkpoint).warnings[0]
+    ahead = sourced("undivided", "data.loader_workers=2")
+    assert "batches repeat" in finish(ahead, until=2).warnings[0]
+    assert (
+        "starts a new pass"
+        in finish(ahead, finish(sourced("undivided"), until=3).last.checkpoint).warnings[0]
+    )
+    assert "must start again" in drive(sourced("once")).last.failure.message
+    assert "'train' has no length" in drive(sourced("items", "train.epochs=2")).last.failure.message
+
+
+def test_loader_workers_end_with_their_trial():
+    before = set(psutil.Process().children())
+    for source in ("endless", "loader"):
+        trained(sourced(source, "data.loader_workers=2"), 2)
+    assert set(psutil.Process().children()) <= before
+
+
+def on_each_rank(ranks):
+    seen = {
+        source: targets(sourced(source), 5, ranks) for source in ("items", "by rank", "distributed", "loader")
+    }
+    runs = []
+    for config in (sourced("shuffled"), sourced("endless"), sourced("by rank"), sourced("distributed")):
+        (checkpoint, _) = ranks.gather(finish(config, until=9, ranks=ranks).last.checkpoint)
+        runs.append((finish(config, checkpoint, ranks=ranks), finish(config, ranks=ranks)))
+    return seen, runs
+
+
+def test_two_ranks_see_each_item_once_and_resume_exactly():
+    (first, runs), (second, other_runs) = on_ranks(2, on_each_rank)
+    both = {source: [a + b for a, b in zip(first[source], second[source], strict=True)] for source in first}
+    assert both["items"] == targets(sourced("items"), 5)
+    assert both["loader"] == targets(sourced("loader"), 5)
+    assert sorted(t for batch in both["by rank"] for t in batch) == sorted(ALL_TARGETS[:40])
+    assert sorted(t for batch in both["distributed"] for t in batch) == sorted(ALL_TARGETS)
+    for resumed, whole in runs + other_runs:
+        assert_identical(resumed.state, whole.state)
+        assert not resumed.warnings
+
+
+@pytest.mark.parametrize("source", ["endless", "buckets"])
+def test_trials_start_from_the_same_place_whatever_ran_before(tmp_path, source):
+    named = f"family={__name__}:Sourced", f"model.source={source}"
+    state = sweep_here(tmp_path / "sweep", {"optim.lr": tune.loguniform(1e-3, 0.1)}, *named, trials=5)
+    winner = state.winner()
+    alone = train_here(tmp_path / "alone", *named, f"optim.lr={winner.segments[0].params['optim.lr']}")
+    assert alone["objective"] == winner.objective == evaluate(tmp_path / "sweep/best", [], "val")["objective"]
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**32 - 1))
+def test_a_huge_datasets_order_is_a_permutation(count, seed):
+    assert sorted(permuted(np.arange(count), count, seed)) == list(range(count))
+
+
+def test_nine_billion_items_take_no_memory_and_are_drawn_evenly():
+    tracemalloc.start()
+    order = ShuffledOrder(range(9 * 10**9), 1000, False, None, 0)
+    first, later = order.indices(0), order.indices(order.steps_per_epoch)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**7 and not set(first.tolist()) & set(later.tolist())
+    assert (first // 10**9).bincount(minlength=9).min() > 70
+
+
+def test_a_listed_order_is_torchs_permutation():
+    expected = torch.randperm(1000, generator=torch.Generator().manual_seed(seeds.derive(3, "order", 0)))
+    assert torch.equal(ShuffledOrder(range(1000), 1000, False, None, 3).indices(0), expected)
+
+
+@dataclass(frozen=True)
+class Pair:
+    x: torch.Tensor
+    names: list
+
+
+class Own(dict):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Pair,
+        Own,
+        OrderedDict,
+        UserDict,
+        lambda **parts: defaultdict(list, parts),
+        lambda **parts: [Pair(**parts)],
+    ],
+)
+def test_any_usual_container_is_moved_and_divided_and_keeps_its_type(make):
+    batch = make(x=torch.arange(3), names=["a", "b", "c"])
+    moved, chosen = to_device(batch, torch.device("meta")), select_rows(batch, torch.tensor([2]), 3)
+    assert type(moved) is type(chosen) is type(batch)
+    assert leaves(moved)[0].is_meta and not leaves(batch)[0].is_meta
+    assert leaves(chosen) == [torch.tensor([2]), "c"]
+
+
+def test_a_packed_sequence_moves_without_its_batch_sizes():
+    (moved,) = to_device([pack_sequence([torch.ones(2), torch.ones(1)])], torch.device("meta"))
+    assert moved.data.is_meta and moved.batch_sizes.tolist() == [2, 1]
+
+
+_PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+
+
+@given(
+    st.recursive(
+        _PLAIN,
+        lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(_PLAIN, inner),
+        max_leaves=8,
+    )
+)
+def test_a_state_comes_back_as_it_was(state):
+    tensors = {}
+    assert unpack(pack([state, np.float32(2), np.arange(1)], "s", tensors), tensors) == [state, 2, [0]]
+
+
+class OwnGenerator(Augmented):
+    rng = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        x, y = self.source[index]
+        return x + 1e-6 * self.rng.normal(), y
+
+
+SOURCES["own generator"] = OwnGenerator
+
+
+@pytest.mark.parametrize(
+    ("source", "workers", "is_warned"),
+    [("own generator", 2, True), ("own generator", 0, False), ("loader", 2, False)],
+)
+def test_a_generator_that_loader_workers_would_repeat_is_warned_of(
+    tmp_path, capsys, source, workers, is_warned
+):
+    train_here(
+        tmp_path,
+        f"family={__name__}:Sourced",
+        f"model.source={source}",
+        f"data.loader_workers={workers}",
+        "train.steps=1",
+    )
+    assert ("a generator of its own" in capsys.readouterr().err) == is_warned
+
+
+def test_a_last_batch_of_one_item_under_batch_norm_points_to_drop_last(tmp_path):
+    with pytest.raises(Exception, match=r"step 8 has a batch of one item.*train\.drop_last"):
+        train_here(tmp_path, "model.batch_norm=true", "train.batch_size=7")

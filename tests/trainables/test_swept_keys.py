@@ -1,0 +1,164 @@
+"""Swept keys that would game the objective, that have no effect, or that change the length of a run."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from ray import tune
+from ray.tune.search.optuna import OptunaSearch
+from torch import nn
+from torch.nn import functional as F
+
+from raytrain import DataConfig, Sweep
+from raytrain.errors import InputError
+from tests.support.running import TOY, sweep_here
+from tests.support.toy import Toy
+
+
+class Tunable(Toy):
+    @dataclass
+    class Config(Toy.Config):
+        delta: float = 1.0
+        noise: float = 0.1
+        activation: str = "Tanh"
+        ignored: int = 0
+        extra: dict = field(default_factory=dict)
+
+    @dataclass
+    class DataConfig(DataConfig):
+        scale: float = 1.0
+
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.body[2] = getattr(nn, config.model.activation)()
+        self.body[3].p = config.model.extra.get("dropout", 0.0)
+        self.register_buffer("delta", torch.tensor(config.model.delta))
+
+    @staticmethod
+    def load_data(config):
+        splits = Toy.load_data(config)
+        for data in splits.values():
+            data.tensors = data.tensors[0], data.tensors[1] * config.data.scale
+        return splits
+
+    def forward(self, batch):
+        x, y = batch
+        guess = self.head(self.body(x + self.settings.noise * torch.randn_like(x)))
+        return {"mse": F.huber_loss(guess, y, delta=float(self.delta)), "size": guess.square().mean()}
+
+
+class OwnRate(Tunable):
+    def configure_optimizers(self, config):
+        return torch.optim.SGD(self.parameters(), 0.01, weight_decay=config.optim.weight_decay)
+
+
+FAMILY = f"family={__name__}:Tunable"
+RANGE = tune.uniform(0.01, 0.9)
+
+
+def warnings_of(capsys, space, *overrides):
+    typed = dict(override.split("=") for override in [FAMILY, *overrides])
+    Sweep(TOY, space | typed, scheduler="fifo")._job({})
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
+
+
+@pytest.mark.parametrize("key", ["model.delta", "model.noise", "data.scale"])
+def test_a_key_that_changes_the_score_of_fixed_weights_is_named(capsys, key):
+    (warning,) = warnings_of(capsys, {key: RANGE})
+    assert f"{key} changes the objective 'mse' of one and the same model" in warning
+
+
+@pytest.mark.parametrize(
+    ("space", "reason"),
+    [
+        ({"optim.momentum": RANGE}, "adamw does not use it"),
+        ({"optim.betas.1": RANGE, "optim.name": "sgd"}, "sgd does not use it"),
+        ({"optim.lr": RANGE, "optim.models": {"body": {"lr": 0.1}, "head": {"lr": 0.1}}}, "optim.models"),
+        ({"optim.schedule.gamma": RANGE}, "the schedule gives the same rates"),
+        ({"optim.lr": RANGE, "family": f"{__name__}:OwnRate"}, "configure_optimizers makes the same"),
+        ({"loss_weights.mse": RANGE}, "no other term has a weight"),
+        ({"model.extra.dropuot": RANGE}, "Is it misspelt"),
+    ],
+)
+def test_a_key_without_effect_is_named_before_the_sweep(capsys, space, reason):
+    Sweep(TOY, {"family": FAMILY.partition("=")[2]} | space)._job({})
+    printed = capsys.readouterr().err
+    assert f"Warning: {next(iter(space))} is swept, but has no effect" in printed and reason in printed
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        {"optim.momentum": RANGE, "optim.name": tune.choice(["sgd", "adam", "adamw"])},
+        {"loss_weights.mse": RANGE, "loss_weights.size": tune.choice([1.0, 0.0, 0.0])},
+        {"model.activation": tune.choice(["Tanh", "ReLU"]), "model.width": tune.choice([4, 10**7])},
+        {"model.extra.dropout": RANGE, "train.batch_size": tune.choice([4, 32]), "seed": tune.randint(0, 9)},
+        {
+            "optim.betas.1": RANGE,
+            "optim.clip_norm": tune.choice([None, 1.0]),
+            "optim.schedule.warmup": tune.randint(0, 9),
+        },
+    ],
+)
+def test_sound_keys_get_no_warning(capsys, space):
+    assert warnings_of(capsys, space) == []
+
+
+def test_trials_with_the_same_curve_name_the_keys_that_they_differ_in(tmp_path, capsys):
+    sweep_here(tmp_path, {"model.ignored": tune.grid_search([1, 2])}, FAMILY, scheduler="fifo")
+    printed, sentence = (
+        capsys.readouterr(),
+        "t000 and t001 gave the very same curve, so their values of model.ignored",
+    )
+    assert printed.err.count("same curve") == printed.out.count("same curve") == 1 and sentence in printed.out
+
+
+def test_batch_sizes_are_compared_at_equal_shares_of_their_runs(tmp_path):
+    length = "train={epochs: 9, eval_every_steps: 21}"
+    state = sweep_here(tmp_path, {"train.batch_size": tune.grid_search([2, 25])}, length, scheduler="fifo")
+    assert [[(e.number, e.step) for e in trial.evaluations] for trial in state.trials] == [
+        [(number, number * third) for number in (1, 2, 3)] for third in (21, 75, 6)
+    ]
+
+
+def test_an_element_of_a_list_is_swept(tmp_path):
+    space = {"optim.betas": [0.8, 0.9], "optim.betas.1": tune.grid_search([0.5])}
+    state = sweep_here(tmp_path, space, scheduler="fifo")
+    assert [trial.segments[0].params for trial in state.trials] == [
+        {"optim.betas.1": 0.9},
+        {"optim.betas.1": 0.5},
+    ]
+    assert state.config_of(state.trials[1].segments[0])["optim"]["betas"] == [0.8, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"optim.betas": [0.9, RANGE]}, r"use the key 'optim\.betas\.1'"),
+        ({"optim.betas": tune.choice([[RANGE, 0.9]])}, r"use the key 'optim\.betas\.0'"),
+        ({"optim.weight_decay": tune.choice([0.0, float("nan")])}, "an option must be finite"),
+    ],
+)
+def test_a_domain_that_cannot_be_swept_is_explained(space, message):
+    with pytest.raises(InputError, match=message):
+        Sweep(TOY, space)._job({})
+
+
+def test_optuna_chooses_among_tuples(tmp_path):
+    space = {"optim.betas": tune.choice([(0.5, 0.9), (0.8, 0.9)])}
+    state = sweep_here(tmp_path, space, trials=3, search=OptunaSearch(), scheduler="fifo")
+    assert sorted(trial.segments[0].params["optim.betas"] for trial in state.trials[1:]) == [
+        [0.5, 0.9],
+        [0.8, 0.9],
+    ]
+
+
+@pytest.mark.parametrize("scheduler", ["asha", "hyperband", "median", "pbt", "fifo"])
+def test_a_run_of_a_trillion_steps_is_planned_at_once(scheduler):
+    space = {"optim.lr": RANGE, "train": {"steps": 1e12, "eval_every_steps": 1000}}
+    assert Sweep(TOY, space, scheduler=scheduler)._job({}).preflight.evaluations == 10**9
+
+
+def test_a_scheduler_that_never_gets_to_decide_is_announced(capsys):
+    Sweep(TOY, {"optim.lr": RANGE}, scheduler=tune.schedulers.ASHAScheduler(grace_period=50))._job({})
+    assert "no trial is stopped early" in capsys.readouterr().err
