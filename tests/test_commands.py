@@ -103,7 +103,9 @@ def test_a_diverged_run_exits_with_1_and_keeps_its_best_weights(run, tmp_path):
         "train", TOY, "--no-ray", "--out", "out", "model.nan_loss_at=[30]", "nan.policy=stop"
     )
     assert status == 1
-    assert stderr.splitlines()[-1] == "error: the run diverged: the loss is not finite at step 30"
+    assert stderr.splitlines()[-1].startswith(
+        "error: the run diverged: the loss is not finite at step 30. Its best"
+    )
     summary = json.loads((tmp_path / "out/best/summary.json").read_text())
     assert (summary["status"], summary["step"]) == ("diverged", 28)
 

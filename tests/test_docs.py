@@ -96,7 +96,7 @@ def test_the_config_page_lists_exactly_the_keys_that_exist():
     cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
     listed = {key for cell in cells for key in re.findall(r"`(.+?)`", cell)}
     existing = {key for key in flatten(plain(load_config(TOY))) if not within(key, "model")}
-    assert listed == existing | {"model", "loss_weights", "optim.models"}
+    assert listed == existing | {"model", "loss_weights", "optim.models", "optim.options", "optim.groups"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

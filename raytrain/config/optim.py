@@ -1,6 +1,6 @@
 """The keys under `optim`: the optimizer, its parameter groups and its schedule."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from raytrain.config.ranges import require_not_negative, require_positive
@@ -113,6 +113,8 @@ def with_class_defaults(values: Tree) -> Tree:
 
 def optim_for(optim: OptimConfig, model: str) -> OptimConfig:
     """The optimizer settings of one named model."""
+    if model not in optim.models:
+        return replace(optim, models={})
     shared, defaults = plain(optim), plain(OptimConfig())
     own = shared.pop("models").get(model, {})
     if str(own.get("name", optim.name)).lower() != optim.name.lower():

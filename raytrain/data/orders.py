@@ -39,12 +39,12 @@ class ShuffledOrder:
 
     def indices(self, step: int) -> Tensor:
         epoch, position = divmod(step, self.steps_per_epoch)
-        seed, count = seeds.derive(self._seed, "order", epoch), len(self._groups[0])
-        is_whole, start = len(self._groups) == 1, position * self._size
+        count, is_whole, start = len(self._groups[0]), len(self._groups) == 1, position * self._size
         if is_whole and count > _LISTED_ITEMS:
-            return torch.from_numpy(permuted(np.arange(start, min(start + self._size, count)), count, seed))
+            positions = np.arange(start, min(start + self._size, count))
+            return torch.from_numpy(permuted(positions, count, seeds.derive(self._seed, "order", epoch)))
         if epoch != self._epoch:
-            self._epoch, rng = epoch, torch.Generator().manual_seed(seed)
+            self._epoch, rng = epoch, torch.Generator().manual_seed(seeds.derive(self._seed, "order", epoch))
             if is_whole:
                 self._shuffled = torch.randperm(count, generator=rng, dtype=torch.int32)
             else:

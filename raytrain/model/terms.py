@@ -26,12 +26,14 @@ _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Draw = Callable[[Batch, torch.Generator], Batch]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Passes:
     """How training calls `forward`: on how many items at once, and in which precision."""
 
     items: int = _ITEMS_PER_DRAW
     precision: str = "fp32"
+    # Whether the terms are the same however a batch is divided. None until an evaluation has tried.
+    can_divide: bool | None = None
 
     def autocast(self, device: torch.device) -> AbstractContextManager:
         dtype = _AUTOCAST_TYPES.get(self.precision)
@@ -99,8 +101,10 @@ def term_means(family: nn.Module, draw: Draw | None, data: Data, rng: torch.Gene
     size = min(passes_of(family).items, _ITEMS_PER_DRAW)
     # The score must not follow the batch size, as that of a contrastive loss would.
     if is_indexed(data) and size < min(len(data), _ITEMS_PER_DRAW):
-        probe = first_items(data, min(max(size, 2), _PROBE_ITEMS))
-        size = size if split_terms(family, draw, probe, 1) == [] else _ITEMS_PER_DRAW
+        if (passes := passes_of(family)).can_divide is None:
+            probe = first_items(data, min(max(size, 2), _PROBE_ITEMS))
+            passes.can_divide = split_terms(family, draw, probe, 1) == []
+        size = size if passes.can_divide else _ITEMS_PER_DRAW
     return _means(family, _pieces(draw, data, rng, size))
 
 

@@ -55,12 +55,12 @@ class EMA:
         """Changes nothing if `halted` is 1."""
         shares = [[1 - self._config.decay_in_force(decay, updates)] for decay in self.by_decay]
         for name, value in values.items():
-            rows, is_halted = self._rows[name], halted.bool()
+            rows = self._rows[name]
             if name.startswith("buffers/"):
                 # The step that halted may have left NaN there, which a share of 0 would let through.
-                value = value.masked_fill(is_halted, 0)
+                value = value.masked_fill(halted.bool(), 0)
             weights = torch.tensor(shares, dtype=rows.dtype).to(halted.device, non_blocking=True)
-            rows.lerp_(value.to(rows.device), weights.masked_fill_(is_halted, 0).to(rows.device))
+            rows.lerp_(value.to(rows.device), weights.addcmul_(weights, halted, value=-1).to(rows.device))
 
     def restart(self, values: Mapping[str, Tensor]) -> None:
         for average in self.by_decay.values():

@@ -36,6 +36,8 @@ class Optimizer:
         self.skips_on_device = type(inner) in _FUSED and all(
             group.get("fused") and not group.get("dampening") for group in inner.param_groups
         )
+        # What a fused kernel divides the gradients by in the next update.
+        self.divisor: Tensor | None = None
         self._rates: list[Tensor] = []
         if self.skips_on_device:
             device = inner.param_groups[0]["params"][0].device
@@ -63,7 +65,7 @@ class Optimizer:
         """Changes nothing if `halted` is 1."""
         if self.skips_on_device:
             # How `torch.amp.GradScaler` tells a fused optimizer.
-            self.inner.found_inf = halted
+            self.inner.found_inf, self.inner.grad_scale, self.divisor = halted, self.divisor, None
             self.inner.step()
         elif not halted.item():
             self.inner.step(*[closure] * self.needs_closure)

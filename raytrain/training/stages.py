@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,27 @@ from raytrain.training.distributed import DistributedContext, Replicas
 from raytrain.training.flat_params import FlatParams
 from raytrain.training.gradients import FlatGradients, Gradients, LooseGradients
 from raytrain.training.optimizers import Optimizer, has_flat_gradients
+
+
+@dataclass(frozen=True)
+class ClipScope:
+    """Gradients that are clipped together, to a norm of `limit`."""
+
+    limit: float | None
+    gradients: list[Gradients]
+    # Their optimizers, if those can divide them in passing.
+    dividing: list[Optimizer]
+
+    def divide(self, tensors: list[Tensor], divisor: Tensor) -> None:
+        for optimizer in self.dividing:
+            optimizer.divisor = divisor
+        for tensor in () if self.dividing else tensors:
+            tensor.div_(divisor)
+
+
+def _dividing(models: set[str], optimizers: list[Optimizer]) -> list[Optimizer]:
+    own = [each for each in optimizers if each.models & models]
+    return own if all(each.skips_on_device and each.models <= models for each in own) else []
 
 
 class Stage:
@@ -37,10 +59,11 @@ class Stage:
         touched = {*models, *(model for each in self.optimizers for model in each.models)}
         self._cleared = [each for model in touched for each in gradients[model]]
         scopes = [models] if config.optim.clip_scope == "global" else [[model] for model in models]
-        self._scopes = [
-            (
+        self.scopes = [
+            ClipScope(
                 optim_for(config.optim, scope[0]).clip_norm,
                 [each for model in scope for each in gradients[model]],
+                _dividing(set(scope), self.optimizers),
             )
             for scope in scopes
         ]
@@ -73,12 +96,6 @@ class Stage:
         if self.replicas:
             self.replicas.inspect(self.name, terms)
         torch.autograd.backward(terms, factors)
-
-    def gradients_by_limit(self) -> Iterator[tuple[float | None, list[Tensor]]]:
-        """The gradients that are clipped together, each with the limit on their norm."""
-        for limit, parts in self._scopes:
-            if gradients := [tensor for part in parts for tensor in part.collect()]:
-                yield limit, gradients
 
     def copy_to_model(self) -> None:
         for flat in self._flats:

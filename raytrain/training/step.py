@@ -113,8 +113,8 @@ class Step:
         on_device = {name: value for name, value in logged.items() if isinstance(value, Tensor)}
         numbers = torch.stack([*terms.values(), square, *on_device.values()])
         checked = numbers[: len(terms) + 1] if on_device else numbers
-        # Zero times anything that is not finite is NaN.
-        self.halted.masked_fill_(checked.mul(0).sum().isnan(), 1)
+        # What is not finite gives NaN when taken from itself, and NaN counts as true.
+        self.halted.logical_or_((checked - checked).any())
         plain = {name: value for name, value in logged.items() if name not in on_device}
         self.records.append(Record(list(terms), list(on_device), numbers, plain))
 
@@ -191,14 +191,16 @@ class Step:
     def _unscale_and_clip(self, stage: Stage) -> Tensor:
         """Gives the squared norm of the stage's gradient, before clipping."""
         squares = []
-        for limit, gradients in stage.gradients_by_limit():
+        for scope in stage.scopes:
+            if not (gradients := [tensor for part in scope.gradients for tensor in part.collect()]):
+                continue
             square, divisor = squared_norm(gradients), self._scale
             if self._scale is not None:
                 square = square / self._scale.square()
-            if limit is not None:
-                divisor = _product(square.sqrt().add_(1e-6).div_(limit).clamp_(min=1), self._scale)
-            for gradient in gradients if divisor is not None else ():
-                gradient.div_(divisor)  # type: ignore[arg-type]
+            if scope.limit is not None:
+                divisor = _product(square.sqrt().add_(1e-6).div_(scope.limit).clamp_(min=1), self._scale)
+            if divisor is not None:
+                scope.divide(gradients, divisor)
             squares.append(square)
         return sum(squares[1:], squares[0]) if squares else torch.zeros_like(self.halted)
 

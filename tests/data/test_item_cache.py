@@ -153,7 +153,7 @@ def test_the_datasets_attributes_shapes_and_collation_stay(scans, tmp_path):
     grouped = cached(Subset(Sequences(), [0, 20, 1]), "train", tmp_path, "")
     assert shape_groups(grouped) == [[0, 2], [1]]
     ragged = cached(Subset(RaggedSequences(), [0, 20]), "val", tmp_path, "")
-    assert take(ragged, shape_groups(ragged)[0])["lengths"].tolist() == [2, 4]
+    assert take(ragged, torch.tensor(shape_groups(ragged)[0]))["lengths"].tolist() == [2, 4]
     assert len(list(ragged)) == 2
 
 

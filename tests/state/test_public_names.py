@@ -12,6 +12,7 @@ TRIALS = """trial_id status is_baseline step objective best_step ema_decay nan_r
 seconds setup_seconds data_seconds compute_seconds evaluation_seconds figures_seconds checkpoint_seconds
 items_per_second peak_memory_bytes"""
 HISTORY = "trial_id step weights objective lr effective_lr updates clones"
+TRAINING = "trial_id step clones loss effective_lr grad_norm"
 SUMMARY = """format_version objective metric mode baseline_objective trial_id status step ema_decay params val
 test confirmation parameter_count versions data_fingerprint internal"""
 CONFIRMATION = "verdict seeds contenders"
@@ -29,6 +30,7 @@ def test_the_tables_have_their_columns(out):
     assert list(rows(out, "trials")[0]) == [*TRIALS.split(), "optim.lr"]
     own = {"train_mse", "train_size", "mse", "size", "items"}
     assert rows(out, "history")[0].keys() == {*HISTORY.split(), *own}
+    assert list(rows(out, "training")[0]) == [*TRAINING.split(), "train_mse", "train_size"]
 
 
 def test_the_summary_has_its_fields_and_agrees_with_the_winners_row(out):
@@ -46,9 +48,10 @@ def test_the_summary_has_its_fields_and_agrees_with_the_winners_row(out):
     [
         ("trials.parquet", TRIALS),
         ("history.parquet", HISTORY),
+        ("training.parquet", TRAINING),
         ("summary.json", f"{SUMMARY} {CONFIRMATION} {CONTENDER}"),
     ],
-    ids=["trials", "history", "summary"],
+    ids=["trials", "history", "training", "summary"],
 )
 def test_each_files_table_in_the_manual_has_its_names(heading, names):
     section = (ROOT / "docs/results.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]

@@ -34,7 +34,8 @@ def test_a_swept_integer_beyond_64_bits_is_kept_exactly(tmp_path, capsys):
     for _ in ("run", "resume"):
         sweep_here(out, {"model.raise_at": tune.grid_search([10**6, 2**70])}, scheduler="fifo")
     assert {row["model.raise_at"] for row in rows(out, "trials")} == {None, "1000000", str(2**70)}
-    assert "Warning" not in capsys.readouterr().err
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
+    assert all("same curve" in line for line in warnings)
 
 
 def test_a_file_name_that_is_not_utf8_fails_only_its_trial(tmp_path):

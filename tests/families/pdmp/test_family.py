@@ -86,7 +86,10 @@ def test_every_parameter_trains(model):
 
 def test_vae_is_a_second_model_with_its_own_rate():
     trainer = start("model.process=bps model.vae.enabled=true optim.models.vae.lr=0.5")
-    assert {name: trainer.lr(name, 0) for name in trainer.state.optimizers} == {"flow": 0.02, "vae": 0.5}
+    assert {name: each.settings[0]["lr"] for name, each in trainer.state.optimizers.items()} == {
+        "flow": 0.02,
+        "vae": 0.5,
+    }
 
 
 @every_model
