@@ -76,6 +76,7 @@ def earlier(state, evaluations):
     state = state.snapshot()
     [trial] = state.trials
     trial.evaluations, trial.best_index = trial.evaluations[:evaluations], 0
+    trial.log_points = [point for point in trial.log_points if point.step <= trial.evaluations[-1].step]
     trial.status, state.status = "running", "interrupted"
     return state
 
@@ -150,7 +151,7 @@ def test_resuming_after_a_kill_sends_every_point_under_its_own_index(tmp_path):
     [file] = out.glob("wandb/*/*.wandb")
     file.write_bytes(file.read_bytes()[:70_000])
     (out / "wandb.json").unlink()
-    assert 0 < len(offline_runs(out)["t000"].points) < 100
+    assert 0 < len(offline_runs(out)["t000"].points) < 133
 
     send(OFFLINE, Folder(out), state)
     [run] = offline_runs(out).values()
@@ -316,9 +317,9 @@ def test_online_the_server_says_where_to_go_on_and_an_outage_is_caught_up(tmp_pa
         wait_until(lambda: "Training goes on" in capfd.readouterr().err, 60)
         server.is_refusing = False
         tracker.close()
-        assert len(server.lines) == 6
+        assert len(server.lines) == 6 + 24
         # The server has less than wandb.json says.
-        del server.lines[5], server.lines[4]
+        del server.lines[29], server.lines[28]
         send(ONLINE, folder, earlier(state, 9))
         server.shutdown()
     assert steps(map(json.loads, server.lines.values())) == expected_steps(state.trials[0])
