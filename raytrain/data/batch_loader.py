@@ -23,20 +23,14 @@ class Piece(NamedTuple):
 
 
 class BatchLoader:
-    """`draw` adds a batch's noise. A `stream` that is under way goes on."""
+    """`draw` adds a batch's noise."""
 
     def __init__(
-        self,
-        config: Config,
-        draw: Callable | None,
-        train: Data,
-        schedule: BatchSchedule,
-        shard: Shard,
-        stream: StreamSource | None = None,
+        self, config: Config, draw: Callable | None, train: Data, schedule: BatchSchedule, shard: Shard
     ) -> None:
         self._seed, self._draw, self._shard, self._rng = config.seed, draw, shard, torch.Generator()
         kind = IndexedSource if schedule.order else StreamSource
-        self._source = stream or kind(config, train, schedule, shard, is_joined=bool(draw))
+        self._source = kind(config, train, schedule, shard, is_joined=bool(draw))
         self.stream = self._source if isinstance(self._source, StreamSource) else None
         # Of the latest step: its items over all ranks, and the fewest in a piece.
         self.items = self.smallest_piece = 0

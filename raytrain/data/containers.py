@@ -20,6 +20,9 @@ def mapped(batch: Any, function: Callable[[Any], Any]) -> Any:
         twin = copy.copy(batch) if isinstance(batch, dict) or hasattr(batch, "__copy__") else dict(batch)
         for name, part in batch.items():
             twin[name] = function(part)
+        # A common way to give a dict attributes.
+        if isinstance(batch, dict) and getattr(batch, "__dict__", None) is batch:
+            twin.__dict__ = twin  # type: ignore[assignment]
         return twin
     if isinstance(batch, Mapping):
         return {name: function(part) for name, part in batch.items()}
@@ -52,9 +55,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return batch
     if isinstance(batch, Tensor):
         return batch.to(device, non_blocking=True)
-    # A container's own `to` comes last: that of a tokenizer's output would change it in place.
-    moved = mapped(batch, lambda part: to_device(part, device))
-    return batch.to(device) if moved is batch and hasattr(batch, "to") else moved
+    # Such as a tokenizer's output, a packed sequence or a batch of graphs.
+    if callable(getattr(type(batch), "to", None)):
+        return batch.to(device)
+    return mapped(batch, lambda part: to_device(part, device))
 
 
 def select_rows(batch: Any, rows: Tensor, size: int) -> Any:

@@ -9,6 +9,7 @@ A dataset may have three optional methods:
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
 from copy import copy, deepcopy
 from functools import partial
 from itertools import islice
@@ -25,6 +26,8 @@ from raytrain.errors import require
 Data = Any
 # Whatever collating gives. To be divided by rows, its tensors must share their first dimension.
 Batch = Any
+
+_EMPTY = "a split gives no items: a stream must start again each time it is read"
 
 
 class Arrays(Dataset):
@@ -94,7 +97,8 @@ def first_items(data: Data, count: int) -> Data:
         return DataLoader(_Items(islice(data, 1)), batch_size=None, collate_fn=lambda batch: batch)  # type: ignore[arg-type]
     if is_sampled(data):
         sampler = deepcopy(data.batch_sampler, {id(data.dataset): data.dataset})
-        items = _Items(data.dataset[index] for index in islice(next(iter(sampler), ()), count))
+        indices = (index for batch in sampler for index in batch)
+        items = _Items(data.dataset[index] for index in islice(indices, count))
     else:
         stream: Data = data.dataset if isinstance(data, DataLoader) else data
         items = _Items(islice(stream, count))
@@ -185,17 +189,41 @@ def in_order(data: Data, batch_size: int) -> Iterator[tuple[Tensor, Batch]]:
     taken = 0
     for size, batch in _counted_batches(data, batch_size):
         yield torch.arange(taken, taken := taken + size), batch
-    require(taken, "a split gives no items: a stream must start again each time it is read")
+    require(taken, _EMPTY)
 
 
 def _counted_batches(data: Data, batch_size: int) -> Iterator[tuple[int, Batch]]:
-    if gives_ready_batches(data):
-        yield from ((row_count(batch), batch) for batch in data)
-    elif isinstance(data, DataLoader):
-        loader = copy(data)
-        loader.collate_fn = lambda items: (len(items), collate(data, items))
-        yield from loader
-    else:
-        stream = iter(data)
-        while items := list(islice(stream, batch_size)):
-            yield len(items), collate(data, items)
+    if not isinstance(data, DataLoader):
+        yield from ((len(items), collate(data, items)) for items in item_chunks(data, batch_size))
+        return
+    owners = [data, data.sampler, getattr(data.batch_sampler, "sampler", None)]
+    generators = [
+        g for owner in owners if isinstance(g := getattr(owner, "generator", None), torch.Generator)
+    ]
+    with ExitStack() as stack:
+        # Each evaluation must get the same batches.
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+        if gives_ready_batches(data):
+            yield from ((row_count(batch), batch) for batch in data)
+        else:
+            loader = copy(data)
+            loader.collate_fn = partial(_counted, data.collate_fn)
+            yield from loader
+
+
+def _counted(collate_items: Callable[[list[Any]], Batch], items: list[Any]) -> tuple[int, Batch]:
+    return len(items), collate_items(items)
+
+
+def item_chunks(data: Data, count: int) -> Iterator[Data]:
+    """A stream of items as map-style datasets of `count` each. Any other split is its own only chunk."""
+    if not isinstance(data, IterableDataset):
+        yield data
+        return
+    stream = iter(data)
+    require(items := _Items(islice(stream, count)), _EMPTY)
+    while items:
+        items.collate = partial(collate, data)
+        yield items
+        items = _Items(islice(stream, count))

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from raytrain import seeds
 from raytrain.config.schema import Config
 from raytrain.data.batch_schedule import BatchSchedule
-from raytrain.data.containers import digest, row_count, select_rows
+from raytrain.data.containers import digest, leaves, row_count, select_rows
 from raytrain.data.datasets import Batch, Data, collate, gives_ready_batches
 from raytrain.data.orders import set_epoch
 from raytrain.data.pieces import Layout, Loaded, Shard, layout_of
@@ -95,6 +95,13 @@ class StreamSource:
         pieces = self._layout(size := row_count(batch)).pieces
         if self._is_joined or len(pieces) == 1:
             return size, [batch]
+        for leaf in leaves(batch):
+            is_rows = isinstance(leaf, torch.Tensor) and leaf.shape[:1] in ((), (size,))
+            require(
+                is_rows or isinstance(leaf, str | None),
+                "train.micro_batches can divide a ready-made batch only if it is tensors with a row for each "
+                "item: let the stream give items, and collate them in a DataLoader",
+            )
         return size, [select_rows(batch, torch.arange(piece.start, piece.stop), size) for piece in pieces]
 
     def load(self, step: int) -> Loaded:

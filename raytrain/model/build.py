@@ -41,10 +41,10 @@ def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
 def _construct(config: Config, train: Data, attempt: int) -> Family:
     family_class = find_family(config.family)
     seeds.seed_globals(seeds.derive(config.seed, "initial weights", attempt))
-    with modes.noting_eval_calls() as chosen:
+    with modes.noting_mode_calls() as calls:
         # A constructor may edit the lists of its config.
         family = family_class(deepcopy(config), train)
-    modes.start_training(family, chosen)
+    modes.start_training(family, calls)
     supply_step(family)
     ranks = 1 if config.scaling.scale_batch else config.scaling.workers
     items = math.ceil(config.train.batch_size / ranks / config.train.micro_batches)

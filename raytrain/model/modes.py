@@ -3,44 +3,64 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 from unittest import mock
 
 from torch import nn
 
 
+@dataclass
+class ModeCalls:
+    """Why modules are in evaluation mode."""
+
+    # By a method of a model, or as a single layer. Otherwise it is a loader of weights that did it.
+    chosen: set[nn.Module] = field(default_factory=set)
+    # Only as a part of something larger.
+    inherited: set[nn.Module] = field(default_factory=set)
+
+
 @contextmanager
-def noting_eval_calls() -> Iterator[set[nn.Module]]:
-    """The modules that a model's own methods put in evaluation mode, and not a loader of weights."""
-    chosen: set[nn.Module] = set()
-    original = nn.Module.eval
+def noting_mode_calls() -> Iterator[ModeCalls]:
+    calls, original = ModeCalls(), nn.Module.train
 
-    def noting(module: nn.Module) -> nn.Module:
-        if isinstance(sys._getframe(1).f_locals.get("self"), nn.Module):
-            chosen.update(module.modules())
-        return original(module)
+    def train(module: nn.Module, mode: bool = True) -> nn.Module:
+        caller: Any = sys._getframe(1)
+        while caller.f_code.co_name in ("train", "eval") and caller.f_locals.get("self") is module:
+            caller = caller.f_back
+        if not mode and caller.f_code is original.__code__:
+            calls.inherited.add(module)
+        elif not mode and (isinstance(caller.f_locals.get("self"), nn.Module) or _is_layer(module)):
+            calls.chosen.update(module.modules())
+        return original(module, mode)
 
-    with mock.patch.object(nn.Module, "eval", noting):
-        yield chosen
+    with mock.patch.object(nn.Module, "train", train):
+        yield calls
 
 
-def start_training(family: nn.Module, chosen: set[nn.Module]) -> None:
+def start_training(family: nn.Module, calls: ModeCalls) -> None:
     """Put a new family in training mode, but for the parts that are meant to stay in evaluation mode."""
-    kept = {module for module in _kept(family, chosen) if not module.training}
+    kept = {module for module in _kept(family, calls) if not module.training}
     family.train()
     _set_modes({module: module.training and module not in kept for module in family.modules()})
 
 
-def _kept(module: nn.Module, chosen: set[nn.Module]) -> Iterator[nn.Module]:
-    if module.training:
+def _kept(module: nn.Module, calls: ModeCalls) -> Iterator[nn.Module]:
+    if _is_frozen(module) and any(True for _ in module.parameters()):
+        yield from module.modules()
+    elif module.training:
         for child in module.children():
-            yield from _kept(child, chosen)
-    elif _is_frozen(module) or not any(True for _ in module.children()):
-        # No loader returns a single layer, so someone has picked that one.
+            yield from _kept(child, calls)
+    elif module not in calls.inherited and (_is_frozen(module) or _is_layer(module)):
         yield from module.modules()
     else:
         for part in module.modules():
-            if part in chosen or (getattr(part, "track_running_stats", False) and _is_frozen(part)):
+            if part in calls.chosen or (getattr(part, "track_running_stats", False) and _is_frozen(part)):
                 yield part
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return not any(True for _ in module.children())
 
 
 def _is_frozen(module: nn.Module) -> bool:
@@ -60,7 +80,10 @@ def evaluation_mode(family: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in family.modules()}
     # Folding an adapter into a weight and out again would leave a rounding error there each time.
     acting = [module for module in modes if type(module).train is not nn.Module.train and module.training]
-    weights = [(p, p.detach().clone()) for module in acting for p in module.parameters(recurse=False)]
+    layers = {layer for module in acting for layer in (module, *module.children())}
+    weights = [
+        (p, p.detach().to("cpu", copy=True)) for layer in layers for p in layer.parameters(recurse=False)
+    ]
     family.eval()
     try:
         yield

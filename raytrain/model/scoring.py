@@ -1,7 +1,6 @@
 """Running a family for metrics and figures, with the same draws every time."""
 
 import io
-import math
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from raytrain.data.datasets import Data
 from raytrain.errors import Failure, InputError, require
 from raytrain.model.family import Family
 from raytrain.model.modes import evaluation_mode
-from raytrain.model.terms import device_of
+from raytrain.model.terms import device_of, is_single_number
 from raytrain.state.files import File
 from raytrain.state.messages import WorkerResult
 from raytrain.state.trial import HISTORY_COLUMNS, Objective
@@ -51,8 +50,7 @@ def score(family: Family, data: Data) -> Metrics:
             name not in HISTORY_COLUMNS and not str(name).startswith("train_"),
             f"{where} returns '{name}', a name that the history keeps for its own columns: rename it",
         )
-        is_number = hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
-        require(is_number, f"{where} must return single numbers, but '{name}' is {value!r:.60}")
+        require(is_single_number(value), f"{where} must return single numbers, but '{name}' is {value!r:.60}")
     return {name: float(value) for name, value in metrics.items()}
 
 

@@ -1,22 +1,26 @@
 """Calling `forward`, checking the terms that it returns, and their means over a split."""
 
 import math
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from raytrain import seeds
 from raytrain.data.containers import select_rows, to_device
-from raytrain.data.datasets import Batch, Data, first_items, in_order, is_indexed
+from raytrain.data.datasets import Batch, Data, in_order, is_indexed, item_chunks
 from raytrain.errors import InputError, require
 from raytrain.model.members import method_of, stage_arguments
+from raytrain.model.tensor_files import assign
 from raytrain.recording import recorded
+from raytrain.state.trial import HISTORY_COLUMNS
 
 # `draw` gets this many items at once in every trial, so that all are scored on the same noise.
 _ITEMS_PER_DRAW = 64
@@ -63,7 +67,7 @@ def check_terms(family: nn.Module, terms: Any, may_be_empty: bool = False) -> No
 def counts_in(family: nn.Module, method: Callable[[Batch], Any], batch: Batch) -> Mapping[str, Any]:
     counts = method(batch)
     require(
-        isinstance(counts, Mapping) and all(map(_is_single_number, counts.values())),
+        isinstance(counts, Mapping) and all(map(is_single_number, counts.values())),
         f"{type(family).__name__}.loss_counts must return a dict of single numbers by term",
     )
     return counts
@@ -71,11 +75,12 @@ def counts_in(family: nn.Module, method: Callable[[Batch], Any], batch: Batch) -
 
 def check_logged(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
-        if not _is_single_number(value):
+        require(isinstance(name, str), f"raytrain.log takes names as text, got {name!r:.60}")
+        if not is_single_number(value):
             raise InputError(f"raytrain.log takes single numbers, but '{name}' is {value!r:.60}")
 
 
-def _is_single_number(value: Any) -> bool:
+def is_single_number(value: Any) -> bool:
     return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
 
 
@@ -92,35 +97,50 @@ def terms_of(family: nn.Module, batch: Batch) -> list[Any]:
         with torch.enable_grad():
             return family(batch, **arguments)
 
-    with passes_of(family).autocast(device_of(family)):
+    # NumPy has no bf16, so a metric that is worked out with it fails under autocast.
+    with suppress(TypeError), passes_of(family).autocast(device_of(family)):
         return [call(arguments) for arguments in stage_arguments(family)]
+    return [call(arguments) for arguments in stage_arguments(family)]
 
 
 def term_means(family: nn.Module, draw: Draw | None, data: Data, rng: torch.Generator) -> dict[str, float]:
     """The mean of each term and each logged value. No more items are taken at once than in training."""
-    size = min(passes_of(family).items, _ITEMS_PER_DRAW)
-    # The score must not follow the batch size, as that of a contrastive loss would.
-    if is_indexed(data) and size < min(len(data), _ITEMS_PER_DRAW):
-        if (passes := passes_of(family)).can_divide is None:
-            probe = first_items(data, min(max(size, 2), _PROBE_ITEMS))
-            passes.can_divide = split_terms(family, draw, probe, 1) == []
+    passes, chunks = passes_of(family), iter(item_chunks(data, _ITEMS_PER_DRAW))
+    first, size = next(chunks), min(passes.items, _ITEMS_PER_DRAW)
+    if is_indexed(first) and size < min(len(first), _ITEMS_PER_DRAW):
+        # The score must not follow the batch size, as that of a contrastive loss would.
+        if passes.can_divide is None:
+            passes.can_divide = split_terms(family, draw, first, min(max(size, 2), _PROBE_ITEMS)) == []
         size = size if passes.can_divide else _ITEMS_PER_DRAW
-    return _means(family, _pieces(draw, data, rng, size))
+    return _means(
+        family, (piece for part in chain([first], chunks) for piece in _pieces(draw, part, rng, size))
+    )
 
 
 def split_terms(
-    family: nn.Module, draw: Draw | None, items: Data, size: int, skips_random: bool = False
+    family: nn.Module, draw: Draw | None, data: Data, size: int, for_training: bool = False
 ) -> list[str] | None:
-    """The terms whose mean over a few items changes when taken `size` at a time. None on an error."""
-    device = device_of(family)
+    """The values whose mean over some items differs between batches of `size` and smaller ones.
+
+    None on an error. `for_training` leaves out what is only logged, and what is random in any case.
+    """
+    # Neighbours are often alike, as in a split that is sorted by length.
+    items = Subset(data, random.Random(0).sample(range(len(data)), min(len(data), 2 * size)))
+    sizes, device = [size, size // 2 - 1, size] if for_training else [size, 1], device_of(family)
+    # Quantisation's observers go on learning in evaluation mode.
+    stored = family.state_dict()
+    buffers = {name: stored[name].clone() for name, _ in family.named_buffers() if name in stored}
     try:
         with seeds.globals_kept(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             whole, parts, *again = (
-                _means(family, _pieces(draw, items, torch.Generator(), count), with_logged=False)
-                for count in [len(items), size, len(items)][: 2 + skips_random]
+                _means(family, _pieces(draw, items, torch.Generator(), count), not for_training)
+                for count in sizes
             )
     except Exception:
         return None
+    finally:
+        for name, value in buffers.items():
+            assign(family.get_buffer(name), value)
     is_exact = passes_of(family).precision == "fp32" and all(
         p.element_size() >= 4 for p in family.parameters()
     )
@@ -155,7 +175,11 @@ def _means(
         with recorded() as logged:
             stages = terms_of(family, batch)
         check_logged(logged)
-        own = {name: v for name, v in logged.items() if with_logged and not any(name in t for t in stages)}
+        # The history keeps some names for its own columns.
+        taken = {*HISTORY_COLUMNS, *(name for terms in stages for name in terms)}
+        own = {
+            n: v for n, v in logged.items() if with_logged and n not in taken and not n.startswith("train_")
+        }
         for name, value in chain(*(terms.items() for terms in stages), own.items()):
             # The mean of no elements is NaN.
             weight = float(counts.get(name, items))

@@ -81,25 +81,33 @@ class Replicas:
             self.module.register_comm_hook(scaling, adasum_hook)
         elif scaling.compression or scaling.predivide:
             self.module.register_comm_hook(scaling, mean_hook)
-        self._is_reentrant: dict[str | None, bool] = {}
+        # None until the first backward pass.
+        self._is_reentrant: bool | None = None
+        self._has_unsent = False
 
     @contextmanager
-    def exchanging(self, stage: str | None, is_last: bool) -> Iterator[None]:
-        """Reentrant checkpointing hides from DDP what it uses, so there the exchange follows backward."""
-        overlaps = is_last and self._is_reentrant.get(stage) is False
+    def exchanging(self, is_last: bool, may_sit_out: bool) -> Iterator[None]:
+        """The exchange overlaps the backward pass where DDP can follow that, and else comes after it.
+
+        DDP cannot see what reentrant checkpointing uses, and expects a backward pass for each forward pass.
+        """
+        overlaps = is_last and not may_sit_out and self._is_reentrant is False
         with nullcontext() if overlaps else self.module.no_sync():
             yield
-        if is_last and not overlaps and stage in self._is_reentrant:
-            self.module(_Exchange).backward()
+        if is_last:
+            if self._has_unsent and not overlaps:
+                self.module(_Exchange).backward()
+            self._has_unsent = False
 
-    def inspect(self, stage: str | None, terms: list[Tensor]) -> None:
-        if stage not in self._is_reentrant:
+    def before_backward(self, terms: list[Tensor]) -> None:
+        self._has_unsent = True
+        if self._is_reentrant is None:
             nodes, pending = set(), [term.grad_fn for term in terms]
             while pending:
                 if (node := pending.pop()) and node not in nodes:
                     nodes.add(node)
                     pending += [following for following, _ in node.next_functions]
-            self._is_reentrant[stage] = any("CheckpointFunction" in node.name() for node in nodes)
+            self._is_reentrant = any("CheckpointFunction" in node.name() for node in nodes)
 
 
 @contextmanager

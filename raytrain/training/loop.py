@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from fractions import Fraction
 from itertools import islice
+from typing import Any
 
 import torch
 
@@ -12,11 +13,11 @@ from raytrain.config.schema import Config
 from raytrain.data.batch_loader import BatchLoader
 from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.datasets import Data
-from raytrain.data.stream_source import StreamSource
 from raytrain.errors import InputError, require
 from raytrain.formatting import counted
 from raytrain.model.config import config_at
 from raytrain.model.family import own_draw
+from raytrain.model.members import method_of
 from raytrain.model.scoring import Metrics, add_figures, objective_of, score
 from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.state.trial import RAW, Evaluation, LogPoint, finite_or_none
@@ -62,8 +63,6 @@ class Trainer:
         # A change comes into force only after the evaluation at its step.
         is_evaluated = counters.evaluated_step == counters.step
         self._build(counters.step if is_evaluated else counters.step - 1, checkpoint)
-        if checkpoint and self.loader.stream:
-            self.loader.stream.seek(unpack(checkpoint.metadata["streams"], checkpoint.tensors))
         self.saver = Saver(self.state, checkpoint)
         self._next_save = time.monotonic() + _CHECKPOINT_EVERY_SECONDS
 
@@ -108,7 +107,7 @@ class Trainer:
             if self.loader.smallest_piece == 1 and "more than 1 value per channel" in str(error):
                 raise InputError(
                     f"step {counters.step + 1} has a batch of one item, which BatchNorm cannot train on: "
-                    "set train.drop_last=true, or another train.batch_size"
+                    "set train.drop_last=true, or drop_last in your own DataLoader, or change the batch size"
                 ) from error
             raise
         self._phase = "half updated"
@@ -170,7 +169,10 @@ class Trainer:
         loss = sum(self._step.weights[name] * term for name, term in terms)
         _add(counters.terms, terms)
         _add(counters.logged, [("loss", loss), ("grad_norm", math.sqrt(square))] if terms else [])
-        _add(counters.logged, [(f"train_{name}", value) for name, value in terms + logged])
+        _add(
+            counters.logged,
+            [(f"train_{name.removeprefix('train_')}", value) for name, value in terms + logged],
+        )
         return None
 
     def _factors_at(self, step: int) -> dict[str, float]:
@@ -190,6 +192,8 @@ class Trainer:
         is_futile = nan.policy == "skip" and cause == "objective"
         if nan.policy == "stop" or is_futile or len(counters.reset_steps) >= nan.max_resets:
             after = f" after {counted(len(counters.reset_steps), 'reset')}" if counters.reset_steps else ""
+            if cause == "gradient" and method_of(self.state.family, "loss_counts"):
+                after += ". If a term divides by a count that can be 0, clamp that to 1"
             raise Diverged(f"the {cause} is not finite at step {counters.step}{after}")
         counters.reset_steps.append(counters.step)
         if nan.policy == "skip":
@@ -198,7 +202,9 @@ class Trainer:
         if nan.policy == "rollback":
             self.state.roll_back()
         else:
+            positions = self._stream_positions()
             self.state.reinitialise()
+            self._open_loader(positions)
 
     def _has_output(self, step: int) -> bool:
         settings = self.config.train
@@ -261,7 +267,7 @@ class Trainer:
     def save(self, result: WorkerResult) -> None:
         started = time.monotonic()
         with self.meter.timing("checkpoint"):
-            streams = self.distributed.gather(self.loader.stream.position()) if self.loader.stream else None
+            streams = self._stream_positions()
             if self.distributed.rank == 0:
                 result.checkpoint = self.saver.checkpoint(self.state, streams)
         now = time.monotonic()
@@ -281,14 +287,14 @@ class Trainer:
     def _apply_changes(self) -> None:
         """Rebuilding from a checkpoint makes a value that changes here act as it does after a resume."""
         with self.meter.timing("setup"):
-            checkpoint, stream, self._phase = self.state.save(), self.loader.stream, "half updated"
+            checkpoint, self._phase = self.state.save(streams=self._stream_positions()), "half updated"
             # A GPU may have no room for two.
             self.state.release()
             del self.loader, self._step, self._factors
-            self._build(self.state.counters.step, checkpoint, stream)
+            self._build(self.state.counters.step, checkpoint)
             self.saver.forget_good()
 
-    def _build(self, step: int, checkpoint: Checkpoint | None, stream: StreamSource | None = None) -> None:
+    def _build(self, step: int, checkpoint: Checkpoint | None) -> None:
         """Take the values that are in force after `step` steps."""
         free_memory(self.distributed.device)
         self.config = config = config_at(self._first_config, step)
@@ -303,10 +309,19 @@ class Trainer:
         if checkpoint:
             state.load(checkpoint)
         self._factors = RateFactors(config, state.family, schedule)
-        self.loader = BatchLoader(
-            config, own_draw(state.family), self.data["train"], schedule, self.distributed, stream
-        )
-        self.state, self._step, self._phase = state, Step(config, state, self.distributed), "between steps"
+        self.state, self._step = state, Step(config, state, self.distributed)
+        self._open_loader(checkpoint and unpack(checkpoint.metadata.get("streams"), checkpoint.tensors))
+        self._phase = "between steps"
+
+    def _stream_positions(self) -> list[Any] | None:
+        return self.distributed.gather(self.loader.stream.position()) if self.loader.stream else None
+
+    def _open_loader(self, positions: Any) -> None:
+        """After the family is built, whose constructor may have read from a stream and so moved it."""
+        draw = own_draw(self.state.family)
+        self.loader = BatchLoader(self.config, draw, self.data["train"], self.schedule, self.distributed)
+        if positions and self.loader.stream:
+            self.loader.stream.seek(positions)
 
 
 def _every(interval: int | None, step: int) -> bool:

@@ -98,10 +98,11 @@ class Optimizer:
             }
             for group, settings in zip(state["param_groups"], self.settings, strict=True)
         ]
-        named = {
-            self.names[key] if isinstance(key, int) else key: part for key, part in state["state"].items()
-        }
-        return state | {"state": named, "param_groups": groups}
+        parts = state["state"].items()
+        named = {self.names[key]: part for key, part in parts if isinstance(key, int)}
+        # Some keep a counter there, under a name.
+        others = {key: part for key, part in parts if not isinstance(key, int)}
+        return state | {"state": named, "other state": others, "param_groups": groups}
 
     def load(self, state: dict[str, Any]) -> None:
         """Hyperparameters stay as they were made, so a clone keeps its own. Takes the tensors over."""
@@ -116,13 +117,19 @@ class Optimizer:
             settings | changed | {"params": group["params"]}
             for group, settings, changed in zip(own, self.settings, changes, strict=True)
         ]
-        numbered = {numbers[name]: part for name, part in state["state"].items()}
+        numbered = {numbers[name]: part for name, part in state["state"].items()} | state.pop(
+            "other state", {}
+        )
         self.inner.load_state_dict(state | {"state": numbered, "param_groups": groups})
-        for tensor, part in self.inner.state.items():
-            for key, value in part.items():
-                # A fused kernel takes it for granted that these are laid out as their parameter is.
-                if isinstance(value, Tensor) and value.shape == tensor.shape and not tensor.is_contiguous():
-                    part[key] = torch.empty_like(tensor, dtype=value.dtype).copy_(value)
+        tensors = [tensor for group in self.inner.param_groups for tensor in group["params"]]
+        for name, part in state["state"].items():
+            tensor = tensors[numbers[name]]
+            loaded = self.inner.state[tensor]
+            for key in (key for key, value in part.items() if isinstance(value, Tensor) and key in loaded):
+                # torch has cast it to the parameter's dtype. A fused kernel also needs the same layout.
+                like = tensor if loaded[key].shape == tensor.shape and tensor.ndim else loaded[key]
+                if (loaded[key].dtype, loaded[key].stride()) != (part[key].dtype, like.stride()):
+                    loaded[key] = torch.empty_like(like, dtype=part[key].dtype).copy_(part[key])
         self._prepare()
 
 

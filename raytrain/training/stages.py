@@ -90,11 +90,11 @@ class Stage:
 
     def exchanging(self, is_last: bool) -> AbstractContextManager:
         """A context for one micro-batch. Ranks exchange gradients once, with the last."""
-        return self.replicas.exchanging(self.name, is_last) if self.replicas else nullcontext()
+        return self.replicas.exchanging(is_last, self.name is not None) if self.replicas else nullcontext()
 
     def backward(self, terms: list[Tensor], factors: list[Tensor]) -> None:
         if self.replicas:
-            self.replicas.inspect(self.name, terms)
+            self.replicas.before_backward(terms)
         torch.autograd.backward(terms, factors)
 
     def copy_to_model(self) -> None:

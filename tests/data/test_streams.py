@@ -24,6 +24,7 @@ from torch.utils.data import (
 
 from raytrain import Family, seeds
 from raytrain.data.containers import leaves, select_rows, to_device
+from raytrain.data.datasets import in_order
 from raytrain.data.orders import ShuffledOrder, permuted
 from raytrain.model.inference import evaluate
 from raytrain.training.trees import pack, unpack
@@ -206,6 +207,31 @@ def test_what_cannot_be_right_is_said():
     )
     assert "must start again" in drive(sourced("once")).last.failure.message
     assert "'train' has no length" in drive(sourced("items", "train.epochs=2")).last.failure.message
+
+
+class Peeking(Sourced):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        next(iter(train))
+
+
+def test_a_constructor_that_reads_the_stream_does_not_move_a_run_that_is_under_way():
+    changes = "train.changes=[{step: 6, values: {optim.eps: 1.0e-8}}]"
+    changed, plain = (
+        finish(configured(SHORT, "model.source=endless", *more, family=Peeking)) for more in ([changes], [])
+    )
+    assert_identical(changed.state, plain.state)
+
+
+def test_a_loader_for_validation_gives_the_same_batches_each_time():
+    loader = DataLoader(range(50), 8, shuffle=True, drop_last=True, generator=torch.Generator())
+    first, second = ([batch.tolist() for _, batch in in_order(loader, 1)] for _ in range(2))
+    assert first == second and len(first) == 6
+
+
+def test_a_ready_made_batch_without_rows_is_not_divided():
+    SOURCES["lists"] = lambda data: DataLoader(Items([(data[:4][0], [0, 1, 2, 3])]), None)
+    assert "tensors with a row" in drive(sourced("lists", "train.micro_batches=2")).last.failure.message
 
 
 def test_loader_workers_end_with_their_trial():

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import TensorDataset
 
 import raytrain
 from raytrain.errors import InputError
@@ -124,6 +125,9 @@ class Pretrained(Toy):
         self.partly, self.chosen = from_pretrained(), from_pretrained().eval()
         self.partly[1].requires_grad_(False)
         self.picked, self.overridden = freeze_statistics(from_pretrained().train()), from_pretrained()
+        self.headless, self.switched = nn.Sequential(*from_pretrained()), from_pretrained().train()
+        self.frozen_headless = nn.Sequential(*from_pretrained()).requires_grad_(False)
+        self.switched.train(False)
 
     def train(self, mode=True):
         super().train(mode)
@@ -144,6 +148,9 @@ def test_trainable_parts_train_in_training_mode_unless_someone_chose_otherwise()
             "chosen": [0, 0, 0],
             "picked": [1, 0, 1],
             "overridden": [1, 1, 0],
+            "headless": [1, 1, 1],
+            "switched": [0, 0, 0],
+            "frozen_headless": [0, 0, 0],
         }
         trainer.score_weight_sets()
 
@@ -160,13 +167,34 @@ class Contrastive(Watching):
         return super().forward(batch) | {"mse": F.cross_entropy(hidden @ hidden.T, torch.arange(len(hidden)))}
 
 
+class Masked(Toy):
+    """Its items weigh differently, and are sorted so that the first weigh alike."""
+
+    def forward(self, batch):
+        errors = (self.head(self.body(batch[0])) - batch[1]).square()
+        weights = 1 + 9 * (batch[1] > 0.5)
+        return {"mse": (weights * errors).sum() / weights.sum()}
+
+    @staticmethod
+    def load_data(config):
+        x, y = Toy.load_data(config)["train"].tensors
+        return dict.fromkeys(["train", "val"], TensorDataset(x[y[:, 0].argsort()], y.sort(0).values))
+
+
+class LogsRoot(Toy):
+    def forward(self, batch):
+        terms = super().forward(batch)
+        raytrain.log({"rmse": terms["mse"].sqrt(), "train_only": 1, "lr": 2})
+        return terms
+
+
 def test_the_default_evaluation_takes_no_more_at_once_than_training_and_uses_its_precision():
     trainer = trained(configured("train={batch_size: 6, micro_batches: 2, precision: bf16}", family=Watching))
     trainer.score_weight_sets()
     assert trainer.state.family.passes == {(3, True), (1, True)}
 
 
-@pytest.mark.parametrize("family", [Watching, Contrastive])
+@pytest.mark.parametrize("family", [Watching, Contrastive, Masked, LogsRoot])
 def test_the_default_evaluation_does_not_follow_the_batch_size(family):
     small, large = (trained(configured(f"train.batch_size={n}", family=family)) for n in (4, 64))
     assert score(small.state.family, small.data["train"]) == pytest.approx(

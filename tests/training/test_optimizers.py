@@ -66,12 +66,13 @@ class Counting(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self):
+        self.state["calls"] = self.state.get("calls", 0) + 1
         for group in self.param_groups:
             group["count"] += 1
             for parameter in group["params"]:
                 past = self.state[parameter].setdefault("past", [])
                 past[:] = [*past[-1:], parameter.grad.clone()]
-                parameter -= group["lr"] * sum(past) / group["count"]
+                parameter -= group["lr"] * sum(past) / (group["count"] + self.state["calls"])
 
     def train(self, mode=True):
         for group in self.param_groups:

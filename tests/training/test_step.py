@@ -248,6 +248,8 @@ def test_two_ranks_train_these_as_one_does():
     ]
     configs += [configured(*more, "optim.models.table.name=SparseAdam", family=Sparse)]
     configs += [configured(SGD, "train.steps=6", family=Checkpointed)]
+    # The last batch leaves the ranks with different numbers of micro-batches.
+    configs += [configured(*more, "model.items=39", "train.batch_size=16", family=Delayed)]
     for first, second, alone in zip(
         *on_ranks(2, finish_all, configs), finish_all(configs, None), strict=True
     ):

@@ -28,7 +28,7 @@ from raytrain.training.flat_params import FlatParams
 from raytrain.training.optimizers import make_optimizers
 from raytrain.training.step import refuse_unknown_terms
 
-_PROBE_ITEMS, _UNEVEN_PIECE = 8, 3
+_PROBE_ITEMS = 8
 _CHANGEABLE = ("optim", "loss_weights", DECAY, "model", "train.batch_size")
 
 
@@ -84,9 +84,11 @@ def check_means(config: Config, train: Data, family: Family) -> None:
     is_divided = config.train.micro_batches > 1 or config.scaling.workers > 1
     if not is_divided and type(family).evaluate is not Family.evaluate:
         return
-    items = first_items(train, _PROBE_ITEMS)
+    items = train if is_indexed(train) else first_items(train, 2 * _PROBE_ITEMS)
+    if not is_indexed(items):
+        return
     with fixed_draws(family):
-        found = split_terms(family, own_draw(family), items, _UNEVEN_PIECE, skips_random=True)
+        found = split_terms(family, own_draw(family), items, _PROBE_ITEMS, for_training=True)
     if found:
         what = (
             "train.micro_batches and scaling.workers change the training"
