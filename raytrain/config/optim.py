@@ -67,6 +67,10 @@ class GroupConfig:
     lr_scale: float = 1.0
     weight_decay: float | None = None
 
+    @property
+    def patterns(self) -> list[str]:
+        return [self.match] if isinstance(self.match, str) else self.match or ["*"]
+
 
 @dataclass
 class OptimConfig:

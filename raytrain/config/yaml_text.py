@@ -134,6 +134,8 @@ def _parse(text: str, source: str) -> Any:
         found = "".join(text.splitlines()[line : line + 1])
         if "\t" in found:
             problem += " (YAML is indented with spaces, not tabs)"
+        elif "alias" in f"{error.context} {problem}":
+            problem += " (put text that starts with * in quotes)"
         elif found.startswith("```"):
             problem += " (remove Markdown's ``` lines)"
         raise InputError(f"{source}, line {line + 1}: {problem}") from error

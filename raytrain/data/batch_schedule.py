@@ -7,7 +7,7 @@ from fractions import Fraction
 from torch.utils.data import DataLoader
 
 from raytrain.config.schema import Config, TrainConfig
-from raytrain.data.datasets import Data, is_indexed, is_sampled, length_of
+from raytrain.data.datasets import Data, gives_ready_batches, is_indexed, is_sampled, length_of
 from raytrain.data.orders import SamplerOrder, ShuffledOrder
 from raytrain.errors import InputError
 
@@ -61,7 +61,8 @@ class BatchSchedule:
         cap, length = config.train.max_batches_per_epoch, length_of(train)
         if length is None:
             return cap
-        size = config.scaling.workers if isinstance(train, DataLoader) else self.batch_size
+        size = 1 if isinstance(train, DataLoader) else self.batch_size
+        size *= config.scaling.workers if gives_ready_batches(train) else 1
         batches = max(length // size if config.train.drop_last else math.ceil(length / size), 1)
         return min(batches, cap or batches)
 

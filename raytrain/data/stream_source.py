@@ -52,20 +52,15 @@ class StreamSource:
         self._loader: Any = train if self._is_ready_made else self._item_loader(schedule.batch_size)
         self._at = Position(shard.size, self._loader.num_workers)
         self._batches: Iterator[Any] | None = None
-        self._first_digest: str | None = None
         # Read ahead for a checkpoint, with the position before it.
         self._ahead: tuple[Position, tuple[int, list[Batch]]] | None = None
 
     def _item_loader(self, batch_size: int) -> DataLoader:
         train, settings = self._train, self._config.data
-        own = (
-            train
-            if isinstance(train, DataLoader)
-            else DataLoader(train, math.ceil(batch_size / self._shard.size))
-        )
+        own = train if isinstance(train, DataLoader) else DataLoader(train, batch_size)
         workers = own.num_workers or settings.loader_workers
         arguments: dict[str, Any] = {
-            "batch_size": own.batch_size,
+            "batch_size": math.ceil((own.batch_size or 1) / self._shard.size),
             "drop_last": own.drop_last if own is train else self._config.train.drop_last,
             # Without a cycle, the loader's workers end with the trial.
             "collate_fn": partial(StreamSource._collate, weakref.proxy(self)),
@@ -130,8 +125,6 @@ class StreamSource:
                 require(at.batches, f"the split 'train' gives no batch{again}")
                 self._batches, at.passes, at.batches = None, at.passes + 1, 0
         at.batches += 1
-        if not at.passes and at.batches <= 2 and at.loader_workers > 1:
-            self._warn_of_repeats(digest(batch))
         return self._divided(batch) if self._is_ready_made else batch
 
     def _begin_pass(self) -> Iterator[Any]:
@@ -142,14 +135,6 @@ class StreamSource:
     def _seed(self, count: int) -> None:
         """Alike on all ranks, which must agree on a shuffle in order to divide it."""
         seeds.seed_globals(seeds.derive(self._config.seed, f"pass {self._at.passes}", count))
-
-    def _warn_of_repeats(self, found: str | None) -> None:
-        if found and found == self._first_digest:
-            logger.warning(
-                "each loader worker reads the whole stream, so batches repeat: divide it by "
-                "torch.utils.data.get_worker_info(), or set data.loader_workers to at most 1"
-            )
-        self._first_digest = found
 
     def position(self) -> dict[str, Any]:
         """All ranks must ask."""

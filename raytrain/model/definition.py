@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import is_dataclass
+from difflib import get_close_matches
 
 from raytrain.errors import require
 from raytrain.model.family import Family
@@ -28,13 +29,16 @@ _IN_PLACE_OF = {
     "configure_gradient_clipping": "set optim.clip_norm",
     "lr_scheduler_step": "define `lr_factor`",
 }
+_LIGHTNING = ("lightning.", "pytorch_lightning.")
 _HOOKS = ("on_train_", "on_validation_", "on_fit_", "on_before_", "on_after_")
 
 
 def unused_members(family: Family) -> list[str]:
     """A warning for each member that looks as if the loop would use it."""
     cls, found = type(family), []
-    methods = dict(inspect.getmembers(cls, inspect.isfunction))
+    # A family may also inherit from `LightningModule`, which has dozens of empty hooks.
+    members = inspect.getmembers(cls, inspect.isfunction)
+    methods = {name: each for name, each in members if not each.__module__.startswith(_LIGHTNING)}
     # The family's own code may call it.
     for name in sorted(methods.keys() - {name for m in methods.values() for name in m.__code__.co_names}):
         if name in METHODS and not method_of(family, name):
@@ -45,6 +49,14 @@ def unused_members(family: Family) -> list[str]:
             found.append(
                 f"{cls.__name__}.{name} is not used: {_IN_PLACE_OF.get(name, 'the loop has no hooks')}"
             )
+        elif name not in METHODS and (meant := get_close_matches(name, METHODS, 1, 0.92)):
+            found.append(f"{cls.__name__}.{name} is not used: did you mean '{meant[0]}'?")
+    if not method_of(family, "configure_optimizers"):
+        for name, child in family.named_children():
+            if hasattr(child, "configure_optimizers"):
+                found.append(
+                    f"{name}.configure_optimizers is not used: only the family's own is, or else `optim`"
+                )
     arguments, stages = forward_arguments(cls), declared_stages(family) or {}
     if arguments.get("step") is False:
         found.append(f"{cls.__name__}.forward is given no step, since that argument has a default")

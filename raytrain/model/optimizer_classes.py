@@ -75,8 +75,7 @@ def groups_for(
 
 
 def fits(group: GroupConfig, name: str, parameter: nn.Parameter) -> bool:
-    """A pattern fits a parameter's name, or that of a module which holds it."""
-    patterns = [group.match] if isinstance(group.match, str) else group.match or ["*"]
+    """A pattern fits any run of whole parts of the dotted name."""
     dimensions = [group.ndim] if isinstance(group.ndim, int) else group.ndim or [parameter.ndim]
-    is_named = any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
+    is_named = any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in group.patterns)
     return is_named and parameter.ndim in dimensions

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from raytrain.config.trees import within
 from raytrain.config.typed import plain
-from raytrain.errors import InputError, one_line, require, suggest
+from raytrain.errors import InputError, require, suggest
 from raytrain.model import tensor_files
 from raytrain.model.tensor_files import Tensors
 from raytrain.state.summary import WEIGHTS_FILE
@@ -61,9 +61,11 @@ def _read(file: Path) -> Tensors:
         EOFError,
         LookupError,
     ) as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        problem = f"holds the object {found[1]}, and reading that could run code" if found else "is damaged"
         raise InputError(
-            f"{plain(file)} is damaged, or holds more than tensors and plain values, which could run code. "
-            f"Save it with `torch.save(model.state_dict(), path)` or as safetensors ({one_line(error):.100})"
+            f"{plain(file)} {problem}. It may hold only tensors and plain values: "
+            "save it with `torch.save(model.state_dict(), path)`, or as safetensors"
         ) from error
     if isinstance(content, Mapping):
         content = next(
@@ -134,6 +136,9 @@ def _found(stored: Tensors, wanted: Tensors, part: str, source: str) -> Tensors:
     places = [f".{part}"] if f".{part}" in places else [place for place in alike if place] or places
     if not places:
         name = min(misfits.values(), key=len)[0]
-        raise InputError(f"{source} has nothing for {part}{name}, of shape {list(wanted[name].shape)}")
+        raise InputError(
+            f"{source} has no tensor of shape {list(wanted[name].shape)} for {part}{name}. "
+            "To leave a new head out, name the modules beside it in train.init_parts"
+        )
     require(len(places) == 1, f"in {source}, {' and '.join(p[1:] for p in places[:4])} all fit {part}")
     return {name: dotted[places[0] + name] for name in wanted if places[0] + name in dotted}

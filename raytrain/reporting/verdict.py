@@ -155,4 +155,9 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
         else f"{c.trial_id} diverged or failed on {c.objectives.count(None)}"
         for c in confirmation.contenders
     ]
-    return [line, f"Mean ± standard deviation: {', '.join(spreads)}."]
+    lines = [line, f"Mean ± standard deviation: {', '.join(spreads)}."]
+    if all(len(set(c.objectives)) == 1 for c in confirmation.contenders):
+        lines.append(
+            "The seeds changed no score, so luck is not ruled out. If your code sets a seed, remove that."
+        )
+    return lines

@@ -25,6 +25,7 @@ from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import Deadline, DistributedContext
 from raytrain.training.lr_schedules import RateFactors
 from raytrain.training.meter import Meter, free_memory
+from raytrain.training.optimizers import warn_of_idle_models
 from raytrain.training.saver import Saver
 from raytrain.training.state import Counters, Sums, TrainingState
 from raytrain.training.step import Record, Step
@@ -132,7 +133,10 @@ class Trainer:
         for records in steps:
             counters.step += 1
             cause = self._count(records, [list(islice(numbers, len(record.numbers))) for record in records])
-            if _every(self._log_every_steps, counters.step) and counters.logged:
+            is_due = (
+                _every(self._log_every_steps, counters.step) or counters.step == self.schedule.total_steps
+            )
+            if is_due and counters.logged:
                 values = {"effective_lr": self.lr(counters.step - 1), **_means(counters.logged)}
                 self.log_points.append(LogPoint.rounded(counters.step, values))
                 counters.logged = {}
@@ -217,6 +221,8 @@ class Trainer:
     def _evaluate(self, cost_to_beat: float, result: WorkerResult) -> None:
         state, counters = self.state, self.state.counters
         objective = objective_of(self.config, state.family)
+        if not counters.evaluated_step and len(state.stages) == 1:
+            warn_of_idle_models(self.config, state.params)
         while True:
             scores = self.score_weight_sets()
             costs = {name: objective.cost(objective.read(metrics)) for name, metrics in scores.items()}

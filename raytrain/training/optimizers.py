@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from raytrain.errors import InputError, require
 from raytrain.model.family import Family
 from raytrain.model.members import method_of
 from raytrain.model.optimizer_classes import arguments_for, fits, groups_for, optimizer_class
+from raytrain.output import logger
 from raytrain.training.flat_params import FlatBuffer, FlatParams
 
 # These have kernels that can skip an update on the device, and treat each element alike.
@@ -161,16 +163,31 @@ def make_optimizers(config: Config, family: Family, params: FlatParams) -> dict[
 
 
 def _refuse_empty_groups(config: Config, params: FlatParams) -> None:
-    is_used: dict[str, bool] = {}
+    """Each pattern must fit something, or a misspelt one would pass beside a sound one."""
+    is_used: dict[tuple[str, str], bool] = {}
     for model, flats in params.models.items():
         parameters = [pair for flat in flats.values() for pair in flat.parameters.items()]
         for key, group in optim_for(config.optim, model).groups.items():
-            is_used[key] = is_used.get(key, False) or any(fits(group, *pair) for pair in parameters)
+            for pattern in group.patterns:
+                is_fitting = any(fits(replace(group, match=pattern), *pair) for pair in parameters)
+                is_used[key, pattern] = is_used.get((key, pattern), False) or is_fitting
     names = [name for flat in params.flats.values() for name in flat.parameters]
-    for key in is_used:
+    for key, pattern in is_used:
         require(
-            is_used[key], f"optim.groups.{key} fits no trainable parameter. Their names are like {names[-1]}"
+            is_used[key, pattern],
+            f"optim.groups.{key} fits no trainable parameter with '{pattern}'. One is named {names[-1]}",
         )
+
+
+def warn_of_idle_models(config: Config, params: FlatParams) -> None:
+    """Call after a step. A target network that is not frozen would decay to nothing."""
+    for model, flats in params.models.items():
+        is_idle = all(flat.master.grad is not None and not flat.master.grad.any() for flat in flats.values())
+        if is_idle and optim_for(config.optim, model).weight_decay:
+            logger.warning(
+                f"'{model}' gets no gradient, but weight decay shrinks it. If it is not meant to be trained, "
+                "freeze it with requires_grad_(False)"
+            )
 
 
 def _configured(optim: OptimConfig, flats: dict[str, FlatBuffer]) -> torch.optim.Optimizer:
@@ -195,7 +212,7 @@ def _own_optimizers(where: str, made: Any, family: Family, params: FlatParams) -
     named = dict(made) if isinstance(made, Mapping) else {"optimizer": made}
     require(
         named and all(isinstance(optimizer, torch.optim.Optimizer) for optimizer in named.values()),
-        f"{where} must return a torch.optim optimizer or a dict of them, got {made!r:.80}. "
+        f"{where} must return a torch.optim optimizer or a dict of them, and nothing else. "
         "A schedule goes into `lr_factor` or optim.schedule",
     )
     masters = {p: flat.masters[name] for flat in params.flats.values() for name, p in flat.parameters.items()}
@@ -205,6 +222,11 @@ def _own_optimizers(where: str, made: Any, family: Family, params: FlatParams) -
             require(
                 known.issuperset(group["params"]),
                 f"{where} optimizes a tensor that is no parameter of the family",
+            )
+            # A torch scheduler leaves this behind, and has changed the rate.
+            require(
+                "initial_lr" not in group,
+                f"{where} makes a scheduler: put that into `lr_factor` or optim.schedule",
             )
             for index, parameter in enumerate(group["params"]):
                 if (master := masters.get(parameter, parameter)) is not parameter:

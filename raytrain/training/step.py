@@ -179,7 +179,8 @@ class Step:
             shared = min(terms.keys() & set(self._terms.get(other.name, [])), default=None)
             require(
                 shared is None or other.models == stage.models,
-                f"the stages {other.name} and {stage.name} both return '{shared}': rename one term",
+                f"the stages {other.name} and {stage.name} both return '{shared}': "
+                "see that forward tells them apart, and give each term its own name",
             )
         for name in terms:
             self.weights[name] = self._given_weights.get(name, 1.0)

@@ -200,7 +200,6 @@ def test_what_cannot_be_right_is_said():
     config = sourced("unrepeatable")
     assert "does not resume exactly" in finish(config, finish(config, until=3).last.checkpoint).warnings[0]
     ahead = sourced("undivided", "data.loader_workers=2")
-    assert "batches repeat" in finish(ahead, until=2).warnings[0]
     assert (
         "starts a new pass"
         in finish(ahead, finish(sourced("undivided"), until=3).last.checkpoint).warnings[0]
@@ -243,7 +242,8 @@ def test_loader_workers_end_with_their_trial():
 
 def on_each_rank(ranks):
     seen = {
-        source: targets(sourced(source), 5, ranks) for source in ("items", "by rank", "distributed", "loader")
+        source: targets(sourced(source), 5, ranks)
+        for source in ("items", "by rank", "distributed", "loader", "loader of a stream")
     }
     runs = []
     for config in (sourced("shuffled"), sourced("endless"), sourced("by rank"), sourced("distributed")):
@@ -256,6 +256,7 @@ def test_two_ranks_see_each_item_once_and_resume_exactly():
     (first, runs), (second, other_runs) = on_ranks(2, on_each_rank)
     both = {source: [a + b for a, b in zip(first[source], second[source], strict=True)] for source in first}
     assert both["items"] == targets(sourced("items"), 5)
+    assert both["loader of a stream"] == targets(sourced("loader of a stream"), 5)
     assert both["loader"] == targets(sourced("loader"), 5)
     assert sorted(t for batch in both["by rank"] for t in batch) == sorted(ALL_TARGETS[:40])
     assert sorted(t for batch in both["distributed"] for t in batch) == sorted(ALL_TARGETS)
@@ -368,6 +369,32 @@ def test_a_generator_that_loader_workers_would_repeat_is_warned_of(
         "train.steps=1",
     )
     assert ("a generator of its own" in capsys.readouterr().err) == is_warned
+
+
+SOURCES["undivided, shuffled"] = lambda data: Shuffled(data, divides=False)
+
+
+@pytest.mark.parametrize(
+    ("source", "setting", "warning"),
+    [
+        ("undivided, shuffled", "data.loader_workers=2", "does not divide itself"),
+        ("loader", "train.micro_batches=2", "gives batches of 6"),
+        ("items", "data.loader_workers=2", None),
+    ],
+)
+def test_items_that_repeat_and_a_batch_size_that_is_not_used_are_warned_of(
+    tmp_path, capsys, source, setting, warning
+):
+    train_here(
+        tmp_path,
+        f"family={__name__}:Sourced",
+        f"model.source={source}",
+        setting,
+        "train.steps=1",
+        "ema.decay=null",
+    )
+    printed = capsys.readouterr().err
+    assert warning in printed if warning else "Warning" not in printed
 
 
 def test_a_last_batch_of_one_item_under_batch_norm_points_to_drop_last(tmp_path):

@@ -2,12 +2,16 @@ import json
 import random
 
 import pytest
+import torch
 from ray import tune
 from scipy import stats
+from torch.utils.data import DataLoader
 
+from raytrain import Family
 from raytrain.driver.confirming import conclude
 from raytrain.state.trial import ConfigSegment, Evaluation, Objective, Trial
 from tests.support.running import TOY, rows, sweep_here, train_here
+from tests.support.toy import Toy
 
 LOWEST = Objective("mse", "min")
 
@@ -106,3 +110,27 @@ def test_a_baseline_that_failed_in_the_sweep_has_no_weights_to_be_chosen(tmp_pat
     state = sweep_here(out, space, config=config, trials=2, scheduler="fifo", confirm=3)
     assert (state.confirmation.verdict, state.confirmation.chosen) == ("baseline", "t001")
     assert (out / "best/weights.safetensors").exists()
+
+
+class OwnSeed(Toy):
+    def __init__(self, config, train):
+        torch.manual_seed(42)
+        super().__init__(config, train)
+
+    @staticmethod
+    def load_data(config):
+        return {name: DataLoader(data, 8) for name, data in Toy.load_data(config).items()}
+
+    draw = Family.draw
+
+
+def test_seeds_that_change_nothing_confirm_nothing(tmp_path, capsys):
+    sweep_here(
+        tmp_path,
+        {"optim.lr": tune.choice([0.03])},
+        f"family={__name__}:OwnSeed",
+        trials=2,
+        scheduler="fifo",
+        confirm=2,
+    )
+    assert "The seeds changed no score" in capsys.readouterr().out

@@ -268,9 +268,9 @@ def test_init_from_finds_the_place_of_a_files_tensors(tmp_path, name, content, p
             r"1 of the 4 tensors .* head.bias has shape \[1\], not \[2\]",
         ),
         (WHOLE | {"fc.bias": torch.ones(2)}, "null", "the model has no fc.bias"),
-        (BODY, "[head]", r"has nothing for head.weight, of shape \[1, 8\]"),
+        (BODY, "[head]", r"no tensor of shape \[1, 8\] for head.weight"),
         (WHOLE, "[haed]", "did you mean 'head'"),
-        (nn.Linear(1, 1), "null", "more than tensors and plain values"),
+        (nn.Linear(1, 1), "null", "holds the object torch.nn.modules.linear.Linear"),
         ([1, 2], "null", "holds no state dict"),
     ],
 )

@@ -76,7 +76,7 @@ def test_a_key_that_changes_the_score_of_fixed_weights_is_named(capsys, key):
         ({"optim.lr": RANGE, "optim.models": {"body": {"lr": 0.1}, "head": {"lr": 0.1}}}, "optim.models"),
         ({"optim.schedule.gamma": RANGE}, "the schedule gives the same rates"),
         ({"optim.lr": RANGE, "family": f"{__name__}:OwnRate"}, "configure_optimizers makes the same"),
-        ({"loss_weights.mse": RANGE}, "no other term has a weight"),
+        ({"loss_weights.mse": RANGE}, "no other term of its update has a weight"),
         ({"model.extra.dropuot": RANGE}, "Is it misspelt"),
     ],
 )
@@ -91,7 +91,7 @@ def test_a_key_without_effect_is_named_before_the_sweep(capsys, space, reason):
     [
         {"optim.momentum": RANGE, "optim.name": tune.choice(["sgd", "adam", "adamw"])},
         {"loss_weights.mse": RANGE, "loss_weights.size": tune.choice([1.0, 0.0, 0.0])},
-        {"model.activation": tune.choice(["Tanh", "ReLU"]), "model.width": tune.choice([4, 10**7])},
+        {"model.activation": tune.choice(["Tanh", "ReLU"]), "model.width": tune.choice([4, 10**6])},
         {"model.extra.dropout": RANGE, "train.batch_size": tune.choice([4, 32]), "seed": tune.randint(0, 9)},
         {
             "optim.betas.1": RANGE,

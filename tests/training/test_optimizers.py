@@ -108,7 +108,7 @@ def test_an_optimizer_with_modes_is_scored_in_evaluation_mode_and_leaves_no_trac
 
 def test_groups_scale_the_rate_and_set_the_decay_under_one_clip():
     groups = "{head: {match: head, lr_scale: 3}, flat: {ndim: [0, 1], weight_decay: 0}, "
-    groups += "bias: {match: '*.bias', lr_scale: 2}}"
+    groups += "bias: {match: bias, lr_scale: 2}}"
     optim = f"optim={{weight_decay: 0.5, clip_norm: 0.1, clip_scope: global, groups: {groups}}}"
 
     def make(twin):
@@ -232,7 +232,7 @@ class WithScheduler(Toy):
         ("optim.name=nowhere:Lion", "optim.name: no module named 'nowhere'"),
         ("optim.options.amsgard=true", "did you mean 'optim.options.amsgrad'"),
         ("optim={name: sgd, options: {nesterov: true}}", "cannot be made: Nesterov momentum requires"),
-        ("optim.groups.late={match: haed}", "optim.groups.late fits no trainable parameter"),
+        ("optim.groups.late={match: [body, haed]}", "late fits no trainable parameter with 'haed'"),
         ("optim.groups.late={lr_scale: 2}", "needs `match` or `ndim`"),
         (
             "optim.groups={a: {ndim: 1, weight_decay: 0}, b: {match: head, weight_decay: 1}}",
@@ -241,6 +241,7 @@ class WithScheduler(Toy):
         ("optim={clip_scope: global, models: {head: {clip_norm: 1}}}", "has no meaning with"),
         ("optim.betas.2=0.5", "optim.betas.2: that list has 2 elements"),
         ("optim.schedule.warmup=0.1", "set optim.schedule.unit=fraction"),
+        (f"family={__name__}:KeptScheduler", "makes a scheduler"),
         (f"family={__name__}:WithScheduler", "A schedule goes into `lr_factor`"),
     ],
 )
@@ -248,6 +249,36 @@ def test_a_mistake_is_refused_before_anything_is_written(tmp_path, setting, mess
     with pytest.raises(InputError, match=message):
         train_here(tmp_path / "out", setting)
     assert not (tmp_path / "out").exists()
+
+
+class KeptScheduler(WithScheduler):
+    def configure_optimizers(self, config):
+        return super().configure_optimizers(config)[0][0]
+
+
+class Idle(Toy):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.target = copy.deepcopy(self.head)
+
+
+class Absolute(Toy):
+    def lr_factor(self, step, total_steps):
+        return 3e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "warning"),
+    [
+        (Idle, "optim.weight_decay=0.1", "'target' gets no gradient, but weight decay shrinks it"),
+        (Own, "optim={name: sgd, clip_norm: 1}", "optim.name has no effect"),
+        (Absolute, "seed=1", "lr_factor is at most 0.0003"),
+    ],
+)
+def test_a_likely_slip_gets_one_warning(tmp_path, capsys, family, setting, warning):
+    train_here(tmp_path, f"family={__name__}:{family.__name__}", setting, "train.steps=2", "ema.decay=null")
+    printed = capsys.readouterr().err
+    assert warning in printed and printed.count("Warning") == 1
 
 
 class Hoarding(torch.optim.SGD):

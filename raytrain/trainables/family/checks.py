@@ -1,18 +1,17 @@
 """What can be checked of a family and its configs before any trial, on the CPU."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from raytrain import seeds
-from raytrain.config.optim import optim_for
+from raytrain.config.access import call_watched
+from raytrain.config.optim import OptimConfig, optim_for
 from raytrain.config.schema import DECAY, Config
 from raytrain.config.trees import differences, flatten, within
 from raytrain.config.typed import plain
 from raytrain.data.batch_schedule import BatchSchedule
-from raytrain.data.containers import digest
 from raytrain.data.datasets import Data, first_items, in_order, is_indexed, is_sampled, is_stream, take
 from raytrain.data.orders import ShuffledOrder
 from raytrain.errors import Failure, InputError
@@ -97,26 +96,8 @@ def check_means(config: Config, train: Data, family: Family) -> None:
         )
         logger.warning(
             f"the term '{found[0]}' is no mean over items, so {what}. If it is a mean over tokens or the "
-            "like, say how many a batch has in `loss_counts`. If it relates items to each other, do not "
+            "like, `loss_counts` must say how many a batch has. If it relates items to each other, do not "
             "divide the batch, and define `evaluate`"
-        )
-
-
-def check_generators(config: Config, train: Data) -> None:
-    """Warn of a generator that each copy of the dataset would run through alike."""
-    copies = config.scaling.workers * max(getattr(train, "num_workers", 0) or config.data.loader_workers, 1)
-    if is_stream(train) or copies == 1 or getattr(train, "worker_init_fn", None):
-        return
-    digests = set()
-    for _ in range(2):
-        seeds.seed_globals(0)
-        with suppress(Exception):
-            digests.add(digest(list(iter(first_items(train, 2)))))
-    if len(digests) > 1:
-        logger.warning(
-            "the split 'train' draws from a generator of its own. If that has a seed, each of "
-            "data.loader_workers and scaling.workers repeats the same draws: use the global generators "
-            "of torch, NumPy or Python, which are seeded anew for each item"
         )
 
 
@@ -131,6 +112,13 @@ def check_optimizers(config: Config, family: Family) -> None:
     params = FlatParams(family)
     updated = {name for each in make_optimizers(config, family, params).values() for name in each.names}
     left_out = [name for key, flat in params.flats.items() if key not in updated for name in flat.parameters]
+    if configure := method_of(family, "configure_optimizers"):
+        _, read = call_watched(lambda watched: bool(configure(watched)), config)
+        changed = differences(flatten(plain(OptimConfig()), "optim."), flatten(plain(config.optim), "optim."))
+        for key in changed:
+            is_the_loops = any(part.startswith(("clip_", "schedule")) for part in key.split("."))
+            if not (is_the_loops or within(key, *read) or changed[key][1] is None):
+                logger.warning(f"{key} has no effect, since configure_optimizers does not read it")
     if left_out := [name for name in left_out if name not in updated]:
         logger.warning(
             f"no optimizer updates {left_out[0]}: if that is meant, freeze it to save its gradient"

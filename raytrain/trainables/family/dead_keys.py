@@ -87,9 +87,7 @@ def why_weight_is_dead(
             sees_size = optim.clip_norm or (optim.weight_decay and optim.name != "adamw")
             if sees_size or optim.name not in _ANY_SIZE_OF_GRADIENT:
                 return None
-    return (
-        f"no other term has a weight, and {optim.name} takes the same steps whatever the size of the gradient"
-    )
+    return f"no other term of its update has a weight, and {optim.name} ignores the size of the gradient"
 
 
 def why_new_key_is_dead(configs: Sequence[Config], data: DatasetCache) -> str | None:

@@ -25,11 +25,13 @@ from raytrain.model.starting_weights import starting_weights, weights_file
 from raytrain.output import logger
 from raytrain.state.trial import Objective
 from raytrain.trainables.family import checks
+from raytrain.trainables.family.data_checks import check_loading
 from raytrain.trainables.protocol import Values
 from raytrain.training.lr_schedules import RateFactors
 
 # Gives a config whose paths hold in the process at hand.
 ConfigOf = Callable[[Tree], Config]
+_LEAST_PEAK_FACTOR = 0.11
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def inspect_baseline(baseline: Values, config_of: ConfigOf, data: DatasetCache) 
         for warning in unused_members(family):
             logger.warning(warning)
         checks.check_means(config, train, family)
-        checks.check_generators(config, train)
+        check_loading(config, train)
     if config.objective.metric and (metrics := checks.probe_metrics(config, data, family)):
         objective.read(metrics)
     for change in config.train.changes:
@@ -99,4 +101,9 @@ def _tell_of_start(config: Config, family: Family) -> None:
 def _own_warmup(family: Family, total_steps: int) -> int:
     """Where the family's own schedule peaks."""
     factor = method_of(family, "lr_factor") or (lambda step, total: 1)
-    return max(range(0, total_steps, total_steps // 1000 + 1), key=lambda step: factor(step, total_steps))
+    peak = max(range(0, total_steps, total_steps // 1000 + 1), key=lambda step: factor(step, total_steps))
+    if (highest := float(factor(peak, total_steps))) < _LEAST_PEAK_FACTOR:
+        logger.warning(
+            f"lr_factor is at most {highest:.3g}. It multiplies the rate, and is not the rate itself"
+        )
+    return peak

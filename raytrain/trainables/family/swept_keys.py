@@ -89,9 +89,11 @@ def _why_dead(
         with warnings_into([]):
             terms = checks.probe_terms(configs[0], data, family())
         return dead_keys.why_weight_is_dead(key, configs, family(), terms)
-    if key == "train.batch_size" and not within(key, *data.keys):
-        is_loader = isinstance(data.load(configs[0])["train"], DataLoader)
-        return "load_data returns a DataLoader, and does not give it that batch size" if is_loader else None
+    if key == "train.batch_size" and isinstance(data.load(configs[0])["train"], DataLoader):
+        sizes = {data.load(config)["train"].batch_size for config in configs}
+        # A batch sampler does not tell its size.
+        if len(sizes) == 1 and not (sizes == {None} and within(key, *data.keys)):
+            return "load_data returns a DataLoader, and does not give it that batch size"
     if within(key, "model", "data") and not is_in_config:
         return dead_keys.why_new_key_is_dead([configs[0], configs[-1]], data)
     return None
