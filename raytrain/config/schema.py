@@ -69,6 +69,7 @@ class TrainConfig:
     changes: list[Change] = field(default_factory=list)
     init_parts: list[str] | None = None
     log_every_steps: int | None = None
+    capture: Literal["auto", True, False] = "auto"
 
     def __post_init__(self) -> None:
         require((self.steps is None) != (self.epochs is None), "set one of train.steps and train.epochs")

@@ -43,6 +43,7 @@ class EMA:
             name: value.to("cpu" if config.on_cpu else value.device).repeat(len(config.decays), 1)
             for name, value in values.items()
         }
+        self._shares = {value.dtype: value.new_zeros(len(config.decays), 1) for value in values.values()}
         self.by_decay: dict[float, Tensors] = {
             decay: {name: rows[number] for name, rows in self._rows.items()}
             for number, decay in enumerate(config.decays)
@@ -51,16 +52,21 @@ class EMA:
     def is_due(self, updates: int) -> bool:
         return bool(self.by_decay) and updates % self._config.every_steps == 0
 
-    def update(self, values: Mapping[str, Tensor], updates: int, halted: Tensor) -> None:
-        """Changes nothing if `halted` is 1."""
+    def prepare(self, updates: int) -> None:
+        """Set the shares that the next `update` moves by."""
         shares = [[1 - self._config.decay_in_force(decay, updates)] for decay in self.by_decay]
+        for own in self._shares.values():
+            own.copy_(torch.tensor(shares, dtype=own.dtype), non_blocking=True)
+
+    def update(self, values: Mapping[str, Tensor], halted: Tensor) -> None:
+        """Changes nothing if `halted` is 1."""
         for name, value in values.items():
             rows = self._rows[name]
             if name.startswith("buffers/"):
                 # The step that halted may have left NaN there, which a share of 0 would let through.
                 value = value.masked_fill(halted.bool(), 0)
-            weights = torch.tensor(shares, dtype=rows.dtype).to(halted.device, non_blocking=True)
-            rows.lerp_(value.to(rows.device), weights.addcmul_(weights, halted, value=-1).to(rows.device))
+            shares = self._shares[rows.dtype]
+            rows.lerp_(value.to(rows.device), shares.addcmul(shares, halted, value=-1).to(rows.device))
 
     def restart(self, values: Mapping[str, Tensor]) -> None:
         for average in self.by_decay.values():

@@ -4,10 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from fractions import Fraction
-from itertools import islice
 from typing import Any
-
-import torch
 
 from raytrain.config.schema import Config
 from raytrain.data.batch_loader import BatchLoader
@@ -21,14 +18,16 @@ from raytrain.model.members import method_of
 from raytrain.model.scoring import Metrics, add_figures, objective_of, score
 from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.state.trial import RAW, Evaluation, LogPoint, finite_or_none
+from raytrain.training import records
+from raytrain.training.capture.captured_step import CapturedStep, warn_of_eager, why_not_capturable
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import Deadline, DistributedContext
 from raytrain.training.lr_schedules import RateFactors
 from raytrain.training.meter import Meter, free_memory
 from raytrain.training.optimizers import warn_of_idle_models
 from raytrain.training.saver import Saver
-from raytrain.training.state import Counters, Sums, TrainingState
-from raytrain.training.step import Record, Step
+from raytrain.training.state import Counters, TrainingState
+from raytrain.training.step import Step
 from raytrain.training.trees import unpack
 
 # Between evaluations, a checkpoint is taken this often, unless that would take over a twentieth of the time.
@@ -57,9 +56,12 @@ class Trainer:
         self._first_config, self.data, self._eval_share = config, data, eval_share
         self.distributed, self.meter = distributed or DistributedContext(), meter or Meter()
         # The records of each step that has not been read yet, and the log points that no result has yet.
-        self._unread: list[list[Record]] = []
+        self._unread: list[list[records.Record]] = []
         self._steps_per_read = 1
         self.log_points: list[LogPoint] = []
+        # If steps are replayed: the state in which they were last known to be right.
+        self._captured: CapturedStep | None = None
+        self._checked: Checkpoint | None = None
         counters = Counters(**checkpoint.metadata["counters"]) if checkpoint else Counters()
         # A change comes into force only after the evaluation at its step.
         is_evaluated = counters.evaluated_step == counters.step
@@ -75,12 +77,14 @@ class Trainer:
 
         while not self._evaluation_is_due():
             require(self.state.counters.step < total_steps, f"the run has done its {total_steps} steps")
-            if self.state.counters.step in self._later_changes:
+            if self.state.counters.step in self._later_changes and self._check_replays():
                 self._apply_changes()
             self.step()
             if self._has_output(self.state.counters.step) or deadline.has_passed():
                 break
         self.read_records()
+        if self._evaluation_is_due() or self._has_output(self.state.counters.step):
+            self._check_replays()
 
         step = self.state.counters.step
         is_last = step >= total_steps
@@ -95,6 +99,8 @@ class Trainer:
                 add_figures(self.state.family, self.data["val"], result)
         if save_is_due:
             self.save(result)
+        if self._captured and not self._captured.is_unchecked and (result.evaluation or save_is_due):
+            self._checked = self._whole_state()
 
     def step(self) -> None:
         """Queue one step: forward, backward, the optimizers and the EMAs. At times, read the records."""
@@ -102,8 +108,10 @@ class Trainer:
         pieces = self.loader.micro_batches(counters.step)
         loaded, self._phase = time.perf_counter(), "in a step"
         self._step.prepare(counters.step, self._factors_at(counters.step))
+        if averages := state.ema.is_due(updates := counters.updates + len(self._unread) + 1):
+            state.ema.prepare(updates)
         try:
-            self._unread.append(self._step.run(pieces))
+            self._unread.append((self._captured or self._step).run(pieces, averages))
         except ValueError as error:
             if self.loader.smallest_piece == 1 and "more than 1 value per channel" in str(error):
                 raise InputError(
@@ -111,9 +119,6 @@ class Trainer:
                     "set train.drop_last=true, or drop_last in your own DataLoader, or change the batch size"
                 ) from error
             raise
-        self._phase = "half updated"
-        if state.ema.is_due(updates := counters.updates + len(self._unread)):
-            state.ema.update(state.params.averaged_values(), updates, self._step.halted)
         counters.step += 1
         self._phase = "between steps"
         self.meter.items += self.loader.items
@@ -125,19 +130,18 @@ class Trainer:
 
     def read_records(self) -> None:
         """Wait for the device, and count the queued steps. After one that was not finite, none counts."""
-        state, counters, steps = self.state, self.state.counters, self._unread
-        tensors = [record.numbers for records in steps for record in records]
-        numbers = iter((torch.cat(tensors) if len(tensors) > 1 else tensors[0]).tolist() if tensors else ())
+        state, counters, steps = self.state, self.state.counters, records.read(self._unread)
         self._unread, self._phase = [], "half updated"
         counters.step -= len(steps)
-        for records in steps:
+        for step in steps:
             counters.step += 1
-            cause = self._count(records, [list(islice(numbers, len(record.numbers))) for record in records])
+            if not (cause := records.count(step, self._step.weights, counters)):
+                state.loss_scale.succeed()
             is_due = (
                 _every(self._log_every_steps, counters.step) or counters.step == self.schedule.total_steps
             )
             if is_due and counters.logged:
-                values = {"effective_lr": self.lr(counters.step - 1), **_means(counters.logged)}
+                values = {"effective_lr": self.lr(counters.step - 1), **records.means(counters.logged)}
                 self.log_points.append(LogPoint.rounded(counters.step, values))
                 counters.logged = {}
             if cause:
@@ -145,7 +149,7 @@ class Trainer:
                 # Trouble comes in bursts, and each time the steps that were queued behind it are lost.
                 self._steps_per_read = 1
                 # Under fp16, gradients that overflow only ask for a smaller scale.
-                if cause == "loss" or not state.loss_scale.back_off():
+                if self._check_replays() and (cause == "loss" or not state.loss_scale.back_off()):
                     self._apply_nan_policy(cause)
                 break
         else:
@@ -153,31 +157,6 @@ class Trainer:
             most = 1 if self.loader.stream else _UNREAD_STEPS[self.distributed.device.type]
             self._steps_per_read = min(2 * self._steps_per_read, most)
         self._phase = "between steps"
-
-    def _count(self, records: list[Record], numbers: list[list[float]]) -> str | None:
-        """Add one step to the counters. Gives what was not finite, if anything."""
-        counters, square = self.state.counters, 0.0
-        terms: list[tuple[str, float]] = []
-        logged: list[tuple[str, float]] = []
-        for record, values in zip(records, numbers, strict=True):
-            own, (own_square, *others) = values[: len(record.terms)], values[len(record.terms) :]
-            if not all(map(math.isfinite, [*own, own_square])):
-                # The update of an earlier stage stands.
-                counters.updates += bool(terms)
-                return "gradient" if all(map(math.isfinite, own)) else "loss"
-            terms += zip(record.terms, own, strict=True)
-            logged += [*zip(record.logged, others, strict=True), *record.plain.items()]
-            square += own_square
-        counters.updates += 1
-        self.state.loss_scale.succeed()
-        loss = sum(self._step.weights[name] * term for name, term in terms)
-        _add(counters.terms, terms)
-        _add(counters.logged, [("loss", loss), ("grad_norm", math.sqrt(square))] if terms else [])
-        _add(
-            counters.logged,
-            [(f"train_{name.removeprefix('train_')}", value) for name, value in terms + logged],
-        )
-        return None
 
     def _factors_at(self, step: int) -> dict[str, float]:
         return self._factors.at(step, self.state.counters.schedule_start, self.state.counters.costs)
@@ -203,6 +182,8 @@ class Trainer:
         if nan.policy == "skip":
             return
         counters.terms, counters.logged = {}, {}
+        if self._captured:
+            self._captured.forget()
         if nan.policy == "rollback":
             self.state.roll_back()
         else:
@@ -234,7 +215,7 @@ class Trainer:
             "lr": self.config.optim.lr,
             "effective_lr": self.lr(counters.step - 1),
             "updates": counters.updates,
-            **{f"train_{name}": mean for name, mean in _means(counters.terms).items()},
+            **{f"train_{name}": mean for name, mean in records.means(counters.terms).items()},
         }
         counters.evaluated_step, counters.terms = counters.step, {}
         if self._factors.needs_costs:
@@ -271,6 +252,7 @@ class Trainer:
             return {name: scores[scored] for name, scored in stands_for.items()}
 
     def save(self, result: WorkerResult) -> None:
+        self._check_replays()
         started = time.monotonic()
         with self.meter.timing("checkpoint"):
             streams = self._stream_positions()
@@ -283,6 +265,8 @@ class Trainer:
         """After an exception: go back to the end of the last step. False if the state is not sound."""
         if self._phase == "half updated" or self.loader.stream or self._step.halted.item():
             return False
+        if self._captured and self._captured.is_unchecked:
+            return False
         if self._phase == "in a step":
             if self._step.has_updated:
                 return False
@@ -290,13 +274,27 @@ class Trainer:
         self.read_records()
         return True
 
+    def _check_replays(self) -> bool:
+        """If the replayed steps prove wrong, go back to the state that was last checked, and give False."""
+        if not self._captured or self._captured.check():
+            return True
+        assert self._checked
+        self.state.load(self._checked)
+        self._open_loader(_positions_in(self._checked))
+        self._captured, self._checked = None, None
+        self.log_points = [point for point in self.log_points if point.step <= self.state.counters.step]
+        return False
+
+    def _whole_state(self) -> Checkpoint:
+        return self.state.save(streams=self._stream_positions())
+
     def _apply_changes(self) -> None:
         """Rebuilding from a checkpoint makes a value that changes here act as it does after a resume."""
         with self.meter.timing("setup"):
-            checkpoint, self._phase = self.state.save(streams=self._stream_positions()), "half updated"
+            checkpoint, self._phase = self._whole_state(), "half updated"
             # A GPU may have no room for two.
             self.state.release()
-            del self.loader, self._step, self._factors
+            del self.loader, self._step, self._factors, self._captured
             self._build(self.state.counters.step, checkpoint)
             self.saver.forget_good()
 
@@ -316,7 +314,14 @@ class Trainer:
             state.load(checkpoint)
         self._factors = RateFactors(config, state.family, schedule)
         self.state, self._step = state, Step(config, state, self.distributed)
-        self._open_loader(checkpoint and unpack(checkpoint.metadata.get("streams"), checkpoint.tensors))
+        self._open_loader(_positions_in(checkpoint) if checkpoint else None)
+        self._captured = None
+        # `auto` stays eager until capturing has run on a GPU.
+        if config.train.capture is True and (reason := why_not_capturable(config, state, self.distributed)):
+            warn_of_eager(reason)
+        elif config.train.capture is True:
+            self._captured = CapturedStep(self._step, state)
+        self._checked = self._whole_state() if self._captured else None
         self._phase = "between steps"
 
     def _stream_positions(self) -> list[Any] | None:
@@ -330,15 +335,9 @@ class Trainer:
             self.loader.stream.seek(positions)
 
 
+def _positions_in(checkpoint: Checkpoint) -> Any:
+    return unpack(checkpoint.metadata.get("streams"), checkpoint.tensors)
+
+
 def _every(interval: int | None, step: int) -> bool:
     return interval is not None and step % interval == 0
-
-
-def _add(sums: Sums, values: list[tuple[str, float]]) -> None:
-    for name, value in values:
-        total, count = sums.get(name, (0.0, 0))
-        sums[name] = [total + value, count + 1]
-
-
-def _means(sums: Sums) -> dict[str, float]:
-    return {name: total / count for name, (total, count) in sums.items()}

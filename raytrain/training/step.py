@@ -6,7 +6,6 @@ has to wait for `halted` before each update.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,19 +21,9 @@ from raytrain.model.terms import check_logged, check_terms, counts_in, passes_of
 from raytrain.recording import recorded
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.gradients import squared_norm
+from raytrain.training.records import Record
 from raytrain.training.stages import Stage
 from raytrain.training.state import TrainingState
-
-
-@dataclass
-class Record:
-    """Of one update. `numbers` has the unweighted terms, the squared gradient norm and the logged tensors."""
-
-    terms: list[str]
-    logged: list[str]
-    numbers: Tensor
-    # What was logged as Python numbers.
-    plain: dict[str, float] = field(default_factory=dict)
 
 
 class Step:
@@ -61,14 +50,20 @@ class Step:
         for optimizer in self._state.optimizers.values():
             optimizer.set_rates(factors)
 
-    def run(self, pieces: list[Piece]) -> list[Record]:
+    def run(self, pieces: list[Piece], averages: bool = False) -> list[Record]:
         self.records, self.has_updated = [], False
         counts = self._count_shares(pieces)
         for stage in self._state.stages:
             self._keep_buffers()
             with stage.alone():
                 self._update(stage, pieces, counts)
+        if averages:
+            self._state.ema.update(self._state.params.averaged_values(), self.halted)
         return self.records
+
+    def tensors(self) -> list[Tensor]:
+        """Its own that `run` writes to."""
+        return [self.halted, *self._buffers.values()]
 
     def undo(self) -> None:
         """Go on after a halt. The forward pass that caused it has changed BatchNorm's statistics."""

@@ -22,7 +22,8 @@ def followed(config, first, values):
     averages, trace = EMA(config, {"w": first}), []
     for updates, value in enumerate(values, 1):
         if averages.is_due(updates):
-            averages.update({"w": value}, updates, torch.zeros(()))
+            averages.prepare(updates)
+            averages.update({"w": value}, torch.zeros(()))
         trace.append({decay: average["w"].clone() for decay, average in averages.by_decay.items()})
     return averages, trace
 
@@ -95,7 +96,8 @@ def test_a_slow_average_of_bf16_weights_keeps_up_with_float64():
         # Far below bf16's resolution, as is each move of the average.
         block.master += 1e-4
         block.copy_to_model()
-        averages.update(weights.averaged_values(), updates, torch.zeros(()))
+        averages.prepare(updates)
+        averages.update(weights.averaged_values(), torch.zeros(()))
         reference.lerp_(model.weight.detach().double(), 1e-4)
     (average,) = averages.state().values()
     assert reference.min() > 1.3

@@ -1,5 +1,6 @@
 """Checkpoints, changes in mid-run, and starting from a model folder."""
 
+import itertools
 import math
 
 import pytest
@@ -61,8 +62,10 @@ def test_a_forward_pass_that_fails_leaves_no_trace_in_batch_norm():
 
 
 def test_an_exception_within_an_update_saves_nothing(monkeypatch):
-    def fail(self, values, updates, halted):
-        if updates == 3:
+    calls = itertools.count(1)
+
+    def fail(self, values, halted):
+        if next(calls) == 3:
             raise MemoryError
 
     monkeypatch.setattr("raytrain.training.ema.EMA.update", fail)

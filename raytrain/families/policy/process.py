@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +15,12 @@ _MIN_STD = 1e-3
 _MAX_DRAW = 10
 
 Denoiser = Callable[[Tensor, int], Tensor]
+
+
+@lru_cache(maxsize=8)
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """A step that copies a table to the GPU cannot be captured."""
+    return torch.tensor(values, device=device)
 
 
 class Process:
@@ -29,7 +36,7 @@ class Process:
 
     def add_noise(self, chunks: Tensor, times: Tensor, noise: Tensor) -> Tensor:
         """x_t = sqrt(abar_t) a + sqrt(1 - abar_t) z, for (B, chunk, action) and (B,)."""
-        abar = torch.tensor(self.abar, device=chunks.device)[times].view(-1, 1, 1)
+        abar = _on_device(tuple(self.abar), chunks.device)[times].view(-1, 1, 1)
         return abar.sqrt() * chunks + (1 - abar).sqrt() * noise
 
     def clean_estimate(self, noisy: Tensor, t: int, output: Tensor) -> Tensor:

@@ -1,0 +1,28 @@
+"""Recording a function's work on a GPU, and running it again without Python."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+
+class Graph(Protocol):
+    # What the function has returned. Each replay writes into its tensors.
+    result: Any
+
+    def replay(self) -> None: ...
+
+
+class CudaGraph:
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        # Other threads load batches and write checkpoints meanwhile.
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            self.result = function()
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+
+# By the type of the device.
+GRAPHS: dict[str, Callable[[Callable[[], Any]], Graph]] = {"cuda": CudaGraph}

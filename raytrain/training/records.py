@@ -1,0 +1,66 @@
+"""What a step leaves on the device, and how that enters the counters once it is read."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from raytrain.training.state import Counters, Sums
+
+
+@dataclass
+class Record:
+    """Of one update. `numbers` has the unweighted terms, the squared gradient norm and the logged tensors."""
+
+    terms: list[str]
+    logged: list[str]
+    numbers: Tensor
+    # What was logged as Python numbers.
+    plain: dict[str, float] = field(default_factory=dict)
+
+
+# A step's records, each with its numbers on the host.
+Read = list[tuple[Record, list[float]]]
+
+
+def read(steps: list[list[Record]]) -> list[Read]:
+    """Waits for the device once."""
+    tensors = [record.numbers for records in steps for record in records]
+    numbers = iter((torch.cat(tensors) if len(tensors) > 1 else tensors[0]).tolist() if tensors else ())
+    return [[(record, list(islice(numbers, len(record.numbers)))) for record in records] for records in steps]
+
+
+def count(step: Read, weights: Mapping[str, float], counters: Counters) -> str | None:
+    """Add one step to the counters. Gives what was not finite, if anything."""
+    terms: list[tuple[str, float]] = []
+    logged: list[tuple[str, float]] = []
+    square = 0.0
+    for record, values in step:
+        own, (own_square, *others) = values[: len(record.terms)], values[len(record.terms) :]
+        if not all(map(math.isfinite, [*own, own_square])):
+            # The update of an earlier stage stands.
+            counters.updates += bool(terms)
+            return "gradient" if all(map(math.isfinite, own)) else "loss"
+        terms += zip(record.terms, own, strict=True)
+        logged += [*zip(record.logged, others, strict=True), *record.plain.items()]
+        square += own_square
+    counters.updates += 1
+    loss = sum(weights[name] * term for name, term in terms)
+    _add(counters.terms, terms)
+    _add(counters.logged, [("loss", loss), ("grad_norm", math.sqrt(square))] if terms else [])
+    _add(counters.logged, [(f"train_{name}", value) for name, value in terms])
+    _add(counters.logged, [(f"train_{name.removeprefix('train_')}", value) for name, value in logged])
+    return None
+
+
+def _add(sums: Sums, values: list[tuple[str, float]]) -> None:
+    for name, value in values:
+        total, number = sums.get(name, (0.0, 0))
+        sums[name] = [total + value, number + 1]
+
+
+def means(sums: Sums) -> dict[str, float]:
+    return {name: total / number for name, (total, number) in sums.items()}
