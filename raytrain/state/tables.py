@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain.config.schema import DECAY
-from raytrain.config.trees import flatten
+from raytrain.config.trees import flatten, value_at
 from raytrain.errors import as_utf8
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import HISTORY_COLUMNS, TIMERS, ConfigSegment, Status, Trial, set_decay
@@ -45,7 +45,7 @@ def values_in(state: SweepState, segment: ConfigSegment) -> dict[str, Any]:
     for key, axis in state.spec.space.items():
         # The trial is older than this key's place in the space.
         if key not in segment.params and not axis.only_if:
-            values[key] = flatten(state.config_of(segment)).get(key)
+            values[key] = value_at(flatten(state.config_of(segment)), key)
     return values
 
 

@@ -61,7 +61,7 @@ def inspect_baseline(baseline: Values, config_of: ConfigOf, data: DatasetCache) 
         data.is_unchanged(),
         f"{type(family).__name__}.__init__ changes the data in place, but trials share it: use a copy",
     )
-    if config.train.init_from:
+    if (start := config.train.init_from) and (config.train.init_parts or not start.is_dir()):
         _tell_of_start(config, family)
     checks.probe_terms(config, data, family)
     if config.family not in BUILT_IN:
