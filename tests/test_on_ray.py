@@ -100,6 +100,7 @@ def test_warm_trainer_workers_serve_many_trials_and_leave_no_trace_in_them(proje
     assert "Ray dashboard: http://127.0.0.1:" in result.stderr
     assert "printed by the family" not in result.stdout + result.stderr
     assert "printed by the family" in (out / "ray.log").read_text()
+    assert "ended on purpose" in (out / "ray.log").read_text().splitlines()[-1]
     assert all(words in result.stdout for words in ("Winner: t00", "fresh seeds", f"{out}/best"))
 
     last = list(max(trials_by_worker.values(), key=len))[-1]

@@ -14,6 +14,7 @@ from raytrain.errors import RunError
 from raytrain.state.storage import Folder
 
 LOG_FILE = "ray.log"
+_LAST_LINE = "raytrain: the workers were ended on purpose here. Ray may report that as an actor's death"
 
 
 @contextmanager
@@ -28,6 +29,7 @@ def log_file(folder: Folder) -> Iterator[TextIO]:
             yield file
         finally:
             with suppress(OSError, RunError):
+                print(_LAST_LINE, file=file)
                 file.close()
                 if not folder.local:
                     folder.write(LOG_FILE, path.read_bytes())
