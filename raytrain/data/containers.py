@@ -38,16 +38,13 @@ def mapped(batch: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def leaves(batch: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def visit(part: Any) -> Any:
-        is_container = isinstance(part, Mapping | list | tuple) or is_dataclass(part)
-        if isinstance(part, PackedSequence) or not is_container:
-            found.append(part.data if isinstance(part, PackedSequence) else part)
-        return mapped(part, visit)
-
-    visit(batch)
-    return found
+    if isinstance(batch, PackedSequence):
+        return [batch.data]
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    elif is_dataclass(batch) and not isinstance(batch, type):
+        batch = [getattr(batch, field.name) for field in fields(batch)]
+    return [leaf for part in batch for leaf in leaves(part)] if isinstance(batch, list | tuple) else [batch]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -3,9 +3,11 @@
 Without a GPU, a recording of the operations stands in for the CUDA graph.
 """
 
+import gc
 import itertools
 import random
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -189,3 +191,11 @@ def test_settings_that_rule_capture_out_are_named(compare):
 def test_without_a_gpu_the_step_runs_as_it_is():
     assert "it needs a GPU" in finish(configured("train.capture=true")).warnings[0]
     assert not finish(configured()).warnings
+
+
+def test_the_garbage_collector_changes_no_trace(compare, request):
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(3, 1, 10**5)
+    assert not compare("train={steps: 6, drop_last: true}", config=ROOT / "tests/families/policy/tiny.yaml")[
+        1
+    ]

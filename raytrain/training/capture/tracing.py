@@ -60,7 +60,8 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, positional: Any = (), named: Any = None) -> Any:
         result = function(*positional, **named or {})
-        if function.namespace == "profiler":
+        # torch detaches a tensor or not depending on who else holds it, which computes nothing.
+        if function.namespace == "profiler" or function is torch.ops.aten.detach.default:
             return result
         arguments = leaves([positional, named or {}])
         inputs, outputs = (
