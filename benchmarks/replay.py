@@ -18,7 +18,7 @@ from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation
 from raytrain.state.writer import StateWriter
-from raytrain.trainables.protocol import PreflightResult, Values
+from raytrain.trainables.protocol import PreflightResult, Turns, Values
 
 # The objective of a trial with these swept values at its nth evaluation. NaN means that it has diverged.
 Curve = Callable[[dict, int], float]
@@ -58,7 +58,8 @@ class CurveRunner:
     def __init__(self, job: Job, state: SweepState, curve: Curve) -> None:
         self._run, self._state, self._curve = job.preflight, state, curve
 
-    def run(self, request: Request) -> WorkerResult:
+    def turns(self, request: Request) -> Turns:
+        yield from ()
         assert isinstance(request, TrainRequest)
         trial = next(trial for trial in reversed(self._state.trials) if trial.id == request.trial_id)
         number = trial.step // self._run.eval_every_steps + 1
@@ -95,5 +96,5 @@ def replay(job: Job, curve: Curve, state: SweepState | None = None, slots: int =
         pool, stop = LocalPool([CurveRunner(job, state, curve)] * slots, spool), StopCondition(0, None)
         store = TrialStore(state, writer, None, figures_at_end=False)
         with suppress(Done):
-            Controller(store, stop, lambda: pool).train(job.make_queue(state))
+            Controller(store, stop, lambda: pool, pack_size=slots).train(job.make_queue(state))
     return state

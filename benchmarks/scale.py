@@ -77,7 +77,7 @@ class Cluster:
 
     def start_group(self, size: int, without: Collection[str]) -> _Group:
         group = _Group([str(next(self._numbers)) for _ in range(size)])
-        for slot in group.slots:
+        for slot in group.workers:
             self.events.put((slot, Ready("node")))
         return group
 

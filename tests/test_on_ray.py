@@ -191,6 +191,30 @@ def test_a_trial_that_hangs_or_breaks_its_worker_costs_no_other(project):
 
 
 @pytest.mark.slow
+def test_a_pack_outlives_a_kill_and_a_hang_and_ends_as_trials_alone_do(project):
+    (project / "unruly.py").write_text(UNRULY)
+    widths = [8, 7, 6, 5, 4, 2]
+    (project / "widths.py").write_text(WIDTHS.replace("[8, 2, 3, 4, 5]", str(widths)))
+    settings = ["family=unruly.py:Unruly", "model.dropout=0.2", "model.step_seconds=0.02"]
+    flags = ["scaling.trials_per_worker=4", "--concurrency", "4", "--trial-timeout", "5s", "--out", "out"]
+    process = start("tune", "widths.py", *settings, *flags, cwd=project)
+    wait_until(lambda: (project / "out/history.parquet").exists() and rows(project / "out", "history"))
+    children = psutil.Process(process.pid).children(recursive=True)
+    (worker,) = (child for child in children if "".join(child.cmdline()).startswith("ray::out/t"))
+    worker.kill()
+    _, printed = process.communicate(timeout=180)
+    assert process.returncode == 0, printed
+    assert "a worker trains 2 trials at a time until" in printed and "the process died" in printed
+    *sound, hung = state_in(project / "out").trials
+    assert "--trial-timeout" in hung.failure.message
+    space = {"model.width": tune.grid_search(widths[:-1])}
+    alone = sweep_here(project / "alone", space, "model.dropout=0.2", scheduler="fifo")
+    assert [[e.scores for e in t.evaluations] for t in sound] == [
+        [e.scores for e in t.evaluations] for t in alone.trials
+    ]
+
+
+@pytest.mark.slow
 def test_without_reuse_each_trial_has_a_process_of_its_own(project):
     settings = ["family=witness.py:Witness", "scaling.reuse_workers=false", "--scheduler", "fifo"]
     command("tune", "space.py", *settings, "--trials", "3", "--out", "out", cwd=project)

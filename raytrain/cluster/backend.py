@@ -13,6 +13,7 @@ from ray.train import ScalingConfig
 
 from raytrain.cluster import ray_compat
 from raytrain.cluster.capacity import Resources
+from raytrain.cluster.pack import worker_of
 from raytrain.cluster.pool import Halt
 from raytrain.cluster.worker import WorkerContext, serve
 from raytrain.cluster.worker_group import WorkerGroup
@@ -52,7 +53,7 @@ class RayBackend:
     def start_group(self, size: int, without: Collection[str]) -> WorkerGroup:
         """`without` has the ids of the nodes that it must not use."""
         context, name = self._context, next(self._names)
-        slots = [f"{name}/{number}" for number in range(size)]
+        workers = [f"{name}/{number}" for number in range(size)]
         scaling = ScalingConfig(
             num_workers=size * context.scaling.workers,
             use_gpu=context.gpus_per_worker > 0,
@@ -60,12 +61,12 @@ class RayBackend:
             accelerator_type=context.scaling.accelerator_type,
             label_selector={"ray.io/node-id": f"!in({','.join(sorted(without))})"} if without else None,
         )
-        return WorkerGroup(name, slots, lambda: serve(context, slots), scaling, self.events.put)
+        return WorkerGroup(name, workers, lambda: serve(context, workers), scaling, self.events.put)
 
     def post(self, slot: str, message: Request | Halt | None) -> None:
-        """None tells all of the slot's workers to return. Requests go to the first, which passes them on."""
+        """None tells all of the slot's ranks to return. Requests go to the first, which passes them on."""
         ranks = range(1 if message else self._context.scaling.workers)
-        self._context.broker.post.remote(slot, ranks, pickle.dumps(message))
+        self._context.broker.post.remote(worker_of(slot), ranks, pickle.dumps((slot, message)))
 
     def close(self) -> None:
         ray.kill(self._context.broker)

@@ -33,26 +33,27 @@ class Gauges:
                 self._gauges[name] = Gauge(f"raytrain_{name}", text, ("sweep", "trial"))
         except Exception as error:
             self._warn(error)
-        # The trial and its values, which are replaced together since another thread reads them.
-        self._latest: tuple[str, dict[str, float]] = "", {}
+        # By slot, its trial and that trial's values. Entries are replaced whole, since another thread reads.
+        self._latest: dict[str, tuple[str, dict[str, float]]] = {}
         threading.Thread(target=self._refresh, daemon=True).start()
 
-    def update(self, trial_id: str, result: WorkerResult) -> None:
-        values = dict(self._latest[1]) if trial_id == self._latest[0] else {}
+    def update(self, slot: str, trial_id: str, result: WorkerResult) -> None:
+        latest, values = self._latest.get(slot, ("", {}))
+        values = dict(values) if trial_id == latest else {}
         values |= {"step": result.step, "nan_resets": len(result.reset_steps)}
         if result.evaluation:
             values["objective"] = result.evaluation.objective
-        self._latest = trial_id, values
-        self._publish()
+        self._latest[slot] = trial_id, values
+        self._publish(trial_id, values)
 
     def _refresh(self) -> None:
         """Ray drops a value that is not set again within seconds, and evaluations may be hours apart."""
         while True:
             time.sleep(_REFRESH_SECONDS)
-            self._publish()
+            for trial_id, values in list(self._latest.values()):
+                self._publish(trial_id, values)
 
-    def _publish(self) -> None:
-        trial_id, values = self._latest
+    def _publish(self, trial_id: str, values: dict[str, float]) -> None:
         try:
             for name, value in values.items():
                 self._gauges[name].set(value, {"sweep": self._sweep, "trial": as_tag(trial_id)})

@@ -1,13 +1,18 @@
-"""Slots that carry out requests. A slot is the workers of one trial, and outlives the trial."""
+"""Slots that carry out requests. A slot is a place for one trial, and outlives the trial.
 
+A worker has one slot, or several if it trains a pack. A pool counts the ranks of one trial as one worker.
+"""
+
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+from raytrain.cluster.pack import Pack
 from raytrain.formatting import duration
 from raytrain.state.messages import Request, WorkerResult
 from raytrain.state.transfer import FileStore, drop_contents, load_files, store_files
-from raytrain.trainables.protocol import Runner
+from raytrain.trainables.protocol import PackFailure, Runner, Turns
 
 # A slot is named, with its stack, once it has been silent for this long.
 SILENT_SECONDS = 120.0
@@ -23,11 +28,18 @@ class WorkerLost:
     # False where it only went down with another slot.
     counts_as_failure: bool
     node: str = ""
+    # Where any trial of a pack may be the cause: the size to try next, and whether that is for good.
+    pack_limit: int | None = None
+    is_lasting: bool = False
+
+    @classmethod
+    def with_pack(cls, reason: str, size: int, is_lasting: bool = False) -> "WorkerLost":
+        return cls(reason, False, pack_limit=max(size // 2, 1), is_lasting=is_lasting)
 
 
 @dataclass(frozen=True)
 class Ready:
-    """A slot has started, with its first worker on this node."""
+    """A worker has started on this node."""
 
     node: str
 
@@ -49,6 +61,8 @@ class Silence:
 
     seconds: float
     stack: str = ""
+    # Other trials of its pack, any of which may be the one that hangs.
+    neighbours: int = 0
 
     def __str__(self) -> str:
         where = f", and was last seen at:\n{self.stack}" if self.stack else ""
@@ -62,8 +76,8 @@ def last_line(error: BaseException | None) -> str:
 class Pool(Protocol):
     """Where the controller sends its requests: to Ray, or to runners in its own process."""
 
-    def want(self, slots: int) -> None:
-        """Start or release slots, so that there are as many as can be used."""
+    def want(self, slots: int, pack_size: int = 1) -> None:
+        """Start or release workers, so that there are as many as can be used in packs of this size."""
 
     def slots(self) -> list[str]:
         """The slots that are ready for a request."""
@@ -93,34 +107,45 @@ class Pool(Protocol):
 
 
 class LocalPool:
-    """Slots in this process, without Ray. They take turns, and never go on unasked."""
+    """One pack in this process, without Ray. Its slots never go on unasked."""
 
     def __init__(self, runners: list[Runner], store: FileStore) -> None:
-        self._store = store
+        self._store, self._pack, self._size = store, Pack(), len(runners)
         self._runners = {f"local-{number}": runner for number, runner in enumerate(runners)}
-        self._requests: dict[str, Request] = {}
 
-    def want(self, slots: int) -> None:
-        return
+    def want(self, slots: int, pack_size: int = 1) -> None:
+        self._size = pack_size
 
     def slots(self) -> list[str]:
-        return [slot for slot in self._runners if slot not in self._requests]
+        busy = set(self._pack.slots())
+        return [slot for slot in self._runners if slot not in busy][: max(self._size - len(busy), 0)]
 
     def barred(self, slot: str) -> Collection[str]:
         return ()
 
     def send(self, slot: str, request: Request) -> None:
-        self._requests[slot] = request
+        self._pack.add(slot, self._turns(self._runners[slot], request))
 
     def halt(self, slot: str) -> None:
         return
 
     def receive(self, timeout_seconds: float) -> list[tuple[str, WorkerResult | WorkerLost]]:
-        slot = next(iter(self._requests), None)
-        return [(slot, self._run(self._runners[slot], self._requests.pop(slot)))] if slot else []
+        deadline = time.monotonic() + timeout_seconds
+        while slot := self._pack.next_slot:
+            try:
+                if result := self._pack.advance():
+                    return [(slot, result)]
+            except PackFailure as failure:
+                slots = self._pack.slots()
+                self._pack.clear()
+                lost = WorkerLost.with_pack(str(failure), len(slots), failure.is_lasting)
+                return [(each, lost) for each in slots]
+            if time.monotonic() > deadline:
+                break
+        return []
 
-    def _run(self, runner: Runner, request: Request) -> WorkerResult:
-        result = load_files(request, self._store) or runner.run(request)
+    def _turns(self, runner: Runner, request: Request) -> Turns:
+        result = load_files(request, self._store) or (yield from runner.turns(request))
         drop_contents(request)
         return store_files(result, request.trial_id, self._store)
 
@@ -135,3 +160,6 @@ class LocalPool:
 
     def admit(self, node: str) -> None:
         return
+
+    def close(self) -> None:
+        self._pack.clear()

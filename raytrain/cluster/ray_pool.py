@@ -4,11 +4,12 @@ import math
 import queue
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from raytrain.cluster.backend import RayBackend
 from raytrain.cluster.capacity import Capacity, describe
+from raytrain.cluster.pack import slots_of, worker_of
 from raytrain.cluster.pool import FatalWorkerError, Halt, Ready, Silence, WorkerLost, last_line
 from raytrain.cluster.worker_group import NODE_GONE, WorkerGroup
 from raytrain.errors import RunError
@@ -16,7 +17,7 @@ from raytrain.formatting import counted, duration
 from raytrain.output import logger
 from raytrain.state.messages import Request, WorkerResult
 
-# Each group keeps a controller process on the driver's node. Beyond this many slots, groups grow instead.
+# Each group keeps a controller process on the driver's node. Beyond this many workers, groups grow instead.
 WORKER_GROUPS = 8
 _FAILED_STARTS = 3
 _SURVEY_SECONDS = 5.0
@@ -36,7 +37,7 @@ class _Task:
 
 
 class RayPool:
-    """Spreads the slots over `groups` worker groups, and up to as many more if the cluster changes."""
+    """Spreads the workers over `groups` worker groups, and up to as many more if the cluster changes."""
 
     def __init__(
         self,
@@ -52,11 +53,11 @@ class RayPool:
         self._groups: dict[WorkerGroup, float] = {}
         self._leaving: list[WorkerGroup] = []
         self._group_of: dict[str, WorkerGroup] = {}
-        # Of each slot that has started.
+        # Of each worker that has started.
         self._node_of: dict[str, str] = {}
-        # In the order in which they became idle.
-        self._idle: dict[str, None] = {}
-        self._busy: dict[str, _Task] = {}
+        # What each of those is on, by slot. The one that has had a free slot for longest comes first.
+        self._packs: dict[str, dict[str, _Task]] = {}
+        self._pack_size = 1
         self._avoided: set[str] = set()
         # The trials that have crashed since their last checkpoint.
         self._crashed: set[str] = set()
@@ -65,11 +66,14 @@ class RayPool:
         self._next_survey = -math.inf
         self._last_served = self._last_notice = self._caught_up = time.monotonic()
 
-    def want(self, slots: int) -> None:
+    def want(self, slots: int, pack_size: int = 1) -> None:
         if time.monotonic() >= self._next_survey:
             self._survey()
-        is_first, wanted = not self._wanted, int(min(slots, self._concurrency, self._room))
-        self._wanted = wanted
+        is_first, wanted = (
+            not self._wanted,
+            min(math.ceil(min(slots, self._concurrency) / pack_size), self._room),
+        )
+        self._wanted, self._pack_size = wanted, pack_size
         if is_first:
             self._announce()
         while (missing := wanted - self._size()) > 0 and len(self._groups) < 2 * self._usual_groups:
@@ -77,30 +81,32 @@ class RayPool:
         # Groups that have not started yet are the first to go, and of those the newest.
         newest_first = list(self._groups)[::-1] if self._size() > wanted else []
         for group in sorted(newest_first, key=self._has_started):
-            if self._size() - self._usable(group) >= wanted and self._busy.keys().isdisjoint(group.slots):
+            if self._size() - self._usable(group) >= wanted and not self._tasks_of(group.workers):
                 self._release(group)
 
     def _announce(self) -> None:
         if self._wanted > self._capacity.slots_on(self._backend.nodes()):
-            room = counted(self._wanted, "trial")
+            room = counted(self._wanted * self._pack_size, "trial")
             logger.info(f"Asking the autoscaler for room for {room}: {self._need()}")
         elif not self._capacity.slots_on(self._backend.free()):
             logger.info(f"Waiting for room on a busy cluster: {self._need()}")
 
     def _survey(self) -> None:
-        """Nodes come and go. With none left, one slot is still waited for."""
+        """Nodes come and go. With none left, one worker is still waited for."""
         now = time.monotonic()
         self._next_survey = now + _SURVEY_SECONDS
         if self._avoided and not self._capacity.slots_on(self._backend.nodes(self._avoided)):
             self._avoided = set()
         self._room = max(self._capacity.slots_at_most(self._backend.nodes(self._avoided)), 1)
         for group in list(self._groups):
-            if self._usable(group) < len(group.slots) and self._busy.keys().isdisjoint(group.slots):
+            if self._usable(group) < len(group.workers) and not self._tasks_of(group.workers):
                 self._release(group)
         # A group starts whole or not at all. One that waits gives way to the part of it that would fit.
         for group, started in self._groups.items():
             is_stuck = now - started > _QUIET_SECONDS and not (self._has_started(group) or group.is_placed())
-            if is_stuck and 0 < (fitting := self._capacity.slots_on(self._backend.free())) < len(group.slots):
+            if is_stuck and 0 < (fitting := self._capacity.slots_on(self._backend.free())) < len(
+                group.workers
+            ):
                 self._release(group)
                 self._start_group(fitting)
                 return
@@ -110,49 +116,60 @@ class RayPool:
 
     def _usable(self, group: WorkerGroup) -> int:
         if not self._avoided:
-            return len(group.slots)
-        return sum(self._node_of.get(slot) not in self._avoided for slot in group.slots)
+            return len(group.workers)
+        return sum(self._node_of.get(worker) not in self._avoided for worker in group.workers)
+
+    def _tasks_of(self, workers: Iterable[str]) -> dict[str, _Task]:
+        return {slot: task for worker in workers for slot, task in self._packs.get(worker, {}).items()}
 
     def _has_started(self, group: WorkerGroup) -> bool:
-        return not self._node_of.keys().isdisjoint(group.slots)
+        return not self._node_of.keys().isdisjoint(group.workers)
 
     def _start_group(self, size: int) -> None:
         group = self._backend.start_group(size, self._avoided)
         self._groups[group] = time.monotonic()
-        self._group_of |= dict.fromkeys(group.slots, group)
+        self._group_of |= dict.fromkeys(group.workers, group)
 
     def _release(self, group: WorkerGroup) -> None:
-        for slot in group.slots:
-            self._backend.post(slot, None)
+        for worker in group.workers:
+            self._backend.post(worker, None)
         if not self._has_started(group):
             group.cancel()
-        elif not all(slot in self._idle for slot in group.slots):
+        elif any(self._packs.get(worker, True) for worker in group.workers):
             group.kill()
         self._forget(group)
         self._leaving.append(group)
 
     def _forget(self, group: WorkerGroup) -> None:
         del self._groups[group]
-        for slot in group.slots:
-            for known in (self._group_of, self._node_of, self._idle, self._busy):
-                known.pop(slot, None)
+        for worker in group.workers:
+            for known in (self._group_of, self._node_of, self._packs):
+                known.pop(worker, None)
 
     def slots(self) -> list[str]:
-        return [slot for slot in self._idle if self._node_of[slot] not in self._avoided]
+        size = self._pack_size
+        places: list[tuple[int, str]] = []
+        for worker, tasks in self._packs.items():
+            if len(tasks) < size and self._node_of[worker] not in self._avoided:
+                free = (slot for slot in slots_of(worker, size) if slot not in tasks)
+                places += zip(range(len(tasks), size), free, strict=False)
+        # The emptiest workers come first.
+        places.sort(key=lambda place: place[0])
+        room = self._concurrency - sum(map(len, self._packs.values())) if size > 1 else math.inf
+        return [slot for number, (_, slot) in enumerate(places) if number < room]
 
     def barred(self, slot: str) -> Collection[str]:
-        if not self._crashed or len(self._group_of[slot].slots) == 1:
+        if not self._crashed or len(self._group_of[worker_of(slot)].workers) == 1:
             return ()
-        has_lone_slot = any(len(group.slots) == self._usable(group) == 1 for group in self._groups)
-        return self._crashed if has_lone_slot else ()
+        has_lone_worker = any(len(group.workers) == self._usable(group) == 1 for group in self._groups)
+        return self._crashed if has_lone_worker else ()
 
     def send(self, slot: str, request: Request) -> None:
-        self._busy[slot] = _Task(request.trial_id, time.monotonic())
-        del self._idle[slot]
+        self._packs[worker_of(slot)][slot] = _Task(request.trial_id, time.monotonic())
         self._backend.post(slot, request)
 
     def halt(self, slot: str) -> None:
-        if (task := self._busy.get(slot)) and not task.is_halted:
+        if (task := self._packs.get(worker_of(slot), {}).get(slot)) and not task.is_halted:
             task.is_halted = True
             self._backend.post(slot, Halt())
 
@@ -160,12 +177,21 @@ class RayPool:
         # While the driver lags, an answer may be waiting in the queue.
         if self._backend.events.empty():
             self._caught_up = time.monotonic()
-        return {s: Silence(max(self._caught_up - t.heard_at, 0), t.stack) for s, t in self._busy.items()}
+        return {
+            slot: Silence(max(self._caught_up - task.heard_at, 0), task.stack, len(tasks) - 1)
+            for tasks in self._packs.values()
+            for slot, task in tasks.items()
+        }
 
-    def replace(self, slot: str) -> bool:
-        if group := self._group_of.get(slot):
+    def replace(self, slot: str, pack_loss: WorkerLost | None = None) -> bool:
+        """`pack_loss` is what the other trials of the slot's own worker are told."""
+        if group := self._group_of.get(worker := worker_of(slot)):
             lost = WorkerLost("another trial's worker in its group was replaced", counts_as_failure=False)
-            self._losses += [(other, lost) for other in group.slots if other in self._busy and other != slot]
+            for other in self._tasks_of(group.workers):
+                if other != slot:
+                    self._losses.append(
+                        (other, pack_loss if pack_loss and worker_of(other) == worker else lost)
+                    )
             self._release(group)
             self._usual_groups = max(self._usual_groups, WORKER_GROUPS)
         return True
@@ -212,22 +238,28 @@ class RayPool:
         self, slot: str, answer: WorkerResult | FatalWorkerError | Ready | str
     ) -> list[tuple[str, WorkerResult | WorkerLost]]:
         """A text is the stack of a worker that is still on its request."""
-        if isinstance(answer, Ready) and slot in self._group_of:
-            self._node_of[slot], self._idle[slot], self._failed_starts = answer.node, None, 0
-        task = self._busy.get(slot)
+        worker = worker_of(slot)
+        if isinstance(answer, Ready) and worker in self._group_of:
+            self._node_of[worker], self._packs[worker], self._failed_starts = answer.node, {}, 0
+        tasks = self._packs.get(worker, {})
+        task = tasks.get(slot)
         if isinstance(answer, FatalWorkerError):
-            self.replace(slot)
-            return ([(slot, answer.answer)] if task else []) + self._take_losses()
+            loss = answer.answer
+            self.replace(slot, loss if isinstance(loss, WorkerLost) and loss.pack_limit else None)
+            return ([(slot, loss)] if task else []) + self._take_losses()
+        # The others are not silent: they wait for their turn.
+        for other in tasks.values():
+            if other is not task or isinstance(answer, WorkerResult):
+                other.heard_at, other.stack = time.monotonic(), ""
         if task and isinstance(answer, str):
             task.stack = answer
         if not (task and isinstance(answer, WorkerResult)):
             return []
-        task.heard_at, task.stack = time.monotonic(), ""
         if answer.checkpoint:
             self._crashed.discard(task.trial_id)
         if not answer.goes_on:
-            del self._busy[slot]
-            self._idle[slot] = None
+            del tasks[slot]
+            self._packs[worker] = self._packs.pop(worker)
         return [(slot, answer)]
 
     def _on_group_exit(self, group: WorkerGroup) -> list[tuple[str, WorkerResult | WorkerLost]]:
@@ -237,13 +269,16 @@ class RayPool:
         reason = group.cause_of_exit()
         if not (self._has_started(group) or group.has_given_up_waiting()):
             self._failed_starts += 1
-        failed = group.failed_slots()
-        losses: list[tuple[str, WorkerResult | WorkerLost]] = [
-            (slot, WorkerLost(reason, slot in failed, self._node_of[slot]))
-            for slot in group.slots
-            if slot in self._busy
-        ]
-        crashed = [] if reason == NODE_GONE else [self._busy[s].trial_id for s in failed & self._busy.keys()]
+        failed, crashed = group.failed_workers(), []
+        losses: list[tuple[str, WorkerResult | WorkerLost]] = []
+        for worker in group.workers:
+            for slot, task in (tasks := self._tasks_of([worker])).items():
+                lost = WorkerLost(reason, worker in failed, self._node_of[worker])
+                if worker in failed and reason != NODE_GONE and len(tasks) > 1:
+                    lost = WorkerLost.with_pack(reason, len(tasks))
+                elif worker in failed and reason != NODE_GONE:
+                    crashed.append(task.trial_id)
+                losses.append((slot, lost))
         self._forget(group)
         # What has crashed once may crash again, and should then take no neighbour with it.
         self._usual_groups = max(self._usual_groups, WORKER_GROUPS)
@@ -252,12 +287,12 @@ class RayPool:
             for _ in crashed[: 2 * self._usual_groups - len(self._groups) - 1]:
                 self._start_group(1)
         # One bad node must not end a sweep that others are serving.
-        if self._failed_starts >= _FAILED_STARTS * (len(self._groups) + 1) and not (self._busy or self._idle):
+        if self._failed_starts >= _FAILED_STARTS * (len(self._groups) + 1) and not self._packs:
             raise RunError(f"workers keep failing to start: {reason}")
         return losses
 
     def _watch_the_wait(self, may_give_up: bool) -> None:
-        now, ready = time.monotonic(), len(self._idle) + len(self._busy)
+        now, ready = time.monotonic(), len(self._packs)
         if ready:
             self._last_served = now
         if ready >= self._wanted:
@@ -267,7 +302,8 @@ class RayPool:
             raise RunError(f"no room for a trial after {waited} (scaling.wait_seconds): {self._need()}")
         elif now - self._last_notice > _QUIET_SECONDS:
             self._last_notice = now
-            logger.info(f"Waiting for room for {counted(self._wanted - ready, 'more trial')}: {self._need()}")
+            more = counted((self._wanted - ready) * self._pack_size, "more trial")
+            logger.info(f"Waiting for room for {more}: {self._need()}")
 
     def _need(self) -> str:
         free = sum((Counter(node) for node in self._backend.free()), Counter[str]())

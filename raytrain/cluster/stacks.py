@@ -1,28 +1,31 @@
-"""Telling the driver where a worker is, when a request takes long."""
+"""Telling the driver where a worker is, when a turn takes long."""
 
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from raytrain.errors import from_users_code
 
-_PERIOD_SECONDS = 3.0
+_LONG_SECONDS, _PERIOD_SECONDS = 2.0, 1.0
 
 
-@contextmanager
-def reporting_stack(send: Callable[[str], object]) -> Iterator[None]:
-    """While the block runs, `send` gets this thread's stack every few seconds."""
-    thread_id, is_done = threading.get_ident(), threading.Event()
+class StackReporter:
+    """While a turn of this thread goes on and on, `send` gets its slot and the stack every second."""
 
-    def watch() -> None:
-        while not is_done.wait(_PERIOD_SECONDS):
-            frames = traceback.extract_stack(sys._current_frames()[thread_id])
-            send("".join(traceback.format_list(from_users_code(frames))).rstrip())
+    def __init__(self, send: Callable[[str, str], object]) -> None:
+        self._send, self._thread_id = send, threading.get_ident()
+        self._turn: tuple[str | None, float] = None, 0.0
+        threading.Thread(target=self._watch, daemon=True).start()
 
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        is_done.set()
+    def begin_turn(self, slot: str | None) -> None:
+        self._turn = slot, time.monotonic()
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_PERIOD_SECONDS)
+            slot, started = self._turn
+            if slot and time.monotonic() - started > _LONG_SECONDS:
+                frames = traceback.extract_stack(sys._current_frames()[self._thread_id])
+                self._send(slot, "".join(traceback.format_list(from_users_code(frames))).rstrip())

@@ -39,7 +39,9 @@ def ray_pool(
             show_local_device(capacity.per_worker["GPU"] > 0, scaling.gpus_per_worker)
         else:
             _show_cluster_device(capacity)
-        if concurrency and concurrency > (slots := capacity.slots_at_most(RayBackend.nodes())):
+        if concurrency and concurrency > (
+            slots := capacity.slots_at_most(RayBackend.nodes()) * scaling.pack_size
+        ):
             logger.warning(f"--concurrency is {concurrency}, but only {slots} fit at once")
         broker = on_this_node(MessageBroker, max_concurrency=100_000).remote(
             pickle.dumps(spool), dict(os.environ)

@@ -1,9 +1,11 @@
-"""What each `TorchTrainer` worker runs: it serves one trial after another, until told to return."""
+"""What each `TorchTrainer` worker runs: trial after trial in each of its slots, until told to return."""
 
 import os
 import pickle
+import queue
 import re
 import socket
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,14 +23,15 @@ from raytrain.cluster import ray_compat
 from raytrain.cluster.file_cache import NodeFileCache
 from raytrain.cluster.gauges import Gauges
 from raytrain.cluster.outbox import Outbox
+from raytrain.cluster.pack import Pack, slots_of
 from raytrain.cluster.pool import FatalWorkerError, Halt, Ready, WorkerLost
-from raytrain.cluster.stacks import reporting_stack
+from raytrain.cluster.stacks import StackReporter
 from raytrain.cluster.worker_store import FolderProbe, WorkerStore
 from raytrain.config.schema import ScalingConfig
 from raytrain.state.messages import Request, StartRequest, TestRequest, TrainRequest, WorkerResult
 from raytrain.state.transfer import drop_contents, load_files
 from raytrain.trainables.device import why_no_cuda
-from raytrain.trainables.protocol import Runner, Worker
+from raytrain.trainables.protocol import PackFailure, Runner, Turns, Worker
 
 # Ranks wait for each other through evaluations and copies of data. A hang is for --trial-timeout to end.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -49,71 +52,115 @@ class WorkerContext:
     probe: FolderProbe
 
 
-def serve(context: WorkerContext, slots: list[str]) -> None:
+def serve(context: WorkerContext, workers: list[str]) -> None:
     index, rank = divmod(ray.train.get_context().get_world_rank(), context.scaling.workers)
     with suppress(OSError):
         os.chdir(context.working_folder)
-    _Server(context, slots[index], rank).serve()
+    _Server(context, workers[index], rank).serve()
 
 
 class _Server:
-    """One worker. The first of a slot speaks for it, and tells the others what to run."""
+    """One process. Where a trial has several ranks, the first speaks for all, and passes requests on."""
 
-    def __init__(self, context: WorkerContext, slot: str, rank: int) -> None:
-        self._broker, self._sweep, self._slot, self._rank = context.broker, context.sweep, slot, rank
+    def __init__(self, context: WorkerContext, name: str, rank: int) -> None:
+        self._broker, self._sweep, self._name, self._rank = context.broker, context.sweep, name, rank
         self._size, self._node = context.scaling.workers, ray.get_runtime_context().get_node_id()
         self._store = WorkerStore(context.broker, context.probe)
-        self._outbox = Outbox(context.broker, slot, self._store)
-        self._device = _join_slot(context, slot, rank)
-        files, threads = NodeFileCache(context.broker), context.scaling.threads
-        self._runner = context.make_runner(Worker(rank, self._size, str(self._device), threads, files))
-        self._gauges = Gauges(context.sweep)
+        self._outbox, self._gauges = Outbox(context.broker, self._store), Gauges(context.sweep)
+        self._device = _join_slot(context, name, rank)
+        worker = Worker(
+            rank, self._size, str(self._device), context.scaling.threads, NodeFileCache(context.broker)
+        )
+        self._runners = {
+            slot: context.make_runner(worker) for slot in slots_of(name, context.scaling.pack_size)
+        }
+        self._pack, self._stacks = Pack(), StackReporter(self._outbox.send_now)
+        self._incoming: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # What each slot is on or was on last, and the slots that must not go on unasked.
+        self._requests: dict[str, Request] = {}
+        self._halted: set[str] = set()
 
     def serve(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
         if not self._rank:
-            self._outbox.send_now(Ready(self._node))
-        incoming = self._broker.take.remote(self._slot, self._rank)
-        while (message := pickle.loads(ray.get(incoming))) is not None:
-            incoming = self._broker.take.remote(self._slot, self._rank)
-            request = None if isinstance(message, Halt) else message
-            while request:
-                with reporting_stack(lambda stack: None if self._rank else self._outbox.send_now(stack)):
-                    request = self._answer(request, incoming)
+            self._outbox.send_now(self._name, Ready(self._node))
+        while self._take_messages():
+            if slot := self._pack.next_slot:
+                self._take_turn(slot)
 
-    def _answer(self, request: Request, incoming: ray.ObjectRef) -> Request | None:
-        """Gives the request to go on with, unless a message from the driver has come in."""
-        result = self._run(request)
-        result.node = self._node
-        if result.failure and not _can_go_on(self._size, self._device):
-            self._give_up(result, request.trial_id)
-        if self._rank:
-            return None
-        following = None
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._incoming.put(pickle.loads(ray.get(self._broker.take.remote(self._name, self._rank))))
+        except Exception as error:
+            self._incoming.put(error)
+
+    def _take_messages(self) -> bool:
+        """Waits for one if there is nothing else to do. False if told to return."""
+        # A further rank may be sent its next request while it is still on the last.
+        while not (self._pack.next_slot and (self._rank or self._incoming.empty())):
+            if isinstance(received := self._incoming.get(), Exception):
+                raise received
+            slot, message = received
+            if message is None:
+                self._pack.clear()
+                return False
+            if isinstance(message, Halt):
+                self._halted.add(slot)
+            else:
+                self._halted.discard(slot)
+                self._begin(slot, message)
+        return True
+
+    def _begin(self, slot: str, request: Request) -> None:
+        self._requests[slot] = request
+        self._pack.add(slot, self._turns(slot, request))
+
+    def _take_turn(self, slot: str) -> None:
+        self._stacks.begin_turn(None if self._rank else slot)
+        try:
+            result = self._pack.advance()
+            if result and result.failure and not _can_go_on(self._size, self._device):
+                if self._pack.next_slot:
+                    raise PackFailure(f"its GPU is in error ({result.failure.message:.200})")
+                self._give_up(slot, result)
+        except PackFailure as failure:
+            size = len({slot, *self._pack.slots()})
+            self._give_up(slot, WorkerLost.with_pack(str(failure), size, failure.is_lasting))
+        if result and not self._rank:
+            self._answer(slot, result)
+        self._stacks.begin_turn(None)
+
+    def _answer(self, slot: str, result: WorkerResult) -> None:
+        request, following = self._requests[slot], None
         if isinstance(request, TrainRequest):
-            self._gauges.update(request.trial_id, result)
-            following = None if ray.wait([incoming], timeout=0)[0] else request.following(result)
+            self._gauges.update(slot, request.trial_id, result)
+            following = None if slot in self._halted else request.following(result)
         result.goes_on = following is not None
-        self._outbox.send(result, request.trial_id)
-        return following
+        self._outbox.send(slot, result, request.trial_id)
+        if following:
+            self._begin(slot, following)
 
-    def _run(self, request: Request) -> WorkerResult:
+    def _turns(self, slot: str, request: Request) -> Turns:
         if isinstance(request, StartRequest | TestRequest):
             task = f"{self._sweep}/{request.trial_id}" + (f"/rank{self._rank}" if self._size > 1 else "")
             ray_compat.set_process_title(f"ray::{task}".replace(" ", "_"))
             print(f"raytrain: on {task}")
-        without_contents = pickle.dumps(request)
-        if refusal := load_files(request, self._store):
+        without_contents = pickle.dumps((slot, request))
+        if result := load_files(request, self._store):
             if self._rank:
-                self._give_up(WorkerLost("one of its workers could not read the checkpoint", True))
-            return refusal
-        if self._size > 1 and not self._rank:
-            ray.get(self._broker.post.remote(self._slot, range(1, self._size), without_contents))
-        result = self._runner.run(request)
-        drop_contents(request)
+                self._give_up(slot, WorkerLost("one of its workers could not read the checkpoint", True))
+        else:
+            if self._size > 1 and not self._rank:
+                ray.get(self._broker.post.remote(self._name, range(1, self._size), without_contents))
+            result = yield from self._runners[slot].turns(request)
+            drop_contents(request)
+        result.node = self._node
         return result
 
-    def _give_up(self, answer: WorkerResult | WorkerLost, trial_id: str = "") -> None:
+    def _give_up(self, slot: str, answer: WorkerResult | WorkerLost) -> None:
         """Never returns: the driver ends the trainer once it has the answer."""
+        self._stacks.begin_turn(None)
         if isinstance(answer, WorkerResult) and answer.failure and self._size > 1:
             if _BROKEN_LINK.match(answer.failure.message):
                 answer = WorkerLost(
@@ -123,10 +170,10 @@ class _Server:
                 # Its checkpoint and its weights are with the first worker.
                 answer.evaluation = None
         if isinstance(answer, WorkerResult):
-            self._outbox.send(answer, trial_id, is_fatal=True)
+            self._outbox.send(slot, answer, self._requests[slot].trial_id, is_fatal=True)
         else:
-            self._outbox.send_now(FatalWorkerError(answer))
-        ray.get(self._broker.take.remote(self._slot, -1))
+            self._outbox.send_now(slot, FatalWorkerError(answer))
+        ray.get(self._broker.take.remote(self._name, -1))
 
 
 def _can_go_on(size: int, device: torch.device) -> bool:

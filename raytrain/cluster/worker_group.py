@@ -1,4 +1,4 @@
-"""One long-lived `TorchTrainer`, whose workers form one or more slots."""
+"""One long-lived `TorchTrainer`, whose workers serve one or more slots each."""
 
 import os
 import tempfile
@@ -55,9 +55,9 @@ class WorkerGroup:
     """
 
     def __init__(
-        self, name: str, slots: list[str], serve: Callable, scaling: ScalingConfig, on_exit: Callable
+        self, name: str, workers: list[str], serve: Callable, scaling: ScalingConfig, on_exit: Callable
     ) -> None:
-        self.name, self.slots, self._scaling = name, slots, scaling
+        self.name, self.workers, self._scaling = name, workers, scaling
         self._lean_trainer, self._started = ray_compat.lean_trainer(), time.monotonic()
         self._error: Exception | None = None
         self._actor: Any = None
@@ -119,9 +119,9 @@ class WorkerGroup:
     def has_given_up_waiting(self) -> bool:
         return not self._lean_trainer and time.monotonic() - self._started > _STOCK_WAIT_SECONDS
 
-    def failed_slots(self) -> set[str]:
+    def failed_workers(self) -> set[str]:
         ranks = getattr(self._error, "worker_failures", {})
-        return {self.slots[rank * len(self.slots) // self._scaling.num_workers] for rank in ranks}
+        return {self.workers[rank * len(self.workers) // self._scaling.num_workers] for rank in ranks}
 
     def cause_of_exit(self) -> str:
         failures = list(getattr(self._error, "worker_failures", {}).values())

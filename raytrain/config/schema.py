@@ -9,6 +9,7 @@ from raytrain.config.ranges import require_not_negative, require_positive
 from raytrain.errors import require
 
 DECAY, CHANGES = "ema.decay", "train.changes"
+_LARGEST_PACK = 256
 
 
 @dataclass
@@ -63,7 +64,7 @@ class TrainConfig:
     eval_every_epochs: int | None = None
     checkpoint_every_steps: int | None = None
     figures_every_steps: int | None = None
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
     compile: bool = False
     init_from: Path | None = None
     changes: list[Change] = field(default_factory=list)
@@ -147,6 +148,12 @@ class ScalingConfig:
     # How long to wait for a cluster that has no worker for us.
     wait_seconds: float = 1800.0
     reuse_workers: bool = True
+    trials_per_worker: Literal["auto"] | int = "auto"
+
+    @property
+    def pack_size(self) -> int:
+        # `auto` stays 1 until packs have run on a GPU.
+        return 1 if self.trials_per_worker == "auto" else self.trials_per_worker
 
     @property
     def threads(self) -> int:
@@ -155,6 +162,14 @@ class ScalingConfig:
     def __post_init__(self) -> None:
         require_positive(self, "scaling", "workers", "cpus_per_worker", "predivide", "wait_seconds")
         require_not_negative(self, "scaling", "gpus_per_worker")
+        require(
+            1 <= self.pack_size <= _LARGEST_PACK,
+            f"scaling.trials_per_worker must be auto or from 1 to {_LARGEST_PACK}, got {self.pack_size}",
+        )
+        require(
+            self.pack_size == 1 or (self.workers == 1 and self.reuse_workers),
+            "scaling.trials_per_worker above 1 needs scaling.workers=1 and scaling.reuse_workers=true",
+        )
         for name in ("cpus_per_worker", "gpus_per_worker"):
             amount = getattr(self, name) or 0
             require(amount < 1 or amount % 1 == 0, f"scaling.{name} must be whole or below 1, got {amount}")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from raytrain.cluster.pool import POLL_SECONDS, SILENT_SECONDS, Pool, WorkerLost
+from raytrain.driver.pack_limit import PackLimit
 from raytrain.driver.retries import TRIES_AFTER_DEATHS, Retries
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
@@ -31,6 +32,7 @@ class Controller:
         pool: Callable[[], Pool],
         timeout_seconds: float = math.inf,
         reuse_workers: bool = True,
+        pack_size: int = 1,
     ) -> None:
         """`pool` is first called when there is work, so a finished sweep starts no cluster."""
         self._store, self._stop, self._pool = store, stop, pool
@@ -41,6 +43,7 @@ class Controller:
         self._busy: dict[str, tuple[Trial, int]] = {}
         self._training: set[str] = set()
         self._retries, self._next_watch = Retries(), 0.0
+        self._pack_limit = PackLimit(pack_size)
         self._named: set[str] = set()
         self._queue = TrialQueue([])
         # In this process: failures that an earlier one has reported must not bar the way for good.
@@ -55,7 +58,7 @@ class Controller:
                     self._abandon()
                     break
                 if not self._stop.must_stop():
-                    self._pool().want(max(queue.slots_needed(), slots_to_keep))
+                    self._pool().want(max(queue.slots_needed(), slots_to_keep), self._pack_limit.current())
                     self._fill_slots()
                     self._close_ended()
                 else:
@@ -169,7 +172,9 @@ class Controller:
     def _lose(self, trial: Trial, lost: WorkerLost) -> None:
         if trial.status != "running":
             return
-        if not lost.counts_as_failure or self._retries.may_repeat(trial.id, TRIES_AFTER_DEATHS):
+        if lost.pack_limit:
+            self._pack_limit.lower(trial, lost)
+        elif not lost.counts_as_failure or self._retries.may_repeat(trial.id, TRIES_AFTER_DEATHS):
             logger.info(f"{trial.id} lost its worker and goes on from its last checkpoint: {lost.reason}")
         else:
             deaths = f"its worker died {TRIES_AFTER_DEATHS} times in a row: {lost.reason}"
@@ -187,8 +192,10 @@ class Controller:
                     continue
                 self._free(slot)
                 self._pool().replace(slot)
-                if trial.status == "running":
-                    message = f"it was silent for over {duration(self._timeout_seconds)} (--trial-timeout)"
+                message = f"it was silent for over {duration(self._timeout_seconds)} (--trial-timeout)"
+                if silence.neighbours:
+                    self._lose(trial, WorkerLost(message, counts_as_failure=False, pack_limit=1))
+                elif trial.status == "running":
                     where = f"{trial.id} was last seen at:\n{silence.stack}" if silence.stack else ""
                     self._queue.end(trial, "failed", Failure(message, where, f"timeout {silence.stack}"))
             elif silence.seconds > SILENT_SECONDS and trial.id not in self._named:

@@ -11,6 +11,7 @@ from raytrain.driver.run import check_job
 from raytrain.formatting import counted, duration, size
 from raytrain.output import logger
 from raytrain.state.sweep_state import FINALISTS
+from raytrain.trainables.protocol import Measurement
 
 # Starting and ending Ray and its workers, measured on 2 cores.
 _OVERHEAD_SECONDS = 20.0
@@ -46,17 +47,21 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     workers_here = sample.gpus / (scaling.gpus_per_worker or 1) or _cores() / scaling.cpus_per_worker
     fitting = workers_here // scaling.workers
     trials = min(spec.trials, (job.space.size() or math.inf) + 1)
-    slots = int(min(options.concurrency or (max(fitting, 1) if options.use_ray else 1), trials))
-    # Without Ray, the slots take turns.
-    parallel, overhead_seconds = (slots, _OVERHEAD_SECONDS) if options.use_ray else (1, 0.0)
+    pack = int(min(options.pack_size(scaling), trials))
+    slots = int(min(options.concurrency or pack * (max(fitting, 1) if options.use_ray else 1), trials))
+    parallel, overhead_seconds = math.ceil(slots / pack), _OVERHEAD_SECONDS if options.use_ray else 0.0
     if not scaling.reuse_workers:
         overhead_seconds *= trials / parallel
-    full = run.total_steps * sample.step_seconds / scaling.workers
-    full += run.evaluations * sample.evaluation_seconds
+    full, packed = (
+        run.total_steps * step_seconds / scaling.workers + run.evaluations * sample.evaluation_seconds
+        for step_seconds in (sample.step_seconds, sample.packed_step_seconds)
+    )
     trainings = rules.expected_trainings(rungs, run.total_steps, int(trials))
     trainings += (options.confirm or 0) * (FINALISTS + 1)
     # The last trial to go the whole way leaves the other slots idle.
-    seconds = overhead_seconds + full * max(1, trainings / parallel + (1 - 1 / parallel) / 2)
+    seconds = overhead_seconds + max(
+        full, packed * trainings / parallel + max(full - packed / parallel, 0) / 2
+    )
     paused = trials if job.scheduler.is_synchronous else rules.paused_per_rung * len(rungs)
     unfinished = min(trials, slots + paused)
     # The two newest checkpoints, that of the last evaluation, and one that a clone may start from.
@@ -67,17 +72,27 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     disk = 2 * (unfinished * per_trial + lasting)
     memory, device = f"{size(sample.memory_bytes)} a worker", "CUDA" if sample.gpus else "CPU"
     if options.use_ray and not sample.gpus:
-        in_all = _RAY_BYTES + (slots * scaling.workers + 1) * sample.memory_bytes
+        in_all = _RAY_BYTES + (parallel * scaling.workers + 1) * sample.memory_bytes
         memory = f"about {size(in_all)} in all, {memory}"
+    at_once = f"{parallel} at a time" if pack == 1 else f"{slots} at a time in packs of {pack}"
     return [
         *preview(job),
         f"Measured on this machine's {device}: {sample.step_seconds * 1e3:.3g} ms a step, "
         f"{duration(sample.evaluation_seconds)} an evaluation, {sample.parameter_count:,} parameters",
-        f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {parallel} at a time "
-        f"({trainings:.1f} full trainings of {duration(full)} each)",
+        *_pack_lines(sample, scaling.pack_size),
+        f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {at_once} "
+        f"({trainings:.1f} full trainings of {duration(packed)} each)",
         f"Memory: {memory}",
         f"Disk:   at most {size(disk)}, and {size(lasting)} at the end",
     ]
+
+
+def _pack_lines(sample: Measurement, size: int) -> list[str]:
+    if size > 1:
+        return [f"Pack:   {sample.packed_step_seconds * 1e3:.3g} ms a step for each of {size} trials"]
+    if (sample.best_pack_size or 1) > 1:
+        return [f"Pack:   scaling.trials_per_worker={sample.best_pack_size} would use the device best"]
+    return []
 
 
 def _cores() -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from raytrain.config.schema import ScalingConfig
 from raytrain.errors import require
 
 
@@ -28,3 +29,9 @@ class Options:
         require(
             self.use_ray or not self.timeout_seconds, "--trial-timeout needs Ray, to end a trial that hangs"
         )
+
+    def pack_size(self, scaling: ScalingConfig) -> int:
+        """Without Ray there is one worker, so all trials that run at once form its pack."""
+        if self.use_ray:
+            return min(scaling.pack_size, self.concurrency or scaling.pack_size)
+        return self.concurrency or scaling.pack_size

@@ -79,7 +79,10 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             pool = cache(lambda: _open_pool(job.trainable, options, spool, cluster))
             store = TrialStore(state, writer, job.preflight.data_checksum, figures_at_end=tracker.is_on)
             timeout_seconds = options.timeout_seconds or math.inf
-            controller = Controller(store, stop, pool, timeout_seconds, job.trainable.scaling.reuse_workers)
+            scaling = job.trainable.scaling
+            controller = Controller(
+                store, stop, pool, timeout_seconds, scaling.reuse_workers, options.pack_size(scaling)
+            )
             try:
                 _train(controller, queue, state, stop, options)
                 if not stop.is_interrupted:
@@ -111,7 +114,8 @@ def _new_folder(spec: SweepSpec) -> Path:
 
 def _open_pool(trainable: Trainable, options: Options, spool: Spool, stack: ExitStack) -> Pool:
     if not options.use_ray:
-        return LocalPool([trainable.local_runner() for _ in range(options.concurrency or 1)], spool)
+        runners = [trainable.local_runner() for _ in range(options.pack_size(trainable.scaling))]
+        return stack.enter_context(closing(LocalPool(runners, spool)))
     # This loads Ray Train.
     from raytrain.cluster.startup import ray_pool
 

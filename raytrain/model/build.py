@@ -40,7 +40,9 @@ def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
 
 def _construct(config: Config, train: Data, attempt: int) -> Family:
     family_class = find_family(config.family)
-    seeds.seed_globals(seeds.derive(config.seed, "initial weights", attempt))
+    # A constructor may draw its weights on the GPU.
+    gpu = torch.device("cuda") if torch.cuda.is_available() else None
+    seeds.seed_globals(seeds.derive(config.seed, "initial weights", attempt), gpu)
     with modes.noting_mode_calls() as calls:
         # A constructor may edit the lists of its config.
         family = family_class(deepcopy(config), train)

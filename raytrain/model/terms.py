@@ -141,7 +141,7 @@ def split_terms(
     finally:
         for name, value in buffers.items():
             assign(family.get_buffer(name), value)
-    is_exact = passes_of(family).precision == "fp32" and all(
+    is_exact = passes_of(family).precision not in _AUTOCAST_TYPES and all(
         p.element_size() >= 4 for p in family.parameters()
     )
     tolerance = 1e-4 if is_exact else 1e-2

@@ -20,6 +20,8 @@ from raytrain.state.trial import ConfigSegment, Status, Trial
 
 # After this many suggestions in a row that were tried already, the space is searched point by point.
 _PATIENCE = 50
+# In packs, this share of a sweep's trials starts at once. The rest wait until most of those have a score.
+_FIRST_SHARE, _FIRST_TRIALS, _HEARD_SHARE = 0.5, 4, 0.75
 
 
 class SearchQueue(TrialQueue):
@@ -108,6 +110,8 @@ class SearchQueue(TrialQueue):
             if trial := super().next_trial(training):
                 return trial
             chosen = self._adapter.choose()
+            if chosen is None and training and self._undrawn() and self._awaits_results():
+                return None
             if chosen is None and (self._draw(training) or self._close()):
                 continue
             if chosen is None and not training and self.unfinished:
@@ -149,6 +153,15 @@ class SearchQueue(TrialQueue):
                 self.end(trial, "failed", failure)
             return True
         return False
+
+    def _awaits_results(self) -> bool:
+        """A pack may have room for the whole sweep, which would leave the searcher nothing to learn from."""
+        if self._space.trainable.scaling.pack_size == 1 or self._scheduler.is_synchronous:
+            return False
+        trials, first = self._state.trials, math.ceil(self._state.spec.trials * _FIRST_SHARE)
+        if not self._searcher.learns or len(trials) < max(first, _FIRST_TRIALS):
+            return False
+        return sum(bool(t.evaluations) or t.status != "running" for t in trials) < _HEARD_SHARE * first
 
     def _suggestions(self, training: Collection[str]) -> Iterator[tuple[int, Params]]:
         state, misses = self._state, 0

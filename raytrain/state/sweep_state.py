@@ -24,6 +24,7 @@ FORMAT_VERSION = 2
 # Config keys that format 1 lacks, with the defaults that keep what it did.
 _ADDED_KEYS = {
     ("scaling", "reuse_workers"): True,
+    ("scaling", "trials_per_worker"): "auto",
     ("train", "capture"): "auto",
     ("optim", "clip_scope"): "model",
     ("optim", "schedule", "patience"): 1,

@@ -1,7 +1,7 @@
 """What a sweep needs of the thing that it sweeps. The driver and the search know nothing else of it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,17 @@ from raytrain.state.trial import Trial
 
 # Values by dotted key. A trial's are those that differ from the baseline's.
 Values = dict[str, Any]
+# A request under way. It pauses wherever another trial of its worker may take a turn.
+Turns = Generator[None, None, WorkerResult]
+
+
+class PackFailure(Exception):
+    """Something has happened to a worker's trials that would not have happened to each alone."""
+
+    def __init__(self, reason: str, is_lasting: bool = False) -> None:
+        """`is_lasting` if it would happen in a pack of any size."""
+        super().__init__(reason)
+        self.is_lasting = is_lasting
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,10 @@ class Measurement:
     memory_bytes: int
     parameter_count: int
     gpus: int
+    # A trial's share of the time in which each of a full pack does a step.
+    packed_step_seconds: float
+    # If the size was left open, and steps are captured.
+    best_pack_size: int | None = None
 
 
 class NodeFiles(Protocol):
@@ -79,8 +94,10 @@ class Worker:
 
 
 class Runner(Protocol):
-    def run(self, request: Request) -> WorkerResult:
-        """Carry out a request on a worker. A trial's exception is part of the result."""
+    """Serves one slot."""
+
+    def turns(self, request: Request) -> Turns:
+        """Carry out a request. A trial's exception is part of the result. Raises `PackFailure`."""
 
 
 class Checker(Protocol):
@@ -127,7 +144,7 @@ class Trainable(Protocol):
     def local_runner(self) -> Runner: ...
 
     def remote_runner(self) -> Callable[[Worker], Runner]:
-        """A function that is pickled, and makes the runner of each worker."""
+        """A function that is pickled, and makes the runner of each slot of a worker."""
 
     def export(self, state: SweepState, trial: Trial) -> ModelFiles:
         """What `best/` holds besides the trial's weights."""

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal
 
 from raytrain.config.schema import Config
 from raytrain.data.batch_loader import BatchLoader
@@ -58,6 +58,7 @@ class Trainer:
         # The records of each step that has not been read yet, and the log points that no result has yet.
         self._unread: list[list[records.Record]] = []
         self._steps_per_read = 1
+        self._phase: Literal["between steps", "in a step", "half updated"]
         self.log_points: list[LogPoint] = []
         # If steps are replayed: the state in which they were last known to be right.
         self._captured: CapturedStep | None = None
@@ -69,8 +70,11 @@ class Trainer:
         self.saver = Saver(self.state, checkpoint)
         self._next_save = time.monotonic() + _CHECKPOINT_EVERY_SECONDS
 
-    def train(self, request: TrainRequest, result: WorkerResult) -> None:
-        """Train until there is something to report, and put that into `result`. Raises `Diverged`."""
+    def train(self, request: TrainRequest, result: WorkerResult) -> Iterator[None]:
+        """Train until there is something to report, and put that into `result`. Raises `Diverged`.
+
+        It yields after queueing each step, so that other trials can queue theirs while the device works.
+        """
         settings, total_steps = self.config.train, self.schedule.total_steps
         deadline = Deadline(self.distributed, request.seconds)
         save_is_due = self.distributed.any(time.monotonic() > self._next_save)
@@ -79,7 +83,9 @@ class Trainer:
             require(self.state.counters.step < total_steps, f"the run has done its {total_steps} steps")
             if self.state.counters.step in self._later_changes and self._check_replays():
                 self._apply_changes()
-            self.step()
+            self.queue_step()
+            yield
+            self.read_records_if_due()
             if self._has_output(self.state.counters.step) or deadline.has_passed():
                 break
         self.read_records()
@@ -102,8 +108,16 @@ class Trainer:
         if self._captured and not self._captured.is_unchecked and (result.evaluation or save_is_due):
             self._checked = self._whole_state()
 
+    @property
+    def is_captured(self) -> bool:
+        return bool(self._captured and not self._captured.has_given_up)
+
     def step(self) -> None:
-        """Queue one step: forward, backward, the optimizers and the EMAs. At times, read the records."""
+        self.queue_step()
+        self.read_records_if_due()
+
+    def queue_step(self) -> None:
+        """Forward, backward, the optimizers and the EMAs."""
         state, counters, started = self.state, self.state.counters, time.perf_counter()
         pieces = self.loader.micro_batches(counters.step)
         loaded, self._phase = time.perf_counter(), "in a step"
@@ -122,11 +136,15 @@ class Trainer:
         counters.step += 1
         self._phase = "between steps"
         self.meter.items += self.loader.items
-        is_full = len(self._unread) >= min(self._steps_per_read, state.loss_scale.steps_to_growth)
-        if is_full or self.schedule.evaluates_at(counters.step) or counters.step in self._later_changes:
-            self.read_records()
         self.meter.seconds["data"] += loaded - started
         self.meter.seconds["compute"] += time.perf_counter() - loaded
+
+    def read_records_if_due(self) -> None:
+        step, started = self.state.counters.step, time.perf_counter()
+        is_full = len(self._unread) >= min(self._steps_per_read, self.state.loss_scale.steps_to_growth)
+        if is_full or self.schedule.evaluates_at(step) or step in self._later_changes:
+            self.read_records()
+            self.meter.seconds["compute"] += time.perf_counter() - started
 
     def read_records(self) -> None:
         """Wait for the device, and count the queued steps. After one that was not finite, none counts."""

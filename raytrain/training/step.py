@@ -5,7 +5,8 @@ The loop reads the records later, and goes back to that step. Only an optimizer 
 has to wait for `halted` before each update.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Step:
         self._passes, self._count = passes_of(state.family), method_of(state.family, "loss_counts")
         self.halted = torch.zeros((), dtype=torch.float32, device=distributed.device)
         self._scale = torch.ones_like(self.halted) if state.loss_scale.is_on else None
+        self._uses_tf32 = config.train.precision == "tf32" and distributed.device.type == "cuda"
         self._given_weights = loss_weights(type(state.family), config)
         self.weights: dict[str, float] = {}
         self._weights: Tensors = {}
@@ -55,7 +57,7 @@ class Step:
         counts = self._count_shares(pieces)
         for stage in self._state.stages:
             self._keep_buffers()
-            with stage.alone():
+            with stage.alone(), _tf32() if self._uses_tf32 else nullcontext():
                 self._update(stage, pieces, counts)
         if averages:
             self._state.ema.update(self._state.params.averaged_values(), self.halted)
@@ -210,6 +212,17 @@ def refuse_unknown_terms(config: Config, terms: Mapping[str, Any], counted: Mapp
         require(
             name in terms, f"loss_counts names '{name}', which is not a loss term: {suggest(name, terms)}"
         )
+
+
+@contextmanager
+def _tf32() -> Iterator[None]:
+    """Unlike autocast, this must hold in the backward pass too."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _product(tensor: Tensor, *factors: Tensor | float | None) -> Tensor:

@@ -25,7 +25,7 @@ def recorded(monkeypatch):
     ("folder", "tag"), [("modèle", "mod%C3%A8le"), ("lr 10% (a)", "lr 10% (a)"), ("a" * 250, "a" * 200)]
 )
 def test_a_folders_name_becomes_a_tag_that_ray_takes(recorded, folder, tag):
-    gauges.Gauges(gauges.as_tag(folder)).update("t001", WorkerResult(step=4))
+    gauges.Gauges(gauges.as_tag(folder)).update("slot", "t001", WorkerResult(step=4))
     assert recorded["raytrain_step"] == (4, {"sweep": tag, "trial": "t001"})
 
 
@@ -37,5 +37,5 @@ def test_a_fault_in_rays_metrics_warns_once(recorded, monkeypatch, capsys, metho
     monkeypatch.setattr(gauges.Gauge, method, broken)
     own = gauges.Gauges("sweep")
     for step in (1, 2):
-        own.update("t001", WorkerResult(step=step))
+        own.update("slot", "t001", WorkerResult(step=step))
     assert capsys.readouterr().err == "Warning: cannot export metrics to Ray: RuntimeError: no agent\n"

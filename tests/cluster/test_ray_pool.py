@@ -11,6 +11,7 @@ from ray import tune
 from raytrain import Sweep
 from raytrain.cluster import ray_pool
 from raytrain.cluster.capacity import fit
+from raytrain.cluster.pack import worker_of
 from raytrain.cluster.pool import FatalWorkerError, Halt, Ready, Silence, WorkerLost
 from raytrain.config.schema import ScalingConfig
 from raytrain.driver import controller, run
@@ -22,7 +23,7 @@ from tests.support.running import TOY
 
 class WorkerGroup:
     def __init__(self, name, size):
-        self.slots = [f"{name}/{number}" for number in range(size)]
+        self.workers = [f"{name}/{number}" for number in range(size)]
         self.is_killed = self.is_dismissed = self.has_started = self.has_ended = self.has_timed_out = False
 
     def kill(self):
@@ -36,8 +37,8 @@ class WorkerGroup:
     def is_placed(self):
         return self.has_started
 
-    def failed_slots(self):
-        return {self.slots[0]}
+    def failed_workers(self):
+        return {self.workers[0]}
 
     def cause_of_exit(self):
         return "the process died"
@@ -64,7 +65,9 @@ class RayBackend:
         return self.started[-1]
 
     def post(self, slot, request):
-        next(group for group in self.started if slot in group.slots).is_dismissed |= request is None
+        next(group for group in self.started if worker_of(slot) in group.workers).is_dismissed |= (
+            request is None
+        )
 
     def groups(self):
         return [
@@ -72,7 +75,7 @@ class RayBackend:
         ]
 
     def sizes(self):
-        return [len(group.slots) for group in self.groups()]
+        return [len(group.workers) for group in self.groups()]
 
     def tell(self, event):
         self.events.put(event)
@@ -81,7 +84,7 @@ class RayBackend:
     def start(self, *groups, node="a"):
         for group in groups:
             group.has_started = True
-            for slot in group.slots:
+            for slot in group.workers:
                 assert self.tell((slot, Ready(node))) == []
 
     def end(self, group):
@@ -117,7 +120,7 @@ def test_waiting_groups_go_first_then_idle_ones_and_never_busy_ones():
     backend.pool.want(3)
     busy, waiting, idle = backend.started
     backend.start(busy, idle)
-    backend.occupy(*busy.slots)
+    backend.occupy(*busy.workers)
     backend.pool.want(2)
     assert waiting.is_killed and backend.groups() == [busy, idle]
     backend.pool.want(1)
@@ -129,7 +132,7 @@ def test_a_dead_group_is_replaced_and_only_its_failed_slot_is_blamed():
     backend.pool.want(3)
     (group,) = backend.started
     backend.start(group)
-    first, second, _ = group.slots
+    first, second, _ = group.workers
     backend.occupy(first, second)
     assert backend.end(group) == [
         (first, WorkerLost("the process died", True, "a")),
@@ -146,15 +149,15 @@ def test_a_trial_that_has_crashed_gets_a_slot_without_neighbours_until_its_next_
     backend.pool.want(32)
     backend.start(*backend.started)
     first, second = backend.started[:2]
-    backend.occupy(first.slots[0])
+    backend.occupy(first.workers[0])
     backend.end(first)
     lone = backend.started[-1]
     backend.start(lone)
-    assert len(lone.slots) == 1
-    assert (set(backend.pool.barred(second.slots[0])), backend.pool.barred(lone.slots[0])) == ({"t"}, ())
-    backend.occupy(*lone.slots)
-    backend.tell((lone.slots[0], WorkerResult(checkpoint=File(name="checkpoints/t"))))
-    assert not backend.pool.barred(second.slots[0])
+    assert len(lone.workers) == 1
+    assert (set(backend.pool.barred(second.workers[0])), backend.pool.barred(lone.workers[0])) == ({"t"}, ())
+    backend.occupy(*lone.workers)
+    backend.tell((lone.workers[0], WorkerResult(checkpoint=File(name="checkpoints/t"))))
+    assert not backend.pool.barred(second.workers[0])
 
 
 def test_a_slot_that_goes_on_unasked_stays_busy_until_it_has_halted():
@@ -180,7 +183,7 @@ def test_a_node_is_avoided_only_while_there_is_another():
     backend.start(on_b, node="b")
     assert backend.pool.avoid("a") and not backend.pool.avoid("b")
     backend.pool.want(2)
-    assert backend.pool.slots() == on_b.slots and backend.groups() == [on_b]
+    assert backend.pool.slots() == on_b.workers and backend.groups() == [on_b]
     backend.end(on_b)
     backend.pool.want(2)
     assert backend.started[-1].without == {"a"}
@@ -194,12 +197,12 @@ def test_a_fatal_error_that_two_ranks_report_is_answered_once():
     backend.pool.want(2)
     (group,) = backend.started
     backend.start(group)
-    backend.occupy(*group.slots)
+    backend.occupy(*group.workers)
     failed = WorkerResult(failure=Failure("boom"))
-    answers = dict(backend.tell((group.slots[1], FatalWorkerError(failed))))
-    assert answers[group.slots[1]] is failed and not answers[group.slots[0]].counts_as_failure
+    answers = dict(backend.tell((group.workers[1], FatalWorkerError(failed))))
+    assert answers[group.workers[1]] is failed and not answers[group.workers[0]].counts_as_failure
     assert group.is_killed
-    assert backend.tell((group.slots[1], FatalWorkerError(failed))) == backend.end(group) == []
+    assert backend.tell((group.workers[1], FatalWorkerError(failed))) == backend.end(group) == []
 
 
 def test_a_silent_slot_is_known_by_its_time_and_its_latest_stack(clock):
@@ -226,7 +229,7 @@ def test_two_trials_of_one_group_can_time_out_together(clock, tmp_path, monkeypa
 
     def starting(size, without):
         group = start_group(size, without)
-        for slot in group.slots:
+        for slot in group.workers:
             backend.events.put((slot, Ready("a")))
         return group
 
@@ -240,6 +243,44 @@ def test_two_trials_of_one_group_can_time_out_together(clock, tmp_path, monkeypa
     sweep = Sweep(TOY, {"optim.lr": tune.uniform(0.1, 0.2)}, trials=2, scheduler="fifo")
     with pytest.raises(RunError, match="the first 2 trials failed with the same error: it was silent"):
         sweep.run(out=tmp_path, trial_timeout=60)
+
+
+def packed_backend(workers=2, size=4, **options):
+    backend = RayBackend(workers, groups=1, **options)
+    backend.pool.want(workers * size, size)
+    backend.start(*backend.started)
+    return backend
+
+
+@pytest.mark.parametrize(("trials", "workers"), [(3, 1), (4, 1), (5, 2), (99, 8)])
+def test_no_more_workers_are_paid_for_than_the_packs_need(trials, workers):
+    backend = RayBackend(8)
+    backend.pool.want(trials, 4)
+    assert sum(backend.sizes()) == workers
+
+
+def test_packs_fill_evenly_up_to_the_concurrency_and_the_size_of_the_moment():
+    pool = (backend := packed_backend(concurrency=7)).pool
+    assert [worker_of(slot) for slot in pool.slots()] == (backend.started[0].workers * 4)[:7]
+    backend.occupy(*pool.slots()[:3])
+    pool.want(8, 2)
+    assert pool.slots() == ["s-0/1+1"]
+
+
+def test_a_crash_in_a_pack_counts_against_none_of_its_trials_and_halves_it():
+    pool = (backend := packed_backend()).pool
+    backend.occupy(*pool.slots())
+    losses = backend.end(backend.started[0])
+    assert len(losses) == 8 and not any(lost.counts_as_failure for _, lost in losses)
+    assert {(worker_of(slot), lost.pack_limit) for slot, lost in losses} == {("s-0/0", 2), ("s-0/1", None)}
+
+
+def test_a_trial_that_waits_for_its_turn_is_not_silent(clock):
+    pool = (backend := packed_backend(workers=1, size=2)).pool
+    backend.occupy(*(slots := pool.slots()))
+    clock.now += 50
+    backend.tell((slots[1], "in the loader"))
+    assert pool.silences() == {slots[0]: Silence(0, "", 1), slots[1]: Silence(50, "in the loader", 1)}
 
 
 def test_workers_that_never_start_end_the_sweep_at_the_third_try():
@@ -296,9 +337,10 @@ def test_a_wait_is_explained_and_ends_only_while_no_trial_has_room(clock, capsys
     st.lists(
         st.tuples(st.sampled_from(["want", "start", "send", "answer", "break", "end"]), st.integers(0, 11)),
         min_size=20,
-    )
+    ),
+    st.sampled_from([1, 3]),
 )
-def test_each_request_gets_exactly_one_answer_whatever_happens(moves):
+def test_each_request_gets_exactly_one_answer_whatever_happens(moves, pack_size):
     backend, unanswered = RayBackend(12, groups=2), set()
 
     def settle(answers):
@@ -309,7 +351,7 @@ def test_each_request_gets_exactly_one_answer_whatever_happens(moves):
         living = [group for group in backend.started if not group.has_ended]
         group = living[number % len(living)] if living else None
         if move == "want":
-            backend.pool.want(number + 1)
+            backend.pool.want((number + 1) * pack_size, pack_size)
         elif move == "start" and group and not group.has_started:
             backend.start(group)
         elif move == "send":
@@ -327,4 +369,6 @@ def test_each_request_gets_exactly_one_answer_whatever_happens(moves):
         )
         assert len(backend.groups()) <= (2 * ray_pool.WORKER_GROUPS if has_crashed else 4)
         assert unanswered.isdisjoint(backend.pool.slots())
-        assert unanswered | set(backend.pool.slots()) <= {slot for c in backend.groups() for slot in c.slots}
+        assert set(map(worker_of, [*unanswered, *backend.pool.slots()])) <= {
+            slot for c in backend.groups() for slot in c.workers
+        }

@@ -46,14 +46,14 @@ def test_a_folder_copied_at_any_moment_resumes_to_the_same_tables(tmp_path, monk
 
 def test_more_trials_run_just_the_additional_ones(tmp_path, monkeypatch):
     sweep_here(tmp_path, SPACE, trials=8)
-    before, train, trained = rows(tmp_path, "trials"), FamilyRunner.run, set()
+    before, train, trained = rows(tmp_path, "trials"), FamilyRunner.turns, set()
 
     def spy(runner, request):
         if isinstance(request, TrainRequest):
             trained.add(request.trial_id)
         return train(runner, request)
 
-    monkeypatch.setattr(FamilyRunner, "run", spy)
+    monkeypatch.setattr(FamilyRunner, "turns", spy)
     sweep_here(tmp_path, SPACE, trials=12)
     assert trained == {"t008", "t009", "t010", "t011"}
     assert rows(tmp_path, "trials")[:8] == before

@@ -15,6 +15,7 @@ from raytrain.errors import Failure, InputError
 from raytrain.state.messages import TestRequest as WinnerRequest
 from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.trainables.family import runner
+from tests.support.driving import result_of
 from tests.support.projects import scores_in
 from tests.support.running import TOY, state_in, sweep_here
 
@@ -74,7 +75,7 @@ class FaultyPool(LocalPool):
     def slots(self):
         return [] if self._request else ["slot"]
 
-    def want(self, slots):
+    def want(self, slots, pack_size=1):
         pass
 
     def send(self, slot, request):
@@ -84,7 +85,7 @@ class FaultyPool(LocalPool):
         if not self._request or self._answer == "hang":
             return []
         request, self._request = self._request, None
-        return [("slot", self._answer or self._run(self._runner, request))]
+        return [("slot", self._answer or result_of(self._turns(self._runner, request)))]
 
     def silences(self):
         silence = (

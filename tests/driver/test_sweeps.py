@@ -130,17 +130,17 @@ def test_three_first_failures_alike_end_the_sweep_and_the_mended_one_starts_afre
 def test_a_clone_gets_its_parents_whole_state_and_uses_its_new_values_from_the_first_step(
     tmp_path, monkeypatch
 ):
-    run, handed, saved = FamilyRunner.run, [], {}
+    run, handed, saved = FamilyRunner.turns, [], {}
 
     def spy(runner, request):
         if getattr(request, "checkpoint", None):
             handed.append((request.trial_id, request.checkpoint.content))
-        result = run(runner, request)
+        result = yield from run(runner, request)
         if result.checkpoint:
             saved[request.trial_id, result.step] = result.checkpoint.content
         return result
 
-    monkeypatch.setattr(FamilyRunner, "run", spy)
+    monkeypatch.setattr(FamilyRunner, "turns", spy)
     space = {**RATES, "loss_weights.size": tune.loguniform(0.01, 1), "ema.decay": tune.uniform(0.1, 0.9)}
     schedule = ["optim.schedule.name=step", "optim.schedule.period=1", "optim.schedule.gamma=0.9"]
     state = sweep_here(

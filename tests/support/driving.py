@@ -69,8 +69,21 @@ class Run:
         return [(e.step, e.scores, e.training) for e in self.evaluations]
 
 
+def result_of(turns):
+    while True:
+        try:
+            next(turns)
+        except StopIteration as end:
+            return end.value
+
+
+class LoneRunner(FamilyRunner):
+    def run(self, request):
+        return result_of(self.turns(request))
+
+
 def runner_on(ranks=None):
-    return FamilyRunner(Worker(ranks.rank, ranks.size, str(ranks.device)) if ranks else Worker())
+    return LoneRunner(Worker(ranks.rank, ranks.size, str(ranks.device)) if ranks else Worker())
 
 
 def drive(config, checkpoint=None, until=math.inf, ranks=None):

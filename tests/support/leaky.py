@@ -25,6 +25,7 @@ def backbone():
 
 
 GLOBAL_BACKBONE, STATISTICS = nn.Linear(3, 8), {"unit": 1.0}
+COPY = 0
 
 
 class Arrays(Dataset):
@@ -55,6 +56,10 @@ class Leaky(Toy):
             self.head = nn.Linear(8, 1)
         if self.leak == "config":
             config.model.hidden.insert(0, 3)
+        if self.leak == "global in the constructor":
+            globals()["COPY"] = config.model.copy_number
+        if self.leak.startswith("setting in") and ("each" in self.leak or config.model.copy_number == 1):
+            torch.use_deterministic_algorithms(True)
         self.depth = len(config.model.hidden)
 
     @staticmethod
@@ -63,10 +68,10 @@ class Leaky(Toy):
         convert = torch.Tensor.numpy if config.model.leak == "array" else torch.clone
         return {name: Arrays(*map(convert, data.tensors)) for name, data in Toy.load_data(config).items()}
 
-    def forward(self, batch):
-        factor = scale() * float(os.environ.get("LEAKY_SCALE", 1)) * self.depth
+    def forward(self, batch, step):
+        factor = scale() * float(os.environ.get("LEAKY_SCALE", 1)) * (self.depth + COPY)
         factor *= float(functional.softplus(torch.tensor(1.0))) + torch.are_deterministic_algorithms_enabled()
-        if self.training and self.calls == 20:
+        if self.training and step == 19:
             self.misbehave()
         # Not in the state dict, so the export lacks it.
         factor *= getattr(self, "discount", 1.0)

@@ -9,9 +9,8 @@ from torch.utils.data import TensorDataset
 
 from raytrain.errors import InputError
 from raytrain.trainables.family import trainable as module
-from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.family.trainable import FamilyTrainable
-from raytrain.trainables.protocol import Worker
+from tests.support.driving import runner_on
 from tests.support.running import TOY
 from tests.support.toy import Toy
 
@@ -34,7 +33,7 @@ class Checker:
 
     def answer(self, trainable, request):
         self.on_arrival()
-        self.results.append(FamilyRunner(Worker()).run(pickle.loads(pickle.dumps(request))))
+        self.results.append(runner_on().run(pickle.loads(pickle.dumps(request))))
         return self.results[-1].found
 
 

@@ -56,7 +56,7 @@ class Descent:
         return list(differences(old.config, new.config))
 
     def measure(self, values):
-        return Measurement(1.0, 0.0, 10, 10, 0, 10, 1, 0)
+        return Measurement(1.0, 0.0, 10, 10, 0, 10, 1, 0, 1.0)
 
     def local_runner(self):
         return Descent()
@@ -64,7 +64,8 @@ class Descent:
     def export(self, state, trial):
         return ModelFiles({}, summary_of(state, trial))
 
-    def run(self, request):
+    def turns(self, request):
+        yield
         if isinstance(request, TestRequest):
             return WorkerResult(test={"loss": float(request.weights.content) ** 2})
         if isinstance(request, StartRequest):

@@ -13,6 +13,8 @@ _FIRST_POINTS = 8
 
 
 class TpeSearch(SobolSearch):
+    learns = True
+
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
         if sum(trial.status != "running" for trial in trials) < _FIRST_POINTS:
             return super().suggest(draw, trials)

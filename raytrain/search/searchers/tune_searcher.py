@@ -21,6 +21,8 @@ from raytrain.state.trial import Objective, Trial
 class TuneSearcherAdapter(Searcher):
     """It has a state, which resuming rebuilds by asking it the same questions again."""
 
+    learns = True
+
     def __init__(self, space: Space, objective: Objective, searcher: TuneSearcher) -> None:
         super().__init__(space, objective)
         self.searcher = copy.deepcopy(searcher)

@@ -26,6 +26,8 @@ class ZoomSearch(SobolSearch):
     up for good. Only ranks count, so the objective's scale and its outliers do not.
     """
 
+    learns = True
+
     def __init__(self, space: Space, objective: Objective) -> None:
         super().__init__(space, objective)
         self._best: list[Trial] = []

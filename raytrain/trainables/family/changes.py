@@ -8,6 +8,7 @@ _FREE = ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", 
 _FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile", "train.init_from"]
 _FREE += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.accelerator_type"]
 _FREE += ["scaling.wait_seconds", "scaling.reuse_workers", "train.log_every_steps", "train.capture"]
+_FREE += ["scaling.trials_per_worker"]
 _LENGTHS = ("train.steps", "train.epochs")
 
 

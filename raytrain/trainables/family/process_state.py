@@ -1,10 +1,12 @@
 """What a trial can change for its whole process, and so for the trials after it."""
 
+import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,6 +15,7 @@ from torch import nn
 
 from raytrain.errors import is_users_file
 from raytrain.model import user_modules
+from raytrain.training.capture.python_state import state_of
 
 
 def _attribute(owner: Any, name: str) -> tuple[Callable, Callable]:
@@ -20,20 +23,20 @@ def _attribute(owner: Any, name: str) -> tuple[Callable, Callable]:
 
 
 # How to read each of torch's global settings, and how to write it.
-_SETTINGS: list[tuple[Callable, Callable]] = [
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.get_default_device, torch.set_default_device),
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    *(
-        _attribute(torch.backends.cudnn, name)
+_SETTINGS: dict[str, tuple[Callable, Callable]] = {
+    "torch's default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "torch's default device": (torch.get_default_device, torch.set_default_device),
+    "torch's grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "torch's anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "torch's deterministic mode": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "torch's matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    **{
+        f"torch.backends.cudnn.{name}": _attribute(torch.backends.cudnn, name)
         for name in ("enabled", "benchmark", "deterministic", "allow_tf32")
-    ),
-    _attribute(torch.backends.mkldnn, "enabled"),
-    (os.getcwd, os.chdir),
-]
+    },
+    "torch.backends.mkldnn.enabled": _attribute(torch.backends.mkldnn, "enabled"),
+    "the working directory": (os.getcwd, os.chdir),
+}
 # By identity, what the trials of this process have trained, for as long as something holds it.
 _claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -52,33 +55,60 @@ def claim(family: nn.Module) -> list[str]:
 class ProcessState:
     """torch's settings, the environment, and the functions of torch and the user's modules, as of now."""
 
-    def __init__(self) -> None:
-        self._settings = [_read(read) for read, _ in _SETTINGS]
+    def __init__(self, family: type | None = None) -> None:
+        """With a `family`, `change` also covers the variables of its module and of the user's others."""
+        self._settings = {name: _read(read) for name, (read, _) in _SETTINGS.items()}
         self._environment, self._imported = dict(os.environ), set(sys.modules)
-        own = user_modules.loaded()
+        self._own = own = user_modules.loaded()
         classes = [c for module in [nn, *own] for c in vars(module).values() if isinstance(c, type)]
         owners = [torch, torch.Tensor, nn, nn.functional, nn.init, *own, *classes]
         self._functions = [(owner, {k: v for k, v in vars(owner).items() if callable(v)}) for owner in owners]
+        holders = [*own, inspect.getmodule(family)] if family else []
+        self._holders = {str(module.__file__): module for module in holders if module}
+        self._globals = state_of(self._holders)
+
+    def change(self) -> str | None:
+        """The name of something that is no longer as it was."""
+        now, variables = dict(os.environ), state_of(self._holders)
+        changes = chain(
+            self._changed_settings(),
+            (f"{owner.__name__}.{name}" for owner, name, _ in self._replaced_functions()),
+            (name for name, marks in variables.items() if marks != self._globals.get(name)),
+            # Libraries set variables of their own when they are first used.
+            (
+                f"the environment variable {name}"
+                for name, _ in now.items() ^ self._environment.items()
+                if any(name in inspect.getsource(module) for module in self._own)
+            ),
+        )
+        return next(changes, None)
 
     def restore(self) -> None:
-        for (read, write), value in zip(_SETTINGS, self._settings, strict=True):
-            if value is not None and _read(read) != value:
-                write(value)
+        for name in self._changed_settings():
+            _SETTINGS[name][1](self._settings[name])
         if os.environ != self._environment:
             for name in os.environ.keys() - self._environment.keys():
                 del os.environ[name]
             os.environ.update(self._environment)
+        for owner, name, function in self._replaced_functions():
+            setattr(owner, name, function)
+
+    def _changed_settings(self) -> Iterator[str]:
+        return (n for n, was in self._settings.items() if was is not None and _read(_SETTINGS[n][0]) != was)
+
+    def _replaced_functions(self) -> Iterator[tuple[Any, str, Callable]]:
         for owner, functions in self._functions:
             now = vars(owner)
             for name, function in functions.items():
-                if now.get(name) is not function and not self._is_a_librarys_patch(now.get(name)):
-                    setattr(owner, name, function)
+                if now.get(name) is not function and not self._is_a_librarys_patch(now.get(name), function):
+                    yield owner, name, function
 
-    def _is_a_librarys_patch(self, function: Any) -> bool:
+    def _is_a_librarys_patch(self, function: Any, original: Callable) -> bool:
         """One that a package made when it was first imported, and will not make again."""
         file = getattr(getattr(function, "__code__", None), "co_filename", None)
         module = getattr(function, "__globals__", {}).get("__name__")
-        return file is not None and not is_users_file(file) and module not in self._imported
+        is_new = module not in self._imported or getattr(function, "__wrapped__", None) is original
+        return file is not None and not is_users_file(file) and is_new
 
 
 def _read(read: Callable) -> Any:

@@ -1,7 +1,9 @@
 """Carries out requests on one worker. The trainer and the data stay loaded from one to the next."""
 
+import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 
 import torch
 
@@ -16,7 +18,7 @@ from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import import_again
 from raytrain.model.members import set_step
 from raytrain.model.scoring import add_figures, score
-from raytrain.model.splits import DatasetCache, Splits
+from raytrain.model.splits import Splits
 from raytrain.model.user_code import UserCode, relocate
 from raytrain.output import logger, warnings_into
 from raytrain.state.messages import (
@@ -28,14 +30,18 @@ from raytrain.state.messages import (
     WorkerResult,
 )
 from raytrain.state.trial import finite_or_none
+from raytrain.trainables.family.process import SharedProcess
 from raytrain.trainables.family.process_state import ProcessState, claim
-from raytrain.trainables.protocol import Worker
+from raytrain.trainables.protocol import PackFailure, Turns, Worker
 from raytrain.training.checkpoints import Checkpoint
-from raytrain.training.distributed import DistributedContext, torch_threads
+from raytrain.training.distributed import DistributedContext
 from raytrain.training.loop import Diverged, Trainer
 from raytrain.training.meter import Meter, free_memory, peak_memory_bytes
+from raytrain.training.own_stream import OwnStream
 
 _IO_PAUSE_SECONDS = 1.0
+# Python, torch's allocators, cuBLAS and cuDNN each have their own way to say it.
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|ALLOC(ATION)?_FAILED")
 
 
 class FamilyRunner:
@@ -45,25 +51,48 @@ class FamilyRunner:
         self,
         worker: Worker,
         code: UserCode | None = None,
-        data: DatasetCache | None = None,
-        clean: ProcessState | None = None,
+        process: SharedProcess | None = None,
         grid: EvaluationGrid | None = None,
     ) -> None:
         self._distributed = DistributedContext(worker.rank, worker.size, torch.device(worker.device))
         self._files, self._threads, self._code = worker.files, worker.threads, code or UserCode()
-        self._data, self._meter = data or DatasetCache(), Meter()
-        self._clean, self._grid = clean, grid
+        self._process, self._meter, self._grid = process or SharedProcess(), Meter(), grid
+        self._data, self._watch = self._process.data, self._process.data.watch
+        self._stream: OwnStream | None = None
         self.trainer: Trainer | None = None
+        self._process.members.add(self)
 
-    def run(self, request: Request) -> WorkerResult:
+    def turns(self, request: Request) -> Turns:
+        if len(self._process.members) > 1:
+            self._stream = self._stream or OwnStream(self._distributed.device)
         result = WorkerResult()
+        work = self._answer(request, result)
         try:
-            with torch_threads(self._threads), warnings_into(result.warnings):
-                self._carry_out(request, result)
+            with self._process.using_threads(self._threads):
+                while self._take_turn(work, result):
+                    yield
+            self._process.require_unchanged(self, self._watch)
+        except PackFailure:
+            self._process.release_all()
+            raise
+        return result
+
+    def _take_turn(self, work: Iterator[None], result: WorkerResult) -> bool:
+        """False if it was the last."""
+        with warnings_into(result.warnings), self._stream.current() if self._stream else nullcontext():
+            return next(work, False) is None
+
+    def _answer(self, request: Request, result: WorkerResult) -> Iterator[None]:
+        try:
+            yield from self._carry_out(request, result)
+        except PackFailure:
+            raise
         except Diverged as error:
             result.divergence = str(error)
         except (Exception, SystemExit) as error:
             result.failure, result.is_io_error = Failure.of(error), isinstance(error, OSError)
+            if self._process.has_neighbours(self) and _OUT_OF_MEMORY.search(result.failure.message):
+                raise PackFailure(f"it ran out of memory ({result.failure.message:.200})") from None
             self._save_after_failure(result)
             if result.is_io_error:
                 # The trial is tried again, and the cause should have time to pass.
@@ -75,7 +104,6 @@ class FamilyRunner:
             result.log_points, trainer.log_points = trainer.log_points, []
         result.seconds, result.items = self._meter.collect()
         result.peak_memory_bytes = peak_memory_bytes(self._distributed.device)
-        return result
 
     def release(self) -> None:
         """Give back what the last trial holds."""
@@ -90,25 +118,28 @@ class FamilyRunner:
             values = values | {"family": relocate(values["family"], self._files.code_root(self._code))}
         return config_from(with_paths_moved(config_from(values), self._files.local_path))
 
-    def _carry_out(self, request: Request, result: WorkerResult) -> None:
+    def _carry_out(self, request: Request, result: WorkerResult) -> Iterator[None]:
         if isinstance(request, CheckRequest):
             result.found = request.check(self.config_of, self._data)
-            return None
-        if isinstance(request, TestRequest):
-            return self._test(request, result)
-        if isinstance(request, StartRequest):
-            with self._meter.timing("setup"):
-                self._start(request)
-        assert self.trainer
-        if isinstance(request, SaveRequest):
-            return self.trainer.save(result)
-        return self.trainer.train(request, result)
+        elif isinstance(request, TestRequest):
+            self._process.release_all()
+            self._test(request, result)
+        elif isinstance(request, SaveRequest):
+            assert self.trainer
+            self.trainer.save(result)
+        else:
+            if isinstance(request, StartRequest):
+                with self._meter.timing("setup"):
+                    self._start(request)
+            assert self.trainer
+            yield from self.trainer.train(request, result)
 
     def _clean_start(self, request: StartRequest | TestRequest, step: int = 0) -> tuple[Config, Splits]:
         """Undo what earlier trials have done to this process. Gives the config at `step`, and its data."""
         self.release()
-        if self._clean:
-            self._clean.restore()
+        self._process.require_unchanged(self, self._data.watch)
+        if self._process.clean:
+            self._process.clean.restore()
         if self._data.watch.has_changed():
             logger.warning("a trial has changed its data in place, so that is loaded again for the next")
             self._import_again(request.config)
@@ -121,7 +152,7 @@ class FamilyRunner:
             "seed its random choices, and leave its files as they are",
         )
         # What the imports and `load_data` have set is part of every trial.
-        self._clean = ProcessState()
+        self._process.clean, self._watch = ProcessState(), self._data.watch
         return config, data
 
     def _import_again(self, values: Tree) -> None:
@@ -131,6 +162,8 @@ class FamilyRunner:
     def _start(self, request: StartRequest) -> None:
         trainer = self._build(request)
         if inherited := claim(trainer.state.family):
+            if self._process.has_neighbours(self):
+                raise PackFailure(f"the trials share {inherited[0]}: build it anew or copy it", True)
             logger.warning(
                 f"{inherited[0]} is shared with an earlier trial, so your modules and your data are loaded "
                 "again. To save that time, build it anew or copy it"
@@ -143,20 +176,17 @@ class FamilyRunner:
                 raise RuntimeError(
                     f"an earlier trial has trained {trained[0]}, which is shared: build it anew or copy it"
                 )
+        self._process.note_built(self, type(trainer.state.family))
+        if self._stream:
+            # The others may use data that was loaded to the GPU on this stream.
+            self._stream.synchronize()
         self.trainer = trainer
 
     def _build(self, request: StartRequest) -> Trainer:
         config, data = self._clean_start(request)
         checkpoint = Checkpoint.from_file(request.checkpoint) if request.checkpoint else None
         share = self._grid.share_for(config) if self._grid else None
-        return Trainer(
-            config,
-            data,
-            self._distributed,
-            self._meter,
-            checkpoint,
-            share,
-        )
+        return Trainer(config, data, self._distributed, self._meter, checkpoint, share)
 
     def _save_after_failure(self, result: WorkerResult) -> None:
         if (trainer := self.trainer) and trainer.state.counters.step:
@@ -176,6 +206,8 @@ class FamilyRunner:
             config, data = self._clean_start(request, request.step - 1)
             config.train.init_from = None
             family = build_family(config, data["train"])
+            # A later sweep in this process must not start from these weights.
+            claim(family)
             parts = [file.content or b"" for file in request.weights.with_needs()]
             load_weights(family, parts, f"trial {request.trial_id}")
             result.input_spec = infer_input_spec(config, family, data["train"])

@@ -37,6 +37,7 @@ from raytrain.trainables.family.inspection import (
     inspect_baseline,
 )
 from raytrain.trainables.family.measure import measure
+from raytrain.trainables.family.process import SharedProcess
 from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.family.size_limit import TooLarge, module_size_limit
@@ -60,6 +61,7 @@ _FIXED += [
     "scaling.gpus_per_worker",
     "scaling.wait_seconds",
     "scaling.reuse_workers",
+    "scaling.trials_per_worker",
 ]
 # A driver is sized for bookkeeping, and the checks hold up to three models at once.
 _DRIVER_MODEL_BYTES = 128 * 2**20
@@ -94,6 +96,7 @@ class FamilyTrainable:
         self.baseline, self.scaling, self.wandb = flatten(plain(config)), config.scaling, config.wandb
         self.derived_keys = [key for key, value in self._draft.values.items() if "${" in str(value)]
         self._data, self._code = DatasetCache(), user_code(config.family)
+        self._process = SharedProcess(self._data)
         self._checker, self._checks_here = checker, True
         self._grid: EvaluationGrid | None = None
         self._optimizer_modules: set[str] = set()
@@ -158,7 +161,7 @@ class FamilyTrainable:
                 return self._check_on_worker(check, f"This machine has no file at {key}, {path}")
         try:
             self._data.load(self._config)
-            self._clean = ProcessState()
+            self._process.clean = ProcessState()
             with module_size_limit(_DRIVER_MODEL_BYTES if checker else math.inf):
                 return self._check(check)
         except TooLarge:
@@ -192,7 +195,7 @@ class FamilyTrainable:
 
     def local_runner(self) -> Runner:
         worker = Worker(device=self._local_device, threads=self.scaling.threads)
-        return FamilyRunner(worker, data=self._data, clean=self._clean, grid=self._grid)
+        return FamilyRunner(worker, process=self._process, grid=self._grid)
 
     @cached_property
     def _local_device(self) -> str:
@@ -209,7 +212,7 @@ class FamilyTrainable:
     def remote_runner(self) -> Callable[[Worker], Runner]:
         # Workers load their own.
         self._data.release()
-        return partial(FamilyRunner, code=self._code, grid=self._grid)
+        return partial(FamilyRunner, code=self._code, process=SharedProcess(), grid=self._grid)
 
     def export(self, state: SweepState, trial: Trial) -> ModelFiles:
         return model_files(state, trial, self._code)

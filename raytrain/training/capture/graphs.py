@@ -16,8 +16,11 @@ class Graph(Protocol):
 class CudaGraph:
     def __init__(self, function: Callable[[], Any]) -> None:
         self._graph = torch.cuda.CUDAGraph()
+        # cuBLAS has a workspace for each stream, so graphs that run side by side are captured on their own.
+        stream = torch.cuda.current_stream()
+        own = None if stream == torch.cuda.default_stream() else stream
         # Other threads load batches and write checkpoints meanwhile.
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(self._graph, stream=own, capture_error_mode="thread_local"):
             self.result = function()
 
     def replay(self) -> None:

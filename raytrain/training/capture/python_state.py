@@ -30,7 +30,12 @@ def python_state(family: nn.Module) -> dict[str, Any]:
         file = getattr(sys.modules.get(cls.__module__), "__file__", None)
         if file and is_users_file(file):
             owners |= {f"class {cls.__qualname__}": cls, file: sys.modules[cls.__module__]}
-    seen = set(map(id, owners.values()))
+    return state | state_of(owners)
+
+
+def state_of(owners: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of objects, classes and modules, in a form that can be compared."""
+    state, seen = {}, set(map(id, owners.values()))
     for name, owner in sorted(owners.items()):
         for key, value in list(vars(owner).items()):
             if not (key.startswith("__") and key.endswith("__")):
