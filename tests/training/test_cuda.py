@@ -1,9 +1,11 @@
 """A GPU sums in another order than the CPU, so these compare closely rather than exactly."""
 
 import math
+import re
 
 import pytest
 import torch
+from ray import tune
 
 from raytrain.config.typed import plain
 from raytrain.model.family import available_device
@@ -11,6 +13,7 @@ from raytrain.state.messages import StartRequest, TestRequest
 from raytrain.training.distributed import DistributedContext
 from tests.support.driving import configured, finish, on_ranks, runner_on, trained
 from tests.support.habits import Lazy, MixedShapes, Ragged, Tangled
+from tests.support.running import sweep_here
 from tests.support.toy import Toy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -71,6 +74,35 @@ def test_checkpoints_and_weights_move_between_gpu_and_cpu():
     assert_close(finish(config, on_gpu.checkpoint).state, finish(config).state)
     request = TestRequest("t", plain(config), on_gpu.weights)
     assert runner_on(GPU).run(request).test == pytest.approx(runner_on().run(request).test, rel=1e-3)
+
+
+@pytest.mark.parametrize("capture", ["true", "false"])
+def test_trials_on_their_own_streams_train_as_they_do_alone(tmp_path, capture, capsys):
+    space = {"seed": tune.grid_search(list(range(6)))}
+    settings = (
+        SGD,
+        "model.dropout=0.3",
+        "family=tests.training.test_capture:Steady",
+        f"train.capture={capture}",
+    )
+    packed, alone = (
+        sweep_here(tmp_path / str(size), space, *settings, concurrency=size, scheduler="fifo")
+        for size in (6, 1)
+    )
+    for first, second in zip(packed.trials, alone.trials, strict=True):
+        torch.testing.assert_close(
+            *([e.scores for e in t.evaluations] for t in (first, second)), rtol=1e-4, atol=1e-6
+        )
+    assert not re.search("not captured|pack has failed", capsys.readouterr().err)
+
+
+def test_tf32_holds_in_both_passes_of_a_step_and_nowhere_else():
+    trainer, seen = trained(configured("train.precision=tf32"), ranks=GPU), []
+    head = trainer.state.family.head
+    for register in (head.register_forward_hook, head.register_full_backward_hook):
+        register(lambda *_: seen.append(torch.get_float32_matmul_precision()))
+    trainer.step()
+    assert [*seen, torch.get_float32_matmul_precision()] == ["high", "high", "highest"]
 
 
 def test_averages_stay_off_the_gpu_on_request():

@@ -30,6 +30,8 @@ _STATISTICS_IMAGES = 256
 _FIGURE_IMAGES = 8
 # Bounds the memory of evaluation and sampling, whatever the size of the images.
 _PIXELS_PER_PASS = 2**16
+# By device, how many such passes an evaluation runs as one. On a GPU, a small pass is all launch overhead.
+_JOINED_PASSES = {"cpu": 1, "cuda": 8}
 
 
 class Diffusion(Family):
@@ -91,14 +93,18 @@ class Diffusion(Family):
         require(found == expected, f"data.path: expected images with {expected} channels, found {found}")
         times = _even_times(len(data), math.ceil(self.settings.eval_min_draws / len(data)), rng)
         errors = torch.empty(times.shape, dtype=torch.float64)
-        device = self.offset.device
-        for indices, batch in in_order(data, self._images_per_pass()):
+        device, per_pass = self.offset.device, self._images_per_pass()
+        for indices, batch in in_order(data, per_pass):
             images = batch["image"].to(device)
             draws = torch.cartesian_prod(torch.arange(len(indices)), torch.arange(times.shape[1]))
-            for chunk in draws.split(self._images_per_pass()):
+            for chunk in draws.split(per_pass * _JOINED_PASSES.get(device.type, 1)):
                 rows, repeats = chunk.T
                 time = times[indices[rows], repeats].to(device)
-                noise = torch.randn(len(rows), *images.shape[1:], generator=rng).to(device)
+                # Drawn pass by pass, so that every device scores on the same noise.
+                drawn = [
+                    torch.randn(len(part), *images.shape[1:], generator=rng) for part in rows.split(per_pass)
+                ]
+                noise = torch.cat(drawn).to(device)
                 squared = self._squared_errors(images[rows], time, noise)
                 errors[indices[rows], repeats] = squared.mean(dim=(1, 2, 3)).cpu().double()
         parts = {"noise_mse": errors, "image_mse": errors * self._noise_to_signal(times.to(device)).cpu()}

@@ -5,10 +5,13 @@ from PIL import Image
 
 from raytrain.data.datasets import Arrays, take
 from raytrain.errors import InputError
+from raytrain.families.diffusion import family as family_module
 from raytrain.families.diffusion.family import Diffusion
 from raytrain.model.scoring import fixed_draws, render_figures, score
+from raytrain.model.splits import DatasetCache
 from raytrain.training.loop import Trainer
-from tests.support.running import load_config
+from tests.support.driving import configured
+from tests.support.running import ROOT, load_config
 
 
 def rng():
@@ -174,3 +177,12 @@ def test_the_shipped_config_draws_varied_brain_slices():
     # The mean slice is the best that a model which ignores its input can draw.
     assert nearest.values.mean() < 0.5 * (real - real.mean(dim=0)).norm(dim=1).mean()
     assert len(nearest.indices.unique()) >= 8
+
+
+def test_joining_passes_as_a_gpu_does_changes_no_score(monkeypatch):
+    config = configured("model={width: 8, eval_min_draws: 70}", config=ROOT / "configs/diffusion.yaml")
+    trainer = Trainer(config, DatasetCache().load(config))
+    trainer.step()
+    apart = score(trainer.state.family, trainer.data["val"])
+    monkeypatch.setitem(family_module._JOINED_PASSES, "cpu", 8)
+    assert score(trainer.state.family, trainer.data["val"]) == pytest.approx(apart, rel=1e-4)
