@@ -11,6 +11,7 @@ BENCHMARKS = {
     "start": sweeps.start_up,
     "growth": sweeps.growth,
     "optuna": sweeps.against_optuna,
+    "scripts": sweeps.scripts,
     "ray": sweeps.against_ray,
     "large": faults.large_model,
     "outage": faults.outage,

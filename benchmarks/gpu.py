@@ -64,7 +64,7 @@ def our_seconds(family: str, trials: int, pack_size: int, overrides: list[str]) 
         statuses = pq.read_table(f"{out}/trials.parquet")["status"].to_pylist()
     assert statuses == ["completed"] * trials, printed
     for line in printed.splitlines():
-        if "is not captured" in line or "a pack has failed" in line:
+        if "is not captured" in line or "of a pack go back" in line:
             print(f"{family}: {line}", file=sys.stderr)
     return seconds
 

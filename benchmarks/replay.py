@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from raytrain.cluster.pool import LocalPool
+from raytrain.config.schema import ScalingConfig
 from raytrain.driver.controller import Controller
 from raytrain.driver.jobs import Job
 from raytrain.driver.stopping import StopCondition
@@ -31,6 +32,7 @@ class Done(Exception):
 class CurveTrainable:
     """As much of a `Trainable` as a replay needs. Its settings are only names."""
 
+    is_script, has_baseline, scaling = False, True, ScalingConfig()
     fixed_keys = derived_keys = ()
 
     def __init__(self, baseline: Values, run: PreflightResult, warmup_steps: int = 0) -> None:
@@ -57,6 +59,9 @@ class CurveRunner:
 
     def __init__(self, job: Job, state: SweepState, curve: Curve) -> None:
         self._run, self._state, self._curve = job.preflight, state, curve
+
+    def release(self) -> None:
+        return
 
     def turns(self, request: Request) -> Turns:
         yield from ()

@@ -109,6 +109,35 @@ def against_optuna() -> None:
     print(f"Warm workers trained or evaluated for {busy / warm:.1%} of their time")
 
 
+def scripts() -> None:
+    """The peer runs before and after, since the machine's speed drifts."""
+    script, trials, probe = Path(__file__).with_name("busy_script.py"), 64, 2 * 10**7
+    probing = [sys.executable, script, "0.001", str(probe)]
+    started = time.time()
+    for process in [subprocess.Popen(probing, stdout=subprocess.DEVNULL) for _ in range(2)]:
+        process.wait()
+    steps = round(probe * 5 / (time.time() - started))
+    tune = [
+        sys.executable,
+        "-m",
+        "raytrain.tune",
+        "--space",
+        "lr=loguniform(1e-4,1e-2)",
+        "--objective=loss:min",
+    ]
+    tune += [r"--pattern=loss (\S+)", f"--trials={trials}", "--concurrency=2", "--scheduler=fifo"]
+    before, own = peer("optuna_script", trials, steps)[0], {}
+    for name, flags in {"with --no-ray": ["--no-ray"], "on Ray": []}.items():
+        with tempfile.TemporaryDirectory() as out:
+            started, command = time.time(), [sys.executable, str(script), "{lr}", str(steps)]
+            subprocess.run([*tune, *flags, "--out", out, "--", *command], check=True, capture_output=True)
+            own[name] = time.time() - started
+    after = peer("optuna_script", trials, steps)[0]
+    print(f"{trials} trials of a script: Optuna {before:.0f} s before and {after:.0f} s after")
+    for name, seconds in own.items():
+        print(f"raytrain {name}: {seconds:.0f} s, {2 * seconds / (before + after):.3f}x Optuna's time")
+
+
 def start_up() -> None:
     pairs = []
     for _ in range(3):

@@ -11,8 +11,8 @@ from raytrain.errors import Failure, InputError, Interrupted, RunError, debuggin
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(f"raytrain {command}", description=description, allow_abbrev=False)
+    def __init__(self, command: str, description: str | None, epilog: str | None = None) -> None:
+        super().__init__(f"raytrain {command}", description=description, epilog=epilog, allow_abbrev=False)
         self._command = command
 
     def error(self, message: str) -> NoReturn:
@@ -32,16 +32,29 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--no-ray", action="store_true", help="train in this process, as a debugger needs")
         self.add_argument("--pdb", action="store_true", help="open a failure in pdb; implies --no-ray")
 
-    def run(self, work: Callable[[argparse.Namespace], object], arguments: Sequence[str] | None) -> int:
+    def run(
+        self,
+        work: Callable[[argparse.Namespace], object],
+        arguments: Sequence[str] | None,
+        has_command: bool = False,
+    ) -> int:
+        """With `has_command`, the words after `--` become the option `command`."""
         words = list(sys.argv[1:] if arguments is None else arguments)
+        end = words.index("--") if has_command else len(words)
         with ExitStack() as stack:
-            return self._status(work, words, stack)
+            return self._status(work, words[:end], words[end:], stack)
 
     def _status(
-        self, work: Callable[[argparse.Namespace], object], words: list[str], stack: ExitStack
+        self,
+        work: Callable[[argparse.Namespace], object],
+        words: list[str],
+        rest: list[str],
+        stack: ExitStack,
     ) -> int:
         try:
             options = self.parse_intermixed_args(words)
+            if rest:
+                options.command = rest[1:]
             if vars(options).pop("pdb", False):
                 options.no_ray = True
                 stack.enter_context(debugging())
@@ -51,7 +64,7 @@ class Parser(argparse.ArgumentParser):
             return 2 if isinstance(error, InputError) else 1
         except Interrupted as interrupted:
             out = [] if options.out else ["--out", interrupted.folder]
-            command = shlex.join(["python", "-m", f"raytrain.{self._command}", *words, *out])
+            command = shlex.join(["python", "-m", f"raytrain.{self._command}", *words, *out, *rest])
             print(f"Interrupted. What was done is saved. To resume:\n  {command}", file=sys.stderr)
             return 130
         except KeyboardInterrupt:

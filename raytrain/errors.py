@@ -41,6 +41,10 @@ class Failure:
     signature: str = ""
     is_input_error: bool = False
 
+    @property
+    def in_full(self) -> str:
+        return "\n".join(filter(None, [self.message, self.traceback]))
+
     @staticmethod
     def of(error: BaseException) -> "Failure":
         if isinstance(error, BdbQuit):

@@ -1,4 +1,4 @@
-"""Search for a config's best values."""
+"""Search for the best values of a script or a config."""
 
 import sys
 from argparse import Namespace
@@ -6,11 +6,25 @@ from collections.abc import Sequence
 
 from raytrain.command_line import Parser
 
+_EXAMPLE = (
+    "raytrain tune --space 'lr=loguniform(1e-4,1e-2)' --objective val_loss:min -- python train.py --lr={lr}"
+)
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = Parser("tune", __doc__)
-    parser.add_argument("space", metavar="SPACE", help="a Python file, a W&B sweep file or a built-in's name")
+    parser = Parser("tune", __doc__, epilog=f"A command to sweep comes last, after --: {_EXAMPLE}")
+    parser.add_argument(
+        "file", metavar="SPACE", nargs="?", help="a Python file, a W&B sweep file or a built-in's name"
+    )
     parser.add_overrides("overrides a config key, and pins it if it is swept")
+    parser.add_argument(
+        "--space", action="append", metavar="KEY=DOMAIN", help="a swept key, in place of SPACE; repeatable"
+    )
+    parser.add_argument("--objective", metavar="METRIC:min|max", help="what to search for")
+    parser.add_argument("--pattern", metavar="REGEX", help="finds the objective in what a script prints")
+    parser.add_argument(
+        "--baseline", action="append", metavar="KEY=VALUE", help="a script's present value; repeatable"
+    )
     parser.add_run_flags()
     parser.add_argument("--trials", type=int, metavar="N", help="in all, the baseline included")
     parser.add_argument(
@@ -28,14 +42,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--retry-failed", action="store_true", help="on a resume, run failed trials again")
     parser.add_argument("--dry-run", action="store_true", help="check everything and estimate the cost")
     parser.add_argument("--config", help="the base config, in place of the one that SPACE names")
-    return parser.run(_tune, arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # Without --space, `--` only ends the flags.
+    has_command = "--" in words and any(
+        word.partition("=")[0] == "--space" for word in words[: words.index("--")]
+    )
+    return parser.run(_tune, words, has_command)
 
 
 def _tune(options: Namespace) -> None:
-    from raytrain.driver.space_files import read_sweep
+    from raytrain.driver.typed_sweep import typed_sweep
 
-    flags = {name: value for name, value in vars(options).items() if name not in ("space", "overrides")}
-    read_sweep(options.space, options.config).run(*options.overrides, **flags)
+    flags = dict(vars(options))
+    given = {
+        name: flags.pop(name, None)
+        for name in ("file", "space", "command", "objective", "pattern", "baseline")
+    }
+    overrides = flags.pop("overrides")
+    if given["space"] and "=" in (given["file"] or ""):
+        overrides, given["file"] = [given["file"], *overrides], None
+    typed_sweep(config=options.config, **given).run(*overrides, **flags)
 
 
 if __name__ == "__main__":

@@ -204,7 +204,7 @@ def test_a_pack_outlives_a_kill_and_a_hang_and_ends_as_trials_alone_do(project):
     worker.kill()
     _, printed = process.communicate(timeout=180)
     assert process.returncode == 0, printed
-    assert "a worker trains 2 trials at a time until" in printed and "the process died" in printed
+    assert "Until they have ended, a worker trains 2 trials" in printed and "the process died" in printed
     *sound, hung = state_in(project / "out").trials
     assert "--trial-timeout" in hung.failure.message
     space = {"model.width": tune.grid_search(widths[:-1])}

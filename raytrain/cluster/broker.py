@@ -41,7 +41,7 @@ class MessageBroker:
         self._readers, self._writers = ThreadPoolExecutor(_TRANSFERS), ThreadPoolExecutor(_TRANSFERS)
         self._requests: defaultdict[tuple[str, int], asyncio.Queue] = defaultdict(asyncio.Queue)
         self._answers: asyncio.Queue = asyncio.Queue()
-        self._manifests: dict[str, Manifest] = {}
+        self._manifests: dict[tuple[str, bool], Manifest] = {}
 
     async def post(self, slot: str, ranks: range, message: Any) -> None:
         for rank in ranks:
@@ -59,10 +59,10 @@ class MessageBroker:
             answers.append(self._answers.get_nowait())
         return answers
 
-    async def manifest(self, path: str) -> Manifest:
-        if path not in self._manifests:
-            self._manifests[path] = await asyncio.to_thread(manifest_of, Path(path))
-        return self._manifests[path]
+    async def manifest(self, path: str, is_project: bool = False) -> Manifest:
+        if (path, is_project) not in self._manifests:
+            self._manifests[path, is_project] = await asyncio.to_thread(manifest_of, Path(path), is_project)
+        return self._manifests[path, is_project]
 
     async def read(self, path: str, offset: int, length: int) -> bytes:
         def read_piece() -> bytes:

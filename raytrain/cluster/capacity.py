@@ -90,7 +90,7 @@ def _workers_on(node: Resources, need: Resources) -> int:
 
     return min(
         int(node.get(name, 0)) * fitting(1, amount) + fitting(node.get(name, 0) % 1, amount)
-        if name == "GPU"
+        if name == "GPU" and amount < 1
         else fitting(node.get(name, 0), amount)
         for name, amount in need.items()
         if amount

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,10 +22,15 @@ _PIECE_BYTES = 32 * 2**20
 class NodeFileCache:
     """A worker's view of the driver's files. What lies unchanged at the same path here is used in place."""
 
-    def __init__(self, broker: Any) -> None:
-        self._broker = broker
+    def __init__(self, broker: Any, is_drivers_node: bool = False) -> None:
+        self._broker, self._is_drivers_node = broker, is_drivers_node
         self._code_root: Path | None = None
         self.local_path = cache(self._place)
+
+    def project_folder(self, path: Path) -> Path:
+        if self._is_drivers_node:
+            return path
+        return self.local_path(path, True) or Path(tempfile.gettempdir())
 
     def code_root(self, code: UserCode) -> Path:
         self._code_root = self._code_root or self._place_code(code)
@@ -38,13 +44,13 @@ class NodeFileCache:
         with filelock.FileLock(f"{copy}.lock"):
             return copy if code.lies_in(copy) else code.written_to(copy)
 
-    def _place(self, path: Path) -> Path | None:
+    def _place(self, path: Path, is_project: bool = False) -> Path | None:
         """None if the driver has no file there."""
-        manifest: Manifest = ray.get(self._broker.manifest.remote(str(path)))
+        manifest: Manifest = ray.get(self._broker.manifest.remote(str(path), is_project))
         if not manifest:
             return None
         with suppress(PermissionError):
-            if manifest == manifest_of(path):
+            if manifest == manifest_of(path, is_project):
                 return path
         copy = self._cache_dir((path, manifest))
         with filelock.FileLock(f"{copy}.lock"):
@@ -54,6 +60,9 @@ class NodeFileCache:
                 shutil.rmtree(partial, ignore_errors=True)
                 for name, (size, changed) in manifest.items():
                     self._fetch(path.parent / name, size, partial / name)
+                    if is_project:
+                        # Any of its files may be the program.
+                        (partial / name).chmod(0o755)
                     os.utime(partial / name, (changed, changed))
                 partial.rename(copy)
         return copy / path.name

@@ -163,3 +163,5 @@ class LocalPool:
 
     def close(self) -> None:
         self._pack.clear()
+        for runner in self._runners.values():
+            runner.release()

@@ -186,7 +186,7 @@ class RayPool:
     def replace(self, slot: str, pack_loss: WorkerLost | None = None) -> bool:
         """`pack_loss` is what the other trials of the slot's own worker are told."""
         if group := self._group_of.get(worker := worker_of(slot)):
-            lost = WorkerLost("another trial's worker in its group was replaced", counts_as_failure=False)
+            lost = WorkerLost("it was replaced because of another trial", counts_as_failure=False)
             for other in self._tasks_of(group.workers):
                 if other != slot:
                     self._losses.append(

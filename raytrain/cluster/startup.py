@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import ray
 import torch
 
 from raytrain.cluster import ray_compat
@@ -34,11 +35,13 @@ def ray_pool(
 ) -> Iterator[RayPool]:
     scaling, make_runner = trainable.scaling, trainable.remote_runner()
     with connected(address, spool.folder) as is_private, folder_probe(spool.folder) as probe:
-        capacity = _own_capacity(scaling) if is_private else _cluster_capacity(scaling, concurrency)
-        if is_private:
-            show_local_device(capacity.per_worker["GPU"] > 0, scaling.gpus_per_worker)
+        if not is_private:
+            _show_cluster_device(capacity := _cluster_capacity(scaling, concurrency))
+        elif trainable.is_script:
+            _show_cluster_device(capacity := fit(scaling, RayBackend.nodes()))
         else:
-            _show_cluster_device(capacity)
+            capacity = _own_capacity(scaling)
+            show_local_device(capacity.per_worker["GPU"] > 0, scaling.gpus_per_worker)
         if concurrency and concurrency > (
             slots := capacity.slots_at_most(RayBackend.nodes()) * scaling.pack_size
         ):
@@ -49,7 +52,10 @@ def ray_pool(
         # The name becomes that of Train's runs, which Train's own metrics have as a tag.
         name = as_tag(spool.folder.name)
         gpus = capacity.per_worker["GPU"]
-        context = WorkerContext(broker, scaling, gpus, make_runner, Path.cwd(), name, probe)
+        node = ray.get_runtime_context().get_node_id()
+        context = WorkerContext(
+            broker, scaling, gpus, make_runner, Path.cwd(), name, probe, node, trainable.is_script
+        )
         # One machine starts sooner with one trainer. On many, a lost node should take few slots with it.
         groups = 1 if is_private and scaling.workers == 1 else WORKER_GROUPS
         if not scaling.reuse_workers:

@@ -50,6 +50,9 @@ class WorkerContext:
     working_folder: Path
     sweep: str
     probe: FolderProbe
+    drivers_node: str
+    # A script finds its GPUs by itself, and the worker must not hold any of their memory.
+    is_script: bool
 
 
 def serve(context: WorkerContext, workers: list[str]) -> None:
@@ -67,10 +70,10 @@ class _Server:
         self._size, self._node = context.scaling.workers, ray.get_runtime_context().get_node_id()
         self._store = WorkerStore(context.broker, context.probe)
         self._outbox, self._gauges = Outbox(context.broker, self._store), Gauges(context.sweep)
-        self._device = _join_slot(context, name, rank)
-        worker = Worker(
-            rank, self._size, str(self._device), context.scaling.threads, NodeFileCache(context.broker)
-        )
+        self._device = torch.device("cpu") if context.is_script else _join_slot(context, name, rank)
+        files = NodeFileCache(context.broker, self._node == context.drivers_node)
+        gpu_ids = list(map(str, ray.get_gpu_ids()))
+        worker = Worker(rank, self._size, str(self._device), context.scaling.threads, files, gpu_ids)
         self._runners = {
             slot: context.make_runner(worker) for slot in slots_of(name, context.scaling.pack_size)
         }

@@ -50,20 +50,30 @@ def _parts(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def files_under(path: Path) -> list[Path]:
+def files_under(path: Path, is_left_out: Callable[[Path], bool] = lambda child: False) -> list[Path]:
     """The file itself, or a folder's files in order, through links and without hidden ones."""
     if not path.is_dir():
         return [path] if path.is_file() else []
-    children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
+    children = sorted(c for c in path.iterdir() if not (c.name.startswith(".") or is_left_out(c)))
     ancestors = {path.resolve(), *(parent.resolve() for parent in path.parents)}
     return [
         file
         for child in children
         if not (child.is_symlink() and child.resolve() in ancestors)
-        for file in files_under(child)
+        for file in files_under(child, is_left_out)
     ]
 
 
-def manifest_of(path: Path) -> Manifest:
-    facts = {file: file.stat() for file in files_under(path)}
+def _is_no_source(path: Path) -> bool:
+    """In a script's folder: caches, logs, environments and the folders of sweeps."""
+    marks = ("pyvenv.cfg", "conda-meta", "sweep.json")
+    return path.name in ("__pycache__", "wandb") or (
+        path.is_dir() and any((path / m).exists() for m in marks)
+    )
+
+
+def manifest_of(path: Path, is_project: bool = False) -> Manifest:
+    facts = {
+        file: file.stat() for file in (files_under(path, _is_no_source) if is_project else files_under(path))
+    }
     return {str(f.relative_to(path.parent)): (s.st_size, int(s.st_mtime)) for f, s in facts.items()}

@@ -9,7 +9,8 @@ from raytrain.config.ranges import require_not_negative, require_positive
 from raytrain.errors import require
 
 DECAY, CHANGES = "ema.decay", "train.changes"
-_LARGEST_PACK = 256
+# torch has 32 streams for a GPU, and two captured trials must not share one.
+LARGEST_PACK = 32
 
 
 @dataclass
@@ -163,8 +164,8 @@ class ScalingConfig:
         require_positive(self, "scaling", "workers", "cpus_per_worker", "predivide", "wait_seconds")
         require_not_negative(self, "scaling", "gpus_per_worker")
         require(
-            1 <= self.pack_size <= _LARGEST_PACK,
-            f"scaling.trials_per_worker must be auto or from 1 to {_LARGEST_PACK}, got {self.pack_size}",
+            1 <= self.pack_size <= LARGEST_PACK,
+            f"scaling.trials_per_worker must be auto or from 1 to {LARGEST_PACK}, got {self.pack_size}",
         )
         require(
             self.pack_size == 1 or (self.workers == 1 and self.reuse_workers),
@@ -173,10 +174,6 @@ class ScalingConfig:
         for name in ("cpus_per_worker", "gpus_per_worker"):
             amount = getattr(self, name) or 0
             require(amount < 1 or amount % 1 == 0, f"scaling.{name} must be whole or below 1, got {amount}")
-        require(
-            (self.gpus_per_worker or 0) <= 1,
-            "a worker trains on one GPU: keep scaling.gpus_per_worker at 1 and raise scaling.workers",
-        )
         require(
             self.reduction == "mean" or self.predivide is None,
             "scaling.predivide has no meaning with scaling.reduction=adasum",
@@ -211,6 +208,10 @@ class Config:
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     def __post_init__(self) -> None:
+        require(
+            (self.scaling.gpus_per_worker or 0) <= 1,
+            "a worker trains on one GPU: keep scaling.gpus_per_worker at 1 and raise scaling.workers",
+        )
         require(self.seed >= 0, f"seed must be 0 or more, got {self.seed}")
         for term, weight in self.loss_weights.items():
             require(weight >= 0, f"loss_weights.{term} must be 0 or more, got {weight}")

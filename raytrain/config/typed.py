@@ -112,7 +112,7 @@ def _convert(kind: Any, value: Any, key: str, anchor: Anchor) -> Any:
     if origin is Literal:
         if any(value == option and type(value) is type(option) for option in arguments):
             return value
-        raise InputError(f"{key} cannot be {value!r}: {suggest(str(value), map(str, arguments))}")
+        raise InputError(f"{key} cannot be {value!r}: {suggest(str(value), map(_as_typed, arguments))}")
     if origin is dict and (value is None or isinstance(value, Mapping)):
         names, inner = arguments or (str, Any)
         return {
@@ -169,10 +169,16 @@ def _convert_name(kind: Any, name: Any, key: str) -> Any:
     return name
 
 
+def _as_typed(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _describe(kind: Any) -> str:
     origin = get_origin(kind) or kind
     if origin in (Union, UnionType):
         return " or ".join(_describe(option) for option in get_args(kind) if option is not NoneType)
+    if origin is Literal:
+        return " or ".join(map(_as_typed, get_args(kind)))
     if origin in (list, tuple):
         return "a list"
     return "a section of keys" if origin is dict else _NAMES.get(kind, str(kind))

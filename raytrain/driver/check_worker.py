@@ -22,6 +22,14 @@ from raytrain.trainables.protocol import Trainable
 _LOG_LINES = 30
 
 
+def is_on_cluster(options: Options) -> bool:
+    address = options.address or os.environ.get("RAY_ADDRESS") or "local"
+    # Whoever has connected to Ray has imported it, and importing it here would take a second.
+    return options.use_ray and (
+        address != "local" or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    )
+
+
 class CheckWorker:
     """Starts nothing until it is asked. `stack` ends what it has started."""
 
@@ -30,11 +38,7 @@ class CheckWorker:
         self._pool: Pool | None = None
         self._folder: Folder | None = None
         self._stop = StopCondition(0, options.budget_seconds)
-        address = options.address or os.environ.get("RAY_ADDRESS") or "local"
-        # Whoever has connected to Ray has imported it, and importing it here would take a second.
-        self.is_on_cluster = address != "local" or (
-            "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        )
+        self.is_on_cluster = is_on_cluster(options)
 
     def answer(self, trainable: Trainable, request: CheckRequest) -> Any:
         try:

@@ -22,7 +22,7 @@ def seed_runs_for(state: SweepState, seeds: list[int]) -> list[Trial]:
     known = {run.id: run for run in state.seed_runs}
     swept = state.spec.decays.options if state.spec.decays else []
     runs = []
-    for seed, trial in itertools.product(seeds, [state.trials[0], *state.finalists()]):
+    for seed, trial in itertools.product(seeds, [*filter(None, [state.baseline]), *state.finalists()]):
         name, segment = f"{trial.id}-seed{seed}", trial.best_segment
         if name not in known:
             values = segment.values | {"seed": seed}
@@ -36,25 +36,29 @@ def seed_runs_for(state: SweepState, seeds: list[int]) -> list[Trial]:
 
 
 def conclude(
-    runs: list[Trial], seeds: list[int], objective: Objective, baseline_has_weights: bool = True
+    runs: list[Trial], seeds: list[int], objective: Objective, own: Trial | None
 ) -> Confirmation | None:
-    """`runs` are in the order of `seed_runs_for`. None if nothing that has weights got through every seed."""
+    """`runs` are in the order of `seed_runs_for`. `own` is the baseline, if the sweep has one.
+
+    None if nothing that has weights got through every seed.
+    """
     contenders: dict[str, Contender] = {}
     for run in runs:
         assert run.source_trial
         contender = contenders.setdefault(run.source_trial, Contender(run.source_trial, []))
         contender.objectives.append(run.objective)
-    baseline, *finalists = contenders.values()
+    baseline = contenders[own.id] if own else None
+    finalists = [contender for contender in contenders.values() if contender is not baseline]
     for contender in contenders.values():
         values = [value for value in contender.objectives if value is not None]
         if len(values) == len(seeds):
             contender.mean, contender.deviation = statistics.fmean(values), statistics.stdev(values)
     for finalist in finalists:
-        if finalist.mean is not None and baseline.mean is not None:
+        if finalist.mean is not None and baseline and baseline.mean is not None:
             pairs = zip(baseline.objectives, finalist.objectives, strict=True)
             gains = [objective.cost(theirs) - objective.cost(ours) for theirs, ours in pairs]
             finalist.gain, finalist.interval = statistics.fmean(gains), _interval(gains, len(finalists))
-    eligible = [baseline, *finalists] if baseline_has_weights else finalists
+    eligible = [baseline, *finalists] if baseline and own and own.weights else finalists
     chosen = min(eligible, key=lambda contender: objective.cost(contender.mean))
     if chosen.mean is None:
         return None

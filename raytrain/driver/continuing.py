@@ -20,6 +20,10 @@ class Origin:
 
     def __init__(self, folder: Folder) -> None:
         self.folder, self._state = folder, read_state(folder)
+        require(
+            not self._state.spec.script,
+            f"{folder} swept a script: {folder / BEST} has its files and its command",
+        )
         if not (winner := self._state.winner()):
             raise InputError(f"{folder} has no winner to train further")
         self.advice = f"start a new run from its weights, with train.init_from={folder / BEST}"

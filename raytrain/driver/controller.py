@@ -15,7 +15,7 @@ from raytrain.formatting import duration
 from raytrain.output import logger
 from raytrain.reporting.progress import Progress
 from raytrain.search.trial_queue import TrialQueue
-from raytrain.state.messages import Request, SaveRequest, WorkerResult
+from raytrain.state.messages import Request, SaveRequest, ScriptStatus, WorkerResult
 from raytrain.state.trial import Trial
 
 _WATCH_SECONDS = 1.0
@@ -114,6 +114,7 @@ class Controller:
         trial, segments = self._busy[slot]
         self._store.receive(answer)
         self._store.record_time(trial, answer)
+        self._store.record_output(trial, answer)
         if not answer.goes_on:
             self._free(slot)
         # The scheduler may have stopped or replaced the trial meanwhile.
@@ -129,6 +130,8 @@ class Controller:
                 self._pool().halt(slot)
         elif may_go_on and not self._stop.must_stop():
             self._send(slot, trial, self._store.request(trial, self._queue.wait_at(trial)))
+        elif answer.script and answer.script.is_open:
+            self._send(slot, trial, self._store.stop_request(trial))
         elif may_go_on and not answer.checkpoint:
             self._send(slot, trial, SaveRequest(trial.id))
         elif is_current and not answer.failure:
@@ -139,7 +142,7 @@ class Controller:
         if self._store.record_result(trial, result):
             self._writer.changed()
             self._progress.evaluated(trial)
-            self._queue.evaluated(trial)
+            self._queue.evaluated(trial, may_stop=not (result.script and result.script.has_exited))
         if result.divergence:
             self._queue.end(trial, "diverged", Failure(result.divergence))
         elif result.failure and trial.status == "running":
@@ -148,11 +151,31 @@ class Controller:
             if not result.failure:
                 self._retries.progressed(trial.id)
             self._store.trim_checkpoints(trial, self._queue.pinned_checkpoint(trial))
+        if result.script and not self._follow_script(trial, result.script):
+            return False
         return self._queue.may_train(trial) and not result.failure
+
+    def _follow_script(self, trial: Trial, script: ScriptStatus) -> bool:
+        """Gives True if it has more to tell."""
+        if trial.status == "running" and script.is_complete:
+            trial.total_steps = trial.step
+            self._queue.end(trial, "completed")
+        elif trial.status == "running" and script.silent_seconds > self._timeout_seconds:
+            self._queue.end(trial, "failed", Failure(self._timeout_text, signature="timeout"))
+        return script.is_open
+
+    @property
+    def _timeout_text(self) -> str:
+        return f"it was silent for over {duration(self._timeout_seconds)} (--trial-timeout)"
 
     def _retry_or_fail(self, slot: str, trial: Trial, failure: Failure, result: WorkerResult) -> None:
         """A trial that stays in the queue goes on from its last checkpoint."""
-        if self._retries.blames_worker(trial.id, slot, failure) and self._pool().replace(slot):
+        # A script has had a fresh process already.
+        if (
+            not result.script
+            and self._retries.blames_worker(trial.id, slot, failure)
+            and self._pool().replace(slot)
+        ):
             logger.info(
                 f"{trial.id} is tried again on a fresh worker, in case its own is to blame: {failure.message}"
             )
@@ -192,7 +215,7 @@ class Controller:
                     continue
                 self._free(slot)
                 self._pool().replace(slot)
-                message = f"it was silent for over {duration(self._timeout_seconds)} (--trial-timeout)"
+                message = self._timeout_text
                 if silence.neighbours:
                     self._lose(trial, WorkerLost(message, counts_as_failure=False, pack_limit=1))
                 elif trial.status == "running":
@@ -209,8 +232,11 @@ class Controller:
             self._pool().replace(slot)
 
     def _close_ended(self) -> None:
-        while self._queue.newly_ended:
-            self._close(self._queue.newly_ended.pop(0))
+        for trial in list(self._queue.newly_ended):
+            # The files of a stopped script are still to come.
+            if not (self._state.spec.script and trial.id in self._training):
+                self._queue.newly_ended.remove(trial)
+                self._close(trial)
 
     def _close(self, trial: Trial) -> None:
         self._first_has_failed |= trial.status == "failed" and trial in self._state.trials[:_FIRST_FAILURES]
@@ -230,9 +256,13 @@ class Controller:
     def _stop_if_all_fail(self) -> None:
         count = min(_FIRST_FAILURES, self._state.spec.trials)
         failures = [t.failure for t in self._state.trials[:count] if t.failure and t.status == "failed"]
+        # A script may take hours to show the same mistake again.
+        mistake = next((failure for failure in failures if failure.is_input_error), None)
+        if mistake and self._state.spec.script and not any(trial.evaluations for trial in self._state.trials):
+            raise InputError(mistake.in_full)
         if len(failures) < count or len({failure.signature for failure in failures}) > 1:
             return
         if failures[0].is_input_error:
-            raise InputError(failures[0].message)
+            raise InputError(failures[0].in_full)
         if count > 1:
             raise RunError(f"the first {count} trials failed with the same error: {failures[0].message}")

@@ -8,10 +8,11 @@ from raytrain.driver.jobs import SweepJob
 from raytrain.driver.options import Options
 from raytrain.driver.resuming import check_resume
 from raytrain.driver.run import check_job
+from raytrain.driver.script_quote import script_quote
 from raytrain.formatting import counted, duration, size
 from raytrain.output import logger
 from raytrain.state.sweep_state import FINALISTS
-from raytrain.trainables.protocol import Measurement
+from raytrain.trainables.protocol import Measurable, Measurement
 
 # Starting and ending Ray and its workers, measured on 2 cores.
 _OVERHEAD_SECONDS = 20.0
@@ -19,9 +20,10 @@ _RAY_BYTES = 1.2e9
 
 
 def preview(job: SweepJob) -> list[str]:
-    spec = job.spec
+    spec, length = job.spec, f" of {job.preflight.total_steps} steps" if job.preflight.total_steps else ""
+    baseline = ", the baseline included," if job.trainable.has_baseline else ""
     lines = [
-        f"{counted(spec.trials, 'trial')} of {job.preflight.total_steps} steps, the baseline included, "
+        f"{counted(spec.trials, 'trial')}{length}{baseline} "
         f"for the {'lowest' if spec.objective.mode == 'min' else 'highest'} {spec.objective.metric}"
     ]
     for key, axis in spec.space.items():
@@ -31,7 +33,7 @@ def preview(job: SweepJob) -> list[str]:
         lines.append(f"  ema.decay: {spec.decays.text}, all tracked in every trial")
     rules = job.scheduler.rules.explained(spec.rungs)
     lines.append(f"Search: {spec.search}. Scheduler: {spec.scheduler.partition('(')[0]}; {rules}")
-    if any(within(key, "train") for key in spec.space):
+    if length and any(within(key, "train") for key in spec.space):
         lines.append(
             "These are the baseline's steps. Runs of as many epochs are compared at equal shares, "
             "and others evaluation by evaluation"
@@ -43,12 +45,22 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     if check_resume(folder := check_job(job, options), job, options):
         logger.info(f"{folder} can be resumed. The figures below are those of the whole sweep")
     spec, run, scaling, rules = job.spec, job.preflight, job.trainable.scaling, job.scheduler.rules
-    sample, rungs = job.trainable.measure(job.space.baseline().values), spec.rungs or []
-    workers_here = sample.gpus / (scaling.gpus_per_worker or 1) or _cores() / scaling.cpus_per_worker
-    fitting = workers_here // scaling.workers
+    if not isinstance(job.trainable, Measurable):
+        workers = max(_cores() // scaling.cpus_per_worker, 1) if options.use_ray else 1
+        fitting = (
+            options.concurrency or workers * scaling.pack_size
+            if options.use_ray
+            else options.pack_size(scaling)
+        )
+        at_once = min(fitting, spec.trials)
+        return [*preview(job), *script_quote(job, options, int(at_once))]
     trials = min(spec.trials, (job.space.size() or math.inf) + 1)
     pack = int(min(options.pack_size(scaling), trials))
-    slots = int(min(options.concurrency or pack * (max(fitting, 1) if options.use_ray else 1), trials))
+    in_pack = {"scaling.trials_per_worker": pack} if scaling.pack_size > 1 else {}
+    sample, rungs = job.trainable.measure(job.space.baseline().values | in_pack), spec.rungs or []
+    workers_here = sample.gpus / (scaling.gpus_per_worker or 1) or _cores() / scaling.cpus_per_worker
+    fitting = workers_here // scaling.workers
+    slots = int(min(options.concurrency or pack * max(fitting, 1), trials)) if options.use_ray else pack
     parallel, overhead_seconds = math.ceil(slots / pack), _OVERHEAD_SECONDS if options.use_ray else 0.0
     if not scaling.reuse_workers:
         overhead_seconds *= trials / parallel
@@ -74,13 +86,13 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     if options.use_ray and not sample.gpus:
         in_all = _RAY_BYTES + (parallel * scaling.workers + 1) * sample.memory_bytes
         memory = f"about {size(in_all)} in all, {memory}"
-    at_once = f"{parallel} at a time" if pack == 1 else f"{slots} at a time in packs of {pack}"
+    pace = f"{parallel} at a time" if pack == 1 else f"{slots} at a time in packs of {pack}"
     return [
         *preview(job),
         f"Measured on this machine's {device}: {sample.step_seconds * 1e3:.3g} ms a step, "
         f"{duration(sample.evaluation_seconds)} an evaluation, {sample.parameter_count:,} parameters",
-        *_pack_lines(sample, scaling.pack_size),
-        f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {at_once} "
+        *_pack_lines(sample, pack if in_pack else 1),
+        f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {pace} "
         f"({trainings:.1f} full trainings of {duration(packed)} each)",
         f"Memory: {memory}",
         f"Disk:   at most {size(disk)}, and {size(lasting)} at the end",
@@ -89,7 +101,7 @@ def quote(job: SweepJob, options: Options) -> list[str]:
 
 def _pack_lines(sample: Measurement, size: int) -> list[str]:
     if size > 1:
-        return [f"Pack:   {sample.packed_step_seconds * 1e3:.3g} ms a step for each of {size} trials"]
+        return [f"Pack:   {sample.packed_step_seconds * 1e3:.3g} ms per trial and step, in a pack of {size}"]
     if (sample.best_pack_size or 1) > 1:
         return [f"Pack:   scaling.trials_per_worker={sample.best_pack_size} would use the device best"]
     return []

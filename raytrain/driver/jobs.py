@@ -120,6 +120,8 @@ def _trial_count(asked: int | None, space: Space, is_grid: bool) -> int:
     if not is_grid:
         return _DEFAULT_TRIALS
     space.grid()
+    if not space.trainable.has_baseline:
+        return space.size() or 0
     own = space.baseline().params
     holds_baseline = all(own.get(key) in (d.points() or []) for key, d in space.dimensions.items())
     return (space.size() or 0) + (0 if holds_baseline else 1)

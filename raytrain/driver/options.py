@@ -26,12 +26,9 @@ class Options:
         require(count is None or count > 0, f"--concurrency must be 1 or more, got {count}")
         require(seeds is None or seeds > 1, f"--confirm needs 2 or more seeds for an interval, got {seeds}")
         require(self.use_ray or not self.address, "--no-ray and --address exclude each other")
-        require(
-            self.use_ray or not self.timeout_seconds, "--trial-timeout needs Ray, to end a trial that hangs"
-        )
 
     def pack_size(self, scaling: ScalingConfig) -> int:
         """Without Ray there is one worker, so all trials that run at once form its pack."""
-        if self.use_ray:
+        if self.use_ray or scaling.trials_per_worker != "auto":
             return min(scaling.pack_size, self.concurrency or scaling.pack_size)
-        return self.concurrency or scaling.pack_size
+        return self.concurrency or 1

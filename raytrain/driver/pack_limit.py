@@ -23,10 +23,10 @@ class PackLimit:
         assert lost.pack_limit
         limit = 1 if lost.is_lasting else lost.pack_limit
         if limit < self.current():
+            span = "From now on" if lost.is_lasting else "Until they have ended"
             logger.warning(
-                f"a pack has failed, so a worker trains {counted(limit, 'trial')} at a time "
-                f"{'from now on' if lost.is_lasting else 'until the trials of that pack have ended'}. "
-                f"They go on from their last checkpoints: {lost.reason}"
+                f"the trials of a pack go back to their last checkpoints: {lost.reason}. "
+                f"{span}, a worker trains {counted(limit, 'trial')} at a time"
             )
         if lost.is_lasting:
             self._size = limit

@@ -33,12 +33,15 @@ from raytrain.state.summary import BEST, summary_of
 from raytrain.state.sweep_state import FINALISTS, SweepSpec, SweepState, write_state
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.protocol import Trainable
+from raytrain.trainables.script.process import GRACE_SECONDS
 
 
 def check_job(job: Job, options: Options) -> Folder:
     """Refuse what cannot run, without writing anything. Gives the output folder."""
     workers = job.trainable.scaling.workers
     require(options.use_ray or workers == 1, f"--no-ray has one worker, but scaling.workers is {workers}")
+    can_end = options.use_ray or job.trainable.is_script
+    require(can_end or not options.timeout_seconds, "--trial-timeout needs Ray, to end a trial that hangs")
     folder = Folder(options.out or _new_folder(job.spec))
     require(
         not job.origin or str(job.origin.folder) != str(folder),
@@ -61,7 +64,9 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error}") from error
         state = open_state(folder, job, options)
-        stop = StopCondition(state.wall_seconds, options.budget_seconds)
+        stop = StopCondition(
+            state.wall_seconds, options.budget_seconds, GRACE_SECONDS if job.trainable.is_script else 0
+        )
         stack.enter_context(handling_signals(stop.interrupt))
         tracker = stack.enter_context(closing(Tracker(job.trainable.wandb, folder, state)))
         spool = stack.enter_context(open_spool(folder))
@@ -85,7 +90,7 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             )
             try:
                 _train(controller, queue, state, stop, options)
-                if not stop.is_interrupted:
+                if not (stop.is_interrupted or job.trainable.is_script):
                     test_winner(store, stop, pool, timeout_seconds)
             except (InputError, RunError):
                 _save_last(state, writer, stop)
@@ -94,7 +99,7 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             _save_last(state, writer, stop)
         if stop.is_interrupted:
             raise Interrupted(str(folder))
-        return _conclude(state, folder)
+        return _conclude(state, folder, job.trainable)
 
 
 def _save_last(state: SweepState, writer: StateWriter, stop: StopCondition) -> None:
@@ -147,16 +152,17 @@ def _confirm(controller: Controller, state: SweepState, count: int) -> bool:
         return True
     seeds = confirming.fresh_seeds(state, count)
     runs = confirming.seed_runs_for(state, seeds)
-    logger.info(f"Confirming {', '.join(finalists)} against the baseline on {count} fresh seeds")
+    against = " against the baseline" if state.baseline else ""
+    logger.info(f"Confirming {', '.join(finalists)}{against} on {count} fresh seeds")
     if not controller.train(TrialQueue(runs)):
         return False
-    state.confirmation = confirming.conclude(runs, seeds, state.spec.objective, bool(state.trials[0].weights))
+    state.confirmation = confirming.conclude(runs, seeds, state.spec.objective, state.baseline)
     if not state.confirmation:
         logger.warning("nothing is confirmed, since every contender diverged or failed on a fresh seed")
     return True
 
 
-def _conclude(state: SweepState, folder: Folder) -> dict[str, Any]:
+def _conclude(state: SweepState, folder: Folder, trainable: Trainable) -> dict[str, Any]:
     winner, is_sweep = state.winner(), state.spec.is_sweep
     try:
         lines = write_report(state, folder) if is_sweep else []
@@ -164,10 +170,16 @@ def _conclude(state: SweepState, folder: Folder) -> dict[str, Any]:
         # A full disk must not cost a finished sweep its answer.
         logger.warning(f"cannot write the report to {folder}: {error}. `raytrain report` tries again")
         lines = []
+    summary = (
+        (trainable.export(state, winner).summary if trainable.is_script else summary_of(state, winner))
+        if winner
+        else {}
+    )
     if winner:
         if is_sweep:
             lines.append(f"{tally(state)}.")
-        lines += [*verdict(state), f"Model:   {folder / BEST}"]
+        lines += verdict(state) + ([f"Command: {summary['command']}"] if summary.get("command") else [])
+        lines.append(f"{'Files:' if trainable.is_script else 'Model:'}   {folder / BEST}")
         if is_sweep and folder.has(REPORT_FILE):
             lines.append(f"Report:  {folder / REPORT_FILE}")
         lines.append(f"Results: {folder}")
@@ -177,6 +189,6 @@ def _conclude(state: SweepState, folder: Folder) -> dict[str, Any]:
     for line in lines:
         (results if winner else logger).info(line)
     if not winner:
-        raise RunError(f"no winner: {tally(state)}. See {folder}")
-    summary = summary_of(state, winner)
+        why = "" if any(trial.evaluations for trial in state.trials) else ", and none got as far as a score"
+        raise RunError(f"no winner: {tally(state)}{why}. See {folder}")
     return {name: value for name, value in summary.items() if name != "internal"} | {"out": str(folder)}

@@ -16,8 +16,10 @@ def read_sweep(name: str, config: str | None) -> Sweep:
         # This loads SciPy.
         from raytrain.search.wandb_sweeps.sweep_file import read_wandb_sweep
 
-        sweep = Sweep(**read_wandb_sweep(path, config))
-        sweep._file = path
+        arguments = read_wandb_sweep(path, config)
+        folder, routes = arguments.pop("folder", path.parent), arguments.pop("routes", None)
+        sweep = Sweep(**arguments)
+        sweep._place(path, folder, routes)
         return sweep
     require(path.suffix == ".py", f"{path}: a search space is a Python file or a W&B sweep's YAML file")
     try:

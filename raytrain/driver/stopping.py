@@ -28,9 +28,12 @@ def parse_duration(value: str | float, what: str = "the time budget") -> float:
 class StopCondition:
     """The sweep's wall clock, and the time at which training must stop."""
 
-    def __init__(self, spent_seconds: float, budget_seconds: float | None) -> None:
+    def __init__(
+        self, spent_seconds: float, budget_seconds: float | None, extra_grace_seconds: float = 0
+    ) -> None:
         self._start = time.monotonic() - spent_seconds
         self._stop = self._start + (budget_seconds or math.inf)
+        self._grace_seconds = _GRACE_SECONDS + extra_grace_seconds
         self.is_interrupted = False
 
     def seconds(self) -> float:
@@ -41,12 +44,12 @@ class StopCondition:
         return time.monotonic() >= self._stop
 
     def grace_is_over(self) -> bool:
-        return time.monotonic() >= self._stop + _GRACE_SECONDS
+        return time.monotonic() >= self._stop + self._grace_seconds
 
     def interrupt(self, number: int = 0, frame: Any = None) -> None:
         """A signal handler. The first signal asks for an orderly stop, and a second does not wait for it."""
         # Never an exception: one raised at an arbitrary line could leave the state half updated.
         now = time.monotonic()
         is_repeat = self.is_interrupted and now > self._stop + 0.5
-        self._stop = min(self._stop, now - _GRACE_SECONDS if is_repeat else now)
+        self._stop = min(self._stop, now - self._grace_seconds if is_repeat else now)
         self.is_interrupted = True

@@ -1,7 +1,7 @@
-"""`Sweep`: a config, a space over it, and how to search that."""
+"""`Sweep`: a script or a config, a space over it, and how to search that."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from raytrain import seeds
 from raytrain.config.loader import shipped_file
 from raytrain.config.trees import flatten, within
 from raytrain.config.yaml_text import parse_overrides
-from raytrain.driver.check_worker import CheckWorker
+from raytrain.driver.check_worker import CheckWorker, is_on_cluster
 from raytrain.driver.dry_run import preview, quote
 from raytrain.driver.jobs import SweepJob, sweep_job
 from raytrain.driver.options import Options
@@ -20,28 +20,37 @@ from raytrain.errors import InputError, require, suggest
 from raytrain.model.lookup import under_import
 from raytrain.output import logger, results
 from raytrain.search.dimensions import is_swept
-from raytrain.search.space import Space, entries
+from raytrain.search.space import Space, entries, routes_in
+from raytrain.state.trial import Objective
 from raytrain.trainables.family.trainable import FamilyTrainable
+from raytrain.trainables.protocol import Trainable, Values
+from raytrain.trainables.script.command import Command
+from raytrain.trainables.script.script import Routes
+from raytrain.trainables.script.trainable import OWN_KEYS, Program, ScriptTrainable
 
 
 class Sweep:
-    """A search for a config's best values.
+    """A search for the best values of a config, a command or a function.
 
     Args:
         config: A config file, relative to the file that makes this `Sweep`, or a built-in's name.
-        space: Ray Tune domains by dotted config key. A plain value overrides the config.
+        space: Ray Tune domains by dotted key. A plain value holds for every trial.
         trials: How many to train, the baseline included. By default 16, or a whole grid.
         scheduler: asha, hyperband, median, pbt, pb2 or fifo, or a Ray Tune scheduler.
         search: zoom (the default), sobol, random, grid or tpe, or a Ray Tune searcher.
-        objective: A metric and "min" or "max", in place of the family's own.
+        objective: A metric and "min" or "max", in place of the family's own. A script needs it.
         only_if: Per swept key, the values that other keys must have for it to be set.
         track_decays: Whether each trial tracks every swept `ema.decay`, or draws one.
+        command: In place of `config`: a string or a list, with placeholders such as `{lr}`.
+        function: In place of `config`: takes a dict of values, and logs or returns the objective.
+        pattern: A regular expression that finds the objective in what a script prints.
+        baseline: A script's present values, which the first trial runs with.
     """
 
     def __init__(
         self,
-        config: str | Path,
-        space: Mapping[str, Any],
+        config: str | Path | None = None,
+        space: Mapping[str, Any] | None = None,
         *,
         trials: int | None = None,
         scheduler: Any = "asha",
@@ -49,19 +58,48 @@ class Sweep:
         objective: tuple[str, str] | None = None,
         only_if: Mapping[str, Mapping[str, Any]] | None = None,
         track_decays: bool = True,
+        command: str | Sequence[Any] | Command | None = None,
+        function: Callable | None = None,
+        pattern: str | None = None,
+        baseline: Mapping[str, Any] | None = None,
     ) -> None:
-        require(
-            isinstance(space, Mapping), f"space must be a dict of Ray Tune domains by key, got {space!r:.60}"
+        given = sum(each is not None for each in (config, command, function))
+        require(given == 1, f"a Sweep needs one of config, command and function, but has {given or 'none'}")
+        if not isinstance(space, Mapping):
+            raise InputError(f"space must be a dict of Ray Tune domains by key, got {space!r:.60}")
+        self._config, self._space = str(config), space
+        self._runs = (
+            function if command is None else command if isinstance(command, Command) else Command.of(command)
         )
+        self._only_if, self._track_decays = only_if or {}, track_decays
+        self._search: dict[str, Any] = {"trials": trials, "scheduler": scheduler, "search": search}
+        self._objective: tuple[str, str] | None = None
+        self._pattern: str | None = None
+        self._baseline: Mapping[str, Any] | None = None
+        self._amend(objective, pattern, baseline)
+        caller = sys._getframe(1).f_globals.get("__file__")
+        file = Path(caller).resolve() if caller else None
+        self._place(file, file.parent if file else Path.cwd())
+
+    def _place(self, file: Path | None, folder: Path, routes: Routes | None = None) -> None:
+        """Where it was written, where its paths start, and how its keys nest if `space` is flat."""
+        self._file, self._folder, self._routes = file, folder, routes
+
+    def _amend(self, objective: Any, pattern: str | None, baseline: Mapping[str, Any] | None) -> None:
         require(
             objective is None or (isinstance(objective, tuple | list) and len(objective) == 2),
             f'objective must be (metric, "min" or "max"), got {objective!r}',
         )
-        caller = sys._getframe(1).f_globals.get("__file__")
-        self._file, self._cwd = Path(caller).resolve() if caller else None, Path.cwd()
-        self._config, self._space, self._objective = str(config), space, objective
-        self._only_if, self._track_decays = only_if or {}, track_decays
-        self._search: dict[str, Any] = {"trials": trials, "scheduler": scheduler, "search": search}
+        require(
+            isinstance(baseline, Mapping | None), f"baseline must be a dict of values, got {baseline!r:.60}"
+        )
+        require(
+            self._runs is not None or (pattern is None and baseline is None),
+            "pattern and baseline are for a command or a function: a config is its own baseline",
+        )
+        self._objective = objective or self._objective
+        self._pattern = self._pattern if pattern is None else getattr(pattern, "pattern", pattern)
+        self._baseline = self._baseline if baseline is None else {**(self._baseline or {}), **baseline}
 
     def run(
         self,
@@ -109,7 +147,15 @@ class Sweep:
             with ExitStack() as checks:
                 # A dry run measures on this machine.
                 checker = None if dry_run or no_ray else CheckWorker(options, checks)
-                job = self._job(typed, config, checker, trials=trials, scheduler=scheduler, search=search)
+                job = self._job(
+                    typed,
+                    config,
+                    checker,
+                    is_on_cluster(options),
+                    trials=trials,
+                    scheduler=scheduler,
+                    search=search,
+                )
             if dry_run:
                 results.info("\n".join(quote(job, options)))
                 return {}
@@ -121,18 +167,50 @@ class Sweep:
         overrides: dict[str, Any],
         config: str | Path | None = None,
         checker: CheckWorker | None = None,
+        on_cluster: bool = False,
         **flags: Any,
     ) -> SweepJob:
-        folder, given = self._file.parent if self._file else self._cwd, entries(self._space)
-        file = shipped_file(str(config or self._config), "configs", ".yaml", Path.cwd() if config else folder)
+        given = entries(self._space)
         fixed = {key: value for key, value in given.items() if not is_swept(value)}
-        if self._objective:
-            fixed |= {"objective.metric": self._objective[0], "objective.mode": self._objective[1]}
         domains = {k: d for k, d in given.items() if k not in fixed and not within(k, *flatten(overrides))}
         for key in self._only_if:
             require(is_swept(given.get(key)), f"only_if: '{key}' is not swept: {suggest(key, domains)}")
         conditions = {key: needs for key, needs in self._only_if.items() if key in domains}
-        trainable = FamilyTrainable(file, overrides, fixed, folder, checker=checker)
+        trainable: Trainable
+        if self._runs is None:
+            trainable = self._family(config, overrides, fixed, checker)
+        else:
+            require(config is None, "--config is for a family, and this sweep runs a script")
+            trainable = self._script(self._runs, fixed | overrides, list(domains), on_cluster)
         space = Space(trainable, domains, conditions, self._track_decays)
         search = self._search | {name: value for name, value in flags.items() if value is not None}
         return sweep_job(space, **search, file=self._file)
+
+    def _family(
+        self, config: str | Path | None, overrides: Values, fixed: Values, checker: CheckWorker | None
+    ) -> Trainable:
+        file = shipped_file(
+            str(config or self._config), "configs", ".yaml", Path.cwd() if config else self._folder
+        )
+        if self._objective:
+            fixed = fixed | {"objective.metric": self._objective[0], "objective.mode": self._objective[1]}
+        return FamilyTrainable(file, overrides, fixed, self._folder, checker=checker)
+
+    def _script(
+        self, runs: Command | Callable, fixed: Values, swept: list[str], on_cluster: bool
+    ) -> Trainable:
+        if not self._objective:
+            raise InputError(
+                'a script needs an objective, such as --objective val_loss:min or ("val_loss", "min")'
+            )
+        metric, mode = self._objective
+        require(
+            metric and isinstance(metric, str), f"the objective needs the name of a metric, got {metric!r}"
+        )
+        require(mode in ("min", "max"), f"the objective's mode must be min or max, got {mode!r}")
+        routes = self._routes or {
+            k: route for k, route in routes_in(self._space).items() if k not in OWN_KEYS or k in swept
+        }
+        baseline = None if self._baseline is None else flatten(self._baseline)
+        program = Program(runs, self._folder, routes, self._pattern, baseline, self._file)
+        return ScriptTrainable(program, Objective(metric, mode), fixed, swept, on_cluster)

@@ -7,7 +7,7 @@ from raytrain.config.trees import within
 from raytrain.errors import Failure, RunError
 from raytrain.output import logger
 from raytrain.state.files import File
-from raytrain.state.messages import StartRequest, TrainRequest, WorkerResult
+from raytrain.state.messages import StartRequest, StopRequest, TrainRequest, WorkerResult
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 from raytrain.state.writer import StateWriter
@@ -27,6 +27,8 @@ class TrialStore:
         self.state, self.writer = state, writer
         self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
         self._shown: set[str] = set()
+        # By trial, how many evaluations the present run of its script has given.
+        self._reported: dict[str, int] = {}
         # The ended trials that still have their weights.
         self._holders = [trial for trial in state.trials if trial.status != "running" and trial.weights]
 
@@ -37,19 +39,28 @@ class TrialStore:
         figures_at_end = self._figures_at_end and not is_seed_run
         cost_to_beat = -math.inf if is_seed_run else cost
         # While a trial repeats evaluations, the worker cannot know which of them count.
-        wait_at = 0 if trial.step < _known_until(trial) else wait_at
+        wait_at = 0 if not spec.script and trial.step < _known_until(trial) else wait_at
         return TrainRequest(
             trial.id, _REQUEST_SECONDS, not is_seed_run, figures_at_end, cost_to_beat, wait_at
         )
 
     def start_request(self, trial: Trial, wait_at: float) -> StartRequest:
         segment = trial.segments[-1]
+        if self.state.spec.script:
+            # It begins anew, and its files will be those of this run, so its earlier scores count no more.
+            self._reported[trial.id], trial.step, trial.best_index, trial.weights = 0, 0, None, None
         return StartRequest(
             **vars(self.request(trial, wait_at)),
             config=self.state.config_of(segment),
             checkpoint=self.state.file(trial.checkpoints[-1]) if trial.checkpoints else None,
             data_checksum=self.data_checksum(segment),
         )
+
+    def stop_request(self, trial: Trial) -> StopRequest:
+        """A stopped trial can win only if it leads, so the files of any other stay where they are."""
+        cost, holders = self.state.spec.objective.cost, self.state.candidates()[:1]
+        leads = all(cost(trial.objective) < cost(other.objective) for other in holders)
+        return StopRequest(trial.id, leads and trial.objective is not None and not trial.source_trial)
 
     def drop_damaged(self, trial: Trial, name: str) -> None:
         """The trial's newest checkpoint is that file, or needs it."""
@@ -82,8 +93,31 @@ class TrialStore:
         trial.items += result.items
         trial.peak_memory_bytes = max(trial.peak_memory_bytes, result.peak_memory_bytes)
 
+    def record_output(self, trial: Trial, result: WorkerResult) -> None:
+        """A script's log and files, which also come after it was stopped."""
+        if result.script and result.script.log is not None:
+            self.writer.put_log(trial.id, result.script.log)
+        if result.script and result.weights:
+            trial.weights = result.weights.name
+
+    def _record_report(self, trial: Trial, result: WorkerResult) -> bool:
+        """A script that runs again replaces its evaluations one by one. The scheduler has seen those."""
+        trial.step = result.step
+        if not result.evaluation:
+            return False
+        index, cost = self._reported[trial.id], self.state.spec.objective.cost
+        self._reported[trial.id], is_new = index + 1, index == len(trial.evaluations)
+        if not trial.best or cost(result.evaluation.objective) < cost(trial.best.objective):
+            trial.best_index = index
+        trial.evaluations[index : index + 1] = [
+            replace(result.evaluation, seconds=sum(trial.seconds.values()))
+        ]
+        return is_new
+
     def record_result(self, trial: Trial, result: WorkerResult) -> bool:
         """Store the result. Gives True if it holds a new evaluation."""
+        if result.script:
+            return self._record_report(trial, result)
         if result.total_steps:
             trial.step, trial.total_steps = result.step, result.total_steps
             trial.reset_steps, trial.parameter_count = result.reset_steps, result.parameter_count
@@ -118,7 +152,7 @@ class TrialStore:
         return {name: file.name for name, file in result.figures.items()}
 
     def show_traceback(self, failure: Failure) -> None:
-        if failure.traceback and self._is_new(failure):
+        if failure.traceback and not failure.is_input_error and self._is_new(failure):
             logger.info(failure.traceback)
 
     def _is_new(self, failure: Failure) -> bool:
@@ -141,7 +175,8 @@ class TrialStore:
         holders = sorted([*self._holders, trial], key=lambda each: (len(each.id), each.id))
         # Only these can be finalists, so the cost does not grow with the sweep.
         rivals = replace(
-            self.state, trials=[*self.state.trials[:1], *(t for t in holders if not t.is_baseline)]
+            self.state,
+            trials=[*filter(None, [self.state.baseline]), *(t for t in holders if not t.is_baseline)],
         )
         kept = {other.id for other in [*rivals.candidates()[:1], *rivals.finalists()]}
         for other in holders:

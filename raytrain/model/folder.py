@@ -30,7 +30,15 @@ from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
 from raytrain.state.downloads import download, expire_downloads
 from raytrain.state.export import ModelFiles
 from raytrain.state.storage import Folder
-from raytrain.state.summary import CODE, CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, WEIGHTS_FILE, summary_of
+from raytrain.state.summary import (
+    CODE,
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    LOG_FILE,
+    SUMMARY_FILE,
+    WEIGHTS_FILE,
+    summary_of,
+)
 from raytrain.state.sweep_state import SweepState, parse_versioned
 from raytrain.state.trial import Trial
 
@@ -117,6 +125,8 @@ def _as_scored(draft: Draft, summary: dict[str, Any], overrides: Mapping[str, An
 
 
 def _read_summary(folder: Folder) -> dict[str, Any]:
+    is_scripts = folder.has(SUMMARY_FILE) and folder.has(LOG_FILE) and not folder.has(CONFIG_FILE)
+    require(not is_scripts, f"{folder} holds the files of a script, which only your own code can load")
     for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE):
         if not folder.has(name):
             hint = f"; did you mean {folder / 'best'}?" if folder.has(f"best/{SUMMARY_FILE}") else ""

@@ -126,6 +126,7 @@ def import_file(path: Path) -> ModuleType:
     spec = user_modules.spec_of(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    vars(module)["__raytrain_file__"] = name
     try:
         with _importing(str(path)):
             spec.loader.exec_module(module)

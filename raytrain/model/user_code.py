@@ -64,7 +64,11 @@ def user_code(family: str, modules: Iterable[str] = ()) -> UserCode:
             return UserCode()
         root = file.parents[where.count(".") + (file.name == "__init__.py")]
         pending = list(_module_files(root, where))
-    pending += [file for module in modules for file in _module_files(root, module)]
+    return code_from(root, pending + [file for module in modules for file in _module_files(root, module)])
+
+
+def code_from(root: Path, pending: list[Path]) -> UserCode:
+    """These files, and those under `root` that they import."""
     files: dict[str, bytes] = {}
     while pending:
         file = pending.pop()

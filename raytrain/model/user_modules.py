@@ -1,6 +1,8 @@
 """The user's modules in this process. Python imports a name once, but a process may see many versions."""
 
+import gc
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -78,6 +80,21 @@ def unload() -> dict[str, ModuleType]:
     The caller's own stay: its classes and functions could no longer be pickled or patched.
     """
     return _drop([name for name, source in _sources.items() if source.is_ours])
+
+
+def mention(text: str) -> bool:
+    return any(os.fsencode(text) in source.content for source in _sources.values())
+
+
+def cached_results() -> dict[str, list[Any]]:
+    """By the name of each cached function, what it holds. Only the garbage collector can tell."""
+    found = {}
+    for function in _caches():
+        held = [each for each in gc.get_referents(function) if each is not vars(function)]
+        # Without a limit on its size, the results lie in a dict.
+        inner = [result for each in held if type(each) is dict for result in each.values()]
+        found[function.__qualname__] = [*(each for each in held if type(each) is not dict), *inner]
+    return found
 
 
 def clear_caches() -> None:

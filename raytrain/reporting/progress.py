@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from rich.console import Console
 from rich.live import Live
@@ -70,7 +70,7 @@ class Progress:
             self._live.start()
             self._live.update(self._table(active), refresh=True)
         else:
-            steps = (f"{t.id} at step {t.step}/{t.total_steps}{_training_text(t)}" for t in active if t.step)
+            steps = (f"{t.id} at step {_steps(t)}{_training_text(t)}" for t in active if t.step)
             logger.info(", ".join([self._headline(), *steps]))
         self._next_frame = time.monotonic() + (_FRAME_SECONDS if self._is_terminal else _PIPE_SECONDS)
 
@@ -91,20 +91,23 @@ class Progress:
         rows = {trial.id: trial for trial in [*state.trials[:1], *active, *state.ranking()[:_ROWS]]}
         shown = sorted(list(rows.values())[:_ROWS], key=lambda t: state.spec.objective.cost(t.objective))
         table = Table(box=None, caption=self._headline(), caption_justify="left")
-        for heading in ("trial", "status", "step", "loss", state.spec.objective.metric, "weights", *keys):
+        own = {} if state.spec.script else {"loss": lambda t: number(_latest(t).get("loss"))}
+        columns: list[tuple[str, Callable[[Trial], str]]] = [("step", _steps), *own.items()]
+        columns.append((state.spec.objective.metric, lambda t: number(t.objective)))
+        columns += [("weights", lambda t: t.best.weights if t.best else "")] if own else []
+        for heading in ("trial", "status", *(heading for heading, _ in columns), *keys):
             table.add_column(Text(heading), overflow="fold")
         for trial in shown:
             status = "paused" if trial.status == "running" and trial not in active else trial.status
-            cells = [
-                f"{trial.step}/{trial.total_steps or '?'}",
-                number(_latest(trial).get("loss")),
-                number(trial.objective),
-            ]
-            cells.append(trial.best.weights if trial.best else "")
+            cells = [cell(trial) for _, cell in columns]
             cells += [number(trial.segments[-1].params.get(key)) for key in keys]
             name = Text(f"{trial.id} baseline" if trial.is_baseline else trial.id)
             table.add_row(name, Text(status, _COLOURS.get(status, "dim")), *map(Text, cells))
         return table
+
+
+def _steps(trial: Trial) -> str:
+    return f"{trial.step}/{trial.total_steps}" if trial.total_steps else str(trial.step)
 
 
 def _latest(trial: Trial) -> Numbers:

@@ -22,7 +22,8 @@ def verdict(state: SweepState) -> list[str]:
     if not winner or not winner.best:
         return [f"No winner: {tally(state)}."]
     best, metric = winner.best, state.spec.objective.metric
-    score = f"{metric} {number(best.objective)} at step {best.step} with {best.weights} weights"
+    score = f"{metric} {number(best.objective)} at step {best.step}"
+    score += "" if state.spec.script else f" with {best.weights} weights"
     if not state.spec.is_sweep:
         lines = [f"Best: {score}."]
     else:
@@ -32,7 +33,7 @@ def verdict(state: SweepState) -> list[str]:
             lines.append(f"Settings: {values}")
         if winner.status != "completed":
             lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
-        lines.append(_against_baseline(state, winner))
+        lines += [_against_baseline(state, winner)] if state.baseline else []
         lines += _confirmation(state, state.confirmation) if state.confirmation else []
     lines += _doubts(state, winner)
     if (result := state.test_result_of(winner)) and result.test:
@@ -57,7 +58,7 @@ def _doubts(state: SweepState, winner: Trial) -> list[str]:
             f"Do not trust this score: in a clean state, the exported weights score {number(again)}. "
             "The score depends on something outside the state dict, or on a generator without a seed."
         )
-    if state.status in _ENDED and not state.test_result_of(winner):
+    if state.status in _ENDED and not (state.spec.script or state.test_result_of(winner)):
         lines.append(f"{winner.id} has not been scored again in a clean state. The same command tries again.")
     failed = sum(trial.status == "failed" for trial in state.trials)
     if state.spec.is_sweep and failed >= _MANY_FAILED * len(state.trials):
@@ -85,7 +86,9 @@ def curve_of(trial: Trial) -> str | None:
     if trial.status != "completed" or len(trial.segments) > 1:
         return None
     losses = [[v for name, v in e.training.items() if name.startswith("train_")] for e in trial.evaluations]
-    return repr([losses, [evaluation.objective for evaluation in trial.evaluations]]) if any(losses) else None
+    scores = [evaluation.objective for evaluation in trial.evaluations]
+    # Without losses, one or two equal scores may be chance, as with an accuracy.
+    return repr([losses, scores]) if any(losses) or len(set(scores)) > 2 else None
 
 
 def same_curve(first: Trial, second: Trial) -> tuple[tuple[str, ...], str]:
@@ -104,7 +107,7 @@ def tally(state: SweepState) -> str:
 
 
 def _share_done(trial: Trial) -> str:
-    return f"{trial.step} of {trial.total_steps} steps"
+    return f"{trial.step} of {trial.total_steps} steps" if trial.total_steps else counted(trial.step, "step")
 
 
 def _against_baseline(state: SweepState, winner: Trial) -> str:
@@ -138,7 +141,11 @@ def _why_baseline(state: SweepState) -> str:
 def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
     seeds = f"On {len(confirmation.seeds)} fresh seeds"
     chosen = next(c for c in confirmation.contenders if c.trial_id == confirmation.chosen)
-    if confirmation.verdict == "baseline":
+    if not state.baseline:
+        line = (
+            f"{seeds}: {chosen.trial_id} has the best mean. With a baseline, this would also test its gain."
+        )
+    elif confirmation.verdict == "baseline":
         line = f"{seeds}: no finalist did better than the baseline."
     elif chosen.interval is None:
         line = f"{seeds}: no comparison, since runs diverged or failed."

@@ -36,7 +36,7 @@ class SearchQueue(TrialQueue):
         self._reports: Counter[str] = Counter()
         self._is_exhausted = False
         self._replay()
-        if not state.trials:
+        if not state.trials and space.trainable.has_baseline:
             self._add(space.baseline())
 
     def _replay(self) -> None:
@@ -189,7 +189,8 @@ class SearchQueue(TrialQueue):
 
     def _add(self, segment: ConfigSegment) -> Trial:
         state = self._state
-        trial = Trial(f"t{len(state.trials):03d}", [segment], is_baseline=not state.trials)
+        is_baseline = not state.trials and self._space.trainable.has_baseline
+        trial = Trial(f"t{len(state.trials):03d}", [segment], is_baseline)
         state.trials.append(trial)
         state.confirmation = None
         self._by_id[trial.id] = self.unfinished[trial.id] = trial
@@ -197,23 +198,24 @@ class SearchQueue(TrialQueue):
         self._log("add", trial)
         return trial
 
-    def evaluated(self, trial: Trial) -> None:
-        self._log("last result" if trial.step >= trial.total_steps else "result", trial)
+    def evaluated(self, trial: Trial, may_stop: bool = True) -> None:
+        """Without `may_stop`, the scheduler learns from the result, and cannot end this trial for it."""
+        self._log("last result" if trial.is_at_end else "result", trial)
         super().evaluated(trial)
-        self._follow_scheduler()
+        self._follow_scheduler(None if may_stop else trial.id)
 
     def end(self, trial: Trial, status: Status, failure: Failure | None = None) -> None:
         super().end(trial, status, failure)
         self._log("end", trial)
         self._follow_scheduler()
 
-    def _follow_scheduler(self) -> None:
+    def _follow_scheduler(self, spared: str | None = None) -> None:
         stopped, clones = self._adapter.take_decisions()
         for clone in clones:
             if clone.trial_id in self.unfinished:
                 self._clone(clone)
         for trial_id in stopped:
-            if trial_id in self.unfinished and not self._by_id[trial_id].is_baseline:
+            if trial_id in self.unfinished and trial_id != spared and not self._by_id[trial_id].is_baseline:
                 self.end(self._by_id[trial_id], "stopped")
 
     def _clone(self, clone: Clone) -> None:

@@ -44,6 +44,15 @@ def entries(space: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def routes_in(space: Mapping[str, Any], above: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
+    """By dotted key, the names that lead to it. A name may itself hold dots."""
+    routes: dict[str, tuple[str, ...]] = {}
+    for name, value in space.items():
+        route, is_section = (*above, str(name)), isinstance(value, Mapping) and not is_swept(value)
+        routes |= routes_in(value, route) if is_section else {".".join(route): route}
+    return routes
+
+
 class Space:
     """Turns points of the unit cube into trials' values. `domains` are Ray Tune's, by dotted key."""
 
@@ -59,7 +68,7 @@ class Space:
         self.dimensions = {k: dimension_of(k, d) for k, d in domains.items() if k not in self._functions}
         self.decays: list[float] = []
         self._decay_axis: Axis | None = None
-        if DECAY in self.dimensions:
+        if DECAY in self.dimensions and not trainable.is_script:
             self._arrange_decays(track_decays)
         self.conditions = {
             key: {other: plain(v if isinstance(v, list | tuple) else [v]) for other, v in needs.items()}
@@ -140,8 +149,10 @@ class Space:
         """The trainable's own values. Its decays are tracked beside the swept ones."""
         keys = [*self.dimensions, *self._functions]
         params = self.active({key: self.trainable.value_of(key, {}) for key in keys})
+        if not self.decays:
+            return ConfigSegment(params, {})
         own = EmaConfig(self._own_values.get(DECAY)).decays
-        return ConfigSegment(params, {DECAY: sorted({*self.decays, *own})} if self.decays else {})
+        return ConfigSegment(params, {DECAY: sorted({*self.decays, *own})})
 
     def segment(self, drawn: Params, draw: int = 0) -> ConfigSegment:
         """A trial's settings, resolved here so that derived values follow swept ones. Raises `InputError`."""

@@ -35,8 +35,8 @@ class TrialQueue:
         """The number of the first evaluation after which the trial might not simply go on."""
         return math.inf
 
-    def evaluated(self, trial: Trial) -> None:
-        if trial.step >= trial.total_steps:
+    def evaluated(self, trial: Trial, may_stop: bool = True) -> None:
+        if trial.is_at_end:
             self.end(trial, "completed")
 
     def end(self, trial: Trial, status: Status, failure: Failure | None = None) -> None:

@@ -4,14 +4,15 @@ import hashlib
 import heapq
 import json
 import math
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raytrain.errors import RunError
 from raytrain.state.files import Damaged, checked
-from raytrain.state.storage import Content, Folder
-from raytrain.state.summary import BEST, CODE, CONFIG_FILE, SUMMARY_FILE, WEIGHTS_FILE, summary_of
+from raytrain.state.storage import PIECE_BYTES, Content, Folder
+from raytrain.state.summary import BEST, CODE, CONFIG_FILE, FILES, SUMMARY_FILE, WEIGHTS_FILE, summary_of
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
@@ -41,9 +42,12 @@ class Exporter:
             return
         if winner and winner.weights:
             model = self._export(state, winner)
-            if not (self._exported == "unknown" and self._holds(model)):
+            if state.spec.script:
+                self._unpack(winner.weights, model)
+            elif not (self._exported == "unknown" and self._holds(model)):
                 self._write(state, winner.weights, model)
-        else:
+        # A script that runs again has no files meanwhile, and those of its earlier run are better than none.
+        elif not state.spec.script:
             ours = {f"{BEST}/{name}" for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE)}
             for name in ours if set(self._folder.names(BEST)) - ours else [BEST]:
                 self._folder.delete(name)
@@ -62,6 +66,25 @@ class Exporter:
             self._folder.write_folder(BEST, files)
         except Damaged as error:
             raise RunError(f"the winner's weights are missing or damaged: {error}") from None
+
+    def _unpack(self, archive_name: str, model: ModelFiles) -> None:
+        """A script's files, unless they are there already."""
+        summary, stored = model.summary | {"internal": {"archive": archive_name}}, None
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            stored = json.loads(self._folder.read(f"{BEST}/{SUMMARY_FILE}"))["internal"]["archive"]
+        described = model.files | {
+            SUMMARY_FILE: json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n"
+        }
+        if stored == archive_name:
+            return self._folder.write_folder(BEST, described)
+        try:
+            with self._folder.open(archive_name) as file, zipfile.ZipFile(file) as archive:
+                files: dict[str, Content] = {name: _member(archive, name) for name in archive.namelist()}
+                if not any(name.startswith(f"{FILES}/") for name in files):
+                    self._folder.delete(f"{BEST}/{FILES}")
+                return self._folder.write_folder(BEST, files | described)
+        except zipfile.BadZipFile as error:
+            raise RunError(f"the winner's files are damaged: {archive_name}: {error}") from None
 
     def _hashed(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         digest = hashlib.sha256()
@@ -83,6 +106,11 @@ class Exporter:
             is_same = self._folder.read(f"{BEST}/{SUMMARY_FILE}") == next(self._summary(model))
             return is_same and all(self._folder.has(f"{BEST}/{name}") for name in model.files)
         return False
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+    with archive.open(name) as file:
+        yield from iter(lambda: file.read(PIECE_BYTES), b"")
 
 
 class _Tensors:

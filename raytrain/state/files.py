@@ -11,7 +11,9 @@ from raytrain.state.storage import Folder
 # The roles in which one file needs another: for its frozen tensors, or for the state of a rollback.
 FROZEN, GOOD = "frozen", "good"
 SUBFOLDERS = ("checkpoints", "weights", "figures", FROZEN)
-OUR_NAME = re.compile(r"-[0-9a-f]{8}\.(safetensors|png)$")
+OUR_NAME = re.compile(r"-[0-9a-f]{8}\.(safetensors|png|zip)$")
+# A script's weights are an archive of its files.
+ARCHIVE = ".zip"
 
 
 @dataclass
@@ -22,6 +24,7 @@ class File:
     # By role. It is complete: what these files need in turn is listed too.
     needs: dict[str, "File"] = field(default_factory=dict)
     name: str = ""
+    suffix: str = ".safetensors"
 
     def with_needs(self) -> list["File"]:
         return [*self.needs.values(), self]

@@ -25,8 +25,13 @@ class TrainRequest:
 
     def following(self, result: "WorkerResult") -> "TrainRequest | None":
         """What the driver would ask next, where that is certain."""
-        has_ended = result.failure or result.divergence or result.step >= result.total_steps
-        if has_ended or (result.evaluation and result.evaluation.number >= self.wait_at):
+        is_at_end = not result.script.is_open if result.script else result.step >= result.total_steps
+        if (
+            result.failure
+            or result.divergence
+            or is_at_end
+            or (result.evaluation and result.evaluation.number >= self.wait_at)
+        ):
             return None
         same = {each.name: getattr(self, each.name) for each in fields(TrainRequest)}
         return replace(TrainRequest(**same), cost_to_beat=min(self.cost_to_beat, result.cost))
@@ -50,6 +55,14 @@ class SaveRequest:
 
 
 @dataclass
+class StopRequest:
+    """End the worker's script, giving it time to save."""
+
+    trial_id: str
+    wants_files: bool = False
+
+
+@dataclass
 class TestRequest:
     """Score finished weights in a clean state, on the validation and test splits, and draw their figures."""
 
@@ -69,7 +82,20 @@ class CheckRequest:
     trial_id: str = "checks"
 
 
-Request = TrainRequest | SaveRequest | TestRequest | CheckRequest
+Request = TrainRequest | SaveRequest | StopRequest | TestRequest | CheckRequest
+
+
+@dataclass
+class ScriptStatus:
+    # It is still running, or has more to tell. The next request must then follow it or stop it.
+    is_open: bool = False
+    has_exited: bool = False
+    # It has ended well, and all is told.
+    is_complete: bool = False
+    # Since it last printed or reported anything.
+    silent_seconds: float = 0.0
+    # The start and the end of its output, where that is news.
+    log: bytes | None = None
 
 
 @dataclass
@@ -90,6 +116,7 @@ class WorkerResult:
     checkpoint: File | None = None
     weights: File | None = None
     figures: dict[str, File] = field(default_factory=dict)
+    script: ScriptStatus | None = None
     # From a test: the metrics on both splits.
     val: Numbers | None = None
     test: Numbers | None = None

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from mmap import mmap
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -148,6 +149,10 @@ class Folder:
         with self._files.open_input_file(f"{self._root}/{name}") as file:
             return file.read()
 
+    def open(self, name: str) -> Any:
+        """A file in which a reader can seek."""
+        return self._retried(self._files.open_input_file, f"{self._root}/{name}")
+
     def read_piece(self, name: str, start: int) -> bytes:
         def read(path: str) -> bytes:
             with self._files.open_input_file(path) as file:
@@ -245,7 +250,7 @@ def _link(source: Path, target: Path) -> None:
 
 
 def _in_pieces(content: Content) -> Iterable[bytes | memoryview]:
-    if isinstance(content, bytes):
+    if isinstance(content, bytes | mmap):
         return (memoryview(content)[at : at + PIECE_BYTES] for at in range(0, len(content), PIECE_BYTES))
     return content
 

@@ -14,14 +14,16 @@ FORMAT_VERSION = 1
 # A sweep's model folder, and what it holds.
 BEST = "best"
 SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
+# What a script has written, and what it has printed.
+FILES, LOG_FILE = "files", "log.txt"
 
 
 def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
-    spec, best = state.spec, trial.best
-    assert best and state.baseline
+    spec, best, baseline = state.spec, trial.best, state.baseline
+    assert best
     has_own_data = any(within(key, *spec.data_keys) for key in trial.best_segment.values)
     # Beside a full training's score, that of a shorter one would overstate the gain.
-    is_ahead = trial.status == "completed" and state.baseline.status == "running"
+    is_ahead = trial.status == "completed" and baseline and baseline.status == "running"
     tested = state.test_result_of(trial)
     confirmation = None
     if found := state.confirmation:
@@ -32,7 +34,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "objective": best.objective,
         "metric": spec.objective.metric,
         "mode": spec.objective.mode,
-        "baseline_objective": None if is_ahead else state.baseline.objective,
+        "baseline_objective": baseline.objective if baseline and not is_ahead else None,
         "trial_id": trial.id,
         "status": shown_status(state, trial),
         "step": best.step,

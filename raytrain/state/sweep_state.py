@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import shlex
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -87,6 +88,23 @@ class TestResult:
 
 
 @dataclass
+class ScriptSpec:
+    """Of a sweep over a command or a function."""
+
+    # With its placeholders. None for a function.
+    command: list[str] | None
+    pattern: str | None
+    has_baseline: bool
+
+    def described(self) -> dict[str, str]:
+        return {
+            "the command": shlex.join(self.command) if self.command else "a function",
+            "the pattern": self.pattern or "unset",
+            "the baseline": "given" if self.has_baseline else "unset",
+        }
+
+
+@dataclass
 class SweepSpec:
     """What was asked for, the last time that the command ran."""
 
@@ -115,6 +133,7 @@ class SweepSpec:
     data_keys: list[str] = field(default_factory=list)
     # The form of an item, if the baseline's model can be built from that alone.
     input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
+    script: ScriptSpec | None = None
 
     @property
     def is_sweep(self) -> bool:
@@ -147,7 +166,7 @@ class SweepState:
 
     @property
     def baseline(self) -> Trial | None:
-        return self.trials[0] if self.trials else None
+        return self.trials[0] if self.trials and self.trials[0].is_baseline else None
 
     def ranking(self) -> list[Trial]:
         """The trials that have an objective, best first. The earlier of two equals leads."""
@@ -164,7 +183,7 @@ class SweepState:
         A stopped trial counts only if it leads: a full-length repeat says little about its weights.
         """
         ended = self.candidates()
-        seen, finalists = [_recipe(trial) for trial in self.trials[:1]], []
+        seen, finalists = [_recipe(self.baseline)] if self.baseline else [], []
         for trial in ended:
             if (trial.status == "completed" or trial is ended[0]) and _recipe(trial) not in seen:
                 seen.append(_recipe(trial))
@@ -254,7 +273,7 @@ def _parsed(content: bytes, source: Folder) -> SweepState:
         state = build(SweepState, stored)
     except InputError as error:
         raise InputError(f"{source} is damaged: {error}") from error
-    for route, default in _ADDED_KEYS.items():
+    for route, default in () if state.spec.script else _ADDED_KEYS.items():
         reduce(lambda section, name: section.get(name, {}), route[:-1], state.spec.config).setdefault(
             route[-1], default
         )

@@ -32,6 +32,18 @@ _TRIAL_COLUMNS = {
 }
 _TRAINING_COLUMNS = {"trial_id": "string", "step": "int64", "clones": "int64"}
 _TRAINING_COLUMNS |= {"loss": "double", "effective_lr": "double", "grad_norm": "double"}
+# A script has no EMA or rate that raytrain knows of, so those names are left to it.
+_OWN_TRIAL_COLUMNS = _TRIAL_COLUMNS.keys() - {"ema_decay"}
+_OWN_HISTORY_COLUMNS = HISTORY_COLUMNS.keys() - {"lr", "effective_lr"}
+
+
+def _apart(values: dict[str, Any], taken: set[str], prefix: str) -> dict[str, Any]:
+    """A script's keys and metrics may have the names of the tables' own columns."""
+    return (
+        values
+        if taken.isdisjoint(values)
+        else {f"{prefix}.{k}" if k in taken else k: v for k, v in values.items()}
+    )
 
 
 def shown_status(state: SweepState, trial: Trial) -> Status:
@@ -84,10 +96,14 @@ def _trial_rows(state: SweepState) -> list[dict[str, Any]]:
             "parameter_count": trial.parameter_count,
             "seconds": sum(trial.seconds.values()),
             **{f"{timer}_seconds": seconds for timer, seconds in trial.seconds.items()},
-            "items_per_second": trial.items / training_seconds if training_seconds else None,
+            "items_per_second": trial.items / training_seconds if training_seconds and trial.items else None,
             "peak_memory_bytes": trial.peak_memory_bytes,
         }
-        rows.append(result_of(state, trial) | effort | swept_values(state, trial))
+        rows.append(
+            result_of(state, trial)
+            | effort
+            | _apart(swept_values(state, trial), _OWN_TRIAL_COLUMNS, "params")
+        )
     return rows
 
 
@@ -97,7 +113,7 @@ def _history_rows(state: SweepState) -> list[dict[str, Any]]:
         {"trial_id": trial.id, "step": evaluation.step, "weights": weights, "objective": metrics[metric]}
         | {"clones": evaluation.segment}
         | evaluation.training
-        | metrics
+        | _apart(metrics, _OWN_HISTORY_COLUMNS, "logged")
         for trial in state.trials
         for evaluation in trial.evaluations
         for weights, metrics in evaluation.scores.items()

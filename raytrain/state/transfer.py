@@ -54,7 +54,7 @@ def store_files(result: WorkerResult, trial_id: str, store: FileStore) -> Worker
                 digest = hashlib.sha256(frozen.content).hexdigest()[:24]
                 _store(frozen, f"{FROZEN}/{digest}", ".safetensors", store, is_shared=True)
             if file:
-                _store(file, f"{kind}/{stem}", ".safetensors", store)
+                _store(file, f"{kind}/{stem}", file.suffix, store)
         for number, file in enumerate(result.figures.values()):
             _store(file, f"figures/{stem}-{number}", ".png", store)
     except OSError as error:

@@ -135,6 +135,11 @@ class Trial:
         return self.segments[0].draw
 
     @property
+    def is_at_end(self) -> bool:
+        """A script's length is 0 until it has completed."""
+        return 0 < self.total_steps <= self.step
+
+    @property
     def best(self) -> Evaluation | None:
         return None if self.best_index is None else self.evaluations[self.best_index]
 

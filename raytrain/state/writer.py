@@ -15,7 +15,7 @@ from raytrain.state.export import Export, Exporter
 from raytrain.state.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
 from raytrain.state.spool import Spool
 from raytrain.state.storage import PARTIAL_SUFFIX
-from raytrain.state.summary import BEST, WEIGHTS_FILE
+from raytrain.state.summary import BEST, LOG_FILE, WEIGHTS_FILE
 from raytrain.state.sweep_state import SweepState, write_state
 from raytrain.state.tables import parquet_files
 
@@ -48,6 +48,11 @@ class StateWriter:
         self._is_stale = False
         self._failing_since: float | None = None
         self._tables_are_behind = False
+        self._logs: dict[str, bytes] = {}
+
+    def put_log(self, trial_id: str, content: bytes) -> None:
+        """The next save writes it."""
+        self._logs[f"trials/{trial_id}/{LOG_FILE}"], self._is_stale = content, True
 
     def adopt(self, name: str) -> None:
         """A worker has written this file. A frozen one stays, since any worker may be about to name it."""
@@ -178,6 +183,8 @@ class StateWriter:
         self._saved_files = needed
         self._write_tables(state, _LAST_SAVE_TRIES if is_last else 1)
         self._state_cpu_seconds = time.thread_time() - started
+        for name in list(self._logs):
+            self.folder.write(name, self._logs.pop(name))
         if is_last:
             self._known = set(filter(OUR_NAME.search, self._stored()))
         self._delete(self._known - needed)

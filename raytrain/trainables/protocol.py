@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from raytrain.config.schema import ScalingConfig, WandbConfig
 from raytrain.model.user_code import UserCode
@@ -80,6 +80,9 @@ class NodeFiles(Protocol):
 
     def code_root(self, code: UserCode) -> Path: ...
 
+    def project_folder(self, path: Path) -> Path:
+        """Where a script's folder lies."""
+
 
 @dataclass(frozen=True)
 class Worker:
@@ -91,6 +94,8 @@ class Worker:
     threads: int = 1
     # None in the driver's own process.
     files: NodeFiles | None = None
+    # The GPUs that Ray has given it, as CUDA_VISIBLE_DEVICES names them.
+    gpu_ids: list[str] | None = None
 
 
 class Runner(Protocol):
@@ -98,6 +103,9 @@ class Runner(Protocol):
 
     def turns(self, request: Request) -> Turns:
         """Carry out a request. A trial's exception is part of the result. Raises `PackFailure`."""
+
+    def release(self) -> None:
+        """Give back what the last trial holds."""
 
 
 class Checker(Protocol):
@@ -110,9 +118,20 @@ class Checker(Protocol):
         """What the check returns. Raises `InputError` and `RunError`."""
 
 
+@runtime_checkable
+class Measurable(Protocol):
+    """A trainable whose steps can be timed one by one."""
+
+    def measure(self, values: Values) -> Measurement: ...
+
+
 class Trainable(Protocol):
     """Something that can be trained with other values, and reports scores as it goes."""
 
+    # A script runs in a process of its own. It cannot pause, and its length is known only at its end.
+    is_script: bool
+    # Whether the first trial runs the user's own values.
+    has_baseline: bool
     # Every setting of the baseline, `seed` among them.
     baseline: Values
     # The keys and sections that cannot be swept, and the keys whose values follow from others.
@@ -138,8 +157,6 @@ class Trainable(Protocol):
 
     def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
         """The changes of settings since `old` that would make scores incomparable."""
-
-    def measure(self, values: Values) -> Measurement: ...
 
     def local_runner(self) -> Runner: ...
 

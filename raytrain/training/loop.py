@@ -112,6 +112,13 @@ class Trainer:
     def is_captured(self) -> bool:
         return bool(self._captured and not self._captured.has_given_up)
 
+    def take_log_points(self) -> list[LogPoint]:
+        """Those of replayed steps wait for their check, since the steps may be trained again."""
+        if self._captured and self._captured.is_unchecked:
+            return []
+        taken, self.log_points = self.log_points, []
+        return taken
+
     def step(self) -> None:
         self.queue_step()
         self.read_records_if_due()

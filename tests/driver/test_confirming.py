@@ -30,7 +30,8 @@ def concluded(objective=LOWEST, **objectives):
         for origin, values in objectives.items()
         for seed, value in enumerate(values)
     ]
-    return conclude(runs, list(range(len(runs) // len(objectives))), objective)
+    baseline = Trial(next(iter(objectives)), [], weights="kept")
+    return conclude(runs, list(range(len(runs) // len(objectives))), objective, baseline)
 
 
 def test_one_finalists_interval_is_that_of_a_paired_t_test():

@@ -109,10 +109,10 @@ class Cluster:
         self.nodes.append(head := Node(self.folder / "head", HEAD_HOST, flags, self.env | (env or {})))
         while_running(head.process, lambda: self.listed("nodes", "ALIVE"))
 
-    def add_nodes(self, count, hidden):
+    def add_nodes(self, count, hidden, gpus=0):
         """Nodes with two CPUs, which see nothing of the head's folder or of the `hidden` ones."""
         covers = " && ".join(f"mount -t tmpfs none '{path}'" for path in [self.folder / "head", *hidden])
-        flags = [f"--address={self.address}", "--num-cpus=2", "--num-gpus=0"]
+        flags = [f"--address={self.address}", "--num-cpus=2", f"--num-gpus={gpus}"]
         for number in range(len(self.nodes), len(self.nodes) + count):
             host, prefix = f"127.0.0.{number + 2}", unshared(["--mount"], covers)
             self.nodes.append(Node(self.folder / f"node{number}", host, flags, self.env, prefix))

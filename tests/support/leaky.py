@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import nn
@@ -24,6 +24,17 @@ def backbone():
     return nn.Linear(3, 8)
 
 
+@cache
+def activation():
+    return nn.LeakyReLU()
+
+
+@lru_cache(maxsize=1)
+def generator():
+    return torch.Generator()
+
+
+GLOBAL_FACTOR = torch.ones(())
 GLOBAL_BACKBONE, STATISTICS = nn.Linear(3, 8), {"unit": 1.0}
 COPY = 0
 
@@ -56,6 +67,15 @@ class Leaky(Toy):
             self.head = nn.Linear(8, 1)
         if self.leak == "config":
             config.model.hidden.insert(0, 3)
+        if self.leak == "cached setting":
+            self.body[2] = activation()
+            self.body[2].negative_slope = 0.3 * config.model.copy_number
+        if self.leak == "cached generator":
+            generator().manual_seed(config.model.copy_number)
+        if self.leak == "module that one trial trains":
+            self.body[0] = backbone().requires_grad_(config.model.copy_number == 1)
+        if self.leak == "global tensor":
+            GLOBAL_FACTOR.fill_(1 + config.model.copy_number)
         if self.leak == "global in the constructor":
             globals()["COPY"] = config.model.copy_number
         if self.leak.startswith("setting in") and ("each" in self.leak or config.model.copy_number == 1):
@@ -69,7 +89,9 @@ class Leaky(Toy):
         return {name: Arrays(*map(convert, data.tensors)) for name, data in Toy.load_data(config).items()}
 
     def forward(self, batch, step):
-        factor = scale() * float(os.environ.get("LEAKY_SCALE", 1)) * (self.depth + COPY)
+        factor = (
+            GLOBAL_FACTOR.item() * scale() * float(os.environ.get("LEAKY_SCALE", 1)) * (self.depth + COPY)
+        )
         factor *= float(functional.softplus(torch.tensor(1.0))) + torch.are_deterministic_algorithms_enabled()
         if self.training and step == 19:
             self.misbehave()

@@ -69,7 +69,7 @@ def test_trials_take_turns_step_by_step_and_score_as_alone(tmp_path, turns, prec
     settings = "model.dropout=0.3", "model.batch_norm=true", "train.drop_last=true"
     assert_as_alone(tmp_path, space, *settings, f"train.precision={precision}")
     assert len(set(turns[:4])) == 4 and turns[:4] == turns[4:8]
-    assert "a pack has failed" not in capsys.readouterr().err
+    assert "the trials of a pack go back" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("policy", ["rollback", "reinit", "skip", "stop"])
@@ -89,7 +89,7 @@ def test_a_trial_that_diverges_or_raises_leaves_the_others_alone(tmp_path, polic
 )
 def test_real_families_stay_packed(tmp_path, config, overrides, capsys):
     assert_as_alone(tmp_path, {"seed": tune.grid_search([0, 1])}, *overrides, config=config)
-    assert "a pack has failed" not in capsys.readouterr().err
+    assert "the trials of a pack go back" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -104,19 +104,23 @@ def test_real_families_stay_packed(tmp_path, config, overrides, capsys):
         ("torch's function", "a trial changes torch.nn.functional.softplus"),
         ("own function", r"a trial changes \S*leaky\S*\.scale"),
         ("global in the constructor", "a trial changes COPY of leaky.py"),
+        ("cached setting", r"a trial changes a cached result of activation\(\)"),
+        ("cached generator", r"a trial changes a cached result of generator\(\)"),
+        ("module that one trial trains", r"a cached result of backbone\(\)"),
+        ("global tensor", "a trial changes GLOBAL_FACTOR of leaky.py"),
         ("setting in one constructor", "a trial changes torch's deterministic mode"),
     ],
 )
 def test_trials_that_would_affect_each_other_are_unpacked(tmp_path, leaky, capsys, leak, named):
     assert_as_alone(tmp_path, COPIES, f"model.leak={leak}", config=leaky)
-    [warning] = re.findall("a pack has failed.*", capsys.readouterr().err)
-    assert "1 trial at a time from now on" in warning and re.search(named, warning)
+    [warning] = re.findall("the trials of a pack go back.*", capsys.readouterr().err)
+    assert "From now on, a worker trains 1 trial" in warning and re.search(named, warning)
 
 
 @pytest.mark.parametrize("leak", ["none", "frozen module", "attribute", "setting in each constructor"])
 def test_what_trials_do_alike_or_to_themselves_keeps_the_pack(tmp_path, leaky, capsys, leak):
     assert_as_alone(tmp_path, COPIES, f"model.leak={leak}", config=leaky)
-    assert "a pack has failed" not in capsys.readouterr().err
+    assert "the trials of a pack go back" not in capsys.readouterr().err
 
 
 def test_a_pack_that_is_too_large_for_the_memory_is_halved(tmp_path, monkeypatch, capsys):
@@ -135,7 +139,7 @@ def test_a_pack_that_is_too_large_for_the_memory_is_halved(tmp_path, monkeypatch
     state = packed(tmp_path / "packed", RATES)
     monkeypatch.undo()
     assert outcomes(state) == outcomes(packed(tmp_path / "alone", RATES, size=1))
-    assert "so a worker trains 2 trials at a time until" in capsys.readouterr().err
+    assert "Until they have ended, a worker trains 2 trials" in capsys.readouterr().err
 
 
 def test_a_trial_that_is_too_large_by_itself_fails_alone_and_packs_grow_again(tmp_path, monkeypatch, turns):
@@ -186,7 +190,7 @@ def test_a_sweep_resumes_with_another_size_of_pack(tmp_path):
 def test_the_dry_run_times_a_pack(tmp_path, capsys, turns):
     Sweep(TOY, RATES).run("scaling.trials_per_worker=3", dry_run=True, no_ray=True, out=tmp_path / "out")
     printed = capsys.readouterr().out
-    assert "a step for each of 3 trials" in printed and "3 at a time in packs of 3" in printed
+    assert "per trial and step, in a pack of 3" in printed and "3 at a time in packs of 3" in printed
     assert len(set(turns[-3:])) == 3
 
 
@@ -217,9 +221,9 @@ def test_a_pack_grows_while_it_gains_and_fits(alone, device, memory, best):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["scaling.trials_per_worker=0"], "must be auto or from 1 to 256, got 0"),
-        (["scaling.trials_per_worker=many"], "scaling.trials_per_worker .*auto"),
-        (["scaling.trials_per_worker=true"], "scaling.trials_per_worker .*auto"),
+        (["scaling.trials_per_worker=0"], "must be auto or from 1 to 32, got 0"),
+        (["scaling.trials_per_worker=many"], "scaling.trials_per_worker .*be auto or a whole"),
+        (["scaling.trials_per_worker=true"], "scaling.trials_per_worker .*be auto or a whole"),
         (["scaling.trials_per_worker=2", "scaling.workers=2"], "needs scaling.workers=1"),
         (["scaling.trials_per_worker=2", "scaling.reuse_workers=false"], "reuse_workers=true"),
     ],

@@ -29,6 +29,7 @@ STEPS = 9
 class Descent:
     """Gradient descent on x², from x = `start`. It is its own runner."""
 
+    is_script, has_baseline = False, True
     fixed_keys, derived_keys = ["start"], []
     scaling, wandb = ScalingConfig(), WandbConfig()
 
@@ -63,6 +64,9 @@ class Descent:
 
     def export(self, state, trial):
         return ModelFiles({}, summary_of(state, trial))
+
+    def release(self):
+        pass
 
     def turns(self, request):
         yield

@@ -175,6 +175,24 @@ def test_a_change_that_comes_late_is_noticed_and_those_steps_are_trained_again(c
     assert replays > 12 and "trained again" in warning
 
 
+class Keyed(Steady):
+    """Its batches are dicts whose keys come in either order, and it takes them apart."""
+
+    def draw(self, batch, rng):
+        x, y = batch
+        pairs = [("x", x), ("y", y.expand(-1, 3).clone())]
+        return dict(pairs if torch.rand((), generator=rng) < 0.6 else pairs[::-1])
+
+    def forward(self, batch):
+        batch["output"] = self.head(self.body(batch.pop("x")))
+        return {"mse": (batch["output"] - batch["y"]).square().mean()}
+
+
+def test_batches_are_matched_by_their_keys_and_may_be_taken_apart(compare):
+    replays, warnings = compare("train.drop_last=true", family=Keyed)
+    assert replays > 20 and not warnings
+
+
 def test_a_graph_that_replays_wrongly_is_not_used(compare, monkeypatch):
     for kind in (RecordedGraph, graphs.CudaGraph):
         monkeypatch.setattr(kind, "replay", lambda self: None)

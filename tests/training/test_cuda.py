@@ -93,7 +93,7 @@ def test_trials_on_their_own_streams_train_as_they_do_alone(tmp_path, capture, c
         torch.testing.assert_close(
             *([e.scores for e in t.evaluations] for t in (first, second)), rtol=1e-4, atol=1e-6
         )
-    assert not re.search("not captured|pack has failed", capsys.readouterr().err)
+    assert not re.search("not captured|of a pack go back", capsys.readouterr().err)
 
 
 def test_tf32_holds_in_both_passes_of_a_step_and_nowhere_else():

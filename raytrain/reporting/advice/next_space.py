@@ -19,8 +19,9 @@ _LINE_LENGTH = 100
 
 
 def next_space(state: SweepState, advice: list[Advice]) -> str | None:
-    """None if the advice changes nothing."""
-    spec = state.spec
+    """None if the advice changes nothing, or for a script, whose folder is that of its own space."""
+    if (spec := state.spec).script:
+        return None
     changes = {piece.key: piece for piece in advice if piece.code}
     pinned = {key for key, piece in changes.items() if piece.kind == "no difference"}
     if all(key in pinned or not axis.code for key, axis in spec.space.items()):

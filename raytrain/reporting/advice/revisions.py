@@ -90,7 +90,7 @@ def _valid_towards(spec: SweepSpec, axis: Axis, scale: Scale, edge: float, wante
 
 
 def _is_valid(spec: SweepSpec, key: str, edge: float, value: float) -> bool:
-    if is_familys(key):
+    if spec.script or is_familys(key):
         # What has been positive may have to be, and what has been at most 1 may be a probability.
         keeps_sign = value * edge > 0
         return keeps_sign and not (isinstance(edge, float) and 0 < edge <= 1 <= value)

@@ -92,7 +92,10 @@ def _table(state: SweepState) -> tuple[list[str], list[tuple[str, list[_Cell]]]]
         shown += [best and best.weights, best and best.step, trial.step, *(values[key] for key in keys)]
         cells = [(number(v), v if is_number(v) else None) for v in [*shown, len(trial.reset_steps)]]
         rows.append((role[trial.id], [*cells, (duration(seconds), seconds)]))
-    return [*columns, "NaN resets", "time"], rows
+    columns += ["NaN resets", "time"]
+    # Of a script, raytrain knows no weight sets and no resets.
+    kept = [n for n in range(len(columns)) if not (state.spec.script and n in (3, len(columns) - 2))]
+    return [columns[n] for n in kept], [(role, [cells[n] for n in kept]) for role, cells in rows]
 
 
 def _failures(state: SweepState) -> list[tuple[Failure, list[str]]]:

@@ -25,7 +25,8 @@ class Section:
 
 def search_sections(state: SweepState) -> Iterator[Section]:
     if confirmation := state.confirmation:
-        note = "The best trials and the baseline, trained again. A dot is a seed, and a bar is their mean."
+        note = f"The best trials{' and the baseline' if state.baseline else ''}, trained again."
+        note += " A dot is a seed, and a bar is their mean."
         yield Section("seeds", "Fresh seeds", note, [("", [totals.fresh_seeds(state, confirmation)])])
     yield from _curves(state)
     scales, compared = key_scales(state), comparisons(state)
@@ -41,7 +42,9 @@ def search_sections(state: SweepState) -> Iterator[Section]:
 def time_section(state: SweepState) -> Iterator[Section]:
     if total := sum(sum(trial.seconds.values()) for trial in state.trials + state.seed_runs):
         note = f"Workers were busy for {duration(total)} in all. Wall time: {duration(state.wall_seconds)}."
-        if saved := sum(t.total_steps - t.step for t in state.trials if t.status == "stopped"):
+        if saved := sum(
+            t.total_steps - t.step for t in state.trials if t.status == "stopped" and t.total_steps
+        ):
             share = saved / sum(trial.total_steps for trial in state.trials)
             note += f" Stopping early saved {share:.0%} of the steps."
         yield Section("time", "Where the time went", note, [("", [totals.time_spent(state)])])
@@ -54,6 +57,11 @@ def _curves(state: SweepState) -> Iterator[Section]:
     if winner and winner.best and len(winner.best.scores) > 1:
         charts.append(curves.weight_sets(state, winner))
     note = "At each evaluation a trial counts with the best of its raw and averaged weights."
+    note = (
+        "A point is a report of the objective, and a trial counts with its best."
+        if state.spec.script
+        else note
+    )
     note += " Dotted lines are where the scheduler decides." if charts[0].layout["shapes"] else ""
     note += " Far worse values are off the chart: double-click to see them."
     yield Section("curves", "Learning curves", note, [("", charts)])

@@ -16,6 +16,7 @@ from raytrain.errors import require, suggest
 from raytrain.search.schedulers.cloning import mutate
 from raytrain.search.schedulers.promotion_asha import PromotionASHA
 from raytrain.search.schedulers.rules import EVALUATIONS, OwnScheduler, Rules
+from raytrain.search.schedulers.stopping_asha import StoppingASHA
 from raytrain.search.space import Params, Space
 from raytrain.search.tune_adapter import attributes
 from raytrain.trainables.protocol import PreflightResult
@@ -23,6 +24,7 @@ from raytrain.trainables.protocol import PreflightResult
 NAMES = ("asha", "hyperband", "median", "pbt", "pb2", "fifo")
 
 _REDUCTION = 3
+_CANNOT_PAUSE = "{} pauses or clones trials, and a script can only be stopped: use asha, median or fifo"
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,16 @@ class SchedulerSpec:
 def make_scheduler(given: Any, space: Space, run: PreflightResult) -> SchedulerSpec:
     if isinstance(given, str):
         require(given in NAMES, f"unknown scheduler '{given}': {suggest(given, NAMES)}")
-        scheduler, name = _named(given, space, run), given
+        scheduler, name = (
+            _for_script(given) if space.trainable.is_script else _named(given, space, run),
+            given,
+        )
     else:
         is_scheduler = isinstance(given, tune.TrialScheduler)
         require(is_scheduler, f"scheduler must be a name or a Ray Tune scheduler, got {given!r}")
         scheduler, name = copy.deepcopy(given), attributes.identity_of(given)
+    pauses = isinstance(scheduler, tune.HyperBandScheduler | tune.PopulationBasedTraining)
+    require(not (pauses and space.trainable.is_script), _CANNOT_PAUSE.format(type(scheduler).__name__))
     attributes.set_objective(scheduler, run.spec.objective)
     mutations = attributes.prepare_mutations(scheduler)
     mutated = list(flatten(mutations))
@@ -70,6 +77,13 @@ def make_scheduler(given: Any, space: Space, run: PreflightResult) -> SchedulerS
         )
     rules = scheduler.rules() if isinstance(scheduler, OwnScheduler) else attributes.rules_of(scheduler)
     return SchedulerSpec(scheduler, name, rules, mutated, encode, decode)
+
+
+def _for_script(name: str) -> tune.TrialScheduler:
+    require(name in ("asha", "median", "fifo"), _CANNOT_PAUSE.format(name))
+    if name == "median":
+        return tune.MedianStoppingRule(EVALUATIONS, grace_period=_REDUCTION, min_time_slice=math.inf)
+    return StoppingASHA() if name == "asha" else tune.FIFOScheduler()
 
 
 def _named(name: str, space: Space, run: PreflightResult) -> tune.TrialScheduler:

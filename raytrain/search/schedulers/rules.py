@@ -32,13 +32,18 @@ class Rules:
 
     def rungs(self, run: PreflightResult) -> list[int] | None:
         """The steps of the evaluations at which it decides."""
-        if self.times is None:
+        if self.times is None or not run.total_steps:
             return None
         per_evaluation = 1 if self.clock == EVALUATIONS else run.eval_every_steps
         numbers = (max(math.ceil(time / per_evaluation), 1) for time in islice(self.times, LISTED_RUNGS))
         return sorted({n * run.eval_every_steps for n in takewhile(lambda n: n < run.evaluations, numbers)})
 
     def explained(self, rungs: list[int] | None) -> str:
+        if rungs is None and self.times:
+            # The run's length is unknown.
+            times = [f"{time:g}" for time in islice(self.times, 5)]
+            unit = "reports" if self.clock == EVALUATIONS else "steps"
+            return self.text.format(f"{unit} {', '.join(times[:4])}{' and so on' if times[4:] else ''}")
         if not rungs:
             return "every trial runs to the end" if "{}" in self.text else self.text
         last = str(rungs[-1]) if len(rungs) < LISTED_RUNGS else "and so on"

@@ -47,8 +47,6 @@ def read_parameters(parameters: Any, is_grid: bool, warn: Warn, prefix: str = ""
         if "parameters" in entry:
             inner = section(entry, key, ["parameters"])["parameters"]
             new = read_parameters(inner, is_grid, warn, f"{key}.")
-            if not prefix:
-                warn(f"the other keys of {key} keep the config's values; W&B would drop them")
         else:
             new = {key: _parameter(key, entry, is_grid, warn)}
         for added in new:
@@ -61,6 +59,15 @@ def read_parameters(parameters: Any, is_grid: bool, warn: Warn, prefix: str = ""
                 )
         space |= new
     return space
+
+
+def routes_of(parameters: dict[str, Any], above: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
+    """By dotted key, the names that lead to it, in parameters that have been read."""
+    routes: dict[str, tuple[str, ...]] = {}
+    for name, entry in parameters.items():
+        route = (*above, str(name))
+        routes |= routes_of(entry["parameters"], route) if "parameters" in entry else {".".join(route): route}
+    return routes
 
 
 def _parameter(key: str, entry: dict[str, Any], is_grid: bool, warn: Warn) -> Any:

@@ -13,7 +13,8 @@ from raytrain.output import logger
 from raytrain.search.dimensions import Dimension, Range
 from raytrain.search.wandb_sweeps.checks import Warn, count, one_of, section
 from raytrain.search.wandb_sweeps.early_terminate import scheduler_for
-from raytrain.search.wandb_sweeps.parameters import read_parameters
+from raytrain.search.wandb_sweeps.parameters import read_parameters, routes_of
+from raytrain.search.wandb_sweeps.program import read_program
 
 _SEARCHES = {"grid": "grid", "random": "random", "bayes": "tpe"}
 _MODES = {"minimize": "min", "maximize": "max"}
@@ -35,12 +36,16 @@ def read_wandb_sweep(path: Path, config: str | None) -> dict[str, Any]:
         "method" in document or not document.keys() & {"family", "extends"},
         f"{path} is a config, not a search space: `raytrain train` takes it",
     )
-    if config is None:
-        raise InputError(f"{path}: a W&B sweep file needs --config, the config whose keys it sweeps")
-    base = shipped_file(config, "configs", ".yaml", Path.cwd())
+    require(
+        config or document.keys() & {"program", "command"},
+        f"{path}: a W&B sweep file needs a `program` to run, or --config, the config whose keys it sweeps",
+    )
+    base = shipped_file(config, "configs", ".yaml", Path.cwd()) if config else None
     warnings: list[str] = []
     try:
         arguments = _arguments(document, base, warnings.append)
+        if not base:
+            arguments |= read_program(document, path) | {"routes": routes_of(document["parameters"])}
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     for warning in warnings:
@@ -48,13 +53,16 @@ def read_wandb_sweep(path: Path, config: str | None) -> dict[str, Any]:
     return arguments
 
 
-def _arguments(document: dict[str, Any], config: Path, warn: Warn) -> dict[str, Any]:
-    _name_unused(document, warn)
+def _arguments(document: dict[str, Any], config: Path | None, warn: Warn) -> dict[str, Any]:
+    _name_unused([key for key in document if config or key not in ("program", "command")], warn)
     method = one_of(document.get("method"), "method", _SEARCHES)
     if method == "bayes":
         warn("bayes is searched with TPE, not with W&B's Gaussian process")
     space = read_parameters(document.get("parameters"), method == "grid", warn)
-    track_decays = _can_track(space.get(DECAY), warn)
+    for name, entry in document["parameters"].items():
+        if config and "parameters" in entry:
+            warn(f"the other keys of {name} keep the config's values; W&B would drop them")
+    track_decays = bool(config) and _can_track(space.get(DECAY), warn)
     varying = [value for key, value in space.items() if not (key == DECAY and track_decays)]
     return {
         "config": config,
@@ -67,15 +75,15 @@ def _arguments(document: dict[str, Any], config: Path, warn: Warn) -> dict[str, 
     }
 
 
-def _name_unused(document: dict[str, Any], warn: Warn) -> None:
-    require("metrics" not in document, "`metrics` cannot be used: a sweep has one objective, under `metric`")
+def _name_unused(keys: list[Any], warn: Warn) -> None:
+    require("metrics" not in keys, "`metrics` cannot be used: a sweep has one objective, under `metric`")
     unused: dict[str, list[str]] = {}
-    for key in (str(key) for key in document if key not in _HONOURED):
+    for key in (str(key) for key in keys if key not in _HONOURED):
         if key not in _UNUSED and difflib.get_close_matches(key.lower(), _HONOURED, cutoff=0.7):
             raise InputError(f"unknown key '{key}': {suggest(key.lower(), _HONOURED)}")
         unused.setdefault(_UNUSED.get(key, "W&B has no such key"), []).append(f"`{key}`")
-    for reason, keys in unused.items():
-        warn(f"ignoring {' and '.join(keys)}: {reason}")
+    for reason, names in unused.items():
+        warn(f"ignoring {' and '.join(names)}: {reason}")
 
 
 def _can_track(decay: Any, warn: Warn) -> bool:
@@ -102,7 +110,7 @@ def _objective(metric: Any, warn: Warn) -> tuple[str, str] | None:
     section(metric, "metric", ["name", "goal", "target", "impute", "impute_while_running"])
     name = metric.get("name")
     is_name = isinstance(name, str) and name
-    require(is_name, f"metric.name must name one of the family's metrics, got {name!r}")
+    require(is_name, f"metric.name must name a metric, got {name!r}")
     if "goal" not in metric:
         warn(f"metric has no goal, so {name} is minimized")
     if "target" in metric:

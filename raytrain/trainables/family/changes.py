@@ -13,6 +13,8 @@ _LENGTHS = ("train.steps", "train.epochs")
 
 
 def conflicts(old: SweepSpec, new: SweepSpec) -> list[str]:
+    if old.script:
+        return ["it swept a script"]
     scaling, found = new.config["scaling"], []
     free = _FREE if scaling["scale_batch"] or scaling["scale_lr"] else [*_FREE, "scaling.workers"]
     for key, (was, now) in differences(flatten(old.config), flatten(new.config)).items():

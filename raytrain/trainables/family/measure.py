@@ -2,14 +2,16 @@
 
 import math
 import time
+from contextlib import nullcontext
 
 import torch
 
-from raytrain.config.schema import Config
+from raytrain.config.schema import LARGEST_PACK, Config
 from raytrain.errors import RunError, one_line
 from raytrain.model.family import available_device
 from raytrain.model.scoring import objective_of, score
 from raytrain.model.splits import Splits
+from raytrain.output import warnings_into
 from raytrain.state.trial import RAW
 from raytrain.trainables.protocol import Measurement
 from raytrain.training.distributed import DistributedContext, torch_threads
@@ -19,8 +21,6 @@ from raytrain.training.own_stream import OwnStream
 
 _WARM_UP_STEPS, _CAPTURING_STEPS = 2, 3
 _TIMED_SECONDS = 1.5
-# torch has 32 streams for a GPU, and hands them out in turn.
-_LARGEST_PACK = 32
 # A pack is doubled while that gains this much, and fits into this share of the GPU's memory.
 _LEAST_GAIN, _MEMORY_SHARE = 1.15, 0.7
 
@@ -71,7 +71,8 @@ class TimedPack:
         try:
             for _ in range(size):
                 self._streams.append(stream := OwnStream(self._device))
-                with stream.current():
+                # Each copy would give the same warnings.
+                with stream.current(), warnings_into([]) if size > 1 else nullcontext():
                     self.trainers.append(
                         Trainer(self._config, self._data, DistributedContext(device=self._device))
                     )
@@ -110,7 +111,7 @@ class TimedPack:
 def best_pack_size(pack: TimedPack, seconds: float) -> int:
     """`pack` has just taken `seconds` for a step of a trial alone."""
     size = 1
-    while size < _LARGEST_PACK and 2 * pack.memory_share() < _MEMORY_SHARE:
+    while size < LARGEST_PACK and 2 * pack.memory_share() < _MEMORY_SHARE:
         if (doubled := pack.step_seconds(2 * size)) * _LEAST_GAIN > seconds:
             break
         size, seconds = 2 * size, doubled

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -37,6 +38,7 @@ _SETTINGS: dict[str, tuple[Callable, Callable]] = {
     "torch.backends.mkldnn.enabled": _attribute(torch.backends.mkldnn, "enabled"),
     "the working directory": (os.getcwd, os.chdir),
 }
+_COMPARED_VALUES = 4096
 # By identity, what the trials of this process have trained, for as long as something holds it.
 _claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -59,17 +61,19 @@ class ProcessState:
         """With a `family`, `change` also covers the variables of its module and of the user's others."""
         self._settings = {name: _read(read) for name, (read, _) in _SETTINGS.items()}
         self._environment, self._imported = dict(os.environ), set(sys.modules)
-        self._own = own = user_modules.loaded()
+        own = user_modules.loaded()
         classes = [c for module in [nn, *own] for c in vars(module).values() if isinstance(c, type)]
         owners = [torch, torch.Tensor, nn, nn.functional, nn.init, *own, *classes]
         self._functions = [(owner, {k: v for k, v in vars(owner).items() if callable(v)}) for owner in owners]
         holders = [*own, inspect.getmodule(family)] if family else []
-        self._holders = {str(module.__file__): module for module in holders if module}
-        self._globals = state_of(self._holders)
+        self._holders: dict[str, Any] = {str(module.__file__): module for module in holders if module}
+        for name, results in user_modules.cached_results().items() if family else ():
+            self._holders[f"{name}()"] = SimpleNamespace(**{"a cached result": results})
+        self._globals = state_of(self._holders, _mark)
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
-        now, variables = dict(os.environ), state_of(self._holders)
+        now, variables = dict(os.environ), state_of(self._holders, _mark)
         changes = chain(
             self._changed_settings(),
             (f"{owner.__name__}.{name}" for owner, name, _ in self._replaced_functions()),
@@ -78,7 +82,7 @@ class ProcessState:
             (
                 f"the environment variable {name}"
                 for name, _ in now.items() ^ self._environment.items()
-                if any(name in inspect.getsource(module) for module in self._own)
+                if user_modules.mention(name)
             ),
         )
         return next(changes, None)
@@ -109,6 +113,14 @@ class ProcessState:
         module = getattr(function, "__globals__", {}).get("__name__")
         is_new = module not in self._imported or getattr(function, "__wrapped__", None) is original
         return file is not None and not is_users_file(file) and is_new
+
+
+def _mark(tensor: torch.Tensor) -> Any:
+    """A resume writes equal values into frozen tensors, which must not count as a change."""
+    if isinstance(tensor, nn.Parameter) or tensor.is_inference() or tensor.layout != torch.strided:
+        return tensor.requires_grad
+    is_small = tensor.is_cpu and tensor.numel() <= _COMPARED_VALUES
+    return repr(tensor.tolist()) if is_small else tensor._version
 
 
 def _read(read: Callable) -> Any:

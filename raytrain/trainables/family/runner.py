@@ -27,6 +27,7 @@ from raytrain.state.messages import (
     SaveRequest,
     StartRequest,
     TestRequest,
+    TrainRequest,
     WorkerResult,
 )
 from raytrain.state.trial import finite_or_none
@@ -101,7 +102,7 @@ class FamilyRunner:
             counters, result.parameter_count = trainer.state.counters, trainer.state.parameter_count
             result.step, result.total_steps = counters.step, trainer.schedule.total_steps
             result.reset_steps = list(counters.reset_steps)
-            result.log_points, trainer.log_points = trainer.log_points, []
+            result.log_points = trainer.take_log_points()
         result.seconds, result.items = self._meter.collect()
         result.peak_memory_bytes = peak_memory_bytes(self._distributed.device)
 
@@ -131,7 +132,7 @@ class FamilyRunner:
             if isinstance(request, StartRequest):
                 with self._meter.timing("setup"):
                     self._start(request)
-            assert self.trainer
+            assert self.trainer and isinstance(request, TrainRequest)
             yield from self.trainer.train(request, result)
 
     def _clean_start(self, request: StartRequest | TestRequest, step: int = 0) -> tuple[Config, Splits]:

@@ -76,6 +76,7 @@ class FamilyTrainable:
     A `draft` stands in for what `file` holds. Without a `checker`, all checks run in this process.
     """
 
+    is_script, has_baseline = False, True
     fixed_keys = _FIXED
     conflicts = staticmethod(changes.conflicts)
 

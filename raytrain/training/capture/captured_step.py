@@ -5,7 +5,7 @@ Python's state alone and trace to the same operations, and a replay must give an
 asks for the trace to be checked again before it scores or saves anything.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -55,13 +55,13 @@ class _Variant:
 def why_not_capturable(config: Config, state: TrainingState, distributed: DistributedContext) -> str | None:
     """As far as that follows from the settings."""
     obstacles = {
-        "it needs a GPU": distributed.device.type not in GRAPHS,
-        "it needs scaling.workers=1": distributed.size > 1,
+        "it needs scaling.workers=1": max(distributed.size, config.scaling.workers) > 1,
         "train.compile is on": config.train.compile,
         "ema.on_cpu is on": config.ema.on_cpu and state.decays,
         "it needs Adam, AdamW or SGD with fused=True": not all(
             o.skips_on_device for o in state.optimizers.values()
         ),
+        "it needs a GPU": distributed.device.type not in GRAPHS,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
@@ -106,8 +106,7 @@ class CapturedStep:
     def _variant(self, pieces: list[Piece], averages: bool) -> _Variant | None:
         """With these batches in it. None if there are too many."""
         parts = [leaf for piece in pieces for leaf in leaves(piece.batch)]
-        forms = [(p.shape, p.dtype, p.stride()) if isinstance(p, Tensor) else (type(p), p) for p in parts]
-        key = repr([forms, [piece.share for piece in pieces], averages])
+        key = repr([[(_form(piece.batch), piece.share) for piece in pieces], averages])
         if variant := self._variants.get(key):
             for own, part in zip(
                 (leaf for p in variant.pieces for leaf in leaves(p.batch)), parts, strict=True
@@ -118,13 +117,18 @@ class CapturedStep:
             self._give_up("its batches hold other things than tensors, numbers and text")
         elif len(self._variants) < _MOST_GRAPHS:
             variant = self._variants[key] = _Variant(
-                [Piece(_cloned(p.batch), p.share) for p in pieces], averages
+                [Piece(_rebuilt(p.batch, Tensor.clone), p.share) for p in pieces], averages
             )
         elif not any(each.graph for each in self._variants.values()) and self._steps > _PATIENCE_STEPS:
             self._give_up(
                 "its batches keep changing in shape, or in the numbers and text beside their tensors"
             )
         return variant
+
+    def _run(self, variant: _Variant) -> list[Record]:
+        # A family may add to its batch, or take from it.
+        pieces = [Piece(_rebuilt(p.batch, lambda tensor: tensor), p.share) for p in variant.pieces]
+        return self._step.run(pieces, variant.averages)
 
     def _give_up(self, reason: str) -> None:
         self.has_given_up = True
@@ -149,7 +153,7 @@ class CapturedStep:
     def _traced(self, variant: _Variant) -> Trace:
         before = python_state(self._state.family)
         with traced(self._device) as trace:
-            records = self._step.run(variant.pieces, variant.averages)
+            records = self._run(variant)
         after = python_state(self._state.family)
         if changed := [name for name in after if after[name] != before.get(name)]:
             trace.obstacle = f"it changes {changed[0]}, which a replay would not"
@@ -166,9 +170,7 @@ class CapturedStep:
                 stack.enter_context(mock.patch.dict(group, capturable=self._device.type == "cuda"))
             try:
                 with _generators_kept(self._device):
-                    graph = GRAPHS[self._device.type](
-                        lambda: self._step.run(variant.pieces, variant.averages)
-                    )
+                    graph = GRAPHS[self._device.type](lambda: self._run(variant))
             except RuntimeError as error:
                 raise _NotReplayable(f"capturing fails: {one_line(error):.200}") from error
             self._write(variant, before)
@@ -229,8 +231,19 @@ def _generators_kept(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _cloned(batch: Any) -> Any:
-    return batch.clone() if isinstance(batch, Tensor) else mapped(batch, _cloned)
+def _rebuilt(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    return (
+        function(batch) if isinstance(batch, Tensor) else mapped(batch, lambda part: _rebuilt(part, function))
+    )
+
+
+def _form(batch: Any) -> Any:
+    """All of a batch but the values in its tensors, with the order of its keys."""
+    if isinstance(batch, Tensor):
+        return batch.shape, batch.dtype, batch.stride()
+    parts: list[Any] = []
+    mapped(batch, lambda part: parts.append(_form(part)))
+    return type(batch), list(batch) if isinstance(batch, Mapping) else None, parts or batch
 
 
 @torch.no_grad()

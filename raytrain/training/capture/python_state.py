@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -33,29 +33,31 @@ def python_state(family: nn.Module) -> dict[str, Any]:
     return state | state_of(owners)
 
 
-def state_of(owners: Mapping[str, Any]) -> dict[str, Any]:
+def state_of(
+    owners: Mapping[str, Any], of_tensor: Callable[[Tensor], Any] = lambda tensor: None
+) -> dict[str, Any]:
     """The attributes of objects, classes and modules, in a form that can be compared."""
     state, seen = {}, set(map(id, owners.values()))
+
+    def marks(value: Any, depth: int) -> Iterator[Any]:
+        if isinstance(value, bool | int | float | str | bytes | np.generic | itertools.count | None):
+            yield repr(value)
+        elif isinstance(value, Tensor):
+            yield id(value), value.shape, of_tensor(value)
+        elif isinstance(value, np.ndarray):
+            yield value.flat[:_MOST_ENTRIES].tobytes()
+        elif depth and id(value) not in seen:
+            seen.add(id(value))
+            parts = _parts(value)
+            yield len(parts)
+            for part in itertools.islice(parts, _MOST_ENTRIES):
+                yield from marks(part, depth - 1)
+
     for name, owner in sorted(owners.items()):
         for key, value in list(vars(owner).items()):
             if not (key.startswith("__") and key.endswith("__")):
-                state[f"{key} of {name.rpartition('/')[2]}"] = list(_marks(value, _DEPTH, seen))
+                state[f"{key} of {name.rpartition('/')[2]}"] = list(marks(value, _DEPTH))
     return state
-
-
-def _marks(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    if isinstance(value, bool | int | float | str | bytes | np.generic | itertools.count | None):
-        yield repr(value)
-    elif isinstance(value, Tensor):
-        yield id(value), value.shape
-    elif isinstance(value, np.ndarray):
-        yield value.flat[:_MOST_ENTRIES].tobytes()
-    elif depth and id(value) not in seen:
-        seen.add(id(value))
-        parts = _parts(value)
-        yield len(parts)
-        for part in itertools.islice(parts, _MOST_ENTRIES):
-            yield from _marks(part, depth - 1, seen)
 
 
 def _parts(value: Any) -> Any:

@@ -1,0 +1,4 @@
+title: descent
+steps: 5
+optimizer:
+  lr: 0.01

@@ -1,0 +1,130 @@
+"""One run of a script: its process, what it reports and prints, how it has gone wrong, and its files."""
+
+import mmap
+import re
+import shutil
+import signal
+import tempfile
+import time
+import zipfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import cast
+
+from raytrain.config.trees import Tree
+from raytrain.errors import Failure, as_utf8, suggest
+from raytrain.state.files import ARCHIVE, File
+from raytrain.state.summary import FILES, LOG_FILE
+from raytrain.trainables.protocol import Worker
+from raytrain.trainables.script.printed import Lines, Log, Pattern
+from raytrain.trainables.script.process import Process
+from raytrain.trainables.script.reports import Reports, ReportsFile
+from raytrain.trainables.script.script import REPORTS_FILE, TRIAL_DIR, Script, environment_for
+
+_LAST_LINES = 20
+_ERROR_LINE = re.compile(r"error|exception", re.I)
+
+
+class Attempt:
+    def __init__(self, script: Script, config: Tree, worker: Worker) -> None:
+        self._script, metric = script, script.objective.metric
+        self.reports, self.log = Reports(script.objective), Log()
+        self._pattern = Pattern(script.pattern, metric, self.reports) if script.pattern else None
+        self._streams = Lines(self._add_line), Lines(self._add_line)
+        folder = worker.files.project_folder(script.folder) if worker.files else script.folder
+        self._scratch = scratch = Path(tempfile.mkdtemp(prefix="raytrain-trial-"))
+        with ExitStack() as undo:
+            # From the start of the process on, its supervisor deletes the folder.
+            undo.callback(shutil.rmtree, scratch)
+            self.command = script.prepare(config, folder, scratch)
+            self._file = ReportsFile(
+                scratch / REPORTS_FILE, None if self._pattern else self.reports, script.objective
+            )
+            self.process = Process(
+                self.command, folder, environment_for(worker, scratch), scratch, self._add_output
+            )
+            undo.pop_all()
+        self.started = self.heard_at = time.monotonic()
+
+    def _add_output(self, stream: int, chunk: bytes) -> None:
+        self.heard_at = time.monotonic()
+        self._streams[stream].add(chunk)
+
+    def _add_line(self, line: str, is_redrawn: bool) -> None:
+        self.log.add(line, is_redrawn)
+        if self._pattern:
+            self._pattern.add(line, is_redrawn)
+
+    def read(self, timeout_seconds: float) -> None:
+        if self.process.exit:
+            return
+        self.process.read(timeout_seconds)
+        if self._file.read():
+            self.heard_at = time.monotonic()
+        if self.process.exit:
+            self._file.finish()
+            self.reports.flush()
+
+    def unread_keys(self) -> Failure | None:
+        """For when it has reported a score. Every trial would then be the same."""
+        if not self._script.unpassed or self._file.has_read_config:
+            return None
+        key = self._script.unpassed[0]
+        return _mistake(
+            f"{key} is swept, but never reaches the script: put {{{key}}} or {{args}} into the command"
+        )
+
+    def failure(self) -> Failure | None:
+        """Of a process that has ended."""
+        ended = self.process.exit
+        assert ended
+        if ended.error:
+            return _mistake(f"cannot run {self.command[0]}: {ended.error}")
+        if not ended.code:
+            return None if self.reports.has_objective else _mistake(*self.why_no_objective())
+        lines = [line[:300] for line in self.log.lines()[-_LAST_LINES:]]
+        cause = next(
+            (line for line in reversed(lines) if _ERROR_LINE.search(line)), "".join(lines[-1:])
+        ).strip()
+        how = f"exit status {ended.code}" if ended.code > 0 else f"the signal {signal.strsignal(-ended.code)}"
+        message = f"it ended with {how}" + (f": {cause}" if cause else "")
+        output = "\n  ".join(["The end of its output:", *lines]) if lines else ""
+        return Failure(message, output, re.sub(r"[-+.e]*\d+", "0", message))
+
+    def why_no_objective(self) -> tuple[str, str]:
+        metric, names = self._script.objective.metric, self.reports.names
+        if self._pattern:
+            return self._pattern.why_nothing()
+        if metric in names:
+            return f"the objective '{metric}' is not a single number", ""
+        if names:
+            listed = f"Logged were: {', '.join(sorted(names))}"
+            return f"the objective '{metric}' was never logged: {suggest(metric, names)}", listed
+        return (
+            f"the objective '{metric}' was never logged, nor anything else. Call raytrain.log or wandb.log, "
+            "return it from a function, or give a pattern that finds it in the output",
+            "\n  ".join(["The end of its output:", *lines]) if (lines := self.log.lines()[-5:]) else "",
+        )
+
+    def log_text(self) -> bytes:
+        self.log.is_new = False
+        return "".join(f"{line}\n" for line in self.log.lines()).encode()
+
+    def archive(self) -> File:
+        """The trial's folder and its log. It is mapped from the disk, so its size costs no memory."""
+        root = self._scratch / TRIAL_DIR
+        with tempfile.TemporaryFile() as file:
+            with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+                for path in sorted(path for path in root.rglob("*") if path.is_file()):
+                    archive.write(path, as_utf8(f"{FILES}/{path.relative_to(root)}"))
+                archive.writestr(LOG_FILE, self.log_text())
+            file.flush()
+            return File(cast(bytes, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), suffix=ARCHIVE)
+
+    def close(self) -> None:
+        self.process.close()
+        self._file.close()
+
+
+def _mistake(message: str, details: str = "") -> Failure:
+    return Failure(message, details, message, is_input_error=True)

@@ -1,0 +1,90 @@
+"""A command under its supervisor: starting it, reading what it prints, and ending it."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+# Between SIGTERM and SIGKILL.
+GRACE_SECONDS = 30.0
+_SUPERVISOR = Path(__file__).with_name("supervisor.py")
+_CHUNK_BYTES = 2**16
+_CLOSING_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Exit:
+    # Negative for a signal.
+    code: int = 0
+    # Why the command could not be run.
+    error: str | None = None
+    memory_bytes: int = 0
+
+
+class Process:
+    """`on_output` gets the number of the stream and what has come, and `b""` at the end of each stream."""
+
+    def __init__(
+        self,
+        command: list[str],
+        folder: Path,
+        environment: Mapping[str, str],
+        scratch: Path,
+        on_output: Callable[[int, bytes], None],
+    ) -> None:
+        reading, writing = os.pipe()
+        self._status = os.fdopen(reading, "rb", buffering=0)
+        try:
+            self._launcher = launcher = subprocess.Popen(
+                [sys.executable, "-P", _SUPERVISOR, str(writing), scratch, str(GRACE_SECONDS), *command],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                # Apart, since a progress bar on one would otherwise cut into the lines of the other.
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd=folder,
+                env=environment,
+                pass_fds=[writing],
+                start_new_session=True,
+            )
+        finally:
+            os.close(writing)
+        assert launcher.stdin and launcher.stdout and launcher.stderr
+        self._orders, self._streams = launcher.stdin, (launcher.stdout, launcher.stderr)
+        self._on_output, self._poll = on_output, select.poll()
+        for file in (*self._streams, self._status):
+            self._poll.register(file, select.POLLIN)
+        # Set once all of its processes have ended, and all of their output is read.
+        self.exit: Exit | None = None
+
+    def read(self, timeout_seconds: float) -> None:
+        ready = dict(self._poll.poll(1000 * timeout_seconds))
+        chunks = [(n, s.read(_CHUNK_BYTES)) for n, s in enumerate(self._streams) if s.fileno() in ready]
+        for number, chunk in chunks:
+            if chunk:
+                self._on_output(number, chunk)
+        if self._status.fileno() in ready and not any(chunk for _, chunk in chunks):
+            for number in range(len(self._streams)):
+                self._on_output(number, b"")
+            told = self._status.read(_CHUNK_BYTES)
+            self.exit = Exit(**json.loads(told)) if told else Exit(error="its supervisor was killed")
+
+    def ask_to_stop(self) -> None:
+        with suppress(OSError):
+            self._orders.write(b"s")
+
+    def close(self) -> None:
+        """End what is still running, within seconds."""
+        self._orders.close()
+        if not self.exit:
+            for stream in self._streams:
+                self._poll.unregister(stream)
+            self._poll.poll(1000 * _CLOSING_SECONDS)
+        for file in (*self._streams, self._status):
+            file.close()
+        self._launcher.wait()

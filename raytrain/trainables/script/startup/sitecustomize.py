@@ -1,0 +1,50 @@
+"""Python runs this as a trial's script starts, since its folder is on PYTHONPATH.
+
+It lets the script import raytrain from any environment, and adapts `wandb` once the script imports that.
+"""
+
+import importlib.util
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+
+
+class _Raytrain:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        return PathFinder.find_spec(name, [str(_HERE.parents[3])]) if name == "raytrain" else None
+
+
+class _Wandb:
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        if name != "wandb":
+            return None
+        found = (
+            finder.find_spec(name, path)
+            for finder in sys.meta_path
+            if finder is not cls and hasattr(finder, "find_spec")
+        )
+        spec = next(filter(None, found), None)
+        # A folder of W&B's logs is no package.
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(module):
+                execute(module)
+                from raytrain.trainables.script.wandb_calls import adapt
+
+                adapt(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+sys.meta_path.insert(0, _Wandb)
+sys.meta_path.append(_Raytrain)
+# This file hides any other of its name.
+_hidden = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if Path(entry) != _HERE])
+if _hidden:
+    _hidden.loader.exec_module(importlib.util.module_from_spec(_hidden))

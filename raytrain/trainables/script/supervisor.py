@@ -1,0 +1,94 @@
+"""Runs a command, and ends every process that the command starts. It is a program of its own.
+
+    python supervisor.py STATUS_FD SCRATCH GRACE_SECONDS COMMAND...
+
+A byte on its input asks the command to stop. The end of its input means that raytrain is done or dead: then
+the command gets little time, and the folder SCRATCH is deleted. How the command ended goes to STATUS_FD.
+"""
+
+import ctypes
+import json
+import os
+import resource
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LAST_SECONDS, _POLL_SECONDS = 3.0, 0.02
+
+
+def supervise(command: list[str], grace_seconds: float) -> dict:
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    try:
+        main = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    except OSError as error:
+        return {"error": error.strerror}
+    status: dict = {}
+    watched, asked, deadline = [0, woken], set[int](), float("inf")
+    while _reap(main.pid, status):
+        if status:
+            deadline = min(deadline, time.monotonic() + grace_seconds)
+        if deadline < float("inf"):
+            _signal_children(asked, is_late=time.monotonic() > deadline)
+        ready = select.select(watched, [], [], _POLL_SECONDS if asked else None)[0]
+        if woken in ready and signal.SIGTERM in os.read(woken, 4096):
+            deadline = min(deadline, time.monotonic() + grace_seconds)
+        if 0 in ready:
+            is_open = os.read(0, 1)
+            watched = watched if is_open else [woken]
+            deadline = min(deadline, time.monotonic() + (grace_seconds if is_open else _LAST_SECONDS))
+    # Outside Linux, orphans do not come here.
+    with suppress(OSError):
+        os.killpg(main.pid, signal.SIGKILL)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return status | {"memory_bytes": peak * (1 if sys.platform == "darwin" else 1024)}
+
+
+def _reap(main: int, status: dict) -> bool:
+    """False once no child is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == main:
+                status["code"] = os.waitstatus_to_exitcode(ended[1])
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _signal_children(asked: set[int], is_late: bool) -> None:
+    """A process is asked once its parent has ended, so a script keeps its loader workers as it saves."""
+    import psutil
+
+    for child in psutil.Process().children(recursive=is_late):
+        if is_late or child.pid not in asked:
+            asked.add(child.pid)
+            with suppress(psutil.Error):
+                child.send_signal(signal.SIGKILL if is_late else signal.SIGTERM)
+
+
+def main(status_fd: str, scratch: str, grace_seconds: str, *command: str) -> None:
+    # Ray kills the children of a worker that ends, which would leave the command without supervision.
+    if os.fork():
+        os._exit(0)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    status = supervise(list(command), float(grace_seconds))
+    with suppress(OSError):
+        os.write(int(status_fd), json.dumps(status).encode())
+    while os.read(0, 64):
+        continue
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

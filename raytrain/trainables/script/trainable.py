@@ -1,0 +1,179 @@
+"""A command or a function, as something to sweep."""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+
+from raytrain.config.schema import ScalingConfig, WandbConfig
+from raytrain.config.trees import differences, flatten, nest, value_at, within
+from raytrain.config.typed import build, plain
+from raytrain.errors import InputError, require, suggest
+from raytrain.state.export import ModelFiles
+from raytrain.state.summary import summary_of
+from raytrain.state.sweep_state import ScriptSpec, SweepSpec, SweepState
+from raytrain.state.trial import Objective, Trial
+from raytrain.trainables.protocol import PreflightResult, Runner, SweptKey, Values, Worker
+from raytrain.trainables.script import sources
+from raytrain.trainables.script.command import Command
+from raytrain.trainables.script.printed import compiled
+from raytrain.trainables.script.runner import ScriptRunner
+from raytrain.trainables.script.script import Function, Routes, Script, search_path, variable_of
+
+_SECTIONS: dict[str, Any] = {"scaling": ScalingConfig, "wandb": WandbConfig}
+# The keys that are raytrain's own, and do not reach the script.
+OWN_KEYS = [f"{name}.{each.name}" for name, section in _SECTIONS.items() for each in fields(section)]
+
+
+@dataclass(frozen=True)
+class Program:
+    """What the user has said about the thing to run."""
+
+    runs: Command | Callable
+    folder: Path
+    routes: Routes
+    pattern: str | None = None
+    baseline: Values | None = None
+    # The file that makes the `Sweep`.
+    caller: Path | None = None
+
+
+class ScriptTrainable:
+    """A `Trainable` that runs each trial as a process of its own.
+
+    `fixed` has the plain values of the space and of the command line, and `swept` the other keys.
+    """
+
+    is_script = True
+    fixed_keys: list[str] = []
+    derived_keys: list[str] = []
+
+    def __init__(
+        self, program: Program, objective: Objective, fixed: Values, swept: Sequence[str], is_on_cluster: bool
+    ) -> None:
+        self._program, self._is_on_cluster, routes = program, is_on_cluster, dict(program.routes)
+        command = program.runs if isinstance(program.runs, Command) else None
+        own = {key: value for key, value in fixed.items() if key in OWN_KEYS and key not in routes}
+        self.scaling, self.wandb = (
+            build(kind, nest(own).get(name), name) for name, kind in _SECTIONS.items()
+        )
+        require(self.scaling.workers == 1, "a script runs on one worker: give that more CPUs or GPUs instead")
+        routes |= {
+            key: (key,) for key in fixed if command and key in command.placeholders() and key not in routes
+        }
+        given = (program.baseline or {}) | {key: value for key, value in fixed.items() if key not in own}
+        for key in given:
+            known = [*routes, "seed", *(OWN_KEYS if key not in (program.baseline or {}) else [])]
+            require(within(key, "seed", *routes), f"'{key}' is not in the space: {suggest(key, known)}")
+        for outer, inner in permutations(routes, 2):
+            require(not within(inner, outer), f"the space has both {outer} and {inner}, which lies inside it")
+        require(
+            "trial_dir" not in routes, "trial_dir is the trial's folder, and cannot be a key of the space"
+        )
+        self.baseline = flatten(nest(_storable({"seed": 0} | given)))
+        require(
+            type(self.baseline.get("seed")) is int, f"seed must be a whole number, got {given.get('seed')!r}"
+        )
+        self.has_baseline = program.baseline is not None
+        if command:
+            command.check(routes)
+        if program.pattern is not None:
+            compiled(program.pattern, objective.metric)
+        runs = program.runs if isinstance(program.runs, Command) else Function.of(program.runs)
+        unpassed = command.unused(swept) if command else []
+        self.script = Script(runs, program.folder, objective, program.pattern, routes, unpassed)
+        if self.has_baseline:
+            self._require_placeholders(self.baseline, "the baseline needs a value for it")
+
+    def _require_placeholders(self, values: Values, remedy: str) -> None:
+        command = self.script.program
+        for key in command.placeholders() if isinstance(command, Command) else []:
+            require(any(within(leaf, key) for leaf in values), f"the command has {{{key}}}, so {remedy}")
+
+    def resolve(self, params: Values) -> Values:
+        return self.baseline | _storable(params)
+
+    def value_of(self, key: str, values: Values) -> Any:
+        return value_at(self.baseline | values, key)
+
+    def warmup_steps(self, values: Values) -> int:
+        return 0
+
+    def preflight(self) -> PreflightResult:
+        runs, folder = self._program.runs, self._program.folder
+        if isinstance(runs, Command):
+            self._check_program(runs)
+            code, digests = (
+                sources.command_code(runs.words, folder),
+                sources.settings_digests(runs.words, folder),
+            )
+            name, words = str(sources.main_file(runs.words, folder) or Path(runs.words[0]).name), runs.words
+        else:
+            code, digests = sources.function_code(runs, self._program.caller), {}
+            name, words = getattr(getattr(runs, "func", runs), "__name__", "function").strip("<>"), None
+        spec = SweepSpec("train", nest(self.baseline), self.script.objective, name, code_digest=code.digest())
+        spec.script, spec.file_digests = ScriptSpec(words, self.script.pattern, self.has_baseline), digests
+        # How long a script runs is known only once it has ended.
+        return PreflightResult(spec, 0, 1, code)
+
+    def _check_program(self, command: Command) -> None:
+        """The nodes of a cluster may have what this machine lacks."""
+        if self._is_on_cluster:
+            return
+        for name in command.variables():
+            variable_of(name)
+        folder, (program, *rest) = self._program.folder, command.words
+        if "{" not in program and not shutil.which(
+            folder / program if "/" in program else program, path=search_path()
+        ):
+            hint = ""
+            if (folder / program).is_file():
+                hint = ". To run that file, put its interpreter before it, as in `python train.py`"
+            elif "=" in program:
+                hint = ". To set a variable, begin the command with `env`"
+            raise InputError(f"no such program: {program}{hint}")
+        if (
+            rest
+            and Path(program).name.startswith("python")
+            and rest[0].endswith(".py")
+            and "{" not in rest[0]
+        ):
+            require((folder / rest[0]).is_file(), f"no such file: {rest[0]}. The command runs in {folder}")
+
+    def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
+        for values in samples:
+            remedy = "it needs a value also where only_if leaves it out: give a baseline, or use {args}"
+            self._require_placeholders(flatten(nest(self.baseline | values)), remedy)
+
+    def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
+        if not (old.script and new.script):
+            return ["it swept a family"]
+        was, now = (flatten(spec.config) | spec.script.described() for spec in (old, new) if spec.script)
+        return [f"{key} was {a}, now {b}" for key, (a, b) in differences(was, now).items()]
+
+    def local_runner(self) -> Runner:
+        return ScriptRunner(Worker(threads=self.scaling.threads), self.script)
+
+    def remote_runner(self) -> Callable[[Worker], Runner]:
+        return partial(ScriptRunner, script=self.script)
+
+    def export(self, state: SweepState, trial: Trial) -> ModelFiles:
+        command, files = self.script.reproduction(state.config_of(trial.best_segment), trial.id)
+        return ModelFiles(files, summary_of(state, trial) | {"command": command})
+
+
+def _storable(values: Values) -> Values:
+    for key, value in (values := plain(values)).items():
+        try:
+            has_nul = "\\u0000" in json.dumps(value, allow_nan=False).replace("\\\\", "")
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{key} cannot be {value!r:.60}: values are finite numbers, text, true, false and None, "
+                "or lists and dicts of those"
+            ) from None
+        require(not has_nul, f"{key} has a NUL character, which no command can be given")
+    return values

@@ -1,0 +1,42 @@
+"""In a script's own process: what it logs to W&B is reported to the sweep too, and its run stays offline."""
+
+from functools import wraps
+from typing import Any
+
+from raytrain.recording import report
+
+
+def adapt(wandb: Any) -> None:
+    init = wandb.init
+
+    @wraps(init)
+    def offline_init(*arguments: Any, **named: Any) -> Any:
+        # A disabled run would let the script overwrite the swept values.
+        run = init(*arguments, **named | {"mode": "offline"})
+        report({}, kind="config")
+        _report_summaries(type(run.summary))
+        return run
+
+    run_class = getattr(wandb, "Run", None) or wandb.wandb_run.Run
+    log = run_class.log
+
+    @wraps(log)
+    def reporting_log(run: Any, data: Any, step: Any = None, *arguments: Any, **named: Any) -> Any:
+        result = log(run, data, step, *arguments, **named)
+        report(data, step)
+        return result
+
+    wandb.init, run_class.log = offline_init, reporting_log
+
+
+def _report_summaries(summary_class: Any) -> None:
+    if "update" in vars(summary_class):
+        return
+    update = summary_class.update
+
+    def reporting_update(summary: Any, values: Any) -> None:
+        update(summary, values)
+        report(values, kind="final")
+
+    summary_class.update = reporting_update
+    summary_class.__setitem__ = lambda summary, key, value: summary.update({key: value})

@@ -1,0 +1,157 @@
+"""Reading what a script prints, and what a user types."""
+
+import json
+import sys
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raytrain.errors import InputError
+from raytrain.search.dimensions import dimension_of
+from raytrain.search.typed_domains import parse_space
+from raytrain.state.trial import Objective
+from raytrain.trainables.script.command import _for_hydra
+from raytrain.trainables.script.printed import Lines, Pattern
+from raytrain.trainables.script.reports import Reports
+from raytrain.tune import main
+
+BAR = b"".join(
+    b"\r\x1b[1mEpoch %d\x1b[0m: %d%%|\xe2\x96\x88| loss=%s]" % part
+    for part in [(1, 50, b"0.5"), (1, 99, b"0.5"), (2, 0, b"0.5"), (2, 99, b"0.25"), (2, 100, b"0.25")]
+)
+
+
+def found(chunks, pattern=r"loss=(\S+)"):
+    reports = Reports(Objective("loss", "min"))
+    lines = Lines(Pattern(pattern, "loss", reports).add)
+    for chunk in [*filter(None, chunks), b""]:
+        lines.add(chunk)
+    return [evaluation.objective for evaluation in reports.evaluations]
+
+
+@given(st.lists(st.integers(0, 400), max_size=12))
+def test_output_gives_the_same_scores_however_it_is_cut(cuts):
+    output = BAR + b"\nloss=0.125\r\nloss=0.125\r\n\xff\xfe\n\nloss=0.125\nloss=1e-3"
+    ends = [0, *sorted(cuts), len(output)]
+    assert found(output[a:b] for a, b in pairwise(ends)) == [
+        0.5,
+        0.25,
+        0.125,
+        0.125,
+        0.125,
+        0.001,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("0.5,", 0.5),
+        ("'0.5'}", 0.5),
+        ("tensor(0.5000,", 0.5),
+        ("-.5.", -0.5),
+        ("95%", 95),
+        ("1E+2", 100),
+        ("1,234", None),
+        ("1.2.3", None),
+        ("n/a", None),
+    ],
+)
+def test_a_number_is_read_without_the_punctuation_around_it(text, value):
+    assert found([f"loss={text}".encode()]) == ([] if value is None else [value])
+
+
+def test_a_pattern_that_stops_short_of_an_exponent_still_gets_the_whole_number():
+    assert found([b"loss=1.5e-05"], r"loss=([\d.]+)") == [1.5e-05]
+
+
+def test_a_score_at_step_0_comes_before_the_first_rung():
+    reports = Reports(Objective("loss", "min"))
+    for step in (0, 250, 500):
+        reports.add({"loss": 1}, step)
+    assert [(e.number, e.step) for e in reports.evaluations] == [(0, 0), (1, 250), (2, 500)]
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("loguniform(1e-4,1e-2)", "tune.loguniform(0.0001, 0.01)"),
+        (" tune.Uniform(-1, upper=1) ", "tune.uniform(-1.0, 1.0)"),
+        (
+            "choice([adam, 'a b', bert-base, true, null, [1,2]])",
+            "tune.choice(['adam', 'a b', 'bert-base', True, None, [1, 2]])",
+        ),
+        ("choice(16,32)", "tune.choice([16, 32])"),
+        ("choice([0, uniform(1,2)])", "tune.choice([0, tune.uniform(1.0, 2.0)])"),
+    ],
+)
+def test_a_typed_domain_is_that_of_tune(text, code):
+    assert dimension_of("x", parse_space([f"x={text}"])["x"]).axis().code == code
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("lr", "needs KEY=DOMAIN"),
+        ("lr=1,2,3", "expected a domain"),
+        ("lr=logunifrom(1,2)", "did you mean 'loguniform'"),
+        ("lr=uniform(1,2", "never closed"),
+        ("lr=uniform(1)", "missing 1 required"),
+        ("lr=uniform(a,b)", "takes numbers"),
+        ("lr=loguniform(0,1)", "greater than 0"),
+        ("lr=choice([2**10])", "neither a number nor a word"),
+        ("lr=choice([print('run')])", "unknown domain 'print'"),
+    ],
+)
+def test_a_mistyped_domain_is_named(entry, message):
+    with pytest.raises(InputError, match=message):
+        parse_space([entry])
+
+
+@given(
+    st.recursive(
+        st.none()
+        | st.booleans()
+        | st.integers()
+        | st.floats(allow_nan=False, allow_infinity=False)
+        | st.text("aZ1 ,'\"\\$()[]=:#-./é"),
+        st.lists,
+    )
+)
+def test_hydra_reads_an_override_as_the_value_that_it_was(value):
+    parser = pytest.importorskip("hydra.core.override_parser.overrides_parser").OverridesParser.create()
+    assert parser.parse_override(f"key={_for_hydra(value)}").value() == value
+
+
+@pytest.mark.parametrize(
+    ("macro", "expected"),
+    [
+        ("${args}", ["--lr=1e-05", "--on=True", "--off=False", "--net={'depth': 2}"]),
+        ("${args_no_hyphens}", ["lr=1e-05", "on=True", "off=False", "net={'depth': 2}"]),
+        ("${args_no_boolean_flags}", ["--lr=1e-05", "--on", "--net={'depth': 2}"]),
+        ("${args_no_equals}", ["--lr", "1e-05", "--on", "True", "--off", "False", "--net", "{'depth': 2}"]),
+        ("${args_append_hydra}", ["+lr=1e-05", "+on=True", "+off=False", "+net={'depth': 2}"]),
+        ("${args_override_hydra}", ["++lr=1e-05", "++on=True", "++off=False", "++net={'depth': 2}"]),
+        ("${args_json}", ['{"lr": 1e-05, "on": true, "off": false, "net": {"depth": 2}}']),
+        ("${args_json_file}", [{"lr": 1e-05, "on": True, "off": False, "net": {"depth": 2}}]),
+        (
+            "${args} at-${envvar:PLACE}-{lr}",
+            ["--lr=1e-05", "--on=True", "--off=False", "--net={'depth': 2}", "at-a b-{lr}"],
+        ),
+    ],
+)
+def test_a_wandb_file_runs_its_own_command(tmp_path, monkeypatch, macro, expected):
+    monkeypatch.setenv("PLACE", "a b")
+    (tmp_path / "train.py").write_text(
+        "import json, sys, raytrain\nraytrain.log({'loss': 1})\n"
+        "print(json.dumps([json.load(open(a)) if a.endswith('.json') else a for a in sys.argv[1:]]))"
+    )
+    parameters = {"lr": {"values": [1e-05]}, "on": {"value": True}, "off": {"value": False}}
+    parameters["net"] = {"parameters": {"depth": {"value": 2}}}
+    words = ["${env}", sys.executable, "${program}", *macro.split()]
+    document = {"program": "train.py", "method": "grid", "metric": {"name": "loss"}, "command": words}
+    (tmp_path / "sweep.yaml").write_text(json.dumps(document | {"parameters": parameters}))
+    assert main([str(tmp_path / "sweep.yaml"), "--no-ray", "--out", str(tmp_path / "out")]) == 0
+    assert json.loads((tmp_path / "out/best/log.txt").read_text()) == expected
