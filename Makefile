@@ -43,6 +43,7 @@ test-slow: setup
 test-oldest: setup-oldest
 	$(OLDEST)/bin/pytest -q -n 2 -m 'not slow' tests/test_on_ray.py tests/cluster/test_ray_compat.py \
 		tests/config tests/formats tests/search tests/training
+	$(OLDEST)/bin/pytest -q tests/scripts -k hydra
 	$(OLDEST)/bin/pytest -q tests/cluster/test_nodes.py -k 'across_nodes or losing_a_worker'
 
 lint: setup

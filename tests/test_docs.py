@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -42,6 +43,14 @@ def run_in_shell(line, folder):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def test_the_first_example_sweeps_a_script_in_one_command(tmp_path):
+    shutil.copytree(ROOT / "examples/scripts", tmp_path / "examples/scripts")
+    (line,) = commands_of("docs/scripts.md")
+    assert "Command: python examples/scripts/printing.py --lr=" in run_in_shell(line, tmp_path)
+    in_readme = re.search(r"```text\nraytrain tune (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert shlex.split(in_readme.replace("\\\n", "")) == [w for w in shlex.split(line)[3:] if w != "--no-ray"]
 
 
 @pytest.fixture

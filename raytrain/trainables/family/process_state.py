@@ -49,7 +49,9 @@ def claim(family: nn.Module) -> list[str]:
     parts |= {
         n: m for n, m in family.named_modules() if m.training and getattr(m, "track_running_stats", False)
     }
-    inherited = [name for name, part in parts.items() if _claimed.get(id(part)) is part]
+    # What this trial leaves frozen may have been trained too.
+    held = chain(family.named_parameters(), family.named_modules())
+    inherited = [name for name, part in held if _claimed.get(id(part)) is part]
     _claimed.update({id(part): part for part in parts.values()})
     return inherited
 
