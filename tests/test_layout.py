@@ -68,12 +68,14 @@ def test_the_architecture_page_lists_the_packages_in_that_order():
 
 
 def test_only_the_files_that_read_a_sweep_know_of_families():
-    # `user_code` is source files, whatever they define.
-    of_families = r"raytrain\.(Family|families|training|data|trainables\.family|model\.(?!user_code))"
+    # `user_code` and `importing` deal in source files, whatever they define.
+    of_families = (
+        r"raytrain\.(Family|families|training|data|trainables\.family|model\.(?!user_code|importing))"
+    )
     found = set().union(
         *(importers(of_families, inside) for inside in ("driver", "reporting", "search", "cluster"))
     )
-    assert found == {"driver/sweep", "driver/space_files"}
+    assert found == {"driver/sweep"}
 
 
 @pytest.mark.parametrize("family", BUILT_IN)
@@ -115,7 +117,7 @@ def test_omegaconf_and_wandb_are_used_through_their_public_names():
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("raytrain.driver.jobs, raytrain.driver.dry_run", {"torch"}),
+        ("raytrain.driver.typed_sweep", {"torch"}),
         ("raytrain.state.writer, raytrain.config.loader", {"torch", "ray"}),
     ],
 )

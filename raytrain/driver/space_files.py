@@ -7,7 +7,7 @@ from pathlib import Path
 from raytrain.config.loader import shipped_file
 from raytrain.driver.sweep import Sweep
 from raytrain.errors import InputError, is_users_file, one_line, require
-from raytrain.model.lookup import import_file
+from raytrain.model.importing import import_file
 
 
 def read_sweep(name: str, config: str | None) -> Sweep:

@@ -17,12 +17,11 @@ from raytrain.driver.options import Options
 from raytrain.driver.run import run_job
 from raytrain.driver.stopping import parse_duration
 from raytrain.errors import InputError, require, suggest
-from raytrain.model.lookup import under_import
+from raytrain.model.importing import under_import
 from raytrain.output import logger, results
 from raytrain.search.dimensions import is_swept
 from raytrain.search.space import Space, entries, routes_in
 from raytrain.state.trial import Objective
-from raytrain.trainables.family.trainable import FamilyTrainable
 from raytrain.trainables.protocol import Trainable, Values
 from raytrain.trainables.script.command import Command
 from raytrain.trainables.script.script import Routes
@@ -189,6 +188,9 @@ class Sweep:
     def _family(
         self, config: str | Path | None, overrides: Values, fixed: Values, checker: CheckWorker | None
     ) -> Trainable:
+        # This loads torch, which a script does without.
+        from raytrain.trainables.family.trainable import FamilyTrainable
+
         file = shipped_file(
             str(config or self._config), "configs", ".yaml", Path.cwd() if config else self._folder
         )

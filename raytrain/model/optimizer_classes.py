@@ -9,7 +9,7 @@ from torch import nn
 
 from raytrain.config.optim import GroupConfig, OptimConfig
 from raytrain.errors import InputError, require, suggest
-from raytrain.model.lookup import import_module
+from raytrain.model.importing import import_module
 
 _SHARED_ARGUMENTS = ("betas", "eps", "momentum", "weight_decay")
 

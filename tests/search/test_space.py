@@ -173,7 +173,7 @@ def test_a_bad_space_is_refused_by_name(space, options, message):
 def test_an_objective_that_a_swept_weight_scales_is_refused_with_a_usable_one(tmp_path):
     (tmp_path / "weighted.py").write_text(f"""
 from pathlib import Path
-from raytrain.model.lookup import import_file
+from raytrain.model.importing import import_file
 
 class Weighted(import_file(Path({str(ROOT / "tests/support/toy.py")!r})).Toy):
     objective = ("total", "min")

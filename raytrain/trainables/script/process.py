@@ -1,6 +1,6 @@
 """A command under its supervisor: starting it, reading what it prints, and ending it."""
 
-import json
+import ast
 import os
 import select
 import subprocess
@@ -10,11 +10,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 # Between SIGTERM and SIGKILL.
 GRACE_SECONDS = 30.0
-_SUPERVISOR = Path(__file__).with_name("supervisor.py")
+_SUPERVISOR = [
+    sys.executable,
+    "-I",
+    "-S",
+    str(Path(__file__).with_name("supervisor.py")),
+    str(Path(psutil.__file__).parents[1]),
+]
 _CHUNK_BYTES = 2**16
 _CLOSING_SECONDS = 10.0
+# The pipes of all commands of this process, so that waiting for one ends when any has news.
+_all_pipes = select.poll()
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class Process:
         self._status = os.fdopen(reading, "rb", buffering=0)
         try:
             self._launcher = launcher = subprocess.Popen(
-                [sys.executable, "-P", _SUPERVISOR, str(writing), scratch, str(GRACE_SECONDS), *command],
+                [*_SUPERVISOR, str(writing), scratch, str(GRACE_SECONDS), *command],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 # Apart, since a progress bar on one would otherwise cut into the lines of the other.
@@ -56,14 +66,14 @@ class Process:
             os.close(writing)
         assert launcher.stdin and launcher.stdout and launcher.stderr
         self._orders, self._streams = launcher.stdin, (launcher.stdout, launcher.stderr)
-        self._on_output, self._poll = on_output, select.poll()
+        self._on_output = on_output
         for file in (*self._streams, self._status):
-            self._poll.register(file, select.POLLIN)
+            _all_pipes.register(file, select.POLLIN)
         # Set once all of its processes have ended, and all of their output is read.
         self.exit: Exit | None = None
 
     def read(self, timeout_seconds: float) -> None:
-        ready = dict(self._poll.poll(1000 * timeout_seconds))
+        ready = dict(_all_pipes.poll(1000 * timeout_seconds))
         chunks = [(n, s.read(_CHUNK_BYTES)) for n, s in enumerate(self._streams) if s.fileno() in ready]
         for number, chunk in chunks:
             if chunk:
@@ -72,7 +82,9 @@ class Process:
             for number in range(len(self._streams)):
                 self._on_output(number, b"")
             told = self._status.read(_CHUNK_BYTES)
-            self.exit = Exit(**json.loads(told)) if told else Exit(error="its supervisor was killed")
+            self.exit = (
+                Exit(**ast.literal_eval(told.decode())) if told else Exit(error="its supervisor was killed")
+            )
 
     def ask_to_stop(self) -> None:
         with suppress(OSError):
@@ -82,9 +94,10 @@ class Process:
         """End what is still running, within seconds."""
         self._orders.close()
         if not self.exit:
-            for stream in self._streams:
-                self._poll.unregister(stream)
-            self._poll.poll(1000 * _CLOSING_SECONDS)
+            ending = select.poll()
+            ending.register(self._status, select.POLLIN)
+            ending.poll(1000 * _CLOSING_SECONDS)
         for file in (*self._streams, self._status):
+            _all_pipes.unregister(file)
             file.close()
         self._launcher.wait()

@@ -19,7 +19,7 @@ from raytrain.trainables.script.attempt import Attempt
 from raytrain.trainables.script.script import Script
 
 # How long a round of turns takes while no script prints.
-_ROUND_SECONDS = 0.05
+_ROUND_SECONDS = 0.1
 _LOG_SECONDS = 2.0
 # A first trial that has no score by then says why, rather than hours later at its end.
 _PATIENCE_SECONDS = 120.0

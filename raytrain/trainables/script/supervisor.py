@@ -1,19 +1,17 @@
 """Runs a command, and ends every process that the command starts. It is a program of its own.
 
-    python supervisor.py STATUS_FD SCRATCH GRACE_SECONDS COMMAND...
+    python -I -S supervisor.py PSUTIL_HOME STATUS_FD SCRATCH GRACE_SECONDS COMMAND...
 
 A byte on its input asks the command to stop. The end of its input means that raytrain is done or dead: then
 the command gets little time, and the folder SCRATCH is deleted. How the command ended goes to STATUS_FD.
+It starts for every trial, so it imports little until the command runs.
 """
 
 import ctypes
-import json
 import os
 import resource
 import select
-import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -29,12 +27,17 @@ def supervise(command: list[str], grace_seconds: float) -> dict:
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     try:
-        main = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        no_input = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+        # Python ignores these two, and a command would inherit that.
+        usual = signal.SIGPIPE, signal.SIGXFSZ
+        main = os.posix_spawnp(
+            command[0], command, os.environ, file_actions=no_input, setsid=True, setsigdef=usual
+        )
     except OSError as error:
         return {"error": error.strerror}
     status: dict = {}
     watched, asked, deadline = [0, woken], set[int](), float("inf")
-    while _reap(main.pid, status):
+    while _reap(main, status):
         if status:
             deadline = min(deadline, time.monotonic() + grace_seconds)
         if deadline < float("inf"):
@@ -48,7 +51,7 @@ def supervise(command: list[str], grace_seconds: float) -> dict:
             deadline = min(deadline, time.monotonic() + (grace_seconds if is_open else _LAST_SECONDS))
     # Outside Linux, orphans do not come here.
     with suppress(OSError):
-        os.killpg(main.pid, signal.SIGKILL)
+        os.killpg(main, signal.SIGKILL)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     return status | {"memory_bytes": peak * (1 if sys.platform == "darwin" else 1024)}
 
@@ -75,17 +78,21 @@ def _signal_children(asked: set[int], is_late: bool) -> None:
                 child.send_signal(signal.SIGKILL if is_late else signal.SIGTERM)
 
 
-def main(status_fd: str, scratch: str, grace_seconds: str, *command: str) -> None:
+def main(psutil_home: str, status_fd: str, scratch: str, grace_seconds: str, *command: str) -> None:
+    sys.path.append(psutil_home)
     # Ray kills the children of a worker that ends, which would leave the command without supervision.
     if os.fork():
         os._exit(0)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    os.set_inheritable(int(status_fd), False)
     status = supervise(list(command), float(grace_seconds))
     with suppress(OSError):
-        os.write(int(status_fd), json.dumps(status).encode())
+        os.write(int(status_fd), repr(status).encode())
     while os.read(0, 64):
         continue
+    import shutil
+
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 

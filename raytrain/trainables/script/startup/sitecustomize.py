@@ -3,18 +3,18 @@
 It lets the script import raytrain from any environment, and adapts `wandb` once the script imports that.
 """
 
-import importlib.util
+import os
 import sys
 from importlib.machinery import PathFinder
-from pathlib import Path
 
-_HERE = Path(__file__).parent
+# pathlib would add to the start of every script.
+_HERE = os.path.dirname(__file__)  # noqa: PTH120
 
 
 class _Raytrain:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        return PathFinder.find_spec(name, [str(_HERE.parents[3])]) if name == "raytrain" else None
+        return PathFinder.find_spec(name, [_HERE.rsplit(os.sep, 4)[0]]) if name == "raytrain" else None
 
 
 class _Wandb:
@@ -45,6 +45,8 @@ class _Wandb:
 sys.meta_path.insert(0, _Wandb)
 sys.meta_path.append(_Raytrain)
 # This file hides any other of its name.
-_hidden = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if Path(entry) != _HERE])
+_hidden = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != _HERE])
 if _hidden:
+    import importlib.util
+
     _hidden.loader.exec_module(importlib.util.module_from_spec(_hidden))
