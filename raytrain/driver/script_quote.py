@@ -12,9 +12,10 @@ from raytrain.formatting import counted, duration, number, settings
 from raytrain.output import logger
 from raytrain.state.messages import Request, StartRequest, StopRequest, TrainRequest, WorkerResult
 from raytrain.trainables.protocol import Runner
+from raytrain.trainables.script.runner import DRY_RUN
 
 # It is stopped after this long with a score, or this long without one.
-_ENOUGH_SECONDS, _MOST_SECONDS = 20.0, 115.0
+_ENOUGH_SECONDS, _MOST_SECONDS = 20.0, 123.0
 
 
 def script_quote(job: SweepJob, options: Options, slots: int) -> list[str]:
@@ -23,17 +24,19 @@ def script_quote(job: SweepJob, options: Options, slots: int) -> list[str]:
     segment = space.baseline() if job.trainable.has_baseline else space.segment(middle)
     logger.info(f"Trying the script on this machine, with {settings(segment.params) or 'its own values'}")
     runner, started, scores = job.trainable.local_runner(), time.monotonic(), []
-    request: Request = StartRequest("dry run", 1.0, config=nest(flatten(job.spec.config) | segment.values))
+    warnings: list[str] = []
+    request: Request = StartRequest(DRY_RUN, 1.0, config=nest(flatten(job.spec.config) | segment.values))
     try:
         while (result := _answer(runner, request)).script and result.script.is_open:
             seconds = time.monotonic() - started
             scores += [(result.evaluation.objective, seconds)] if result.evaluation else []
             is_over = result.divergence or seconds > (_ENOUGH_SECONDS if scores else _MOST_SECONDS)
-            request = StopRequest("dry run") if is_over else TrainRequest("dry run", 1.0)
-            if result.divergence:
-                logger.warning(result.divergence)
+            request = StopRequest(DRY_RUN) if is_over else TrainRequest(DRY_RUN, 1.0)
+            warnings += [*result.warnings, *filter(None, [result.divergence])]
     finally:
         runner.release()
+    for warning in dict.fromkeys(warnings + result.warnings):
+        logger.warning(warning)
     if failure := result.failure:
         raise (InputError if failure.is_input_error else RunError)(failure.in_full)
     seconds, is_complete = time.monotonic() - started, result.script and result.script.is_complete
@@ -41,7 +44,10 @@ def script_quote(job: SweepJob, options: Options, slots: int) -> list[str]:
     if scores:
         (first, after), count = scores[0], counted(len(scores), "time")
         found = f"{metric} {count}, first {number(first)} after {duration(after)}"
-    total = min(seconds * math.ceil(job.spec.trials / slots), options.budget_seconds or math.inf)
+    total = min(
+        seconds * math.ceil((job.spec.trials + options.extra_trainings) / slots),
+        options.budget_seconds or math.inf,
+    )
     how, bound = ("ended", "about") if is_complete else ("was stopped", "more than")
     return [
         f"Tried:  it {how} after {duration(seconds)}, and reported {found}",

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from itertools import pairwise
+from itertools import pairwise, permutations, product
 
 import pytest
 from hypothesis import given
@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from raytrain.errors import InputError
 from raytrain.search.dimensions import dimension_of
 from raytrain.search.typed_domains import parse_space
-from raytrain.state.trial import Objective
+from raytrain.state.objective import Objective
 from raytrain.trainables.script.command import _for_hydra
-from raytrain.trainables.script.printed import Lines, Pattern
+from raytrain.trainables.script.printed import Lines, Log, Pattern
 from raytrain.trainables.script.reports import Reports
 from raytrain.tune import main
 
@@ -25,9 +25,10 @@ BAR = b"".join(
 
 def found(chunks, pattern=r"loss=(\S+)"):
     reports = Reports(Objective("loss", "min"))
-    lines = Lines(Pattern(pattern, "loss", reports).add)
+    lines = Lines((reader := Pattern(pattern, "loss", reports)).add)
     for chunk in [*filter(None, chunks), b""]:
         lines.add(chunk)
+    reader.finish()
     return [evaluation.objective for evaluation in reports.evaluations]
 
 
@@ -43,6 +44,48 @@ def test_output_gives_the_same_scores_however_it_is_cut(cuts):
         0.125,
         0.001,
     ]
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r      \r"])
+@pytest.mark.parametrize("between", [b"\r", b"\x1b[A\n\r"])
+def test_of_a_running_mean_in_a_progress_bar_only_the_last_counts(between, ending):
+    bars = [[b"0.1", b"0.1", b"0.7", b"0.5"], [b"0.2", b"0.6", b"0.4"]]
+    assert found(between.join(b"loss=" + mean for mean in bar) + ending for bar in bars) == [0.5, 0.4]
+
+
+def test_the_log_keeps_each_finished_progress_bar():
+    lines = Lines((log := Log()).add)
+    lines.add(b"\repoch 1 5%\repoch 1 100%\n\repoch 2 5%\repoch 2 100%\n\repoch 3 5%\repoch 3 9%")
+    assert log.lines() == ["epoch 1 100%", "epoch 2 100%", "epoch 3 5%"]
+
+
+def test_a_pattern_that_also_matches_the_test_score_is_warned_of():
+    pattern = Pattern(r"loss (\S+)", "loss", reports := Reports(Objective("loss", "min")))
+    for line in ("epoch 1 val loss 0.5", "best val loss 0.5"):
+        pattern.add(line, False)
+    assert not reports.warnings
+    pattern.add("test loss 0.1", False)
+    assert "also after 'test loss'" in reports.warnings[0]
+
+
+@pytest.mark.parametrize("has_steps", [True, False])
+@pytest.mark.parametrize("order", permutations(["train", "loss", "accuracy"]))
+@pytest.mark.parametrize("needed", [[], [Objective("accuracy", "max")]])
+def test_metrics_that_are_logged_one_by_one_stay_with_their_epoch(order, has_steps, needed):
+    reports, told = Reports(Objective("loss", "min", needed)), []
+
+    def take():
+        told[-1:] = [reports.amendment() or metrics for metrics in told[-1:]]
+        while reports.evaluations:
+            told.append(reports.take().metrics)
+
+    for epoch, name in product((1, 2, 3), order):
+        reports.add({name: epoch}, epoch if has_steps else None)
+        take()
+    reports.add({"test": 9}, 99 if has_steps else None)
+    reports.finish()
+    take()
+    assert told == [dict.fromkeys(order, 1), dict.fromkeys(order, 2), dict.fromkeys(order, 3) | {"test": 9}]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import raytrain
 from raytrain import Sweep
 from raytrain.errors import InputError, RunError
 from raytrain.trainables.script import process
+from raytrain.tune import main
 from tests.support.running import command, rows, start, state_in, wait_until
 
 GRID = {"x": tune.grid_search([3, 1, 2])}
@@ -64,7 +65,7 @@ def test_the_winners_files_its_log_and_its_command_end_up_in_best(sweep, tmp_pat
 
 
 @pytest.mark.parametrize("pattern", [None, r"step (?P<step>\d+): loss (\S+)"])
-@pytest.mark.parametrize("scheduler", ["asha", "median"])
+@pytest.mark.parametrize("scheduler", ["forecast", "asha", "median"])
 def test_trials_that_lag_are_stopped_and_the_baseline_is_not(sweep, monkeypatch, pattern, scheduler):
     monkeypatch.setenv("PAUSE", "0.04")
     space, settings = (
@@ -327,3 +328,82 @@ def test_ctrl_c_stops_the_script_and_names_the_command_that_resumes(tmp_path):
     printed, out = driver.communicate(timeout=20)[1], log.parents[2]
     assert driver.returncode == 130 and f"--out {out} -- python train.py '{{x}}'" in printed
     assert "1 completed" in command("tune", *words, "--out", out, *script, cwd=tmp_path).stdout
+
+
+def test_a_constraint_on_what_is_logged_only_at_the_end(sweep, tmp_path):
+    source = CURVE.replace("\nsave()", "\nraytrain.log({'latency': 1 / x})\nsave()")
+    state = sweep(source, "{x} {trial_dir}", GRID, constraints={"latency": ("<", 0.6)}, scheduler="fifo")
+    assert state.winner().best.metrics == {"loss": 2 + 1 / 9, "other.speed": 2, "latency": 0.5}
+    assert (tmp_path / "out/best/files/model.txt").read_text() == "2.0 9"
+    with pytest.raises(InputError, match="the constraint 'delay' was never logged"):
+        sweep(
+            source, "{x} {trial_dir}", GRID, constraints={"delay": ("<", 1)}, run={"out": tmp_path / "other"}
+        )
+
+
+def test_a_switch_is_passed_only_when_it_is_true(sweep, tmp_path):
+    source = "raytrain.log({'loss': sys.argv[1:] != ['--fast']})"
+    state = sweep(source, "{--fast}", {"fast": tune.grid_search([False, True])})
+    assert [trial.objective for trial in state.trials] == [1, 0]
+
+
+def test_a_function_gets_tuples_and_number_keys_as_written_and_no_key_that_is_turned_off(tmp_path):
+    def train(params):
+        expected = {"sizes": (1, 2), "weights": {0: 1, 1: 5}, "fixed": {3: (4,)}, "opt": "adam"}
+        return float(params == expected and len(sys.argv) == 1)
+
+    space = {"sizes": tune.choice([(1, 2)]), "weights": tune.choice([{0: 1, 1: 5}]), "fixed": {3: (4,)}}
+    space |= {"opt": tune.choice(["adam", "sgd"]), "momentum": tune.choice([0.5])}
+    settings = {"only_if": {"momentum": {"opt": "sgd"}}, "baseline": {"opt": "sgd", "momentum": 0.9}}
+    made = Sweep(function=train, space=space, objective=("same", "max"), search="grid", **settings)
+    assert made.run(out=tmp_path, no_ray=True)["objective"] == 1
+
+
+def test_a_return_value_that_is_worse_than_what_was_logged_is_warned_of(tmp_path, capsys):
+    def folds(params):
+        raytrain.log({"accuracy": 0.9})
+        return 0.7
+
+    Sweep(function=folds, space=GRID, objective=("accuracy", "max"), trials=1).run(out=tmp_path, no_ray=True)
+    assert "has logged a better accuracy than it returns" in capsys.readouterr().err
+
+
+def test_a_resume_notices_an_edit_to_what_the_function_uses_in_the_same_file(tmp_path, capsys):
+    def run(scale, trials):
+        (tmp_path / "space.py").write_text(
+            "from ray import tune\nfrom raytrain import Sweep\n"
+            f"SCALE = {scale}\ndef cost(x): return SCALE * x\n"
+            "sweep = Sweep(function=lambda p: cost(p['x']), space={'x': tune.uniform(0, 1)},\n"
+            f"              objective=('loss', 'min'), trials={trials})"
+        )
+        return main([str(tmp_path / "space.py"), "--no-ray", "--out", str(tmp_path / "out")])
+
+    assert [run(1, 1), run(1, 2), run(100, 3)] == [0, 0, 2]
+    assert "your code has changed" in capsys.readouterr().err
+
+
+def test_an_edit_while_trials_run_is_told(sweep, capsys):
+    sweep("open(__file__, 'a').write('\\nx = 1'); raytrain.log({'loss': 1})", "{x}", GRID, trials=1)
+    printed = capsys.readouterr().out
+    assert "changed while trials ran" in printed and "it saved nothing in its {trial_dir}" in printed
+
+
+def test_a_script_that_only_records_its_arguments_in_wandb_does_not_get_other_keys(sweep):
+    source = (
+        "import wandb\nwandb.init(config={'x': 1})\nwandb.config.update({'y': 2})\nwandb.log({'loss': 1})"
+    )
+    with pytest.raises(InputError, match="x is swept, but never reaches the script"):
+        sweep(source, "", GRID)
+
+
+def test_a_script_whose_supervisor_is_killed_ends_too(sweep, tmp_path):
+    source = "open(os.path.dirname(__file__) + '/pids', 'w').write(str(os.getpid()))\ntime.sleep(0.5)\n"
+    with pytest.raises(RunError, match="no winner"):
+        sweep(source + "os.kill(os.getppid(), 9)\ntime.sleep(600)", "{x}", GRID, trials=1)
+    wait_until(lambda: not living(tmp_path), timeout=5)
+
+
+def test_a_training_script_in_place_of_a_space_is_not_run(tmp_path, capsys):
+    (tmp_path / "train.py").write_text("raise SystemExit(7)")
+    assert main([str(tmp_path / "train.py")]) == 2
+    assert "its command after --" in capsys.readouterr().err

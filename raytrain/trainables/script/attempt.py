@@ -27,9 +27,11 @@ _ERROR_LINE = re.compile(r"error|exception", re.I)
 
 class Attempt:
     def __init__(self, script: Script, config: Tree, worker: Worker) -> None:
-        self._script, metric = script, script.objective.metric
+        self._script = script
         self.reports, self.log = Reports(script.objective), Log()
-        self._pattern = Pattern(script.pattern, metric, self.reports) if script.pattern else None
+        self._pattern = (
+            Pattern(script.pattern, script.objective.metric, self.reports) if script.pattern else None
+        )
         self._streams = Lines(self._add_line), Lines(self._add_line)
         folder = worker.files.project_folder(script.folder) if worker.files else script.folder
         self._scratch = scratch = Path(tempfile.mkdtemp(prefix="raytrain-trial-"))
@@ -62,8 +64,10 @@ class Attempt:
         if self._file.read():
             self.heard_at = time.monotonic()
         if self.process.exit:
+            if self._pattern:
+                self._pattern.finish()
             self._file.finish()
-            self.reports.flush()
+            self.reports.finish()
 
     def unread_keys(self) -> Failure | None:
         """For when it has reported a score. Every trial would then be the same."""
@@ -81,29 +85,42 @@ class Attempt:
         if ended.error:
             return _mistake(f"cannot run {self.command[0]}: {ended.error}")
         if not ended.code:
-            return None if self.reports.has_objective else _mistake(*self.why_no_objective())
+            return _mistake(*self.why_incomplete()) if self.missing_metric() else None
         lines = [line[:300] for line in self.log.lines()[-_LAST_LINES:]]
         cause = next(
             (line for line in reversed(lines) if _ERROR_LINE.search(line)), "".join(lines[-1:])
         ).strip()
         how = f"exit status {ended.code}" if ended.code > 0 else f"the signal {signal.strsignal(-ended.code)}"
         message = f"it ended with {how}" + (f": {cause}" if cause else "")
-        output = "\n  ".join(["The end of its output:", *lines]) if lines else ""
-        return Failure(message, output, re.sub(r"[-+.e]*\d+", "0", message))
+        if re.search(r"unrecognized arguments:.* --(trials|no-ray|confirm|concurrency|dry-run)\b", cause):
+            message += ". The flags of raytrain go before --"
+        # Numbers and the trial's folder differ between trials that fail alike.
+        signature = re.sub(r"[-+.e]*\d+", "0", message.replace(self._scratch.name, ""))
+        return Failure(message, _quoted(lines), signature)
 
-    def why_no_objective(self) -> tuple[str, str]:
-        metric, names = self._script.objective.metric, self.reports.names
-        if self._pattern:
+    def missing_metric(self) -> str | None:
+        objective, reports = self._script.objective, self.reports
+        if not reports.has_objective:
+            return objective.metric
+        return next((name for name in objective.metrics[1:] if not reports.names.get(name)), None)
+
+    def why_incomplete(self) -> tuple[str, str]:
+        """A sentence on the missing metric, and details."""
+        metric, names = self.missing_metric() or "", self.reports.names
+        what = f"the {self._script.objective.role_of(metric)} '{metric}'"
+        if self._pattern and not self.reports.has_objective:
             return self._pattern.why_nothing()
         if metric in names:
-            return f"the objective '{metric}' is not a single number", ""
+            return f"{what} is not a single number. Log or return a number, or a dict of numbers", ""
         if names:
-            listed = f"Logged were: {', '.join(sorted(names))}"
-            return f"the objective '{metric}' was never logged: {suggest(metric, names)}", listed
+            return (
+                f"{what} was never logged: {suggest(metric, names)}",
+                f"Logged were: {', '.join(sorted(names))}",
+            )
         return (
-            f"the objective '{metric}' was never logged, nor anything else. Call raytrain.log or wandb.log, "
-            "return it from a function, or give a pattern that finds it in the output",
-            "\n  ".join(["The end of its output:", *lines]) if (lines := self.log.lines()[-5:]) else "",
+            f"{what} was never logged, nor anything else. Call raytrain.log (in place of tune.report) or "
+            "wandb.log, return it from a function, or give a pattern that finds it in the output",
+            _quoted(self.log.lines()[-5:]),
         )
 
     def log_text(self) -> bytes:
@@ -124,6 +141,10 @@ class Attempt:
     def close(self) -> None:
         self.process.close()
         self._file.close()
+
+
+def _quoted(lines: list[str]) -> str:
+    return "\n  ".join(["The end of its output:", *lines]) if lines else ""
 
 
 def _mistake(message: str, details: str = "") -> Failure:

@@ -12,6 +12,7 @@ from raytrain.errors import InputError, require, suggest
 
 # `${...}` is Hydra's or W&B's, and `{{name}}` stands for the text `{name}`.
 _PLACEHOLDER = re.compile(r"\{(\{[\w./+-]+\})\}|(?<!\$)\{([\w./+-]+)\}")
+_SWITCH = re.compile(r"\{--([\w./+-]+)\}")
 _VARIABLE = re.compile(r"\$\{envvar:([^}]+)\}")
 _SHELL_WORDS = {"|", "||", "&&", "&", ";", "<", ">", ">>", "2>", "2>&1", "&>"}
 _OWN = ("trial_dir", "seed")
@@ -104,7 +105,10 @@ class Command:
     def placeholders(self) -> list[str]:
         """The keys that it names one by one."""
         found = (
-            match[2] for word in self.words if word not in _LISTS for match in _PLACEHOLDER.finditer(word)
+            (switch[1] if (switch := _SWITCH.fullmatch(word)) else match[2])
+            for word in self.words
+            if word not in _LISTS
+            for match in _PLACEHOLDER.finditer(word)
         )
         return [] if self.is_wandbs else [name for name in found if name and name not in _OWN]
 
@@ -125,11 +129,14 @@ class Command:
             known = [*_WANDB_LISTS, "${env}", "${interpreter}", "${program}"]
             require(not is_macro or word in known, f"unknown macro {word}: {suggest(word, known)}")
 
+    def has(self, placeholder: str) -> bool:
+        return any(f"{{{placeholder}}}" in word for word in self.words)
+
     def unused(self, keys: Collection[str]) -> list[str]:
         """The keys whose values it does not pass on."""
         if self._lists.keys() & set(self.words):
             return []
-        named = [*self.placeholders(), *(["seed"] if any("{seed}" in word for word in self.words) else [])]
+        named = [*self.placeholders(), *(["seed"] if self.has("seed") else [])]
         return [key for key in keys if key not in named]
 
     def filled(self, values: TrialValues) -> list[str]:
@@ -150,6 +157,8 @@ class Command:
         for word in self.words:
             if word in self._lists:
                 yield from self._lists[word](values)
+            elif not self.is_wandbs and (switch := _SWITCH.fullmatch(word)):
+                yield from [f"--{switch[1]}"] if known[switch[1]] else []
             else:
                 word = _PLACEHOLDER.sub(value_of, word)
                 yield _VARIABLE.sub(lambda match: values.variable(match[1]), word) if self.is_wandbs else word

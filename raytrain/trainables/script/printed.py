@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from raytrain.errors import InputError, require
+from raytrain.state.trial import Numbers
 from raytrain.trainables.script.reports import Reports
 
 # Colours and moves of the cursor, titles and links, and the backspaces of Keras.
@@ -14,15 +15,16 @@ _NUMBER = re.compile(
     r"""(?:tensor|np\.float\d+)?[\s"'(\[]*([-+]?(?:[\d.]*\d(?:e[-+]?\d+)?|nan|inf))[\s"')\]}%,;:.|]*""", re.I
 )
 _EXPONENT = re.compile(r"e[-+]?\d+", re.I)
+_SETTLED_REDRAWS = 3
 _LINE_BYTES, _HEAD_CHARACTERS, _TAIL_CHARACTERS = 2**16, 2**16, 2**18
 _KINDS_OF_LINE, _SHOWN_LINES, _SHOWN_CHARACTERS = 300, 3, 200
 
 
 class Lines:
-    """Splits one stream. `on_line` is also told whether the line is one of several drawn in one place."""
+    """Splits one stream. `on_line` is also told whether the line is drawn over by the next."""
 
     def __init__(self, on_line: Callable[[str, bool], None]) -> None:
-        self._on_line, self._rest, self._is_redrawn, self._is_too_long = on_line, b"", False, False
+        self._on_line, self._rest, self._is_too_long = on_line, b"", False
 
     def add(self, chunk: bytes) -> None:
         """An empty chunk ends the stream."""
@@ -30,20 +32,18 @@ class Lines:
         # A last "\r" may be half of "\r\n".
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
         text, self._rest = data[:end].decode(errors="replace"), data[end:]
-        for line in _TERMINAL_CODES.sub("", text).replace("\r\n", "\n").split("\n") if end else ():
-            for number, part in enumerate(parts := line.split("\r"), 1):
-                self._is_redrawn |= number < len(parts)
-                if part and not self._is_too_long:
-                    self._on_line(part, self._is_redrawn)
-                self._is_too_long = False
-                # What follows the last "\r" of a chunk is still to come.
-                self._is_redrawn &= number < len(parts) or not part
+        # Nested progress bars move the cursor up, and come down again.
+        text = _TERMINAL_CODES.sub("", text.replace("\r\n", "\n").replace("\x1b[A\n", "\r"))
+        for line, ending in re.findall(r"([^\r\n]*)([\r\n])", text):
+            if line and not self._is_too_long:
+                self._on_line(line, ending == "\r")
+            self._is_too_long = False
         if len(self._rest) > _LINE_BYTES:
             self._rest, self._is_too_long = b"", True
 
 
 class Log:
-    """The start and the end of the output. Of a progress bar, it keeps the latest state."""
+    """The start and the end of the output. Of a progress bar, it keeps the last state."""
 
     def __init__(self) -> None:
         self._head: list[str] = []
@@ -53,17 +53,18 @@ class Log:
         self.is_new = True
 
     def add(self, line: str, is_redrawn: bool) -> None:
-        bar, self._bar, self.is_new = self._bar, line if is_redrawn else None, True
-        for kept in [] if is_redrawn else filter(None, [bar, line]):
-            if self._head_size < _HEAD_CHARACTERS:
-                self._head.append(kept)
-                self._head_size += len(kept) + 1
-                continue
-            self._tail.append(kept)
-            self._tail_size += len(kept) + 1
-            while self._tail_size > _TAIL_CHARACTERS:
-                self._tail_size -= len(self._tail.popleft()) + 1
-                self._left_out += 1
+        self._bar, self.is_new = line if is_redrawn else None, True
+        if is_redrawn:
+            return
+        if self._head_size < _HEAD_CHARACTERS:
+            self._head.append(line)
+            self._head_size += len(line) + 1
+            return
+        self._tail.append(line)
+        self._tail_size += len(line) + 1
+        while self._tail_size > _TAIL_CHARACTERS:
+            self._tail_size -= len(self._tail.popleft()) + 1
+            self._left_out += 1
 
     def lines(self) -> list[str]:
         gap = [f"[{self._left_out:,} lines are left out]"] if self._left_out else []
@@ -84,7 +85,11 @@ def compiled(pattern: str, metric: str) -> re.Pattern:
 
 
 class Pattern:
-    """Passes the numbers of each matching line on to `reports`."""
+    """Passes the numbers of each matching line on to `reports`.
+
+    A progress bar may show a running mean, so a number in it counts once it has stayed for some redraws, or
+    was the last to be shown.
+    """
 
     def __init__(self, pattern: str, metric: str, reports: Reports) -> None:
         self._regex, self._metric, self._reports = compiled(pattern, metric), metric, reports
@@ -92,12 +97,19 @@ class Pattern:
         self._groups = dict(self._regex.groupindex)
         self._groups[metric] = self._groups.get(metric) or unnamed.pop()
         self._latest: tuple[float | None, float | None] = None, None
+        # What a progress bar shows at present, and for how many redraws it has.
+        self._shown: tuple[Numbers, float | None] | None = None
+        self._redraws = 0
+        # The words before a match, by whether they speak of a test.
+        self._wordings: dict[bool, str] = {}
         # Until the objective is found: a line of each kind, and a match that held no number.
         self._kinds: dict[str, str] = {}
         self._no_number: str | None = None
 
     def add(self, line: str, is_redrawn: bool) -> None:
         if not (match := self._regex.search(line)):
+            if is_redrawn:
+                self.finish()
             if not self._reports.has_objective:
                 self._remember(line[: 5 * _SHOWN_CHARACTERS])
             return
@@ -107,17 +119,46 @@ class Pattern:
         step, value = found.pop("step", None), found.get(self._metric)
         if value is None and self._metric in found:
             self._no_number = match[self._groups[self._metric]]
-        # A progress bar shows the last score again and again.
-        is_repeat = value == self._latest[1] and (
-            is_redrawn or (step is not None and step == self._latest[0])
-        )
-        if value is None or not is_repeat:
+        if value is None:
+            return None if is_redrawn else self._reports.add(found, step)
+        if self._shown and self._shown[1] != step:
+            self.finish()
+        is_repeat = self._shown and self._shown[0][self._metric] == value
+        self._redraws = self._redraws + 1 if is_repeat else 1
+        self._shown = found, step
+        if self._redraws == _SETTLED_REDRAWS or not is_redrawn:
+            self._report(is_in_bar=is_redrawn or bool(is_repeat))
+        if not is_redrawn:
+            self._shown = None
+            self._note_wording(line[: match.start(self._groups[self._metric])])
+
+    def finish(self) -> None:
+        """The progress bar has gone."""
+        self._report(is_in_bar=True)
+        self._shown = None
+
+    def _report(self, is_in_bar: bool) -> None:
+        if not self._shown:
+            return
+        (found, step), value = self._shown, self._shown[0][self._metric]
+        # The next epoch's bar shows the last score again.
+        if not (value == self._latest[1] and (is_in_bar or (step is not None and step == self._latest[0]))):
             self._reports.add(found, step)
-        if value is not None:
-            self._latest = step, value
+        self._latest = step, value
+
+    def _note_wording(self, before: str) -> None:
+        """A loose pattern also finds a closing line with the score on the test split."""
+        wording = " ".join(re.findall("[a-z_]{3,}", before.lower()))
+        self._wordings[bool(re.search(r"\btest", wording))] = wording
+        if len(self._wordings) == 2:
+            usual, other = self._wordings[False], self._wordings.pop(True)
+            self._reports.warnings.append(
+                f"the pattern matches after '{usual}', and also after '{other}'. "
+                f"Both count as {self._metric}, so narrow it if one is a score on the test split"
+            )
 
     def _remember(self, line: str) -> None:
-        kind = re.sub(r"[\d.\s]+", "0", line)
+        kind = " ".join(re.findall("[A-Za-z_]{2,}", line))
         self._kinds.pop(kind, None)
         self._kinds[kind] = line
         if len(self._kinds) > _KINDS_OF_LINE:

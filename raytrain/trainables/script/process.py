@@ -3,6 +3,8 @@
 import ast
 import os
 import select
+import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
@@ -66,7 +68,7 @@ class Process:
             os.close(writing)
         assert launcher.stdin and launcher.stdout and launcher.stderr
         self._orders, self._streams = launcher.stdin, (launcher.stdout, launcher.stderr)
-        self._on_output = on_output
+        self._on_output, self._scratch, self._is_supervised = on_output, scratch, True
         for file in (*self._streams, self._status):
             _all_pipes.register(file, select.POLLIN)
         # Set once all of its processes have ended, and all of their output is read.
@@ -82,9 +84,14 @@ class Process:
             for number in range(len(self._streams)):
                 self._on_output(number, b"")
             told = self._status.read(_CHUNK_BYTES)
-            self.exit = (
-                Exit(**ast.literal_eval(told.decode())) if told else Exit(error="its supervisor was killed")
-            )
+            self.exit = Exit(**ast.literal_eval(told.decode())) if told else self._kill_unsupervised()
+
+    def _kill_unsupervised(self) -> Exit:
+        self._is_supervised = False
+        for mark in self._scratch.glob("group-*"):
+            with suppress(OSError):
+                os.killpg(int(mark.name.removeprefix("group-")), signal.SIGKILL)
+        return Exit(-signal.SIGKILL)
 
     def ask_to_stop(self) -> None:
         with suppress(OSError):
@@ -101,3 +108,5 @@ class Process:
             _all_pipes.unregister(file)
             file.close()
         self._launcher.wait()
+        if not self._is_supervised:
+            shutil.rmtree(self._scratch, ignore_errors=True)

@@ -4,9 +4,11 @@ import json
 import math
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from raytrain.state.trial import RAW, Evaluation, Objective, finite_or_none
+from raytrain.state.objective import Objective
+from raytrain.state.trial import RAW, Evaluation, Numbers, finite_or_none
 
 # The keys under which scripts, Lightning and Hugging Face log the step.
 _STEP_KEYS = ("step", "trainer/global_step", "train/global_step", "global_step")
@@ -17,44 +19,105 @@ _READ_BYTES = 2**20
 
 
 class Reports:
-    """Each report of the objective is an evaluation, with the other metrics that have come since the last."""
+    """Each report of the objective is an evaluation, with the other metrics that belong to it.
+
+    Those are the ones that have come since the evaluation before, and those that follow and have the same
+    step. Without a step, a report that follows belongs to it if it has none of that report's metrics yet.
+    """
 
     def __init__(self, objective: Objective) -> None:
-        self._objective, self._count = objective, 0
+        self._objective, self._needed, self._count = objective, objective.metrics, 0
         self.evaluations: deque[Evaluation] = deque()
+        # The latest report of the objective. It stays open while it lacks a metric that the sweep needs.
+        self._latest: Evaluation | None = None
+        self._latest_step: float | None = None
+        self._is_open = False
         # The best of the reports that are not kept one by one.
         self._waiting: Evaluation | None = None
-        self._others: dict[str, float] = {}
+        self._others: Numbers = {}
+        # The last value of each needed metric, which holds until there is another.
+        self._standing_values: Numbers = {}
+        # The metrics of the evaluation that was taken last, and how many they were then.
+        self._taken: tuple[Numbers, int] = {}, 0
         # By name, whether it was a number.
         self.names: dict[str, bool] = {}
-        self.step, self.has_objective = 0, False
+        self.step, self.best = 0, math.nan
         self.divergence: str | None = None
+        self.warnings: list[str] = []
+
+    @property
+    def has_objective(self) -> bool:
+        return bool(self._latest or self.divergence)
 
     def add(self, metrics: Mapping[str, float | None], step: float | None = None) -> None:
         for name, value in metrics.items():
-            if name in self.names or len(self.names) < _MOST_METRICS or name == self._objective.metric:
+            if name in self.names or len(self.names) < _MOST_METRICS or name in self._needed:
                 self.names[name] = value is not None
-                self._others |= {} if value is None else {name: value}
-        if (value := metrics.get(self._objective.metric)) is None or self.divergence:
-            return
+        numbers = {name: v for name, v in metrics.items() if v is not None and name in self.names}
         given = (each for each in (step, *map(metrics.get, _STEP_KEYS)) if each is not None)
         step = next((each for each in given if abs(each) < 2**62), None)
+        if self.divergence:
+            return
+        if self._objective.metric in numbers:
+            self._evaluate(numbers, step)
+        elif self._latest and self._belongs_to(self._latest, numbers, step):
+            self._latest.metrics.update(finite_or_none(numbers) | self._latest.metrics)
+        else:
+            self._others |= finite_or_none(numbers)
+        if self._latest and self._latest.metrics.keys() >= set(self._needed):
+            self._close()
+
+    def _belongs_to(self, latest: Evaluation, numbers: Mapping[str, float], step: float | None) -> bool:
+        if step is not None and self._latest_step is not None:
+            return step == self._latest_step
+        return latest.metrics.keys().isdisjoint(numbers.keys() - set(_STEP_KEYS))
+
+    def _evaluate(self, numbers: Mapping[str, float], step: float | None) -> None:
+        self._close()
+        value, cost = numbers[self._objective.metric], self._objective.cost
         # A score at step 0 is often that of an untrained model, which a scheduler must not judge.
         self._count += step != 0 or self.has_objective
-        self.step, self.has_objective = self._count if step is None else int(step), True
+        self.step = self._count if step is None else int(step)
         if not math.isfinite(value):
             self.divergence = f"{self._objective.metric} is {value} at step {self.step}"
-            return self.flush()
-        cost, others, self._others = self._objective.cost, self._others, {}
-        if not self._waiting or cost(value) < cost(self._waiting.objective):
-            self._waiting = Evaluation(self.step, 0, {RAW: finite_or_none(others)}, RAW, value, {})
-        if self._count % 2 ** max((self._count // _PER_DOUBLING).bit_length() - 1, 0) == 0:
-            self.flush()
+            return self._flush()
+        metrics, self._others = self._others | finite_or_none(numbers), {}
+        self._latest = Evaluation(self.step, self._count, {RAW: metrics}, RAW, value, {})
+        self._latest_step, self._is_open, self.best = step, True, min(self.best, value, key=cost)
 
-    def flush(self) -> None:
-        if kept := self._waiting:
-            self.evaluations.append(Evaluation(kept.step, self._count, kept.scores, RAW, kept.objective, {}))
+    def _close(self) -> None:
+        if not (self._is_open and (latest := self._latest)):
+            return
+        metrics, standing, self._is_open = latest.metrics, self._objective.standing, False
+        self._standing_values |= {name: metrics[name] for name in self._needed if name in metrics}
+        metrics.update(self._standing_values)
+        if not self._waiting or standing(metrics) < standing(self._waiting.metrics):
+            self._waiting = latest
+        if self._count % 2 ** max((self._count // _PER_DOUBLING).bit_length() - 1, 0) == 0:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self.evaluations.append(replace(self._waiting, number=self._count))
         self._waiting = None
+
+    def finish(self) -> None:
+        """What has come after the last evaluation joins that."""
+        if self._latest:
+            self._latest.metrics.update(self._others | self._latest.metrics)
+        self._close()
+        self._flush()
+
+    def take(self) -> Evaluation:
+        evaluation = self.evaluations.popleft()
+        self._taken = evaluation.metrics, len(evaluation.metrics)
+        return replace(evaluation, scores={RAW: dict(evaluation.metrics)})
+
+    def amendment(self) -> Numbers | None:
+        """The metrics of the evaluation that was taken last, if it has got more since."""
+        metrics, count = self._taken
+        self._taken = metrics, len(metrics)
+        return dict(metrics) if len(metrics) > count else None
 
 
 class ReportsFile:
@@ -62,7 +125,7 @@ class ReportsFile:
 
     def __init__(self, path: Path, reports: Reports | None, objective: Objective) -> None:
         """Without `reports`, the metrics are not wanted."""
-        self._file, self._reports, self._metric = path.open("a+b", buffering=0), reports, objective.metric
+        self._file, self._reports, self._objective = path.open("a+b", buffering=0), reports, objective
         self._rest, self._latest = b"", math.nan
         self._final: dict[str, float | None] = {}
         self._is_returned = self.has_read_config = False
@@ -75,20 +138,28 @@ class ReportsFile:
             self.has_read_config |= kind == "config"
             if kind in ("final", "returned"):
                 self._final, self._is_returned = self._final | metrics, kind == "returned"
-            elif self._reports:
+            elif self._reports and metrics:
                 self._reports.add(metrics, step)
-                self._latest = metrics.get(self._metric, self._latest)
+                self._latest = metrics.get(self._objective.metric, self._latest)
         return bool(chunk)
 
     def finish(self) -> None:
         """A W&B summary counts if nothing was logged. A return value does, unless it was just logged."""
         while self.read():
             continue
-        if reports := self._reports:
-            if not reports.has_objective:
-                reports.add(self._final)
-            elif self._is_returned and self._final.get(self._metric) != self._latest:
-                reports.add(self._final, reports.step)
+        if not (reports := self._reports):
+            return
+        metric, cost = self._objective.metric, self._objective.cost
+        if not reports.has_objective:
+            return reports.add(self._final)
+        returned = self._final.get(metric) if self._is_returned else None
+        if returned is not None and cost(returned) > cost(reports.best):
+            reports.warnings.append(
+                f"the function has logged a better {metric} than it returns, and a trial scores its best. "
+                "If only the returned value should count, as with folds, log under another name"
+            )
+        is_new = returned not in (None, self._latest)
+        reports.add({name: v for name, v in self._final.items() if is_new or name != metric}, reports.step)
 
     def close(self) -> None:
         self._file.close()

@@ -23,6 +23,7 @@ _ROUND_SECONDS = 0.1
 _LOG_SECONDS = 2.0
 # A first trial that has no score by then says why, rather than hours later at its end.
 _PATIENCE_SECONDS = 120.0
+DRY_RUN = "dry run"
 _attempts: WeakSet[Attempt] = WeakSet()
 
 
@@ -63,7 +64,7 @@ class ScriptRunner:
         self.release()
         self._attempt = Attempt(self._script, request.config, self._worker)
         _attempts.add(self._attempt)
-        self._timed_until, self._may_warn = time.monotonic(), request.trial_id == "t000"
+        self._timed_until, self._may_warn = time.monotonic(), request.trial_id in ("t000", DRY_RUN)
 
     def _follow(
         self, attempt: Attempt, request: TrainRequest, result: WorkerResult, status: ScriptStatus
@@ -77,11 +78,11 @@ class ScriptRunner:
         ):
             yield
             attempt.read(_ROUND_SECONDS / len(_attempts))
-        status.is_open = True
+        status.is_open, status.amended = True, reports.amendment()
         if reports.has_objective and (mistake := attempt.unread_keys()):
             result.failure, status.is_open = mistake, False
         elif reports.evaluations:
-            result.evaluation = reports.evaluations.popleft()
+            result.evaluation = reports.take()
         elif reports.divergence:
             result.divergence = reports.divergence
         elif attempt.process.exit:
@@ -106,10 +107,12 @@ class ScriptRunner:
         status.has_exited, status.silent_seconds = bool(ended), 0.0 if ended else now - attempt.heard_at
         if not status.is_open or (attempt.log.is_new and now > self._next_log):
             status.log, self._next_log = attempt.log_text(), now + _LOG_SECONDS
+        result.warnings += attempt.reports.warnings
+        attempt.reports.warnings.clear()
         if self._may_warn and status.is_open and now - attempt.started > _PATIENCE_SECONDS:
             self._may_warn = False
             if not attempt.reports.has_objective:
-                why = "\n".join(filter(None, attempt.why_no_objective()))
+                why = "\n".join(filter(None, attempt.why_incomplete()))
                 result.warnings.append(
-                    f"t000 has no score after {duration(_PATIENCE_SECONDS)}. So far, {why}"
+                    f"there is no score after {duration(_PATIENCE_SECONDS)}. So far, {why}"
                 )

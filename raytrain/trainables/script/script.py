@@ -4,18 +4,22 @@ import inspect
 import json
 import os
 import pickle
+import re
 import shlex
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from raytrain.config.trees import Tree, flatten, value_at, within
+from raytrain.config.typed import plain
 from raytrain.errors import require
 from raytrain.recording import REPORTS_VARIABLE
-from raytrain.state.trial import Objective
+from raytrain.state.objective import Objective
 from raytrain.trainables.protocol import Worker
 from raytrain.trainables.script.command import Command, TrialValues
 
@@ -23,6 +27,7 @@ PARAMS_FILE, WANDB_CONFIG_FILE, COMMAND_FILE = "params.json", "wandb_config.yaml
 # In a trial's scratch folder.
 TRIAL_DIR, REPORTS_FILE = "files", "reports"
 _HERE = Path(__file__).parent
+_STARTUP = str(_HERE / "startup")
 # They describe the worker, or a W&B run of the caller's. A script would take them for its own.
 _NOT_INHERITED = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR"]
 _NOT_INHERITED += ["MASTER_PORT", "WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_RESUME"]
@@ -77,6 +82,10 @@ class Script:
     routes: Routes = field(default_factory=dict)
     # The swept keys that can only arrive through `wandb.config`.
     unpassed: list[str] = field(default_factory=list)
+    # By key, the values that other keys must have for it to be passed on.
+    conditions: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+    # By key, the tuples and dicts that the user has written. The state holds them as JSON does.
+    originals: dict[str, list[Any]] = field(default_factory=dict)
 
     def values(
         self, config: Tree, trial_dir: str, json_file: str, variable: Callable[[str], str]
@@ -86,6 +95,7 @@ class Script:
         flat = {
             key: value_at(leaves, key) for key in self.routes if any(within(leaf, key) for leaf in leaves)
         }
+        flat = {key: self._as_written(key, v) for key, v in flat.items() if self._is_active(key, leaves)}
         nested: Tree = {}
         for key, value in flat.items():
             *parents, name = self.routes[key]
@@ -95,6 +105,19 @@ class Script:
             section[name] = value
         return TrialValues(flat, nested, config["seed"], trial_dir, json_file, variable)
 
+    def _is_active(self, key: str, leaves: Tree) -> bool:
+        if isinstance(self.program, Command) and key in self.program.placeholders():
+            return True
+        needs = self.conditions.get(key, {}).items()
+        return all(
+            value_at(leaves, other) in values and self._is_active(other, leaves) for other, values in needs
+        )
+
+    def _as_written(self, key: str, value: Any) -> Any:
+        originals = self.originals.get(key, []) if isinstance(self.program, Function) else []
+        stored = json.loads(json.dumps(value))
+        return next((each for each in originals if json.loads(json.dumps(plain(each))) == stored), value)
+
     def prepare(self, config: Tree, folder: Path, scratch: Path) -> list[str]:
         """Write what the trial reads into `scratch`, and give its command. `folder` is where it will run."""
         (scratch / TRIAL_DIR).mkdir()
@@ -102,7 +125,12 @@ class Script:
         for name, content in _value_files(values).items():
             (scratch / name).write_bytes(content)
         if isinstance(self.program, Command):
-            return self.program.filled(values)
+            # `env PYTHONPATH=...` must not hide what adapts `wandb`.
+            words = self.program.filled(values)
+            own = f"PYTHONPATH={_STARTUP}{os.pathsep}"
+            return [
+                re.sub("^PYTHONPATH=", lambda _: own, word) if words[0] == "env" else word for word in words
+            ]
         named = {name: values.seed if name == "seed" else scratch / TRIAL_DIR for name in self.program.takes}
         moved = (
             folder / p.relative_to(self.folder) if p.is_relative_to(self.folder) else p
@@ -127,10 +155,13 @@ class Script:
             "set -e",
             'best=$(cd "$(dirname "$0")" && pwd)',
             f"cd {shlex.quote(str(self.folder))}",
+            # As in a trial: the same Python, `import raytrain`, and W&B without an account.
+            f'export PATH={shlex.quote(_python_folder())}:"$PATH"',
+            f'export PYTHONPATH={shlex.quote(_STARTUP)}"${{PYTHONPATH:+:$PYTHONPATH}}"',
         ]
         if any(values.trial_dir in word for word in words):
             lines.append(f"mkdir -p {values.trial_dir}")
-        if self.unpassed or self.program.is_wandbs:
+        if self.program.unused(values.flat) or self.program.is_wandbs:
             lines.append(f'export WANDB_SWEEP_PARAM_PATH="$best/{WANDB_CONFIG_FILE}"')
         else:
             del files[WANDB_CONFIG_FILE]
@@ -146,9 +177,11 @@ def _quoted(word: str) -> str:
 
 
 def _value_files(values: TrialValues) -> dict[str, bytes]:
-    for_wandb = yaml.safe_dump({"wandb_version": 1} | {k: {"value": v} for k, v in values.nested.items()})
+    for_wandb = yaml.safe_dump(
+        {"wandb_version": 1} | {k: {"value": v} for k, v in plain(values.nested).items()}
+    )
     return {
-        PARAMS_FILE: json.dumps(values.nested, indent=2).encode() + b"\n",
+        PARAMS_FILE: json.dumps(plain(values.nested), indent=2).encode() + b"\n",
         WANDB_CONFIG_FILE: for_wandb.encode(),
     }
 
@@ -165,6 +198,10 @@ def search_path() -> str:
     return os.pathsep.join(folders if is_activated else reversed(folders))
 
 
+def _python_folder() -> str:
+    return str(Path(shutil.which("python", path=search_path()) or sys.executable).parent)
+
+
 def environment_for(worker: Worker, scratch: Path) -> dict[str, str]:
     environment = {"OMP_NUM_THREADS": str(worker.threads), "WANDB_ERROR_REPORTING": "false"}
     environment |= {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
@@ -175,7 +212,7 @@ def environment_for(worker: Worker, scratch: Path) -> dict[str, str]:
         }
     return environment | {
         "PATH": search_path(),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_HERE / "startup"), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
         REPORTS_VARIABLE: str(scratch / REPORTS_FILE),
         "WANDB_SWEEP_PARAM_PATH": str(scratch / WANDB_CONFIG_FILE),

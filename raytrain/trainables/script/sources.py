@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import inspect
-import textwrap
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
@@ -43,15 +42,34 @@ def settings_digests(words: list[str], folder: Path) -> dict[str, str]:
 
 
 def function_code(function: Callable, caller: Path | None) -> UserCode:
-    """In the file that makes the `Sweep`, only the function counts, since the rest is often edited."""
+    """In the file that makes the `Sweep`, only what the function uses counts. The rest is often edited."""
     function = inspect.unwrap(getattr(function, "func", function))
     with suppress(OSError, TypeError, SyntaxError):
         file = Path(inspect.getfile(function)).resolve()
         if file != caller and file.is_file() and is_users_file(str(file)):
             return code_from(file.parent, [file])
-        source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
-        return UserCode(files={"function.py": source.encode()} if function.__name__ != "<lambda>" else {})
+        lines, start = inspect.findsource(function)
+        used = _used_from(ast.parse("".join(lines)), start + 1)
+        return UserCode(files={"function.py": "\n".join(map(ast.unparse, used)).encode()} if used else {})
     return UserCode()
+
+
+def _used_from(module: ast.Module, line: int) -> list[ast.AST]:
+    """The function that begins at this line, and the module's definitions that it needs."""
+    functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef | ast.Lambda))
+    starts = {each.lineno: f for f in functions for each in (f, *getattr(f, "decorator_list", []))}
+    used: list[ast.AST] = [starts[line]] if line in starts else []
+    for node in used:
+        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} - {"sweep"}
+        used += [other for other in module.body if other not in used and names & _defined_by(other)]
+    return used
+
+
+def _defined_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    stored = ast.walk(statement) if isinstance(statement, ast.Assign | ast.AnnAssign) else []
+    return {node.id for node in stored if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
 def _is_file(path: Path) -> bool:

@@ -20,7 +20,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _LAST_SECONDS, _POLL_SECONDS = 3.0, 0.02
 
 
-def supervise(command: list[str], grace_seconds: float) -> dict:
+def supervise(command: list[str], grace_seconds: float, scratch: str) -> dict:
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -35,6 +35,9 @@ def supervise(command: list[str], grace_seconds: float) -> dict:
         )
     except OSError as error:
         return {"error": error.strerror}
+    # In case this process is killed.
+    with suppress(OSError):
+        os.mkdir(f"{scratch}/group-{main}")  # noqa: PTH102
     status: dict = {}
     watched, asked, deadline = [0, woken], set[int](), float("inf")
     while _reap(main, status):
@@ -86,7 +89,7 @@ def main(psutil_home: str, status_fd: str, scratch: str, grace_seconds: str, *co
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(int(status_fd), False)
-    status = supervise(list(command), float(grace_seconds))
+    status = supervise(list(command), float(grace_seconds), scratch)
     with suppress(OSError):
         os.write(int(status_fd), repr(status).encode())
     while os.read(0, 64):

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import permutations
 from pathlib import Path
@@ -11,12 +11,14 @@ from typing import Any
 
 from raytrain.config.schema import ScalingConfig, WandbConfig
 from raytrain.config.trees import differences, flatten, nest, value_at, within
-from raytrain.config.typed import build, plain
+from raytrain.config.typed import build, listed_conditions, plain
 from raytrain.errors import InputError, require, suggest
+from raytrain.output import logger
 from raytrain.state.export import ModelFiles
+from raytrain.state.objective import Objective
 from raytrain.state.summary import summary_of
 from raytrain.state.sweep_state import ScriptSpec, SweepSpec, SweepState
-from raytrain.state.trial import Objective, Trial
+from raytrain.state.trial import Trial
 from raytrain.trainables.protocol import PreflightResult, Runner, SweptKey, Values, Worker
 from raytrain.trainables.script import sources
 from raytrain.trainables.script.command import Command
@@ -40,6 +42,9 @@ class Program:
     baseline: Values | None = None
     # The file that makes the `Sweep`.
     caller: Path | None = None
+    conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # By key, the values that are written out in the space or the baseline.
+    options: Mapping[str, list[Any]] = field(default_factory=dict)
 
 
 class ScriptTrainable:
@@ -67,8 +72,9 @@ class ScriptTrainable:
         }
         given = (program.baseline or {}) | {key: value for key, value in fixed.items() if key not in own}
         for key in given:
-            known = [*routes, "seed", *(OWN_KEYS if key not in (program.baseline or {}) else [])]
-            require(within(key, "seed", *routes), f"'{key}' is not in the space: {suggest(key, known)}")
+            known = [*routes, "seed", *(OWN_KEYS if within(key, *_SECTIONS) else [])]
+            hint = ". A value that is not swept goes into the command" if command and "." not in key else ""
+            require(within(key, "seed", *routes), f"'{key}' is not in the space: {suggest(key, known)}{hint}")
         for outer, inner in permutations(routes, 2):
             require(not within(inner, outer), f"the space has both {outer} and {inner}, which lies inside it")
         require(
@@ -85,7 +91,14 @@ class ScriptTrainable:
             compiled(program.pattern, objective.metric)
         runs = program.runs if isinstance(program.runs, Command) else Function.of(program.runs)
         unpassed = command.unused(swept) if command else []
-        self.script = Script(runs, program.folder, objective, program.pattern, routes, unpassed)
+        conditions = {key: listed_conditions(needs) for key, needs in program.conditions.items()}
+        originals = {
+            key: [o for o in own if isinstance(o, tuple | list | dict)]
+            for key, own in program.options.items()
+        }
+        self.script = Script(
+            runs, program.folder, objective, program.pattern, routes, unpassed, conditions, originals
+        )
         if self.has_baseline:
             self._require_placeholders(self.baseline, "the baseline needs a value for it")
 
@@ -116,9 +129,16 @@ class ScriptTrainable:
             code, digests = sources.function_code(runs, self._program.caller), {}
             name, words = getattr(getattr(runs, "func", runs), "__name__", "function").strip("<>"), None
         spec = SweepSpec("train", nest(self.baseline), self.script.objective, name, code_digest=code.digest())
-        spec.script, spec.file_digests = ScriptSpec(words, self.script.pattern, self.has_baseline), digests
+        spec.script = ScriptSpec(words, self.script.pattern, self.has_baseline, self._takes("seed"))
+        spec.file_digests = digests
         # How long a script runs is known only once it has ended.
         return PreflightResult(spec, 0, 1, code)
+
+    def _takes(self, name: str) -> bool:
+        program = self.script.program
+        return name in self.script.routes or (
+            program.has(name) if isinstance(program, Command) else name in program.takes
+        )
 
     def _check_program(self, command: Command) -> None:
         """The nodes of a cluster may have what this machine lacks."""
@@ -145,6 +165,11 @@ class ScriptTrainable:
             require((folder / rest[0]).is_file(), f"no such file: {rest[0]}. The command runs in {folder}")
 
     def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
+        if isinstance(self.script.program, Command) and not self._takes("trial_dir"):
+            logger.info(
+                "The command has no {trial_dir}, so what the script saves is not kept with the winner, "
+                "and each trial may overwrite the files of the one before"
+            )
         for values in samples:
             remedy = "it needs a value also where only_if leaves it out: give a baseline, or use {args}"
             self._require_placeholders(flatten(nest(self.baseline | values)), remedy)

@@ -1,9 +1,12 @@
 """In a script's own process: what it logs to W&B is reported to the sweep too, and its run stays offline."""
 
+import sys
 from functools import wraps
 from typing import Any
 
 from raytrain.recording import report
+
+_READERS = ("__getitem__", "__getattr__", "get", "items", "as_dict", "_as_dict")
 
 
 def adapt(wandb: Any) -> None:
@@ -13,7 +16,7 @@ def adapt(wandb: Any) -> None:
     def offline_init(*arguments: Any, **named: Any) -> Any:
         # A disabled run would let the script overwrite the swept values.
         run = init(*arguments, **named | {"mode": "offline"})
-        report({}, kind="config")
+        _report_reading(type(run.config))
         _report_summaries(type(run.summary))
         return run
 
@@ -27,6 +30,30 @@ def adapt(wandb: Any) -> None:
         return result
 
     wandb.init, run_class.log = offline_init, reporting_log
+
+
+def _report_reading(config_class: Any) -> None:
+    """Many scripts only record their own arguments in the config, and a swept value would not reach them."""
+    names = [
+        name
+        for name in _READERS
+        if name in vars(config_class) and not hasattr(vars(config_class)[name], "__wrapped__")
+    ]
+    originals = {name: getattr(config_class, name) for name in names}
+
+    def reporting(method: Any) -> Any:
+        @wraps(method)
+        def read(*arguments: Any, **named: Any) -> Any:
+            if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in ("wandb", "raytrain"):
+                report({}, kind="config")
+                for name, original in originals.items():
+                    setattr(config_class, name, original)
+            return method(*arguments, **named)
+
+        return read
+
+    for name, original in originals.items():
+        setattr(config_class, name, reporting(original))
 
 
 def _report_summaries(summary_class: Any) -> None:
