@@ -3,11 +3,14 @@
 import subprocess
 import sys
 
-from benchmarks import faults, scale, search, sweeps
+from benchmarks import calibration, decays, faults, scale, search, sweeps
 
 BENCHMARKS = {
     "step": lambda: subprocess.run([sys.executable, "-m", "benchmarks.step"], check=True),
-    "search": search.main,
+    "search": lambda: search.main([]),
+    "decays": decays.main,
+    "calibration": calibration.main,
+    "suggestion": scale.suggestion,
     "start": sweeps.start_up,
     "growth": sweeps.growth,
     "optuna": sweeps.against_optuna,

@@ -1,4 +1,4 @@
-"""Trains a family at 21 rates with several decays, and stores the curves that `search.py` replays.
+"""Trains a family at 21 rates with several decays, and stores the curves for the search benchmarks.
 
 python -m benchmarks.record_curves FAMILY TRAINING_SEEDS
 """
@@ -6,11 +6,11 @@ python -m benchmarks.record_curves FAMILY TRAINING_SEEDS
 import json
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
 
+from benchmarks.curve_sets import CURVES
 from raytrain.config.loader import read_draft
 from raytrain.model.config import build_config
 from raytrain.model.scoring import objective_of
@@ -19,7 +19,6 @@ from raytrain.search.dimensions import DecayRange
 from raytrain.state.trial import RAW
 from raytrain.training.loop import Diverged, Trainer
 
-CURVES = Path(__file__).with_name("curves")
 RATES = [float(f"{rate:.3g}") for rate in np.geomspace(1e-4, 1e-1, 21)]
 DECAYS = [DecayRange(0.9, 0.9997).at(number / 5) for number in range(6)]
 
@@ -36,11 +35,15 @@ def trainer_for(family: str, data: DatasetCache, rate: float, decays: list[float
     return Trainer(config, data.load(config))
 
 
+def _evaluation_steps(trainer: Trainer) -> list[int]:
+    return list(filter(trainer.schedule.evaluates_at, range(1, trainer.schedule.total_steps + 1)))
+
+
 def curve(trainer: Trainer) -> list[dict[str, float]]:
     """The objective by weight set at each evaluation. It ends early if the run diverges."""
     metric, points = objective_of(trainer.config, trainer.state.family).metric, []
     try:
-        for step in trainer.schedule.eval_steps:
+        for step in _evaluation_steps(trainer):
             while trainer.state.counters.step < step:
                 trainer.step()
             points.append(
@@ -66,12 +69,12 @@ def costs(family: str, data: DatasetCache) -> dict[str, object]:
                 trainer.step()
             seconds[name].append((time.process_time() - started) / 20)
         started = time.process_time()
-        sets = len(trainers["one"].evaluate())
+        sets = len(trainers["one"].score_weight_sets())
         seconds["scoring"].append((time.process_time() - started) / sets)
     trainer = trainers["all"]
     # Averages that the warm-up cannot yet tell apart are scored once.
     scored = [
-        len({RAW, *trainer.state.ema.representatives(step).values()}) for step in trainer.schedule.eval_steps
+        len({RAW, *trainer.state.ema.representatives(step).values()}) for step in _evaluation_steps(trainer)
     ]
     return {
         "seconds": {name: float(np.median(times)) for name, times in seconds.items()},

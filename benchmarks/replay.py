@@ -4,15 +4,19 @@ import math
 import tempfile
 from collections.abc import Callable
 from contextlib import closing, suppress
+from itertools import chain
 from typing import Any
 
 from raytrain.cluster.pool import LocalPool
 from raytrain.config.schema import ScalingConfig
 from raytrain.driver.controller import Controller
 from raytrain.driver.jobs import Job
+from raytrain.driver.options import Options
+from raytrain.driver.phases import train_all
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.state.export import ModelFiles
+from raytrain.state.files import File
 from raytrain.state.messages import Request, TrainRequest, WorkerResult
 from raytrain.state.spool import Spool
 from raytrain.state.storage import Folder
@@ -22,7 +26,8 @@ from raytrain.state.writer import StateWriter
 from raytrain.trainables.protocol import PreflightResult, Turns, Values
 
 # The objective of a trial with these swept values at its nth evaluation. NaN means that it has diverged.
-Curve = Callable[[dict, int], float]
+# It may also give metrics by weight set.
+Curve = Callable[[dict, int], float | dict[str, dict[str, float]]]
 
 
 class Done(Exception):
@@ -57,8 +62,8 @@ class CurveTrainable:
 class CurveRunner:
     """Answers each request with the trial's next evaluation, which takes one second of worker time."""
 
-    def __init__(self, job: Job, state: SweepState, curve: Curve) -> None:
-        self._run, self._state, self._curve = job.preflight, state, curve
+    def __init__(self, job: Job, state: SweepState, curve: Curve, has_weights: bool) -> None:
+        self._run, self._state, self._curve, self._has_weights = job.preflight, state, curve, has_weights
 
     def release(self) -> None:
         return
@@ -66,15 +71,21 @@ class CurveRunner:
     def turns(self, request: Request) -> Turns:
         yield from ()
         assert isinstance(request, TrainRequest)
-        trial = next(trial for trial in reversed(self._state.trials) if trial.id == request.trial_id)
+        trials = chain(reversed(self._state.seed_runs), reversed(self._state.trials))
+        trial, objective = next(t for t in trials if t.id == request.trial_id), self._state.spec.objective
         number = trial.step // self._run.eval_every_steps + 1
         step = min(number * self._run.eval_every_steps, self._run.total_steps)
         result = WorkerResult(step, self._run.total_steps, seconds={"compute": 1.0})
-        if math.isnan(value := self._curve(trial.segments[-1].params, number)):
+        segment = trial.segments[-1]
+        found = self._curve(
+            segment.params | ({"seed": segment.values["seed"]} if trial.source_trial else {}), number
+        )
+        scores = found if isinstance(found, dict) else {RAW: {objective.metric: found}}
+        if math.isnan(value := scores[best := objective.best_of(scores)][objective.metric]):
             result.divergence = "not finite"
         else:
-            scores = {RAW: {self._state.spec.objective.metric: value}}
-            result.evaluation = Evaluation(step, number, scores, RAW, value, {})
+            result.evaluation = Evaluation(step, number, dict(scores), best, value, {})
+            result.weights = File(b"") if self._has_weights else None
         return result
 
 
@@ -91,15 +102,21 @@ class _NoFiles(StateWriter):
         action()
 
 
-def replay(job: Job, curve: Curve, state: SweepState | None = None, slots: int = 1) -> SweepState:
-    """Begin the job, or go on with `state`."""
+def replay(
+    job: Job, curve: Curve, state: SweepState | None = None, slots: int = 1, options: Options | None = None
+) -> SweepState:
+    """Begin the job, or go on with `state`. With `options`, there are files, and so finalists."""
     state = state or SweepState("replay", job.spec)
     with (
         tempfile.TemporaryDirectory() as out,
         closing(_NoFiles(spool := Spool(Folder(out), Folder(out)))) as writer,
     ):
-        pool, stop = LocalPool([CurveRunner(job, state, curve)] * slots, spool), StopCondition(0, None)
+        pool, stop = (
+            LocalPool([CurveRunner(job, state, curve, bool(options))] * slots, spool),
+            StopCondition(0, None),
+        )
         store = TrialStore(state, writer, None, figures_at_end=False)
         with suppress(Done):
-            Controller(store, stop, lambda: pool, pack_size=slots).train(job.make_queue(state))
+            controller = Controller(store, stop, lambda: pool, pack_size=slots)
+            train_all(controller, job.make_queue(state), state, stop, options or Options())
     return state

@@ -16,8 +16,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 from ray import tune
 
+from benchmarks.curve_sets import Task
+from benchmarks.replay import replay
+from benchmarks.search import job_for, sweep
 from raytrain import Sweep
 from raytrain.cluster.capacity import fit
 from raytrain.cluster.pool import Halt, Ready
@@ -118,9 +122,9 @@ class Cluster:
         evaluation = Evaluation(
             slot.step, slot.step // _STEPS, {RAW: {"mse": loss}}, RAW, loss, {"lr": slot.lr}
         )
-        result = WorkerResult(slot.step, _TOTAL_STEPS, evaluation=evaluation, cost=loss, node="node")
+        result = WorkerResult(slot.step, _TOTAL_STEPS, evaluation=evaluation, standing=(0, loss), node="node")
         result.seconds, result.checkpoint = {"compute": _SECONDS}, self._file("checkpoints", slot)
-        result.weights = self._file("weights", slot) if loss < slot.request.cost_to_beat else None
+        result.weights = self._file("weights", slot) if (0, loss) < slot.request.to_beat else None
         following = None if slot.is_halted else slot.request.following(result)
         result.goes_on = following is not None
         self.events.put((name, result))
@@ -166,3 +170,23 @@ def main() -> None:
         _simulate(4)
     few, many = _simulate(1000), _simulate(10_000)
     print(f"10,000 trials against 1,000: {many / few:.1f}x the driver's CPU time")
+
+
+def suggestion() -> None:
+    """The driver's CPU time from one new trial to the next, with all decisions in between."""
+    logger.setLevel(logging.ERROR)
+    for keys in (5, 50):
+        stamps: list[float] = []
+
+        def bowl(units: np.ndarray, stamps: list[float] = stamps) -> np.ndarray:
+            stamps.append(time.process_time())
+            return np.square(units - 0.3).sum() + 1 / np.arange(1, 10)
+
+        task = Task("bowl", "made up", [0] * keys, 0, 1, [[0.9] * keys], [], bowl)
+        state = sweep(task, 0, math.inf, trials=1000)[1]
+        gaps, started = np.diff(stamps[-100:]), time.process_time()
+        state.spec.trials += 1
+        replay(job_for(task, 0, 1001), lambda params, number: 1 / number, state)
+        resume_seconds = time.process_time() - started
+        print(f"{keys} keys, trials 901 to 1,000: {np.median(gaps) * 1e3:.0f} ms each, ", end="")
+        print(f"at most {gaps.max() * 1e3:.0f} ms. A resume with one more took {resume_seconds:.1f} s")

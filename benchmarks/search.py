@@ -1,160 +1,186 @@
-"""What it costs to get within 2 % of the best objective, tuning rate and decay, replayed on recorded curves.
+"""Replays searches on recorded learning curves: raytrain's through its real controller, and Optuna's.
 
-Both sides search the same ranges, one trial at a time, and begin with the same guess at a config, drawn anew
-for each search seed. A drawn rate or decay stands for the nearest recorded one.
-Real runs at two rates never tie, so each rate's scores are scaled by its own factor, a hair above 1.
+Every search gets the same ranges and the same baseline as its first trial. A budget counts full trainings.
+Regret is that of the best evaluation so far: 0 at a task's best config, and 1 at its median one.
 """
 
+import argparse
 import json
 import logging
 import math
-import random
-import statistics
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
-from itertools import chain
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cache, partial
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
 
-import optuna
+import numpy as np
 from ray import tune
+from threadpoolctl import threadpool_limits
 
-from benchmarks.record_curves import CURVES, config_of
+from benchmarks.curve_sets import EVALUATIONS, FIVE_KEYS, Task, one_key_tasks, read_set
+from benchmarks.peers import optuna_curves
 from benchmarks.replay import CurveTrainable, Done, replay
-from raytrain.config.loader import shipped_file
-from raytrain.driver.jobs import sweep_job
+from raytrain.driver.jobs import Job, sweep_job
+from raytrain.search.curve_model.warm_start import warm_start_from
 from raytrain.search.space import Space
-from raytrain.state.trial import set_name
-from raytrain.trainables.family.trainable import FamilyTrainable
+from raytrain.state.objective import Objective
+from raytrain.state.sweep_state import SweepSpec, SweepState, WarmStart
 from raytrain.trainables.protocol import PreflightResult
 
-FAMILIES = ("mlp", "flow", "policy", "diffusion")
-SEARCH_SEEDS = 100
-MAX_TRAININGS = 20
-MAX_TRIALS = 200
-
-# A search logs, for each evaluation: the best objective there, and the seconds since the one before.
-Log = Callable[[float, float], None]
-Search = Callable[["Recording", int, Log], None]
+BUDGETS = (5, 10, 20)
+# Others run this long, to show when they reach what the default has after 10 trainings.
+_PEER_BUDGET = 40
+_RESAMPLES = 1000
+_RUN = PreflightResult(SweepSpec("train", {}, Objective("cost", "min"), "curves"), EVALUATIONS, 1)
 
 
-@dataclass(frozen=True)
-class Recording:
-    """One training seed's curves, a rate each."""
+def job_for(task: Task, seed: int, trials: int, **search: Any) -> Job:
+    baseline = task.values(task.baseline(seed)) | {"seed": _seed_for(task, seed)}
+    domains = {f"x{k}": tune.randint(0, n) if n else tune.uniform(0, 1) for k, n in enumerate(task.levels)}
+    return sweep_job(Space(CurveTrainable(baseline, _RUN), domains), trials, **search)
 
-    family: str
-    rates: list[float]
-    decays: list[float]
-    seconds: dict[str, float]
-    sets_scored: list[int]
-    curves: list[list[dict[str, float]]]
 
-    def curve(self, rate: float) -> list[dict[str, float]]:
-        nearest = self.rates.index(min(self.rates, key=lambda known: abs(math.log(known / rate))))
-        hair = 1 + 1e-9 * random.Random(rate).random()
-        return [{name: value * hair for name, value in point.items()} for point in self.curves[nearest]]
+def sweep(
+    task: Task, seed: int, trainings: float, workers: int = 1, trials: int = 10_000, **search: Any
+) -> tuple[list[float], SweepState]:
+    """The cost at each evaluation that was paid for, and the sweep's state."""
+    costs: list[float] = []
+    curve_at = cache(lambda *values: task.curve(dict(values)))
 
-    def weights(self, gap: float) -> str:
-        """The recorded average whose 1 - decay is nearest to `gap`."""
-        return set_name(min(self.decays, key=lambda decay: abs(math.log((1 - decay) / gap))))
+    def look_up(params: dict, number: int) -> float:
+        if len(costs) >= trainings * EVALUATIONS:
+            raise Done
+        costs.append(curve_at(*params.items())[number - 1])
+        return costs[-1]
 
-    def guess(self, seed: int) -> dict[str, float]:
-        rng = random.Random(seed)
-        return {"lr": rng.choice(self.rates), "gap": 1 - rng.choice(self.decays)}
+    return costs, replay(job_for(task, seed, trials, **search), look_up, slots=workers)
+
+
+def _seed_for(task: Task, seed: int) -> int:
+    return zlib.crc32(f"{task.name}/{seed}".encode()) % 2**31
+
+
+def _earlier(tasks: list[Task], task: Task, seed: int, is_related: bool) -> WarmStart:
+    """A sweep of 20 trainings on another task of the same source. To be unrelated, its keys are mixed up."""
+    rng = np.random.default_rng(_seed_for(task, seed))
+    kin = [other for other in tasks if other is not task and other.levels == task.levels]
+    other = rng.choice([each for each in kin if each.source == task.source] or kin)
+    start = warm_start_from(sweep(other, seed, BUDGETS[-1])[1], other.name)
+    if is_related:
+        return start
+    ranges = [f"x{key}" for key, count in enumerate(task.levels) if not count]
+    moves = list(zip(ranges, rng.permutation(ranges), rng.integers(2, size=len(ranges)), strict=True))
+    mixed = [
+        params | {key: abs(flip - params[old]).item() for key, old, flip in moves} for params in start.params
+    ]
+    return replace(start, params=mixed)
+
+
+def _ours(tasks: list[Task], task: Task, seed: int, trainings: int, **search: Any) -> list[float]:
+    return sweep(task, seed, trainings, **search)[0]
+
+
+def _warm(tasks: list[Task], task: Task, seed: int, trainings: int, is_related: bool) -> list[float]:
+    return sweep(task, seed, trainings, warm_start=_earlier(tasks, task, seed, is_related))[0]
+
+
+def _optuna(name: str, tasks: list[Task], task: Task, seed: int, trainings: int) -> list[float]:
+    costs = optuna_curves.evaluations(name, task, task.baseline(seed), _seed_for(task, seed))
+    return list(islice(costs, trainings * EVALUATIONS))
+
+
+METHODS: dict[str, Callable[..., list[float]]] = {
+    "default": _ours,
+    "zoom-asha": partial(_ours, search="zoom", scheduler="asha"),
+    **{f"optuna-{name}": partial(_optuna, name) for name in optuna_curves.SETTINGS},
+    "default-4-workers": partial(_ours, workers=4),
+    "default-32-workers": partial(_ours, workers=32),
+    "warm-related": partial(_warm, is_related=True),
+    "warm-unrelated": partial(_warm, is_related=False),
+}
 
 
 @cache
-def _checked(family: str) -> tuple[PreflightResult, int]:
-    """The family's run, and the steps of its warm-up."""
-    trainable = FamilyTrainable(shipped_file(config_of(family), "configs", ".yaml", CURVES), {})
-    return trainable.preflight(), trainable.warmup_steps({})
+def tasks_in(folder: Path | None) -> list[Task]:
+    return read_set(folder) if folder else one_key_tasks()
 
 
-def raytrain_search(recording: Recording, seed: int, log: Log) -> None:
-    run, warmup = _checked(recording.family)
-    trainable = CurveTrainable({"seed": seed, "optim.lr": recording.guess(seed)["lr"]}, run, warmup)
-    space = Space(trainable, {"optim.lr": tune.loguniform(recording.rates[0], recording.rates[-1])})
-
-    def best_of_all_decays(params: dict, number: int) -> float:
-        curve, seconds = recording.curve(params["optim.lr"]), run.eval_every_steps * recording.seconds["all"]
-        if number > len(curve):
-            log(math.inf, seconds)
-            return math.nan
-        value = min(curve[number - 1].values())
-        log(value, seconds + recording.sets_scored[number - 1] * recording.seconds["scoring"])
-        return value
-
-    replay(sweep_job(space, MAX_TRIALS), best_of_all_decays)
-
-
-def optuna_search(recording: Recording, seed: int, log: Log) -> None:
-    """TPE and successive halving at the same rungs. A trial has one average, and scores only that."""
-    run, _ = _checked(recording.family)
-    pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3)
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed), pruner=pruner)
-    study.enqueue_trial(recording.guess(seed))
-    seconds = run.eval_every_steps * recording.seconds["one"] + recording.seconds["scoring"]
-    for _ in range(MAX_TRIALS):
-        trial = study.ask()
-        curve = recording.curve(trial.suggest_float("lr", recording.rates[0], recording.rates[-1], log=True))
-        gaps = 1 - recording.decays[-1], 1 - recording.decays[0]
-        weights = recording.weights(trial.suggest_float("gap", *gaps, log=True))
-        values = [point[weights] for point in curve] + [math.inf] * (run.evaluations - len(curve))
-        for number, value in enumerate(values, 1):
-            log(value, seconds)
-            trial.report(value, number)
-            if number < len(values) and (math.isinf(value) or trial.should_prune()):
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-                break
-        else:
-            study.tell(trial, min(values))
-
-
-def cost(search: Search, recording: Recording, seed: int, target: float) -> tuple[float, float]:
-    """Full trainings and seconds until the target is met. Infinite if it is not within the budget."""
-    logged: list[tuple[float, float]] = []
-    per_training = len(recording.sets_scored)
-
-    def log(value: float, seconds: float) -> None:
-        logged.append((value, seconds))
-        if value <= target or len(logged) == MAX_TRAININGS * per_training:
-            raise Done
-
-    with suppress(Done):
-        search(recording, seed, log)
-    if logged[-1][0] > target:
-        return math.inf, math.inf
-    return len(logged) / per_training, sum(seconds for _, seconds in logged)
-
-
-def costs_on(recording: Recording, search: Search) -> list[tuple[float, float]]:
-    target = 1.02 * min(value for curve in recording.curves for point in curve for value in point.values())
-    return [cost(search, recording, seed, target) for seed in range(SEARCH_SEEDS)]
-
-
-def compare(title: str, ours: list[tuple[float, float]], theirs: list[tuple[float, float]]) -> None:
-    medians = []
-    for name, costs in {"raytrain": ours, "Optuna": theirs}.items():
-        trainings, seconds = (sorted(values) for values in zip(*costs, strict=True))
-        medians.append((statistics.median(trainings), statistics.median(seconds)))
-        quartiles = f"{trainings[len(costs) // 4]:.1f} to {trainings[3 * len(costs) // 4]:.1f}"
-        print(f"{title}, {name}: {medians[-1][0]:.1f} full trainings ({quartiles}), ", end="")
-        print(f"{medians[-1][1]:.0f} s; {trainings.count(math.inf) / len(costs):.0%} never got there")
-    steps, time = (peer / own for own, peer in zip(*medians, strict=True))
-    if math.isfinite(steps):
-        print(f"{title}: Optuna needs {steps:.2f}x the steps and {time:.2f}x the time")
-
-
-def main() -> None:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
+def _regret(folder: Path | None, method: str, trainings: int, run: tuple[int, int]) -> np.ndarray:
     logging.getLogger("raytrain").setLevel(logging.ERROR)
-    for family in FAMILIES:
-        stored = json.loads((CURVES / f"{family}.json").read_text())
-        recordings = [Recording(family, **stored | {"curves": curves}) for curves in stored["curves"]]
-        ours, theirs = (
-            [costs_on(r, search) for r in recordings] for search in (raytrain_search, optuna_search)
-        )
-        for seed, pair in enumerate(zip(ours, theirs, strict=True)):
-            compare(f"{family}, training seed {seed}", *pair)
-        if len(recordings) > 1:
-            compare(f"{family}, all training seeds", list(chain(*ours)), list(chain(*theirs)))
+    tasks, (index, seed) = tasks_in(folder), run
+    with threadpool_limits(1):
+        best = np.fmin.accumulate([math.inf, *METHODS[method](tasks, tasks[index], seed, trainings)])[1:]
+    return tasks[index].regret(np.pad(best, (0, trainings * EVALUATIONS - len(best)), "edge"))
+
+
+def regrets(
+    folder: Path | None, indices: Sequence[int], method: str, seeds: int, trainings: int
+) -> np.ndarray:
+    """By task, seed and evaluation."""
+    with ProcessPoolExecutor() as pool:
+        runs = pool.map(partial(_regret, folder, method, trainings), product(indices, range(seeds)))
+        return np.array(list(runs)).reshape(len(indices), seeds, -1)
+
+
+def compute_to_match(other: np.ndarray, default: np.ndarray) -> str:
+    """When `other`'s mean regret reaches the default's at 10 trainings, as a multiple, with a 90% interval.
+
+    The interval resamples the tasks, or the seeds of a single task.
+    """
+    at = 10 * EVALUATIONS
+    other, default = (each.mean(axis=1) if len(each) > 1 else each[0] for each in (other, default))
+    resamples = np.random.default_rng(0).integers(len(other), size=(_RESAMPLES, len(other)))
+    ratios = []
+    for rows in [np.arange(len(other)), *resamples]:
+        reached = np.flatnonzero(other[rows].mean(axis=0) <= default[rows, at - 1].mean() + 1e-12)
+        ratios.append((reached[0] + 1) / at if len(reached) else math.inf)
+    found = [ratios[0], *np.quantile(ratios[1:], [0.05, 0.95], method="nearest")]
+    return "{} ({} to {})".format(
+        *(f"{r:.2f}" if r < math.inf else f"over {other.shape[1] / at:g}" for r in found)
+    )
+
+
+def _print_table(folder: Path | None, indices: list[int], methods: list[str], seeds: int) -> None:
+    print(f"\n{folder or 'The recordings with one key'}: {len(indices)} tasks, {seeds} seeds each\n")
+    print(f"| Search | Regret at {' | '.join(map(str, BUDGETS))} | Compute to match the default at 10 |")
+    print("|---" * (len(BUDGETS) + 2) + "|")
+    default = regrets(folder, indices, "default", seeds, BUDGETS[-1])
+    for method in methods:
+        trainings = BUDGETS[-1] if method.startswith(("default", "warm", "optuna-gp")) else _PEER_BUDGET
+        found = default if method == "default" else regrets(folder, indices, method, seeds, trainings)
+        means = " | ".join(f"{found[:, :, budget * EVALUATIONS - 1].mean():.3f}" for budget in BUDGETS)
+        ratio = "1" if found is default else compute_to_match(found, default)
+        print(f"| {method} | {means} | {ratio} |", flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--set", type=Path, metavar="FOLDER", help="default: the project's own recordings")
+    parser.add_argument("--json", action="store_true", help="only the default search's mean regrets")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, metavar="NAME", help=", ".join(METHODS))
+    parser.add_argument("--seeds", type=int, help="for each task; default: 4 for a set")
+    parser.add_argument("--held-out", action="store_true", help="every third task, from the third on")
+    options = parser.parse_args(arguments)
+    if options.set and not (options.set / "tasks.json").is_file():
+        parser.error(f"{options.set} has no tasks.json")
+    peers = [
+        "zoom-asha",
+        "optuna-tpe-median",
+        "optuna-tpe-halving",
+        *["optuna-gp-halving"] * bool(options.set),
+    ]
+    for folder, seeds in ({options.set: 4} if options.set else {None: 32, FIVE_KEYS: 64}).items():
+        indices = list(range(len(tasks_in(folder))))[slice(2, None, 3) if options.held_out else slice(None)]
+        if options.json:
+            found = regrets(folder, indices, "default", options.seeds or seeds, BUDGETS[-1])
+            print(json.dumps({"default": {b: found[:, :, b * EVALUATIONS - 1].mean() for b in BUDGETS}}))
+        else:
+            _print_table(folder, indices, options.methods or ["default", *peers], options.seeds or seeds)
+
+
+if __name__ == "__main__":
+    main()

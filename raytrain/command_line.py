@@ -16,6 +16,8 @@ class Parser(argparse.ArgumentParser):
         self._command = command
 
     def error(self, message: str) -> NoReturn:
+        if self._command == "tune" and message.startswith("unrecognized") and "{" in message:
+            message += ". A command to sweep comes last, after --"
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
     def add_overrides(self, meaning: str = "overrides a config key") -> None:

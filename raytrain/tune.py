@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 
 from raytrain.command_line import Parser
 
@@ -20,7 +21,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--space", action="append", metavar="KEY=DOMAIN", help="a swept key, in place of SPACE; repeatable"
     )
-    parser.add_argument("--objective", metavar="METRIC:min|max", help="what to search for")
+    parser.add_argument(
+        "--objective", action="append", metavar="METRIC:min|max", help="what to search for; repeatable"
+    )
+    parser.add_argument(
+        "--constraint", action="append", metavar="'METRIC<=LIMIT'", help="a winner must meet it; repeatable"
+    )
     parser.add_argument("--pattern", metavar="REGEX", help="finds the objective in what a script prints")
     parser.add_argument(
         "--baseline", action="append", metavar="KEY=VALUE", help="a script's present value; repeatable"
@@ -31,13 +37,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--concurrency", type=int, metavar="N", help="trials at a time; default: as many as fit"
     )
     parser.add_argument(
-        "--scheduler", metavar="NAME", help="asha (default), hyperband, median, pbt, pb2 or fifo"
+        "--scheduler", metavar="NAME", help="forecast (default), asha, hyperband, median, pbt, pb2 or fifo"
     )
-    parser.add_argument("--search", metavar="NAME", help="zoom (default), sobol, random, grid or tpe")
+    parser.add_argument("--search", metavar="NAME", help="gp (default), zoom, sobol, random, grid or tpe")
+    parser.add_argument("--warm-start", metavar="DIR|URI", help="an earlier sweep to learn from")
     parser.add_argument("--time-budget", metavar="TIME", help="wall time in all, such as 90s, 45m or 2h")
     parser.add_argument(
         "--confirm", type=int, metavar="SEEDS", help="retrain the best and the baseline on fresh seeds"
     )
+    parser.add_argument("--audit", type=int, metavar="N", help="run this many stopped trials to their end")
     parser.add_argument("--trial-timeout", metavar="TIME", help="fail a trial that is silent for this long")
     parser.add_argument("--retry-failed", action="store_true", help="on a resume, run failed trials again")
     parser.add_argument("--dry-run", action="store_true", help="check everything and estimate the cost")
@@ -47,21 +55,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     has_command = "--" in words and any(
         word.partition("=")[0] == "--space" for word in words[: words.index("--")]
     )
-    return parser.run(_tune, words, has_command)
+    return parser.run(partial(_tune, words), words, has_command)
 
 
-def _tune(options: Namespace) -> None:
+def _tune(words: list[str], options: Namespace) -> None:
     from raytrain.driver.typed_sweep import typed_sweep
 
     flags = dict(vars(options))
     given = {
         name: flags.pop(name, None)
-        for name in ("file", "space", "command", "objective", "pattern", "baseline")
+        for name in ("file", "space", "command", "objective", "constraint", "pattern", "baseline")
     }
     overrides = flags.pop("overrides")
     if given["space"] and "=" in (given["file"] or ""):
         overrides, given["file"] = [given["file"], *overrides], None
-    typed_sweep(config=options.config, **given).run(*overrides, **flags)
+    sweep = typed_sweep(config=options.config, **given)
+    sweep._typed = words
+    sweep.run(*overrides, **flags)
 
 
 if __name__ == "__main__":

@@ -184,6 +184,11 @@ def _describe(kind: Any) -> str:
     return "a section of keys" if origin is dict else _NAMES.get(kind, str(kind))
 
 
+def listed_conditions(needs: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """An `only_if` may give a key one value, or several."""
+    return {key: plain(value if isinstance(value, list | tuple) else [value]) for key, value in needs.items()}
+
+
 def plain(value: Any) -> Any:
     """What `build` was given: dicts, lists, numbers and text only."""
     if is_dataclass(value):

@@ -5,8 +5,9 @@ import math
 import statistics
 
 from raytrain.config.schema import DECAY
+from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import Confirmation, Contender, SweepState
-from raytrain.state.trial import ConfigSegment, Objective, Trial
+from raytrain.state.trial import ConfigSegment, Trial
 
 _CONFIDENCE = 0.95
 
@@ -15,6 +16,12 @@ def fresh_seeds(state: SweepState, count: int) -> list[int]:
     base = state.spec.config["seed"]
     used = {trial.segments[0].values.get("seed", base) for trial in state.trials}
     return list(itertools.islice((seed for seed in itertools.count(base + 1) if seed not in used), count))
+
+
+def challengers(state: SweepState) -> list[Trial]:
+    """The finalists. The baseline joins them if it leads, with a decay that the config does not have."""
+    leads = state.candidates()[:1] == [state.baseline] and not state.is_as_written(state.trials[0])
+    return [*state.trials[: bool(leads)], *state.finalists()]
 
 
 def seed_runs_for(state: SweepState, seeds: list[int]) -> list[Trial]:
@@ -35,34 +42,49 @@ def seed_runs_for(state: SweepState, seeds: list[int]) -> list[Trial]:
     return runs
 
 
-def conclude(
-    runs: list[Trial], seeds: list[int], objective: Objective, own: Trial | None
-) -> Confirmation | None:
-    """`runs` are in the order of `seed_runs_for`. `own` is the baseline, if the sweep has one.
+def conclude(state: SweepState, runs: list[Trial], seeds: list[int]) -> Confirmation | None:
+    """None if nothing that has weights got through every seed."""
+    objective, own = state.spec.objective, state.baseline
 
-    None if nothing that has weights got through every seed.
-    """
-    contenders: dict[str, Contender] = {}
-    for run in runs:
-        assert run.source_trial
-        contender = contenders.setdefault(run.source_trial, Contender(run.source_trial, []))
-        contender.objectives.append(run.objective)
-    baseline = contenders[own.id] if own else None
-    finalists = [contender for contender in contenders.values() if contender is not baseline]
-    for contender in contenders.values():
+    def contender(trial: Trial, weight_sets: list[str]) -> Contender:
+        bests = [run.best_among(objective, weight_sets) for run in runs if run.source_trial == trial.id]
+        values = [best.objective if best and objective.is_met(best.metrics) else None for best in bests]
+        return Contender(trial.id, values, weights=weight_sets if state.spec.decays else [])
+
+    # A finalist keeps the decay that it has won with. The best of several on each seed would flatter it.
+    finalists = [
+        contender(t, [t.best.weights] if state.spec.decays and t.best else []) for t in challengers(state)
+    ]
+    baseline = contender(own, state.spec.written_sets) if own else None
+    return judged(baseline, finalists, seeds, objective, may_choose_baseline=bool(own and own.weights))
+
+
+def judged(
+    baseline: Contender | None,
+    finalists: list[Contender],
+    seeds: list[int],
+    objective: Objective,
+    may_choose_baseline: bool = True,
+) -> Confirmation | None:
+    contenders = [*filter(None, [baseline]), *finalists]
+    for contender in contenders:
         values = [value for value in contender.objectives if value is not None]
         if len(values) == len(seeds):
             contender.mean, contender.deviation = statistics.fmean(values), statistics.stdev(values)
+    scores = sorted({value for each in contenders for value in each.objectives if value is not None})
+    resolution = min((higher - lower for lower, higher in itertools.pairwise(scores)), default=0)
     for finalist in finalists:
         if finalist.mean is not None and baseline and baseline.mean is not None:
             pairs = zip(baseline.objectives, finalist.objectives, strict=True)
             gains = [objective.cost(theirs) - objective.cost(ours) for theirs, ours in pairs]
-            finalist.gain, finalist.interval = statistics.fmean(gains), _interval(gains, len(finalists))
-    eligible = [baseline, *finalists] if baseline and own and own.weights else finalists
-    chosen = min(eligible, key=lambda contender: objective.cost(contender.mean))
+            finalist.gain = statistics.fmean(gains)
+            # Seeds that change nothing are one seed.
+            if any(each.deviation for each in contenders):
+                finalist.interval = _interval(gains, len(finalists), resolution)
+    chosen = min(contenders if may_choose_baseline else finalists, key=lambda each: objective.cost(each.mean))
     if chosen.mean is None:
         return None
-    confirmation = Confirmation(seeds, list(contenders.values()), chosen.trial_id, "unknown")
+    confirmation = Confirmation(seeds, contenders, chosen.trial_id, "unknown")
     if chosen is baseline:
         confirmation.verdict = "baseline"
     elif chosen.interval:
@@ -71,10 +93,14 @@ def conclude(
     return confirmation
 
 
-def _interval(gains: list[float], comparisons: int) -> list[float]:
-    """Student's interval for the mean gain, widened (Bonferroni) since the best of several is chosen."""
+def _interval(gains: list[float], comparisons: int, resolution: float) -> list[float]:
+    """Student's interval for the mean gain, widened (Bonferroni) since the best of several is chosen.
+
+    A few gains in a coarse metric, such as an accuracy, are often equal. So their deviation counts as at
+    least that of rounding two scores to `resolution`.
+    """
     from scipy.special import stdtrit
 
     quantile = float(stdtrit(len(gains) - 1, 1 - (1 - _CONFIDENCE) / 2 / comparisons))
-    margin = quantile * statistics.stdev(gains) / math.sqrt(len(gains))
+    margin = quantile * max(statistics.stdev(gains), resolution / math.sqrt(6)) / math.sqrt(len(gains))
     return [statistics.fmean(gains) - margin, statistics.fmean(gains) + margin]

@@ -52,6 +52,8 @@ class Controller:
     def train(self, queue: TrialQueue, slots_to_keep: int = 1) -> bool:
         """Train the queue's trials. Gives False if stopped early, once those under way have saved."""
         self._queue = queue
+        # The trials of a pack share their worker's time.
+        queue.seconds_left = lambda: self._stop.seconds_left() / self._pack_limit.current()
         try:
             while self._busy or (queue.remaining() and not self._stop.must_stop()):
                 if self._stop.grace_is_over():

@@ -22,10 +22,7 @@ _RAY_BYTES = 1.2e9
 def preview(job: SweepJob) -> list[str]:
     spec, length = job.spec, f" of {job.preflight.total_steps} steps" if job.preflight.total_steps else ""
     baseline = ", the baseline included," if job.trainable.has_baseline else ""
-    lines = [
-        f"{counted(spec.trials, 'trial')}{length}{baseline} "
-        f"for the {'lowest' if spec.objective.mode == 'min' else 'highest'} {spec.objective.metric}"
-    ]
+    lines = [f"{counted(spec.trials, 'trial')}{length}{baseline} for {spec.objective}"]
     for key, axis in spec.space.items():
         needs = " and ".join(f"{other} is {' or '.join(map(str, v))}" for other, v in axis.only_if.items())
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
@@ -33,6 +30,8 @@ def preview(job: SweepJob) -> list[str]:
         lines.append(f"  ema.decay: {spec.decays.text}, all tracked in every trial")
     rules = job.scheduler.rules.explained(spec.rungs)
     lines.append(f"Search: {spec.search}. Scheduler: {spec.scheduler.partition('(')[0]}; {rules}")
+    if start := spec.warm_start:
+        lines.append(f"Warm start: {counted(len(start.params), 'trial')} of {start.folder}")
     if length and any(within(key, "train") for key in spec.space):
         lines.append(
             "These are the baseline's steps. Runs of as many epochs are compared at equal shares, "
@@ -69,7 +68,7 @@ def quote(job: SweepJob, options: Options) -> list[str]:
         for step_seconds in (sample.step_seconds, sample.packed_step_seconds)
     )
     trainings = rules.expected_trainings(rungs, run.total_steps, int(trials))
-    trainings += (options.confirm or 0) * (FINALISTS + 1)
+    trainings += options.extra_trainings
     # The last trial to go the whole way leaves the other slots idle.
     seconds = overhead_seconds + max(
         full, packed * trainings / parallel + max(full - packed / parallel, 0) / 2

@@ -1,21 +1,24 @@
 """From what a user has asked for to a checked job, without starting any worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from raytrain.driver.continuing import Origin
 from raytrain.errors import require
 from raytrain.output import logger
-from raytrain.search.schedulers.registry import SchedulerSpec, make_scheduler
+from raytrain.search.curve_model.model import CurveModel
+from raytrain.search.initial import initial_segments
+from raytrain.search.schedulers.registry import FORECAST, SchedulerSpec, first_rung, make_scheduler
 from raytrain.search.search_queue import SearchQueue
-from raytrain.search.searchers.registry import DEFAULT_SEARCH, make_searcher
+from raytrain.search.searchers.base import Searcher
+from raytrain.search.searchers.registry import GP, SEARCHES, make_searcher
 from raytrain.search.space import Space
 from raytrain.search.trial_queue import TrialQueue
-from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.objective import Objective
+from raytrain.state.sweep_state import SweepSpec, SweepState, WarmStart
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.trainables.protocol import PreflightResult, SweptKey, Trainable
 
@@ -59,18 +62,35 @@ def single_job(trainable: Trainable, origin: Origin | None = None) -> Job:
 
 
 def sweep_job(
-    space: Space, trials: int | None, scheduler: Any = "asha", search: Any = None, file: Path | None = None
+    space: Space,
+    trials: int | None,
+    scheduler: Any = None,
+    search: Any = None,
+    file: Path | None = None,
+    initial: Sequence[Mapping[str, Any]] = (),
+    warm_start: WarmStart | None = None,
+    begun: SweepSpec | None = None,
 ) -> SweepJob:
-    """The arguments are those of a `Sweep`, and the file that made it."""
+    """The arguments are those of a `Sweep`, the file that made it, and what the output folder holds."""
     space.check()
-    chosen = search or _default_search(space)
-    count = _trial_count(trials, space, chosen == "grid")
+    chosen = search or _default_search(space, begun)
+    first_trials = initial_segments(space, initial)
+    count = _trial_count(trials, space, chosen == "grid", first_trials)
     run = space.trainable.preflight()
+    objective = run.spec.objective
+    if scheduler is None:
+        scheduler = _default_scheduler(chosen == GP and bool(space.dimensions), objective, begun)
     scheduler = make_scheduler(scheduler, space, run)
     rungs = scheduler.rules.rungs(run)
-    new_searcher = partial(make_searcher, chosen, space, run.spec.objective)
+    _refuse_unsuited(chosen, scheduler, objective, warm_start)
+    first = first_rung(space, run) if chosen == GP or scheduler.name == FORECAST else None
+
+    def new_search() -> tuple[Searcher, CurveModel | None]:
+        model = None if first is None else CurveModel(space, objective, run.evaluations, first, warm_start)
+        return make_searcher(chosen, space, objective, model), model
+
     # A bad choice is refused before anything is written.
-    new_searcher()
+    new_search()
     keys = {key: _swept_key(space, key, key in scheduler.mutated) for key in space.dimensions}
     samples = [segment.values for segment in space.samples]
     space.trainable.check_trials(samples, keys, min(rungs or [run.total_steps]))
@@ -80,15 +100,17 @@ def sweep_job(
             "so no trial is stopped early. Evaluate more often, or shorten the warm-up. "
             "A W&B file's min_iter counts evaluations"
         )
-    if scheduler.is_synchronous and search in ("tpe", "zoom"):
+    if scheduler.is_synchronous and search in (GP, "tpe", "zoom"):
         logger.warning(f"this scheduler needs all trials at once, so {search} has no results to learn from")
 
     spec = replace(run.spec, command="tune", trials=count, scheduler=scheduler.name, rungs=rungs)
     spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
     spec.search = chosen if isinstance(chosen, str) else type(chosen).__name__
+    spec.warm_start = warm_start
 
     def make_queue(state: SweepState) -> TrialQueue:
-        return SearchQueue(state, space, new_searcher(), scheduler)
+        searcher, model = new_search()
+        return SearchQueue(state, space, searcher, scheduler, model, first_trials)
 
     return SweepJob(space.trainable, spec, run, make_queue, space, scheduler)
 
@@ -104,24 +126,45 @@ def _swept_key(space: Space, key: str, is_mutated: bool) -> SweptKey:
     return SweptKey(trials, is_mutated)
 
 
-def _default_search(space: Space) -> str:
+def _default_search(space: Space, begun: SweepSpec | None) -> str:
+    if begun and begun.search in SEARCHES and begun.search != "grid":
+        return begun.search
     grids = [key for key in space.dimensions if isinstance(space.domains[key], dict)]
     if grids and len(grids) == len(space.dimensions) and space.size():
         return "grid"
     if grids:
         logger.warning(f"beside a range, the grid_search of {grids[0]} is drawn from like a choice")
-    return DEFAULT_SEARCH
+    return GP
 
 
-def _trial_count(asked: int | None, space: Space, is_grid: bool) -> int:
+def _default_scheduler(has_model: bool, objective: Objective, begun: SweepSpec | None) -> str:
+    if begun and begun.scheduler in (FORECAST, "asha") and not objective.is_compound:
+        return begun.scheduler
+    return FORECAST if has_model or objective.is_compound else "asha"
+
+
+def _refuse_unsuited(
+    search: Any, scheduler: SchedulerSpec, objective: Objective, warm_start: WarmStart | None
+) -> None:
+    require(not warm_start or search == GP, f"only the search {GP} can learn from a warm_start")
+    if objective.is_compound:
+        why = f"would follow {objective.metric} alone. With several objectives or constraints, use"
+        suited = (GP, "sobol", "random", "grid")
+        require(search in suited, f"this search {why} {', '.join(suited[:-1])} or {suited[-1]}")
+        require(scheduler.name in (FORECAST, "fifo"), f"this scheduler {why} {FORECAST} or fifo")
+
+
+def _trial_count(asked: int | None, space: Space, is_grid: bool, initial: list[ConfigSegment]) -> int:
+    given = [*([space.baseline()] if space.trainable.has_baseline else []), *initial]
+    given = list({space.identity(segment): segment for segment in given}.values())
     if asked is not None:
         require(type(asked) is int and asked > 0, f"trials must be a whole number above 0, got {asked!r}")
+        if asked < len(given):
+            logger.warning(f"{len(given) - asked} of the initial points are left out, as trials is {asked}")
         return asked
     if not is_grid:
-        return _DEFAULT_TRIALS
+        return max(_DEFAULT_TRIALS, len(given))
     space.grid()
-    if not space.trainable.has_baseline:
-        return space.size() or 0
-    own = space.baseline().params
-    holds_baseline = all(own.get(key) in (d.points() or []) for key, d in space.dimensions.items())
-    return (space.size() or 0) + (0 if holds_baseline else 1)
+    points = {key: dimension.points() or [] for key, dimension in space.dimensions.items()}
+    beside = [s for s in given if any(s.params.get(key) not in values for key, values in points.items())]
+    return (space.size() or 0) + len(beside)

@@ -1,10 +1,13 @@
 """The flags of `tune` and `train` that leave the search as it is."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import require
+from raytrain.state.sweep_state import CONFIRMING_SEEDS, FINALISTS
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,33 @@ class Options:
     timeout_seconds: float | None = None
     retry_failed: bool = False
     accept_changes: bool = False
+    audit: int | None = None
+    # The arguments of `tune`, if it was typed.
+    typed: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         count, seeds = self.concurrency, self.confirm
         require(count is None or count > 0, f"--concurrency must be 1 or more, got {count}")
         require(seeds is None or seeds > 1, f"--confirm needs 2 or more seeds for an interval, got {seeds}")
+        require(self.audit is None or self.audit > 0, f"--audit needs 1 or more trials, got {self.audit}")
         require(self.use_ray or not self.address, "--no-ray and --address exclude each other")
+
+    @property
+    def extra_trainings(self) -> int:
+        """At most, after the search."""
+        return (self.confirm or 0) * (FINALISTS + 1) + (self.audit or 0)
+
+    def confirm_command(self, out: str) -> str:
+        if self.typed is None:
+            return f"the same sweep.run(...) with out={out!r} and confirm={CONFIRMING_SEEDS}"
+        end = self.typed.index("--") if "--" in self.typed else len(self.typed)
+        words, dropped = self.typed[:end], ("--out", "--confirm", "--time-budget")
+        pairs = zip(["", *words], words, strict=False)
+        kept = [
+            word for before, word in pairs if before not in dropped and word.partition("=")[0] not in dropped
+        ]
+        added = ["--out", out, "--confirm", str(CONFIRMING_SEEDS)]
+        return shlex.join(["python", "-m", "raytrain.tune", *kept, *added, *self.typed[end:]])
 
     def pack_size(self, scaling: ScalingConfig) -> int:
         """Without Ray there is one worker, so all trials that run at once form its pack."""

@@ -14,6 +14,7 @@ from raytrain.model.user_code import UserCode, stored_code
 from raytrain.output import logger
 from raytrain.search.schedulers.rules import LISTED_RUNGS
 from raytrain.search.space import Space
+from raytrain.state.objective import Objective
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, CODE
 from raytrain.state.sweep_state import SPARE_FILE, SweepSpec, SweepState, has_state, read_state
@@ -55,8 +56,10 @@ def _fit(state: SweepState, folder: Folder, job: Job, options: Options, otherwis
     if old.code_digest != spec.code_digest and _has_same_code(folder, job.preflight.code):
         old.code_digest = spec.code_digest
     conflicts, changes = job.trainable.conflicts(old, spec), _changed_content(old, spec, is_mended)
-    if old.objective != spec.objective:
-        conflicts.append(f"the objective was {_goal(old)}, now {_goal(spec)}")
+    # A winner that is trained further has only the first objective.
+    was = old.objective if spec.is_sweep else Objective(old.objective.metric, old.objective.mode)
+    if was != spec.objective:
+        conflicts.append(f"the objective was {was}, now {spec.objective}")
     if old.scheduler != spec.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")
     elif old.rungs is not None and spec.rungs not in (None, old.rungs[:LISTED_RUNGS]) and not conflicts:
@@ -134,7 +137,7 @@ def _retry_failed(state: SweepState, space: Space) -> None:
         ]
     state.events = [(event, trial_id) for event, trial_id in state.events if trial_id not in again]
     state.events += [("add", trial.id) for trial in state.trials if trial.id in again]
-    state.confirmation = None
+    state.confirmation, state.audited = None, [name for name in state.audited if name not in again]
     logger.info(f"Running {counted(len(again), 'failed trial')} again")
     state.edits.append(f"{date.today()}: {', '.join(sorted(again))} had failed, and ran again")
 
@@ -156,10 +159,6 @@ def _has_same_code(folder: Folder, code: UserCode) -> bool:
     return False
 
 
-def _goal(spec: SweepSpec) -> str:
-    return f"{spec.objective.metric} ({spec.objective.mode})"
-
-
 def _edits(old: SweepSpec, new: SweepSpec) -> list[str]:
     def described(spec: SweepSpec) -> dict[str, object]:
         axes = spec.space | ({DECAY: spec.decays} if spec.decays else {})
@@ -168,6 +167,7 @@ def _edits(old: SweepSpec, new: SweepSpec) -> list[str]:
             for key, axis in axes.items()
         }
         facts = {"trials": spec.trials, "the search": spec.search, "the code": spec.code_digest}
+        facts["the warm start"] = spec.warm_start and spec.warm_start.folder
         return flatten(spec.config) | ranges | facts
 
     changed = differences(described(old), described(new))

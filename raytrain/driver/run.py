@@ -2,35 +2,31 @@
 
 import itertools
 import math
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from raytrain.cluster.pool import LocalPool, Pool
-from raytrain.driver import confirming
+from raytrain.driver.concluding import conclude
 from raytrain.driver.controller import Controller
 from raytrain.driver.jobs import Job
 from raytrain.driver.options import Options
+from raytrain.driver.phases import train_all
 from raytrain.driver.resuming import open_state, refuse_foreign, store_code
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.driver.winner_test import test_winner
 from raytrain.errors import InputError, Interrupted, RunError, require
-from raytrain.formatting import duration
-from raytrain.output import logger, results
-from raytrain.reporting.report_files import REPORT_FILE, write_report
+from raytrain.output import logger
 from raytrain.reporting.tracking.destination import check_tracking
 from raytrain.reporting.tracking.tracker import Tracker
-from raytrain.reporting.verdict import tally, verdict
-from raytrain.search.trial_queue import TrialQueue
 from raytrain.signals import handling_signals
 from raytrain.state.locking import locked
 from raytrain.state.spool import Spool, open_spool
 from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, summary_of
-from raytrain.state.sweep_state import FINALISTS, SweepSpec, SweepState, write_state
+from raytrain.state.sweep_state import SweepSpec, SweepState, write_state
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.protocol import Trainable
 from raytrain.trainables.script.process import GRACE_SECONDS
@@ -42,6 +38,9 @@ def check_job(job: Job, options: Options) -> Folder:
     require(options.use_ray or workers == 1, f"--no-ray has one worker, but scaling.workers is {workers}")
     can_end = options.use_ray or job.trainable.is_script
     require(can_end or not options.timeout_seconds, "--trial-timeout needs Ray, to end a trial that hangs")
+    if options.confirm and job.spec.script and not job.spec.script.takes_seed:
+        how = "the command has no {seed}" if job.spec.script.command else "the function takes no `seed`"
+        logger.warning(f"{how}, so --confirm can tell something only if the script is random by itself")
     folder = Folder(options.out or _new_folder(job.spec))
     require(
         not job.origin or str(job.origin.folder) != str(folder),
@@ -63,6 +62,7 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             stack.enter_context(locked(folder))
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error}") from error
+        job.spec.confirm_command = options.confirm_command(str(folder)) if job.spec.is_sweep else None
         state = open_state(folder, job, options)
         stop = StopCondition(
             state.wall_seconds, options.budget_seconds, GRACE_SECONDS if job.trainable.is_script else 0
@@ -89,7 +89,8 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
                 store, stop, pool, timeout_seconds, scaling.reuse_workers, options.pack_size(scaling)
             )
             try:
-                _train(controller, queue, state, stop, options)
+                train_all(controller, queue, state, stop, options)
+                state.accepted_changes += _edits_meanwhile(job)
                 if not (stop.is_interrupted or job.trainable.is_script):
                     test_winner(store, stop, pool, timeout_seconds)
             except (InputError, RunError):
@@ -99,7 +100,17 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             _save_last(state, writer, stop)
         if stop.is_interrupted:
             raise Interrupted(str(folder))
-        return _conclude(state, folder, job.trainable)
+        return conclude(state, folder, job.trainable)
+
+
+def _edits_meanwhile(job: Job) -> list[str]:
+    """Each trial of a command reads the user's files anew."""
+    if job.spec.script and job.spec.script.command:
+        with suppress(InputError):
+            now = job.trainable.preflight().spec
+            if (now.code_digest, now.file_digests) != (job.spec.code_digest, job.spec.file_digests):
+                return ["your code or its settings changed while trials ran"]
+    return []
 
 
 def _save_last(state: SweepState, writer: StateWriter, stop: StopCondition) -> None:
@@ -125,70 +136,3 @@ def _open_pool(trainable: Trainable, options: Options, spool: Spool, stack: Exit
     from raytrain.cluster.startup import ray_pool
 
     return stack.enter_context(ray_pool(trainable, options.address, options.concurrency, spool))
-
-
-def _train(
-    controller: Controller, queue: TrialQueue, state: SweepState, stop: StopCondition, options: Options
-) -> None:
-    is_done = controller.train(queue, slots_to_keep=(options.confirm or 0) * (FINALISTS + 1) or 1)
-    if is_done and options.confirm:
-        is_done = _confirm(controller, state, options.confirm)
-    if stop.is_interrupted:
-        return
-    if is_done:
-        state.seed_runs = [run for run in state.seed_runs if run.status != "running"]
-    else:
-        logger.info(
-            f"The time budget is spent after {duration(stop.seconds())}. "
-            "To continue, run again with a larger --time-budget and the same --out"
-        )
-    state.status = "finished" if is_done else "out_of_time"
-
-
-def _confirm(controller: Controller, state: SweepState, count: int) -> bool:
-    """Retrain the finalists and the baseline on fresh seeds. Gives False if that was stopped early."""
-    if not (finalists := [trial.id for trial in state.finalists()]):
-        logger.info("There is nothing to confirm: no trial that differs from the baseline came through")
-        return True
-    seeds = confirming.fresh_seeds(state, count)
-    runs = confirming.seed_runs_for(state, seeds)
-    against = " against the baseline" if state.baseline else ""
-    logger.info(f"Confirming {', '.join(finalists)}{against} on {count} fresh seeds")
-    if not controller.train(TrialQueue(runs)):
-        return False
-    state.confirmation = confirming.conclude(runs, seeds, state.spec.objective, state.baseline)
-    if not state.confirmation:
-        logger.warning("nothing is confirmed, since every contender diverged or failed on a fresh seed")
-    return True
-
-
-def _conclude(state: SweepState, folder: Folder, trainable: Trainable) -> dict[str, Any]:
-    winner, is_sweep = state.winner(), state.spec.is_sweep
-    try:
-        lines = write_report(state, folder) if is_sweep else []
-    except OSError as error:
-        # A full disk must not cost a finished sweep its answer.
-        logger.warning(f"cannot write the report to {folder}: {error}. `raytrain report` tries again")
-        lines = []
-    summary = (
-        (trainable.export(state, winner).summary if trainable.is_script else summary_of(state, winner))
-        if winner
-        else {}
-    )
-    if winner:
-        if is_sweep:
-            lines.append(f"{tally(state)}.")
-        lines += verdict(state) + ([f"Command: {summary['command']}"] if summary.get("command") else [])
-        lines.append(f"{'Files:' if trainable.is_script else 'Model:'}   {folder / BEST}")
-        if is_sweep and folder.has(REPORT_FILE):
-            lines.append(f"Report:  {folder / REPORT_FILE}")
-        lines.append(f"Results: {folder}")
-    if not is_sweep and (failure := state.trials[0].failure):
-        kept = f". Its best weights until then are in {folder / BEST}" if winner else ""
-        raise RunError(f"the run {state.trials[0].status}: {failure.message}{kept}")
-    for line in lines:
-        (results if winner else logger).info(line)
-    if not winner:
-        why = "" if any(trial.evaluations for trial in state.trials) else ", and none got as far as a score"
-        raise RunError(f"no winner: {tally(state)}{why}. See {folder}")
-    return {name: value for name, value in summary.items() if name != "internal"} | {"out": str(folder)}

@@ -1,6 +1,7 @@
 """Finding the `Sweep` that a SPACE argument names."""
 
 import ast
+import re
 import traceback
 from pathlib import Path
 
@@ -8,6 +9,10 @@ from raytrain.config.loader import shipped_file
 from raytrain.driver.sweep import Sweep
 from raytrain.errors import InputError, is_users_file, one_line, require
 from raytrain.model.importing import import_file
+
+_NO_SWEEP = (
+    "{} must define `sweep = raytrain.Sweep(...)`. To sweep a script, give --space, and its command after --"
+)
 
 
 def read_sweep(name: str, config: str | None) -> Sweep:
@@ -23,6 +28,8 @@ def read_sweep(name: str, config: str | None) -> Sweep:
         return sweep
     require(path.suffix == ".py", f"{path}: a search space is a Python file or a W&B sweep's YAML file")
     try:
+        # Importing a training script would run it.
+        require(re.search(rb"sweep|import \*", path.read_bytes()), _NO_SWEEP.format(path))
         _refuse_repeated_keys(path)
         module = import_file(path)
     except SyntaxError as error:
@@ -37,7 +44,7 @@ def read_sweep(name: str, config: str | None) -> Sweep:
             raise
         raise InputError(f"{path}, line {own[-1].lineno}: {one_line(error)}") from error
     if not isinstance(found := getattr(module, "sweep", None), Sweep):
-        raise InputError(f"{path} must define `sweep = raytrain.Sweep(...)`")
+        raise InputError(_NO_SWEEP.format(path))
     return found
 
 

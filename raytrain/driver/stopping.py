@@ -40,6 +40,9 @@ class StopCondition:
         """Of this command and the earlier ones on the same folder."""
         return time.monotonic() - self._start
 
+    def seconds_left(self) -> float:
+        return self._stop - time.monotonic()
+
     def must_stop(self) -> bool:
         return time.monotonic() >= self._stop
 

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,19 @@ from raytrain.config.trees import flatten, within
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.driver.check_worker import CheckWorker, is_on_cluster
 from raytrain.driver.dry_run import preview, quote
+from raytrain.driver.earlier_sweeps import begun_in, read_warm_start
 from raytrain.driver.jobs import SweepJob, sweep_job
+from raytrain.driver.objectives import constraints_of, objectives_of
 from raytrain.driver.options import Options
 from raytrain.driver.run import run_job
 from raytrain.driver.stopping import parse_duration
 from raytrain.errors import InputError, require, suggest
 from raytrain.model.importing import under_import
 from raytrain.output import logger, results
-from raytrain.search.dimensions import is_swept
+from raytrain.search.dimensions import is_swept, options_of
 from raytrain.search.space import Space, entries, routes_in
-from raytrain.state.trial import Objective
+from raytrain.state.objective import Constraint, Objective
+from raytrain.state.sweep_state import SweepSpec
 from raytrain.trainables.protocol import Trainable, Values
 from raytrain.trainables.script.command import Command
 from raytrain.trainables.script.script import Routes
@@ -35,9 +40,13 @@ class Sweep:
         config: A config file, relative to the file that makes this `Sweep`, or a built-in's name.
         space: Ray Tune domains by dotted key. A plain value holds for every trial.
         trials: How many to train, the baseline included. By default 16, or a whole grid.
-        scheduler: asha, hyperband, median, pbt, pb2 or fifo, or a Ray Tune scheduler.
-        search: zoom (the default), sobol, random, grid or tpe, or a Ray Tune searcher.
+        scheduler: forecast (the default), asha, hyperband, median, pbt, pb2 or fifo, or a Ray Tune scheduler.
+        search: gp (the default), zoom, sobol, random, grid or tpe, or a Ray Tune searcher.
         objective: A metric and "min" or "max", in place of the family's own. A script needs it.
+            A list of such pairs gives a Pareto front, and the first chooses the winner.
+        constraints: Limits that a winner must meet, by metric, such as `{"latency": ("<=", 5)}`.
+        initial: Values to try first, a dict for each trial.
+        warm_start: The folder of an earlier sweep to learn from.
         only_if: Per swept key, the values that other keys must have for it to be set.
         track_decays: Whether each trial tracks every swept `ema.decay`, or draws one.
         command: In place of `config`: a string or a list, with placeholders such as `{lr}`.
@@ -52,15 +61,18 @@ class Sweep:
         space: Mapping[str, Any] | None = None,
         *,
         trials: int | None = None,
-        scheduler: Any = "asha",
+        scheduler: Any = None,
         search: Any = None,
-        objective: tuple[str, str] | None = None,
+        objective: tuple[str, str] | Sequence[tuple[str, str]] | None = None,
         only_if: Mapping[str, Mapping[str, Any]] | None = None,
         track_decays: bool = True,
         command: str | Sequence[Any] | Command | None = None,
         function: Callable | None = None,
         pattern: str | None = None,
         baseline: Mapping[str, Any] | None = None,
+        constraints: Mapping[str, tuple[str, float]] | None = None,
+        initial: Sequence[Mapping[str, Any]] | None = None,
+        warm_start: str | Path | None = None,
     ) -> None:
         given = sum(each is not None for each in (config, command, function))
         require(given == 1, f"a Sweep needs one of config, command and function, but has {given or 'none'}")
@@ -72,10 +84,19 @@ class Sweep:
         )
         self._only_if, self._track_decays = only_if or {}, track_decays
         self._search: dict[str, Any] = {"trials": trials, "scheduler": scheduler, "search": search}
-        self._objective: tuple[str, str] | None = None
+        is_list = isinstance(initial, Sequence | None) and all(isinstance(p, Mapping) for p in initial or [])
+        require(is_list, f"initial must be a list of dicts, got {initial!r:.60}")
+        require(
+            isinstance(warm_start, str | Path | None), f"warm_start must be a folder, got {warm_start!r:.60}"
+        )
+        self._initial, self._warm_start = initial or [], warm_start
+        self._objectives: list[Objective] = []
+        self._constraints: list[Constraint] = []
+        # The arguments of `tune`, if that has made it.
+        self._typed: list[str] | None = None
         self._pattern: str | None = None
         self._baseline: Mapping[str, Any] | None = None
-        self._amend(objective, pattern, baseline)
+        self._amend(objective, constraints, pattern, baseline)
         caller = sys._getframe(1).f_globals.get("__file__")
         file = Path(caller).resolve() if caller else None
         self._place(file, file.parent if file else Path.cwd())
@@ -84,11 +105,9 @@ class Sweep:
         """Where it was written, where its paths start, and how its keys nest if `space` is flat."""
         self._file, self._folder, self._routes = file, folder, routes
 
-    def _amend(self, objective: Any, pattern: str | None, baseline: Mapping[str, Any] | None) -> None:
-        require(
-            objective is None or (isinstance(objective, tuple | list) and len(objective) == 2),
-            f'objective must be (metric, "min" or "max"), got {objective!r}',
-        )
+    def _amend(
+        self, objective: Any, constraints: Any, pattern: str | None, baseline: Mapping[str, Any] | None
+    ) -> None:
         require(
             isinstance(baseline, Mapping | None), f"baseline must be a dict of values, got {baseline!r:.60}"
         )
@@ -96,7 +115,8 @@ class Sweep:
             self._runs is not None or (pattern is None and baseline is None),
             "pattern and baseline are for a command or a function: a config is its own baseline",
         )
-        self._objective = objective or self._objective
+        self._objectives = self._objectives if objective is None else objectives_of(objective)
+        self._constraints = self._constraints if constraints is None else constraints_of(constraints)
         self._pattern = self._pattern if pattern is None else getattr(pattern, "pattern", pattern)
         self._baseline = self._baseline if baseline is None else {**(self._baseline or {}), **baseline}
 
@@ -117,6 +137,8 @@ class Sweep:
         trial_timeout: str | float | None = None,
         retry_failed: bool = False,
         accept_changes: bool = False,
+        audit: int | None = None,
+        warm_start: str | Path | None = None,
     ) -> dict[str, Any]:
         """Do what `raytrain tune` does with these KEY=VALUE overrides and flags.
 
@@ -140,6 +162,8 @@ class Sweep:
             timeout_seconds,
             retry_failed,
             accept_changes,
+            audit,
+            self._typed,
         )
         typed = parse_overrides(overrides)
         with seeds.globals_kept():
@@ -151,6 +175,8 @@ class Sweep:
                     config,
                     checker,
                     is_on_cluster(options),
+                    begun_in(out),
+                    warm_start,
                     trials=trials,
                     scheduler=scheduler,
                     search=search,
@@ -167,6 +193,8 @@ class Sweep:
         config: str | Path | None = None,
         checker: CheckWorker | None = None,
         on_cluster: bool = False,
+        begun: SweepSpec | None = None,
+        warm_start: str | Path | None = None,
         **flags: Any,
     ) -> SweepJob:
         given = entries(self._space)
@@ -180,10 +208,15 @@ class Sweep:
             trainable = self._family(config, overrides, fixed, checker)
         else:
             require(config is None, "--config is for a family, and this sweep runs a script")
-            trainable = self._script(self._runs, fixed | overrides, list(domains), on_cluster)
+            trainable = self._script(self._runs, fixed | overrides, list(domains), conditions, on_cluster)
         space = Space(trainable, domains, conditions, self._track_decays)
         search = self._search | {name: value for name, value in flags.items() if value is not None}
-        return sweep_job(space, **search, file=self._file)
+        pinned = list(flatten(overrides))
+        initial = [
+            {k: v for k, v in flatten(point).items() if not within(k, *pinned)} for point in self._initial
+        ]
+        earlier = read_warm_start(warm_start or self._warm_start, space, begun)
+        return sweep_job(space, **search, file=self._file, initial=initial, warm_start=earlier, begun=begun)
 
     def _family(
         self, config: str | Path | None, overrides: Values, fixed: Values, checker: CheckWorker | None
@@ -194,25 +227,27 @@ class Sweep:
         file = shipped_file(
             str(config or self._config), "configs", ".yaml", Path.cwd() if config else self._folder
         )
-        if self._objective:
-            fixed = fixed | {"objective.metric": self._objective[0], "objective.mode": self._objective[1]}
-        return FamilyTrainable(file, overrides, fixed, self._folder, checker=checker)
+        for first in self._objectives[:1]:
+            fixed = fixed | {"objective.metric": first.metric, "objective.mode": first.mode}
+        extended = partial(replace, others=self._objectives[1:], constraints=self._constraints)
+        return FamilyTrainable(file, overrides, fixed, self._folder, checker=checker, extended=extended)
 
     def _script(
-        self, runs: Command | Callable, fixed: Values, swept: list[str], on_cluster: bool
+        self, runs: Command | Callable, fixed: Values, swept: list[str], conditions: Values, on_cluster: bool
     ) -> Trainable:
-        if not self._objective:
-            raise InputError(
-                'a script needs an objective, such as --objective val_loss:min or ("val_loss", "min")'
-            )
-        metric, mode = self._objective
         require(
-            metric and isinstance(metric, str), f"the objective needs the name of a metric, got {metric!r}"
+            self._objectives,
+            'a script needs an objective, such as --objective val_loss:min or ("val_loss", "min")',
         )
-        require(mode in ("min", "max"), f"the objective's mode must be min or max, got {mode!r}")
+        objective = replace(self._objectives[0], others=self._objectives[1:], constraints=self._constraints)
         routes = self._routes or {
             k: route for k, route in routes_in(self._space).items() if k not in OWN_KEYS or k in swept
         }
         baseline = None if self._baseline is None else flatten(self._baseline)
-        program = Program(runs, self._folder, routes, self._pattern, baseline, self._file)
-        return ScriptTrainable(program, Objective(metric, mode), fixed, swept, on_cluster)
+        options = {key: options_of(domain) for key, domain in entries(self._space).items()}
+        for key, value in (self._baseline or {}).items():
+            options.setdefault(key, []).append(value)
+        program = Program(
+            runs, self._folder, routes, self._pattern, baseline, self._file, conditions, options
+        )
+        return ScriptTrainable(program, objective, fixed, swept, on_cluster)

@@ -1,15 +1,13 @@
 """Between a trial and its worker: making requests, recording results, and bounding the trial's files."""
 
-import math
 from dataclasses import replace
 
 from raytrain.config.trees import within
 from raytrain.errors import Failure, RunError
 from raytrain.output import logger
-from raytrain.state.files import File
 from raytrain.state.messages import StartRequest, StopRequest, TrainRequest, WorkerResult
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import ConfigSegment, Evaluation, Trial
+from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Trial
 from raytrain.state.writer import StateWriter
 
 # Short enough to answer Ctrl-C, and long enough to hide the round trip.
@@ -35,14 +33,16 @@ class TrialStore:
     def request(self, trial: Trial, wait_at: float) -> TrainRequest:
         """For a worker that is on the trial already."""
         spec, is_seed_run = self.state.spec, bool(trial.source_trial)
-        cost = spec.objective.cost(trial.best.objective if trial.best else None)
         figures_at_end = self._figures_at_end and not is_seed_run
-        cost_to_beat = -math.inf if is_seed_run else cost
+        request = TrainRequest(trial.id, _REQUEST_SECONDS, not is_seed_run, figures_at_end, spec.objective)
+        if not is_seed_run:
+            request.to_beat = trial.standing(spec.objective)
+        if trial.is_baseline and spec.written_sets:
+            written, request.written_sets = self.state.as_written(), spec.written_sets
+            request.written_to_beat = spec.objective.standing(written.metrics if written else {})
         # While a trial repeats evaluations, the worker cannot know which of them count.
-        wait_at = 0 if not spec.script and trial.step < _known_until(trial) else wait_at
-        return TrainRequest(
-            trial.id, _REQUEST_SECONDS, not is_seed_run, figures_at_end, cost_to_beat, wait_at
-        )
+        request.wait_at = 0 if not spec.script and trial.step < _known_until(trial) else wait_at
+        return request
 
     def start_request(self, trial: Trial, wait_at: float) -> StartRequest:
         segment = trial.segments[-1]
@@ -58,9 +58,8 @@ class TrialStore:
 
     def stop_request(self, trial: Trial) -> StopRequest:
         """A stopped trial can win only if it leads, so the files of any other stay where they are."""
-        cost, holders = self.state.spec.objective.cost, self.state.candidates()[:1]
-        leads = all(cost(trial.objective) < cost(other.objective) for other in holders)
-        return StopRequest(trial.id, leads and trial.objective is not None and not trial.source_trial)
+        ranked = [other for other in self.state.ranking() if other is trial or other in self._holders]
+        return StopRequest(trial.id, trial in [*ranked[:1], *self.state.pareto_front(ranked)])
 
     def drop_damaged(self, trial: Trial, name: str) -> None:
         """The trial's newest checkpoint is that file, or needs it."""
@@ -103,11 +102,15 @@ class TrialStore:
     def _record_report(self, trial: Trial, result: WorkerResult) -> bool:
         """A script that runs again replaces its evaluations one by one. The scheduler has seen those."""
         trial.step = result.step
+        index, objective = self._reported[trial.id], self.state.spec.objective
+        if result.script and result.script.amended:
+            trial.evaluations[index - 1] = replace(
+                trial.evaluations[index - 1], scores={RAW: result.script.amended}
+            )
         if not result.evaluation:
             return False
-        index, cost = self._reported[trial.id], self.state.spec.objective.cost
         self._reported[trial.id], is_new = index + 1, index == len(trial.evaluations)
-        if not trial.best or cost(result.evaluation.objective) < cost(trial.best.objective):
+        if not trial.best or objective.standing(result.evaluation.metrics) < trial.standing(objective):
             trial.best_index = index
         trial.evaluations[index : index + 1] = [
             replace(result.evaluation, seconds=sum(trial.seconds.values()))
@@ -134,15 +137,19 @@ class TrialStore:
             return False
         seconds = sum(trial.seconds.values())
         evaluation = replace(evaluation, segment=segment, seconds=seconds, checkpoint=checkpoint)
-        self._add_evaluation(trial, evaluation, result.weights)
+        self._add_evaluation(trial, evaluation, result)
         return True
 
-    def _add_evaluation(self, trial: Trial, evaluation: Evaluation, weights: File | None) -> None:
-        cost = self.state.spec.objective.cost
+    def _add_evaluation(self, trial: Trial, evaluation: Evaluation, result: WorkerResult) -> None:
+        objective = self.state.spec.objective
         trial.evaluations.append(evaluation)
-        if not trial.best or cost(evaluation.objective) < cost(trial.best.objective):
+        if not trial.best or objective.standing(evaluation.metrics) < trial.standing(objective):
             trial.best_index = len(trial.evaluations) - 1
-            trial.weights = weights.name if weights else None
+            trial.weights = result.weights.name if result.weights else None
+        written = self.state.as_written() if trial.is_baseline and self.state.spec.written_sets else None
+        if written and written.step == evaluation.step:
+            file = result.written_weights or result.weights
+            trial.written_weights = file.name if file else None
 
     def figures(self, trial: Trial, result: WorkerResult) -> dict[str, str]:
         """The files of the result's figures, by name."""
@@ -172,16 +179,19 @@ class TrialStore:
         if not self.state.spec.is_sweep:
             return
         trial.checkpoints = trial.checkpoints[-1:]
-        holders = sorted([*self._holders, trial], key=lambda each: (len(each.id), each.id))
+        # An audit has reopened some.
+        holders = [other for other in self._holders if other.status != "running" and other is not trial]
+        holders = sorted([*holders, trial], key=lambda each: (len(each.id), each.id))
         # Only these can be finalists, so the cost does not grow with the sweep.
         rivals = replace(
             self.state,
             trials=[*filter(None, [self.state.baseline]), *(t for t in holders if not t.is_baseline)],
         )
-        kept = {other.id for other in [*rivals.candidates()[:1], *rivals.finalists()]}
+        ended = rivals.candidates()
+        kept = {other.id for other in [*ended[:1], *rivals.finalists(), *rivals.pareto_front(ended)]}
         for other in holders:
             if not (other.id in kept or (other.is_baseline and other.objective is not None)):
-                other.weights, other.checkpoints = None, []
+                other.weights, other.written_weights, other.checkpoints = None, None, []
         self._holders = [other for other in holders if other.weights]
 
 

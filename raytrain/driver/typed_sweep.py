@@ -1,8 +1,10 @@
 """The `Sweep` that the arguments of `tune` describe."""
 
+import os
 from pathlib import Path
 
 from raytrain.config.yaml_text import parse_overrides
+from raytrain.driver.objectives import typed_constraints, typed_objectives
 from raytrain.driver.space_files import read_sweep
 from raytrain.driver.sweep import Sweep
 from raytrain.errors import InputError, require
@@ -14,7 +16,8 @@ def typed_sweep(
     space: list[str] | None,
     command: list[str] | None,
     config: str | None,
-    objective: str | None,
+    objective: list[str] | None,
+    constraint: list[str] | None,
     pattern: str | None,
     baseline: list[str] | None,
 ) -> Sweep:
@@ -28,15 +31,14 @@ def typed_sweep(
         )
         require(command or config, "--space needs a command after --, or a --config")
         # A command in quotes arrives as one word.
-        is_quoted = command and len(command) == 1 and not Path(command[0]).exists()
+        is_quoted = command and len(command) == 1 and not os.path.exists(command[0])  # noqa: PTH110
         sweep = Sweep(
             config, parse_space(space or []), command=command[0] if command and is_quoted else command
         )
         sweep._place(None, Path.cwd())
-    metric, colon, mode = (objective or "").rpartition(":")
-    require(objective is None or colon, f"--objective needs METRIC:min or METRIC:max, got '{objective}'")
     sweep._amend(
-        (metric, mode.lower()) if objective else None,
+        typed_objectives(objective) if objective else None,
+        typed_constraints(constraint) if constraint else None,
         pattern,
         parse_overrides(baseline) if baseline else None,
     )

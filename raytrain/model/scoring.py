@@ -16,7 +16,8 @@ from raytrain.model.modes import evaluation_mode
 from raytrain.model.terms import device_of, is_single_number
 from raytrain.state.files import File
 from raytrain.state.messages import WorkerResult
-from raytrain.state.trial import HISTORY_COLUMNS, Objective
+from raytrain.state.objective import Objective
+from raytrain.state.trial import HISTORY_COLUMNS
 
 Metrics = dict[str, float]
 

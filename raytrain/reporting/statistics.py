@@ -9,7 +9,7 @@ from scipy import stats
 
 from raytrain.reporting.comparisons import Comparison
 from raytrain.reporting.scales import Scale
-from raytrain.state.trial import Objective
+from raytrain.state.objective import Objective
 
 # A fit needs this many more trials than it has terms. With many trials, its curves have a higher degree.
 _SPARE_TRIALS, _MANY_TRIALS = 5, 24

@@ -5,24 +5,50 @@ from collections import Counter
 
 from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
-from raytrain.state.sweep_state import Confirmation, SweepState
+from raytrain.reporting.recommendation import failing, recommendation
+from raytrain.state.sweep_state import Confirmation, Contender, SweepState
 from raytrain.state.tables import shown_status, swept_values
-from raytrain.state.trial import Trial
+from raytrain.state.trial import Numbers, Trial
 
 # Another device, or another number of threads, may move a score by this share.
 _ROUNDING = 1e-3
 _MANY_FAILED = 1 / 4
-_DEAD_KEYS = 3
+_DEAD_KEYS, _SHOWN_FRONT = 3, 6
 _ENDED = ("finished", "out_of_time")
 
 
 def verdict(state: SweepState) -> list[str]:
-    """The first line names the winner."""
+    """The first line names the winner, and a sweep's last says what to do."""
     winner = state.winner()
     if not winner or not winner.best:
-        return [f"No winner: {tally(state)}."]
-    best, metric = winner.best, state.spec.objective.metric
-    score = f"{metric} {number(best.objective)} at step {best.step}"
+        return [f"No winner: {why_no_winner(state)}."]
+    return findings(state, winner) + ([recommendation(state, winner)] if state.spec.is_sweep else [])
+
+
+def why_no_winner(state: SweepState) -> str:
+    objective = state.spec.objective
+    if not any(trial.evaluations for trial in state.trials):
+        return f"{tally(state)}, and none got as far as a score"
+    scored = [trial for trial in state.trials if trial.objective is not None]
+    if not (scored and objective.constraints) or state.ranking():
+        return tally(state)
+    nearest = min(scored, key=lambda trial: trial.standing(objective))
+    return f"{tally(state)}, and none has {objective.limits}. The nearest is {_point(state, nearest)}"
+
+
+def _point(state: SweepState, trial: Trial) -> str:
+    metrics = trial.best.metrics if trial.best else {}
+    return f"{trial.id} with {_scores(state, metrics)}"
+
+
+def _scores(state: SweepState, metrics: Numbers) -> str:
+    return ", ".join(f"{name} {number(metrics.get(name))}" for name in state.spec.objective.metrics)
+
+
+def findings(state: SweepState, winner: Trial) -> list[str]:
+    assert winner.best
+    best = winner.best
+    score = f"{_scores(state, best.metrics)} at step {best.step}"
     score += "" if state.spec.script else f" with {best.weights} weights"
     if not state.spec.is_sweep:
         lines = [f"Best: {score}."]
@@ -33,12 +59,55 @@ def verdict(state: SweepState) -> list[str]:
             lines.append(f"Settings: {values}")
         if winner.status != "completed":
             lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
+        if state.spec.script and (last := winner.evaluations[-1].objective) != best.objective:
+            lines.append(
+                f"Its last score was {number(last)}, which counts if it saves only its last weights."
+            )
         lines += [_against_baseline(state, winner)] if state.baseline else []
-        lines += _confirmation(state, state.confirmation) if state.confirmation else []
-    lines += _doubts(state, winner)
-    if (result := state.test_result_of(winner)) and result.test:
-        lines.append(f"On the test split: {metric} {number(result.test.get(metric))}.")
-    return lines
+    lines += _on_test_split(state, winner)
+    lines += _confirmation(state, state.confirmation) if state.confirmation else []
+    return lines + _front(state) + _audit(state) + _doubts(state, winner)
+
+
+def _on_test_split(state: SweepState, winner: Trial) -> list[str]:
+    result, written, objective = (
+        state.test_result_of(winner),
+        state.written_test_result(),
+        state.spec.objective,
+    )
+    if not (result and result.test):
+        return []
+    line = f"On the test split: {_scores(state, result.test)}"
+    if written and written.test and written is not result:
+        ours, theirs = (each.get(objective.metric) for each in (result.test, written.test))
+        side = ", which is better" if objective.cost(theirs) < objective.cost(ours) else ""
+        line += f", against {number(theirs)} for your config{side}"
+    return [f"{line}."]
+
+
+def _front(state: SweepState) -> list[str]:
+    if not (front := state.pareto_front()):
+        return []
+    shown = front if len(front) <= _SHOWN_FRONT else [*front[: _SHOWN_FRONT - 1], front[-1]]
+    more = f", and {len(front) - len(shown)} more between the last two" if shown != front else ""
+    return [f"Pareto front: {'; '.join(_point(state, trial) for trial in shown)}{more}."]
+
+
+def _audit(state: SweepState) -> list[str]:
+    if not (ended := [t for t in state.trials if t.id in state.audited and t.status != "running"]):
+        return []
+    done, ranking = f"Audit: {counted(len(ended), 'stopped trial')} ran to the end", state.ranking()
+    lost = [trial for trial in [*ranking[:1], *state.pareto_front()[1:]] if trial in ended]
+    if not lost:
+        rank = next((n for n, trial in enumerate(ranking, 1) if trial in ended), None)
+        best = f" The best of them is number {rank}, {_point(state, ranking[rank - 1])}." if rank else ""
+        return [f"{done}, and early stopping had lost no better one among them.{best}"]
+    rival = next((trial for trial in ranking if trial not in ended), None)
+    against = f", against {_point(state, rival)}" if rival and lost[0] is ranking[0] else ""
+    return [
+        f"{done}, and early stopping had lost {_point(state, lost[0])}{against}. "
+        "Others may be lost too, which a larger --audit or --scheduler fifo would show."
+    ]
 
 
 def _rescored(state: SweepState, winner: Trial) -> float | None:
@@ -111,21 +180,25 @@ def _share_done(trial: Trial) -> str:
 
 
 def _against_baseline(state: SweepState, winner: Trial) -> str:
-    baseline, objective = state.trials[0], state.spec.objective
-    if winner is baseline:
+    baseline, objective, written = state.trials[0], state.spec.objective, state.as_written()
+    if state.is_as_written(winner):
         return f"That is the baseline: {_why_baseline(state)}."
-    if baseline.objective is None:
+    if not written:
         fate = "has not been evaluated" if baseline.status == "running" else baseline.status
         return f"The baseline has no score: it {fate}."
-    line = f"Baseline: {number(baseline.objective)}"
-    if baseline.status == "running":
+    line = f"Baseline: {number(written.objective)}"
+    line += f" with your own {written.weights} weights" if state.spec.decays else ""
+    if baseline.status == "running" and winner is not baseline:
         return f"{line} after only {_share_done(baseline)}, so it may yet do better than {winner.id}."
+    if objective.constraints and not objective.is_met(written.metrics):
+        return f"{line}. It misses {objective.limits}: {_scores(state, written.metrics)}."
     if _rescored(state, winner) is not None:
         return f"{line}."
-    gain = objective.cost(baseline.objective) - objective.cost(winner.objective)
-    share = f" ({abs(gain / baseline.objective):.1%})" if baseline.objective else ""
+    gain = objective.cost(written.objective) - objective.cost(winner.objective)
+    share = f" ({abs(gain / written.objective):.1%})" if written.objective else ""
+    who = "The winner, which differs only in the decay," if winner is baseline else "The winner"
     side = "better" if gain >= 0 else "worse"
-    return f"{line}. The winner is {side} by {number(abs(gain), 3)}{share}, on one seed."
+    return f"{line}. {who} is {side} by {number(abs(gain), 3)}{share}, on one seed."
 
 
 def _why_baseline(state: SweepState) -> str:
@@ -140,7 +213,8 @@ def _why_baseline(state: SweepState) -> str:
 
 def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
     seeds = f"On {len(confirmation.seeds)} fresh seeds"
-    chosen = next(c for c in confirmation.contenders if c.trial_id == confirmation.chosen)
+    chosen = next(c for c in reversed(confirmation.contenders) if c.trial_id == confirmation.chosen)
+    is_seedless = all(len(set(c.objectives)) == 1 for c in confirmation.contenders)
     if not state.baseline:
         line = (
             f"{seeds}: {chosen.trial_id} has the best mean. With a baseline, this would also test its gain."
@@ -148,7 +222,8 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
     elif confirmation.verdict == "baseline":
         line = f"{seeds}: no finalist did better than the baseline."
     elif chosen.interval is None:
-        line = f"{seeds}: no comparison, since runs diverged or failed."
+        why = "every run repeats its score" if chosen.gain is not None else f"runs {failing(state)}"
+        line = f"{seeds}: no comparison, since {why}."
     else:
         interval = f"95% interval {number(chosen.interval[0], 3)} to {number(chosen.interval[1], 3)}"
         gain = number(chosen.gain, 3)
@@ -157,14 +232,20 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
         else:
             line = f"{seeds}: a tie with the baseline (gain {gain}, {interval})."
     spreads = [
-        f"{c.trial_id} {number(c.mean)} ± {number(c.deviation, 2)}"
+        f"{contender_name(confirmation, c)} {number(c.mean)} ± {number(c.deviation, 2)}"
         if c.mean is not None
-        else f"{c.trial_id} diverged or failed on {c.objectives.count(None)}"
+        else f"{contender_name(confirmation, c)} {failing(state)} on {c.objectives.count(None)}"
         for c in confirmation.contenders
     ]
     lines = [line, f"Mean ± standard deviation: {', '.join(spreads)}."]
-    if all(len(set(c.objectives)) == 1 for c in confirmation.contenders):
-        lines.append(
-            "The seeds changed no score, so luck is not ruled out. If your code sets a seed, remove that."
-        )
+    if is_seedless:
+        cure = "Pass {seed} to your script, or let your function take `seed`"
+        cure = cure if state.spec.script else "If your code sets a seed, remove that"
+        lines.append(f"The seeds changed no score, so luck is not ruled out. {cure}.")
     return lines
+
+
+def contender_name(confirmation: Confirmation, contender: Contender) -> str:
+    """The baseline may contend twice: as it is written, and with a swept decay."""
+    first = next(each for each in confirmation.contenders if each.trial_id == contender.trial_id)
+    return contender.trial_id if contender is first else f"{contender.trial_id} with {contender.weights[0]}"

@@ -226,6 +226,16 @@ def is_swept(value: Any) -> bool:
     return is_grid or isinstance(value, Dimension | sample.Domain)
 
 
+def options_of(value: Any) -> list[Any]:
+    """The values that a domain lists, as the user has written them. A plain value is its own."""
+    listed = (
+        value["grid_search"]
+        if isinstance(value, dict) and is_swept(value)
+        else getattr(value, "categories", [value])
+    )
+    return [option for option in listed if not is_swept(option)]
+
+
 def refuse_inner_domains(key: str, value: Any) -> None:
     for index, element in enumerate(value) if isinstance(value, list | tuple) else ():
         require(

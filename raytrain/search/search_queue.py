@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from raytrain.errors import Failure
 from raytrain.output import logger
+from raytrain.search.curve_model.model import CurveModel
 from raytrain.search.schedulers.cloning import cloned_segment
 from raytrain.search.schedulers.registry import SchedulerSpec
 from raytrain.search.schedulers.rules import EVALUATIONS, SECONDS, STEPS
@@ -27,10 +28,22 @@ _FIRST_SHARE, _FIRST_TRIALS, _HEARD_SHARE = 0.5, 4, 0.75
 class SearchQueue(TrialQueue):
     """Logs each event that the searcher and the scheduler see in the state, and replays them to resume."""
 
-    def __init__(self, state: SweepState, space: Space, searcher: Searcher, scheduler: SchedulerSpec) -> None:
+    def __init__(
+        self,
+        state: SweepState,
+        space: Space,
+        searcher: Searcher,
+        scheduler: SchedulerSpec,
+        model: CurveModel | None = None,
+        initial: Sequence[ConfigSegment] = (),
+    ) -> None:
         super().__init__(state.trials)
         self._state, self._space, self._searcher, self._scheduler = state, space, searcher, scheduler
-        self._adapter = TuneAdapter(scheduler, space.seed, getattr(searcher, "searcher", None))
+        self._model, self._initial = model, initial
+        tune_searcher = getattr(searcher, "searcher", None)
+        self._adapter = TuneAdapter(scheduler, space.seed, tune_searcher, model, lambda: self.seconds_left())
+        # An audit ends a trial for a second time.
+        self._concluded: set[str] = set()
         self._by_id = {trial.id: trial for trial in state.trials}
         self._by_identity = {space.identity(trial.segments[0]): trial for trial in state.trials}
         self._reports: Counter[str] = Counter()
@@ -56,6 +69,8 @@ class SearchQueue(TrialQueue):
     def _tell(self, event: Event, trial: Trial) -> None:
         adapter = self._adapter
         if event == "add":
+            if self._model:
+                self._model.add(trial)
             if not (trial.is_baseline and self._scheduler.is_synchronous):
                 adapter.add(trial.id, trial.segments[0].params, trial.is_baseline)
         elif event == "no more":
@@ -79,13 +94,21 @@ class SearchQueue(TrialQueue):
                 SECONDS: evaluation.seconds,
             }
             self._searcher.observe(trial, result)
+            if self._model:
+                self._model.observe(trial.id, evaluation, is_last=event == "last result")
             adapter.set_params(trial.id, trial.segments[evaluation.segment].params)
             adapter.report(trial.id, result, is_last=event == "last result")
             if trial.is_baseline and adapter.is_held(trial.id):
                 adapter.end(trial.id, has_failed=False)
         elif event == "end":
-            adapter.end(trial.id, has_failed=trial.objective is None)
-            self._searcher.conclude(trial)
+            is_first = trial.id not in self._concluded
+            status = "stopped" if is_first and trial.id in self._state.audited else trial.status
+            if self._model:
+                self._model.conclude(trial, status)
+            if is_first:
+                self._concluded.add(trial.id)
+                adapter.end(trial.id, has_failed=status != "stopped" and trial.objective is None)
+                self._searcher.conclude(trial)
 
     def remaining(self) -> int:
         return len(self.unfinished) + self._undrawn()
@@ -110,6 +133,7 @@ class SearchQueue(TrialQueue):
             if trial := super().next_trial(training):
                 return trial
             chosen = self._adapter.choose()
+            self._follow_scheduler()
             if chosen is None and training and self._undrawn() and self._awaits_results():
                 return None
             if chosen is None and (self._draw(training) or self._close()):
@@ -139,6 +163,10 @@ class SearchQueue(TrialQueue):
         """Add a trial, if one is wanted and can be found."""
         if not self._undrawn():
             return False
+        for segment in self._initial:
+            if self._space.identity(segment) not in self._by_identity:
+                self._add(segment)
+                return True
         for draw, params in self._suggestions(training):
             failure = None
             try:
@@ -202,6 +230,8 @@ class SearchQueue(TrialQueue):
         """Without `may_stop`, the scheduler learns from the result, and cannot end this trial for it."""
         self._log("last result" if trial.is_at_end else "result", trial)
         super().evaluated(trial)
+        if self._adapter.review(trial.id):
+            self._log("start", trial)
         self._follow_scheduler(None if may_stop else trial.id)
 
     def end(self, trial: Trial, status: Status, failure: Failure | None = None) -> None:
@@ -224,6 +254,12 @@ class SearchQueue(TrialQueue):
         trial.segments.append(cloned_segment(self._space, parent, source, clone.params))
         trial.step, trial.checkpoints = source.step, [source.checkpoint] if source.checkpoint else []
         self._adapter.set_params(trial.id, trial.segments[-1].params)
+
+    def reopen(self, trial: Trial) -> None:
+        """Let a stopped trial run to its end. Without a checkpoint, it repeats the steps that it had done."""
+        self._state.audited.append(trial.id)
+        self._state.confirmation, self.unfinished[trial.id] = None, trial
+        trial.status, trial.step = "running", trial.step if trial.checkpoints else 0
 
     def pinned_checkpoint(self, trial: Trial) -> str | None:
         saved = self._adapter.pinned_checkpoint(trial.id)

@@ -14,7 +14,7 @@ from ray.tune.search import sample
 from raytrain import seeds
 from raytrain.config.schema import DECAY, EmaConfig
 from raytrain.config.trees import nest, within
-from raytrain.config.typed import is_number, plain
+from raytrain.config.typed import is_number, listed_conditions, plain
 from raytrain.errors import InputError, require
 from raytrain.search.dimensions import Choice, DecayRange, Range, dimension_of, is_swept, refuse_inner_domains
 from raytrain.state.sweep_state import Axis
@@ -48,8 +48,8 @@ def routes_in(space: Mapping[str, Any], above: tuple[str, ...] = ()) -> dict[str
     """By dotted key, the names that lead to it. A name may itself hold dots."""
     routes: dict[str, tuple[str, ...]] = {}
     for name, value in space.items():
-        route, is_section = (*above, str(name)), isinstance(value, Mapping) and not is_swept(value)
-        routes |= routes_in(value, route) if is_section else {".".join(route): route}
+        route, is_section = (*above, name), isinstance(value, Mapping) and not is_swept(value)
+        routes |= routes_in(value, route) if is_section else {".".join(map(str, route)): route}
     return routes
 
 
@@ -70,10 +70,7 @@ class Space:
         self._decay_axis: Axis | None = None
         if DECAY in self.dimensions and not trainable.is_script:
             self._arrange_decays(track_decays)
-        self.conditions = {
-            key: {other: plain(v if isinstance(v, list | tuple) else [v]) for other, v in needs.items()}
-            for key, needs in (only_if or {}).items()
-        }
+        self.conditions = {key: listed_conditions(needs) for key, needs in (only_if or {}).items()}
         self._check_conditions()
 
     def _arrange_decays(self, track: bool) -> None:

@@ -1,7 +1,7 @@
 """Which trial a free worker takes next."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import filterfalse
 
 from raytrain.errors import Failure
@@ -15,6 +15,8 @@ class TrialQueue:
         self.unfinished = {trial.id: trial for trial in trials if trial.status == "running"}
         # For the controller, which empties it.
         self.newly_ended: list[Trial] = []
+        # Set by the controller: the worker time that a trial can still get within the time budget.
+        self.seconds_left: Callable[[], float] = lambda: math.inf
 
     def remaining(self) -> int:
         """How many trials are still to end, at most."""

@@ -1,9 +1,10 @@
-"""Keeps `best/` the model folder of the leading trial. Its weights pass through in pieces."""
+"""Keeps a model folder, such as `best/`, that of a trial. Its weights pass through in pieces."""
 
 import hashlib
 import heapq
 import json
 import math
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from raytrain.errors import RunError
 from raytrain.state.files import Damaged, checked
 from raytrain.state.storage import PIECE_BYTES, Content, Folder
-from raytrain.state.summary import BEST, CODE, CONFIG_FILE, FILES, SUMMARY_FILE, WEIGHTS_FILE, summary_of
+from raytrain.state.summary import CODE, CONFIG_FILE, FILES, PARETO, SUMMARY_FILE, WEIGHTS_FILE, summary_of
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
@@ -28,15 +29,14 @@ Export = Callable[[SweepState, Trial], ModelFiles]
 
 
 class Exporter:
-    def __init__(self, folder: Folder, export: Export) -> None:
-        self._folder, self._export = folder, export
-        # What `best/` holds, as far as this process knows.
+    def __init__(self, folder: Folder, export: Export, name: str) -> None:
+        self._folder, self._export, self._name = folder, export, name
+        # What the model folder holds, as far as this process knows.
         self._exported: Any = "unknown"
         self._weights: str | None = None
         self._digest = ""
 
-    def update(self, state: SweepState) -> None:
-        winner = state.winner()
+    def update(self, state: SweepState, winner: Trial | None) -> None:
         wanted = winner and (winner.weights, summary_of(state, winner))
         if wanted == self._exported:
             return
@@ -48,8 +48,8 @@ class Exporter:
                 self._write(state, winner.weights, model)
         # A script that runs again has no files meanwhile, and those of its earlier run are better than none.
         elif not state.spec.script:
-            ours = {f"{BEST}/{name}" for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE)}
-            for name in ours if set(self._folder.names(BEST)) - ours else [BEST]:
+            ours = {f"{self._name}/{name}" for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE)}
+            for name in ours if set(self._folder.names(self._name)) - ours else [self._name]:
                 self._folder.delete(name)
         self._exported, self._weights = wanted, winner.weights if winner else None
 
@@ -63,7 +63,7 @@ class Exporter:
         files[SUMMARY_FILE] = self._summary(model)
         self._exported = "partly"
         try:
-            self._folder.write_folder(BEST, files)
+            self._folder.write_folder(self._name, files)
         except Damaged as error:
             raise RunError(f"the winner's weights are missing or damaged: {error}") from None
 
@@ -71,18 +71,16 @@ class Exporter:
         """A script's files, unless they are there already."""
         summary, stored = model.summary | {"internal": {"archive": archive_name}}, None
         with suppress(FileNotFoundError, ValueError, KeyError):
-            stored = json.loads(self._folder.read(f"{BEST}/{SUMMARY_FILE}"))["internal"]["archive"]
-        described = model.files | {
-            SUMMARY_FILE: json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n"
-        }
+            stored = json.loads(self._folder.read(f"{self._name}/{SUMMARY_FILE}"))["internal"]["archive"]
+        described = model.files | {SUMMARY_FILE: _as_json(summary)}
         if stored == archive_name:
-            return self._folder.write_folder(BEST, described)
+            return self._folder.write_folder(self._name, described)
         try:
             with self._folder.open(archive_name) as file, zipfile.ZipFile(file) as archive:
                 files: dict[str, Content] = {name: _member(archive, name) for name in archive.namelist()}
                 if not any(name.startswith(f"{FILES}/") for name in files):
-                    self._folder.delete(f"{BEST}/{FILES}")
-                return self._folder.write_folder(BEST, files | described)
+                    self._folder.delete(f"{self._name}/{FILES}")
+                return self._folder.write_folder(self._name, files | described)
         except zipfile.BadZipFile as error:
             raise RunError(f"the winner's files are damaged: {archive_name}: {error}") from None
 
@@ -96,16 +94,29 @@ class Exporter:
     def _summary(self, model: ModelFiles) -> Iterator[bytes]:
         """A generator, since the digest is known only once the weights are written."""
         summary = model.summary | {"internal": model.summary["internal"] | {"weights_sha256": self._digest}}
-        yield json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n"
+        yield _as_json(summary)
 
     def _holds(self, model: ModelFiles) -> bool:
         """Whether an earlier process has exported this model already. The user may have edited its config."""
         with suppress(FileNotFoundError):
-            for _ in self._hashed(self._folder.pieces(f"{BEST}/{WEIGHTS_FILE}")):
+            for _ in self._hashed(self._folder.pieces(f"{self._name}/{WEIGHTS_FILE}")):
                 continue
-            is_same = self._folder.read(f"{BEST}/{SUMMARY_FILE}") == next(self._summary(model))
-            return is_same and all(self._folder.has(f"{BEST}/{name}") for name in model.files)
+            is_same = self._folder.read(f"{self._name}/{SUMMARY_FILE}") == next(self._summary(model))
+            return is_same and all(self._folder.has(f"{self._name}/{name}") for name in model.files)
         return False
+
+
+def _as_json(summary: dict[str, Any]) -> bytes:
+    return json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def export_front(folder: Folder, export: Export, state: SweepState) -> None:
+    names = {f"{PARETO}/{trial.id}": trial for trial in state.pareto_front()}
+    for name in set(folder.names(PARETO)) - names.keys():
+        if re.fullmatch(rf"{PARETO}/t\d+", name):
+            folder.delete(name)
+    for name, trial in names.items():
+        Exporter(folder, export, name).update(state, trial)
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> Iterator[bytes]:

@@ -1,12 +1,12 @@
 """What a worker is asked to do, and what it answers. Files go by name: see `transfer`."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from raytrain.errors import Failure
 from raytrain.state.files import File
+from raytrain.state.objective import BEST_POSSIBLE, WORST_POSSIBLE, Objective, Standing
 from raytrain.state.trial import Evaluation, LogPoint, Numbers
 
 
@@ -18,8 +18,13 @@ class TrainRequest:
     seconds: float
     save_at_end: bool = False
     figures_at_end: bool = False
-    # An evaluation returns its best weights if their cost is lower than this.
-    cost_to_beat: float = -math.inf
+    # With the sweep's constraints and further objectives. None stands for the trainable's own.
+    objective: Objective | None = None
+    # An evaluation returns its best weights if they stand better than this.
+    to_beat: Standing = BEST_POSSIBLE
+    # For the baseline, the same among the weight sets that the user's config has by itself.
+    written_sets: list[str] = field(default_factory=list)
+    written_to_beat: Standing = BEST_POSSIBLE
     # A worker may go on unasked until the evaluation of this number, where the scheduler decides.
     wait_at: float = 0
 
@@ -34,7 +39,8 @@ class TrainRequest:
         ):
             return None
         same = {each.name: getattr(self, each.name) for each in fields(TrainRequest)}
-        return replace(TrainRequest(**same), cost_to_beat=min(self.cost_to_beat, result.cost))
+        same["written_to_beat"] = min(self.written_to_beat, result.written_standing)
+        return replace(TrainRequest(**same), to_beat=min(self.to_beat, result.standing))
 
 
 @dataclass(kw_only=True)
@@ -72,6 +78,7 @@ class TestRequest:
     # Where the weights were evaluated, which settles the `train.changes` in force.
     step: int = 0
     data_checksum: str | None = None
+    wants_figures: bool = True
 
 
 @dataclass
@@ -96,6 +103,8 @@ class ScriptStatus:
     silent_seconds: float = 0.0
     # The start and the end of its output, where that is news.
     log: bytes | None = None
+    # The metrics of the evaluation that was told last, if more have come since.
+    amended: Numbers | None = None
 
 
 @dataclass
@@ -111,10 +120,12 @@ class WorkerResult:
     peak_memory_bytes: int = 0
     log_points: list[LogPoint] = field(default_factory=list)
     evaluation: Evaluation | None = None
-    # The evaluation's objective, turned so that lower is better.
-    cost: float = math.inf
+    standing: Standing = WORST_POSSIBLE
+    written_standing: Standing = WORST_POSSIBLE
     checkpoint: File | None = None
     weights: File | None = None
+    # None where they are `weights`.
+    written_weights: File | None = None
     figures: dict[str, File] = field(default_factory=dict)
     script: ScriptStatus | None = None
     # From a test: the metrics on both splits.
@@ -141,4 +152,4 @@ class WorkerResult:
     node: str = ""
 
     def files(self) -> list[File]:
-        return [*filter(None, [self.checkpoint, self.weights]), *self.figures.values()]
+        return [*filter(None, [self.checkpoint, self.weights, self.written_weights]), *self.figures.values()]

@@ -13,6 +13,8 @@ from raytrain.state.versions import versions
 FORMAT_VERSION = 1
 # A sweep's model folder, and what it holds.
 BEST = "best"
+# With several objectives, this has a model folder for each trial of the front.
+PARETO = "pareto"
 SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
 # What a script has written, and what it has printed.
 FILES, LOG_FILE = "files", "log.txt"
@@ -24,7 +26,11 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
     has_own_data = any(within(key, *spec.data_keys) for key in trial.best_segment.values)
     # Beside a full training's score, that of a shorter one would overstate the gain.
     is_ahead = trial.status == "completed" and baseline and baseline.status == "running"
-    tested = state.test_result_of(trial)
+    tested, written, written_test = (
+        state.test_result_of(trial),
+        state.as_written(),
+        state.written_test_result(),
+    )
     confirmation = None
     if found := state.confirmation:
         contenders = [asdict(contender) for contender in found.contenders]
@@ -34,7 +40,8 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "objective": best.objective,
         "metric": spec.objective.metric,
         "mode": spec.objective.mode,
-        "baseline_objective": baseline.objective if baseline and not is_ahead else None,
+        "baseline_objective": written.objective if written and not is_ahead else None,
+        "baseline_test": written_test.test if written_test else None,
         "trial_id": trial.id,
         "status": shown_status(state, trial),
         "step": best.step,
@@ -43,11 +50,20 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "val": best.scores[best.weights],
         "test": tested.test if tested else None,
         "confirmation": confirmation,
+        "pareto_front": [_point(state, each) for each in state.pareto_front()] or None,
         "parameter_count": trial.parameter_count,
         "versions": versions(),
         "data_fingerprint": None if has_own_data else spec.data_fingerprint,
         # What only loading needs. It is no part of the public format.
         "internal": {"stand_in": _input_spec(state, trial)},
+    }
+
+
+def _point(state: SweepState, trial: Trial) -> dict[str, Any]:
+    return {
+        "trial_id": trial.id,
+        "params": swept_values(state, trial),
+        "val": trial.best and trial.best.metrics,
     }
 
 

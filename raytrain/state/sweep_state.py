@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import operator
 import shlex
 import zlib
 from contextlib import suppress
@@ -10,13 +11,15 @@ from dataclasses import dataclass, field, fields
 from functools import reduce
 from typing import Any, Literal
 
+from raytrain.config.schema import EmaConfig
 from raytrain.config.trees import Tree, flatten, nest
 from raytrain.config.typed import STORED_AS, build
 from raytrain.errors import InputError, require
 from raytrain.output import logger
 from raytrain.state.files import File
+from raytrain.state.objective import Objective
 from raytrain.state.storage import Folder
-from raytrain.state.trial import ConfigSegment, Numbers, Objective, Trial
+from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Numbers, Trial, set_name
 
 STATE_FILE = "sweep.json"
 # The same once more, in case that file is damaged or deleted.
@@ -32,6 +35,8 @@ _ADDED_KEYS = {
 }
 # How many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
+# The fewest that give a useful interval.
+CONFIRMING_SEEDS = 5
 
 SweepStatus = Literal["running", "interrupted", "out_of_time", "finished"]
 Event = Literal["add", "no more", "start", "result", "reminder", "last result", "end"]
@@ -56,7 +61,7 @@ class Axis:
 
 @dataclass
 class Contender:
-    """A finalist's objective on each fresh seed. None where that run diverged or failed."""
+    """A finalist's objective on each fresh seed. None where that run diverged, failed or missed a limit."""
 
     trial_id: str
     objectives: list[float | None]
@@ -65,6 +70,8 @@ class Contender:
     # How much better than the baseline it is on average, with the interval's ends.
     gain: float | None = None
     interval: list[float] | None = None
+    # The weight sets that count, if decays are swept.
+    weights: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -95,6 +102,7 @@ class ScriptSpec:
     command: list[str] | None
     pattern: str | None
     has_baseline: bool
+    takes_seed: bool = False
 
     def described(self) -> dict[str, str]:
         return {
@@ -102,6 +110,17 @@ class ScriptSpec:
             "the pattern": self.pattern or "unset",
             "the baseline": "given" if self.has_baseline else "unset",
         }
+
+
+@dataclass
+class WarmStart:
+    """What is kept of an earlier sweep, so that a resume does not need its folder."""
+
+    folder: str
+    # The values of its trials.
+    params: list[dict[str, Any]]
+    # An index into those, a time from 0 to 1, and the normal score then.
+    scores: list[tuple[int, float, float]]
 
 
 @dataclass
@@ -134,6 +153,14 @@ class SweepSpec:
     # The form of an item, if the baseline's model can be built from that alone.
     input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
     script: ScriptSpec | None = None
+    warm_start: WarmStart | None = None
+    # What the user would type to confirm this sweep's winner.
+    confirm_command: str | None = None
+
+    @property
+    def written_sets(self) -> list[str]:
+        """The weight sets of the user's config by itself, if the baseline tracks swept decays as well."""
+        return [RAW, *map(set_name, EmaConfig(self.config["ema"]["decay"]).decays)] if self.decays else []
 
     @property
     def is_sweep(self) -> bool:
@@ -153,6 +180,8 @@ class SweepState:
     # Each (event, trial id) that the scheduler and the searcher have seen. Resuming replays them.
     events: list[tuple[Event, str]] = field(default_factory=list)
     draws: int = 0
+    # The trials that the scheduler had stopped, and that an audit has let go on.
+    audited: list[str] = field(default_factory=list)
     # What was changed between commands, a line each.
     edits: list[str] = field(default_factory=list)
     # The changes of code and data that the user has accepted, which old scores do not reflect.
@@ -160,6 +189,7 @@ class SweepState:
     wall_seconds: float = 0.0
     confirmation: Confirmation | None = None
     test_result: TestResult | None = field(default=None, metadata={STORED_AS: "final"})
+    baseline_test: TestResult | None = None
     # By a file's name, the other files that it needs, by their roles.
     needs: dict[str, dict[str, str]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
@@ -168,10 +198,46 @@ class SweepState:
     def baseline(self) -> Trial | None:
         return self.trials[0] if self.trials and self.trials[0].is_baseline else None
 
+    def as_written(self) -> Evaluation | None:
+        """The baseline's best, as `train` would find it with the user's config."""
+        baseline = self.baseline
+        return baseline.best_among(self.spec.objective, self.spec.written_sets) if baseline else None
+
+    def is_as_written(self, trial: Trial) -> bool:
+        """Whether it is the baseline, and no swept decay has done better than the config's own."""
+        written = self.as_written() if trial.is_baseline else None
+        return bool(
+            written and self.spec.objective.standing(written.metrics) == trial.standing(self.spec.objective)
+        )
+
+    def written_weights(self) -> str | None:
+        if not (baseline := self.baseline):
+            return None
+        return baseline.weights if self.is_as_written(baseline) else baseline.written_weights
+
+    def written_test_result(self) -> TestResult | None:
+        results = filter(None, [self.test_result, self.baseline_test])
+        return next((result for result in results if result.weights == self.written_weights()), None)
+
     def ranking(self) -> list[Trial]:
-        """The trials that have an objective, best first. The earlier of two equals leads."""
+        """The trials that have an objective and meet the constraints, best first, the earlier of equals."""
+        objective = self.spec.objective
         ranked = [trial for trial in self.trials if trial.objective is not None]
-        return sorted(ranked, key=lambda trial: self.spec.objective.cost(trial.objective))
+        if objective.is_compound:
+            ranked = [trial for trial in ranked if trial.best and objective.is_met(trial.best.metrics)]
+            return sorted(ranked, key=lambda trial: objective.costs(trial.best.metrics if trial.best else {}))
+        return sorted(ranked, key=lambda trial: objective.cost(trial.objective))
+
+    def pareto_front(self, ranking: list[Trial] | None = None) -> list[Trial]:
+        """The trials that no other matches in all objectives. By default, among those that have weights."""
+        objective, front = self.spec.objective, list[tuple[Trial, list[float]]]()
+        if not objective.others:
+            return []
+        for trial in [each for each in self.ranking() if each.weights] if ranking is None else ranking:
+            costs = objective.costs(trial.best.metrics if trial.best else {})
+            if not any(all(map(operator.le, ahead, costs)) for _, ahead in front):
+                front.append((trial, costs))
+        return [trial for trial, _ in front]
 
     def candidates(self) -> list[Trial]:
         """The ended trials that still have their weights, best first."""
@@ -213,7 +279,11 @@ class SweepState:
         """The checkpoints, weights and figures that this state refers to, and what they need."""
         names = set(self.test_result.figures.values()) if self.test_result else set()
         for trial in self.trials + self.seed_runs:
-            names.update(trial.checkpoints, trial.figures.values(), filter(None, [trial.weights]))
+            names.update(
+                trial.checkpoints,
+                trial.figures.values(),
+                filter(None, [trial.weights, trial.written_weights]),
+            )
         return names.union(*(self.needs[name].values() for name in names & self.needs.keys()))
 
     def snapshot(self) -> "SweepState":
@@ -252,7 +322,7 @@ def write_state(folder: Folder, state: SweepState) -> None:
     folder.write(SPARE_FILE, gzip.compress(content, compresslevel=1, mtime=0))
 
 
-def read_state(folder: Folder) -> SweepState:
+def read_state(folder: Folder, is_quiet: bool = False) -> SweepState:
     require(has_state(folder), f"{folder} is not the folder of a sweep: it has no {STATE_FILE}")
     try:
         require(folder.has(STATE_FILE), f"{folder / STATE_FILE} is missing")
@@ -262,7 +332,8 @@ def read_state(folder: Folder) -> SweepState:
     except InputError as error:
         with suppress(FileNotFoundError, InputError, gzip.BadGzipFile, EOFError, zlib.error):
             state = _parsed(gzip.decompress(folder.read(SPARE_FILE)), folder / SPARE_FILE)
-            logger.warning(f"{error}. Its spare copy, {SPARE_FILE}, is used")
+            if not is_quiet:
+                logger.warning(f"{error}. Its spare copy, {SPARE_FILE}, is used")
             return state
         raise
 

@@ -83,12 +83,21 @@ def result_of(state: SweepState, trial: Trial) -> dict[str, Any]:
     }
 
 
+def further_results(state: SweepState, trial: Trial, front: set[str]) -> dict[str, Any]:
+    """The columns that constraints and further objectives add. `front` has the ids on the Pareto front."""
+    objective = state.spec.objective
+    metrics = trial.best.metrics if trial.best and trial.objective is not None else {}
+    found: dict[str, Any] = {f"val.{name}": metrics.get(name) for name in objective.metrics[1:]}
+    found |= {"meets_constraints": objective.is_met(metrics)} if objective.constraints else {}
+    return found | ({"is_on_front": trial.id in front} if objective.others else {})
+
+
 def _best_decay(trial: Trial) -> float | None:
     return set_decay(trial.best.weights) if trial.best else None
 
 
 def _trial_rows(state: SweepState) -> list[dict[str, Any]]:
-    rows = []
+    rows, front = [], {trial.id for trial in state.pareto_front()}
     for trial in state.trials:
         training_seconds = trial.seconds.get("data", 0) + trial.seconds.get("compute", 0)
         effort = {
@@ -102,6 +111,7 @@ def _trial_rows(state: SweepState) -> list[dict[str, Any]]:
         rows.append(
             result_of(state, trial)
             | effort
+            | further_results(state, trial, front)
             | _apart(swept_values(state, trial), _OWN_TRIAL_COLUMNS, "params")
         )
     return rows

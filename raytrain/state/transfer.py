@@ -49,12 +49,13 @@ def store_files(result: WorkerResult, trial_id: str, store: FileStore) -> Worker
     # With a name of its own for each write, deleting an unused file can never hit one that is written anew.
     stem = f"{trial_id}-{result.step or 'best'}-{uuid.uuid4().hex[:6]}"
     try:
-        for kind, file in (("weights", result.weights), ("checkpoints", result.checkpoint)):
+        stems = f"weights/{stem}", f"weights/{stem}-0", f"checkpoints/{stem}"
+        for own, file in zip(stems, (result.weights, result.written_weights, result.checkpoint), strict=True):
             if file and (frozen := file.needs.get(FROZEN)) and frozen.content:
                 digest = hashlib.sha256(frozen.content).hexdigest()[:24]
                 _store(frozen, f"{FROZEN}/{digest}", ".safetensors", store, is_shared=True)
             if file:
-                _store(file, f"{kind}/{stem}", file.suffix, store)
+                _store(file, own, file.suffix, store)
         for number, file in enumerate(result.figures.values()):
             _store(file, f"figures/{stem}-{number}", ".png", store)
     except OSError as error:

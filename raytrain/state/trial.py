@@ -1,12 +1,13 @@
 """A trial: its settings, its evaluations and its files."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from raytrain.config.typed import STORED_AS
-from raytrain.errors import Failure, InputError, suggest
+from raytrain.errors import Failure
+from raytrain.state.objective import WORST_POSSIBLE, Objective, Standing
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
 # What a worker's time is split into.
@@ -33,25 +34,6 @@ def set_decay(name: str) -> float | None:
 
 
 @dataclass(frozen=True)
-class Objective:
-    metric: str
-    mode: str
-
-    def read(self, metrics: Mapping[str, float | None]) -> float | None:
-        if self.metric not in metrics:
-            raise InputError(
-                f"the objective '{self.metric}' is not a metric: {suggest(self.metric, metrics)}"
-            )
-        return metrics[self.metric]
-
-    def cost(self, value: float | None) -> float:
-        """Lower is better, and what is missing or not finite comes last."""
-        if value is None or not math.isfinite(value):
-            return math.inf
-        return value if self.mode == "min" else -value
-
-
-@dataclass(frozen=True)
 class Evaluation:
     """A trial's scores on the validation split at one step."""
 
@@ -70,6 +52,10 @@ class Evaluation:
     segment: int = field(default=0, metadata={STORED_AS: "phase"})
     seconds: float = 0.0
     checkpoint: str | None = None
+
+    @property
+    def metrics(self) -> Numbers:
+        return self.scores[self.weights]
 
 
 @dataclass(frozen=True)
@@ -125,6 +111,8 @@ class Trial:
     # Files of the sweep's folder. The newest checkpoint is last; the weights are the best evaluation's.
     checkpoints: list[str] = field(default_factory=list)
     weights: str | None = None
+    # Of the baseline: the best among the weight sets that the user's config has by itself.
+    written_weights: str | None = None
     figures: dict[str, str] = field(default_factory=dict)
     # Why it diverged or failed.
     failure: Failure | None = None
@@ -151,3 +139,15 @@ class Trial:
     def objective(self) -> float | None:
         """None for a trial that is not ranked."""
         return self.best.objective if self.best and self.status not in ("diverged", "failed") else None
+
+    def standing(self, objective: Objective) -> Standing:
+        return objective.standing(self.best.metrics) if self.best else WORST_POSSIBLE
+
+    def best_among(self, objective: Objective, weight_sets: Sequence[str]) -> Evaluation | None:
+        """Its best evaluation, had it scored only these weight sets. An empty list stands for all."""
+        if self.objective is None or not weight_sets:
+            return None if self.objective is None else self.best
+        scores = ((e, name) for e in self.evaluations for name in weight_sets if name in e.scores)
+        best, name = min(scores, key=lambda s: objective.standing(s[0].scores[s[1]]), default=(None, ""))
+        value = best.scores[name][objective.metric] if best else None
+        return replace(best, weights=name, objective=value) if best and value is not None else None

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from raytrain.errors import Failure, RunError
 from raytrain.output import logger
-from raytrain.state.export import Export, Exporter
+from raytrain.state.export import Export, Exporter, export_front
 from raytrain.state.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
 from raytrain.state.spool import Spool
 from raytrain.state.storage import PARTIAL_SUFFIX
@@ -34,7 +34,7 @@ class StateWriter:
 
     def __init__(self, spool: Spool, export: Export, on_saved: Callable[[SweepState], None]) -> None:
         self.folder, self._spool, self._on_saved = spool.folder, spool, on_saved
-        self._exporter = Exporter(spool.folder, export)
+        self._export, self._exporter = export, Exporter(spool.folder, export, BEST)
         # The files that may be deleted once no state names them, and those that no saved state has seen yet.
         self._known: set[str] = set()
         self._adopted: set[str] = set()
@@ -191,7 +191,10 @@ class StateWriter:
         self._known = {name for name in self._known if not name.startswith(f"{FROZEN}/")}
         if is_last or time.monotonic() >= self._next_export:
             began = time.monotonic()
-            self._exporter.update(state)
+            self._exporter.update(state, state.winner())
+            # The front changes too often to be followed.
+            if state.spec.objective.others and state.status != "running":
+                export_front(self.folder, self._export, state)
             self._next_export = began + _GAP_PER_EXPORT_SECOND * (time.monotonic() - began)
         else:
             self._is_stale = True

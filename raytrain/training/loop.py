@@ -16,6 +16,7 @@ from raytrain.model.config import config_at
 from raytrain.model.family import own_draw
 from raytrain.model.members import method_of
 from raytrain.model.scoring import Metrics, add_figures, objective_of, score
+from raytrain.state.files import File
 from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.state.trial import RAW, Evaluation, LogPoint, finite_or_none
 from raytrain.training import records
@@ -96,7 +97,7 @@ class Trainer:
         is_last = step >= total_steps
         save_is_due |= _every(settings.checkpoint_every_steps, step)
         if self._evaluation_is_due():
-            self._evaluate(request.cost_to_beat, result)
+            self._evaluate(request, result)
             save_is_due = request.save_at_end or not is_last
         wants_figures = _every(settings.figures_every_steps, step) or (is_last and request.figures_at_end)
         if wants_figures and self.distributed.rank == 0:
@@ -224,15 +225,15 @@ class Trainer:
         counters = self.state.counters
         return self.schedule.evaluates_at(counters.step) and counters.evaluated_step < counters.step
 
-    def _evaluate(self, cost_to_beat: float, result: WorkerResult) -> None:
+    def _evaluate(self, request: TrainRequest, result: WorkerResult) -> None:
         state, counters = self.state, self.state.counters
-        objective = objective_of(self.config, state.family)
+        objective = request.objective or objective_of(self.config, state.family)
         if not counters.evaluated_step and len(state.stages) == 1:
             warn_of_idle_models(self.config, state.params)
         while True:
             scores = self.score_weight_sets()
             costs = {name: objective.cost(objective.read(metrics)) for name, metrics in scores.items()}
-            best = min(costs, key=costs.__getitem__)
+            best = objective.best_of(scores)
             if math.isfinite(costs[best]):
                 break
             self._apply_nan_policy("objective")
@@ -249,13 +250,21 @@ class Trainer:
         finite = {name: finite_or_none(metrics) for name, metrics in scores.items()}
         value = scores[best][objective.metric]
         result.evaluation = Evaluation(counters.step, number, finite, best, value, finite_or_none(training))
-        result.cost = costs[best]
+        written = objective.best_of(scores, request.written_sets)
+        result.standing, result.written_standing = (objective.standing(scores[n]) for n in (best, written))
         with self.meter.timing("checkpoint"):
             if math.isfinite(costs[RAW]):
                 state.mark_good()
-            if costs[best] < cost_to_beat and self.distributed.rank == 0:
-                with state.using(best):
-                    result.weights = self.saver.weights(state)
+            if result.standing < request.to_beat:
+                result.weights = self._weights(best)
+            if result.written_standing < request.written_to_beat and not (result.weights and written == best):
+                result.written_weights = self._weights(written)
+
+    def _weights(self, weight_set: str) -> File | None:
+        if self.distributed.rank:
+            return None
+        with self.state.using(weight_set):
+            return self.saver.weights(self.state)
 
     def score_weight_sets(self) -> dict[str, Metrics]:
         """Validation metrics of the raw weights and of each EMA.

@@ -7,10 +7,12 @@ from ray import tune
 from scipy import stats
 from torch.utils.data import DataLoader
 
+from benchmarks.calibration import NOISES, simulated
 from raytrain import Family
-from raytrain.driver.confirming import conclude
-from raytrain.state.trial import ConfigSegment, Evaluation, Objective, Trial
-from tests.support.running import TOY, rows, sweep_here, train_here
+from raytrain.driver.confirming import judged
+from raytrain.state.objective import Objective
+from raytrain.state.sweep_state import Contender
+from tests.support.running import TOY, rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
 
 LOWEST = Objective("mse", "min")
@@ -18,20 +20,8 @@ LOWEST = Objective("mse", "min")
 
 def concluded(objective=LOWEST, **objectives):
     """The first keyword is the baseline. None stands for a run that diverged."""
-    runs = [
-        Trial(
-            f"{origin}-{seed}",
-            [ConfigSegment({}, {})],
-            source_trial=origin,
-            status="diverged" if value is None else "completed",
-            evaluations=[Evaluation(1, 1, {}, "raw", value, {})],
-            best_index=0,
-        )
-        for origin, values in objectives.items()
-        for seed, value in enumerate(values)
-    ]
-    baseline = Trial(next(iter(objectives)), [], weights="kept")
-    return conclude(runs, list(range(len(runs) // len(objectives))), objective, baseline)
+    baseline, *finalists = (Contender(name, values) for name, values in objectives.items())
+    return judged(baseline, finalists, list(range(len(baseline.objectives))), objective)
 
 
 def test_one_finalists_interval_is_that_of_a_paired_t_test():
@@ -44,14 +34,22 @@ def test_one_finalists_interval_is_that_of_a_paired_t_test():
     assert concluded(Objective("mse", "max"), base=base, rival=rival).verdict == "baseline"
 
 
-def test_the_best_of_three_equals_is_rarely_called_better():
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+@pytest.mark.parametrize("noise", NOISES)
+def test_the_best_of_three_equals_is_rarely_called_better(noise, seeds):
     rng = random.Random(0)
     verdicts = [
-        concluded(**{name: [rng.gauss(0, 1) for _ in range(3)] for name in "abcd"}).verdict
-        for _ in range(2000)
+        concluded(**{name: [NOISES[noise](rng) for _ in range(seeds)] for name in "abcd"}).verdict
+        for _ in range(500)
     ]
-    assert verdicts.count("better") / len(verdicts) < 0.03
-    assert verdicts.count("tie") / len(verdicts) > 0.6
+    assert verdicts.count("better") / len(verdicts) <= 0.05
+
+
+@pytest.mark.slow
+def test_whole_sweeps_in_which_nothing_matters_rarely_end_in_better():
+    verdicts = [simulated("normal", 3, seed, gain=0) for seed in range(200)]
+    assert verdicts.count("better") <= 10
+    assert [simulated("normal", 5, seed, gain=20) for seed in range(10)].count("better") >= 8
 
 
 def test_a_finalist_that_diverges_on_a_fresh_seed_is_not_chosen():
@@ -67,6 +65,7 @@ def test_confirmation_retrains_the_finalists_and_prints_the_spread(tmp_path, cap
     assert "is better than the baseline by" in printed
     assert "95% interval" in printed
     assert "±" in printed
+    assert printed.endswith("Recommendation: use the new values.\n")
     assert len(state.seed_runs) == 4 * 6
     assert len(rows(tmp_path / "out", "trials")) == 6
     summary = json.loads((tmp_path / "out/best/summary.json").read_text())
@@ -84,7 +83,7 @@ def test_a_lead_that_is_only_seed_luck_is_not_called_better(tmp_path):
 
 
 def test_a_trial_that_was_stopped_early_is_no_finalist(tmp_path, capsys):
-    state = sweep_here(tmp_path, {"optim.lr": tune.choice([0.001])}, trials=2, confirm=2)
+    state = sweep_here(tmp_path, {"optim.lr": tune.choice([0.001])}, trials=2, confirm=2, scheduler="asha")
     assert state.trials[1].status == "stopped"
     assert state.winner().is_baseline
     assert "nothing to confirm" in capsys.readouterr().err
@@ -134,4 +133,6 @@ def test_seeds_that_change_nothing_confirm_nothing(tmp_path, capsys):
         scheduler="fifo",
         confirm=2,
     )
-    assert "The seeds changed no score" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "The seeds changed no score" in printed and "Recommendation: to find out" in printed
+    assert state_in(tmp_path).confirmation.verdict == "unknown"

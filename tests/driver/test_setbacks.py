@@ -10,7 +10,6 @@ from ray import tune
 from raytrain import Sweep
 from raytrain.cluster.pool import LocalPool, Silence, WorkerLost
 from raytrain.driver import controller, run, winner_test
-from raytrain.driver.options import Options
 from raytrain.errors import Failure, InputError
 from raytrain.state.messages import TestRequest as WinnerRequest
 from raytrain.state.messages import TrainRequest, WorkerResult
@@ -272,6 +271,6 @@ def test_other_settings_are_refused_even_with_consent(project):
         sweep(project, "train.batch_size=4", accept_changes=True)
 
 
-def test_a_timeout_needs_a_process_to_end():
+def test_a_timeout_needs_a_process_to_end(tmp_path):
     with pytest.raises(InputError, match="--trial-timeout needs Ray"):
-        Options(use_ray=False, timeout_seconds=1)
+        Sweep(TOY, {"optim.lr": tune.choice([0.01])}).run(out=tmp_path, no_ray=True, trial_timeout=1)

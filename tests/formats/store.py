@@ -22,9 +22,9 @@ from tests.support.running import ROOT, rows, train_here
 OVERRIDES = ("model.width=4", "train.steps=18")
 
 
-def sweep(project, out, trials=5):
+def sweep(project, out, trials=5, **flags):
     read_sweep(str(project / "space.py"), None).run(
-        *OVERRIDES, out=out, trials=trials, confirm=2, no_ray=True
+        *OVERRIDES, out=out, trials=trials, confirm=2, no_ray=True, **flags
     )
 
 

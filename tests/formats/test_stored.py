@@ -46,15 +46,17 @@ def test_an_interrupted_sweep_goes_on_from_its_checkpoint_to_the_same_end(stored
 
 
 def test_a_new_sweep_gives_the_stored_trials_and_scores(stored):
-    sweep(stored, stored / "new")
+    sweep(stored, stored / "new", search=state_in(stored / "finished").spec.search)
     assert_same_trials(stored / "new", stored / "finished")
 
 
 def test_a_finished_sweep_grows(stored):
-    before = rows(stored / "finished", "trials")
+    before, began = rows(stored / "finished", "trials"), state_in(stored / "finished").spec
     sweep(stored, stored / "finished", trials=8)
     after = rows(stored / "finished", "trials")
     assert (len(after), after[:5]) == (8, before)
+    spec = state_in(stored / "finished").spec
+    assert (spec.search, spec.scheduler) == (began.search, began.scheduler)
 
 
 @pytest.fixture

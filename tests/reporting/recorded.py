@@ -8,8 +8,9 @@ from ray import tune
 from raytrain.config.trees import nest
 from raytrain.errors import Failure
 from raytrain.search.space import Space
+from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import SweepSpec, SweepState
-from raytrain.state.trial import ConfigSegment, Evaluation, Objective, Trial, set_name
+from raytrain.state.trial import ConfigSegment, Evaluation, Trial, set_name
 from raytrain.trainables.family.trainable import FamilyTrainable
 from tests.support.running import TOY
 

@@ -46,7 +46,7 @@ def test_the_command_prints_the_real_ranges(tmp_path, capsys, monkeypatch):
     assert "optim.lr: 1.001 to 1.105, log scale" in printed.out
     assert "use log_uniform_values" in printed.err
     assert main([str(tmp_path / "s.yaml")]) == 2
-    assert "needs --config" in capsys.readouterr().err
+    assert "or --config" in capsys.readouterr().err
 
 
 def test_a_grid_trains_every_point_and_keeps_the_siblings_of_a_nested_key(imported, tmp_path, capsys):

@@ -89,7 +89,7 @@ def runner_on(ranks=None):
 def drive(config, checkpoint=None, until=math.inf, ranks=None):
     """Give a runner requests until the run ends, or has a checkpoint at or after step `until`."""
     runner, evaluations, warnings = runner_on(ranks), [], []
-    onward = TrainRequest("t", math.inf, save_at_end=True, cost_to_beat=math.inf)
+    onward = TrainRequest("t", math.inf, save_at_end=True, to_beat=(0, math.inf))
     request = StartRequest(**vars(onward), config=plain(config), checkpoint=checkpoint)
     while True:
         result = runner.run(request)

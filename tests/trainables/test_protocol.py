@@ -17,9 +17,10 @@ from raytrain.search.space import Space
 from raytrain.state.export import ModelFiles
 from raytrain.state.files import File
 from raytrain.state.messages import StartRequest, TestRequest, WorkerResult
+from raytrain.state.objective import Objective
 from raytrain.state.summary import summary_of
 from raytrain.state.sweep_state import SweepSpec
-from raytrain.state.trial import RAW, Evaluation, Objective
+from raytrain.state.trial import RAW, Evaluation
 from raytrain.trainables.protocol import Measurement, PreflightResult
 from tests.support.running import rows
 

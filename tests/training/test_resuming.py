@@ -138,7 +138,7 @@ def test_a_request_ends_when_its_time_is_up_and_saves_once_a_minute(monkeypatch)
 def test_weights_are_returned_only_when_they_beat_the_best():
     objective = finish(configured(), until=4).evaluations[0].objective
     for cost, is_returned in [(objective, False), (objective + 1e-9, True)]:
-        result = runner_on().run(StartRequest("t", math.inf, config=plain(configured()), cost_to_beat=cost))
+        result = runner_on().run(StartRequest("t", math.inf, config=plain(configured()), to_beat=(0, cost)))
         assert bool(result.weights) == is_returned
 
 

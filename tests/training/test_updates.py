@@ -260,7 +260,7 @@ def test_memory_stays_flat_over_ten_times_the_steps():
 
     def memory_after(evaluations):
         for _ in range(evaluations):
-            list(trainer.train(TrainRequest("t", math.inf, cost_to_beat=math.inf), WorkerResult()))
+            list(trainer.train(TrainRequest("t", math.inf, to_beat=(0, math.inf)), WorkerResult()))
         trainer.log_points.clear()
         gc.collect()
         # The cache of attribute names fills slowly, up to a bound.

@@ -53,7 +53,8 @@ class Advice:
 def advise(state: SweepState) -> list[Advice]:
     """At most one piece for each key."""
     winner = state.winner()
-    if not winner or not state.spec.is_sweep:
+    # The rules know one objective, and would advise against a constraint or a trade-off.
+    if not winner or not state.spec.is_sweep or state.spec.objective.is_compound:
         return []
     by_key: dict[str, Advice] = {}
     for advice in _Rules(state, winner).findings():

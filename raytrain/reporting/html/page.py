@@ -82,14 +82,17 @@ def _figures(state: SweepState, folder: Folder) -> list[tuple[str, str]]:
 def _table(state: SweepState) -> tuple[list[str], list[tuple[str, list[_Cell]]]]:
     """The headings, and each trial's role and cells, best first."""
     keys, role, objective = list(state.spec.space), roles(state), state.spec.objective
-    columns = ["trial", "status", objective.metric, "weights", "best step", "step", *keys]
+    further, front = objective.metrics[1:], {trial.id for trial in state.pareto_front()}
+    columns = ["trial", "status", objective.metric, "weights", "best step", "step", *further, *keys]
     rows = []
-    for trial in sorted(state.trials, key=lambda trial: objective.cost(trial.objective)):
+    for trial in sorted(state.trials, key=lambda t: (t.objective is None, t.standing(objective))):
         values, best, seconds = swept_values(state, trial), trial.best, sum(trial.seconds.values())
         name = f"{trial.id} winner" if role[trial.id] == "winner" else trial.id
         name += " baseline" if trial.is_baseline else ""
+        name += " front" if trial.id in front else ""
         shown: list[Any] = [name, shown_status(state, trial), trial.objective]
-        shown += [best and best.weights, best and best.step, trial.step, *(values[key] for key in keys)]
+        shown += [best and best.weights, best and best.step, trial.step]
+        shown += [*(best and best.metrics.get(metric) for metric in further), *(values[key] for key in keys)]
         cells = [(number(v), v if is_number(v) else None) for v in [*shown, len(trial.reset_steps)]]
         rows.append((role[trial.id], [*cells, (duration(seconds), seconds)]))
     columns += ["NaN resets", "time"]

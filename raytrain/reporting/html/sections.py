@@ -28,6 +28,11 @@ def search_sections(state: SweepState) -> Iterator[Section]:
         note = f"The best trials{' and the baseline' if state.baseline else ''}, trained again."
         note += " A dot is a seed, and a bar is their mean."
         yield Section("seeds", "Fresh seeds", note, [("", [totals.fresh_seeds(state, confirmation)])])
+    if others := state.spec.objective.metrics[1:]:
+        note = "A dot is a trial at its best evaluation."
+        note += " Those in rings form the Pareto front." if state.spec.objective.others else ""
+        note += " A hollow one misses a constraint." if state.spec.objective.constraints else ""
+        yield Section("trade-offs", "Trade-offs", note, [("", [totals.trade_off(state, m) for m in others])])
     yield from _curves(state)
     scales, compared = key_scales(state), comparisons(state)
     if scales and has_clones(state):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
 
-from raytrain.search.schedulers.rules import EVALUATIONS, Rules
+from raytrain.search.schedulers.rules import EVALUATIONS, OwnScheduler, Rules
 
 # A high rate often starts slowly, and a second look at it is cheap. Finishing a trial is not.
 _FIRST_SHARE, _LATER_SHARE = 1 / 2, 1 / 3
@@ -77,8 +77,8 @@ class _Rung:
         return max(waiting.count(self._ranked[0]), min(places, in_share))
 
 
-class PromotionASHA(FIFOScheduler):
-    """An `OwnScheduler`, with rungs in evaluations. `TuneAdapter` tells it which trial is the baseline."""
+class PromotionASHA(FIFOScheduler, OwnScheduler):
+    """Its rungs count evaluations. `TuneAdapter` tells it which trial is the baseline."""
 
     def __init__(self, rungs: list[int]) -> None:
         super().__init__()

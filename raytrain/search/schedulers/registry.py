@@ -13,7 +13,9 @@ from raytrain.config.schema import CHANGES
 from raytrain.config.trees import flatten, nest
 from raytrain.config.typed import plain
 from raytrain.errors import require, suggest
+from raytrain.search.curve_model.curves import REDUCTION, rungs_for
 from raytrain.search.schedulers.cloning import mutate
+from raytrain.search.schedulers.forecast import ForecastStopping, FreezeThaw
 from raytrain.search.schedulers.promotion_asha import PromotionASHA
 from raytrain.search.schedulers.rules import EVALUATIONS, OwnScheduler, Rules
 from raytrain.search.schedulers.stopping_asha import StoppingASHA
@@ -21,10 +23,12 @@ from raytrain.search.space import Params, Space
 from raytrain.search.tune_adapter import attributes
 from raytrain.trainables.protocol import PreflightResult
 
-NAMES = ("asha", "hyperband", "median", "pbt", "pb2", "fifo")
+FORECAST = "forecast"
+NAMES = (FORECAST, "asha", "hyperband", "median", "pbt", "pb2", "fifo")
 
-_REDUCTION = 3
-_CANNOT_PAUSE = "{} pauses or clones trials, and a script can only be stopped: use asha, median or fifo"
+_CANNOT_PAUSE = (
+    "{} pauses or clones trials, and a script can only be stopped: use forecast, asha, median or fifo"
+)
 
 
 @dataclass(frozen=True)
@@ -80,22 +84,31 @@ def make_scheduler(given: Any, space: Space, run: PreflightResult) -> SchedulerS
 
 
 def _for_script(name: str) -> tune.TrialScheduler:
-    require(name in ("asha", "median", "fifo"), _CANNOT_PAUSE.format(name))
+    require(name in (FORECAST, "asha", "median", "fifo"), _CANNOT_PAUSE.format(name))
+    if name == FORECAST:
+        return ForecastStopping()
     if name == "median":
-        return tune.MedianStoppingRule(EVALUATIONS, grace_period=_REDUCTION, min_time_slice=math.inf)
+        return tune.MedianStoppingRule(EVALUATIONS, grace_period=REDUCTION, min_time_slice=math.inf)
     return StoppingASHA() if name == "asha" else tune.FIFOScheduler()
 
 
-def _named(name: str, space: Space, run: PreflightResult) -> tune.TrialScheduler:
-    count = run.evaluations
-    # The first rung is at about a ninth of the evaluations, but past the longest warm-up in the space.
+def first_rung(space: Space, run: PreflightResult) -> int:
+    """At about a ninth of the evaluations, but past the longest warm-up in the space."""
     warmup = max(map(space.trainable.warmup_steps, [{}, *(segment.values for segment in space.samples)]))
-    first = min(max(round(count / _REDUCTION**2), warmup // run.eval_every_steps + 1), count)
+    return min(
+        max(round(run.evaluations / REDUCTION**2), warmup // run.eval_every_steps + 1), run.evaluations
+    )
+
+
+def _named(name: str, space: Space, run: PreflightResult) -> tune.TrialScheduler:
+    count, first = run.evaluations, first_rung(space, run)
+    if name == FORECAST:
+        return FreezeThaw(rungs_for(count, first), count)
     if name == "asha":
-        rungs = (first * _REDUCTION**power for power in range(count.bit_length()))
+        rungs = (first * REDUCTION**power for power in range(count.bit_length()))
         return PromotionASHA([rung for rung in rungs if rung < count])
     if name == "hyperband":
-        return tune.HyperBandScheduler(EVALUATIONS, None, None, count, _REDUCTION, stop_last_trials=False)
+        return tune.HyperBandScheduler(EVALUATIONS, None, None, count, REDUCTION, stop_last_trials=False)
     if name == "median":
         return tune.MedianStoppingRule(EVALUATIONS, grace_period=first, min_time_slice=math.inf)
     if name == "fifo":

@@ -70,10 +70,17 @@ class OwnScheduler(Protocol):
     def rules(self) -> Rules: ...
 
     def next_decision(self, trial: Any) -> float:
-        """The number of the next evaluation at which this trial may be paused or stopped."""
+        """The number of the next evaluation at which this trial may be paused or stopped, or any below."""
+        return 0
+
+    def review(self, tune_controller: Any, trial: Any) -> bool:
+        """After each result, but not in a replay. It may stop trials. True restarts a paused one."""
+        return False
 
     def on_no_more_trials(self, tune_controller: Any) -> None:
         """No further trial will be added: at all, or until one has ended."""
+        return
 
     def reserves(self, tune_controller: Any) -> list[Any]:
         """The paused trials that need no worker, as they go on only if one ahead of them goes wrong."""
+        return []

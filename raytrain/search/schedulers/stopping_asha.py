@@ -6,23 +6,23 @@ from typing import Any
 
 from ray.tune.schedulers import FIFOScheduler
 
-from raytrain.search.schedulers.rules import EVALUATIONS, Rules
+from raytrain.search.schedulers.rules import EVALUATIONS, OwnScheduler, Rules
 
 _FIRST_SHARE, _LATER_SHARE = 1 / 2, 1 / 3
 # Of few trials, a share says little.
 _LEAST_PLACES = 2
 
 
-class StoppingASHA(FIFOScheduler):
-    """An `OwnScheduler`. The first trial to complete shows how long a run is, and so where the rungs lie.
+class StoppingASHA(FIFOScheduler, OwnScheduler):
+    """The longest trial to complete shows how long a run is, and so where the rungs lie.
 
-    Until then none is stopped: a first report may come after a third of the run, or after a millionth.
+    Until one has, none is stopped: a first report may come after a third of the run, or after a millionth.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._sign = 1
-        self._rungs: list[int] | None = None
+        self._length, self._rungs = 0, list[int]()
         # By trial id: the numbers of its evaluations, and its lowest cost up to each.
         self._curves: dict[str, tuple[list[int], list[float]]] = {}
         self._passed: dict[str, int] = {}
@@ -35,15 +35,6 @@ class StoppingASHA(FIFOScheduler):
         text = "once a trial has run to its end, those that lag after a ninth or a third of that are stopped"
         return Rules(text, times=None)
 
-    def next_decision(self, trial: Any) -> float:
-        return 0
-
-    def on_no_more_trials(self, tune_controller: Any) -> None:
-        return
-
-    def reserves(self, tune_controller: Any) -> list[Any]:
-        return []
-
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         name, number = trial.trial_id, result[EVALUATIONS]
         # Evaluation 0 may be of an untrained model.
@@ -52,7 +43,7 @@ class StoppingASHA(FIFOScheduler):
         numbers, costs = self._curves.setdefault(name, ([], []))
         numbers.append(number)
         costs.append(min([self._sign * result["objective"], *costs[-1:]]))
-        rungs = self._rungs or []
+        rungs = self._rungs
         rung = max((rung for rung in rungs if rung <= number), default=0)
         if trial.is_baseline or rung <= self._passed.get(name, 0):
             return self.CONTINUE
@@ -63,11 +54,8 @@ class StoppingASHA(FIFOScheduler):
         return self.STOP if better >= max(math.ceil(share * len(reached)), _LEAST_PLACES) else self.CONTINUE
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
-        if self._rungs is None:
-            length = result.get(EVALUATIONS, 0)
-            self._rungs = (
-                sorted({max(round(length / part), 1) for part in (9, 3)} - {length}) if length else []
-            )
+        self._length = length = max(result.get(EVALUATIONS, 0), self._length)
+        self._rungs = sorted({max(round(length / part), 1) for part in (9, 3)} - {length}) if length else []
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         # It cannot win, so it must not keep another from its place.

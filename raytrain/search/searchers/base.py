@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrain.search.space import Params, Space
-from raytrain.state.trial import Objective, Trial
+from raytrain.state.objective import Objective
+from raytrain.state.trial import Trial
 
 
 class Exhausted(Exception):

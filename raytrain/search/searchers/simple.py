@@ -8,7 +8,8 @@ from typing import Any
 from raytrain import seeds
 from raytrain.search.searchers.base import Exhausted, Searcher
 from raytrain.search.space import Params, Space
-from raytrain.state.trial import Objective, Trial
+from raytrain.state.objective import Objective
+from raytrain.state.trial import Trial
 
 
 class RandomSearch(Searcher):

@@ -15,7 +15,8 @@ from raytrain.search.dimensions import is_swept
 from raytrain.search.searchers.base import Exhausted, Searcher
 from raytrain.search.space import Params, Space
 from raytrain.search.tune_adapter.attributes import seed_searcher
-from raytrain.state.trial import Objective, Trial
+from raytrain.state.objective import Objective
+from raytrain.state.trial import Trial
 
 
 class TuneSearcherAdapter(Searcher):

@@ -10,7 +10,8 @@ import numpy as np
 from raytrain import seeds
 from raytrain.search.searchers.simple import SobolSearch
 from raytrain.search.space import Params, Space
-from raytrain.state.trial import Objective, Trial
+from raytrain.state.objective import Objective
+from raytrain.state.trial import Trial
 
 _CANDIDATES = 128
 # The best trials count as equally good: as many as an even spread puts in this share of every range.

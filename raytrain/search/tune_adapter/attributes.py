@@ -10,7 +10,7 @@ from ray.tune import schedulers as tune
 
 from raytrain.errors import InputError, RunError, require, suggest
 from raytrain.search.schedulers.rules import EVALUATIONS, SECONDS, STEPS, Rules
-from raytrain.state.trial import Objective
+from raytrain.state.objective import Objective
 
 # What tells two of Tune's schedulers apart. It is listed, so that an attribute which a later Ray adds does
 # not keep a stored sweep from resuming.

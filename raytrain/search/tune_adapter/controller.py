@@ -9,6 +9,7 @@ import copy
 import logging
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,7 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
 from raytrain import seeds
+from raytrain.search.curve_model.model import CurveModel
 from raytrain.search.schedulers.registry import SchedulerSpec
 from raytrain.search.schedulers.rules import OwnScheduler
 from raytrain.search.space import Params
@@ -89,8 +91,16 @@ class TuneTrialProxy:
 class TuneAdapter:
     """Plays `TuneController` for one scheduler, and collects what that decides."""
 
-    def __init__(self, spec: SchedulerSpec, seed: int, searcher: Any = None) -> None:
+    def __init__(
+        self,
+        spec: SchedulerSpec,
+        seed: int,
+        searcher: Any = None,
+        curve_model: CurveModel | None = None,
+        seconds_left: Callable[[], float] = lambda: math.inf,
+    ) -> None:
         self._spec, self._seed = spec, seed
+        self.curve_model, self.seconds_left = curve_model, seconds_left
         self._scheduler = copy.deepcopy(spec.prototype)
         self._own = self._scheduler if isinstance(self._scheduler, OwnScheduler) else None
         self._calls = 0
@@ -137,6 +147,10 @@ class TuneAdapter:
         if trial_id not in self._live or type(self._scheduler) is FIFOScheduler:
             return math.inf
         return self._own.next_decision(self._live[trial_id]) if self._own else 0
+
+    def review(self, trial_id: str) -> bool:
+        """Whether the scheduler, having paused this trial, lets it go on at once."""
+        return bool(self._own and trial_id in self._live and self._own.review(self, self._live[trial_id]))
 
     def choose(self) -> str | None:
         if not self._held:

@@ -23,7 +23,7 @@ from raytrain.model.scoring import objective_of
 from raytrain.model.splits import DatasetCache
 from raytrain.model.starting_weights import starting_weights, weights_file
 from raytrain.output import logger
-from raytrain.state.trial import Objective
+from raytrain.state.objective import Objective
 from raytrain.trainables.family import checks
 from raytrain.trainables.family.data_checks import check_loading
 from raytrain.trainables.protocol import Values
@@ -46,11 +46,13 @@ class Inspection:
     inputs: dict[str, Any]
 
 
-def inspect_baseline(baseline: Values, config_of: ConfigOf, data: DatasetCache) -> Inspection:
+def inspect_baseline(
+    baseline: Values, extended: Callable[[Objective], Objective], config_of: ConfigOf, data: DatasetCache
+) -> Inspection:
     config = config_of(baseline)
     train = data.load(config)["train"]
     family = build_family(config, train)
-    schedule, objective = BatchSchedule(config, train), objective_of(config, family)
+    schedule, objective = BatchSchedule(config, train), extended(objective_of(config, family))
     inputs: dict[str, Any] = {
         "start_digest": _weights_digest(config.train.init_from) if config.train.init_from else "",
         "file_digests": {k: digest_of([p]) for k, p in input_paths(config).items() if within(k, "model")},
@@ -69,7 +71,9 @@ def inspect_baseline(baseline: Values, config_of: ConfigOf, data: DatasetCache) 
             logger.warning(warning)
         checks.check_means(config, train, family)
         check_loading(config, train)
-    if config.objective.metric and (metrics := checks.probe_metrics(config, data, family)):
+    if (config.objective.metric or objective.is_compound) and (
+        metrics := checks.probe_metrics(config, data, family)
+    ):
         objective.read(metrics)
     for change in config.train.changes:
         configs = [config, config_at(config, change.step)]

@@ -214,6 +214,7 @@ class FamilyRunner:
             result.input_spec = infer_input_spec(config, family, data["train"])
             set_step(family.to(self._distributed.device), request.step)
         result.val = finite_or_none(score(family, data["val"]))
-        add_figures(family, data["val"], result)
+        if request.wants_figures:
+            add_figures(family, data["val"], result)
         if "test" in data:
             result.test = finite_or_none(score(family, data["test"]))

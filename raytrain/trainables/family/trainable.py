@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from raytrain.output import logger
 from raytrain.state.downloads import expire_downloads
 from raytrain.state.export import ModelFiles
 from raytrain.state.messages import CheckRequest
+from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
 from raytrain.trainables.device import refuse_unusable_gpu, show_local_device
@@ -74,6 +76,7 @@ class FamilyTrainable:
 
     `typed` comes from the command line. `fixed` and the swept values come from a file in `folder`.
     A `draft` stands in for what `file` holds. Without a `checker`, all checks run in this process.
+    `extended` adds a sweep's constraints and further objectives to the config's.
     """
 
     is_script, has_baseline = False, True
@@ -88,7 +91,9 @@ class FamilyTrainable:
         folder: Path | None = None,
         draft: Draft | None = None,
         checker: Checker | None = None,
+        extended: Callable[[Objective], Objective] = replace,
     ) -> None:
+        self._extended = extended
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
         self._draft = (draft or read_draft(file)).updated(fixed or {}, folder).updated(typed)
         use_current_code(str(self._draft.values.get("family")), self._draft.folder_of("family"))
@@ -152,7 +157,7 @@ class FamilyTrainable:
 
     def _inspect(self) -> Inspection:
         """Here if that can be done, since bad input is then refused before any worker is paid for."""
-        check, checker = partial(inspect_baseline, self.baseline), self._checker
+        check, checker = partial(inspect_baseline, self.baseline, self._extended), self._checker
         is_on_cluster = checker and checker.is_on_cluster
         for key, path in input_paths(self._config).items() if is_on_cluster else []:
             if uri_of(path):

@@ -1,9 +1,10 @@
-"""Charts that sum a sweep up: the confirmation, and where the time went."""
+"""Charts that sum a sweep up: the confirmation, the trade-offs, and where the time went."""
 
 from collections import Counter, defaultdict
 
 from raytrain.formatting import counted, duration, number
 from raytrain.reporting.html.charts.drawing import COLOURS, SERIES, Chart, hover, roles, scatter, text, titled
+from raytrain.reporting.verdict import contender_name
 from raytrain.state.sweep_state import Confirmation, SweepState
 from raytrain.state.tables import shown_status
 
@@ -11,13 +12,13 @@ from raytrain.state.tables import shown_status
 def fresh_seeds(state: SweepState, confirmation: Confirmation) -> Chart:
     role, data, names = roles(state), [], []
     for row, contender in enumerate(confirmation.contenders):
-        name = contender.trial_id
-        names.append(text(f"{name} ({role[name]})" if role[name] in ("winner", "baseline") else name))
+        name, own = contender_name(confirmation, contender), role[contender.trial_id]
+        names.append(text(f"{name} ({own})" if own in ("winner", "baseline") else name))
         runs = [
             (objective, row, hover(f"{name}, seed {seed}: {number(objective)}"))
             for seed, objective in zip(confirmation.seeds, contender.objectives, strict=True)
         ]
-        colour = COLOURS[role[name]]
+        colour = COLOURS[own]
         data.append(scatter(name, runs, "markers", marker={"color": colour, "size": 9, "opacity": 0.65}))
         mean = [(contender.mean, row, hover(f"{name}, mean: {number(contender.mean)}"))]
         bar = {"symbol": "line-ns", "size": 18, "line": {"color": colour, "width": 2.5}}
@@ -25,6 +26,48 @@ def fresh_seeds(state: SweepState, confirmation: Confirmation) -> Chart:
     rows = {"tickvals": list(range(len(names))), "ticktext": names, "range": [len(names) - 0.5, -0.5]}
     layout = {"xaxis": titled(state.spec.objective.metric, exponentformat="e"), "yaxis": rows}
     return Chart("", data, layout, 70 + 36 * len(names))
+
+
+def trade_off(state: SweepState, other: str) -> Chart:
+    """The first objective against another metric that the sweep has a goal or a limit for."""
+    objective, role, front = state.spec.objective, roles(state), state.pareto_front()
+    ranked, points = {trial.id for trial in state.ranking()}, {}
+    for trial in state.trials:
+        if trial.best and trial.objective is not None:
+            value = trial.best.metrics.get(other)
+            label = hover(
+                f"{trial.id}, {shown_status(state, trial)}",
+                f"{objective.metric} {number(trial.objective)}",
+                f"{other} {number(value)}",
+            )
+            points[trial.id] = value, trial.objective, label
+    data = []
+    for name, point in points.items():
+        marker = {
+            "color": COLOURS[role[name]],
+            "size": 9,
+            "symbol": "circle" if name in ranked else "circle-open",
+        }
+        data.append(scatter(name, [point], "markers", marker=marker))
+    if front:
+        rings = {"symbol": "circle-open", "size": 16, "color": COLOURS["winner"]}
+        mode = "markers+lines" if [each.metric for each in objective.others] == [other] else "markers"
+        line = {"color": COLOURS["winner"], "width": 1, "shape": "vh"}
+        data.insert(0, scatter("front", [points[trial.id] for trial in front], mode, marker=rings, line=line))
+    limits = [
+        {
+            "type": "line",
+            "yref": "paper",
+            "x0": c.limit,
+            "x1": c.limit,
+            "y0": 0,
+            "y1": 1,
+            "line": {"dash": "dot", "color": "gray"},
+        }
+        for c in objective.constraints
+        if c.metric == other
+    ]
+    return Chart("", data, {"xaxis": titled(other), "yaxis": titled(objective.metric), "shapes": limits}, 340)
 
 
 def time_spent(state: SweepState) -> Chart:

@@ -1,0 +1,61 @@
+"""The end of a command: the report, the last lines printed, and what `Sweep.run` returns."""
+
+import shlex
+from typing import Any
+
+from raytrain.errors import RunError
+from raytrain.output import logger, results
+from raytrain.reporting.recommendation import recommendation
+from raytrain.reporting.report_files import REPORT_FILE, write_report
+from raytrain.reporting.verdict import findings, tally, why_no_winner
+from raytrain.state.storage import Folder
+from raytrain.state.summary import BEST, FILES, PARETO, summary_of
+from raytrain.state.sweep_state import SweepState
+from raytrain.trainables.protocol import Trainable
+from raytrain.trainables.script.script import COMMAND_FILE, WANDB_CONFIG_FILE
+
+
+def _places(state: SweepState, folder: Folder, command: str | None) -> list[str]:
+    lines = []
+    if command:
+        # The words alone would not set `wandb.config`.
+        is_whole = not folder.has(f"{BEST}/{WANDB_CONFIG_FILE}")
+        lines.append(
+            f"Command: {command if is_whole else shlex.join(['sh', str(folder / BEST / COMMAND_FILE)])}"
+        )
+    if not state.spec.script:
+        lines.append(f"Model:   {folder / BEST}")
+    else:
+        saved = [name for name in folder.names(f"{BEST}/{FILES}") if name != f"{BEST}/{FILES}/wandb"]
+        lines.append(f"Files:   {folder / BEST}{'' if saved else ' (it saved nothing in its {trial_dir})'}")
+    if state.pareto_front():
+        lines.append(f"Front:   {folder / PARETO}")
+    if state.spec.is_sweep and folder.has(REPORT_FILE):
+        lines.append(f"Report:  {folder / REPORT_FILE}")
+    return [*lines, f"Results: {folder}"]
+
+
+def conclude(state: SweepState, folder: Folder, trainable: Trainable) -> dict[str, Any]:
+    winner, is_sweep = state.winner(), state.spec.is_sweep
+    try:
+        lines = write_report(state, folder) if is_sweep else []
+    except OSError as error:
+        # A full disk must not cost a finished sweep its answer.
+        logger.warning(f"cannot write the report to {folder}: {error}. `raytrain report` tries again")
+        lines = []
+    summary = {}
+    if winner:
+        summary = (
+            trainable.export(state, winner).summary if trainable.is_script else summary_of(state, winner)
+        )
+        lines += [f"{tally(state)}."] if is_sweep else []
+        lines += findings(state, winner) + _places(state, folder, summary.get("command"))
+        lines += [recommendation(state, winner)] if is_sweep else []
+    if not is_sweep and (failure := state.trials[0].failure):
+        kept = f". Its best weights until then are in {folder / BEST}" if winner else ""
+        raise RunError(f"the run {state.trials[0].status}: {failure.message}{kept}")
+    for line in lines:
+        (results if winner else logger).info(line)
+    if not winner:
+        raise RunError(f"no winner: {why_no_winner(state)}. See {folder}")
+    return {name: value for name, value in summary.items() if name != "internal"} | {"out": str(folder)}

@@ -1,0 +1,112 @@
+"""The learning curves that the model learns from: each trial's best so far at a few times, as ranks."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.special import ndtri
+
+from raytrain.state.objective import Objective
+from raytrain.state.trial import Evaluation
+
+REDUCTION = 3
+# A rung nearer to the end would save too little.
+_LAST_RUNG_SHARE = 2 / 3
+_KEPT_ROWS, _BEST_SHARE = 200, 0.4
+# The violation of the constraints, and then the cost of each objective. NaN where a script has not told.
+Costs = tuple[float, ...]
+# By trial id: times, from 0 at the first rung to 1 at the end, and the costs then.
+Rows = dict[str, list[tuple[float, Costs]]]
+
+
+def rungs_for(evaluations: int, first: int = 1) -> list[int]:
+    """At a ninth of a run, but not before `first`, and then at every threefold."""
+    first = max(first, round(evaluations / REDUCTION**2))
+    last = min(max(first, _LAST_RUNG_SHARE * evaluations), evaluations - 1)
+    return [rung for power in range(evaluations.bit_length()) if (rung := first * REDUCTION**power) <= last]
+
+
+@dataclass
+class Curve:
+    """One trial's evaluations under its first settings."""
+
+    numbers: list[int] = field(default_factory=list)
+    costs: list[Costs] = field(default_factory=list)
+    has_ended: bool = False
+    is_complete: bool = False
+    has_failed: bool = False
+    # A script may tell some metrics only at its end. What it has told before then counts no more.
+    _told: int = 0
+
+    @property
+    def reached(self) -> int:
+        return self.numbers[-1] if self.numbers else 0
+
+    def add(self, evaluation: Evaluation, objective: Objective) -> None:
+        # A clone's scores are partly its parent's, and evaluation 0 is of an untrained model.
+        if evaluation.segment or not evaluation.number:
+            return
+        metrics = evaluation.metrics
+        violation = sum(c.violation(metrics[c.metric]) for c in objective.constraints if c.metric in metrics)
+        others = (o.cost(metrics[o.metric]) if o.metric in metrics else math.nan for o in objective.others)
+        costs = (violation, objective.cost(evaluation.objective), *others)
+        told = sum(name in metrics for name in objective.metrics)
+        rivals = [*self.costs[-1:], costs] if told <= self._told else [costs]
+        self.numbers.append(evaluation.number)
+        self.costs.append(min(rivals, key=lambda each: each[:2]))
+        self._told, self.has_ended = told, False
+
+    def end(self, status: str, is_clone: bool) -> None:
+        self.has_ended, self.has_failed = True, status in ("diverged", "failed")
+        self.is_complete = status == "completed" and not is_clone
+
+    def rows(self, rungs: Sequence[int], length: int, objective: Objective) -> list[tuple[float, Costs]]:
+        """A trial that has diverged or failed is the worst from start to end."""
+        if self.has_failed:
+            return [(time, (math.inf,) * (1 + len(objective.all))) for time in ([0, 1] if rungs else [1])]
+        marks = [rung for rung in rungs if rung + self.is_complete <= self.reached]
+        # Another scheduler may stop a trial anywhere.
+        if self.has_ended and not self.is_complete and self.reached not in [0, *marks]:
+            marks.append(self.reached)
+        times = [min(math.log(mark / rungs[0], length / rungs[0]), 1) if rungs else 1 for mark in marks]
+        rows = [
+            (time, self.costs[bisect_left(self.numbers, m)]) for time, m in zip(times, marks, strict=True)
+        ]
+        return [*rows, (1, self.costs[-1])] if self.is_complete and self.costs else rows
+
+
+def scored(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of each row: the number of its trial, its time, and its rank as a quantile of a normal distribution.
+
+    With ranks, the objective's scale and its outliers do not matter. A row ranks by its violation, and then
+    by the number of rows that dominate it.
+    """
+    flat = [(owner, *row) for owner, own in enumerate(rows.values()) for row in own]
+    owners, times, costs = (np.array(column) for column in zip(*flat, strict=True))
+    violations, values = costs[:, 0], costs[:, 1:]
+    if values.shape[1] == 1:
+        behind = np.unique(costs, axis=0, return_inverse=True)[1].ravel()
+    else:
+        is_no_worse = ~(values[:, None] > values).any(axis=2)
+        dominates = is_no_worse & ~is_no_worse.T & (violations[:, None] == violations)
+        behind = dominates.sum(axis=0) + np.searchsorted(np.sort(violations), violations)
+    ranks = sum(np.searchsorted(np.sort(behind), behind, side) for side in ("left", "right")) / 2
+    scores = ndtri(ranks / len(behind))
+    # Far from all trials, the model then expects an average start.
+    return owners, times.astype(float), (scores - scores[times == times.min()].mean()) / (scores.std() + 1e-9)
+
+
+def most_telling(rows: Rows) -> Rows:
+    """The best trials and the last ones, in their order. A Gaussian process costs the cube of its rows."""
+    if sum(map(len, rows.values())) <= _KEPT_ROWS:
+        return rows
+    names, (owners, _, scores) = list(rows), scored(rows)
+    by_score = [names[owner] for owner in dict.fromkeys(owners[np.argsort(scores, kind="stable")])]
+    kept: dict[str, int] = {}
+    for order, most in ((by_score, _BEST_SHARE * _KEPT_ROWS), (names[::-1], _KEPT_ROWS)):
+        for name in order:
+            if sum(kept.values()) < most:
+                kept[name] = len(rows[name])
+    return {name: own for name, own in rows.items() if name in kept}

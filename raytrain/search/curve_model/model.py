@@ -1,0 +1,202 @@
+"""What the trials so far let one expect at the end of a training. The searcher and the scheduler share it.
+
+It is a function of the events that it has been told, in their order, so replaying them restores it exactly.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from raytrain import seeds
+from raytrain.search.curve_model.curves import Curve, Rows, most_telling, rungs_for, scored
+from raytrain.search.curve_model.features import Features
+from raytrain.search.curve_model.gaussian_process import (
+    GaussianProcess,
+    Observations,
+    Points,
+    fitted_parameters,
+    prior_parameters,
+)
+from raytrain.search.curve_model.proposals import Proposal, propose
+from raytrain.search.space import Params, Space
+from raytrain.state.objective import Objective
+from raytrain.state.sweep_state import WarmStart
+from raytrain.state.trial import Evaluation, Trial
+
+# Beyond this, it forgets the trials that are neither among the best nor among the latest.
+_MOST_ROWS = 240
+_REFIT_GROWTH, _REFIT_ROWS, _FEWEST_ROWS = 1.2, 60, 5
+_MOST_PENDING = 128
+# A script that stops itself early gives a wrong length at first.
+_LONGER = 1.5
+# The searcher spreads trials evenly until this many have a score.
+_FIRST_TRIALS = 4
+EARLIER_LEADERS = 3
+EXTRA, BLEND = 0, 0.0
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """In normal scores, of which lower is better."""
+
+    process: GaussianProcess
+    # By trial id, the mean and the deviation of its final score.
+    finals: dict[str, tuple[float, float]]
+    best_seen: float
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _on_one_thread() -> "ThreadpoolController":
+    """More threads would be slower at this size, and would make the sums depend on the machine."""
+    return _libraries().limit(limits=1, user_api="blas")
+
+
+class CurveModel:
+    """`length` counts a run's evaluations. A script's is 0, and the longest to complete sets it."""
+
+    def __init__(
+        self, space: Space, objective: Objective, length: int, first_rung: int, earlier: WarmStart | None
+    ) -> None:
+        self._space, self._objective, self.features = space, objective, Features(space)
+        self.length, self.rungs = length, rungs_for(length, first_rung)
+        self.curves: dict[str, Curve] = {}
+        self._places: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        # The trials that are under way and have no row yet.
+        self._pending: dict[str, None] = {}
+        # The latest to change come last.
+        self._rows: Rows = {}
+        self._changes, self._next_fit = 0, _FEWEST_ROWS
+        self._prior = prior_parameters(len(space.dimensions))
+        self._fit_rows: Rows = {}
+        self._parameters: np.ndarray | None = None
+        self._forecast: Forecast | None = None
+        self._proposal: list[Proposal | None] = []
+        self._avoided: list[np.ndarray] = []
+        self._earlier: GaussianProcess | None = None
+        self._earlier_level = 0.0
+        # Points of the unit cube that did best in the earlier sweep.
+        self.earlier_leaders: list[np.ndarray] = []
+        if earlier:
+            with _on_one_thread():
+                self._learn_from(earlier)
+
+    def _learn_from(self, earlier: WarmStart) -> None:
+        units, features = map(np.array, zip(*map(self.features.of_params, earlier.params), strict=True))
+        owners, times, scores = map(np.array, zip(*earlier.scores, strict=True))
+        seen = Observations(self.points(features), self.features.keys, owners, times, scores)
+        parameters = fitted_parameters(seen, *self._prior)
+        self._earlier = process = GaussianProcess(seen, parameters)
+        self._prior = self._prior[0] + BLEND * (parameters - self._prior[0]), self._prior[1]
+        finals = process.of_trials[0]
+        self._earlier_level = finals.mean()
+        self.earlier_leaders = list(units[np.argsort(finals)[:EARLIER_LEADERS]])
+
+    def points(self, features: np.ndarray) -> Points:
+        plain = Points(features, np.zeros(len(features)))
+        if not self._earlier:
+            return plain
+        return Points(features, self._earlier.of_new(plain)[0] - self._earlier_level)
+
+    # What the search queue tells it.
+
+    def add(self, trial: Trial) -> None:
+        self.curves[trial.id], self._pending[trial.id] = Curve(), None
+        self._places[trial.id] = self.features.of_params(self._params_of(trial))
+        self._proposal, self._avoided = [], []
+
+    def _params_of(self, trial: Trial) -> Params:
+        """A trial may be older than a key's place in the space."""
+        segment, space = trial.segments[0], self._space
+        older = [key for key in space.dimensions if key not in segment.params and key not in space.conditions]
+        return segment.params | {key: space.trainable.value_of(key, segment.values) for key in older}
+
+    def observe(self, trial_id: str, evaluation: Evaluation, is_last: bool) -> None:
+        curve = self.curves[trial_id]
+        curve.add(evaluation, self._objective)
+        curve.is_complete = is_last and not evaluation.segment
+        self._update([trial_id])
+
+    def conclude(self, trial: Trial, status: str) -> None:
+        curve = self.curves[trial.id]
+        curve.end(status, is_clone=len(trial.segments) > 1)
+        self._pending.pop(trial.id, None)
+        if self._space.trainable.is_script and curve.is_complete and curve.reached > _LONGER * self.length:
+            self.length, self.rungs = curve.reached, rungs_for(curve.reached)
+            self._update(self.curves)
+        self._update([trial.id])
+
+    def _update(self, names: Iterable[str]) -> None:
+        for name in names if self.length else []:
+            rows = self.curves[name].rows(self.rungs, self.length, self._objective)
+            if not rows or rows == self._rows.get(name):
+                continue
+            self._pending.pop(name, None)
+            self._rows.pop(name, None)
+            self._rows[name], self._forecast, self._proposal = rows, None, []
+            if sum(map(len, self._rows.values())) > _MOST_ROWS:
+                self._rows = most_telling(self._rows)
+            self._changes += 1
+            if self._changes >= self._next_fit:
+                self._next_fit = int(min(self._changes * _REFIT_GROWTH + 1, self._changes + _REFIT_ROWS))
+                self._fit_rows, self._parameters = dict(self._rows), None
+
+    def avoid_proposal(self) -> None:
+        """It has been tried already, though not by a trial that the model remembers."""
+        self._avoided += [proposal.features for proposal in self._proposal if proposal]
+        self._proposal = []
+
+    # What the searcher and the scheduler ask.
+
+    def _observations(self, rows: Rows) -> Observations:
+        return Observations(self.points(self._features_of(rows)), self.features.keys, *scored(rows))
+
+    def _features_of(self, names: Iterable[str]) -> np.ndarray:
+        rows = [self._places[name][1] for name in names]
+        return np.reshape(rows, (len(rows), len(self.features.keys)))
+
+    @property
+    def is_opening(self) -> bool:
+        return len(self._rows) < _FIRST_TRIALS + EXTRA * bool(self._earlier)
+
+    def forecast(self) -> Forecast | None:
+        if self._rows and not self._forecast:
+            with _on_one_thread():
+                if self._parameters is None and self._fit_rows:
+                    self._parameters = fitted_parameters(self._observations(self._fit_rows), *self._prior)
+                seen = self._observations(self._rows)
+                process = GaussianProcess(
+                    seen, self._prior[0] if self._parameters is None else self._parameters
+                )
+                finals = dict(zip(self._rows, zip(*process.of_trials, strict=True), strict=True))
+            self._forecast = Forecast(process, finals, seen.scores.min())
+        return self._forecast
+
+    def proposal(self) -> Proposal | None:
+        """The most promising new settings. None in the opening, or if all that were looked at are tried."""
+        if self.is_opening or not self._space.dimensions or not (forecast := self.forecast()):
+            return None
+        if not self._proposal:
+            seed = seeds.derive(
+                self._space.seed, f"gp {len(self.curves)} {len(self._avoided)}", self._changes
+            )
+            leaders = sorted(forecast.finals, key=forecast.finals.__getitem__)
+            with _on_one_thread():
+                found = propose(
+                    forecast.process,
+                    self.features,
+                    self.points,
+                    np.random.default_rng(seed),
+                    np.array([self._places[name][0] for name in leaders]),
+                    min(forecast.best_seen, forecast.finals[leaders[0]][0]),
+                    np.vstack([self._features_of(self._rows), *self._avoided]),
+                    self._features_of(list(self._pending)[-_MOST_PENDING:]),
+                )
+            self._proposal = [found]
+        return self._proposal[0]

@@ -1,0 +1,36 @@
+"""The settings that a user wants tried first."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from raytrain.config.schema import DECAY
+from raytrain.config.trees import flatten, value_at, within
+from raytrain.errors import InputError, require, suggest
+from raytrain.search.space import Space
+from raytrain.state.trial import ConfigSegment
+
+
+def initial_segments(space: Space, points: Sequence[Mapping[str, Any]]) -> list[ConfigSegment]:
+    """A key that a point leaves out has the baseline's value, or else the middle of its range."""
+    defaults = space.at([0.5] * len(space.dimensions))
+    if space.trainable.has_baseline:
+        own = {key: space.trainable.value_of(key, {}) for key in space.dimensions}
+        defaults |= {key: v for key, v in own.items() if v is not None or not space.trainable.is_script}
+    segments = []
+    for index, point in enumerate(points):
+        given = flatten(point)
+        if space.decays:
+            # Every trial tracks them all.
+            given.pop(DECAY, None)
+        try:
+            for key in given:
+                require(
+                    within(key, *space.dimensions), f"'{key}' is not swept: {suggest(key, space.dimensions)}"
+                )
+            named = [key for key in space.dimensions if any(within(leaf, key) for leaf in given)]
+            segment = space.segment(defaults | {key: value_at(given, key) for key in named})
+        except InputError as error:
+            raise InputError(f"initial[{index}]: {error}") from error
+        segments.append(replace(segment, draw=None))
+    return segments

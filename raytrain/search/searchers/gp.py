@@ -1,0 +1,36 @@
+"""The default search: a few opening trials, and then the proposals of the model of the learning curves."""
+
+from collections.abc import Sequence
+
+from scipy.stats import qmc
+
+from raytrain import seeds
+from raytrain.search.curve_model.model import CurveModel
+from raytrain.search.searchers.base import Searcher
+from raytrain.search.space import Params, Space
+from raytrain.state.objective import Objective
+from raytrain.state.trial import Trial
+
+
+class GpSearch(Searcher):
+    """It opens with the best of an earlier sweep, if any, the middle of the ranges, and then Sobol points."""
+
+    learns = True
+
+    def __init__(self, space: Space, objective: Objective, model: CurveModel) -> None:
+        super().__init__(space, objective)
+        self._model, keys = model, len(space.dimensions)
+        self._opening = [*(units.tolist() for units in model.earlier_leaders), [0.5] * keys]
+        self._sobol = qmc.Sobol(keys, rng=seeds.derive(self.seed, "sobol"))
+
+    def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
+        if proposal := self._model.proposal():
+            return self.space.at(proposal.units.tolist())
+        if draw < len(self._opening):
+            return self.space.at(self._opening[draw])
+        if skipped := draw - len(self._opening) - self._sobol.num_generated:
+            self._sobol.fast_forward(skipped)
+        return self.space.at(self._sobol.random()[0].tolist())
+
+    def reject(self, draw: int, twin: Trial) -> None:
+        self._model.avoid_proposal()
