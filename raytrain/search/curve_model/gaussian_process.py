@@ -16,8 +16,8 @@ _SHARED, _SHARED_TIME, _DRIFT, _DRIFT_TIME, _NOISE = range(-5, 0)
 _PRIORS = [(1.0, 1.0), (1.0, 1.0), (0.05, 1.2), (1.5, 0.7), (0.003, 1.0)]
 _LENGTH_PER_ROOT_KEY = 0.35
 _LEVEL_VARIANCE = 0.1
-# How much of an earlier sweep's forecast is expected to hold, and the variance of that share.
-HINT_SHARE, HINT_VARIANCE = 0.1, 0.5
+# Of the share of an earlier sweep's forecast that holds here. Its mean is 0, as that sweep may be unrelated.
+_HINT_VARIANCE = 0.25
 _FIT_CALLS = 20
 
 
@@ -88,8 +88,7 @@ class GaussianProcess:
         covariance = self._shared + self._drift + self._linear(times, self._hints)
         covariance[np.diag_indices(len(times))] += self._parameters[_NOISE]
         self._lower = linalg.cholesky(covariance, lower=True, check_finite=False)
-        self._residuals = seen.scores - HINT_SHARE * self._hints
-        self._weights = linalg.cho_solve((self._lower, True), self._residuals, check_finite=False)
+        self._weights = linalg.cho_solve((self._lower, True), seen.scores, check_finite=False)
 
     def _shared_in_time(self, gaps: np.ndarray) -> np.ndarray:
         return self._parameters[_SHARED] * np.exp(-np.square(gaps / self._parameters[_SHARED_TIME]) / 2)
@@ -99,7 +98,7 @@ class GaussianProcess:
 
     def _linear(self, times: np.ndarray, hints: np.ndarray) -> np.ndarray:
         return (
-            _LEVEL_VARIANCE + np.outer(times, self._seen.times) + HINT_VARIANCE * np.outer(hints, self._hints)
+            _LEVEL_VARIANCE + np.outer(times, self._seen.times) + _HINT_VARIANCE * np.outer(hints, self._hints)
         )
 
     def surprise(self) -> tuple[float, np.ndarray]:
@@ -123,7 +122,7 @@ class GaussianProcess:
             (drift * self._gaps).sum() / parameters[_DRIFT_TIME],
             by_element.trace() * parameters[_NOISE],
         ]
-        return self._residuals @ self._weights / 2 + np.log(self._lower.diagonal()).sum(), np.array(gradient)
+        return seen.scores @ self._weights / 2 + np.log(self._lower.diagonal()).sum(), np.array(gradient)
 
     @cached_property
     def of_trials(self) -> tuple[np.ndarray, np.ndarray]:
@@ -135,7 +134,7 @@ class GaussianProcess:
         """The same for settings that have not been tried."""
         covariance = self._with_seen(points, 1) + drift
         variance = self._own_covariance(points, 1, 1) - np.square(self._whitened(covariance)).sum(axis=0)
-        return HINT_SHARE * points.hints + covariance @ self._weights, np.sqrt(np.maximum(variance, 1e-9))
+        return covariance @ self._weights, np.sqrt(np.maximum(variance, 1e-9))
 
     def first_insight(self, points: Points) -> np.ndarray:
         """The deviation by which a new trial's score at the first rung would move its forecast."""
@@ -155,7 +154,7 @@ class GaussianProcess:
 
     def _own_covariance(self, points: Points, earlier: float, later: float) -> np.ndarray:
         gap = np.array(later - earlier)
-        linear = _LEVEL_VARIANCE + earlier * later + HINT_VARIANCE * points.hints**2
+        linear = _LEVEL_VARIANCE + earlier * later + _HINT_VARIANCE * points.hints**2
         return self._shared_in_time(gap) + self._drift_in_time(gap) + linear
 
     def _whitened(self, covariance: np.ndarray) -> np.ndarray:

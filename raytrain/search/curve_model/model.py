@@ -32,10 +32,9 @@ _REFIT_GROWTH, _REFIT_ROWS, _FEWEST_ROWS = 1.2, 60, 5
 _MOST_PENDING = 128
 # A script that stops itself early gives a wrong length at first.
 _LONGER = 1.5
-# The searcher spreads trials evenly until this many have a score.
+# The searcher spreads trials evenly until this many have a score. A warm start adds one.
 _FIRST_TRIALS = 4
-EARLIER_LEADERS = 3
-EXTRA, BLEND = 0, 0.0
+_EARLIER_LEADERS = 2
 
 
 @dataclass(frozen=True)
@@ -91,12 +90,10 @@ class CurveModel:
         units, features = map(np.array, zip(*map(self.features.of_params, earlier.params), strict=True))
         owners, times, scores = map(np.array, zip(*earlier.scores, strict=True))
         seen = Observations(self.points(features), self.features.keys, owners, times, scores)
-        parameters = fitted_parameters(seen, *self._prior)
-        self._earlier = process = GaussianProcess(seen, parameters)
-        self._prior = self._prior[0] + BLEND * (parameters - self._prior[0]), self._prior[1]
+        self._earlier = process = GaussianProcess(seen, fitted_parameters(seen, *self._prior))
         finals = process.of_trials[0]
         self._earlier_level = finals.mean()
-        self.earlier_leaders = list(units[np.argsort(finals)[:EARLIER_LEADERS]])
+        self.earlier_leaders = list(units[np.argsort(finals)[:_EARLIER_LEADERS]])
 
     def points(self, features: np.ndarray) -> Points:
         plain = Points(features, np.zeros(len(features)))
@@ -163,7 +160,7 @@ class CurveModel:
 
     @property
     def is_opening(self) -> bool:
-        return len(self._rows) < _FIRST_TRIALS + EXTRA * bool(self._earlier)
+        return len(self._rows) < _FIRST_TRIALS + bool(self._earlier)
 
     def forecast(self) -> Forecast | None:
         if self._rows and not self._forecast:
