@@ -29,7 +29,7 @@ def read_sweep(name: str, config: str | None) -> Sweep:
     require(path.suffix == ".py", f"{path}: a search space is a Python file or a W&B sweep's YAML file")
     try:
         # Importing a training script would run it.
-        require(re.search(rb"sweep|import \*", path.read_bytes()), _NO_SWEEP.format(path))
+        require(re.search(rb"[Ss]weep|import \*", path.read_bytes()), _NO_SWEEP.format(path))
         _refuse_repeated_keys(path)
         module = import_file(path)
     except SyntaxError as error:

@@ -6,7 +6,7 @@ from ray import tune
 
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
-from raytrain.search.schedulers.promotion_asha import PromotionASHA
+from raytrain.search.schedulers.forecast import FreezeThaw
 from raytrain.state.locking import locked
 from raytrain.state.messages import TrainRequest
 from raytrain.state.storage import Folder
@@ -88,8 +88,8 @@ def test_edited_ranges_are_applied_and_recorded(tmp_path):
         (["model.width=9"], {}, "model.width was 8, now 9"),
         (["train.steps=72"], {}, "train.steps was 36, now 72"),
         (["model.items=40"], {}, "the data has changed"),
-        ([], {"objective": ("size", "max")}, r"the objective was mse \(min\), now size \(max\)"),
-        ([], {"scheduler": "pbt"}, "the scheduler was asha, now pbt"),
+        ([], {"objective": ("size", "max")}, r"the objective was the lowest mse, now the highest size"),
+        ([], {"scheduler": "pbt"}, "the scheduler was forecast, now pbt"),
     ],
 )
 def test_an_edit_that_makes_scores_incomparable_is_refused_and_changes_nothing(
@@ -192,11 +192,11 @@ def test_failures_that_ended_an_earlier_command_do_not_end_the_next(tmp_path):
 
 def test_an_exception_in_a_scheduler_leaves_a_state_that_resumes_exactly(tmp_path, monkeypatch):
     sweep_here(tmp_path / "whole", SPACE, trials=6)
-    decide = PromotionASHA.on_trial_result
+    decide = FreezeThaw.on_trial_result
     with monkeypatch.context() as patch:
         patch.setattr(StateWriter, "save_when_due", StateWriter.save_now)
         patch.setattr(
-            PromotionASHA,
+            FreezeThaw,
             "on_trial_result",
             lambda *given: 1 / 0 if given[2].trial_id == "t003" else decide(*given),
         )

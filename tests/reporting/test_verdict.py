@@ -14,11 +14,11 @@ def best_at(rate, **options):
 def test_a_gain_is_claimed_only_over_a_finished_baseline():
     state = best_at(1e-3, stop=True)
     winner, baseline = state.winner(), state.baseline
-    assert "The winner is better by" in verdict(state)[-1]
+    assert "The winner is better by" in verdict(state)[-2]
     assert summary_of(state, winner)["baseline_objective"] == baseline.objective
     cut_short(baseline, 2)
     state.status = "out_of_time"
-    assert verdict(state)[-1].endswith(f"after only 8 of 36 steps, so it may yet do better than {winner.id}.")
+    assert verdict(state)[-2].endswith(f"after only 8 of 36 steps, so it may yet do better than {winner.id}.")
     assert summary_of(state, winner)["baseline_objective"] is None
 
 
@@ -32,10 +32,10 @@ def test_an_unfinished_winner_says_how_far_it_came():
 
 def test_a_winning_baseline_says_what_it_was_up_against():
     state = best_at(1e-2, trials=4)
-    assert verdict(state)[-1] == "That is the baseline: no trial beat it."
+    assert verdict(state)[-2] == "That is the baseline: no trial beat it."
     for trial in state.trials[1:]:
         cut_short(trial, 1)
         trial.status = "stopped"
-    assert verdict(state)[-1] == "That is the baseline: no trial beat it, but no other ran to the end."
+    assert verdict(state)[-2] == "That is the baseline: no trial beat it, but no other ran to the end."
     del state.trials[1:]
-    assert verdict(state)[-1] == "That is the baseline: no other trial has a score."
+    assert verdict(state)[-2] == "That is the baseline: no other trial has a score."

@@ -1,6 +1,7 @@
 """The scripts of examples/scripts, none of which knows of raytrain."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -50,7 +51,7 @@ def test_argparse_and_prints(tune, tmp_path):
         "python printing.py --lr={lr} --out_dir={trial_dir}",
     )
     assert best["params"] == {"lr": 0.01} and best["objective"] < 0.5 < best["baseline_objective"]
-    subprocess.run(["sh", "out/best/command.sh"], check=True, env={"PATH": search_path()})
+    subprocess.run(["sh", "out/best/command.sh"], check=True, env=os.environ | {"PATH": search_path()})
     assert (tmp_path / "rerun-t001/weights.npy").read_bytes() == (
         tmp_path / "out/best/files/weights.npy"
     ).read_bytes()

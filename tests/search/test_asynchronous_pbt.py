@@ -24,7 +24,7 @@ def pbt_job(trials=3, seed=1):
         "training_iteration", perturbation_interval=1, hyperparam_mutations={"optim.lr": RATES}
     )
     space = {"optim.lr": tune.choice([*RATES, 0.02, 0.05])}
-    return job_for(space, {"seed": seed}, trials=trials, scheduler=scheduler)
+    return job_for(space, {"seed": seed}, trials=trials, scheduler=scheduler, search="zoom")
 
 
 def most_clones_of_a_checkpoint(state):
@@ -49,7 +49,9 @@ def test_pb2_ends_too(monkeypatch):
     scheduler = PB2(
         "training_iteration", perturbation_interval=2, hyperparam_bounds={"optim.lr": [1e-3, 0.1]}
     )
-    job = job_for({"optim.lr": tune.uniform(1e-3, 0.1)}, {"seed": 2}, trials=3, scheduler=scheduler)
+    job = job_for(
+        {"optim.lr": tune.uniform(1e-3, 0.1)}, {"seed": 2}, trials=3, scheduler=scheduler, search="zoom"
+    )
     state = play(job, overfitting, evaluations=1000)
     assert ends(state) == {("completed", 36)}
     assert most_clones_of_a_checkpoint(state) == 10

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import statistics
 
 import pytest
@@ -60,6 +61,20 @@ def test_few_trials_are_paused_at_once_and_the_leader_is_finished(slots):
     assert state.ranking()[0].status == "completed" and state.ranking()[0].objective < 1 / 9 + 0.15
     assert sum(len(trial.evaluations) for trial in state.trials) < 64 * 9 / 2
     assert len({str(trial.segments[0].params) for trial in state.trials}) == 64
+
+
+def test_scores_that_cannot_tell_trials_apart_stop_none():
+    state = play(job_for(RATES, trials=12), lambda params, number: 9 if number < 5 else bowl(params, number))
+    assert {trial.status for trial in state.trials} == {"completed"}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_winner_of_any_sweep_has_run_to_its_end(seed):
+    rng = random.Random(seed)
+    job = job_for(MIXED, {"seed": seed}, trials=rng.randint(2, 30), only_if=ONLY_IF)
+    state = play(job, sgd_wins, slots=rng.randint(1, 16))
+    assert state.ranking()[0].status == "completed"
+    assert all(trial.status != "running" for trial in state.trials)
 
 
 def test_one_trial_besides_the_baseline_runs_to_the_end_however_poor():

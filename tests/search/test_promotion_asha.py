@@ -40,7 +40,10 @@ def test_a_leader_that_diverges_late_gives_its_place_to_the_next():
 
 
 def test_scores_that_cannot_tell_trials_apart_stop_none():
-    state = play(job_for(RATES, trials=12), lambda params, number: 1 if number < 5 else bowl(params, number))
+    state = play(
+        job_for(RATES, scheduler="asha", trials=12),
+        lambda params, number: 1 if number < 5 else bowl(params, number),
+    )
     assert {trial.status for trial in state.trials} == {"completed"}
 
 
@@ -60,7 +63,7 @@ def test_any_sweep_ends_with_its_best_finished_and_few_trials_waiting(seed):
     def curve(params, number):
         return math.nan if params["optim.lr"] > cliff and number == late else bowl(params, number)
 
-    job = job_for(RATES, {"seed": seed}, trials=trials)
+    job = job_for(RATES, {"seed": seed}, trials=trials, scheduler="asha")
     state, unfinished = None, []
 
     def counting(params, number):
@@ -77,9 +80,9 @@ def test_any_sweep_ends_with_its_best_finished_and_few_trials_waiting(seed):
 
 
 def test_a_resume_with_fewer_trials_settles_those_that_wait():
-    state = play(job_for(RATES, trials=30), evaluations=22)
+    state = play(job_for(RATES, scheduler="asha", trials=30), evaluations=22)
     assert sum(trial.status == "running" for trial in state.trials) > 1
-    job = job_for(RATES, trials=len(state.trials))
+    job = job_for(RATES, scheduler="asha", trials=len(state.trials))
     ended = play(job, state=reopened(state, job))
     assert len(ended.trials) == len(state.trials)
     assert {status for _, status, _, _ in fates(ended)} == {"completed", "stopped"}

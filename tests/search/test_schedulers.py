@@ -21,7 +21,7 @@ RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
 
 
 def test_asha_stops_trials_only_at_the_rungs_that_the_preview_names():
-    job = job_for(RATES, trials=30)
+    job = job_for(RATES, trials=30, scheduler="asha")
     state = play(job, slots=3)
     assert job.spec.rungs == [4, 12]
     assert "trials pause at steps 4, 12, and go on once" in preview(job)[-1]

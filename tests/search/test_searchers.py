@@ -108,7 +108,7 @@ def test_a_tune_searcher_covers_a_range_inside_a_choice():
 
 def test_a_grid_beside_another_kind_of_range_is_drawn_from_with_a_warning(capsys):
     job = job_for({"optim.lr": tune.grid_search([0.1, 0.2]), "model.width": tune.randint(1, 1000)})
-    assert (job.spec.search, job.spec.trials) == ("zoom", 16)
+    assert (job.spec.search, job.spec.trials) == ("gp", 16)
     assert "grid_search of optim.lr is drawn from like a choice" in capsys.readouterr().err
 
 

@@ -161,7 +161,7 @@ def test_a_combination_that_the_config_refuses_fails_that_trial_alone():
         (RATES, {"only_if": {"optim.lr": {"optim.nmae": "sgd"}}}, "'optim.nmae', which is neither"),
         (RATES, {"only_if": {"optim.eps": {"optim.lr": 1}}}, "'optim.eps' is not swept"),
         (RATES, {"objective": ("mes", "min")}, "did you mean 'mse'"),
-        (RATES, {"objective": ("mse", "minimise")}, "objective.mode cannot be 'minimise'"),
+        (RATES, {"objective": ("mse", "minimise")}, "mode must be min or max, got 'minimise'"),
         (RATES, {"trials": 0}, "trials must be a whole number above 0"),
     ],
 )

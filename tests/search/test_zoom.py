@@ -46,14 +46,14 @@ def test_it_comes_closer_to_the_optimum_than_an_even_spread():
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_most_trials_go_near_the_optimum(sign):
-    job = job_for(RATES, trials=40, objective=("mse", "min" if sign > 0 else "max"))
+    job = job_for(RATES, search="zoom", trials=40, objective=("mse", "min" if sign > 0 else "max"))
     rates = drawn(play(job, lambda params, number: sign * bowl(params, number)))
     # Even draws would put half within a decade.
     assert sum(abs(math.log10(rate / 0.03)) < 1 for rate in rates) > 0.6 * len(rates)
 
 
 def test_no_region_is_given_up():
-    decades = sorted(math.log10(rate) for rate in drawn(play(job_for(RATES, trials=60))))
+    decades = sorted(math.log10(rate) for rate in drawn(play(job_for(RATES, search="zoom", trials=60))))
     assert max(b - a for a, b in zip([-4, *decades], [*decades, 0], strict=True)) < 0.4
 
 

@@ -13,10 +13,10 @@ seconds setup_seconds data_seconds compute_seconds evaluation_seconds figures_se
 items_per_second peak_memory_bytes"""
 HISTORY = "trial_id step weights objective lr effective_lr updates clones"
 TRAINING = "trial_id step clones loss effective_lr grad_norm"
-SUMMARY = """format_version objective metric mode baseline_objective trial_id status step ema_decay params val
-test confirmation parameter_count versions data_fingerprint internal"""
+SUMMARY = """format_version objective metric mode baseline_objective baseline_test trial_id status step
+ema_decay params val test confirmation pareto_front parameter_count versions data_fingerprint internal"""
 CONFIRMATION = "verdict seeds contenders"
-CONTENDER = "trial_id objectives mean deviation gain interval"
+CONTENDER = "trial_id objectives mean deviation gain interval weights"
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from ray import tune
 
 from raytrain import Sweep
 from raytrain.errors import InputError
-from raytrain.search.searchers.zoom import ZoomSearch
+from raytrain.search.searchers.gp import GpSearch
 from raytrain.trainables.family import measure
 from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.family.trainable import FamilyTrainable
@@ -169,14 +169,14 @@ def test_every_scheduler_runs_in_a_pack(tmp_path, scheduler):
 
 
 def test_the_search_learns_although_the_pack_has_room_for_every_trial(tmp_path, monkeypatch):
-    heard, suggest = [], ZoomSearch.suggest
+    heard, suggest = [], GpSearch.suggest
 
     def spy(searcher, draw, trials):
         heard.append(sum(bool(trial.evaluations) for trial in trials))
         return suggest(searcher, draw, trials)
 
-    monkeypatch.setattr(ZoomSearch, "suggest", spy)
-    packed(tmp_path, {"optim.lr": tune.loguniform(1e-4, 1e-1)}, size=32, trials=16, scheduler="asha")
+    monkeypatch.setattr(GpSearch, "suggest", spy)
+    packed(tmp_path, {"optim.lr": tune.loguniform(1e-4, 1e-1)}, size=32, trials=16)
     assert heard[:7] == [0] * 7 and len(heard) == 15 and min(heard[7:]) >= 6
 
 

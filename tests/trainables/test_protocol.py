@@ -76,7 +76,9 @@ class Descent:
         if isinstance(request, StartRequest):
             self.config = request.config
             self.step, self.x = (
-                json.loads(request.checkpoint.content) if request.checkpoint else (0, self.config["start"])
+                json.loads(request.checkpoint.content)
+                if request.checkpoint
+                else (0, self.config["start"] + self.config["seed"] / 1000)
             )
         self.step, self.x = self.step + 1, self.x * (1 - 2 * self.config["stride"])
         evaluation = Evaluation(self.step, self.step, {RAW: {"loss": self.x**2}}, RAW, self.x**2, {})

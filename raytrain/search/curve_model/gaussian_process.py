@@ -98,7 +98,9 @@ class GaussianProcess:
 
     def _linear(self, times: np.ndarray, hints: np.ndarray) -> np.ndarray:
         return (
-            _LEVEL_VARIANCE + np.outer(times, self._seen.times) + _HINT_VARIANCE * np.outer(hints, self._hints)
+            _LEVEL_VARIANCE
+            + np.outer(times, self._seen.times)
+            + _HINT_VARIANCE * np.outer(hints, self._hints)
         )
 
     def surprise(self) -> tuple[float, np.ndarray]:

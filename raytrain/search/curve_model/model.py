@@ -45,6 +45,8 @@ class Forecast:
     # By trial id, the mean and the deviation of its final score.
     finals: dict[str, tuple[float, float]]
     best_seen: float
+    # The trial that has it.
+    record_holder: str
 
 
 @cache
@@ -162,6 +164,12 @@ class CurveModel:
     def is_opening(self) -> bool:
         return len(self._rows) < _FIRST_TRIALS + bool(self._earlier)
 
+    def ties_for_lead(self, trial_id: str) -> bool:
+        """Whether its latest score is the best at that time, and another trial has the very same."""
+        time, own = self._rows[trial_id][-1]
+        others = [c for name, rows in self._rows.items() if name != trial_id for t, c in rows if t == time]
+        return own == min(others, default=None)
+
     def forecast(self) -> Forecast | None:
         if self._rows and not self._forecast:
             with _on_one_thread():
@@ -172,7 +180,9 @@ class CurveModel:
                     seen, self._prior[0] if self._parameters is None else self._parameters
                 )
                 finals = dict(zip(self._rows, zip(*process.of_trials, strict=True), strict=True))
-            self._forecast = Forecast(process, finals, seen.scores.min())
+            self._forecast = Forecast(
+                process, finals, seen.scores.min(), list(finals)[seen.owners[seen.scores.argmin()]]
+            )
         return self._forecast
 
     def proposal(self) -> Proposal | None:

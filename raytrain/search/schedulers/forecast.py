@@ -118,7 +118,10 @@ class FreezeThaw(FIFOScheduler, OwnScheduler):
             return pending[0]
         if not (outlook := self._outlook(tune_controller)):
             return None
-        if tune_controller.expects_trials:
+        # A metric may be flat at first, and then gives no reason to stop anything.
+        if tied := [t for t in outlook.paused if tune_controller.curve_model.ties_for_lead(t.trial_id)]:
+            chosen = tied[0]
+        elif tune_controller.expects_trials:
             chosen = self._instead_of_new(outlook, tune_controller.curve_model)
         else:
             chosen = next(iter(self._closing(outlook)), None)
@@ -141,7 +144,8 @@ class FreezeThaw(FIFOScheduler, OwnScheduler):
             for trial in paused
             if (final := forecast.finals.get(trial.trial_id))
         }
-        ranked = sorted(worth, key=worth.__getitem__, reverse=True)[:_MOST_PAUSED]
+        ranked = sorted(worth, key=worth.__getitem__, reverse=True)
+        kept = sorted(ranked, key=lambda trial: trial.trial_id != forecast.record_holder)[:_MOST_PAUSED]
         # A running trial counts with the rung that it is heading for.
         ends = [
             *map(_reached, paused),
@@ -151,7 +155,12 @@ class FreezeThaw(FIFOScheduler, OwnScheduler):
         spare = _LATER_WORK * self._added * first - self._ended_work - sum(later)
         second_looks = self._ended_second_looks + len(later)
         return _Outlook(
-            forecast, to_beat, {t: worth[t] for t in ranked}, running, spare / self._length, second_looks
+            forecast,
+            to_beat,
+            {t: worth[t] for t in ranked if t in kept},
+            running,
+            spare / self._length,
+            second_looks,
         )
 
     def _stretch(self, trial: Any) -> float:
@@ -177,6 +186,9 @@ class FreezeThaw(FIFOScheduler, OwnScheduler):
         if outlook.spare_trainings + _CLOSING_TRAININGS >= 0 and (
             due := outlook.with_chance(_CLOSING_CHANCE)
         ):
+            return due
+        # It would win as it stands.
+        if due := [trial for trial in outlook.paused if trial.trial_id == outlook.forecast.record_holder]:
             return due
         if any(not trial.is_baseline for trial in outlook.running):
             return []
