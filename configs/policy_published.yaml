@@ -25,3 +25,4 @@ ema:
   decay: 0.995
   warmup: false
   every_steps: 10
+  start_epoch: 20

@@ -20,6 +20,7 @@ def _train(options: Namespace) -> None:
     from raytrain.config.yaml_text import parse_overrides
     from raytrain.driver.check_worker import CheckWorker
     from raytrain.driver.continuing import start_of
+    from raytrain.driver.earlier_sweeps import begun_in
     from raytrain.driver.jobs import single_job
     from raytrain.driver.options import Options
     from raytrain.driver.run import run_job
@@ -31,9 +32,8 @@ def _train(options: Namespace) -> None:
     file, draft, origin = start_of(options.config, where.out)
     with ExitStack() as checks:
         checker = CheckWorker(where, checks) if where.use_ray else None
-        job = single_job(
-            FamilyTrainable(file, parse_overrides(options.overrides), draft=draft, checker=checker), origin
-        )
+        overrides, begun = parse_overrides(options.overrides), begun_in(where.out)
+        job = single_job(FamilyTrainable(file, overrides, draft=draft, checker=checker, begun=begun), origin)
     run_job(job, where)
 
 

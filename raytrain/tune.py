@@ -45,6 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--confirm", type=int, metavar="SEEDS", help="retrain the best and the baseline on fresh seeds"
     )
+    parser.add_argument("--refine-ema", action="store_true", help="rebuild the winner's EMA at other lengths")
     parser.add_argument("--audit", type=int, metavar="N", help="run this many stopped trials to their end")
     parser.add_argument("--trial-timeout", metavar="TIME", help="fail a trial that is silent for this long")
     parser.add_argument("--retry-failed", action="store_true", help="on a resume, run failed trials again")

@@ -101,6 +101,16 @@ def test_the_example_model_folder_is_scored_and_predicts(tmp_path, monkeypatch):
     assert (tmp_path / "actions/action_chunks.npy").exists()
 
 
+@pytest.mark.slow
+def test_the_example_run_gives_other_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for line in commands_of("docs/weights.md"):
+        run_here(line)
+    assert (
+        len({(tmp_path / n / "weights.safetensors").read_bytes() for n in ("last", "halfway", "longer")}) == 3
+    )
+
+
 def test_the_config_page_lists_exactly_the_keys_that_exist():
     cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
     listed = {key for cell in cells for key in re.findall(r"`(.+?)`", cell)}

@@ -14,6 +14,10 @@ from raytrain.errors import InputError, require, suggest
 
 # Setting one key of a pair replaces the other, so `train.epochs=3` works on a config that counts steps.
 _ALTERNATIVES = [("train.steps", "train.epochs"), ("train.eval_every_steps", "train.eval_every_epochs")]
+_ALTERNATIVES += [
+    ("train.keep_every_steps", "train.keep_every_epochs"),
+    ("ema.start_step", "ema.start_epoch"),
+]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,14 @@ class Draft:
                 replaced += pair
         kept = {key: value for key, value in self.values.items() if not within(key, *replaced)}
         return Draft(kept | new, self.folders | dict.fromkeys(new, folder or Path.cwd()))
+
+    def gained_since(self, stored: Tree) -> list[str]:
+        """The keys that the shipped configs have gained since a run with that config began."""
+        shipped, known = {file.parent for file in shipped_files("configs", ".yaml").values()}, flatten(stored)
+        return [key for key in self.values if key not in known and self.folders[key] in shipped]
+
+    def without(self, keys: list[str]) -> "Draft":
+        return Draft({key: value for key, value in self.values.items() if key not in keys}, self.folders)
 
     def folder_of(self, key: str) -> Path:
         """An element of a list was written with that list, unless it was set by itself."""

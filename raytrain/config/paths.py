@@ -20,6 +20,11 @@ def input_paths(config: Any) -> dict[str, Path]:
     return {".".join(map(str, route)): path for route, path in _paths(config, ())}
 
 
+def data_paths(config: Any) -> list[Path]:
+    """`data.path`, which a family may let be a list."""
+    return [path for _, path in _paths(config.data.path, ())]
+
+
 def with_paths_moved(config: Any, move: Callable[[Path], Path | None]) -> Tree:
     """The config's values, with `move(path)` for each input that is no URI. None leaves a key as it is."""
     tree = plain(config)

@@ -1,6 +1,6 @@
 """Every config key, with its type, default and valid range."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,6 +72,8 @@ class TrainConfig:
     init_parts: list[str] | None = None
     log_every_steps: int | None = None
     capture: Literal["auto", True, False] = "auto"
+    keep_every_steps: int | None = None
+    keep_every_epochs: int | None = None
 
     def __post_init__(self) -> None:
         require((self.steps is None) != (self.epochs is None), "set one of train.steps and train.epochs")
@@ -79,6 +81,11 @@ class TrainConfig:
             self.eval_every_steps is None or self.eval_every_epochs is None,
             "set only one of train.eval_every_steps and train.eval_every_epochs",
         )
+        require(
+            self.keep_every_steps is None or self.keep_every_epochs is None,
+            "set only one of train.keep_every_steps and train.keep_every_epochs",
+        )
+        require_positive(self, "train", "keep_every_steps", "keep_every_epochs")
         require_positive(self, "train", "steps", "epochs", "batch_size", "micro_batches")
         require_positive(self, "train", "max_batches_per_epoch", "eval_every_steps", "eval_every_epochs")
         require_positive(self, "train", "checkpoint_every_steps", "figures_every_steps", "log_every_steps")
@@ -93,18 +100,27 @@ class EmaConfig:
     start_step: int = 0
     every_steps: int = 1
     on_cpu: bool = False
+    start_epoch: int | None = None
 
     def __post_init__(self) -> None:
         for decay in self.decays:
             require(0 <= decay < 1, f"ema.decay must be at least 0 and below 1, got {decay}")
         require_not_negative(self, "ema", "start_step")
-        require_positive(self, "ema", "every_steps")
+        require_positive(self, "ema", "every_steps", "start_epoch")
+        require(
+            not (self.start_step and self.start_epoch), "set only one of ema.start_step and ema.start_epoch"
+        )
 
     @property
     def decays(self) -> list[float]:
         if self.decay is None:
             return []
         return sorted(set(self.decay)) if isinstance(self.decay, list) else [self.decay]
+
+    def in_steps(self, epoch_steps: int) -> "EmaConfig":
+        if not self.start_epoch:
+            return self
+        return replace(self, start_step=(self.start_epoch - 1) * epoch_steps, start_epoch=None)
 
     def decay_in_force(self, decay: float, updates: int) -> float:
         """The decay of the newest averaging after `updates` updates. It is 0, a copy, until the start."""

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,16 +24,35 @@ def checked_suffix(path: Path, content: str, suffixes: Collection[str]) -> str:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of an npz file by name, or the one array of an npy file under the file's stem."""
+    """The arrays of an npz file by name, or the one array of an npy file under the file's stem.
+
+    An array of Python objects is not read. An empty one stands in for it, which any use refuses.
+    """
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {path.stem: loaded}
         with loaded:
-            return {name: loaded[name] for name in loaded.files}
+            arrays = {name: _array_in(loaded, name) for name in loaded.files}
+        if arrays and not plain_arrays(arrays):
+            raise ValueError("all are pickled")
+        return arrays
     except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         found = "pickled Python objects or no NumPy data" if "pickle" in str(error) else error
         raise InputError(f"{path}: expected an npy or npz file of plain arrays, found: {found}") from error
+
+
+def _array_in(archive: Any, name: str) -> np.ndarray:
+    try:
+        return archive[name]
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        return np.empty((), object)
+
+
+def plain_arrays(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: array for name, array in arrays.items() if not array.dtype.hasobject}
 
 
 @contextmanager
@@ -54,6 +73,9 @@ def require_keys(path: Path, found: Collection[str], *expected: str) -> None:
 
 def finite_float32(path: Path, name: str, array: np.ndarray) -> np.ndarray:
     """An array of any real type as float32. Empty arrays, NaN and infinity are refused."""
+    require(
+        not array.dtype.hasobject, f"{path}: expected plain numbers in {name}, found pickled Python objects"
+    )
     require(array.dtype.kind in "fiub", f"{path}: expected real numbers in {name}, found {array.dtype}")
     require(array.size, f"{path}: expected data in {name}, found an empty array of shape {array.shape}")
     with np.errstate(over="ignore"):

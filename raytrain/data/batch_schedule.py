@@ -54,6 +54,10 @@ class BatchSchedule:
             or self.steps_in(settings.eval_every_epochs or 0, "train.eval_every_epochs")
             or math.ceil(self.total_steps / _DEFAULT_EVALUATIONS)
         )
+        self._keep_every_steps = settings.keep_every_steps or self.steps_in(
+            settings.keep_every_epochs or 0, "train.keep_every_epochs"
+        )
+        self.ema = config.ema.in_steps(self.steps_in(bool(config.ema.start_epoch), "ema.start_epoch"))
         interval = eval_share * self.total_steps if eval_share else Fraction(self.eval_every_steps)
         self._steps, self._evaluations = interval.as_integer_ratio()
 
@@ -76,6 +80,10 @@ class BatchSchedule:
 
     def evaluates_at(self, step: int) -> bool:
         return step > 0 and self.evaluation_number(step) > self.evaluation_number(step - 1)
+
+    def keeps_at(self, step: int) -> bool:
+        every = self._keep_every_steps
+        return bool(every and step) and (step % every == 0 or step == self.total_steps)
 
     def evaluation_number(self, step: int) -> int:
         """How many evaluations are due after `step` steps. The last step always has one."""

@@ -9,7 +9,7 @@ from raytrain.reporting.recommendation import recommendation
 from raytrain.reporting.report_files import REPORT_FILE, write_report
 from raytrain.reporting.verdict import findings, tally, why_no_winner
 from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, FILES, PARETO, summary_of
+from raytrain.state.summary import BEST, FILES, PARETO, REFINED, summary_of
 from raytrain.state.sweep_state import SweepState
 from raytrain.trainables.protocol import Trainable
 from raytrain.trainables.script.script import COMMAND_FILE, WANDB_CONFIG_FILE
@@ -28,6 +28,8 @@ def _places(state: SweepState, folder: Folder, command: str | None) -> list[str]
     else:
         saved = [name for name in folder.names(f"{BEST}/{FILES}") if name != f"{BEST}/{FILES}/wandb"]
         lines.append(f"Files:   {folder / BEST}{'' if saved else ' (it saved nothing in its {trial_dir})'}")
+    if state.refined():
+        lines.append(f"Refined: {folder / REFINED}")
     if state.pareto_front():
         lines.append(f"Front:   {folder / PARETO}")
     if state.spec.is_sweep and folder.has(REPORT_FILE):

@@ -24,6 +24,7 @@ class Options:
     retry_failed: bool = False
     accept_changes: bool = False
     audit: int | None = None
+    refine_ema: bool = False
     # The arguments of `tune`, if it was typed.
     typed: Sequence[str] | None = None
 

@@ -17,7 +17,7 @@ from raytrain.driver.phases import train_all
 from raytrain.driver.resuming import open_state, refuse_foreign, store_code
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
-from raytrain.driver.winner_test import test_winner
+from raytrain.driver.winner_test import Tester
 from raytrain.errors import InputError, Interrupted, RunError, require
 from raytrain.output import logger
 from raytrain.reporting.tracking.destination import check_tracking
@@ -41,6 +41,13 @@ def check_job(job: Job, options: Options) -> Folder:
     if options.confirm and job.spec.script and not job.spec.script.takes_seed:
         how = "the command has no {seed}" if job.spec.script.command else "the function takes no `seed`"
         logger.warning(f"{how}, so --confirm can tell something only if the script is random by itself")
+    settings = job.spec.config.get("train", {}) if not job.spec.script else {}
+    is_keeping = settings.get("keep_every_steps") or settings.get("keep_every_epochs")
+    require(
+        not options.refine_ema or (is_keeping and (job.spec.decays or job.spec.config["ema"]["decay"])),
+        "--refine-ema needs a family with an ema.decay, and with train.keep_every_steps or "
+        "train.keep_every_epochs set to about a sixteenth of the run",
+    )
     folder = Folder(options.out or _new_folder(job.spec))
     require(
         not job.origin or str(job.origin.folder) != str(folder),
@@ -92,7 +99,10 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
                 train_all(controller, queue, state, stop, options)
                 state.accepted_changes += _edits_meanwhile(job)
                 if not (stop.is_interrupted or job.trainable.is_script):
-                    test_winner(store, stop, pool, timeout_seconds)
+                    tester = Tester(store, stop, pool, timeout_seconds)
+                    tester.test_winner()
+                    if options.refine_ema and not stop.must_stop():
+                        tester.refine_winner()
             except (InputError, RunError):
                 _save_last(state, writer, stop)
                 raise

@@ -139,6 +139,7 @@ class Sweep:
         accept_changes: bool = False,
         audit: int | None = None,
         warm_start: str | Path | None = None,
+        refine_ema: bool = False,
     ) -> dict[str, Any]:
         """Do what `raytrain tune` does with these KEY=VALUE overrides and flags.
 
@@ -163,6 +164,7 @@ class Sweep:
             retry_failed,
             accept_changes,
             audit,
+            refine_ema,
             self._typed,
         )
         typed = parse_overrides(overrides)
@@ -205,7 +207,7 @@ class Sweep:
         conditions = {key: needs for key, needs in self._only_if.items() if key in domains}
         trainable: Trainable
         if self._runs is None:
-            trainable = self._family(config, overrides, fixed, checker)
+            trainable = self._family(config, overrides, fixed, checker, begun)
         else:
             require(config is None, "--config is for a family, and this sweep runs a script")
             trainable = self._script(self._runs, fixed | overrides, list(domains), conditions, on_cluster)
@@ -219,7 +221,12 @@ class Sweep:
         return sweep_job(space, **search, file=self._file, initial=initial, warm_start=earlier, begun=begun)
 
     def _family(
-        self, config: str | Path | None, overrides: Values, fixed: Values, checker: CheckWorker | None
+        self,
+        config: str | Path | None,
+        overrides: Values,
+        fixed: Values,
+        checker: CheckWorker | None,
+        begun: SweepSpec | None,
     ) -> Trainable:
         # This loads torch, which a script does without.
         from raytrain.trainables.family.trainable import FamilyTrainable
@@ -230,7 +237,9 @@ class Sweep:
         for first in self._objectives[:1]:
             fixed = fixed | {"objective.metric": first.metric, "objective.mode": first.mode}
         extended = partial(replace, others=self._objectives[1:], constraints=self._constraints)
-        return FamilyTrainable(file, overrides, fixed, self._folder, checker=checker, extended=extended)
+        return FamilyTrainable(
+            file, overrides, fixed, self._folder, checker=checker, extended=extended, begun=begun
+        )
 
     def _script(
         self, runs: Command | Callable, fixed: Values, swept: list[str], conditions: Values, on_cluster: bool

@@ -126,6 +126,9 @@ class TrialStore:
             trial.reset_steps, trial.parameter_count = result.reset_steps, result.parameter_count
         if checkpoint := result.checkpoint.name if result.checkpoint else None:
             trial.checkpoints = [*trial.checkpoints, checkpoint]
+        if result.kept and result.snapshot:
+            earlier = [kept for kept in trial.kept if kept.step < result.kept.step]
+            trial.kept = [*earlier, replace(result.kept, file=result.snapshot.name)]
         trial.figures |= self.figures(trial, result)
         segment, points = len(trial.segments) - 1, trial.log_points
         # After a crash, some steps are trained again.
@@ -174,7 +177,7 @@ class TrialStore:
     def close(self, trial: Trial) -> None:
         """Drop the files that nothing needs now that the trial has ended. A single run can go on later.
 
-        A trial that may yet win keeps its best weights, and its last checkpoint to be trained further.
+        A trial that may yet win keeps its best weights, its snapshots and its last checkpoint.
         """
         if not self.state.spec.is_sweep:
             return
@@ -191,7 +194,7 @@ class TrialStore:
         kept = {other.id for other in [*ended[:1], *rivals.finalists(), *rivals.pareto_front(ended)]}
         for other in holders:
             if not (other.id in kept or (other.is_baseline and other.objective is not None)):
-                other.weights, other.written_weights, other.checkpoints = None, None, []
+                other.weights, other.written_weights, other.checkpoints, other.kept = None, None, [], []
         self._holders = [other for other in holders if other.weights]
 
 

@@ -19,7 +19,7 @@ from raytrain.model.lookup import anchored, find_family
 def build_config(draft: Draft) -> Config:
     tree = nest(draft.values)
     if "${" in repr(tree):
-        tree = nest(interpolated(flatten(tree), flatten(_defaults(draft, tree.get("family")))))
+        tree = nest(interpolated(flatten(tree), flatten(defaults_for(draft, tree.get("family")))))
     config = _typed(draft, tree)
     # Building each model's settings checks them.
     for name in config.optim.models:
@@ -71,7 +71,7 @@ def _sections_schema(model: type, data: type) -> type:
     return make_dataclass("Sections", [("model", model), ("data", data)])
 
 
-def _defaults(draft: Draft, family_name: object) -> Tree:
+def defaults_for(draft: Draft, family_name: object) -> Tree:
     defaults = _defaults_of(Config) | {"train": _defaults_of(TrainConfig)}
     if isinstance(family_name, str) and "${" not in family_name:
         family = find_family(anchored(family_name, draft.folder_of("family")))

@@ -33,8 +33,8 @@ class Family(nn.Module):
     Every `rng` is a seeded CPU generator: draw with it on the CPU, then move the result.
 
     A family may also define `configure_optimizers`, `lr_factor`, `stages`, `loss_counts`,
-    `default_loss_weights`, `load_predict_data` and `predict_reads_data`. They are absent here, as they
-    would clash with a child or a buffer of the same name.
+    `default_loss_weights`, `load_predict_data`, `predict_reads_data`, `import_checkpoint` and
+    `export_checkpoint`. They are absent here, as they would clash with a child or a buffer of the same name.
     """
 
     Config: ClassVar[type] = _NoSettings

@@ -13,22 +13,23 @@ from omegaconf import OmegaConf
 
 from raytrain import seeds
 from raytrain.config.loader import Draft
+from raytrain.config.paths import data_paths
 from raytrain.config.schema import DECAY, Config
 from raytrain.config.trees import flatten, nest, within
 from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_document
 from raytrain.errors import InputError, require
-from raytrain.model.build import build_family, load_weights
+from raytrain.model.build import build_family, dump_weights, load_weights
 from raytrain.model.config import build_config, config_at, config_from
 from raytrain.model.family import Family
 from raytrain.model.input_spec import example_items
 from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.members import set_step
 from raytrain.model.splits import DatasetCache
-from raytrain.model.user_code import UserCode, relocate, stored_code
+from raytrain.model.user_code import UserCode, relocate, stored_code, user_code
 from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
 from raytrain.state.downloads import download, expire_downloads
-from raytrain.state.export import ModelFiles
+from raytrain.state.export import ModelFiles, as_json
 from raytrain.state.storage import Folder
 from raytrain.state.summary import (
     CODE,
@@ -48,6 +49,10 @@ def model_files(state: SweepState, trial: Trial, code: UserCode) -> ModelFiles:
     values = flatten(state.config_of(trial.best_segment))
     if isinstance(values[DECAY], list):
         values[DECAY] = summary["ema_decay"]
+    return _described(values, summary, code)
+
+
+def _described(values: dict[str, Any], summary: dict[str, Any], code: UserCode) -> ModelFiles:
     escaped = {key: v.replace("${", r"\${") if isinstance(v, str) else v for key, v in values.items()}
     summary["internal"]["code_root"] = code.root and str(code.root)
     copies = {f"{CODE}/{name}": content for name, content in code.files.items()}
@@ -59,6 +64,15 @@ class Model:
     config: Config
     family: Family
     summary: dict[str, Any]
+
+
+def write_model(folder: Folder, model: Model) -> None:
+    weights, code = dump_weights(model.family), user_code(model.config.family)
+    files, summary = _described(flatten(plain(model.config)), model.summary, code)
+    summary["internal"]["weights_sha256"] = hashlib.sha256(weights).hexdigest()
+    # The summary comes last: a folder that has it is whole.
+    for name, content in (files | {WEIGHTS_FILE: weights, SUMMARY_FILE: as_json(summary)}).items():
+        folder.write(name, content)
 
 
 def load(folder: str | Path) -> Family:
@@ -94,8 +108,8 @@ def open_model(
     if internal["stand_in"]:
         train = example_items(internal["stand_in"])
     else:
-        download(filter(None, [config.data.path]))
-        is_moved = config.data.path and not config.data.path.exists()
+        download(data_paths(config))
+        is_moved = not all(path.exists() for path in data_paths(config))
         train = DatasetCache().load(overridden if is_moved else config)["train"]
     family = build_family(config, train)
     weights = folder.read(WEIGHTS_FILE)

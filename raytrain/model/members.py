@@ -17,6 +17,8 @@ METHODS = {
     "configure_optimizers": ("config",),
     "lr_factor": ("step", "total_steps"),
     "loss_counts": ("batch",),
+    "import_checkpoint": ("path", "weights", "config"),
+    "export_checkpoint": ("out", "notes", "config"),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain import seeds
 from raytrain.config.access import call_watched
-from raytrain.config.paths import files_under, input_paths
+from raytrain.config.paths import data_paths, files_under, input_paths
 from raytrain.config.schema import Config
 from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
@@ -120,8 +120,8 @@ def items_to_predict(config: Config, is_new: bool) -> tuple[str, Data]:
 
 def _fetch_inputs(config: Config) -> None:
     download(input_paths(config).values())
-    path = config.data.path
-    require(not path or path.exists(), f"data.path: no such file or folder: {plain(path)}")
+    for path in data_paths(config):
+        require(path.exists(), f"data.path: no such file or folder: {plain(path)}")
 
 
 def _load(config: Config) -> tuple[Splits, set[str]]:

@@ -64,9 +64,11 @@ def findings(state: SweepState, winner: Trial) -> list[str]:
                 f"Its last score was {number(last)}, which counts if it saves only its last weights."
             )
         lines += [_against_baseline(state, winner)] if state.baseline else []
+    if (untrained := best.metrics.get(f"untrained_{state.spec.objective.metric}")) is not None:
+        lines.append(f"An untrained model scores {number(untrained)}.")
     lines += _on_test_split(state, winner)
     lines += _confirmation(state, state.confirmation) if state.confirmation else []
-    return lines + _front(state) + _audit(state) + _doubts(state, winner)
+    return lines + _front(state) + _audit(state) + _refinement(state) + _doubts(state, winner)
 
 
 def _on_test_split(state: SweepState, winner: Trial) -> list[str]:
@@ -108,6 +110,18 @@ def _audit(state: SweepState) -> list[str]:
         f"{done}, and early stopping had lost {_point(state, lost[0])}{against}. "
         "Others may be lost too, which a larger --audit or --scheduler fifo would show."
     ]
+
+
+def _refinement(state: SweepState) -> list[str]:
+    if not (found := state.winners_refinement()):
+        return []
+    best, count = found.best(state.spec.objective), len(found.averages)
+    line = f"Post-hoc EMA: the best of {count} lengths is {best.weights}, with {_scores(state, best.val)}"
+    line += f" and a residual of {best.residual:.1%}" if best.residual else ""
+    if not found.result:
+        return [f"{line}. That does not beat the winner."]
+    test = f", and has {_scores(state, found.result.test)} on the test split" if found.result.test else ""
+    return [f"{line}. It beats the winner on this seed{test}."]
 
 
 def _rescored(state: SweepState, winner: Trial) -> float | None:

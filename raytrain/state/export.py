@@ -72,7 +72,7 @@ class Exporter:
         summary, stored = model.summary | {"internal": {"archive": archive_name}}, None
         with suppress(FileNotFoundError, ValueError, KeyError):
             stored = json.loads(self._folder.read(f"{self._name}/{SUMMARY_FILE}"))["internal"]["archive"]
-        described = model.files | {SUMMARY_FILE: _as_json(summary)}
+        described = model.files | {SUMMARY_FILE: as_json(summary)}
         if stored == archive_name:
             return self._folder.write_folder(self._name, described)
         try:
@@ -94,7 +94,7 @@ class Exporter:
     def _summary(self, model: ModelFiles) -> Iterator[bytes]:
         """A generator, since the digest is known only once the weights are written."""
         summary = model.summary | {"internal": model.summary["internal"] | {"weights_sha256": self._digest}}
-        yield _as_json(summary)
+        yield as_json(summary)
 
     def _holds(self, model: ModelFiles) -> bool:
         """Whether an earlier process has exported this model already. The user may have edited its config."""
@@ -106,7 +106,7 @@ class Exporter:
         return False
 
 
-def _as_json(summary: dict[str, Any]) -> bytes:
+def as_json(summary: dict[str, Any]) -> bytes:
     return json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n"
 
 

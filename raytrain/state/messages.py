@@ -7,7 +7,7 @@ from typing import Any
 from raytrain.errors import Failure
 from raytrain.state.files import File
 from raytrain.state.objective import BEST_POSSIBLE, WORST_POSSIBLE, Objective, Standing
-from raytrain.state.trial import Evaluation, LogPoint, Numbers
+from raytrain.state.trial import Evaluation, Kept, LogPoint, Numbers
 
 
 @dataclass
@@ -82,6 +82,19 @@ class TestRequest:
 
 
 @dataclass
+class RefineRequest:
+    """Rebuild and score averages of many lengths from a trial's snapshots."""
+
+    trial_id: str
+    config: dict[str, Any]
+    kept: list[Kept]
+    files: list[File]
+    objective: Objective
+    to_beat: Standing
+    data_checksum: str | None = None
+
+
+@dataclass
 class CheckRequest:
     """Call a function of the trainable's own before any trial, where the data and the memory are."""
 
@@ -89,7 +102,7 @@ class CheckRequest:
     trial_id: str = "checks"
 
 
-Request = TrainRequest | SaveRequest | StopRequest | TestRequest | CheckRequest
+Request = TrainRequest | SaveRequest | StopRequest | TestRequest | RefineRequest | CheckRequest
 
 
 @dataclass
@@ -126,6 +139,9 @@ class WorkerResult:
     weights: File | None = None
     # None where they are `weights`.
     written_weights: File | None = None
+    # The file of a snapshot, and where the run stood.
+    snapshot: File | None = None
+    kept: Kept | None = None
     figures: dict[str, File] = field(default_factory=dict)
     script: ScriptStatus | None = None
     # From a test: the metrics on both splits.
@@ -133,7 +149,7 @@ class WorkerResult:
     test: Numbers | None = None
     # Also the form of an item, if the model can be built from that alone.
     input_spec: Any = None
-    # From a check: what it has returned.
+    # From a check, what it has returned, and from a refinement, its scores.
     found: Any = None
     # For the driver to show, each once.
     warnings: list[str] = field(default_factory=list)
@@ -152,4 +168,5 @@ class WorkerResult:
     node: str = ""
 
     def files(self) -> list[File]:
-        return [*filter(None, [self.checkpoint, self.weights, self.written_weights]), *self.figures.values()]
+        tensors = [self.checkpoint, self.weights, self.written_weights, self.snapshot]
+        return [*filter(None, tensors), *self.figures.values()]

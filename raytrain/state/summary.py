@@ -5,6 +5,7 @@ from typing import Any
 
 from raytrain.config.schema import CHANGES
 from raytrain.config.trees import within
+from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status, swept_values
 from raytrain.state.trial import Trial, set_decay
@@ -15,6 +16,8 @@ FORMAT_VERSION = 1
 BEST = "best"
 # With several objectives, this has a model folder for each trial of the front.
 PARETO = "pareto"
+# The model folder of a post-hoc average that has beaten the winner.
+REFINED = "refined"
 SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
 # What a script has written, and what it has printed.
 FILES, LOG_FILE = "files", "log.txt"
@@ -32,7 +35,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         state.written_test_result(),
     )
     confirmation = None
-    if found := state.confirmation:
+    if (found := state.confirmation) and not _post_hoc(state, trial):
         contenders = [asdict(contender) for contender in found.contenders]
         confirmation = {"verdict": found.verdict, "seeds": found.seeds, "contenders": contenders}
     return {
@@ -46,6 +49,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "status": shown_status(state, trial),
         "step": best.step,
         "ema_decay": set_decay(best.weights),
+        "post_hoc": _post_hoc(state, trial),
         "params": swept_values(state, trial),
         "val": best.scores[best.weights],
         "test": tested.test if tested else None,
@@ -57,6 +61,31 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         # What only loading needs. It is no part of the public format.
         "internal": {"stand_in": _input_spec(state, trial)},
     }
+
+
+def unscored_summary(objective: Objective, parameter_count: int) -> dict[str, Any]:
+    """For weights that no trial has trained."""
+    unknown = [
+        "objective",
+        "baseline_objective",
+        "baseline_test",
+        "trial_id",
+        "status",
+        "ema_decay",
+        "post_hoc",
+    ]
+    unknown += ["val", "test", "confirmation", "pareto_front", "data_fingerprint"]
+    known = {"metric": objective.metric, "mode": objective.mode, "step": 0, "params": {}}
+    known |= {"parameter_count": parameter_count, "versions": versions()}
+    return {"format_version": FORMAT_VERSION} | known | dict.fromkeys(unknown)
+
+
+def _post_hoc(state: SweepState, trial: Trial) -> dict[str, Any] | None:
+    refinement = state.refinement
+    if not (refinement and refinement.result and refinement.result.weights == trial.weights):
+        return None
+    best = refinement.best(state.spec.objective)
+    return {"weights": best.weights, "residual": best.residual}
 
 
 def _point(state: SweepState, trial: Trial) -> dict[str, Any]:

@@ -7,8 +7,7 @@ import operator
 import shlex
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
-from functools import reduce
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from raytrain.config.schema import EmaConfig
@@ -19,24 +18,18 @@ from raytrain.output import logger
 from raytrain.state.files import File
 from raytrain.state.objective import Objective
 from raytrain.state.storage import Folder
-from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Numbers, Trial, set_name
+from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Kept, Numbers, Trial, set_name
 
 STATE_FILE = "sweep.json"
 # The same once more, in case that file is damaged or deleted.
 SPARE_FILE = ".sweep.json.gz"
 FORMAT_VERSION = 2
-# Config keys that format 1 lacks, with the defaults that keep what it did.
-_ADDED_KEYS = {
-    ("scaling", "reuse_workers"): True,
-    ("scaling", "trials_per_worker"): "auto",
-    ("train", "capture"): "auto",
-    ("optim", "clip_scope"): "model",
-    ("optim", "schedule", "patience"): 1,
-}
 # How many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
 # The fewest that give a useful interval.
 CONFIRMING_SEEDS = 5
+# Beyond this, a rebuilt average only resembles the one that was asked for.
+ROUGH_RESIDUAL = 0.2
 
 SweepStatus = Literal["running", "interrupted", "out_of_time", "finished"]
 Event = Literal["add", "no more", "start", "result", "reminder", "last result", "end"]
@@ -92,6 +85,33 @@ class TestResult:
     input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
     # The validation metrics once more, in a clean state. None where that was not done.
     val: Numbers | None = None
+
+
+@dataclass
+class ScoredAverage:
+    weights: str
+    # The standard deviation of its profile, as a share of the run.
+    width: float
+    # Of the fit that has rebuilt it, or 0 if it was tracked.
+    residual: float
+    val: Numbers
+
+    @property
+    def is_rough(self) -> bool:
+        return self.residual > ROUGH_RESIDUAL
+
+
+@dataclass
+class Refinement:
+    """Averages of many lengths at the winner's last kept step."""
+
+    snapshot: Kept
+    averages: list[ScoredAverage]
+    # Of the best one, if that has beaten the winner.
+    result: TestResult | None = None
+
+    def best(self, objective: Objective) -> ScoredAverage:
+        return min(self.averages, key=lambda average: objective.standing(average.val))
 
 
 @dataclass
@@ -190,6 +210,7 @@ class SweepState:
     confirmation: Confirmation | None = None
     test_result: TestResult | None = field(default=None, metadata={STORED_AS: "final"})
     baseline_test: TestResult | None = None
+    refinement: Refinement | None = None
     # By a file's name, the other files that it needs, by their roles.
     needs: dict[str, dict[str, str]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
@@ -258,8 +279,24 @@ class SweepState:
 
     def test_result_of(self, trial: Trial | None) -> TestResult | None:
         """Of this trial's best weights, if they have been tested."""
-        result = self.test_result
-        return result if trial and result and result.weights == trial.weights else None
+        results = filter(None, [self.test_result, self.refinement.result if self.refinement else None])
+        return next((result for result in results if trial and result.weights == trial.weights), None)
+
+    def winners_refinement(self) -> Refinement | None:
+        winner, found = self.winner(), self.refinement
+        return found if winner and found and found.snapshot in winner.kept else None
+
+    def refined(self) -> Trial | None:
+        """The winner with the post-hoc average that has beaten it."""
+        winner, found = self.winner(), self.winners_refinement()
+        if not (winner and found and found.result):
+            return None
+        best, segment = found.best(self.spec.objective), len(winner.segments) - 1
+        value = best.val[self.spec.objective.metric] or 0.0
+        scored = Evaluation(
+            found.snapshot.step, 0, {best.weights: best.val}, best.weights, value, {}, segment
+        )
+        return replace(winner, evaluations=[scored], best_index=0, weights=found.result.weights)
 
     def winner(self) -> Trial | None:
         if self.confirmation:
@@ -278,9 +315,12 @@ class SweepState:
     def files(self) -> set[str]:
         """The checkpoints, weights and figures that this state refers to, and what they need."""
         names = set(self.test_result.figures.values()) if self.test_result else set()
+        if self.refinement and self.refinement.result:
+            names.add(self.refinement.result.weights)
         for trial in self.trials + self.seed_runs:
             names.update(
                 trial.checkpoints,
+                (kept.file for kept in trial.kept),
                 trial.figures.values(),
                 filter(None, [trial.weights, trial.written_weights]),
             )
@@ -344,10 +384,6 @@ def _parsed(content: bytes, source: Folder) -> SweepState:
         state = build(SweepState, stored)
     except InputError as error:
         raise InputError(f"{source} is damaged: {error}") from error
-    for route, default in () if state.spec.script else _ADDED_KEYS.items():
-        reduce(lambda section, name: section.get(name, {}), route[:-1], state.spec.config).setdefault(
-            route[-1], default
-        )
     state.format_version = FORMAT_VERSION
     return state
 

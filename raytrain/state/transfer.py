@@ -7,7 +7,7 @@ from typing import Protocol
 
 from raytrain.errors import one_line
 from raytrain.state.files import FROZEN, Damaged, File, checked, named
-from raytrain.state.messages import Request, StartRequest, TestRequest, WorkerResult
+from raytrain.state.messages import RefineRequest, Request, StartRequest, TestRequest, WorkerResult
 
 
 class FileStore(Protocol):
@@ -23,6 +23,8 @@ class FileStore(Protocol):
 def files_of(request: Request) -> list[File]:
     if isinstance(request, StartRequest) and request.checkpoint:
         return request.checkpoint.with_needs()
+    if isinstance(request, RefineRequest):
+        return [part for file in request.files for part in file.with_needs()]
     return request.weights.with_needs() if isinstance(request, TestRequest) else []
 
 
@@ -49,8 +51,9 @@ def store_files(result: WorkerResult, trial_id: str, store: FileStore) -> Worker
     # With a name of its own for each write, deleting an unused file can never hit one that is written anew.
     stem = f"{trial_id}-{result.step or 'best'}-{uuid.uuid4().hex[:6]}"
     try:
-        stems = f"weights/{stem}", f"weights/{stem}-0", f"checkpoints/{stem}"
-        for own, file in zip(stems, (result.weights, result.written_weights, result.checkpoint), strict=True):
+        stems = f"weights/{stem}", f"weights/{stem}-0", f"weights/{stem}-all", f"checkpoints/{stem}"
+        files = result.weights, result.written_weights, result.snapshot, result.checkpoint
+        for own, file in zip(stems, files, strict=True):
             if file and (frozen := file.needs.get(FROZEN)) and frozen.content:
                 digest = hashlib.sha256(frozen.content).hexdigest()[:24]
                 _store(frozen, f"{FROZEN}/{digest}", ".safetensors", store, is_shared=True)

@@ -30,7 +30,7 @@ def set_name(decay: float | None) -> str:
 
 
 def set_decay(name: str) -> float | None:
-    return None if name == RAW else float(name.removeprefix("ema_"))
+    return float(name.removeprefix("ema_")) if name.startswith("ema_") else None
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,17 @@ class LogPoint:
         return LogPoint(step, finite_or_none({name: float(f"{value:.6g}") for name, value in values.items()}))
 
 
+@dataclass(frozen=True)
+class Kept:
+    """A snapshot: the file with all of a trial's weight sets at one step."""
+
+    step: int
+    updates: int
+    # How often a NaN had set the weights back by then.
+    resets: int
+    file: str = ""
+
+
 @dataclass
 class ConfigSegment:
     """The settings that a trial has from `step` on. Only a clone has more than one."""
@@ -113,6 +124,7 @@ class Trial:
     weights: str | None = None
     # Of the baseline: the best among the weight sets that the user's config has by itself.
     written_weights: str | None = None
+    kept: list[Kept] = field(default_factory=list)
     figures: dict[str, str] = field(default_factory=dict)
     # Why it diverged or failed.
     failure: Failure | None = None

@@ -15,7 +15,7 @@ from raytrain.state.export import Export, Exporter, export_front
 from raytrain.state.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
 from raytrain.state.spool import Spool
 from raytrain.state.storage import PARTIAL_SUFFIX
-from raytrain.state.summary import BEST, LOG_FILE, WEIGHTS_FILE
+from raytrain.state.summary import BEST, LOG_FILE, REFINED, WEIGHTS_FILE
 from raytrain.state.sweep_state import SweepState, write_state
 from raytrain.state.tables import parquet_files
 
@@ -195,6 +195,8 @@ class StateWriter:
             # The front changes too often to be followed.
             if state.spec.objective.others and state.status != "running":
                 export_front(self.folder, self._export, state)
+            if is_last and state.refinement:
+                Exporter(self.folder, self._export, REFINED).update(state, state.refined())
             self._next_export = began + _GAP_PER_EXPORT_SECOND * (time.monotonic() - began)
         else:
             self._is_stale = True

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from raytrain.model.members import method_of
 from raytrain.model.scoring import Metrics, add_figures, objective_of, score
 from raytrain.state.files import File
 from raytrain.state.messages import TrainRequest, WorkerResult
-from raytrain.state.trial import RAW, Evaluation, LogPoint, finite_or_none
+from raytrain.state.trial import RAW, Evaluation, Kept, LogPoint, finite_or_none
 from raytrain.training import records
 from raytrain.training.capture.captured_step import CapturedStep, warn_of_eager, why_not_capturable
 from raytrain.training.checkpoints import Checkpoint
@@ -104,6 +105,10 @@ class Trainer:
             weight_set = result.evaluation.weights if result.evaluation else RAW
             with self.meter.timing("figures"), self.state.using(weight_set):
                 add_figures(self.state.family, self.data["val"], result)
+        if request.save_at_end and self.schedule.keeps_at(step) and self.distributed.rank == 0:
+            with self.meter.timing("checkpoint"):
+                result.snapshot = self.saver.snapshot(self.state)
+                result.kept = Kept(step, self.state.counters.updates, self.state.resets)
         if save_is_due:
             self.save(result)
         if self._captured and not self._captured.is_unchecked and (result.evaluation or save_is_due):
@@ -219,7 +224,8 @@ class Trainer:
 
     def _has_output(self, step: int) -> bool:
         settings = self.config.train
-        return _every(settings.checkpoint_every_steps, step) or _every(settings.figures_every_steps, step)
+        intervals = settings.checkpoint_every_steps, settings.figures_every_steps
+        return self.schedule.keeps_at(step) or any(_every(interval, step) for interval in intervals)
 
     def _evaluation_is_due(self) -> bool:
         counters = self.state.counters
@@ -343,7 +349,7 @@ class Trainer:
         self._log_every_steps = config.train.log_every_steps or math.ceil(
             schedule.total_steps / _DEFAULT_LOG_POINTS
         )
-        state = TrainingState(config, self.data["train"], self.distributed)
+        state = TrainingState(replace(config, ema=schedule.ema), self.data["train"], self.distributed)
         if checkpoint:
             state.load(checkpoint)
         self._factors = RateFactors(config, state.family, schedule)

@@ -9,6 +9,7 @@ from torch import Tensor
 from raytrain.model.build import dump_tensors, dump_weights
 from raytrain.model.tensor_files import Tensors
 from raytrain.state.files import FROZEN, GOOD, File
+from raytrain.training import snapshots
 from raytrain.training.checkpoints import UNTRAINED_PREFIX, Checkpoint
 from raytrain.training.state import TrainingState
 
@@ -34,6 +35,10 @@ class Saver:
     def weights(self, state: TrainingState) -> File:
         frozen, needs = self._frozen(state)
         return File(dump_weights(state.family, without=frozen), needs)
+
+    def snapshot(self, state: TrainingState) -> File:
+        frozen, needs = self._frozen(state)
+        return File(snapshots.to_bytes(snapshots.snapshot_of(state, without=frozen)), needs)
 
     def checkpoint(self, state: TrainingState, streams: Any = None) -> File:
         (frozen, needs), counters = self._frozen(state), state.counters

@@ -124,6 +124,11 @@ class TrainingState:
         self.counters.updates, self.counters.schedule_start, self.counters.costs = 0, self.counters.step, []
 
     @property
+    def resets(self) -> int:
+        """How often a NaN has set the weights back."""
+        return 0 if self._config.nan.policy == "skip" else len(self.counters.reset_steps)
+
+    @property
     def has_other_good(self) -> bool:
         """Whether a checkpoint needs a second state, for a rollback. After `mark_good` they are one."""
         has_moved_on = self.counters.good_updates != self.counters.updates

@@ -12,11 +12,17 @@ from raytrain.data.points.csv_rows import SAMPLE_LINES, Row, read_rows
 from raytrain.errors import InputError, require
 
 _MISSING = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|-+|\?|#[A-Z].*", re.IGNORECASE)
+DROPPING = "to leave such rows out, set data.drop_missing=true"
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 
 
-def read_csv(path: Path, columns: list[str] | None, decimal: str | None) -> dict[str, np.ndarray]:
-    """The chosen columns by name. Those without a name are called column_1, column_2 and so on."""
+def read_csv(
+    path: Path, columns: list[str] | None, decimal: str | None, may_miss: bool = False
+) -> dict[str, np.ndarray]:
+    """The chosen columns by name. Those without a name are called column_1, column_2 and so on.
+
+    With `may_miss`, a missing value is NaN.
+    """
     separator, rows, commented_names = read_rows(path, decimal)
     header, rows = _header_and_body(path, rows, columns)
     width = len(rows[0].cells)
@@ -34,7 +40,14 @@ def read_csv(path: Path, columns: list[str] | None, decimal: str | None) -> dict
         return f"{path}, line {rows[row].line}, column '{names[chosen[column]]}'"
 
     cells = [row.cells[index] for row in rows for index in chosen]
-    values = parse_numbers(cells, decimal, separator != ";", place_of).reshape(len(rows), -1)
+    is_missing = np.array([not cell or bool(_MISSING.fullmatch(cell)) for cell in cells])
+    if is_missing.any() and not may_miss:
+        first = int(is_missing.argmax())
+        found = repr(cells[first]) if cells[first] else "an empty cell"
+        raise InputError(f"{place_of(first)}: expected a number, found {found}: {DROPPING}")
+    cells = ["0" if missing else cell for cell, missing in zip(cells, is_missing, strict=True)]
+    numbers = parse_numbers(cells, decimal, separator != ";", place_of)
+    values = np.where(is_missing, np.nan, numbers).reshape(len(rows), -1)
     return {names[index]: column for index, column in zip(chosen, values.T, strict=True)}
 
 

@@ -4,34 +4,49 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.data.array_files import checked_suffix, finite_float32, read_arrays, require_keys
+from raytrain.data.array_files import checked_suffix, finite_float32, plain_arrays, read_arrays, require_keys
 from raytrain.data.points.columns import choose_columns, refuse_row_numbers
-from raytrain.data.points.csv_table import read_csv
+from raytrain.data.points.csv_table import DROPPING, read_csv
 from raytrain.errors import InputError, require
+from raytrain.output import logger
 
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 
 
-def read_points(path: Path, columns: list[str] | None = None, decimal: str | None = None) -> np.ndarray:
-    """Finite float64 of shape (points, dim)."""
+def read_points(
+    path: Path, columns: list[str] | None = None, decimal: str | None = None, drop_missing: bool = False
+) -> np.ndarray:
+    """Finite float64 of shape (points, dim). `drop_missing` leaves out the rows that lack a value."""
     suffix = checked_suffix(path, "points", (".npy", ".npz", *_PARQUET_SUFFIXES, *_TEXT_SUFFIXES))
     if suffix in _TEXT_SUFFIXES:
-        named = read_csv(path, columns, decimal)
+        named = read_csv(path, columns, decimal, drop_missing)
     elif suffix in _PARQUET_SUFFIXES:
-        named = _read_parquet(path, columns)
+        named = _read_parquet(path, columns, drop_missing)
     else:
         named = _read_numpy(path, columns)
-    parts = {name: _as_rows(path, name, array) for name, array in named.items()}
+    parts = {name: _as_rows(path, name, array, drop_missing) for name, array in named.items()}
     lengths = {name: len(part) for name, part in parts.items()}
     require(len(set(lengths.values())) == 1, f"{path}: expected arrays of one length, found {lengths}")
     if columns is None and len(parts) > 1:
         refuse_row_numbers(path, parts)
-    return np.hstack(list(parts.values()))
+    points = np.hstack(list(parts.values()))
+    is_whole = ~np.isnan(points).any(axis=1)
+    require(is_whole.any(), f"{path}: expected points, found a missing value in every row")
+    if not is_whole.all():
+        logger.warning(f"{path}: {(~is_whole).sum()} of {len(points)} rows lack a value and are left out")
+    return points[is_whole]
 
 
-def _as_rows(path: Path, name: str, array: np.ndarray) -> np.ndarray:
-    finite_float32(path, f"'{name}'", array)
+def _as_rows(path: Path, name: str, array: np.ndarray, may_miss: bool) -> np.ndarray:
+    is_missing = np.isnan(array) if array.dtype.kind == "f" else np.False_
+    if is_missing.any() and not may_miss:
+        first = tuple(np.argwhere(is_missing)[0].tolist())
+        raise InputError(
+            f"{path}: expected finite numbers in '{name}', found {is_missing.sum()} NaN, "
+            f"the first at {first}: {DROPPING}"
+        )
+    finite_float32(path, f"'{name}'", np.where(is_missing, 0, array) if is_missing.any() else array)
     # The published code keeps points as (points, 1, dim).
     require(
         array.ndim in (1, 2) or (array.ndim == 3 and 1 in array.shape[1:]),
@@ -42,6 +57,8 @@ def _as_rows(path: Path, name: str, array: np.ndarray) -> np.ndarray:
 
 def _read_numpy(path: Path, columns: list[str] | None) -> dict[str, np.ndarray]:
     arrays = read_arrays(path)
+    if columns is None and "points" not in arrays:
+        arrays = plain_arrays(arrays)
     if len(arrays) == 1 and (records := next(iter(arrays.values()))).dtype.names:
         arrays = {name: records[name] for name in records.dtype.names}
     elif columns is None and "points" in arrays:
@@ -56,7 +73,7 @@ def _read_numpy(path: Path, columns: list[str] | None) -> dict[str, np.ndarray]:
     return {name: arrays[name] for name in columns or arrays}
 
 
-def _read_parquet(path: Path, columns: list[str] | None) -> dict[str, np.ndarray]:
+def _read_parquet(path: Path, columns: list[str] | None, may_miss: bool) -> dict[str, np.ndarray]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -77,7 +94,8 @@ def _read_parquet(path: Path, columns: list[str] | None) -> dict[str, np.ndarray
         name, column = table.column_names[position], table.column(position)
         require(not non_numeric[position], f"{path}: expected numbers in '{name}', found {column.type}")
         require(
-            not column.null_count, f"{path}: expected numbers in '{name}', found {column.null_count} missing"
+            may_miss or not column.null_count,
+            f"{path}: expected numbers in '{name}', found {column.null_count} missing: {DROPPING}",
         )
         try:
             named[name] = np.array(column.to_pylist(), dtype=np.float64)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from raytrain import Family, toolkit
 from raytrain.toolkit import Batch, Data, in_order, require
 
+from . import published
 from .figures import contact_sheet, samples_figure
 from .loading import load_splits
 from .process import LEVELS, Process
@@ -137,6 +138,18 @@ class Diffusion(Family):
         samples = self.sample(self.settings.sampler.count, rng)
         np.save(out / "samples.npy", samples.numpy())
         contact_sheet(samples).save(out / "samples.png")
+
+    def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
+        self.offset.zero_()
+        self.unit.fill_(1)
+        return published.load(self.unet, self.settings, path, weights)
+
+    def export_checkpoint(self, out: Path, notes: dict[str, Any], config: toolkit.Config) -> None:
+        published.write(self.unet, self.settings, out, notes)
+        require(
+            self.unit == 1 and not self.offset.any(),
+            "the published program needs a model that was trained with model.standardize=false",
+        )
 
     def _squared_errors(self, image: Tensor, time: Tensor, noise: Tensor) -> Tensor:
         signal_scale, noise_scale = self._scales_at(time)

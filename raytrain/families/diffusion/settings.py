@@ -1,13 +1,20 @@
 """The `model` and `data` sections of a diffusion config."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from raytrain import DataConfig
-from raytrain.toolkit import require, require_positive
+from raytrain.toolkit import InputError, require, require_positive
 
 from .process import LEVELS
+
+_SPLITS = ("train", "val", "test")
+
+
+def listed(paths: Path | list[Path] | None) -> list[Path]:
+    return [paths] if isinstance(paths, Path) else paths or []
 
 
 @dataclass
@@ -61,14 +68,19 @@ class DiffusionConfig:
 
 @dataclass
 class DiffusionDataConfig(DataConfig):
-    val_path: Path | None = None
-    test_path: Path | None = None
-    sensitivity_path: Path | None = None
+    path: Path | list[Path] | None = None  # type: ignore[assignment]
+    val_path: Path | list[Path] | None = None
+    test_path: Path | list[Path] | None = None
+    sensitivity_path: Path | list[Path] | None = None
     key: str | None = None
     channels_last: bool | None = None
     as_complex: bool = False
     max_side_pixels: int | None = None
     rescale: list[float] = field(default_factory=lambda: [1.0])
+    rescale_interval: tuple[float, float] | None = None
+    name_filters: dict[str, str] | None = None
+    views: list[str] | None = None
+    transposed_views: list[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,7 +89,23 @@ class DiffusionDataConfig(DataConfig):
             self.rescale and min(self.rescale) > 0,
             f"data.rescale must list factors above 0, got {self.rescale}",
         )
-        for name in ("val_path", "test_path", "sensitivity_path", "key"):
+        if self.rescale_interval:
+            low, high = self.rescale_interval
+            require(0 < low <= high, f"data.rescale_interval needs 0 < low <= high, got {[low, high]}")
+            require(self.rescale == [1.0], "set only one of data.rescale and data.rescale_interval")
+        for split, pattern in (self.name_filters or {}).items():
+            require(split in _SPLITS, f"data.name_filters has the keys {', '.join(_SPLITS)}, got '{split}'")
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise InputError(f"data.name_filters.{split} is no regular expression: {error}") from error
+        require(
+            self.views is None or (len(self.views) == len(set(filter(None, self.views))) == 3),
+            f"data.views must name the three axes of a scan, as in [sag,cor,ax], got {self.views}",
+        )
+        for view in self.transposed_views or []:
+            require(view in (self.views or []), f"data.transposed_views has '{view}', which data.views lacks")
+        for name in ("val_path", "test_path", "sensitivity_path", "key", "name_filters", "views"):
             require(self.path or getattr(self, name) is None, f"data.{name} needs data.path")
         require(
             self.key is None or self.sensitivity_path is None,

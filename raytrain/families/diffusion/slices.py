@@ -1,7 +1,7 @@
 """Datasets of resized images. An item is {"image": float32 (C, H, W)}."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -86,8 +86,36 @@ class Slices(Dataset):
         ]
 
 
-def checked_dataset(stacks: list[Stack], preprocessing: Preprocessing) -> Data:
+class RandomlyRescaled(Dataset):
+    """Each image at a factor of its own, drawn once from an interval, as in the published runs."""
+
+    def __init__(self, images: Data, sizes: list[tuple[int, int]], interval: tuple[float, float]) -> None:
+        self.images, self.sizes = images, sizes
+        self.factors = np.random.RandomState(0).uniform(*interval, len(sizes)).tolist()
+        # Samples take the size of the first image.
+        self.factors[0] = interval[1]
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        image = self.images[index]["image"][None]
+        return {"image": F.interpolate(image, scale_factor=self.factors[index], mode="bilinear")[0]}
+
+    def item_shapes(self) -> list[tuple[int, int]]:
+        return [
+            (int(h * factor), int(w * factor))
+            for (h, w), factor in zip(self.sizes, self.factors, strict=True)
+        ]
+
+
+def checked_dataset(
+    stacks: list[Stack], preprocessing: Preprocessing, interval: tuple[float, float] | None = None
+) -> Data:
     """Read every image once, which checks it, and keep them all if they fit in memory."""
+    if interval:
+        whole = replace(preprocessing, factors=(1.0,))
+        return RandomlyRescaled(checked_dataset(stacks, whole), Slices(stacks, whole).item_shapes(), interval)
     slices = Slices(stacks, preprocessing)
     shapes = slices.item_shapes()
     parts = (part for stack in stacks for part in stack.read_in_parts())

@@ -29,19 +29,28 @@ def split_named(name: str) -> str | None:
     return next((split for split, known in _SPLIT_WORDS.items() if words & known), None)
 
 
-def hold_out(stacks: list[Stack], with_test: bool) -> dict[str, list[Stack]]:
-    """Whole files where there are several, since the slices of one scan resemble each other."""
+def hold_out(stacks: list[Stack], with_test: bool, has_views: bool = False) -> dict[str, list[Stack]]:
+    """Whole scans if there are several, as the slices of one resemble each other. Views share a name."""
     if len(stacks) == 1:
         return _by_block(stacks[0], with_test)
-    images_per_file = sum(map(len, stacks)) / len(stacks)
+    by_scan: dict[object, list[Stack]] = {}
+    for number, stack in enumerate(stacks):
+        by_scan.setdefault(stack.path.name if has_views else number, []).append(stack)
+    scans = list(by_scan.values())
+    require(len(scans) > 1, f"{stacks[0].path}: expected a second scan to validate on, or data.val_path")
+    images_per_file = sum(map(len, stacks)) / len(scans)
     # Scans differ more than their slices do, so several are held out however long they are.
-    count = max(1, min(len(stacks) // 10, max(8, round(_MAX_HELD_OUT_IMAGES / images_per_file))))
+    count = max(1, min(len(scans) // 10, max(8, round(_MAX_HELD_OUT_IMAGES / images_per_file))))
     # NumPy promises that this legacy generator's stream never changes.
-    order = np.random.RandomState(0).permutation(len(stacks))
-    test_count = count if with_test and len(stacks) >= _MIN_FILES_FOR_TEST else 0
+    order = np.random.RandomState(0).permutation(len(scans))
+    test_count = count if with_test and len(scans) >= _MIN_FILES_FOR_TEST else 0
     val, test, train = np.split(order, [count, count + test_count])
     chosen = {"train": train, "val": val, "test": test}
-    return {name: [stacks[index] for index in sorted(files)] for name, files in chosen.items() if len(files)}
+    return {
+        name: [s for index in sorted(files) for s in scans[index]]
+        for name, files in chosen.items()
+        if len(files)
+    }
 
 
 def _by_block(stack: Stack, with_test: bool) -> dict[str, list[Stack]]:

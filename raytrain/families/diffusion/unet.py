@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from .settings import DiffusionConfig
 
-_CHANNELS_PER_HEAD = 64
+CHANNELS_PER_HEAD = 64
 # Besides the bottleneck, attention acts where images are 16 times smaller.
 _ATTENTION_LEVEL = 4
 # Adam moves every weight equally fast, but an offset acts alone where a layer sums over many weights.
@@ -57,7 +57,7 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
-        self.heads = 1 if width % _CHANNELS_PER_HEAD else width // _CHANNELS_PER_HEAD
+        self.heads = 1 if width % CHANNELS_PER_HEAD else width // CHANNELS_PER_HEAD
         self.norm = nn.GroupNorm(groups, width)
         self.qkv = nn.Linear(width, 3 * width)
         self.project = _zeroed(nn.Linear(width, width))

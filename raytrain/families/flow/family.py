@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.nn.functional import l1_loss, mse_loss
 from raytrain import Family, toolkit
 from raytrain.toolkit import Batch, Data, in_order, require
 
+from . import published
 from .loading import HeldOutCases, embedded_splits, read_folders, read_geometries
 from .netcdf import write_prediction
 from .network import Generator
@@ -56,6 +57,8 @@ class Flow(Family):
         self.scalings = nn.ModuleDict(
             {name: Scaling.fitted(seen, config.model.standardize) for name, seen in statistics.items()}
         )
+        if config.model.constants == "published":
+            self.scalings = published.scalings(config.model.standardize)
         self.register_buffer("mean_field", (total / len(train)).float())
 
     @staticmethod
@@ -116,6 +119,17 @@ class Flow(Family):
                 self._require_trained_units(name, sdf)
                 reference = batch["flow2"][row] if "flow2" in batch else None
                 write_prediction(out / f"{name}_Lv2.h5", sdf, reference, flow)
+
+    def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
+        self.scalings = published.scalings(standardize=False)
+        return published.load(self.generator, config.model, path, weights)
+
+    def export_checkpoint(self, out: Path, notes: dict[str, Any], config: toolkit.Config) -> None:
+        published.write(self.generator, config.model, out, notes["epoch"])
+        require(
+            all(map(torch.equal, self.scalings.buffers(), published.scalings(standardize=False).buffers())),
+            "the published program needs a model that was trained with model.constants=published",
+        )
 
     def _require_trained_units(self, name: str, sdf: Tensor) -> None:
         scaling = self.scalings["sdf2"]

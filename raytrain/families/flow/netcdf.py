@@ -77,18 +77,21 @@ def _unpacked(path: Path, name: str, variable: Any) -> np.ndarray:
         stored, attributes = variable[()], variable.attrs
     except OSError as error:
         raise InputError(f"{path}: expected readable data in {name}, but {error}") from error
-    values = finite_float32(path, name, stored)
-    missing = values == np.float32(_UNWRITTEN)
+    missing = finite_float32(path, name, stored) == np.float32(_UNWRITTEN)
     for key in ("_FillValue", "missing_value"):
         if key in attributes:
             missing |= np.isin(stored, attributes[key])
     require(
         not missing.any(), f"{path}: expected a value in every cell of {name}, found {missing.sum()} missing"
     )
+    # The classic format has only signed types, and this attribute says how to read their bits.
+    if stored.dtype.kind in "iu" and "_Unsigned" in attributes:
+        kind = "u" if "true" in str(attributes["_Unsigned"]).lower() else "i"
+        stored = stored.astype(f"{kind}{stored.itemsize}")
     if "scale_factor" in attributes or "add_offset" in attributes:
         scale, offset = attributes.get("scale_factor", 1.0), attributes.get("add_offset", 0.0)
         return (stored * scale + offset).astype(np.float32)
-    return values
+    return stored.astype(np.float32)
 
 
 def write_prediction(path: Path, sdf: Tensor, flow: Tensor | None, predicted: Tensor) -> None:

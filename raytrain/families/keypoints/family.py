@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain import Family, toolkit
 from raytrain.toolkit import Batch, Data, require, take
 
+from . import published
 from .metrics import reconstruction_loss, tracking_metrics, velocity_loss
 from .networks import Decoder, Encoder, smallest_frame_side
 from .settings import KeypointsConfig, KeypointsDataConfig
@@ -27,6 +30,8 @@ _EMBEDDED = Path(__file__).parent / "data" / "pusht.npz"
 _EVAL_SNIPPETS = 24
 _FIGURE_FRAMES = 6
 _MEAN_COLOUR_SNIPPETS = 32
+_OBJECTIVES = ("affine_error", "translate_error", "reconstruction_mse")
+_UNTRAINED: WeakKeyDictionary[Data, dict[str, dict[str, float]]] = WeakKeyDictionary()
 
 
 def _evenly_spaced(data: Data, count: int) -> Batch:
@@ -61,7 +66,7 @@ class Keypoints(Family):
     @staticmethod
     def load_data(config: toolkit.Config) -> dict[str, Data]:
         path = config.data.path or _EMBEDDED
-        video = read_video(path, config.data.max_memory_gb)
+        video = read_video(path, config.data)
         height, width, side = video.sizes["H"], video.sizes["W"], smallest_frame_side(config.model)
         require(
             min(height, width) >= side,
@@ -72,8 +77,9 @@ class Keypoints(Family):
 
     @staticmethod
     def load_predict_data(config: toolkit.Config) -> Data:
-        video = read_video(config.data.path or _EMBEDDED, config.data.max_memory_gb)
-        return Snippets(video, np.arange(video.sizes["S"]), range(video.sizes["F"]))
+        # The sites are those of the training video.
+        video = read_video(config.data.path or _EMBEDDED, replace(config.data, sites_path=None))
+        return Snippets(video, video.frames())
 
     def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
         if not self.settings.input_noise_std:
@@ -91,10 +97,21 @@ class Keypoints(Family):
         }
 
     def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
+        # What an untrained model scores depends only on its settings and the data.
+        known = _UNTRAINED.setdefault(data, {})
+        if (key := repr([self.settings, self.encoder.offset.tolist()])) not in known:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                parts = (part(self.settings, self.encoder.offset.cpu()) for part in (Encoder, Decoder))
+                known[key] = self._scores(data, *(part.to(self.frame_shape.device).eval() for part in parts))
+        untrained = {f"untrained_{name}": known[key][name] for name in _OBJECTIVES if name in known[key]}
+        return self._scores(data, self.encoder, self.decoder) | untrained
+
+    def _scores(self, data: Data, encoder: nn.Module, decoder: nn.Module) -> dict[str, float]:
         errors, tracks, sites = [], [], []
         for batch, frames, slots in self._distinct_frames(data):
-            points = self.encoder(frames)
-            errors.append((self.decoder(points) - self._targets(frames)).square().mean((1, 2, 3))[slots])
+            points = encoder(frames)
+            errors.append((decoder(points) - self._targets(frames)).square().mean((1, 2, 3))[slots])
             tracks.append(points[slots])
             if "sites" in batch:
                 sites.append(batch["sites"])
@@ -132,6 +149,18 @@ class Keypoints(Family):
         for offset in range(SNIPPET_FRAMES):
             keypoints[row, column[:, offset]] = tracks[:, offset]
         np.savez(out / "keypoints.npz", keypoints=keypoints.flip(-1).numpy())
+
+    def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
+        self.encoder.offset.zero_()
+        self.decoder.offset.zero_()
+        return published.load(self, self.settings, path, weights)
+
+    def export_checkpoint(self, out: Path, notes: dict[str, Any], config: toolkit.Config) -> None:
+        published.write(self, self.settings, out, notes["epoch"], config.optim.lr)
+        require(
+            not self.encoder.offset.any(),
+            "the published program needs a model that was trained with model.subtract_mean=false",
+        )
 
     def _targets(self, frames: Tensor) -> Tensor:
         return functional.interpolate(frames, tuple(self.settings.output_pixels), mode="bilinear")

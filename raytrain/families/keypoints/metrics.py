@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-FITS = ("original", "scale_translate", "affine")
+FITS = ("original", "translate", "scale_translate", "affine")
 
 
 def reconstruction_loss(images: Tensor, targets: Tensor) -> Tensor:
@@ -17,22 +17,31 @@ def velocity_loss(points: Tensor) -> Tensor:
 
 def constant_errors(sites: Tensor) -> Tensor:
     """The fitted error of a keypoint that never moves, which is each site's variance: (N, S, 2) to (S,)."""
-    return sites.double().var(0, correction=0).sum(-1)
+    return torch.stack([_visible(site, site).double().var(0, correction=0).sum() for site in sites.unbind(1)])
+
+
+def _visible(values: Tensor, site: Tensor) -> Tensor:
+    """The rows in which a site (N, 2) is not hidden, which NaN marks."""
+    return values[site.isfinite().all(1)]
 
 
 def pair_errors(points: Tensor, sites: Tensor, fit: str) -> Tensor:
     """The mean squared distance (S, K) between sites (N, S, 2) and keypoints (N, K, 2) after a fit.
 
-    Each pair gets its own least-squares map from keypoint to site: the identity (`original`), a slope and
-    an offset per axis (`scale_translate`), or a matrix and an offset (`affine`).
+    Each pair gets its own least-squares map from keypoint to site: the identity (`original`), an offset
+    (`translate`), a slope and an offset per axis (`scale_translate`), or a matrix and an offset (`affine`).
     """
+    if sites.isnan().any():
+        pairs = ((_visible(points, site), _visible(site, site)[:, None]) for site in sites.unbind(1))
+        return torch.cat([pair_errors(*pair, fit) for pair in pairs])
     points, sites = points.double(), sites.double()
     if not points.isfinite().all():
         # Diverged weights get a score that cannot win, where the solver would raise.
         return sites.new_full((sites.shape[1], points.shape[1]), torch.nan)
-    if fit == "original":
+    if fit != "original":
+        points, sites = points - points.mean(0), sites - sites.mean(0)
+    if fit in ("original", "translate"):
         return torch.stack([(points - site[:, None]).square().sum(-1).mean(0) for site in sites.unbind(1)])
-    points, sites = points - points.mean(0), sites - sites.mean(0)
     spread = torch.einsum("nki,nkj->kij", points, points) / len(points)
     shared = torch.einsum("nki,nsj->skij", points, sites) / len(points)
     if fit == "scale_translate":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -96,6 +97,17 @@ _PUBLISHED = {
     "keynet": _Architecture(_keynet_encoder, 30, (32, 64, 128, 256), (256, 128, 64)),
     "dsae": _Architecture(_dsae_encoder, 16, (64, 32), ()),
 }
+
+
+def with_published_sizes(settings: KeypointsConfig) -> KeypointsConfig:
+    """Where the config leaves them unset. DSAE's decoder has no widths."""
+    published = _PUBLISHED[settings.architecture]
+    return replace(
+        settings,
+        keypoints=_keypoint_count(settings),
+        encoder_widths=list(settings.encoder_widths or published.encoder_widths),
+        decoder_widths=list(settings.decoder_widths or published.decoder_widths) or None,
+    )
 
 
 def _keypoint_count(settings: KeypointsConfig) -> int:

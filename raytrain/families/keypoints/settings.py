@@ -1,6 +1,7 @@
 """The `model` and `data` sections of a keypoints config."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from raytrain.toolkit import HeldOutConfig, require, require_not_negative, require_positive
@@ -41,7 +42,10 @@ class KeypointsDataConfig(HeldOutConfig):
     val_fraction: float = 0.25
     test_fraction: float = 0.25
     max_memory_gb: float = 2.0
+    max_side_pixels: int | None = None
+    sites_path: Path | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_not_negative(self, "data", "max_memory_gb")
+        require_positive(self, "data", "max_side_pixels")

@@ -16,16 +16,18 @@ _FEWEST_TRACKED_SNIPPETS = 10
 
 
 class Snippets(Dataset):
-    """Every run of three frames within `frames` of the given sequences.
+    """Every run of three frames within the given frames of each sequence.
 
     An item holds `frames` (3, C, H, W), its `sequence` and `start` in the file and, where the file has
     them, the first frame's `sites` (S, 2) in (y, x) order.
     """
 
-    def __init__(self, video: Video, sequences: np.ndarray, frames: range) -> None:
+    def __init__(self, video: Video, frames: dict[int, range]) -> None:
         self.video = video
-        starts = torch.tensor(frames[: 1 - SNIPPET_FRAMES], dtype=torch.int64)
-        self.places = torch.cartesian_prod(torch.tensor(sequences), starts)
+        places = [
+            (sequence, start) for sequence, own in frames.items() for start in own[: 1 - SNIPPET_FRAMES]
+        ]
+        self.places = torch.tensor(places, dtype=torch.int64).view(-1, 2)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -42,25 +44,37 @@ class Snippets(Dataset):
 
 def split(path: Path, video: Video, val_fraction: float, test_fraction: float) -> dict[str, Snippets]:
     """Split by whole sequences. Where those are too few to go round, cut each of them in time instead."""
-    sequences, frames = np.arange(video.sizes["S"]), range(video.sizes["F"])
+    sequences, frames = np.arange(video.sizes["S"]), video.frames()
     fractions = {"val": val_fraction, "test": test_fraction} if test_fraction else {"val": val_fraction}
     parts = _parts(len(sequences), fractions)
     if all(sequences[part].size for part in parts.values()):
         # NumPy promises that RandomState's stream never changes, so neither does the split.
         shuffled = np.random.RandomState(0).permutation(sequences)
-        splits = {name: Snippets(video, np.sort(shuffled[part]), frames) for name, part in parts.items()}
+        splits = {
+            name: Snippets(video, {n: frames[n] for n in sorted(shuffled[part].tolist())})
+            for name, part in parts.items()
+        }
     else:
-        parts = _parts(len(frames), fractions)
-        splits = {name: Snippets(video, sequences, frames[part]) for name, part in parts.items()}
+        splits = {
+            name: Snippets(video, {n: own[_parts(len(own), fractions)[name]] for n, own in frames.items()})
+            for name in parts
+        }
     for name, snippets in splits.items():
         fewest = 1 if name == "train" or video.sites is None else _FEWEST_TRACKED_SNIPPETS
         require(
             len(snippets) >= fewest,
             f"{path}: expected {fewest} or more three-frame snippets in the {name} split, "
-            f"found {len(snippets)} in {len(sequences)} sequences of {len(frames)} frames: "
+            f"found {len(snippets)} in {len(sequences)} sequences of {video.sizes['F']} frames: "
             "add video, or change data.val_fraction and data.test_fraction",
         )
-    return splits | {"predict": Snippets(video, sequences, frames)}
+        if video.sites is not None and name != "train":
+            counts = video.sites[tuple(snippets.places.T)].isfinite().all(2).sum(0)
+            require(
+                counts.min() >= fewest,
+                f"{path}: expected every site in {fewest} or more snippets of the {name} split, "
+                f"found site {counts.argmin()} in {counts.min()}: label more frames, or leave that site out",
+            )
+    return splits | {"predict": Snippets(video, frames)}
 
 
 def _parts(total: int, fractions: dict[str, float]) -> dict[str, slice]:

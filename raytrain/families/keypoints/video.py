@@ -1,4 +1,4 @@
-"""Reading video and true positions from HDF5, npz and npy files."""
+"""Reading video and true positions from HDF5, npz, npy and video files."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -9,8 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from raytrain.toolkit import InputError, checked_suffix, finite_float32, open_hdf5, read_arrays, require
+from raytrain.toolkit import (
+    InputError,
+    checked_suffix,
+    finite_float32,
+    open_hdf5,
+    plain_arrays,
+    read_arrays,
+    require,
+    require_keys,
+)
+
+from .settings import KeypointsDataConfig
+from .video_files import SUFFIXES, decode, video_files
 
 SNIPPET_FRAMES = 3
 
@@ -23,16 +36,23 @@ _HDF5_SUFFIXES = (".hdf5", ".h5")
 
 @dataclass
 class Video:
-    """Sequences of equal length, kept in the file's own type and layout until frames are asked for."""
+    """Sequences of frames, kept in the file's own type and layout until frames are asked for."""
 
     path: Path
-    pixels: np.ndarray | str
-    """The array, or its name in an HDF5 file. That is opened for each read, so no handle outlives a fork."""
+    pixels: np.ndarray | list[np.ndarray] | str
+    """The array, one for each video file, or a name in an HDF5 file, which is opened for each read."""
     layout: str
     sizes: dict[str, int]
     white: float
     sites: Tensor | None
-    """(sequences, frames, sites, 2) in (y, x) order."""
+    """(sequences, frames, sites, 2) in (y, x) order, and NaN where hidden."""
+
+    def frames(self) -> dict[int, range]:
+        """By sequence. Only video files differ in length."""
+        lengths = (
+            map(len, self.pixels) if isinstance(self.pixels, list) else [self.sizes["F"]] * self.sizes["S"]
+        )
+        return dict(enumerate(map(range, lengths)))
 
     def snippets(self, sequences: Sequence[int], starts: Sequence[int]) -> Tensor:
         """Consecutive frames from each start, (B, 3, C, H, W) from 0 to 1."""
@@ -44,21 +64,65 @@ class Video:
                 pixels = stack.enter_context(open_hdf5(self.path))[pixels]
             for row, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
                 span = slice(start, start + SNIPPET_FRAMES)
+                if isinstance(pixels, list):
+                    values[row] = pixels[sequence][span]
+                    continue
                 values[row] = pixels[sequence, span] if "S" in self.layout else pixels[span]
         frames = torch.from_numpy(values).div_(self.white)
         return frames.movedim(1 + axes.index("C"), 2) if "C" in axes else frames.unsqueeze(2)
 
 
-def read_video(path: Path, max_memory_gb: float) -> Video:
+def read_video(path: Path, data: KeypointsDataConfig) -> Video:
     """HDF5 frames that take more than `max_memory_gb` stay on disk."""
-    if checked_suffix(path, "video", (*_HDF5_SUFFIXES, ".npy", ".npz")) not in _HDF5_SUFFIXES:
+    if files := video_files(path):
+        return _decoded(path, files, data)
+    for key in ("max_side_pixels", "sites_path"):
+        require(
+            getattr(data, key) is None, f"data.{key} is for video files, such as .mp4, but {path} is none"
+        )
+    if checked_suffix(path, "video", (*_HDF5_SUFFIXES, ".npy", ".npz", *SUFFIXES)) not in _HDF5_SUFFIXES:
         return _video(path, read_arrays(path), {}, np.inf)
     with open_hdf5(path) as file:
         try:
             arrays = {name: entry for name, entry in file.items() if hasattr(entry, "dtype")}
-            return _video(path, arrays, file.attrs, max_memory_gb)
+            return _video(path, arrays, file.attrs, data.max_memory_gb)
         except OSError as error:
             raise InputError(f"{path}: expected readable arrays, but {error}") from error
+
+
+def _decoded(path: Path, files: list[Path], data: KeypointsDataConfig) -> Video:
+    clips: list[np.ndarray] = []
+    for file in files:
+        clips.append(
+            decode(file, data.max_side_pixels, data.max_memory_gb * 1e9 - sum(c.nbytes for c in clips))
+        )
+        (count, *found, _), expected = clips[-1].shape, list(clips[0].shape[1:3])
+        require(count >= SNIPPET_FRAMES, f"{file}: expected {SNIPPET_FRAMES} or more frames, found {count}")
+        require(
+            found == expected,
+            f"{file}: expected frames of {expected} pixels as in {files[0].name}, found {found}",
+        )
+    sizes = dict(zip(_LAYOUTS[0], (len(clips), max(map(len, clips)), *clips[0].shape[1:]), strict=True))
+    sites = _sites_beside(data.sites_path, [len(clip) for clip in clips]) if data.sites_path else None
+    return Video(path.resolve(), clips, _LAYOUTS[0], sizes, 255, sites)
+
+
+def _sites_beside(path: Path, lengths: list[int]) -> Tensor:
+    """The file has a row for each frame, of all the videos end to end."""
+    arrays = read_arrays(path)
+    name = _one_of(path, arrays, "keypoints", "sites") or next(iter(plain_arrays(arrays)), "sites")
+    require_keys(path, arrays, name if len(plain_arrays(arrays)) == 1 or name == "keypoints" else "sites")
+    sites = _site_values(path, name, arrays[name])
+    _check_sites(path, name, sites, (sum(lengths),))
+    by_video = torch.tensor(sites).view(len(sites), -1, 2).flip(-1).split(lengths)
+    return pad_sequence(list(by_video), batch_first=True, padding_value=torch.nan)
+
+
+def _site_values(path: Path, name: str, array: np.ndarray) -> np.ndarray:
+    """NaN marks a site that is hidden."""
+    is_hidden = np.isnan(array) if array.dtype.kind == "f" else False
+    values = finite_float32(path, name, np.where(is_hidden, np.zeros_like(array), array))
+    return np.where(is_hidden, np.float32(np.nan), values)
 
 
 def _video(
@@ -66,15 +130,15 @@ def _video(
 ) -> Video:
     sites_name = _one_of(path, arrays, "keypoints", "sites")
     name = _one_of(path, arrays, "images", "frames")
-    if name is None and len(arrays) == 1 and sites_name is None:
-        [name] = arrays
+    if name is None and len(plain_arrays(arrays)) == 1 and sites_name is None:
+        [name] = plain_arrays(arrays)
     if name is None:
         raise InputError(f"{path}: expected an array images or frames, found {', '.join(arrays) or 'none'}")
     pixels = arrays[name]
     require(pixels.dtype.kind in "fiub", f"{path}: expected real numbers in {name}, found {pixels.dtype}")
     require(pixels.size, f"{path}: expected data in {name}, found an empty array of shape {pixels.shape}")
 
-    sites = None if sites_name is None else finite_float32(path, sites_name, np.asarray(arrays[sites_name]))
+    sites = None if sites_name is None else _site_values(path, sites_name, np.asarray(arrays[sites_name]))
     layout = _find_layout(path, name, pixels.shape, sites, _flag(path, attributes, "channels_first"))
     sizes = {"S": 1, "C": 1} | dict(zip(layout, pixels.shape, strict=True))
     ordered_sites = None
@@ -168,9 +232,11 @@ def _check_sites(path: Path, name: str, sites: np.ndarray, leading: tuple[int, .
         f"{path}: expected {name} of shape ({', '.join(map(str, leading))}, sites, 2), found {sites.shape}",
     )
     # Objects may leave the picture, but where most lie outside it the unit is something else, such as pixels.
+    seen = sites[np.isfinite(sites).all(-1)]
+    require(seen.size, f"{path}: expected positions in {name}, found only NaN")
     require(
-        (np.abs(sites) <= 1).all(-1).mean() >= 0.5,
-        f"{path}: expected {name} on the image's scale of -1 to 1, found {sites.min():g} to {sites.max():g}",
+        (np.abs(seen) <= 1).all(-1).mean() >= 0.5,
+        f"{path}: expected {name} on the image's scale of -1 to 1, found {seen.min():g} to {seen.max():g}",
     )
 
 

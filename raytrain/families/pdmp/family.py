@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ from torch import Generator, Tensor
 from raytrain import Family, toolkit
 from raytrain.toolkit import Arrays, Batch, Data, RunError, read_points, require, take
 
-from . import samplers
+from . import diffusion, published, samplers
 from .losses import density_terms, zigzag_terms
+from .metrics import distances
 from .mmd import mean_squared_distance, mmd
-from .networks import ConditionalFlow, RatioNetwork, VelocityVae
+from .networks import ConditionalFlow, RatioNetwork, ResidualMlp, VelocityVae
 from .processes import FORWARD
 from .settings import PdmpConfig, PdmpDataConfig
 
@@ -26,6 +27,7 @@ _AIRPORTS = Path(__file__).parent / "data" / "airports.npz"
 _SAMPLING_BATCH_SIZE = 4096
 _MAX_DEVIATIONS = 6.0
 _MIN_POINTS = 20
+_ANIMATED_POINTS, _FRAMES = 2000, 25
 _HELD_OUT_SHARE = 0.2
 # The MMD's cost grows with the square of this.
 _MAX_HELD_OUT = 10_000
@@ -49,14 +51,17 @@ class Pdmp(Family):
         self.settings: PdmpConfig = config.model
         points = _all_points(train).double()
         # In float64, since map coordinates and timestamps vary little beside their size.
-        self.register_buffer("mean", points.mean(0))
-        self.register_buffer("std", points.std(0))
+        is_standardized = self.settings.standardize
+        self.register_buffer("mean", points.mean(0) if is_standardized else torch.zeros_like(points[0]))
+        self.register_buffer("std", points.std(0) if is_standardized else torch.ones_like(points[0]))
         # The published limit on samples, widened where it would cut off real points.
         farthest = self._standardised(points).abs().amax(0)
         self.register_buffer("max_deviations", farthest.clamp(min=_MAX_DEVIATIONS))
         dim = points.shape[1]
         if self.settings.process == "zigzag":
             self.ratios = RatioNetwork(dim, self.settings.ratios)
+        elif self.settings.process == "diffusion":
+            self.denoiser = ResidualMlp(dim, dim, self.settings.ratios)
         else:
             self.flow = ConditionalFlow("NSF", dim, dim, self.settings.flow)
         if self.settings.vae.enabled:
@@ -65,24 +70,28 @@ class Pdmp(Family):
     @staticmethod
     def load_data(config: toolkit.Config) -> dict[str, Data]:
         path = config.data.path or _AIRPORTS
-        splits = split_points(path, read_points(path, config.data.columns, config.data.decimal))
+        splits = split_points(
+            path, read_points(path, config.data.columns, config.data.decimal, config.data.drop_missing)
+        )
         return {name: Arrays(point=torch.from_numpy(points)) for name, points in splits.items()}
 
     def draw(self, batch: Batch, rng: Generator) -> Batch:
         settings, start = self.settings, self._standardised(batch["point"])
         drawn = {"t": settings.horizon * torch.rand(len(start), generator=rng).square()}
-        if settings.process != "zigzag":
+        if settings.process in ("rhmc", "bps"):
             drawn["fresh_v"] = torch.randn(start.shape, generator=rng)
         if settings.vae.enabled:
             drawn["latent_noise"] = torch.randn(len(start), settings.vae.latents, generator=rng)
         # Last, because how much it draws depends on the other rows.
-        drawn["x"], drawn["v"] = FORWARD[settings.process](start, drawn["t"], settings.refresh_rate, rng)
+        drawn["x"], drawn["v"] = self._forward_process(start, drawn["t"], rng)
         return drawn
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         x, v, t = batch["x"], batch["v"], batch["t"]
         if self.settings.process == "zigzag":
             return zigzag_terms(self.ratios(x, t), v)
+        if self.settings.process == "diffusion":
+            return {"noise": (self.denoiser(x, t) - v).square().mean()}
         # Spline knots collide in half precision.
         with torch.autocast(x.device.type, enabled=False):
             log_q, log_q_fresh = self.flow.log_density(torch.stack([v, batch["fresh_v"]]), x, t)
@@ -104,7 +113,9 @@ class Pdmp(Family):
         return mmd(self._standardised(points), real, mean_squared_distance(real))
 
     def evaluate(self, data: Data, rng: Generator) -> dict[str, float]:
-        return {"mmd": self.mmd_to(self.sample(self.settings.eval_samples, rng), data)}
+        points = self.sample(self.settings.eval_samples, rng)
+        standardised = self._standardised(points), self._standardised(_all_points(data))
+        return {"mmd": self.mmd_to(points, data), **distances(*standardised)}
 
     def figures(self, data: Data, rng: Generator) -> dict[str, Figure]:
         from .figures import marginals, scatter
@@ -124,6 +135,47 @@ class Pdmp(Family):
             raise RunError("the model generates NaN: its training diverged")
         np.save(out / "samples.npy", points)
         np.savetxt(out / "samples.csv", points, fmt="%s", delimiter=",")
+        self._animate(torch.from_numpy(points[:_ANIMATED_POINTS]), rng, out / "process.gif")
+
+    def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
+        self.mean.zero_()
+        self.std.fill_(1)
+        self.max_deviations.fill_(_MAX_DEVIATIONS)
+        return published.load(next(self.children()), path, weights, config)
+
+    def export_checkpoint(self, out: Path, notes: dict[str, Any], config: toolkit.Config) -> None:
+        published.write(next(self.children()), out, notes, config)
+        require(
+            (self.std == 1).all() and not self.mean.any(),
+            "the published program needs a model that was trained with model.standardize=false",
+        )
+
+    @torch.no_grad()
+    def _animate(self, points: Tensor, rng: Generator, path: Path) -> None:
+        """Generated points on their way to noise, and other noise on its way to points."""
+        from .figures import write_animation
+
+        start, times = (
+            self._standardised(points),
+            samplers.time_grid(self.settings.horizon, self.settings.sampler.steps),
+        )
+        backward = [torch.randn(start.shape, generator=rng).to(self.mean.device)]
+        self._reverse(backward[0], rng, backward.append)
+        shown = torch.linspace(0, len(times) - 1, min(len(times), _FRAMES)).round().long().tolist()
+        # With the same draws, each point follows one path.
+        forward = [
+            self._forward_process(start, times[-1 - n].expand(len(start)), Generator().manual_seed(0))[0]
+            for n in shown
+        ]
+        panels = {"forward process": forward, "learned backward process": [backward[n].cpu() for n in shown]}
+        mean, std = self.mean.cpu(), self.std.cpu()
+        write_animation(path, {name: (mean + std * torch.stack(x)).numpy() for name, x in panels.items()})
+
+    def _forward_process(self, start: Tensor, t: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
+        """The positions at time t, and the velocities, or for `diffusion` the noise."""
+        if self.settings.process == "diffusion":
+            return diffusion.noised(start, t, self.settings.horizon, rng)
+        return FORWARD[self.settings.process](start, t, self.settings.refresh_rate, rng)
 
     def _standardised(self, points: Tensor) -> Tensor:
         require(
@@ -134,15 +186,17 @@ class Pdmp(Family):
         mean, std = self.mean.to(points.device), self.std.to(points.device)
         return ((points - mean) / std.where(std > 0, 1)).float()
 
-    def _reverse(self, noise: Tensor, rng: Generator) -> Tensor:
+    def _reverse(self, noise: Tensor, rng: Generator, trace: samplers.Trace = samplers.untraced) -> Tensor:
         settings = self.settings
         times = samplers.time_grid(settings.horizon, settings.sampler.steps).to(noise)
         if settings.process == "zigzag":
-            return samplers.zigzag(noise, times, settings.refresh_rate, rng, self.ratios)
+            return samplers.zigzag(noise, times, settings.refresh_rate, rng, self.ratios, trace)
+        if settings.process == "diffusion":
+            return diffusion.sample(noise, times, rng, self.denoiser, self.max_deviations, trace)
         sampler = samplers.rhmc if settings.process == "rhmc" else samplers.bps
         redraw = self.vae.sample if settings.vae.enabled else self.flow.sample
         law = samplers.VelocityLaw(self.flow.log_density, redraw)
-        return sampler(noise, times, settings.refresh_rate, rng, law)
+        return sampler(noise, times, settings.refresh_rate, rng, law, trace)
 
 
 def split_points(path: Path, points: np.ndarray) -> dict[str, np.ndarray]:

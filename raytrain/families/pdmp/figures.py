@@ -1,9 +1,14 @@
 """Pictures of point sets, each an array of shape (points, dim)."""
 
+from pathlib import Path
+
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
 
 _MAX_HISTOGRAMS = 6
+_FRAME_MS, _PAUSE_MS = 120, 1200
 
 
 def scatter(sets: dict[str, np.ndarray]) -> Figure:
@@ -15,6 +20,33 @@ def scatter(sets: dict[str, np.ndarray]) -> Figure:
         panel.set(title=f"{name} ({len(points)} points)", xlabel="coordinate 1")
     panels[0].set_ylabel("coordinate 2")
     return figure
+
+
+def write_animation(path: Path, panels: dict[str, np.ndarray]) -> None:
+    """A GIF of the first two coordinates. Each panel has the shape (frames, points, dim)."""
+    figure = Figure(figsize=(7, 3.7), dpi=80, layout="constrained")
+    # Points of one coordinate are spread out in the order of their rows.
+    rows = {
+        name: np.broadcast_to(np.linspace(-1, 1, f.shape[1])[:, None], (*f.shape[:2], 1))
+        for name, f in panels.items()
+    }
+    planes = {name: np.concatenate([frames, rows[name]], axis=2)[..., :2] for name, frames in panels.items()}
+    low, high = np.nanquantile(
+        np.concatenate([p.reshape(-1, 2) for p in planes.values()]), [0.001, 0.999], axis=0
+    )
+    dots = []
+    for number, (panel, name) in enumerate(zip(figure.subplots(1, len(planes)), planes, strict=True)):
+        panel.set(title=name, xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+        dots.append(panel.scatter([], [], s=3, alpha=0.6, linewidths=0, color=f"C{number}"))
+    canvas, pictures = FigureCanvasAgg(figure), []
+    for frame in zip(*planes.values(), strict=True):
+        for drawn, points in zip(dots, frame, strict=True):
+            drawn.set_offsets(points)
+        canvas.draw()
+        figure.set_layout_engine("none")
+        pictures.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
+    durations = [_PAUSE_MS, *[_FRAME_MS] * (len(pictures) - 2), _PAUSE_MS]
+    pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=durations, loop=0)
 
 
 def marginals(sets: dict[str, np.ndarray]) -> Figure:

@@ -12,8 +12,9 @@ from .losses import normal_log_density
 from .settings import FlowConfig, RatioConfig, VaeConfig
 
 
-def _embedding(inputs: int, width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
+def _embedding(inputs: int, width: int, layers: int = 2) -> nn.Module:
+    sizes = [inputs, *[width] * (layers - 1)]
+    return nn.Sequential(*(layer for size in sizes for layer in (nn.Linear(size, width), nn.SiLU())))
 
 
 def _normalised_linear(inputs: int, width: int) -> nn.Module:
@@ -31,25 +32,34 @@ class _Block(nn.Module):
         return silu(hidden + self.second(silu(self.first(hidden)) + silu(self.time(time))))
 
 
-class RatioNetwork(nn.Module):
-    """Estimates p_t(-v_i | x) / p_t(v_i | x) for both signs of every coordinate's velocity."""
+class ResidualMlp(nn.Module):
+    """x (points, dim) and t (points,) or (1,) give (points, outputs), which are 0 before training."""
 
-    def __init__(self, dim: int, config: RatioConfig) -> None:
+    def __init__(self, dim: int, outputs: int, config: RatioConfig) -> None:
         super().__init__()
         self.time = _embedding(1, config.time_features)
         self.input = _normalised_linear(dim, config.width)
         self.blocks = nn.ModuleList(_Block(config.width, config.time_features) for _ in range(config.blocks))
-        self.output = nn.Linear(config.width, 2 * dim)
+        self.output = nn.Linear(config.width, outputs)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        """x (points, dim) and t (points,) or (1,) give (points, 2, dim)."""
         time = self.time(t[:, None])
         hidden = silu(self.input(x))
         for block in self.blocks:
             hidden = block(hidden, time)
-        return softplus(self.output(hidden).float(), beta=0.2).unflatten(1, (2, -1))
+        return self.output(hidden).float()
+
+
+class RatioNetwork(ResidualMlp):
+    """Estimates p_t(-v_i | x) / p_t(v_i | x) for both signs of every velocity, as (points, 2, dim)."""
+
+    def __init__(self, dim: int, config: RatioConfig) -> None:
+        super().__init__(dim, 2 * dim, config)
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        return softplus(super().forward(x, t), beta=0.2).unflatten(1, (2, -1))
 
 
 class ConditionalFlow(nn.Module):
@@ -58,13 +68,14 @@ class ConditionalFlow(nn.Module):
     def __init__(self, kind: str, features: int, dim: int, config: FlowConfig) -> None:
         super().__init__()
         self.features = features
-        self.position = _embedding(dim, config.embedding_width)
-        self.time = _embedding(1, config.embedding_width)
+        self.position = _embedding(dim, config.embedding_width, config.embedding_layers)
+        self.time = _embedding(1, config.embedding_width, config.embedding_layers)
         self.flow = getattr(import_extra("zuko", "zuko").flows, kind)(
             features,
             context=2 * config.embedding_width,
             transforms=config.transforms,
             hidden_features=[config.width] * config.layers,
+            **({"slope": config.slope} if kind == "NSF" else {}),
         )
 
     def log_density(self, value: Tensor, x: Tensor, t: Tensor) -> Tensor:

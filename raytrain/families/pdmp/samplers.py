@@ -12,6 +12,12 @@ from .processes import dot, random_signs, reflect, rotate
 
 # All points share one time t, of shape (1,).
 Ratios = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> (points, 2, dim)
+# Is given the points after each step.
+Trace = Callable[[Tensor], object]
+
+
+def untraced(x: Tensor) -> None:
+    pass
 
 
 class VelocityLaw(NamedTuple):
@@ -26,7 +32,9 @@ def time_grid(horizon: float, steps: int) -> Tensor:
     return horizon * torch.linspace(1, 0, steps + 1).square()
 
 
-def zigzag(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, ratios: Ratios) -> Tensor:
+def zigzag(
+    x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, ratios: Ratios, trace: Trace = untraced
+) -> Tensor:
     v = random_signs(x.shape, rng).to(x)
     for start, _, half in _intervals(times):
         x = x - v * half
@@ -34,19 +42,25 @@ def zigzag(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, ratios
         v = torch.where(_fires(rate, 2 * half, rng), -v, v)
         # A NaN rate never fires, and would pass for a model that goes straight.
         x = (x - v * half).where(~rate.isnan(), torch.nan)
+        trace(x)
     return x
 
 
-def rhmc(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, q: VelocityLaw) -> Tensor:
+def rhmc(
+    x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, q: VelocityLaw, trace: Trace = untraced
+) -> Tensor:
     v = torch.randn(x.shape, generator=rng).to(x)
     for start, _, half in _intervals(times):
         x, v = rotate(x, v, -half)
         v = _refresh(x, v, start - half, refresh_rate * 2 * half, rng, q)
         x, v = rotate(x, v, -half)
+        trace(x)
     return x
 
 
-def bps(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, q: VelocityLaw) -> Tensor:
+def bps(
+    x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, q: VelocityLaw, trace: Trace = untraced
+) -> Tensor:
     v = torch.randn(x.shape, generator=rng).to(x)
     for start, end, half in _intervals(times):
         v = _refresh(x, v, start, refresh_rate * half, rng, q)
@@ -56,6 +70,7 @@ def bps(x: Tensor, times: Tensor, refresh_rate: float, rng: Generator, q: Veloci
         v = torch.where(_fires((-dot(v, x)).relu() * ratio[:, None], 2 * half, rng), reflected, v)
         x = x - v * half
         v = _refresh(x, v, end, refresh_rate * half, rng, q)
+        trace(x)
     return x
 
 

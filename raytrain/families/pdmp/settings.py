@@ -1,4 +1,4 @@
-"""The pdmp family's `model.*` and `data.*` keys. The defaults are the published ones for 2-D data."""
+"""The pdmp family's `model.*` and `data.*` keys. Sizes default to the published ones for 2-D data."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -23,9 +23,21 @@ class FlowConfig:
     layers: int = 8
     width: int = 128
     embedding_width: int = 8
+    embedding_layers: int = 2
+    slope: float = 1e-3
 
     def __post_init__(self) -> None:
-        require_positive(self, "model.flow", "transforms", "layers", "width", "embedding_width")
+        require_positive(
+            self,
+            "model.flow",
+            "transforms",
+            "layers",
+            "width",
+            "embedding_width",
+            "embedding_layers",
+            "slope",
+        )
+        require(self.slope < 1, f"model.flow.slope must be below 1, got {self.slope}")
 
 
 @dataclass
@@ -49,9 +61,10 @@ class SamplerConfig:
 
 @dataclass
 class PdmpConfig:
-    process: Literal["zigzag", "rhmc", "bps"] = "zigzag"
+    process: Literal["zigzag", "rhmc", "bps", "diffusion"] = "zigzag"
     horizon: float = 10.0
     refresh_rate: float = 1.0
+    standardize: bool = True
     eval_samples: int = 10_000
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
     ratios: RatioConfig = field(default_factory=RatioConfig)
@@ -60,8 +73,10 @@ class PdmpConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "model", "horizon", "refresh_rate", "eval_samples")
-        if self.process == "zigzag":
-            require(not self.vae.enabled, "model.vae.enabled needs model.process=rhmc or bps, got zigzag")
+        if self.process in ("zigzag", "diffusion"):
+            require(
+                not self.vae.enabled, f"model.vae.enabled needs model.process=rhmc or bps, got {self.process}"
+            )
         else:
             # Here, so that a missing package is named before Ray starts.
             import_extra("zuko", "zuko")
@@ -71,6 +86,7 @@ class PdmpConfig:
 class PdmpDataConfig(DataConfig):
     columns: list[str] | None = None
     decimal: Literal["point", "comma"] | None = None
+    drop_missing: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,5 +1,7 @@
 """Cutting trajectories into histories and action chunks, and splitting them."""
 
+import copy
+import logging
 from pathlib import Path
 
 import torch
@@ -24,7 +26,8 @@ class Chunks(Dataset):
     def __init__(
         self, source: Demonstrations, chosen: Tensor | None, model: PolicyConfig, limits: Normalization | None
     ) -> None:
-        self.source = source
+        # Raw states wait for the limits of the model that is to read them.
+        self.source, self.is_raw = source, False
         self.history = torch.arange(1 - model.history_steps, 1)
         self.chunk = torch.arange(model.chunk_steps)
         # Items carry these, since wrappers such as Subset pass on nothing else.
@@ -37,6 +40,11 @@ class Chunks(Dataset):
         self.bounds = torch.stack([first, steps, last], 1)
         if chosen is not None:
             self.bounds = self.bounds[torch.isin(trajectory, chosen) & (steps + self.chunk[-1] <= last)]
+
+    def scaled_by(self, limits: Normalization) -> "Chunks":
+        chunks = copy.copy(self)
+        chunks.source, chunks.is_raw = self.source.scaled_by(limits), False
+        return chunks
 
     def __len__(self) -> int:
         return len(self.bounds)
@@ -58,8 +66,15 @@ def load_splits(data: PolicyDataConfig, settings: PolicyConfig) -> dict[str, Chu
     given = data.path or EMBEDDED
     path = _main_file(given)
     source = read_demonstrations(path, data.max_trajectories)
-    normalization = _limits(data, path, *source.sizes)
+    normalization = _limits(data, path, *source.sizes) or (source.limits() if data.raw else None)
 
+    def scaled(given: Demonstrations) -> Demonstrations:
+        if data.raw and normalization:
+            return given.scaled_by(normalization)
+        given.require_scaled()
+        return given
+
+    source = scaled(source)
     usable = _long_enough(source, settings.chunk_steps)
     if (given / "val.npz").is_file():
         val = read_demonstrations(given / "val.npz")
@@ -67,7 +82,7 @@ def load_splits(data: PolicyDataConfig, settings: PolicyConfig) -> dict[str, Chu
             val.sizes == source.sizes,
             f"{val.path}: expected state and action sizes {source.sizes} as in train.npz, found {val.sizes}",
         )
-        parts = {"train": (source, usable), "val": (val, _long_enough(val, settings.chunk_steps))}
+        parts = {"train": (source, usable), "val": (scaled(val), _long_enough(val, settings.chunk_steps))}
     else:
         parts = {name: (source, chosen) for name, chosen in _split(path, usable, data).items()}
     splits = {name: Chunks(*part, settings, normalization) for name, part in parts.items()}
@@ -78,7 +93,9 @@ def load_unsplit(data: PolicyDataConfig, settings: PolicyConfig) -> Chunks:
     """Every step of a file that needs no `actions`."""
     source = read_states(_main_file(data.path or EMBEDDED))
     normalization = _limits(data, source.path, source.states.shape[1], None)
-    return Chunks(source, None, settings, normalization)
+    chunks = Chunks(source, None, settings, normalization)
+    chunks.is_raw = data.raw
+    return chunks
 
 
 def _main_file(given: Path) -> Path:
@@ -106,7 +123,10 @@ def _long_enough(source: Demonstrations, chunk_steps: int) -> Tensor:
 def _split(path: Path, trajectories: Tensor, data: PolicyDataConfig) -> dict[str, Tensor]:
     """Whole trajectories, since neighbouring chunks overlap. The order is the same for every seed."""
     count = len(trajectories)
-    val, test = max(1, round(count * data.val_fraction)), round(count * data.test_fraction)
+    val, test = (
+        max(1, round(count * data.val_fraction)) if data.val_fraction else 0,
+        round(count * data.test_fraction),
+    )
     require(
         val + test < count,
         f"{path}: expected more than {val + test} trajectories as long as a chunk, "
@@ -114,4 +134,9 @@ def _split(path: Path, trajectories: Tensor, data: PolicyDataConfig) -> dict[str
     )
     shuffled = trajectories[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
     parts = {"train": shuffled[val + test :], "val": shuffled[:val], "test": shuffled[val : val + test]}
+    if not val:
+        logging.getLogger("raytrain").warning(
+            "data.val_fraction is 0, so scores are on the training trajectories and cannot show overfitting"
+        )
+        parts["val"] = parts["train"]
     return {name: chosen for name, chosen in parts.items() if len(chosen)}

@@ -1,6 +1,6 @@
 """Reading demonstration files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from raytrain.toolkit import finite_float32, read_arrays, require, require_keys
+
+from .normalization import Normalization, scale
 
 # Leaves room for the rounding of float16 files.
 _MAX_ACTION = 1.002
@@ -26,6 +28,26 @@ class Demonstrations:
     def sizes(self) -> tuple[int, int]:
         return self.states.shape[1], self.actions.shape[1]
 
+    def limits(self) -> Normalization:
+        return Normalization(
+            *(end.numpy() for rows in (self.states, self.actions) for end in rows.aminmax(dim=0))
+        )
+
+    def scaled_by(self, limits: Normalization) -> "Demonstrations":
+        """Actions beyond the limits of training, as a validation file may have, stay out of reach."""
+        states = scale(self.states.numpy(), limits.obs_min, limits.obs_max)
+        actions = self.actions.numpy()
+        actions = scale(actions, limits.action_min, limits.action_max) if actions.size else actions
+        return replace(self, states=torch.from_numpy(states), actions=torch.from_numpy(actions))
+
+    def require_scaled(self) -> None:
+        require(
+            self.actions.abs().max() <= _MAX_ACTION,
+            f"{self.path}: expected actions in [-1, 1], which is all that the sampler can reach, found "
+            f"{self.actions.min():.4g} to {self.actions.max():.4g}: set data.raw=true, "
+            "or scale each column by 2 (x - min) / (max - min) - 1",
+        )
+
 
 def read_demonstrations(path: Path, max_trajectories: int | None = None) -> Demonstrations:
     arrays = read_arrays(path)
@@ -36,11 +58,6 @@ def read_demonstrations(path: Path, max_trajectories: int | None = None) -> Demo
         len(states) == len(actions) == lengths.sum(),
         f"{path}: expected {lengths.sum()} rows in states and actions, the sum of traj_lengths, "
         f"found {len(states)} and {len(actions)}",
-    )
-    require(
-        actions.abs().max() <= _MAX_ACTION,
-        f"{path}: expected actions in [-1, 1], which is all that the sampler can reach, found "
-        f"{actions.min():.4g} to {actions.max():.4g}: scale each column by 2 (x - min) / (max - min) - 1",
     )
     lengths = lengths[:max_trajectories]
     return Demonstrations(path, states[: lengths.sum()], actions[: lengths.sum()], lengths)
@@ -65,8 +82,9 @@ def read_states(path: Path) -> Demonstrations:
 
 
 def _rows(path: Path, name: str, array: np.ndarray) -> Tensor:
+    values = finite_float32(path, name, array)
     require(array.ndim in (1, 2), f"{path}: expected {name} of shape (steps, size), found {array.shape}")
-    return torch.from_numpy(finite_float32(path, name, array)).reshape(len(array), -1)
+    return torch.from_numpy(values).reshape(len(array), -1)
 
 
 def _lengths(path: Path, array: np.ndarray) -> Tensor:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from raytrain import Family, toolkit
-from raytrain.toolkit import Batch, Data, in_order, require, take
+from raytrain.toolkit import Batch, Data, in_order, require, require_settings, take
 
-from .chunks import load_splits, load_unsplit
+from . import published
+from .chunks import Chunks, load_splits, load_unsplit
 from .network import DenoisingMlp
 from .normalization import NORMALIZATION_FILE, Normalization
 from .process import Process
@@ -140,6 +142,8 @@ class Policy(Family):
     def predict(self, data: Data, rng: torch.Generator, out: Path) -> None:
         _require_shape("observations", data[0]["observations"][None], self.history_shape)
         normalization = self._normalization(data)
+        if isinstance(data, Chunks) and data.is_raw and normalization:
+            data = data.scaled_by(normalization)
         self._require_trained_units(data)
         batches = self.batches(data, _EVAL_BATCH_SIZE)
         chunks = torch.cat([self.sample(batch["observations"], rng).cpu() for batch in batches]).numpy()
@@ -147,15 +151,23 @@ class Policy(Family):
         if normalization:
             np.save(out / "action_chunks_unscaled.npy", normalization.unscale_actions(chunks))
             normalization.write(out / NORMALIZATION_FILE)
-        self._write_checkpoint(out / "checkpoint")
+        published.write(self.network, out, int(self.planned_epochs))
+        if self.settings.target != "noise":
+            logging.getLogger("raytrain").warning(
+                "this model predicts actions, so DPPO gives wrong ones from checkpoint/ "
+                "unless you set predict_epsilon: false"
+            )
 
-    def _write_checkpoint(self, folder: Path) -> None:
-        """In the published layout, for fine-tuning."""
-        folder.mkdir(exist_ok=True)
-        # Cloned, since saving a view would store all of the buffer behind it.
-        weights = {f"network.{name}": view.cpu().clone() for name, view in self.network.state_dict().items()}
-        epoch = int(self.planned_epochs)
-        torch.save({"epoch": epoch, "model": weights, "ema": weights}, folder / f"state_{epoch}.pt")
+    def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
+        self.planned_epochs.fill_(epoch := published.load(self.network, self.settings, path, weights))
+        return {"epoch": epoch}
+
+    def export_checkpoint(self, out: Path, notes: dict[str, Any], config: toolkit.Config) -> None:
+        # DPPO would load the others without complaint, and take their output for noise.
+        require_settings("the published program", {"target": "noise"}, self.settings)
+        published.write(self.network, out, notes["epoch"])
+        if limits := Normalization.among(dict(self.named_buffers())):
+            limits.write(out / NORMALIZATION_FILE)
 
     def _normalization(self, data: Data) -> Normalization | None:
         """The limits of training, or else those that come with `data`."""
@@ -166,7 +178,8 @@ class Policy(Family):
             require(
                 own is None or own.agrees_with(given),
                 "data.path comes with other limits than this model was trained with: scale it with those, "
-                f"which predict writes to {NORMALIZATION_FILE}",
+                f"which predict writes to {NORMALIZATION_FILE}. "
+                "For raw data, name that in data.normalization_path",
             )
         return own or given
 

@@ -1,9 +1,11 @@
 """The policy family's `model.*` and `data.*` keys."""
 
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from raytrain import DataConfig
 from raytrain.toolkit import HeldOutConfig, require, require_not_negative, require_positive
 
 from .normalization import NORMALIZATION_FILE
@@ -76,11 +78,15 @@ class PolicyConfig:
 
 @dataclass
 class PolicyDataConfig(HeldOutConfig):
+    raw: bool = False
     normalization_path: Path | None = None
     max_trajectories: int | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        # A share of 0, the published one, is scored on the training trajectories.
+        HeldOutConfig(val_fraction=self.val_fraction or sys.float_info.min, test_fraction=self.test_fraction)
+        DataConfig.__post_init__(self)
+        require(self.path or not self.raw, "data.raw needs data.path")
         require_positive(self, "data", "max_trajectories")
 
     def implied_paths(self) -> dict[str, Path]:

@@ -34,6 +34,10 @@ def search_sections(state: SweepState) -> Iterator[Section]:
         note += " A hollow one misses a constraint." if state.spec.objective.constraints else ""
         yield Section("trade-offs", "Trade-offs", note, [("", [totals.trade_off(state, m) for m in others])])
     yield from _curves(state)
+    if refinement := state.winners_refinement():
+        note = f"The winner at step {refinement.snapshot.step}, with averages of many lengths."
+        note += " A square was tracked, and a dot is rebuilt. A hollow dot fits its profile poorly."
+        yield Section("post-hoc", "Post-hoc EMA", note, [("", [totals.post_hoc(state, refinement)])])
     scales, compared = key_scales(state), comparisons(state)
     if scales and has_clones(state):
         note = "The worst trials take the weights of the best, and go on with changed values."

@@ -1,6 +1,6 @@
 """Which changes to a family's config a resume can take."""
 
-from raytrain.config.trees import differences, flatten, within
+from raytrain.config.trees import Tree, differences, flatten, within
 from raytrain.state.sweep_state import SweepSpec
 
 # These change where and how fast a trial runs, not what it learns. Code and data are compared by content.
@@ -8,16 +8,19 @@ _FREE = ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", 
 _FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile", "train.init_from"]
 _FREE += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.accelerator_type"]
 _FREE += ["scaling.wait_seconds", "scaling.reuse_workers", "train.log_every_steps", "train.capture"]
-_FREE += ["scaling.trials_per_worker"]
+_FREE += ["scaling.trials_per_worker", "train.keep_every_steps", "train.keep_every_epochs"]
 _LENGTHS = ("train.steps", "train.epochs")
 
 
-def conflicts(old: SweepSpec, new: SweepSpec) -> list[str]:
+def conflicts(old: SweepSpec, new: SweepSpec, defaults: Tree) -> list[str]:
+    """A key that is newer than the old sweep had its default there."""
     if old.script:
         return ["it swept a script"]
     scaling, found = new.config["scaling"], []
     free = _FREE if scaling["scale_batch"] or scaling["scale_lr"] else [*_FREE, "scaling.workers"]
-    for key, (was, now) in differences(flatten(old.config), flatten(new.config)).items():
+    values = flatten(new.config)
+    stored = {key: value for key, value in flatten(defaults).items() if key in values} | flatten(old.config)
+    for key, (was, now) in differences(stored, values).items():
         is_longer = not new.is_sweep and key in _LENGTHS and was and now and now > was
         is_moved = key == "family" and was.rpartition("/")[2] == now.rpartition("/")[2]
         is_moved |= within(key, "data") and key.endswith("path")

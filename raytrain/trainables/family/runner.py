@@ -14,6 +14,7 @@ from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import Failure, require
 from raytrain.model.build import build_family, load_weights
 from raytrain.model.config import config_at, config_from
+from raytrain.model.family import Family
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import import_again
 from raytrain.model.members import set_step
@@ -23,6 +24,7 @@ from raytrain.model.user_code import UserCode, relocate
 from raytrain.output import logger, warnings_into
 from raytrain.state.messages import (
     CheckRequest,
+    RefineRequest,
     Request,
     SaveRequest,
     StartRequest,
@@ -33,6 +35,7 @@ from raytrain.state.messages import (
 from raytrain.state.trial import finite_or_none
 from raytrain.trainables.family.process import SharedProcess
 from raytrain.trainables.family.process_state import ProcessState, claim
+from raytrain.trainables.family.refining import refine
 from raytrain.trainables.protocol import PackFailure, Turns, Worker
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import DistributedContext
@@ -125,6 +128,12 @@ class FamilyRunner:
         elif isinstance(request, TestRequest):
             self._process.release_all()
             self._test(request, result)
+        elif isinstance(request, RefineRequest):
+            self._process.release_all()
+            if not self._distributed.rank:
+                config, family, data = self._clean_family(request, step := request.kept[-1].step)
+                set_step(family.to(self._distributed.device), step)
+                refine(request, config, family, data, result)
         elif isinstance(request, SaveRequest):
             assert self.trainer
             self.trainer.save(result)
@@ -135,7 +144,9 @@ class FamilyRunner:
             assert self.trainer and isinstance(request, TrainRequest)
             yield from self.trainer.train(request, result)
 
-    def _clean_start(self, request: StartRequest | TestRequest, step: int = 0) -> tuple[Config, Splits]:
+    def _clean_start(
+        self, request: StartRequest | TestRequest | RefineRequest, step: int = 0
+    ) -> tuple[Config, Splits]:
         """Undo what earlier trials have done to this process. Gives the config at `step`, and its data."""
         self.release()
         self._process.require_unchanged(self, self._data.watch)
@@ -199,16 +210,21 @@ class FamilyRunner:
                 ):
                     trainer.save(result)
 
+    def _clean_family(self, request: TestRequest | RefineRequest, step: int) -> tuple[Config, Family, Splits]:
+        """For finished weights of that step."""
+        import_again(self.config_of(request.config).family)
+        config, data = self._clean_start(request, step - 1)
+        config.train.init_from = None
+        family = build_family(config, data["train"])
+        # A later sweep in this process must not start from these weights.
+        claim(family)
+        return config, family, data
+
     def _test(self, request: TestRequest, result: WorkerResult) -> None:
         if self._distributed.rank:
             return self.release()
         with self._meter.timing("setup"):
-            import_again(self.config_of(request.config).family)
-            config, data = self._clean_start(request, request.step - 1)
-            config.train.init_from = None
-            family = build_family(config, data["train"])
-            # A later sweep in this process must not start from these weights.
-            claim(family)
+            config, family, data = self._clean_family(request, request.step)
             parts = [file.content or b"" for file in request.weights.with_needs()]
             load_weights(family, parts, f"trial {request.trial_id}")
             result.input_spec = infer_input_spec(config, family, data["train"])

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 from raytrain.config.loader import Draft, read_draft
 from raytrain.config.optim import optim_for
 from raytrain.config.paths import files_under, input_paths
-from raytrain.config.schema import CHANGES, DECAY, Config
-from raytrain.config.trees import flatten, value_at, within
+from raytrain.config.schema import CHANGES, DECAY, Config, EmaConfig
+from raytrain.config.trees import flatten, nest, value_at, within
 from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
 from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import one_line, require
-from raytrain.model.config import build_config, config_from
+from raytrain.model.config import build_config, config_from, defaults_for
 from raytrain.model.family import available_device, loss_weights
 from raytrain.model.folder import model_files
 from raytrain.model.lookup import find_family, use_current_code
@@ -76,12 +76,11 @@ class FamilyTrainable:
 
     `typed` comes from the command line. `fixed` and the swept values come from a file in `folder`.
     A `draft` stands in for what `file` holds. Without a `checker`, all checks run in this process.
-    `extended` adds a sweep's constraints and further objectives to the config's.
+    `extended` adds a sweep's constraints and further objectives to the config's. `begun` is what is resumed.
     """
 
     is_script, has_baseline = False, True
     fixed_keys = _FIXED
-    conflicts = staticmethod(changes.conflicts)
 
     def __init__(
         self,
@@ -92,10 +91,14 @@ class FamilyTrainable:
         draft: Draft | None = None,
         checker: Checker | None = None,
         extended: Callable[[Objective], Objective] = replace,
+        begun: SweepSpec | None = None,
     ) -> None:
         self._extended = extended
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
-        self._draft = (draft or read_draft(file)).updated(fixed or {}, folder).updated(typed)
+        draft = (draft or read_draft(file)).updated(fixed or {}, folder).updated(typed)
+        # These stay at their defaults, and out of the stored config, for as long as the run is resumed.
+        self._newer_keys = draft.gained_since(begun.config) if begun and not begun.script else []
+        self._draft = draft.without(self._newer_keys)
         use_current_code(str(self._draft.values.get("family")), self._draft.folder_of("family"))
         expire_downloads()
         self._config = config = build_config(self._draft)
@@ -115,6 +118,9 @@ class FamilyTrainable:
             if (module := optim.name.rpartition(":")[0]) and module not in self._optimizer_modules:
                 self._optimizer_modules.add(module)
                 self._code = user_code(config.family, self._optimizer_modules)
+
+    def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
+        return changes.conflicts(old, new, defaults_for(self._draft, self._config.family))
 
     def _config_of(self, values: Values) -> Config:
         return config_from(self.baseline, values)
@@ -137,14 +143,18 @@ class FamilyTrainable:
     def warmup_steps(self, values: Values) -> int:
         config, found = self._config_of(values), self._found
         scheduled = warmup_steps(config.optim.schedule, found.total_steps, found.steps_per_epoch)
-        return max(scheduled, found.own_warmup_steps, config.ema.start_step)
+        return max(scheduled, found.own_warmup_steps, self._ema_of(values).start_step)
+
+    def _ema_of(self, values: Values) -> EmaConfig:
+        return self._config_of(values).ema.in_steps(self._found.steps_per_epoch)
 
     def preflight(self) -> PreflightResult:
         self._found = found = self._inspect()
         self._grid = EvaluationGrid(self._config.train, Fraction(found.eval_every_steps, found.total_steps))
+        stored = {key: value for key, value in self.baseline.items() if key not in self._newer_keys}
         spec = SweepSpec(
             "train",
-            plain(self._config),
+            nest(stored) if self._newer_keys else plain(self._config),
             found.objective,
             str(self._file),
             overrides=plain(self._overrides),
@@ -191,7 +201,7 @@ class FamilyTrainable:
     def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
         self._check(partial(inspect_trials, self.baseline, self._found.objective.metric, samples, keys))
         tracked = next(({DECAY: v[DECAY]} for v in samples if isinstance(v.get(DECAY), list)), {})
-        for warning in ema_warnings(self._config_of(tracked).ema, self._found.total_steps, first_rung):
+        for warning in ema_warnings(self._ema_of(tracked), self._found.total_steps, first_rung):
             logger.warning(warning)
 
     def measure(self, values: Values) -> Measurement:

@@ -186,7 +186,11 @@ def test_nifti_slope_and_intercept_apply(read, folder):
 
 def test_bad_nifti_volumes_are_refused(refused, folder):
     path = folder / "brain.nii"
-    for voxels, message in [(COLOUR, "one 3-D volume"), (GREY * np.nan, "NaN"), (GREY * 0, "only zeros")]:
+    for voxels, message in [
+        (COLOUR[..., None].repeat(2, -1), "a 3-D volume or a series"),
+        (GREY * np.nan, "NaN"),
+        (GREY * 0, "only zeros"),
+    ]:
         nibabel.save(nibabel.Nifti1Image(voxels.astype("f4"), np.eye(4)), path)
         refused(path, message)
     path.write_bytes(path.read_bytes()[:-100])

@@ -86,7 +86,8 @@ def test_evaluation_equals_one_pass_over_the_whole_split(trainer):
     with fixed_draws(trainer.state.family):
         expected = {f"{name}_mse": float(term) for name, term in trainer.state.family(batch).items()}
         expected |= tracking_metrics(trainer.state.family.encoder(batch["frames"][:, 0]), batch["sites"])
-    assert score(trainer.state.family, data) == pytest.approx(expected, rel=1e-3)
+    scores = {name: v for name, v in score(trainer.state.family, data).items() if "untrained" not in name}
+    assert scores == pytest.approx(expected, rel=1e-3)
 
 
 def test_loss_weights_do_not_scale_the_metrics():
@@ -129,7 +130,11 @@ def test_weights_load_into_a_family_built_from_example_items(trainer):
 def test_video_without_sites_is_ranked_on_reconstruction(grey_video):
     trainer = trained(grey_video)
     assert trainer.state.family.objective == ("reconstruction_mse", "min")
-    assert list(trainer.score_weight_sets()["raw"]) == ["reconstruction_mse", "velocity_mse"]
+    assert list(trainer.score_weight_sets()["raw"]) == [
+        "reconstruction_mse",
+        "velocity_mse",
+        "untrained_reconstruction_mse",
+    ]
     assert list(render_figures(trainer.state.family, trainer.data["val"])) == ["reconstructions"]
 
 

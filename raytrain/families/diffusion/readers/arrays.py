@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.toolkit import read_arrays, require, require_keys
+from raytrain.toolkit import plain_arrays, read_arrays, require, require_keys
 
 from ..settings import DiffusionDataConfig
 from ..splits import split_named
@@ -41,6 +41,7 @@ def named_splits(path: Path, data: DiffusionDataConfig) -> dict[str, list[Stack]
 
 def _image_keys(arrays: dict[str, np.ndarray]) -> list[str]:
     """Labels and the like, which have fewer axes, are passed over."""
+    arrays = plain_arrays(arrays)
     return [key for key, array in arrays.items() if array.ndim >= 3 or len(arrays) == 1]
 
 

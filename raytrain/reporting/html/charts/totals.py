@@ -1,11 +1,11 @@
-"""Charts that sum a sweep up: the confirmation, the trade-offs, and where the time went."""
+"""Charts that sum a sweep up: the confirmation, trade-offs, post-hoc averages, and where the time went."""
 
 from collections import Counter, defaultdict
 
 from raytrain.formatting import counted, duration, number
 from raytrain.reporting.html.charts.drawing import COLOURS, SERIES, Chart, hover, roles, scatter, text, titled
 from raytrain.reporting.verdict import contender_name
-from raytrain.state.sweep_state import Confirmation, SweepState
+from raytrain.state.sweep_state import Confirmation, Refinement, SweepState
 from raytrain.state.tables import shown_status
 
 
@@ -68,6 +68,30 @@ def trade_off(state: SweepState, other: str) -> Chart:
         if c.metric == other
     ]
     return Chart("", data, {"xaxis": titled(other), "yaxis": titled(objective.metric), "shapes": limits}, 340)
+
+
+def post_hoc(state: SweepState, refinement: Refinement) -> Chart:
+    metric, averages = state.spec.objective.metric, sorted(refinement.averages, key=lambda each: each.width)
+    points = [
+        (
+            a.width,
+            a.val[metric],
+            hover(a.weights, f"{metric} {number(a.val[metric])}", f"residual {a.residual:.1%}"),
+        )
+        for a in averages
+    ]
+    best = refinement.best(state.spec.objective)
+    marker = {
+        "size": 9,
+        "color": [COLOURS["winner" if a is best else "completed"] for a in averages],
+        "symbol": ["circle-open" if a.is_rough else "circle" if a.residual else "square" for a in averages],
+    }
+    line = {"color": COLOURS["stopped"], "width": 1}
+    axes = {
+        "xaxis": titled("width of the average, as a share of the run (sigma_rel)"),
+        "yaxis": titled(metric),
+    }
+    return Chart("", [scatter("averages", points, "markers+lines", marker=marker, line=line)], axes, 320)
 
 
 def time_spent(state: SweepState) -> Chart:
