@@ -3,7 +3,8 @@ BIN := .venv/bin
 OLDEST := $(CURDIR)/.tools/oldest
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: setup setup-examples setup-oldest sweep test test-slow test-oldest lint bench
+.PHONY: setup setup-examples setup-oldest sweep test lint bench
+.PHONY: test-slow test-slow-ray test-slow-plain test-oldest test-oldest-ray test-oldest-plain
 
 setup: .venv/ready
 
@@ -36,15 +37,25 @@ sweep: setup
 test: setup
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
-test-slow: setup
-	$(BIN)/pytest -q -n 2 -m 'slow and not ray'
+# One Ray runs at a time. The tests that start none can run beside it.
+test-slow: test-slow-ray test-slow-plain
+
+test-slow-ray: setup
 	$(BIN)/pytest -q -m 'slow and ray'
 
-test-oldest: setup-oldest
-	$(OLDEST)/bin/pytest -q -n 2 -m 'not slow' tests/test_on_ray.py tests/cluster/test_ray_compat.py \
-		tests/config tests/formats tests/search tests/training
-	$(OLDEST)/bin/pytest -q tests/scripts -k hydra
+test-slow-plain: setup
+	$(BIN)/pytest -q -m 'slow and not ray'
+
+test-oldest: test-oldest-ray test-oldest-plain
+
+test-oldest-ray: setup-oldest
+	$(OLDEST)/bin/pytest -q -m 'not slow' tests/test_on_ray.py tests/cluster/test_ray_compat.py
 	$(OLDEST)/bin/pytest -q tests/cluster/test_nodes.py -k 'across_nodes or losing_a_worker'
+
+test-oldest-plain: setup-oldest
+	$(OLDEST)/bin/pytest -q -m 'not slow' tests/config tests/formats tests/search tests/training \
+		tests/families/published/test_checkpoints.py
+	$(OLDEST)/bin/pytest -q tests/scripts -k hydra
 
 lint: setup
 	$(BIN)/ruff check .

@@ -171,7 +171,10 @@ def _edits(old: SweepSpec, new: SweepSpec) -> list[str]:
         return flatten(spec.config) | ranges | facts
 
     changed = differences(described(old), described(new))
+    # Keys that the stored config lacks have come with a later release, unless the user sets them.
+    newer = flatten(new.config).keys() - flatten(old.config).keys() - new.overrides.keys()
     return [
         f"{name} was {'unset' if was is None else was}, now {'unset' if now is None else now}"
         for name, (was, now) in changed.items()
+        if name not in newer
     ]

@@ -46,7 +46,9 @@ def store(target):
         (project / "trials.json").write_text(json.dumps(rows(project / "finished", "trials"), indent=1))
         for file in [*project.rglob("*.json"), *project.rglob("*.yaml")]:
             file.write_text(file.read_text().replace(str(project), "/project"))
-        unwanted = shutil.ignore_patterns("__pycache__", ".lock", "report.html", "next_space.py")
+        unwanted = shutil.ignore_patterns(
+            "__pycache__", ".lock", ".sweep.json.gz", "report.html", "next_space.py"
+        )
         shutil.copytree(project, target, ignore=unwanted)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import raytrain
 import raytrain.report
+import raytrain.train
 from raytrain.errors import InputError
 from raytrain.model.inference import evaluate
 from raytrain.model.lookup import BUILT_IN
@@ -57,6 +58,20 @@ def test_a_finished_sweep_grows(stored):
     assert (len(after), after[:5]) == (8, before)
     spec = state_in(stored / "finished").spec
     assert (spec.search, spec.scheduler) == (began.search, began.scheduler)
+
+
+def test_a_pdmp_flow_of_format_1_keeps_its_shallower_network(tmp_path, capsys):
+    """`pdmp_published` has since gained a layer and another slope."""
+    out = shutil.copytree(Path(__file__).with_name("pdmp_flow"), tmp_path / "out")
+    stored = json.loads((out / "best/summary.json").read_text())
+    assert evaluate(out / "best", [], "val")["mmd"] == pytest.approx(stored["objective"], rel=1e-4)
+    model = "model={process: rhmc, flow: {transforms: 1, layers: 1, width: 8}, "
+    model += "eval_samples: 200, sampler: {steps: 4}}"
+    for steps in (12, 18):
+        train = f"train={{steps: {steps}, eval_every_steps: 6, batch_size: 64}}"
+        assert raytrain.train.main(["pdmp_published", model, train, "--no-ray", "--out", str(out)]) == 0
+    assert state_in(out).trials[0].parameter_count == stored["parameter_count"]
+    assert capsys.readouterr().err.count("Applied") == 2
 
 
 @pytest.fixture

@@ -14,6 +14,11 @@ train:
   compile: false
   init_from: null
   changes: []
+  init_parts: null
+  log_every_steps: null
+  capture: auto
+  keep_every_steps: null
+  keep_every_epochs: null
 seed: 0
 model:
   width: 4
@@ -40,12 +45,16 @@ optim:
     period_growth: 1.0
     gamma: 1.0
     floor_fraction: 0.0
+    cooldown: null
+    patience: 1
+  clip_scope: model
 ema:
   decay: null
   warmup: true
   start_step: 0
   every_steps: 1
   on_cpu: false
+  start_epoch: null
 loss_weights:
   mse: 1.0
   mae: 0.0
@@ -67,6 +76,7 @@ scaling:
   predivide: null
   wait_seconds: 1800.0
   reuse_workers: true
+  trials_per_worker: auto
 wandb:
   mode: null
   project: null

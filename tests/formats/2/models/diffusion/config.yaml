@@ -14,6 +14,11 @@ train:
   compile: false
   init_from: null
   changes: []
+  init_parts: null
+  log_every_steps: null
+  capture: auto
+  keep_every_steps: null
+  keep_every_epochs: null
 seed: 0
 model:
   width: 8
@@ -46,6 +51,10 @@ data:
   max_side_pixels: 8
   rescale:
   - 1.0
+  rescale_interval: null
+  name_filters: null
+  views: null
+  transposed_views: null
 optim:
   name: adamw
   lr: 0.01
@@ -64,12 +73,16 @@ optim:
     period_growth: 1.0
     gamma: 1.0
     floor_fraction: 0.0
+    cooldown: null
+    patience: 1
+  clip_scope: model
 ema:
   decay: 0.8
   warmup: true
   start_step: 0
   every_steps: 1
   on_cpu: false
+  start_epoch: null
 'nan':
   policy: rollback
   max_resets: 3
@@ -88,6 +101,7 @@ scaling:
   predivide: null
   wait_seconds: 1800.0
   reuse_workers: true
+  trials_per_worker: auto
 wandb:
   mode: null
   project: null

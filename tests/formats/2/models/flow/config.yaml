@@ -14,6 +14,11 @@ train:
   compile: false
   init_from: null
   changes: []
+  init_parts: null
+  log_every_steps: null
+  capture: auto
+  keep_every_steps: null
+  keep_every_epochs: null
 seed: 0
 model:
   width: 2
@@ -22,6 +27,7 @@ model:
   padding: replicate
   dropout: 0.0
   standardize: true
+  constants: data
 data:
   path: null
   cache: null
@@ -45,12 +51,16 @@ optim:
     period_growth: 1.0
     gamma: 1.0
     floor_fraction: 0.05
+    cooldown: null
+    patience: 1
+  clip_scope: model
 ema:
   decay: 0.95
   warmup: true
   start_step: 0
   every_steps: 1
   on_cpu: false
+  start_epoch: null
 'nan':
   policy: rollback
   max_resets: 3
@@ -69,6 +79,7 @@ scaling:
   predivide: null
   wait_seconds: 1800.0
   reuse_workers: true
+  trials_per_worker: auto
 wandb:
   mode: null
   project: null

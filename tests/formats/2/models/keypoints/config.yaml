@@ -14,6 +14,11 @@ train:
   compile: false
   init_from: null
   changes: []
+  init_parts: null
+  log_every_steps: null
+  capture: auto
+  keep_every_steps: null
+  keep_every_epochs: null
 seed: 0
 model:
   architecture: keynet
@@ -40,6 +45,8 @@ data:
   val_fraction: 0.05
   test_fraction: 0.05
   max_memory_gb: 2.0
+  max_side_pixels: null
+  sites_path: null
 optim:
   name: adam
   lr: 0.01
@@ -58,12 +65,16 @@ optim:
     period_growth: 1.0
     gamma: 1.0
     floor_fraction: 0.0
+    cooldown: null
+    patience: 1
+  clip_scope: model
 ema:
   decay: 0.98
   warmup: true
   start_step: 0
   every_steps: 1
   on_cpu: false
+  start_epoch: null
 loss_weights:
   reconstruction: 1.0
   velocity: 0.1
@@ -85,6 +96,7 @@ scaling:
   predivide: null
   wait_seconds: 1800.0
   reuse_workers: true
+  trials_per_worker: auto
 wandb:
   mode: null
   project: null

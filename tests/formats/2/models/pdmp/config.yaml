@@ -14,11 +14,17 @@ train:
   compile: false
   init_from: null
   changes: []
+  init_parts: null
+  log_every_steps: null
+  capture: auto
+  keep_every_steps: null
+  keep_every_epochs: null
 seed: 0
 model:
   process: zigzag
   horizon: 2.0
   refresh_rate: 1.0
+  standardize: true
   eval_samples: 100
   sampler:
     steps: 5
@@ -32,6 +38,8 @@ model:
     layers: 1
     width: 16
     embedding_width: 8
+    embedding_layers: 2
+    slope: 0.001
   vae:
     enabled: false
     latents: 2
@@ -43,6 +51,7 @@ data:
   prefetch_batches: 2
   columns: null
   decimal: null
+  drop_missing: false
 optim:
   name: adamw
   lr: 0.02
@@ -61,12 +70,16 @@ optim:
     period_growth: 1.0
     gamma: 1.0
     floor_fraction: 0.1
+    cooldown: null
+    patience: 1
+  clip_scope: model
 ema:
   decay: 0.99
   warmup: true
   start_step: 0
   every_steps: 1
   on_cpu: false
+  start_epoch: null
 'nan':
   policy: rollback
   max_resets: 3
@@ -85,6 +98,7 @@ scaling:
   predivide: null
   wait_seconds: 1800.0
   reuse_workers: true
+  trials_per_worker: auto
 wandb:
   mode: null
   project: null

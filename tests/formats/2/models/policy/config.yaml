@@ -14,6 +14,11 @@ train:
   compile: false
   init_from: null
   changes: []
+  init_parts: null
+  log_every_steps: null
+  capture: auto
+  keep_every_steps: null
+  keep_every_epochs: null
 seed: 0
 model:
   chunk_steps: 4
@@ -42,6 +47,7 @@ data:
   prefetch_batches: 2
   val_fraction: 0.1
   test_fraction: 0.1
+  raw: false
   normalization_path: null
   max_trajectories: 10
 optim:
@@ -62,12 +68,16 @@ optim:
     period_growth: 1.0
     gamma: 1.0
     floor_fraction: 0.1
+    cooldown: null
+    patience: 1
+  clip_scope: model
 ema:
   decay: 0.995
   warmup: true
   start_step: 0
   every_steps: 1
   on_cpu: false
+  start_epoch: null
 'nan':
   policy: rollback
   max_resets: 3
@@ -86,6 +96,7 @@ scaling:
   predivide: null
   wait_seconds: 1800.0
   reuse_workers: true
+  trials_per_worker: auto
 wandb:
   mode: null
   project: null
