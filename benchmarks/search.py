@@ -74,8 +74,11 @@ def _earlier(tasks: list[Task], task: Task, seed: int, is_related: bool) -> Warm
         return start
     ranges = [f"x{key}" for key, count in enumerate(task.levels) if not count]
     moves = list(zip(ranges, rng.permutation(ranges), rng.integers(2, size=len(ranges)), strict=True))
+    levels = {f"x{key}": rng.permutation(count).tolist() for key, count in enumerate(task.levels) if count}
     mixed = [
-        params | {key: abs(flip - params[old]).item() for key, old, flip in moves} for params in start.params
+        {key: abs(flip - params[old]).item() for key, old, flip in moves}
+        | {key: shuffled[params[key]] for key, shuffled in levels.items()}
+        for params in start.params
     ]
     return replace(start, params=mixed)
 

@@ -42,8 +42,7 @@ def seed_runs_for(state: SweepState, seeds: list[int]) -> list[Trial]:
     return runs
 
 
-def conclude(state: SweepState, runs: list[Trial], seeds: list[int]) -> Confirmation | None:
-    """None if nothing that has weights got through every seed."""
+def conclude(state: SweepState, runs: list[Trial], seeds: list[int]) -> Confirmation:
     objective, own = state.spec.objective, state.baseline
 
     def contender(trial: Trial, weight_sets: list[str]) -> Contender:
@@ -56,7 +55,12 @@ def conclude(state: SweepState, runs: list[Trial], seeds: list[int]) -> Confirma
         contender(t, [t.best.weights] if state.spec.decays and t.best else []) for t in challengers(state)
     ]
     baseline = contender(own, state.spec.written_sets) if own else None
-    return judged(baseline, finalists, seeds, objective, may_choose_baseline=bool(own and own.weights))
+    confirmation = judged(
+        baseline, finalists, seeds, objective, may_choose_baseline=bool(own and own.weights)
+    )
+    if confirmation.chosen_contender.mean is None and own and state.candidates()[0] is own:
+        confirmation.chosen = own.id
+    return confirmation
 
 
 def judged(
@@ -65,25 +69,28 @@ def judged(
     seeds: list[int],
     objective: Objective,
     may_choose_baseline: bool = True,
-) -> Confirmation | None:
+) -> Confirmation:
+    """A finalist must get through every seed. The baseline need not, as then anything would beat it."""
     contenders = [*filter(None, [baseline]), *finalists]
     for contender in contenders:
         values = [value for value in contender.objectives if value is not None]
-        if len(values) == len(seeds):
+        if len(values) >= (max(len(seeds) / 2, 2) if contender is baseline else len(seeds)):
             contender.mean, contender.deviation = statistics.fmean(values), statistics.stdev(values)
     scores = sorted({value for each in contenders for value in each.objectives if value is not None})
     resolution = min((higher - lower for lower, higher in itertools.pairwise(scores)), default=0)
     for finalist in finalists:
         if finalist.mean is not None and baseline and baseline.mean is not None:
             pairs = zip(baseline.objectives, finalist.objectives, strict=True)
-            gains = [objective.cost(theirs) - objective.cost(ours) for theirs, ours in pairs]
+            gains = [
+                objective.cost(theirs) - objective.cost(ours) for theirs, ours in pairs if theirs is not None
+            ]
             finalist.gain = statistics.fmean(gains)
             # Seeds that change nothing are one seed.
             if any(each.deviation for each in contenders):
                 finalist.interval = _interval(gains, len(finalists), resolution)
-    chosen = min(contenders if may_choose_baseline else finalists, key=lambda each: objective.cost(each.mean))
-    if chosen.mean is None:
-        return None
+    chosen = min(finalists, key=lambda each: objective.cost(each.mean))
+    if baseline and baseline.mean is not None and may_choose_baseline and (chosen.gain or 0) <= 0:
+        chosen = baseline
     confirmation = Confirmation(seeds, contenders, chosen.trial_id, "unknown")
     if chosen is baseline:
         confirmation.verdict = "baseline"

@@ -21,10 +21,11 @@ def begun_in(out: str | Path | None) -> SweepSpec | None:
 def read_warm_start(location: str | Path | None, space: Space, begun: SweepSpec | None) -> WarmStart | None:
     """A resume keeps what it has learned, also if that folder has since changed or gone."""
     folder, kept = Folder(location) if location else None, begun.warm_start if begun else None
-    if not folder:
-        return None
+    if not folder or (kept and kept.folder == str(folder)):
+        return kept
     try:
-        if kept and (kept.folder == str(folder) or not folder.has(STATE_FILE)):
+        if kept and not folder.has(STATE_FILE):
+            logger.warning(f"{folder} holds no sweep, so the warm start stays that of {kept.folder}")
             return kept
         start = warm_start_from(read_state(folder), str(folder))
     except (InputError, OSError) as error:

@@ -11,7 +11,7 @@ from raytrain.errors import require
 from raytrain.output import logger
 from raytrain.search.curve_model.model import CurveModel
 from raytrain.search.initial import initial_segments
-from raytrain.search.schedulers.registry import FORECAST, SchedulerSpec, first_rung, make_scheduler
+from raytrain.search.schedulers.registry import FORECAST, NAMES, SchedulerSpec, first_rung, make_scheduler
 from raytrain.search.search_queue import SearchQueue
 from raytrain.search.searchers.base import Searcher
 from raytrain.search.searchers.registry import GP, SEARCHES, make_searcher
@@ -82,6 +82,8 @@ def sweep_job(
         scheduler = _default_scheduler(chosen == GP and bool(space.dimensions), objective, begun)
     scheduler = make_scheduler(scheduler, space, run)
     rungs = scheduler.rules.rungs(run)
+    if begun and warm_start is begun.warm_start and chosen != GP:
+        warm_start = None
     _refuse_unsuited(chosen, scheduler, objective, warm_start)
     first = first_rung(space, run) if chosen == GP or scheduler.name == FORECAST else None
 
@@ -127,7 +129,7 @@ def _swept_key(space: Space, key: str, is_mutated: bool) -> SweptKey:
 
 
 def _default_search(space: Space, begun: SweepSpec | None) -> str:
-    if begun and begun.search in SEARCHES and begun.search != "grid":
+    if begun and begun.search in SEARCHES and (begun.search != "grid" or space.size()):
         return begun.search
     grids = [key for key in space.dimensions if isinstance(space.domains[key], dict)]
     if grids and len(grids) == len(space.dimensions) and space.size():
@@ -138,7 +140,7 @@ def _default_search(space: Space, begun: SweepSpec | None) -> str:
 
 
 def _default_scheduler(has_model: bool, objective: Objective, begun: SweepSpec | None) -> str:
-    if begun and begun.scheduler in (FORECAST, "asha") and not objective.is_compound:
+    if begun and begun.scheduler in NAMES:
         return begun.scheduler
     return FORECAST if has_model or objective.is_compound else "asha"
 

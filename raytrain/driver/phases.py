@@ -7,7 +7,6 @@ from raytrain.driver.options import Options
 from raytrain.driver.stopping import StopCondition
 from raytrain.formatting import duration
 from raytrain.output import logger
-from raytrain.reporting.recommendation import failing
 from raytrain.search.search_queue import SearchQueue
 from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.sweep_state import SweepState
@@ -55,6 +54,4 @@ def _confirm(controller: Controller, state: SweepState, count: int) -> bool:
     if not controller.train(TrialQueue(runs)):
         return False
     state.confirmation = confirming.conclude(state, runs, seeds)
-    if not state.confirmation:
-        logger.warning(f"nothing is confirmed, since every contender {failing(state)} on a fresh seed")
     return True

@@ -122,7 +122,11 @@ class TrialStore:
         if result.script:
             return self._record_report(trial, result)
         if result.total_steps:
-            trial.step, trial.total_steps = result.step, result.total_steps
+            trial.step, trial.total_steps, trial.epoch_steps = (
+                result.step,
+                result.total_steps,
+                result.epoch_steps,
+            )
             trial.reset_steps, trial.parameter_count = result.reset_steps, result.parameter_count
         if checkpoint := result.checkpoint.name if result.checkpoint else None:
             trial.checkpoints = [*trial.checkpoints, checkpoint]

@@ -53,8 +53,9 @@ class Tester:
         if not winner.kept:
             return logger.warning(f"{winner.id} has kept no snapshot, so its EMA cannot be refined")
         kept = winner.kept[:: -math.ceil(len(winner.kept) / _MOST_SNAPSHOTS)][::-1]
-        # The frozen tensors are needed once.
-        files = [*(File(name=each.file) for each in kept[:-1]), state.file(kept[-1].file)]
+        files, shared = [state.file(each.file) for each in kept], dict[str, File]()
+        for file in files:
+            file.needs = {role: shared.setdefault(needed.name, needed) for role, needed in file.needs.items()}
         objective, segment = state.spec.objective, winner.segments[-1]
         config, checksum = state.config_of(segment), self.store.data_checksum(segment)
         request = RefineRequest(

@@ -31,10 +31,16 @@ def _after_confirming(state: SweepState, confirmation: Confirmation) -> str:
         if len(confirmation.seeds) < CONFIRMING_SEEDS:
             return f"{len(confirmation.seeds)} seeds are too few to tell. To find out, {_command(state)}"
         return "keep your values, since the gain is within the noise of the seeds."
+    if confirmation.chosen_contender.mean is None:
+        looser = ", or loosen the constraints" if state.spec.objective.constraints else ""
+        return f"no values hold on every seed. To find some, run the sweep with more --trials{looser}."
     if not state.baseline:
         return "use the new values. To learn what they gain over yours, sweep with a baseline."
     if confirmation.contenders[0].mean is None:
-        return f"use the new values, since yours {failing(state)} on a fresh seed."
+        lost = f"{confirmation.contenders[0].objectives.count(None)} of {len(confirmation.seeds)} fresh seeds"
+        if any(run.status == "failed" for run in state.seed_runs):
+            return f"yours have no score on {lost}. To find out, run the same command with --retry-failed."
+        return f"use the new values, since yours {failing(state)} on {lost}."
     return "to find out, let the seed change your training, and sweep again with --confirm."
 
 

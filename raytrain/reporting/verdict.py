@@ -96,9 +96,12 @@ def _front(state: SweepState) -> list[str]:
 
 
 def _audit(state: SweepState) -> list[str]:
-    if not (ended := [t for t in state.trials if t.id in state.audited and t.status != "running"]):
-        return []
-    done, ranking = f"Audit: {counted(len(ended), 'stopped trial')} ran to the end", state.ranking()
+    audited = [trial for trial in state.trials if trial.id in state.audited]
+    ended, ranking = [trial for trial in audited if trial.status == "completed"], state.ranking()
+    others = ", ".join(f"{t.id} {t.status}" for t in audited if t.status in ("diverged", "failed"))
+    if not ended:
+        return [f"Audit: no stopped trial reached its end ({others})."] if others else []
+    done = f"Audit: {counted(len(ended), 'stopped trial')} ran to the end{f' ({others})' if others else ''}"
     lost = [trial for trial in [*ranking[:1], *state.pareto_front()[1:]] if trial in ended]
     if not lost:
         rank = next((n for n, trial in enumerate(ranking, 1) if trial in ended), None)
@@ -227,9 +230,9 @@ def _why_baseline(state: SweepState) -> str:
 
 def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
     seeds = f"On {len(confirmation.seeds)} fresh seeds"
-    chosen = next(c for c in reversed(confirmation.contenders) if c.trial_id == confirmation.chosen)
-    is_seedless = all(len(set(c.objectives)) == 1 for c in confirmation.contenders)
-    if not state.baseline:
+    chosen = confirmation.chosen_contender
+    is_seedless = all(len(set(c.objectives)) == 1 and c.mean is not None for c in confirmation.contenders)
+    if not state.baseline and chosen.mean is not None:
         line = (
             f"{seeds}: {chosen.trial_id} has the best mean. With a baseline, this would also test its gain."
         )
@@ -247,6 +250,7 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
             line = f"{seeds}: a tie with the baseline (gain {gain}, {interval})."
     spreads = [
         f"{contender_name(confirmation, c)} {number(c.mean)} ± {number(c.deviation, 2)}"
+        + (f" (it {failing(state)} on {c.objectives.count(None)})" if None in c.objectives else "")
         if c.mean is not None
         else f"{contender_name(confirmation, c)} {failing(state)} on {c.objectives.count(None)}"
         for c in confirmation.contenders

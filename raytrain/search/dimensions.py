@@ -14,6 +14,8 @@ from raytrain.errors import InputError, require
 from raytrain.formatting import number
 from raytrain.state.sweep_state import Axis
 
+# The share at each end of an unbounded distribution that is neither checked nor searched for.
+TAIL = 0.01
 _EDGE = 1e-9
 
 
@@ -157,7 +159,7 @@ class Unbounded(Dimension):
         return round(round(value / self.step) * self.step, 12) if self.step else value
 
     def extremes(self) -> list[Any]:
-        return [self.at(0.01), self.at(0.99)]
+        return [self.at(TAIL), self.at(1 - TAIL)]
 
 
 @dataclass(frozen=True)

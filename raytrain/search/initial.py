@@ -30,6 +30,10 @@ def initial_segments(space: Space, points: Sequence[Mapping[str, Any]]) -> list[
                 )
             named = [key for key in space.dimensions if any(within(leaf, key) for leaf in given)]
             segment = space.segment(defaults | {key: value_at(given, key) for key in named})
+            for key in named:
+                require(
+                    key in segment.params, f"only_if turns {key} off here: also give the keys that it needs"
+                )
         except InputError as error:
             raise InputError(f"initial[{index}]: {error}") from error
         segments.append(replace(segment, draw=None))

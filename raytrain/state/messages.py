@@ -130,6 +130,7 @@ class WorkerResult:
     seconds: dict[str, float] = field(default_factory=dict)
     items: int = 0
     parameter_count: int = 0
+    epoch_steps: int = 0
     peak_memory_bytes: int = 0
     log_points: list[LogPoint] = field(default_factory=list)
     evaluation: Evaluation | None = None

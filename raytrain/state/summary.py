@@ -59,8 +59,16 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "versions": versions(),
         "data_fingerprint": None if has_own_data else spec.data_fingerprint,
         # What only loading needs. It is no part of the public format.
-        "internal": {"stand_in": _input_spec(state, trial)},
+        "internal": {
+            "stand_in": _input_spec(state, trial),
+            "notes": epoch_notes(best.step, trial.epoch_steps),
+        },
     }
+
+
+def epoch_notes(step: int, epoch_steps: int) -> dict[str, int]:
+    """Published layouts name a checkpoint by its epoch."""
+    return {"epoch": -(-step // epoch_steps)} if epoch_steps else {}
 
 
 def unscored_summary(objective: Objective, parameter_count: int) -> dict[str, Any]:

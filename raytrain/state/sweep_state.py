@@ -74,6 +74,12 @@ class Confirmation:
     chosen: str
     verdict: Literal["better", "tie", "baseline", "unknown"]
 
+    @property
+    def chosen_contender(self) -> Contender:
+        """The baseline may contend twice: first as it is written, and then with a swept decay."""
+        named = [each for each in self.contenders if each.trial_id == self.chosen]
+        return named[0 if self.verdict == "baseline" else -1]
+
 
 @dataclass
 class TestResult:
@@ -300,11 +306,20 @@ class SweepState:
 
     def winner(self) -> Trial | None:
         if self.confirmation:
-            return next(trial for trial in self.trials if trial.id == self.confirmation.chosen)
+            chosen = next(trial for trial in self.trials if trial.id == self.confirmation.chosen)
+            return self._without_swept_decay(chosen) if self.confirmation.verdict == "baseline" else chosen
         if not self.spec.is_sweep:
             # With nothing to rank it against, a run that went wrong late still has its best weights.
             return next((trial for trial in self.trials if trial.weights), None)
         return next((trial for trial in self.ranking() if trial.weights), None)
+
+    def _without_swept_decay(self, trial: Trial) -> Trial:
+        written = self.as_written()
+        if not (trial.is_baseline and written and trial.written_weights) or self.is_as_written(trial):
+            return trial
+        index = next(n for n, each in enumerate(trial.evaluations) if each.step == written.step)
+        evaluations = [*trial.evaluations[:index], written, *trial.evaluations[index + 1 :]]
+        return replace(trial, evaluations=evaluations, best_index=index, weights=trial.written_weights)
 
     def config_of(self, segment: ConfigSegment) -> Tree:
         return nest(flatten(self.spec.config) | segment.values)

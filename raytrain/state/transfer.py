@@ -24,7 +24,7 @@ def files_of(request: Request) -> list[File]:
     if isinstance(request, StartRequest) and request.checkpoint:
         return request.checkpoint.with_needs()
     if isinstance(request, RefineRequest):
-        return [part for file in request.files for part in file.with_needs()]
+        return list({part.name: part for file in request.files for part in file.with_needs()}.values())
     return request.weights.with_needs() if isinstance(request, TestRequest) else []
 
 

@@ -110,6 +110,8 @@ class Trial:
     status: Status = "running"
     step: int = 0
     total_steps: int = 0
+    # 0 if that is unknown.
+    epoch_steps: int = 0
     evaluations: list[Evaluation] = field(default_factory=list)
     # An index into `evaluations`.
     best_index: int | None = None

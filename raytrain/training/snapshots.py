@@ -60,6 +60,14 @@ class History:
         self._config, self._read, self._last, self.tracked = config, read, kept[-1], read(kept[-1])
         # After a reset, the run has left the path of the earlier ones.
         self._kept = [each for each in kept if each.resets == self._last.resets]
+        raw = self.tracked[RAW]
+        # What is alike in all sets is not averaged, as a counter or a frozen layer.
+        self._averaged = [
+            name
+            for name, tensor in raw.items()
+            if tensor.layout == torch.strided
+            and not all(tensor.equal(own[name]) for own in self.tracked.values())
+        ]
         self._profiles = Profiles(ema, self._last.updates)
 
     def average(self, weight_set: str) -> Average:
@@ -71,26 +79,25 @@ class History:
             not any(within(key, "ema") for key in changed),
             f"{weight_set} cannot be rebuilt, since the run's EMA changed on the way",
         )
-        require(len(self.tracked) > 1, f"{weight_set} cannot be rebuilt, since the run has set no ema.decay")
+        require(
+            self._averaged,
+            f"{weight_set} cannot be rebuilt, since the run has no average at step {self._last.step}: "
+            "it needs an ema.decay, and must be past the EMA's start",
+        )
         terms = [(kept, own) for kept in self._kept for own in self.tracked]
         found = fit(wanted, (self._profiles.of(own, kept.updates) for kept, own in terms))
         return Average(self._combined(iter(found.coefficients)), width_of(wanted), found.residual)
 
     def _combined(self, coefficients: Iterator[float]) -> Tensors:
         raw = self.tracked[RAW]
-        # What is alike in all sets is not averaged, as a counter or a frozen layer.
-        sums = {
-            name: torch.zeros_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
-            for name, tensor in raw.items()
-            if (tensor.is_floating_point() or tensor.is_complex())
-            and tensor.layout == torch.strided
-            and not all(tensor.equal(own[name]) for own in self.tracked.values())
-        }
+        sums: Tensors = {}
         for kept in self._kept:
             snapshot = self.tracked if kept is self._last else self._read(kept)
             for weight_set in self.tracked:
                 coefficient = next(coefficients)
-                for name, total in sums.items():
+                for name in self._averaged:
                     # Differences are small, so large coefficients lose few digits on them.
-                    total.add_(snapshot[weight_set][name].to(total.dtype) - raw[name], alpha=coefficient)
+                    wide = torch.promote_types(raw[name].dtype, torch.float32)
+                    difference = snapshot[weight_set][name].to(wide) - raw[name]
+                    sums[name] = sums.get(name, 0) + coefficient * difference
         return raw | {name: (raw[name] + total).to(raw[name].dtype) for name, total in sums.items()}

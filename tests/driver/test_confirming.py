@@ -55,7 +55,14 @@ def test_whole_sweeps_in_which_nothing_matters_rarely_end_in_better():
 def test_a_finalist_that_diverges_on_a_fresh_seed_is_not_chosen():
     assert concluded(base=[5, 6], fragile=[0, None], sound=[2, 3.1]).chosen == "sound"
     assert concluded(base=[5, None], sound=[2, 3]).verdict == "unknown"
-    assert concluded(base=[5, None], fragile=[None, 1]) is None
+    assert concluded(base=[5, None], fragile=[None, 1]).chosen_contender.mean is None
+
+
+def test_a_baseline_that_loses_one_seed_is_compared_on_the_others():
+    assert concluded(base=[1, None, 1.2, 0.9], rival=[5, 0, 5.1, 5.2]).verdict == "baseline"
+    assert concluded(base=[5, None, 5.2, 4.9], rival=[1, 9, 1.1, 1.2]).contenders[1].gain == pytest.approx(
+        11.8 / 3
+    )
 
 
 def test_confirmation_retrains_the_finalists_and_prints_the_spread(tmp_path, capsys):

@@ -49,6 +49,16 @@ def test_a_better_decay_alone_is_a_new_value_that_can_be_confirmed(tmp_path, con
     assert "differs only in the decay" in capsys.readouterr().out
 
 
+def test_a_decay_that_fresh_seeds_reject_does_not_stay_the_winner(tmp_path, config):
+    state = sweep_here(
+        tmp_path / "out", {"ema.decay": tune.choice([0.7, 0.9])}, config=config, trials=1, confirm=2
+    )
+    assert not state.is_as_written(state.baseline)
+    state.confirmation.verdict = "baseline"
+    assert (state.winner().best, state.winner().weights) == (state.as_written(), state.written_weights())
+    assert "That is the baseline: no trial held up against it." in verdict(state)
+
+
 def test_the_recommended_command_confirms_the_sweep(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = ["--config", str(TOY), "--space", "optim.lr=loguniform(0.04,0.1)", "train.steps=9"]

@@ -77,6 +77,21 @@ def test_the_winner_of_any_sweep_has_run_to_its_end(seed):
     assert all(trial.status != "running" for trial in state.trials)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_with_two_objectives_the_best_in_the_first_is_finished(seed):
+    def both(params, number):
+        return {"raw": {"mse": bowl(params, number), "size": math.log10(params["optim.lr"])}}
+
+    job = job_for(RATES, {"seed": seed}, trials=24, objective=[("mse", "min"), ("size", "min")])
+    assert replay(job, both).ranking()[0].objective < 1 / 9 + 0.05
+
+
+def test_a_normal_distribution_is_searched_only_where_it_was_checked():
+    job = job_for({"optim.weight_decay": tune.randn(0.1, 0.03)}, trials=20)
+    state = play(job, lambda params, number: params["optim.weight_decay"] + 1 / number)
+    assert 0.03 < min(trial.segments[0].params["optim.weight_decay"] for trial in state.trials[1:]) < 0.04
+
+
 def test_one_trial_besides_the_baseline_runs_to_the_end_however_poor():
     state = play(job_for({"optim.lr": tune.loguniform(1e-8, 1e-7)}, trials=12))
     assert state.ranking()[0].is_baseline and state.ranking()[1].status == "completed"

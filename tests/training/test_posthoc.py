@@ -147,6 +147,7 @@ def test_another_decay_is_rebuilt_scored_and_given_with_its_residual(kept_run, t
         (["--weights", "ema"], "must be raw, a decay such as 0.99"),
         (["--weights", "sigma_rel=0.3"], "below 0.2887"),
         (["--weights", "1"], "below 1"),
+        (["--weights", "0.9", "ema.warmup=true"], "ema.warmup is part of what the run did"),
         ([], "name the run's weights with --weights"),
     ],
 )
@@ -162,6 +163,8 @@ def test_epochs_can_be_kept_and_can_start_the_average(tmp_path):
     assert len(steps) == 4 and rows(tmp_path / "a", "history") == rows(tmp_path / "b", "history")
     assert run(tmp_path / "a", "--weights", "raw", "--epoch", 2, "--out", tmp_path / "model") == 0
     assert json.loads((tmp_path / "model/summary.json").read_text())["step"] == steps[1]
+    # No average has begun by then.
+    assert run(tmp_path / "a", "--weights", "sigma_rel=0.1", "--epoch", 2, "--out", tmp_path / "none") == 2
 
 
 def test_snapshots_from_before_a_reset_are_left_out_of_the_fit():

@@ -68,16 +68,16 @@ def _files(path: Path, data: DiffusionDataConfig) -> list[Path]:
     examples = " and ".join(files[0].name for files in kinds.values())
     require(len(kinds) == 1, f"{path}: expected files of one kind, found {examples}")
     ((kind, files),) = kinds.items()
-    return _fully_sampled(path, files) if kind == fastmri.SUFFIXES and not data.key else files
+    return _with_images(path, files, data) if kind == fastmri.SUFFIXES and not data.key else files
 
 
-def _fully_sampled(folder: Path, files: list[Path]) -> list[Path]:
-    kept = [file for file in files if not fastmri.is_undersampled(file)]
-    require(kept, f"{folder}: expected fully sampled scans, found only masked k-space without an image")
+def _with_images(folder: Path, files: list[Path], data: DiffusionDataConfig) -> list[Path]:
+    kept = [file for file in files if not fastmri.lacks_image(file, data)]
+    require(kept, f"{folder}: expected scans with a reconstruction, found only k-space")
     if len(kept) < len(files):
         example = min(set(files) - set(kept)).relative_to(folder)
         logging.getLogger("raytrain").warning(
-            f"{len(files) - len(kept)} undersampled scans have no image and are left out, such as {example}"
+            f"{len(files) - len(kept)} scans have no image and are left out, such as {example}"
         )
     return kept
 

@@ -1,5 +1,6 @@
 """Holding images out. No seed of the user's takes part, so every trial sees the same splits."""
 
+import logging
 import re
 
 import numpy as np
@@ -46,19 +47,26 @@ def hold_out(stacks: list[Stack], with_test: bool, has_views: bool = False) -> d
     test_count = count if with_test and len(scans) >= _MIN_FILES_FOR_TEST else 0
     val, test, train = np.split(order, [count, count + test_count])
     chosen = {"train": train, "val": val, "test": test}
-    return {
-        name: [s for index in sorted(files) for s in scans[index]]
-        for name, files in chosen.items()
-        if len(files)
-    }
+    splits = {name: [s for index in sorted(files) for s in scans[index]] for name, files in chosen.items()}
+    trained = {stack.path.name for stack in splits["train"] if stack.path.suffix.lower() in (".h5", ".hdf5")}
+    if twin := next((stack.path for stack in splits["val"] if stack.path.name in trained), None):
+        logging.getLogger("raytrain").warning(
+            f"{twin} is held out, but a volume of that name is trained on. "
+            "If both show one scan, set data.views"
+        )
+    return {name: split for name, split in splits.items() if split}
 
 
 def _by_block(stack: Stack, with_test: bool) -> dict[str, list[Stack]]:
     """Blocks of neighbouring images, with unused gaps around them in case the file is one scan."""
-    total = len(stack)
+    total = len(stack) // stack.repeats
+
+    def part(start: int, stop: int) -> Stack:
+        return stack.part(start * stack.repeats, stop * stack.repeats)
+
     require(total >= 3, f"{stack.path}: expected at least 3 images, or else data.val_path, found {total}")
     if total < _MIN_IMAGES_FOR_BLOCKS:
-        return {"train": [stack.part(0, total - 2)], "val": [stack.part(total - 1, total)]}
+        return {"train": [part(0, total - 2)], "val": [part(total - 1, total)]}
     stretches = min(max(1, total // 200), _MAX_STRETCHES)
     length = total / stretches
     block = min(int(length / 20), _MAX_BLOCK_IMAGES)
@@ -71,9 +79,9 @@ def _by_block(stack: Stack, with_test: bool) -> dict[str, list[Stack]]:
                 continue
             start = int((stretch + share) * length) - block // 2
             if free < start - gap:
-                splits["train"].append(stack.part(free, start - gap))
-            splits.setdefault(name, []).append(stack.part(start, start + block))
+                splits["train"].append(part(free, start - gap))
+            splits.setdefault(name, []).append(part(start, start + block))
             free = start + block + gap
     if free < total:
-        splits["train"].append(stack.part(free, total))
+        splits["train"].append(part(free, total))
     return splits

@@ -44,7 +44,7 @@ def scalings(standardize: bool) -> nn.ModuleDict:
 def load(generator: Generator, settings: FlowConfig, path: Path, weights: str) -> dict[str, Any]:
     require(weights == "raw", f"{path} has no average: convert it with --weights raw")
     stored = state_dict_in(read_checkpoint(path), path)
-    needed: dict[str, Any] = {"standardize": False}
+    needed: dict[str, Any] = {"standardize": False, "padding": "reflect"}
     if (first := stored.get("model_downsample_2.0.model.1.weight")) is not None:
         coarse, finest = (
             len({name.split(".")[1] for name in stored if name.startswith(f"{part}.")})

@@ -133,6 +133,9 @@ def _section_for(sampler: str) -> tuple[str, dict[str, Any], str, dict[str, str]
 def _needed_by(parameters: dict[str, Any], path: Path) -> dict[str, Any]:
     method, process = parameters.get("method", "pdmp"), parameters["pdmp"]
     require(method == "pdmp", f"{path} was trained with the method {method}, and only pdmp can be converted")
+    switches = process | parameters.get("additional", {})
+    for key in ("denoiser", "learn_jump_time", "use_softmax", "bin_input_zigzag"):
+        require(not switches.get(key), f"{path} was trained with {key}, which this family lacks")
     section, fixed, own, sizes = _section_for(process["sampler"])
     given = parameters["model"][section]
     for key, value in fixed.items():

@@ -48,7 +48,8 @@ class Runs:
         winner = self._synced.pending_winner(state) if is_last else None
         # An open run is finished at the end, also if it has no news.
         due = {trial.id for trial in self._synced.pending_trials(state)} | self._open.keys()
-        trials = [trial for trial in state.trials if trial.id in due or trial is winner]
+        current = [winner if winner and trial.id == winner.id else trial for trial in state.trials]
+        trials = [trial for trial in current if trial.id in due or trial is winner]
         for trial in sorted(trials, key=lambda trial: (trial.id in refused, trial is winner)):
             refused.add(trial.id)
             self._update(state, trial, is_last)

@@ -53,10 +53,18 @@ class Curve:
         others = (o.cost(metrics[o.metric]) if o.metric in metrics else math.nan for o in objective.others)
         costs = (violation, objective.cost(evaluation.objective), *others)
         told = sum(name in metrics for name in objective.metrics)
+        if told > self._told:
+            # What comes only at the end, such as a model's size, held from the start.
+            self.costs = [
+                (violation, *np.where(np.isnan(c[1:]), costs[1:], c[1:]).tolist()) for c in self.costs
+            ]
         rivals = [*self.costs[-1:], costs] if told <= self._told else [costs]
         self.numbers.append(evaluation.number)
         self.costs.append(min(rivals, key=lambda each: each[:2]))
         self._told, self.has_ended = told, False
+
+    def tells_all(self, objective: Objective) -> bool:
+        return self._told == len(objective.metrics)
 
     def end(self, status: str, is_clone: bool) -> None:
         self.has_ended, self.has_failed = True, status in ("diverged", "failed")

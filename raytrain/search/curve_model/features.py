@@ -5,13 +5,18 @@ from typing import Any
 import numpy as np
 
 from raytrain.config.typed import is_number
-from raytrain.search.dimensions import Choice, Dimension
+from raytrain.search.dimensions import TAIL, Choice, Dimension, Unbounded
 from raytrain.search.space import Params, Space
 
 # A range with more steps than this counts as continuous.
 _MOST_LEVELS = 1000
 # A value that lies outside its range is put this far beyond the nearer end.
 _OUTSIDE = 0.5
+
+
+def _held(units: np.ndarray, dimension: Any) -> np.ndarray:
+    """The ends of a normal distribution lie far beyond any value that its user expects."""
+    return units.clip(TAIL, 1 - TAIL) if isinstance(dimension, Unbounded) else units
 
 
 class _Ordered:
@@ -25,7 +30,7 @@ class _Ordered:
         self.is_range = not isinstance(dimension, Choice)
 
     def snapped(self, units: np.ndarray) -> np.ndarray:
-        return self._units[self._level(units)] if len(self._units) else units
+        return self._units[self._level(units)] if len(self._units) else _held(units, self._dimension)
 
     def _level(self, units: np.ndarray) -> np.ndarray:
         return np.searchsorted((self._units[1:] + self._units[:-1]) / 2, units)
@@ -48,7 +53,7 @@ class _Unordered:
     is_range = False
 
     def __init__(self, dimension: Choice) -> None:
-        self._count = len(dimension.options)
+        self._options, self._count = dimension.options, len(dimension.options)
         self._is_inner = np.array([isinstance(option, Dimension) for option in dimension.options])
 
     def _split(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,7 +61,10 @@ class _Unordered:
         return option, np.where(self._is_inner[option], units * self._count - option, 0.5)
 
     def snapped(self, units: np.ndarray) -> np.ndarray:
-        return np.add(*self._split(units)) / self._count
+        option, inner = self._split(units)
+        for number in np.flatnonzero(self._is_inner):
+            inner = np.where(option == number, _held(inner, self._options[number]), inner)
+        return (option + inner) / self._count
 
     def of_units(self, units: np.ndarray) -> np.ndarray:
         option, inner = self._split(units)
@@ -98,7 +106,10 @@ class Features:
         units, features = [], [np.empty(0)]
         for (key, dimension), part in zip(self._space.dimensions.items(), self._parts, strict=True):
             unit = dimension.position(params[key]) if key in params else None
-            units.append(0.5 if unit is None else unit)
+            nearest = (
+                dimension.position(dimension.nearest(params[key])) if is_number(params.get(key)) else None
+            )
+            units.append(next(each for each in (unit, nearest, 0.5) if each is not None))
             is_known = unit is not None
             features.append(
                 part.of_units(np.array([unit]))[0] if is_known else part.of_other(params.get(key))

@@ -164,11 +164,17 @@ class CurveModel:
     def is_opening(self) -> bool:
         return len(self._rows) < _FIRST_TRIALS + bool(self._earlier)
 
-    def ties_for_lead(self, trial_id: str) -> bool:
-        """Whether its latest score is the best at that time, and another trial has the very same."""
+    def must_go_on(self, trial_id: str) -> bool:
+        """Whether its forecast is no ground to stop it."""
+        if not self.curves[trial_id].tells_all(self._objective):
+            return True
         time, own = self._rows[trial_id][-1]
-        others = [c for name, rows in self._rows.items() if name != trial_id for t, c in rows if t == time]
-        return own == min(others, default=None)
+        others = [
+            c[:2] for name, rows in self._rows.items() if name != trial_id for t, c in rows if t == time
+        ]
+        # A metric may be flat at first. And dominance does not favour the objective that picks the winner.
+        best = min(others, default=own[:2])
+        return bool(others) and (own[:2] == best or (own[:2] < best and bool(self._objective.others)))
 
     def forecast(self) -> Forecast | None:
         if self._rows and not self._forecast:

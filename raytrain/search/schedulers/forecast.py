@@ -118,9 +118,9 @@ class FreezeThaw(FIFOScheduler, OwnScheduler):
             return pending[0]
         if not (outlook := self._outlook(tune_controller)):
             return None
-        # A metric may be flat at first, and then gives no reason to stop anything.
-        if tied := [t for t in outlook.paused if tune_controller.curve_model.ties_for_lead(t.trial_id)]:
-            chosen = tied[0]
+        paused = [trial for trial in held if trial.trial_id in outlook.forecast.finals]
+        if due := [trial for trial in paused if tune_controller.curve_model.must_go_on(trial.trial_id)]:
+            chosen = due[0]
         elif tune_controller.expects_trials:
             chosen = self._instead_of_new(outlook, tune_controller.curve_model)
         else:
@@ -128,7 +128,7 @@ class FreezeThaw(FIFOScheduler, OwnScheduler):
         chosen = self._short_of_time(outlook, chosen, tune_controller.seconds_left()) or chosen
         is_over = not (chosen or outlook.running or tune_controller.expects_trials)
         for trial in held:
-            if is_over or trial not in outlook.paused:
+            if is_over or trial not in [*outlook.paused, *due]:
                 tune_controller.stop_trial(trial)
         return chosen
 
@@ -226,6 +226,7 @@ class ForecastStopping(FIFOScheduler, OwnScheduler):
         is_at_rung = any(before < rung <= now for rung in model.rungs)
         if is_at_rung and not (trial.is_baseline or model.is_opening) and (forecast := model.forecast()):
             others = [other for other in tune_controller.get_live_trials() if other is not trial]
-            if _chance(forecast, trial, _score_to_beat(forecast, others)) < _LEAST_CHANCE:
+            is_unlikely = _chance(forecast, trial, _score_to_beat(forecast, others)) < _LEAST_CHANCE
+            if is_unlikely and not model.must_go_on(trial.trial_id):
                 tune_controller.stop_trial(trial)
         return False

@@ -1,12 +1,12 @@
 """Any weights of a stored run: the last, those of a kept step, or an average that is rebuilt."""
 
 import json
-import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from raytrain.config.schema import DECAY
+from raytrain.config.trees import within
 from raytrain.config.typed import plain
 from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.errors import InputError, require
@@ -22,7 +22,7 @@ from raytrain.model.splits import DatasetCache
 from raytrain.output import logger, results
 from raytrain.state.files import File, read_checked
 from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, SUMMARY_FILE
+from raytrain.state.summary import BEST, SUMMARY_FILE, epoch_notes
 from raytrain.state.sweep_state import ROUGH_RESIDUAL, SweepState, read_state
 from raytrain.state.trial import Kept, finite_or_none, set_decay
 from raytrain.training import snapshots
@@ -42,13 +42,20 @@ def model_of_run(
     require(not state.spec.script, f"{folder} swept a script, whose files are in {folder / BEST}")
     if not (trial := state.winner()):
         raise InputError(f"{folder} has no winner whose weights could be converted")
+    for key in overrides:
+        require(
+            not within(key, "ema", "train", "scaling"),
+            f"{key} is part of what the run did, so it cannot be set",
+        )
     # That finds the family's code as it was, also if the original has changed or gone.
     family_name = open_model(str(folder / BEST), overrides).config.family
     values = {"family": family_name, "train.init_from": None, **overrides}
     first = config_from(state.config_of(trial.segments[-1]), values)
     data = DatasetCache().load(first)
-    schedule = BatchSchedule(first, data["train"])
-    step = step if epoch is None else schedule.steps_in(epoch, "--epoch")
+    # The data that is scored may be other than the run's.
+    epoch_steps = trial.epoch_steps or BatchSchedule(first, data["train"]).epoch_steps or 0
+    require(epoch is None or epoch_steps, "--epoch needs a split 'train' with a length: use --step")
+    step = step if epoch is None else epoch * epoch_steps
 
     kept, loaded = {each.step: each for each in trial.kept}, {}
     if trial.checkpoints and step not in kept:
@@ -66,7 +73,9 @@ def model_of_run(
         "train.keep_every_steps and train.keep_every_epochs keep more",
     )
     config, read = config_at(first, step - 1), partial(_snapshot, folder, state, loaded)
-    history = snapshots.History(config, schedule.ema, [kept[s] for s in steps if s <= step], read)
+    history = snapshots.History(
+        config, config.ema.in_steps(epoch_steps), [kept[s] for s in steps if s <= step], read
+    )
     average = history.average(name)
 
     family = build_family(config, data["train"])
@@ -87,8 +96,7 @@ def model_of_run(
         "val": val,
         **dict.fromkeys(["test", "confirmation", "pareto_front"]),
     }
-    notes = {"epoch": math.ceil(step / schedule.epoch_steps)} if schedule.epoch_steps else {}
-    summary["internal"] = {"stand_in": input_spec, "notes": notes}
+    summary["internal"] = {"stand_in": input_spec, "notes": epoch_notes(step, epoch_steps)}
     return Model(config_from(plain(first), {DECAY: set_decay(name)}), family.cpu(), summary)
 
 

@@ -104,7 +104,10 @@ class FamilyRunner:
         if trainer := self.trainer:
             counters, result.parameter_count = trainer.state.counters, trainer.state.parameter_count
             result.step, result.total_steps = counters.step, trainer.schedule.total_steps
-            result.reset_steps = list(counters.reset_steps)
+            result.reset_steps, result.epoch_steps = (
+                list(counters.reset_steps),
+                trainer.schedule.epoch_steps or 0,
+            )
             result.log_points = trainer.take_log_points()
         result.seconds, result.items = self._meter.collect()
         result.peak_memory_bytes = peak_memory_bytes(self._distributed.device)

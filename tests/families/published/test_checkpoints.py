@@ -105,6 +105,7 @@ def test_attention_at_a_fifth_level_moves_the_upsampling_block():
         ("pdmp_flow", "model.flow.slope=0.001", "needs model.flow.slope=0.0001"),
         ("pdmp_zigzag", "model.horizon=4", "needs model.horizon=10, not 4.0"),
         ("flow", "model.standardize=true", "needs model.standardize=false, not true"),
+        ("flow", "model.padding=replicate", "needs model.padding=reflect, not replicate"),
         ("flow", "model.enhancer_blocks=2", "needs model.enhancer_blocks=3, not 2"),
         ("policy", "model.width=64", "needs model.width=32, not 64"),
         ("policy", "model.chunk_steps=2", "Check model.chunk_steps"),

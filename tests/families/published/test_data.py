@@ -14,6 +14,7 @@ import torch
 
 from raytrain.families.diffusion.readers import arrays, nifti, pictures
 from raytrain.families.diffusion.settings import DiffusionDataConfig
+from raytrain.families.diffusion.splits import hold_out
 from raytrain.families.flow.netcdf import read_simulation
 from raytrain.families.keypoints.family import Keypoints
 from raytrain.families.keypoints.metrics import tracking_metrics
@@ -178,6 +179,14 @@ def test_a_nifti_series_gives_every_slice_of_every_volume(tmp_path, sign):
             series.read()[number::3] / series.gain, alone.read() / alone.gain, rtol=1e-5
         )
     np.testing.assert_array_equal(series.part(2, 7).read(), series.read()[2:7])
+
+
+def test_a_series_is_held_out_by_whole_slices(tmp_path):
+    series = nifti_slices(tmp_path / "series.nii", 1 + RNG.random((4, 4, 30, 60)), np.eye(4))
+    train, val, test = (
+        {row // 60 for part in parts for row in part.rows} for parts in hold_out([series], True).values()
+    )
+    assert val and test and not train & (val | test)
 
 
 def test_an_object_array_is_refused_only_where_it_is_needed(tmp_path):

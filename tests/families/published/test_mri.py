@@ -79,7 +79,9 @@ def test_filters_choose_the_volumes_of_each_split(cases, pooled):
         load(**pooled, name_filters={"val": "vol1"})
 
 
-def test_all_views_of_a_scan_are_held_out_together(pooled):
+def test_all_views_of_a_scan_are_held_out_together(pooled, capsys):
+    load(path=pooled["path"])
+    assert "a volume of that name is trained on" in capsys.readouterr().err
     assert {name: len(data) for name, data in load(**pooled).items()} == {"train": 18, "val": 18}
 
 
@@ -117,7 +119,7 @@ def test_fastmri_as_downloaded_loads_and_its_k_space_is_read_once(tmp_path, monk
     monkeypatch.setattr(fastmri, "values_of", lambda *given: reads.append(given[1]) or read(*given))
     first = load(path=tmp_path)
     assert first.keys() == {"train", "val"} and reads.count("kspace") == 6
-    assert "2 undersampled scans have no image" in capsys.readouterr().err
+    assert "2 scans have no image" in capsys.readouterr().err
     torch.testing.assert_close(images(load(path=tmp_path)["train"]), images(first["train"]))
     assert reads.count("kspace") == 6
     with h5py.File(tmp_path / "multicoil_train/file1.h5", "r+") as file:

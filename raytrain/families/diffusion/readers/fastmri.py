@@ -17,10 +17,10 @@ SUFFIXES = (".h5", ".hdf5")
 _RECONSTRUCTIONS = ("reconstruction_mvue", "reconstruction_rss", "reconstruction_esc")
 
 
-def is_undersampled(path: Path) -> bool:
-    """As the scans of fastMRI's test and challenge sets are."""
+def lacks_image(path: Path, data: DiffusionDataConfig) -> bool:
+    """As fastMRI's masked test scans do. With views, the published program also skips all such files."""
     with open_hdf5(path) as file:
-        return "mask" in file and not any(key in file for key in _RECONSTRUCTIONS)
+        return bool("mask" in file or data.views) and not any(key in file for key in _RECONSTRUCTIONS)
 
 
 def read(path: Path, data: DiffusionDataConfig, maps: Path | None = None) -> Stack:

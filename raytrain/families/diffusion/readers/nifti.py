@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,15 +22,15 @@ _SQUARE_ENOUGH = 1.01
 
 def read(path: Path, data: DiffusionDataConfig) -> Stack:
     with _opened(path) as (voxels, orientation, _):
-        count = voxels.shape[orientation[:, 0].argmax()] * voxels.shape[3]
-    stack = stack_of(path, partial(_slices, path), count)
+        count, volumes = voxels.shape[orientation[:, 0].argmax()], voxels.shape[3]
+    stack = replace(stack_of(path, partial(_slices, path), count * volumes), repeats=volumes)
     energies = np.concatenate(
         [np.square(part, dtype=np.float64).sum(axis=(1, 2, 3)) for part in stack.read_in_parts()]
     )
     # Templates and masked scans are padded with empty slices, which must not become the validation set.
-    filled = np.flatnonzero(energies)
+    filled = np.flatnonzero(energies) // volumes
     if len(filled):
-        stack = stack.part(filled[0], filled[-1] + 1)
+        stack = stack.part(filled[0] * volumes, (filled[-1] + 1) * volumes)
     return scaled_volume(stack, float(energies.sum()))
 
 
