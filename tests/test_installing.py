@@ -26,9 +26,9 @@ def test_a_shipped_sweep_runs_by_name(tmp_path, source):
     pip("install", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"), "--target", site)
     elsewhere.mkdir()
     where = {"cwd": elsewhere, "env": {"PYTHONPATH": str(site)}}
-    command(
-        "tune", "diffusion", "train.steps=3", "model.sampler.steps=2", "--trials", 2, "--out", "out", **where
-    )
+    # Both install the same files, so one start of Ray shows that its workers find them.
+    flags = ["--trials", 2, "--out", "out", *(["--no-ray"] if source == "git" else [])]
+    command("tune", "diffusion", "train.steps=3", "model.sampler.steps=2", *flags, **where)
     assert len(rows(elsewhere / "out", "trials")) == 2
     assert f"{site}/raytrain/shipped/configs/diffusion.yaml" in (elsewhere / "out/sweep.json").read_text()
     command("init", "mine", **where)

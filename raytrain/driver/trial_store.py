@@ -185,6 +185,9 @@ class TrialStore:
         """
         if not self.state.spec.is_sweep:
             return
+        if trial.source_trial:
+            trial.weights, trial.checkpoints, trial.kept = None, [], []
+            return
         trial.checkpoints = trial.checkpoints[-1:]
         # An audit has reopened some.
         holders = [other for other in self._holders if other.status != "running" and other is not trial]

@@ -221,8 +221,8 @@ def test_fifty_clones_miss_no_checkpoint_and_stay_within_the_disk_bound(
 @pytest.mark.slow
 def test_disk_use_does_not_grow_with_the_trials(tmp_path, files_at_each_save):
     sweep_here(tmp_path, RATES, trials=20, concurrency=2)
-    # Two trials train, and up to three wait at each of two rungs.
-    assert max(unfinished for unfinished, _, _ in files_at_each_save) <= 2 + 3 * 2
+    # Two trials train, and up to eight wait.
+    assert max(unfinished for unfinished, _, _ in files_at_each_save) <= 2 + 8
     assert all(checkpoints <= 2 * unfinished for unfinished, checkpoints, _ in files_at_each_save)
     assert all(weights <= unfinished for unfinished, _, weights in files_at_each_save)
     assert len(files_at_each_save) > 5

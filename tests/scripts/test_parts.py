@@ -69,7 +69,7 @@ def test_a_pattern_that_also_matches_the_test_score_is_warned_of():
 
 
 @pytest.mark.parametrize("has_steps", [True, False])
-@pytest.mark.parametrize("order", permutations(["train", "loss", "accuracy"]))
+@pytest.mark.parametrize("order", list(permutations(["train", "loss", "accuracy"])))
 @pytest.mark.parametrize("needed", [[], [Objective("accuracy", "max")]])
 def test_metrics_that_are_logged_one_by_one_stay_with_their_epoch(order, has_steps, needed):
     reports, told = Reports(Objective("loss", "min", needed)), []

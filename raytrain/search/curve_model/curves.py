@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from raytrain.state.objective import Objective
 from raytrain.state.trial import Evaluation
@@ -101,7 +101,7 @@ def scored(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         dominates = is_no_worse & ~is_no_worse.T & (violations[:, None] == violations)
         behind = dominates.sum(axis=0) + np.searchsorted(np.sort(violations), violations)
     ranks = sum(np.searchsorted(np.sort(behind), behind, side) for side in ("left", "right")) / 2
-    scores = ndtri(ranks / len(behind))
+    scores = scipy.special.ndtri(ranks / len(behind))
     # Far from all trials, the model then expects an average start.
     return owners, times.astype(float), (scores - scores[times == times.min()].mean()) / (scores.std() + 1e-9)
 

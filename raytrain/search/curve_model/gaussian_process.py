@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg, optimize
+import scipy
 
 # The median and the deviation of each log-normal prior, after those of the keys' length scales.
 _SHARED, _SHARED_TIME, _DRIFT, _DRIFT_TIME, _NOISE = range(-5, 0)
@@ -70,7 +70,7 @@ def fitted_parameters(seen: Observations, means: np.ndarray, deviations: np.ndar
 
     options = {"maxfun": _FIT_CALLS, "ftol": 1e-3}
     bounds = [(-3, 3)] * len(means)
-    found = optimize.minimize(loss, np.zeros_like(means), jac=True, bounds=bounds, options=options).x
+    found = scipy.optimize.minimize(loss, np.zeros_like(means), jac=True, bounds=bounds, options=options).x
     return means + deviations * found
 
 
@@ -87,8 +87,8 @@ class GaussianProcess:
         self._drift = (owners[:, None] == owners) * self._drift_in_time(self._gaps)
         covariance = self._shared + self._drift + self._linear(times, self._hints)
         covariance[np.diag_indices(len(times))] += self._parameters[_NOISE]
-        self._lower = linalg.cholesky(covariance, lower=True, check_finite=False)
-        self._weights = linalg.cho_solve((self._lower, True), seen.scores, check_finite=False)
+        self._lower = scipy.linalg.cholesky(covariance, lower=True, check_finite=False)
+        self._weights = scipy.linalg.cho_solve((self._lower, True), seen.scores, check_finite=False)
 
     def _shared_in_time(self, gaps: np.ndarray) -> np.ndarray:
         return self._parameters[_SHARED] * np.exp(-np.square(gaps / self._parameters[_SHARED_TIME]) / 2)
@@ -106,7 +106,7 @@ class GaussianProcess:
     def surprise(self) -> tuple[float, np.ndarray]:
         """The negative log likelihood, and its gradient by the parameters' logarithms."""
         seen, parameters = self._seen, self._parameters
-        inverse = linalg.cho_solve((self._lower, True), np.eye(len(seen.scores)), check_finite=False)
+        inverse = scipy.linalg.cho_solve((self._lower, True), np.eye(len(seen.scores)), check_finite=False)
         # The derivative by each element of the covariance (Rasmussen and Williams 2006, equation 5.9).
         by_element = (inverse - np.outer(self._weights, self._weights)) / 2
         shared, drift = by_element * self._shared, by_element * self._drift
@@ -160,4 +160,4 @@ class GaussianProcess:
         return self._shared_in_time(gap) + self._drift_in_time(gap) + linear
 
     def _whitened(self, covariance: np.ndarray) -> np.ndarray:
-        return linalg.solve_triangular(self._lower, covariance.T, lower=True, check_finite=False)
+        return scipy.linalg.solve_triangular(self._lower, covariance.T, lower=True, check_finite=False)

@@ -6,6 +6,7 @@ It is a function of the events that it has been told, in their order, so replayi
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -51,6 +52,8 @@ class Forecast:
 
 @cache
 def _libraries() -> ThreadpoolController:
+    # It sees only libraries that are loaded, and SciPy loads its parts on first use.
+    import_module("scipy.linalg")
     return ThreadpoolController()
 
 

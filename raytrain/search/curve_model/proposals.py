@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import erfcx
+import scipy
 
 from raytrain.search.curve_model.features import Features
 from raytrain.search.curve_model.gaussian_process import GaussianProcess, Points, matern, squared_distances
@@ -30,7 +30,7 @@ class Proposal(NamedTuple):
 def log_improvement(mean: Any, deviation: Any, best: float) -> Any:
     """The logarithm of the expected improvement, in a form that does not round to 0 far from `best`."""
     z = np.clip((best - mean) / deviation, -1e3, 30)
-    return np.log(deviation * ((2 * np.pi) ** -0.5 + z / 2 * erfcx(-z / 2**0.5))) - z**2 / 2
+    return np.log(deviation * ((2 * np.pi) ** -0.5 + z / 2 * scipy.special.erfcx(-z / 2**0.5))) - z**2 / 2
 
 
 def propose(

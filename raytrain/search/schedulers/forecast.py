@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import scipy
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
-from scipy.special import ndtr
 
 from raytrain.search.curve_model.model import CurveModel, Forecast
 from raytrain.search.curve_model.proposals import log_improvement
@@ -37,7 +37,7 @@ def _score_to_beat(forecast: Forecast, running: list[Any]) -> float:
 
 def _chance(forecast: Forecast, trial: Any, to_beat: float) -> float:
     mean, deviation = forecast.finals[trial.trial_id]
-    return float(ndtr((to_beat - mean) / deviation))
+    return float(scipy.special.ndtr((to_beat - mean) / deviation))
 
 
 def _reached(trial: Any) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from scipy.stats import qmc
+import scipy
 
 from raytrain import seeds
 from raytrain.search.curve_model.model import CurveModel
@@ -21,7 +21,7 @@ class GpSearch(Searcher):
         super().__init__(space, objective)
         self._model, keys = model, len(space.dimensions)
         self._opening = [*(units.tolist() for units in model.earlier_leaders), [0.5] * keys]
-        self._sobol = qmc.Sobol(keys, rng=seeds.derive(self.seed, "sobol"))
+        self._sobol = scipy.stats.qmc.Sobol(keys, rng=seeds.derive(self.seed, "sobol"))
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
         if proposal := self._model.proposal():
