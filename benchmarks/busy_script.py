@@ -1,9 +1,14 @@
-"""A script that keeps one core busy, and prints nine scores: python busy_script.py RATE STEPS"""
+"""A script that uses so many seconds of a core, and prints nine scores: python busy_script.py RATE SECONDS
+
+A fixed amount of work would take as long as the machine's speed of the moment makes it.
+"""
 
 import math
 import sys
+import time
 
-rate, steps = float(sys.argv[1]), int(sys.argv[2])
+rate, seconds = map(float, sys.argv[1:3])
 for epoch in range(1, 10):
-    sum(step * step for step in range(steps // 9))
+    while time.process_time() < seconds * epoch / 9:
+        sum(range(10_000))
     print(f"epoch {epoch}: loss {math.log10(rate / 1e-3) ** 2 + 1 / epoch}")

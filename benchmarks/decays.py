@@ -84,7 +84,7 @@ def raytrain_search(recording: Recording, seed: int, log: Log) -> None:
         log(value, seconds + recording.sets_scored[number - 1] * recording.seconds["scoring"])
         return value
 
-    replay(sweep_job(space, MAX_TRIALS), best_of_all_decays)
+    replay(sweep_job(space, MAX_TRIALS, search="zoom"), best_of_all_decays)
 
 
 def optuna_search(recording: Recording, seed: int, log: Log) -> None:

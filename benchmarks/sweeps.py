@@ -110,32 +110,20 @@ def against_optuna() -> None:
 
 
 def scripts() -> None:
-    """The peer runs before and after, since the machine's speed drifts."""
-    script, trials, probe = Path(__file__).with_name("busy_script.py"), 64, 2 * 10**7
-    probing = [sys.executable, script, "0.001", str(probe)]
-    started = time.time()
-    for process in [subprocess.Popen(probing, stdout=subprocess.DEVNULL) for _ in range(2)]:
-        process.wait()
-    steps = round(probe * 5 / (time.time() - started))
-    tune = [
-        sys.executable,
-        "-m",
-        "raytrain.tune",
-        "--space",
-        "lr=loguniform(1e-4,1e-2)",
-        "--objective=loss:min",
-    ]
+    script, trials, seconds = Path(__file__).with_name("busy_script.py"), 64, 5
+    tune = [sys.executable, "-m", "raytrain.tune", "--space=lr=loguniform(1e-4,1e-2)", "--objective=loss:min"]
     tune += [r"--pattern=loss (\S+)", f"--trials={trials}", "--concurrency=2", "--scheduler=fifo"]
-    before, own = peer("optuna_script", trials, steps)[0], {}
-    for name, flags in {"with --no-ray": ["--no-ray"], "on Ray": []}.items():
+
+    def timed(*flags: str) -> float:
         with tempfile.TemporaryDirectory() as out:
-            started, command = time.time(), [sys.executable, str(script), "{lr}", str(steps)]
+            started, command = time.time(), [sys.executable, str(script), "{lr}", str(seconds)]
             subprocess.run([*tune, *flags, "--out", out, "--", *command], check=True, capture_output=True)
-            own[name] = time.time() - started
-    after = peer("optuna_script", trials, steps)[0]
-    print(f"{trials} trials of a script: Optuna {before:.0f} s before and {after:.0f} s after")
-    for name, seconds in own.items():
-        print(f"raytrain {name}: {seconds:.0f} s, {2 * seconds / (before + after):.3f}x Optuna's time")
+            return time.time() - started
+
+    local, optuna, on_ray = timed("--no-ray"), peer("optuna_script", trials, seconds)[0], timed()
+    print(f"{trials} trials of a script: Optuna {optuna:.0f} s")
+    for name, own in {"with --no-ray": local, "on Ray": on_ray}.items():
+        print(f"raytrain {name}: {own:.0f} s, {own / optuna:.3f}x Optuna's time")
 
 
 def start_up() -> None:
