@@ -57,7 +57,11 @@ class Progress:
             params = settings(trial.segments[-1].params)
             logger.info(f"{trial.id} {trial.status} at step {trial.step} ({params}): {trial.failure.message}")
         elif not self._is_terminal:
-            score = f"{self._state.spec.objective.metric} {number(trial.objective)}"
+            objective, metrics = self._state.spec.objective, trial.best.metrics if trial.best else {}
+            score = ", ".join(f"{name} {number(metrics.get(name))}" for name in objective.metrics)
+            score += (
+                " (misses a constraint)" if objective.constraints and not objective.is_met(metrics) else ""
+            )
             params = settings(trial.best_segment.params) + (" (baseline)" if trial.is_baseline else "")
             logger.info(f"{trial.id} {trial.status} at step {trial.step}: {score}  {params}")
 

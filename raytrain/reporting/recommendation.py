@@ -1,6 +1,6 @@
 """The verdict's last line: use the new values, keep yours, or run a command to find out."""
 
-from raytrain.state.sweep_state import CONFIRMING_SEEDS, Confirmation, SweepState
+from raytrain.state.sweep_state import CONFIRMING_SEEDS, Confirmation, Contender, SweepState
 from raytrain.state.trial import Trial
 
 
@@ -37,19 +37,23 @@ def _after_confirming(state: SweepState, confirmation: Confirmation) -> str:
     if not state.baseline:
         return "use the new values. To learn what they gain over yours, sweep with a baseline."
     if confirmation.contenders[0].mean is None:
-        lost = f"{confirmation.contenders[0].objectives.count(None)} of {len(confirmation.seeds)} fresh seeds"
-        if any(run.status == "failed" for run in state.seed_runs):
-            return f"yours have no score on {lost}. To find out, run the same command with --retry-failed."
-        return f"use the new values, since yours {failing(state)} on {lost}."
+        cause = setbacks(state, confirmation.contenders[0])
+        if any(run.status == "failed" and run.source_trial == state.baseline.id for run in state.seed_runs):
+            return f"yours {cause}. To find out, run the same command with --retry-failed."
+        return f"use the new values, since yours {cause}."
     return "to find out, let the seed change your training, and sweep again with --confirm."
 
 
-def failing(state: SweepState) -> str:
-    return (
-        "diverged, failed or missed a constraint"
-        if state.spec.objective.constraints
-        else "diverged or failed"
-    )
+def setbacks(state: SweepState, contender: Contender) -> str:
+    """Why it has no score on some seeds."""
+    runs = {run.id: run for run in state.seed_runs}
+    seeds = state.confirmation.seeds if state.confirmation else []
+    lost = [
+        f"{contender.trial_id}-seed{s}" for s, v in zip(seeds, contender.objectives, strict=True) if v is None
+    ]
+    statuses = dict.fromkeys(runs[name].status if name in runs else "failed" for name in lost)
+    causes = [f"missed {state.spec.objective.limits}" if each == "completed" else each for each in statuses]
+    return f"{' or '.join(causes)} on {len(lost)} of {len(seeds)} seeds"
 
 
 def _command(state: SweepState) -> str:

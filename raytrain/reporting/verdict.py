@@ -5,7 +5,7 @@ from collections import Counter
 
 from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
-from raytrain.reporting.recommendation import failing, recommendation
+from raytrain.reporting.recommendation import recommendation, setbacks
 from raytrain.state.sweep_state import Confirmation, Contender, SweepState
 from raytrain.state.tables import shown_status, swept_values
 from raytrain.state.trial import Numbers, Trial
@@ -57,6 +57,10 @@ def findings(state: SweepState, winner: Trial) -> list[str]:
         lines = [f"{title}: {winner.id}, {score}."]
         if values := settings(swept_values(state, winner)):
             lines.append(f"Settings: {values}")
+        if state.spec.objective.constraints and (
+            missed := sum(trial.objective is not None for trial in state.trials) - len(state.ranking())
+        ):
+            lines.append(f"{counted(missed, 'trial')} missed {state.spec.objective.limits}, and cannot win.")
         if winner.status != "completed":
             lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
         if state.spec.script and (last := winner.evaluations[-1].objective) != best.objective:
@@ -105,7 +109,7 @@ def _audit(state: SweepState) -> list[str]:
     lost = [trial for trial in [*ranking[:1], *state.pareto_front()[1:]] if trial in ended]
     if not lost:
         rank = next((n for n, trial in enumerate(ranking, 1) if trial in ended), None)
-        best = f" The best of them is number {rank}, {_point(state, ranking[rank - 1])}." if rank else ""
+        best = f" The best of them, {_point(state, ranking[rank - 1])}, has rank {rank}." if rank else ""
         return [f"{done}, and early stopping had lost no better one among them.{best}"]
     rival = next((trial for trial in ranking if trial not in ended), None)
     against = f", against {_point(state, rival)}" if rival and lost[0] is ranking[0] else ""
@@ -119,12 +123,13 @@ def _refinement(state: SweepState) -> list[str]:
     if not (found := state.winners_refinement()):
         return []
     best, count = found.best(state.spec.objective), len(found.averages)
-    line = f"Post-hoc EMA: the best of {count} lengths is {best.weights}, with {_scores(state, best.val)}"
-    line += f" and a residual of {best.residual:.1%}" if best.residual else ""
+    line = f"Post-hoc EMA: at step {found.snapshot.step}, the best of {count} lengths is {best.weights}, "
+    line += f"with {_scores(state, best.val)}"
+    line += f", rebuilt with a residual of {best.residual:.1%}" if best.residual else ""
     if not found.result:
         return [f"{line}. That does not beat the winner."]
     test = f", and has {_scores(state, found.result.test)} on the test split" if found.result.test else ""
-    return [f"{line}. It beats the winner on this seed{test}."]
+    return [f"{line}. It beats the winner on this seed{test}. --confirm does not test that."]
 
 
 def _rescored(state: SweepState, winner: Trial) -> float | None:
@@ -239,7 +244,11 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
     elif confirmation.verdict == "baseline":
         line = f"{seeds}: no finalist did better than the baseline."
     elif chosen.interval is None:
-        why = "every run repeats its score" if chosen.gain is not None else f"runs {failing(state)}"
+        why = (
+            "every run repeats its score"
+            if chosen.gain is not None
+            else "too many runs have no score that counts"
+        )
         line = f"{seeds}: no comparison, since {why}."
     else:
         interval = f"95% interval {number(chosen.interval[0], 3)} to {number(chosen.interval[1], 3)}"
@@ -250,9 +259,9 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
             line = f"{seeds}: a tie with the baseline (gain {gain}, {interval})."
     spreads = [
         f"{contender_name(confirmation, c)} {number(c.mean)} ± {number(c.deviation, 2)}"
-        + (f" (it {failing(state)} on {c.objectives.count(None)})" if None in c.objectives else "")
+        + (f" (it {setbacks(state, c)})" if None in c.objectives else "")
         if c.mean is not None
-        else f"{contender_name(confirmation, c)} {failing(state)} on {c.objectives.count(None)}"
+        else f"{contender_name(confirmation, c)} {setbacks(state, c)}"
         for c in confirmation.contenders
     ]
     lines = [line, f"Mean ± standard deviation: {', '.join(spreads)}."]

@@ -7,6 +7,7 @@ from typing import Any
 from raytrain.config.schema import DECAY
 from raytrain.config.trees import flatten, value_at, within
 from raytrain.errors import InputError, require, suggest
+from raytrain.output import logger
 from raytrain.search.space import Space
 from raytrain.state.trial import ConfigSegment
 
@@ -31,6 +32,8 @@ def initial_segments(space: Space, points: Sequence[Mapping[str, Any]]) -> list[
             named = [key for key in space.dimensions if any(within(leaf, key) for leaf in given)]
             segment = space.segment(defaults | {key: value_at(given, key) for key in named})
             for key in named:
+                if space.dimensions[key].position(value := value_at(given, key)) is None:
+                    logger.warning(f"initial[{index}] has {key}={value}, which lies outside the space")
                 require(
                     key in segment.params, f"only_if turns {key} off here: also give the keys that it needs"
                 )

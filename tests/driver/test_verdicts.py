@@ -96,6 +96,18 @@ def test_the_exported_weights_are_the_best_that_meet_the_constraint(tmp_path):
         sweep_here(tmp_path, RATES, SIZED, trials=5, scheduler="fifo", constraints={"norm": ("<", 2)})
 
 
+def test_a_constraint_that_is_missed_on_fresh_seeds_is_named():
+    def scores(params, number):
+        is_large = "seed" in params and params["optim.lr"] != 0.01
+        return {
+            "raw": {"mse": bowl(params, number) + params.get("seed", 0) / 99, "size": 9 if is_large else 1}
+        }
+
+    job = job_for(RATES, trials=6, scheduler="fifo", constraints={"size": ("<=", 5)})
+    lines = verdict(replay(job, scores, options=Options(confirm=2)))
+    assert "missed size <= 5 on 2 of 2 seeds" in " ".join(lines) and "keep your values" in lines[-1]
+
+
 def test_a_constraint_that_no_trial_meets_leaves_no_winner(tmp_path):
     with pytest.raises(RunError, match=r"none has width <= 0\. The nearest is t\d+ with mse .*, width 4"):
         sweep_here(tmp_path, {"model.width": tune.choice([4])}, SIZED, constraints={"width": ("<=", 0)})

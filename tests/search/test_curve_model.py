@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ray import tune
 from scipy import integrate, optimize, stats
 
-from raytrain.search.curve_model.curves import most_telling, rungs_for, scored
+from raytrain.search.curve_model.curves import Curve, most_telling, rungs_for, scored
 from raytrain.search.curve_model.features import Features
 from raytrain.search.curve_model.gaussian_process import (
     GaussianProcess,
@@ -19,6 +19,8 @@ from raytrain.search.curve_model.gaussian_process import (
     prior_parameters,
 )
 from raytrain.search.curve_model.proposals import log_improvement
+from raytrain.state.objective import Constraint, Objective
+from raytrain.state.trial import Evaluation
 from tests.support.curves import job_for
 
 MIXED = {
@@ -111,3 +113,11 @@ def test_rows_rank_by_violation_and_then_by_dominance():
 def test_a_long_sweep_keeps_its_best_and_its_latest_trials():
     kept = most_telling({str(n): [(0, (0, abs(n - 100)))] for n in range(1000)})
     assert len(kept) == 200 and {"100", "70", "130", "999", "900"} <= kept.keys()
+
+
+def test_a_constraint_that_a_script_tells_last_counts_from_its_start():
+    objective, curve = Objective("loss", "min", constraints=[Constraint("memory", "<=", 1)]), Curve()
+    curve.add(Evaluation(1, 1, {"raw": {"loss": 3}}, "raw", 3, {}), objective)
+    assert not curve.tells_all(objective)
+    curve.add(Evaluation(2, 2, {"raw": {"loss": 2, "memory": 3}}, "raw", 2, {}), objective)
+    assert curve.tells_all(objective) and curve.costs == [(2, 3), (2, 2)]

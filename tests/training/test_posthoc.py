@@ -147,7 +147,7 @@ def test_another_decay_is_rebuilt_scored_and_given_with_its_residual(kept_run, t
         (["--weights", "ema"], "must be raw, a decay such as 0.99"),
         (["--weights", "sigma_rel=0.3"], "below 0.2887"),
         (["--weights", "1"], "below 1"),
-        (["--weights", "0.9", "ema.warmup=true"], "ema.warmup is part of what the run did"),
+        (["--weights", "0.9", "ema.warmup=true"], "ema.warmup is part of how these weights were trained"),
         ([], "name the run's weights with --weights"),
     ],
 )

@@ -140,6 +140,7 @@ class Diffusion(Family):
         contact_sheet(samples).save(out / "samples.png")
 
     def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
+        self.settings.standardize = config.model.standardize = False
         self.offset.zero_()
         self.unit.fill_(1)
         return published.load(self.unet, self.settings, path, weights)

@@ -121,7 +121,7 @@ class Flow(Family):
                 write_prediction(out / f"{name}_Lv2.h5", sdf, reference, flow)
 
     def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
-        self.scalings = published.scalings(standardize=False)
+        self.scalings, config.model.constants = published.scalings(standardize=False), "published"
         return published.load(self.generator, config.model, path, weights)
 
     def export_checkpoint(self, out: Path, notes: dict[str, Any], config: toolkit.Config) -> None:

@@ -151,6 +151,7 @@ class Keypoints(Family):
         np.savez(out / "keypoints.npz", keypoints=keypoints.flip(-1).numpy())
 
     def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
+        self.settings.subtract_mean = config.model.subtract_mean = False
         self.encoder.offset.zero_()
         self.decoder.offset.zero_()
         return published.load(self, self.settings, path, weights)

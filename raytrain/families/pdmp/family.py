@@ -138,6 +138,7 @@ class Pdmp(Family):
         self._animate(torch.from_numpy(points[:_ANIMATED_POINTS]), rng, out / "process.gif")
 
     def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
+        self.settings.standardize = config.model.standardize = False
         self.mean.zero_()
         self.std.fill_(1)
         self.max_deviations.fill_(_MAX_DEVIATIONS)
@@ -167,9 +168,16 @@ class Pdmp(Family):
             self._forward_process(start, times[-1 - n].expand(len(start)), Generator().manual_seed(0))[0]
             for n in shown
         ]
-        panels = {"forward process": forward, "learned backward process": [backward[n].cpu() for n in shown]}
+        panels = {
+            "forward, from the samples": forward,
+            "backward, from noise": [backward[n].cpu() for n in shown],
+        }
         mean, std = self.mean.cpu(), self.std.cpu()
-        write_animation(path, {name: (mean + std * torch.stack(x)).numpy() for name, x in panels.items()})
+        write_animation(
+            path,
+            {name: (mean + std * torch.stack(x)).numpy() for name, x in panels.items()},
+            [times.flip(0)[shown].tolist(), times[shown].tolist()],
+        )
 
     def _forward_process(self, start: Tensor, t: Tensor, rng: Generator) -> tuple[Tensor, Tensor]:
         """The positions at time t, and the velocities, or for `diffusion` the noise."""

@@ -22,7 +22,7 @@ def scatter(sets: dict[str, np.ndarray]) -> Figure:
     return figure
 
 
-def write_animation(path: Path, panels: dict[str, np.ndarray]) -> None:
+def write_animation(path: Path, panels: dict[str, np.ndarray], times: list[list[float]]) -> None:
     """A GIF of the first two coordinates. Each panel has the shape (frames, points, dim)."""
     figure = Figure(figsize=(7, 3.7), dpi=80, layout="constrained")
     # Points of one coordinate are spread out in the order of their rows.
@@ -35,13 +35,14 @@ def write_animation(path: Path, panels: dict[str, np.ndarray]) -> None:
         np.concatenate([p.reshape(-1, 2) for p in planes.values()]), [0.001, 0.999], axis=0
     )
     dots = []
-    for number, (panel, name) in enumerate(zip(figure.subplots(1, len(planes)), planes, strict=True)):
-        panel.set(title=name, xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+    for number, panel in enumerate(figure.subplots(1, len(planes))):
+        panel.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
         dots.append(panel.scatter([], [], s=3, alpha=0.6, linewidths=0, color=f"C{number}"))
     canvas, pictures = FigureCanvasAgg(figure), []
-    for frame in zip(*planes.values(), strict=True):
-        for drawn, points in zip(dots, frame, strict=True):
-            drawn.set_offsets(points)
+    for frame in range(len(times[0])):
+        for panel, drawn, name, own in zip(figure.axes, dots, planes, times, strict=True):
+            drawn.set_offsets(planes[name][frame])
+            panel.set_title(f"{name}: t = {own[frame]:.2f}")
         canvas.draw()
         figure.set_layout_engine("none")
         pictures.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))

@@ -9,7 +9,7 @@ import torch
 
 from raytrain.config.loader import Draft, read_draft
 from raytrain.config.schema import DECAY
-from raytrain.config.trees import flatten
+from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.errors import InputError, require
@@ -47,6 +47,11 @@ def convert(
     is_run = not folder.is_file() and has_state(folder)
     require(is_run or step is epoch is None, f"--step and --epoch need the folder of a run, not {folder}")
     require(folder.is_file() or not config, f"--config is for a checkpoint file, but {folder} is a folder")
+    for key in () if folder.is_file() else typed:
+        require(
+            within(key, "data", "family"),
+            f"{key} is part of how these weights were trained, so it cannot be set",
+        )
     if folder.is_file():
         require(config, "a checkpoint needs --config, a YAML file or a built-in's name, to build its model")
         require(weights in (RAW, "ema"), "a checkpoint needs --weights raw, or --weights ema for its average")
@@ -72,6 +77,13 @@ def _imported(path: Path, config_name: str, overrides: Mapping[str, Any], weight
             notes = load(path, weights, config) or {}
         else:
             notes = _load_state_dict(family, path, weights)
+    epoch = f" of epoch {notes['epoch']}" if "epoch" in notes else ""
+    data = (
+        "" if config.data.path else ". No data.path is set, so the model is built for the family's own data"
+    )
+    results.info(
+        f"Read the {'averaged' if weights == 'ema' else 'raw'} weights{epoch} from {path.name}{data}"
+    )
     summary = unscored_summary(objective_of(config, family), sum(p.numel() for p in family.parameters()))
     summary["ema_decay"] = notes.get("ema_decay")
     summary["internal"] = {"stand_in": infer_input_spec(config, family, train), "notes": notes}

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from raytrain.config.schema import DECAY
-from raytrain.config.trees import within
 from raytrain.config.typed import plain
 from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.errors import InputError, require
@@ -42,11 +41,6 @@ def model_of_run(
     require(not state.spec.script, f"{folder} swept a script, whose files are in {folder / BEST}")
     if not (trial := state.winner()):
         raise InputError(f"{folder} has no winner whose weights could be converted")
-    for key in overrides:
-        require(
-            not within(key, "ema", "train", "scaling"),
-            f"{key} is part of what the run did, so it cannot be set",
-        )
     # That finds the family's code as it was, also if the original has changed or gone.
     family_name = open_model(str(folder / BEST), overrides).config.family
     values = {"family": family_name, "train.init_from": None, **overrides}

@@ -153,7 +153,10 @@ def test_a_model_that_the_program_cannot_represent_is_refused(tmp_path, capsys, 
     short = "train={steps: 1, eval_every_steps: 1}"
     train_here(tmp_path / "run", short, *overrides, config=ROOT / f"tests/families/{family}/tiny.yaml")
     assert run(tmp_path / "run/best", "--out", tmp_path / "out") == 2
-    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+    assert message in capsys.readouterr().err
+    # Typing the setting would not make it true.
+    assert run(tmp_path / "run/best", message, "--out", tmp_path / "out") == 2
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

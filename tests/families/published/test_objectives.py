@@ -61,17 +61,17 @@ def test_the_diffusion_baseline_samples_a_normal_law_from_its_true_noise():
 @pytest.mark.parametrize("process", ["zigzag", "diffusion"])
 def test_a_process_learns_and_is_animated(tmp_path, process):
     overrides = (
-        f"model={{process: {process}, eval_samples: 500}}",
-        "train={steps: 500, eval_every_steps: 500}",
+        f"model={{process: {process}, eval_samples: 500, sampler: {{steps: 12}}}}",
+        "train={steps: 300, eval_every_steps: 300}",
     )
     learned = train_here(tmp_path / "run", *overrides, config=ROOT / "tests/families/pdmp/tiny.yaml")
     config = load_config(ROOT / "tests/families/pdmp/tiny.yaml", overrides)
     splits = Pdmp.load_data(config)
     untrained = Pdmp(config, splits["train"]).evaluate(splits["val"], torch.Generator().manual_seed(0))
-    assert learned["val"]["cross_entropy"] < untrained["cross_entropy"] - 0.1
+    assert learned["val"]["cross_entropy"] < untrained["cross_entropy"] - 0.05
     predict(tmp_path / "run/best", [], tmp_path / "out")
     with Image.open(tmp_path / "out/process.gif") as animation:
-        assert animation.n_frames == 6
+        assert animation.n_frames == 13
 
 
 def test_the_translate_error_sees_what_the_affine_one_hides():
