@@ -22,6 +22,7 @@ from raytrain.state.spool import Spool
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation
+from raytrain.state.trial_logs import TrialLogs
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.protocol import PreflightResult, Turns, Values
 
@@ -93,7 +94,7 @@ class _NoFiles(StateWriter):
     """Replays are run by the thousand, and only their state is looked at."""
 
     def __init__(self, spool: Spool) -> None:
-        super().__init__(spool, export=lambda *model: ModelFiles({}, {}), on_saved=lambda state: None)
+        super().__init__(spool, export=lambda *model: ModelFiles({}, {}), listeners=[])
 
     def save_when_due(self, state: SweepState) -> None:
         return
@@ -115,7 +116,7 @@ def replay(
             LocalPool([CurveRunner(job, state, curve, bool(options))] * slots, spool),
             StopCondition(0, None),
         )
-        store = TrialStore(state, writer, None, figures_at_end=False)
+        store = TrialStore(state, writer, TrialLogs(spool.folder), None, figures_at_end=False)
         with suppress(Done):
             controller = Controller(store, stop, lambda: pool, pack_size=slots)
             train_all(controller, job.make_queue(state), state, stop, options or Options())

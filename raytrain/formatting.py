@@ -5,14 +5,22 @@ from typing import Any
 
 
 def number(value: Any, digits: int = 4) -> str:
-    if isinstance(value, float):
-        # A decay of 0.99999 is not 1.
-        return repr(round(value, 8)) if 0.999 < value < 1 else f"{value:.{digits}g}"
-    return "-" if value is None else str(value)
+    """A score or another measurement."""
+    if not isinstance(value, float):
+        return "-" if value is None else str(value)
+    # An accuracy of 0.99999 is not 1.
+    while value < 1 and f"{value:.{digits}g}" == "1":
+        digits += 1
+    return f"{value:.{digits}g}"
+
+
+def setting(value: Any, digits: int = 4) -> str:
+    """A hyperparameter. Of a decay or a momentum, it is the distance from 1 that matters."""
+    return repr(round(value, 8)) if isinstance(value, float) and 0.999 < value < 1 else number(value, digits)
 
 
 def settings(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={number(value, 3)}" for key, value in values.items() if value is not None)
+    return " ".join(f"{key}={setting(value, 3)}" for key, value in values.items() if value is not None)
 
 
 def duration(seconds: float) -> str:

@@ -1,35 +1,72 @@
-"""Write a sweep's report.html, whether it is finished, running or was killed."""
+"""Write a sweep's report.html, whether it is finished, running or was killed, or compare several sweeps."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from raytrain.command_line import Parser
-from raytrain.errors import InputError, RunError
+from raytrain.errors import InputError, RunError, require
+from raytrain.state.locking import is_in_use
+from raytrain.state.storage import Folder
+from raytrain.state.sweep_state import SweepState, read_state
+
+_COMPARISON_FILE = "comparison.html"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser("report", __doc__)
-    parser.add_argument("sweep", metavar="SWEEP_DIR|URI", help="the --out of `tune` or `train`")
+    parser.add_argument("sweeps", nargs="+", metavar="SWEEP_DIR|URI", help="the --out of `tune` or `train`")
+    parser.add_argument(
+        "--out", metavar="FILE", help=f"where several are compared; default: {_COMPARISON_FILE}"
+    )
     return parser.run(_report, arguments)
 
 
 def _report(options: Namespace) -> None:
+    folders = list({str(folder): folder for folder in map(Folder, options.sweeps)}.values())
+    require(len(folders) == len(options.sweeps), "a sweep is named twice")
+    if folders[1:]:
+        return _compare(folders, Path(options.out or _COMPARISON_FILE).expanduser())
+    require(not options.out, "--out is for comparing several sweeps. The report of one goes into its folder")
+    _report_one(folders[0])
+
+
+def _report_one(folder: Folder) -> None:
     from raytrain.reporting.report_files import REPORT_FILE, write_report
     from raytrain.reporting.verdict import verdict
-    from raytrain.state.storage import Folder
-    from raytrain.state.sweep_state import read_state
 
-    folder = Folder(options.sweep)
-    try:
-        state = read_state(folder)
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error}") from error
+    state = _current_state(folder)
     try:
         advice = write_report(state, folder)
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error}") from error
     print(*advice, *verdict(state), f"Report:  {folder / REPORT_FILE}", sep="\n")
+
+
+def _compare(folders: list[Folder], file: Path) -> None:
+    from raytrain.reporting.html.comparison import render_comparison
+    from raytrain.reporting.side_by_side import findings, names_of
+
+    require(file.suffix.lower() in (".html", ".htm"), f"--out must name an .html file, got {file}")
+    sweeps = dict(zip(names_of(list(map(str, folders))), map(_current_state, folders), strict=True))
+    try:
+        Folder(file.parent).write(file.name, render_comparison(sweeps))
+    except OSError as error:
+        raise RunError(f"cannot write {file}: {error}") from error
+    print(*findings(sweeps), f"Report:  {file.resolve()}", sep="\n")
+
+
+def _current_state(folder: Folder) -> SweepState:
+    try:
+        state = read_state(folder)
+        if state.status == "running" and not is_in_use(folder):
+            # It was killed, unless it has ended just now.
+            state = read_state(folder, is_quiet=True)
+            state.status = "interrupted" if state.status == "running" else state.status
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error}") from error
+    return state
 
 
 if __name__ == "__main__":

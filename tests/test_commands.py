@@ -12,7 +12,8 @@ import torch
 from raytrain.__main__ import COMMANDS
 from raytrain.driver.stopping import parse_duration
 from raytrain.errors import InputError
-from tests.support.running import ROOT, TOY, TOY_SPACE, state_in
+from raytrain.model.lookup import BUILT_IN
+from tests.support.running import TOY, TOY_SPACE, state_in
 from tests.support.toy import Toy
 
 
@@ -128,7 +129,8 @@ def test_init_writes_under_sixty_lines_and_overwrites_nothing(run, tmp_path):
     assert run("init", "a folder")[0] == 2
 
 
-@pytest.mark.parametrize("space", sorted(path.stem for path in (ROOT / "search_spaces").glob("*.py")))
+# The published networks take minutes to measure on a CPU.
+@pytest.mark.parametrize("space", [*BUILT_IN, "diffusion_pbt"])
 def test_a_dry_run_of_each_shipped_space_gives_a_quote_and_writes_nothing(run, tmp_path, monkeypatch, space):
     monkeypatch.setattr("raytrain.trainables.family.measure._TIMED_SECONDS", 0)
     status, stdout, stderr = run("tune", space, "--dry-run")

@@ -1,4 +1,4 @@
-"""A trial's progress as Ray metrics, which Ray exports to Prometheus with the prefix `ray_`."""
+"""What Ray shows of a worker's trials: a title, and metrics that Prometheus gets with the prefix `ray_`."""
 
 import threading
 import time
@@ -15,11 +15,19 @@ _MEANINGS = {"objective": "The latest objective", "step": "Steps done", "nan_res
 _REFRESH_SECONDS = 1.0
 # Leaves room for a run's suffix within the 255 characters of a tag or a file name.
 _TAG_LENGTH = 200
+_NAMED_TRIALS = 3
 
 
 def as_tag(name: str) -> str:
     """Ray takes only printable ASCII as the value of a tag, so the rest is percent-encoded."""
     return quote(name, safe=f"{punctuation} ", errors="surrogateescape")[:_TAG_LENGTH]
+
+
+def process_title(sweep: str, trials: list[str], rank: int | None) -> str:
+    """The dashboard shows only the first word of a worker's title."""
+    more = [f"{len(trials) - _NAMED_TRIALS}more"] if len(trials) > _NAMED_TRIALS else []
+    title = f"ray::{sweep}/{'+'.join([*trials[:_NAMED_TRIALS], *more])}"
+    return (title if rank is None else f"{title}/rank{rank}").replace(" ", "_")
 
 
 class Gauges:
@@ -40,7 +48,7 @@ class Gauges:
     def update(self, slot: str, trial_id: str, result: WorkerResult) -> None:
         latest, values = self._latest.get(slot, ("", {}))
         values = dict(values) if trial_id == latest else {}
-        values |= {"step": result.step, "nan_resets": len(result.reset_steps)}
+        values |= {"step": result.step} | ({} if result.script else {"nan_resets": len(result.reset_steps)})
         if result.evaluation:
             values["objective"] = result.evaluation.objective
         self._latest[slot] = trial_id, values

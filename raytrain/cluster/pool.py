@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from raytrain.cluster.pack import Pack
+from raytrain.cluster.trial_output import with_output
 from raytrain.formatting import duration
 from raytrain.state.messages import Request, WorkerResult
 from raytrain.state.transfer import FileStore, drop_contents, load_files, store_files
@@ -124,7 +125,7 @@ class LocalPool:
         return ()
 
     def send(self, slot: str, request: Request) -> None:
-        self._pack.add(slot, self._turns(self._runners[slot], request))
+        self._pack.add(slot, with_output(request, self._turns(self._runners[slot], request), echo=False))
 
     def halt(self, slot: str) -> None:
         return

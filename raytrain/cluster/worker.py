@@ -21,14 +21,15 @@ import torch.distributed as dist
 
 from raytrain.cluster import ray_compat
 from raytrain.cluster.file_cache import NodeFileCache
-from raytrain.cluster.gauges import Gauges
+from raytrain.cluster.gauges import Gauges, process_title
 from raytrain.cluster.outbox import Outbox
 from raytrain.cluster.pack import Pack, slots_of
 from raytrain.cluster.pool import FatalWorkerError, Halt, Ready, WorkerLost
 from raytrain.cluster.stacks import StackReporter
+from raytrain.cluster.trial_output import with_output
 from raytrain.cluster.worker_store import FolderProbe, WorkerStore
 from raytrain.config.schema import ScalingConfig
-from raytrain.state.messages import Request, StartRequest, TestRequest, TrainRequest, WorkerResult
+from raytrain.state.messages import Request, TrainRequest, WorkerResult
 from raytrain.state.transfer import drop_contents, load_files
 from raytrain.trainables.device import why_no_cuda
 from raytrain.trainables.protocol import PackFailure, Runner, Turns, Worker
@@ -117,7 +118,13 @@ class _Server:
 
     def _begin(self, slot: str, request: Request) -> None:
         self._requests[slot] = request
-        self._pack.add(slot, self._turns(slot, request))
+        self._pack.add(slot, with_output(request, self._turns(slot, request), echo=True))
+        self._show_trials()
+
+    def _show_trials(self) -> None:
+        trials = sorted(self._requests[slot].trial_id for slot in self._pack.slots())
+        rank = self._rank if self._size > 1 else None
+        ray_compat.set_process_title(process_title(self._sweep, trials, rank))
 
     def _take_turn(self, slot: str) -> None:
         self._stacks.begin_turn(None if self._rank else slot)
@@ -143,12 +150,10 @@ class _Server:
         self._outbox.send(slot, result, request.trial_id)
         if following:
             self._begin(slot, following)
+        elif self._pack.next_slot:
+            self._show_trials()
 
     def _turns(self, slot: str, request: Request) -> Turns:
-        if isinstance(request, StartRequest | TestRequest):
-            task = f"{self._sweep}/{request.trial_id}" + (f"/rank{self._rank}" if self._size > 1 else "")
-            ray_compat.set_process_title(f"ray::{task}".replace(" ", "_"))
-            print(f"raytrain: on {task}")
         without_contents = pickle.dumps((slot, request))
         if result := load_files(request, self._store):
             if self._rank:

@@ -11,6 +11,7 @@ from raytrain.reporting.verdict import findings, tally, why_no_winner
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, FILES, PARETO, REFINED, summary_of
 from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial_logs import TrialLogs
 from raytrain.trainables.protocol import Trainable
 from raytrain.trainables.script.script import COMMAND_FILE, WANDB_CONFIG_FILE
 
@@ -27,7 +28,7 @@ def _places(state: SweepState, folder: Folder, command: str | None) -> list[str]
         lines.append(f"Model:   {folder / BEST}")
     else:
         saved = [name for name in folder.names(f"{BEST}/{FILES}") if name != f"{BEST}/{FILES}/wandb"]
-        lines.append(f"Files:   {folder / BEST}{'' if saved else ' (it saved nothing in its {trial_dir})'}")
+        lines.append(f"Files:   {folder / BEST}{'' if saved else ' (the trial saved no files of its own)'}")
     if state.refined():
         lines.append(f"Refined: {folder / REFINED}")
     if state.pareto_front():
@@ -37,10 +38,10 @@ def _places(state: SweepState, folder: Folder, command: str | None) -> list[str]
     return [*lines, f"Results: {folder}"]
 
 
-def conclude(state: SweepState, folder: Folder, trainable: Trainable) -> dict[str, Any]:
+def conclude(state: SweepState, folder: Folder, trainable: Trainable, logs: TrialLogs) -> dict[str, Any]:
     winner, is_sweep = state.winner(), state.spec.is_sweep
     try:
-        lines = write_report(state, folder) if is_sweep else []
+        lines = write_report(state, folder, logs) if is_sweep else []
     except OSError as error:
         # A full disk must not cost a finished sweep its answer.
         logger.warning(f"cannot write the report to {folder}: {error}. `raytrain report` tries again")

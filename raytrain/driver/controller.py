@@ -44,6 +44,7 @@ class Controller:
         self._training: set[str] = set()
         self._retries, self._next_watch = Retries(), 0.0
         self._pack_limit = PackLimit(pack_size)
+        self._has_results = False
         self._named: set[str] = set()
         self._queue = TrialQueue([])
         # In this process: failures that an earlier one has reported must not bar the way for good.
@@ -83,7 +84,10 @@ class Controller:
         return not queue.remaining()
 
     def _tick(self) -> None:
-        self._state.wall_seconds = self._stop.seconds()
+        now = self._stop.seconds()
+        if not self._has_results:
+            self._state.idle_seconds += now - self._state.wall_seconds
+        self._state.wall_seconds = now
         self._writer.save_when_due(self._state)
         self._progress.show(self._training)
 
@@ -114,6 +118,7 @@ class Controller:
             self._lose(self._free(slot), answer)
             return
         trial, segments = self._busy[slot]
+        self._has_results = True
         self._store.receive(answer)
         self._store.record_time(trial, answer)
         self._store.record_output(trial, answer)
@@ -267,4 +272,6 @@ class Controller:
         if failures[0].is_input_error:
             raise InputError(failures[0].in_full)
         if count > 1:
-            raise RunError(f"the first {count} trials failed with the same error: {failures[0].message}")
+            messages = list(dict.fromkeys(failure.message for failure in failures))
+            how = "at the same place" if messages[1:] else "with the same error"
+            raise RunError(f"the first {count} trials failed {how}: {'; '.join(messages)}")

@@ -109,6 +109,8 @@ def sweep_job(
     spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
     spec.search = chosen if isinstance(chosen, str) else type(chosen).__name__
     spec.warm_start = warm_start
+    if rungs is not None:
+        spec.expected_trainings = scheduler.rules.expected_trainings(rungs, run.total_steps, count)
 
     def make_queue(state: SweepState) -> TrialQueue:
         searcher, model = new_search()

@@ -43,17 +43,24 @@ class Options:
     def confirm_command(self, out: str) -> str:
         if self.typed is None:
             return f"the same sweep.run(...) with out={out!r} and confirm={CONFIRMING_SEEDS}"
-        end = self.typed.index("--") if "--" in self.typed else len(self.typed)
-        words, dropped = self.typed[:end], ("--out", "--confirm", "--time-budget")
-        pairs = zip(["", *words], words, strict=False)
-        kept = [
-            word for before, word in pairs if before not in dropped and word.partition("=")[0] not in dropped
-        ]
-        added = ["--out", out, "--confirm", str(CONFIRMING_SEEDS)]
-        return shlex.join(["python", "-m", "raytrain.tune", *kept, *added, *self.typed[end:]])
+        return _retyped(self.typed, {"--out": out, "--confirm": str(CONFIRMING_SEEDS), "--time-budget": None})
+
+    def resume_command(self, out: str) -> str:
+        if self.typed is None:
+            return f"the same sweep.run(...) with out={out!r}"
+        return _retyped(self.typed, {"--out": out})
 
     def pack_size(self, scaling: ScalingConfig) -> int:
         """Without Ray there is one worker, so all trials that run at once form its pack."""
         if self.use_ray or scaling.trials_per_worker != "auto":
             return min(scaling.pack_size, self.concurrency or scaling.pack_size)
         return self.concurrency or 1
+
+
+def _retyped(typed: Sequence[str], flags: dict[str, str | None]) -> str:
+    """The command with other values for these flags. None leaves one out."""
+    end = typed.index("--") if "--" in typed else len(typed)
+    pairs = zip(["", *typed], typed[:end], strict=False)
+    kept = [word for before, word in pairs if before not in flags and word.partition("=")[0] not in flags]
+    added = [word for flag, value in flags.items() if value for word in (flag, value)]
+    return shlex.join(["python", "-m", "raytrain.tune", *kept, *added, *typed[end:]])

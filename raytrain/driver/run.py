@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 from functools import cache
@@ -20,6 +21,8 @@ from raytrain.driver.trial_store import TrialStore
 from raytrain.driver.winner_test import Tester
 from raytrain.errors import InputError, Interrupted, RunError, require
 from raytrain.output import logger
+from raytrain.reporting.live import LiveReport
+from raytrain.reporting.report_files import REPORT_FILE
 from raytrain.reporting.tracking.destination import check_tracking
 from raytrain.reporting.tracking.tracker import Tracker
 from raytrain.signals import handling_signals
@@ -69,15 +72,20 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             stack.enter_context(locked(folder))
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error}") from error
-        job.spec.confirm_command = options.confirm_command(str(folder)) if job.spec.is_sweep else None
+        if job.spec.is_sweep:
+            _note_command(job.spec, options, str(folder))
         state = open_state(folder, job, options)
+        state.started_at = state.started_at or time.time()
         stop = StopCondition(
             state.wall_seconds, options.budget_seconds, GRACE_SECONDS if job.trainable.is_script else 0
         )
         stack.enter_context(handling_signals(stop.interrupt))
         tracker = stack.enter_context(closing(Tracker(job.trainable.wandb, folder, state)))
         spool = stack.enter_context(open_spool(folder))
-        writer = stack.enter_context(closing(StateWriter(spool, job.trainable.export, tracker.update)))
+        live = stack.enter_context(closing(LiveReport(folder, state, job.trainable.rerun_files)))
+        writer = stack.enter_context(
+            closing(StateWriter(spool, job.trainable.export, [tracker.update, live.update]))
+        )
         if job.origin:
             # A folder that holds files but no state would be taken for someone else's.
             write_state(folder, state)
@@ -87,9 +95,13 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         writer.save_now(state)
         store_code(folder, job.preflight.code)
         logger.info(f"Writing to {folder}")
+        if job.spec.is_sweep:
+            logger.info(f"To follow the sweep, open {folder / REPORT_FILE}")
         with ExitStack() as cluster:
             pool = cache(lambda: _open_pool(job.trainable, options, spool, cluster))
-            store = TrialStore(state, writer, job.preflight.data_checksum, figures_at_end=tracker.is_on)
+            store = TrialStore(
+                state, writer, live.logs, job.preflight.data_checksum, figures_at_end=tracker.is_on
+            )
             timeout_seconds = options.timeout_seconds or math.inf
             scaling = job.trainable.scaling
             controller = Controller(
@@ -110,7 +122,15 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             _save_last(state, writer, stop)
         if stop.is_interrupted:
             raise Interrupted(str(folder))
-        return conclude(state, folder, job.trainable)
+        live.close()
+        return conclude(state, folder, job.trainable, live.logs)
+
+
+def _note_command(spec: SweepSpec, options: Options, out: str) -> None:
+    spec.confirm_command, spec.resume_command = options.confirm_command(out), options.resume_command(out)
+    spec.typed_in = None if options.typed is None else str(Path.cwd())
+    spec.extra_trainings = options.extra_trainings
+    spec.budget_seconds = None if options.budget_seconds == math.inf else options.budget_seconds
 
 
 def _edits_meanwhile(job: Job) -> list[str]:
@@ -131,9 +151,7 @@ def _save_last(state: SweepState, writer: StateWriter, stop: StopCondition) -> N
 
 
 def _new_folder(spec: SweepSpec) -> Path:
-    file = Path(spec.space_file or spec.config_file)
-    name = file.parent.name or file.stem if spec.is_sweep and file.stem == "space" else file.stem
-    stem = f"runs/{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    stem = f"runs/{spec.name}-{datetime.now():%Y%m%d-%H%M%S}"
     candidates = (Path(f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
     return next(path for path in candidates if not path.exists())
 

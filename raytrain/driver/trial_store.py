@@ -1,5 +1,6 @@
 """Between a trial and its worker: making requests, recording results, and bounding the trial's files."""
 
+import time
 from dataclasses import replace
 
 from raytrain.config.trees import within
@@ -8,6 +9,7 @@ from raytrain.output import logger
 from raytrain.state.messages import StartRequest, StopRequest, TrainRequest, WorkerResult
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Trial
+from raytrain.state.trial_logs import TrialLogs
 from raytrain.state.writer import StateWriter
 
 # Short enough to answer Ctrl-C, and long enough to hide the round trip.
@@ -20,9 +22,14 @@ class TrialStore:
     """The only place where a worker's result enters the state."""
 
     def __init__(
-        self, state: SweepState, writer: StateWriter, data_checksum: str | None, figures_at_end: bool
+        self,
+        state: SweepState,
+        writer: StateWriter,
+        logs: TrialLogs,
+        data_checksum: str | None,
+        figures_at_end: bool,
     ) -> None:
-        self.state, self.writer = state, writer
+        self.state, self.writer, self._logs = state, writer, logs
         self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
         self._shown: set[str] = set()
         # By trial, how many evaluations the present run of its script has given.
@@ -52,6 +59,7 @@ class TrialStore:
         return StartRequest(
             **vars(self.request(trial, wait_at)),
             config=self.state.config_of(segment),
+            params=segment.params,
             checkpoint=self.state.file(trial.checkpoints[-1]) if trial.checkpoints else None,
             data_checksum=self.data_checksum(segment),
         )
@@ -93,9 +101,11 @@ class TrialStore:
         trial.peak_memory_bytes = max(trial.peak_memory_bytes, result.peak_memory_bytes)
 
     def record_output(self, trial: Trial, result: WorkerResult) -> None:
-        """A script's log and files, which also come after it was stopped."""
-        if result.script and result.script.log is not None:
-            self.writer.put_log(trial.id, result.script.log)
+        """The trial's log and a script's files, which also come after it was stopped."""
+        if result.output and not result.script:
+            self._logs.add(trial.id, result.output)
+        elif result.script and result.script.log is not None:
+            self._logs.replace(trial.id, result.script.log.decode())
         if result.script and result.weights:
             trial.weights = result.weights.name
 
@@ -183,6 +193,10 @@ class TrialStore:
 
         A trial that may yet win keeps its best weights, its snapshots and its last checkpoint.
         """
+        if not self.state.spec.script:
+            cause = f": {trial.failure.in_full}" if trial.failure else ""
+            line = f"{time.strftime('%H:%M:%S')} {trial.id} {trial.status} at step {trial.step}{cause}"
+            self._logs.add(trial.id, line, is_last=True)
         if not self.state.spec.is_sweep:
             return
         if trial.source_trial:

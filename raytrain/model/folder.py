@@ -52,11 +52,15 @@ def model_files(state: SweepState, trial: Trial, code: UserCode) -> ModelFiles:
     return _described(values, summary, code)
 
 
-def _described(values: dict[str, Any], summary: dict[str, Any], code: UserCode) -> ModelFiles:
+def config_text(values: dict[str, Any]) -> bytes:
     escaped = {key: v.replace("${", r"\${") if isinstance(v, str) else v for key, v in values.items()}
+    return OmegaConf.to_yaml(nest(escaped)).encode()
+
+
+def _described(values: dict[str, Any], summary: dict[str, Any], code: UserCode) -> ModelFiles:
     summary["internal"]["code_root"] = code.root and str(code.root)
     copies = {f"{CODE}/{name}": content for name, content in code.files.items()}
-    return ModelFiles({CONFIG_FILE: OmegaConf.to_yaml(nest(escaped)).encode(), **copies}, summary)
+    return ModelFiles({CONFIG_FILE: config_text(values), **copies}, summary)
 
 
 @dataclass

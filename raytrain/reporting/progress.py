@@ -10,8 +10,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from raytrain.formatting import duration, number, settings
+from raytrain.formatting import duration, number, setting, settings
 from raytrain.output import logger
+from raytrain.reporting.status import ended_text, time_left_text
 from raytrain.reporting.verdict import curve_of, same_curve
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Numbers, Trial
@@ -19,7 +20,6 @@ from raytrain.state.trial import Numbers, Trial
 _FRAME_SECONDS = 0.5
 _PIPE_SECONDS = 30.0
 _ROWS = 12
-_SHOWN = {"loss": "loss", "effective_lr": "rate", "grad_norm": "gradient norm"}
 _COLOURS = {"running": "cyan", "completed": "green", "diverged": "red", "failed": "red"}
 
 
@@ -86,9 +86,9 @@ class Progress:
     def _headline(self) -> str:
         state = self._state
         counts = Counter(trial.status for trial in state.trials if trial.status != "running")
-        ended = f"{counts.total()} of {state.spec.trials} trials ended"
         details = ", ".join(f"{count} {status}" for status, count in counts.items())
-        return f"{duration(state.wall_seconds)}: {ended}{f' ({details})' if details else ''}"
+        headline = f"{duration(state.wall_seconds)}: {ended_text(state)}{f' ({details})' if details else ''}"
+        return ", ".join(filter(None, [headline, time_left_text(state)]))
 
     def _table(self, active: list[Trial]) -> Table:
         state, keys = self._state, list(self._state.spec.space)
@@ -104,7 +104,7 @@ class Progress:
         for trial in shown:
             status = "paused" if trial.status == "running" and trial not in active else trial.status
             cells = [cell(trial) for _, cell in columns]
-            cells += [number(trial.segments[-1].params.get(key)) for key in keys]
+            cells += [setting(trial.segments[-1].params.get(key)) for key in keys]
             name = Text(f"{trial.id} baseline" if trial.is_baseline else trial.id)
             table.add_row(name, Text(status, _COLOURS.get(status, "dim")), *map(Text, cells))
         return table
@@ -119,5 +119,4 @@ def _latest(trial: Trial) -> Numbers:
 
 
 def _training_text(trial: Trial) -> str:
-    values = {name: _latest(trial)[key] for key, name in _SHOWN.items() if key in _latest(trial)}
-    return f" ({', '.join(f'{name} {number(value, 3)}' for name, value in values.items())})" if values else ""
+    return f" ({trial.log_points[-1]})" if trial.log_points else ""

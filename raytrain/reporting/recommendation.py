@@ -11,12 +11,19 @@ def recommendation(state: SweepState, winner: Trial) -> str:
 def _advice(state: SweepState, winner: Trial) -> str:
     if state.status == "out_of_time":
         return "to find out, run the same command with a larger --time-budget and the same --out."
-    if state.status != "finished":
-        return "to find out, let the sweep finish. If it has stopped, run it again with the same --out."
+    if state.status == "running":
+        return "let the sweep finish, since the lead may still change."
+    if state.status == "interrupted":
+        return "resume the sweep with the same --out, since the lead may still change."
     if state.confirmation:
         return _after_confirming(state, state.confirmation)
     if state.is_as_written(winner):
-        return "keep your values, since no trial has beaten them."
+        kept = "keep your values, since no trial has beaten them."
+        return (
+            f"{kept} Their lead on one seed may be luck. To find out, {_command(state)}"
+            if state.finalists()
+            else kept
+        )
     if not state.baseline:
         return f"this is the best of many on one seed. To find out how much is luck, {_command(state)}"
     return f"a lead on one seed may be luck. To find out, {_command(state)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from raytrain.config.schema import DECAY
 from raytrain.config.typed import is_number
-from raytrain.formatting import number
+from raytrain.formatting import setting
 from raytrain.state.sweep_state import Axis
 
 # Listed numbers that span this ratio are taken to be meant on a log scale.
@@ -29,6 +29,7 @@ class Scale:
         width = _SLOT_WIDTH if self.numbers else 1 / max(len(self._slots) - 1, 1)
         start = -width * len(self._slots) if self.numbers else 0
         self._places = {name: start + width * index for index, name in enumerate(self._slots)}
+        self._number_places: dict[float, float] = {}
 
     def holds(self, value: Any) -> bool:
         """Whether this is a number that the scale has a place for."""
@@ -46,10 +47,14 @@ class Scale:
         return 10**stretched if self.is_log else stretched
 
     def place(self, value: Any) -> float:
+        # The statistics ask for the same ones many times.
+        if type(value) is float and value in self._number_places:
+            return self._number_places[value]
         if not self.holds(value):
             return self._places[repr(value)]
         low, high = self.stretch(self.numbers[0]), self.stretch(self.numbers[-1])
-        return (self.stretch(value) - low) / (high - low) if high > low else 0.5
+        self._number_places[value] = (self.stretch(value) - low) / (high - low) if high > low else 0.5
+        return self._number_places[value]
 
     def ticks(self) -> dict[float, str]:
         """Labels by place."""
@@ -59,7 +64,7 @@ class Scale:
     def label(self, value: Any) -> str:
         if value is None:
             return "raw" if self.key == DECAY else "unset"
-        return number(value, 4 if self.key == DECAY else 3)
+        return setting(value, 4 if self.key == DECAY else 3)
 
     def _round_numbers(self) -> list[float]:
         if len(self.numbers) < 2 or (self.axis.low is None and len(self.numbers) <= 2 * _MAX_TICKS):

@@ -115,7 +115,7 @@ def _unexplained(curves: Iterable[np.ndarray], rank: np.ndarray) -> float:
 def _curve_terms(scale: Scale, values: list[Any], degree: int, corner: Any = None) -> np.ndarray:
     """(trials, terms): powers of a number's place, and an indicator for each other value but one."""
     places = np.array([scale.place(value) for value in values])
-    is_numeric = np.array([scale.holds(value) for value in values])
+    is_numeric = (places >= 0) & bool(scale.numbers)
     powers = range(1, min(degree, len(set(places[is_numeric])) - 1) + 1)
     slots = sorted(set(places[~is_numeric]))[0 if is_numeric.any() else 1 :]
     terms = [is_numeric * (2 * places - 1) ** power for power in powers] + [places == slot for slot in slots]

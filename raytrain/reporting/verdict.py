@@ -14,14 +14,17 @@ from raytrain.state.trial import Numbers, Trial
 _ROUNDING = 1e-3
 _MANY_FAILED = 1 / 4
 _DEAD_KEYS, _SHOWN_FRONT = 3, 6
-_ENDED = ("finished", "out_of_time")
 
 
 def verdict(state: SweepState) -> list[str]:
     """The first line names the winner, and a sweep's last says what to do."""
     winner = state.winner()
     if not winner or not winner.best:
-        return [f"No winner: {why_no_winner(state)}."]
+        return [
+            "No trial has a score that counts yet."
+            if state.status == "running"
+            else f"No winner: {why_no_winner(state)}."
+        ]
     return findings(state, winner) + ([recommendation(state, winner)] if state.spec.is_sweep else [])
 
 
@@ -45,7 +48,7 @@ def _scores(state: SweepState, metrics: Numbers) -> str:
     return ", ".join(f"{name} {number(metrics.get(name))}" for name in state.spec.objective.metrics)
 
 
-def findings(state: SweepState, winner: Trial) -> list[str]:
+def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> list[str]:
     assert winner.best
     best = winner.best
     score = f"{_scores(state, best.metrics)} at step {best.step}"
@@ -53,9 +56,9 @@ def findings(state: SweepState, winner: Trial) -> list[str]:
     if not state.spec.is_sweep:
         lines = [f"Best: {score}."]
     else:
-        title = "Winner" if state.status in _ENDED else "Best so far"
+        title = "Winner" if state.has_ended else "Best so far"
         lines = [f"{title}: {winner.id}, {score}."]
-        if values := settings(swept_values(state, winner)):
+        if with_settings and (values := settings(swept_values(state, winner))):
             lines.append(f"Settings: {values}")
         if state.spec.objective.constraints and (
             missed := sum(trial.objective is not None for trial in state.trials) - len(state.ranking())
@@ -149,7 +152,7 @@ def _doubts(state: SweepState, winner: Trial) -> list[str]:
             f"Do not trust this score: in a clean state, the exported weights score {number(again)}. "
             "The score depends on something outside the state dict, or on a generator without a seed."
         )
-    if state.status in _ENDED and not (state.spec.script or state.test_result_of(winner)):
+    if state.has_ended and not (state.spec.script or state.test_result_of(winner)):
         lines.append(f"{winner.id} has not been scored again in a clean state. The same command tries again.")
     failed = sum(trial.status == "failed" for trial in state.trials)
     if state.spec.is_sweep and failed >= _MANY_FAILED * len(state.trials):
@@ -204,7 +207,7 @@ def _share_done(trial: Trial) -> str:
 def _against_baseline(state: SweepState, winner: Trial) -> str:
     baseline, objective, written = state.trials[0], state.spec.objective, state.as_written()
     if state.is_as_written(winner):
-        return f"That is the baseline: {_why_baseline(state)}."
+        return f"That is the baseline, with your own values: {_why_baseline(state)}."
     if not written:
         fate = "has not been evaluated" if baseline.status == "running" else baseline.status
         return f"The baseline has no score: it {fate}."

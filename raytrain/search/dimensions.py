@@ -11,7 +11,7 @@ from ray.tune.search import sample
 
 from raytrain.config.typed import is_number, plain
 from raytrain.errors import InputError, require
-from raytrain.formatting import number
+from raytrain.formatting import setting
 from raytrain.state.sweep_state import Axis
 
 # The share at each end of an unbounded distribution that is neither checked nor searched for.
@@ -92,7 +92,7 @@ class Range(Dimension):
         code = f"tune.q{name}({self.low!r}, {self.high!r}, {self.step!r})"
         if self.step is None or (is_integer and self.step == 1):
             code = f"tune.{name}({self.low!r}, {(self.high + 1 if is_integer else self.high)!r})"
-        text = f"{number(self.low)} to {number(self.high)}" + (", log scale" if self.log else "")
+        text = f"{setting(self.low)} to {setting(self.high)}" + (", log scale" if self.log else "")
         text += f", in steps of {self.step}" if self.step else ""
         return Axis(text, code, self.low, self.high, self.log, is_integer)
 
@@ -177,7 +177,7 @@ class Normal(Unbounded):
     def axis(self) -> Axis:
         arguments = f"{self.mean!r}, {self.deviation!r}"
         code = f"tune.qrandn({arguments}, {self.step!r})" if self.step else f"tune.randn({arguments})"
-        return Axis(f"normal, mean {number(self.mean)}, deviation {number(self.deviation)}", code)
+        return Axis(f"normal, mean {setting(self.mean)}, deviation {setting(self.deviation)}", code)
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,7 @@ class Choice(Dimension):
 
     def axis(self) -> Axis:
         axes = [
-            o.axis() if isinstance(o, Dimension) else Axis(number(o), repr(o), options=[o])
+            o.axis() if isinstance(o, Dimension) else Axis(setting(o), repr(o), options=[o])
             for o in self.options
         ]
         ranges = [axis for axis in axes if axis.low is not None]

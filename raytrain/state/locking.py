@@ -16,6 +16,8 @@ from raytrain.state.storage import Folder
 LOCK_FILE = ".lock"
 _BEAT_SECONDS = 4.0
 _MISSED_BEATS = 3
+# `is_in_use` holds a local lock for a moment.
+_PROBE_SECONDS = 0.5
 
 
 @contextmanager
@@ -24,7 +26,7 @@ def locked(folder: Folder) -> Iterator[None]:
     if folder.local:
         folder.local.mkdir(parents=True, exist_ok=True)
         # The system frees this lock when its holder dies, however that happens.
-        lock = filelock.FileLock(folder.local / LOCK_FILE, blocking=False)
+        lock = filelock.FileLock(folder.local / LOCK_FILE, timeout=_PROBE_SECONDS)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -38,16 +40,29 @@ def locked(folder: Folder) -> Iterator[None]:
             yield
 
 
-@contextmanager
-def _leased(folder: Folder, busy: InputError) -> Iterator[None]:
-    """An object store has no locks. The holder keeps rewriting a file; one that stands still is abandoned."""
+def is_in_use(folder: Folder) -> bool:
+    """Whether a live process holds the lock. On an object store, telling takes some seconds."""
+    if folder.local:
+        try:
+            with filelock.FileLock(folder.local / LOCK_FILE, blocking=False):
+                return False
+        except filelock.Timeout:
+            return True
     if (seen := _read(folder)) is not None:
         logger.info(f"Checking whether the last process to use {folder} is still alive")
         deadline = time.monotonic() + _BEAT_SECONDS * _MISSED_BEATS
         while time.monotonic() < deadline and (latest := _read(folder)) is not None:
             if latest != seen:
-                raise busy
+                return True
             time.sleep(_BEAT_SECONDS / 4)
+    return False
+
+
+@contextmanager
+def _leased(folder: Folder, busy: InputError) -> Iterator[None]:
+    """An object store has no locks. The holder keeps rewriting a file; one that stands still is abandoned."""
+    if is_in_use(folder):
+        raise busy
     owner, done = uuid.uuid4().hex.encode(), threading.Event()
     folder.write(LOCK_FILE, owner)
     # Of two processes that start together, the one that wrote last goes on.

@@ -48,6 +48,8 @@ class StartRequest(TrainRequest):
     """Take up a trial, from its start or from a checkpoint, and train."""
 
     config: dict[str, Any]
+    # The swept values, for the log.
+    params: dict[str, Any] = field(default_factory=dict)
     checkpoint: File | None = None
     # What the data must sum to, where the driver has seen the same data.
     data_checksum: str | None = None
@@ -152,6 +154,8 @@ class WorkerResult:
     input_spec: Any = None
     # From a check, what it has returned, and from a refinement, its scores.
     found: Any = None
+    # What the trial has printed meanwhile, and the worker's own lines on it.
+    output: str = ""
     # For the driver to show, each once.
     warnings: list[str] = field(default_factory=list)
     # Why the trial can go no further, if so.

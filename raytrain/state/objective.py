@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from raytrain.errors import InputError, suggest
-from raytrain.formatting import number
+from raytrain.formatting import setting
 
 Metrics = Mapping[str, float | None]
 # How far the constraints are missed, and then the first objective's cost. Lower is better.
@@ -21,7 +21,7 @@ class Constraint:
     limit: float
 
     def __str__(self) -> str:
-        return f"{self.metric} {self.relation} {number(self.limit)}"
+        return f"{self.metric} {self.relation} {setting(self.limit)}"
 
     def violation(self, value: float | None) -> float:
         """0 if it is met, and else the excess as a share of the limit."""

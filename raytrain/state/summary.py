@@ -19,6 +19,8 @@ PARETO = "pareto"
 # The model folder of a post-hoc average that has beaten the winner.
 REFINED = "refined"
 SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
+# A folder for each trial.
+TRIALS = "trials"
 # What a script has written, and what it has printed.
 FILES, LOG_FILE = "files", "log.txt"
 

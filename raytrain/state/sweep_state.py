@@ -8,6 +8,7 @@ import shlex
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from raytrain.config.schema import EmaConfig
@@ -180,13 +181,24 @@ class SweepSpec:
     input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
     script: ScriptSpec | None = None
     warm_start: WarmStart | None = None
-    # What the user would type to confirm this sweep's winner.
+    # What the user would type to confirm this sweep's winner, or to resume it, and in which folder.
     confirm_command: str | None = None
+    resume_command: str | None = None
+    typed_in: str | None = None
+    # For the time left: the work of the search and of what follows it in full trainings, and the budget.
+    expected_trainings: float | None = None
+    extra_trainings: int = 0
+    budget_seconds: float | None = None
 
     @property
     def written_sets(self) -> list[str]:
         """The weight sets of the user's config by itself, if the baseline tracks swept decays as well."""
         return [RAW, *map(set_name, EmaConfig(self.config["ema"]["decay"]).decays)] if self.decays else []
+
+    @property
+    def name(self) -> str:
+        file = Path(self.space_file or self.config_file)
+        return file.parent.name or file.stem if self.is_sweep and file.stem == "space" else file.stem
 
     @property
     def is_sweep(self) -> bool:
@@ -212,7 +224,11 @@ class SweepState:
     edits: list[str] = field(default_factory=list)
     # The changes of code and data that the user has accepted, which old scores do not reflect.
     accepted_changes: list[str] = field(default_factory=list)
+    # A Unix time.
+    started_at: float = 0.0
     wall_seconds: float = 0.0
+    # The part of that in which the first workers were starting.
+    idle_seconds: float = 0.0
     confirmation: Confirmation | None = None
     test_result: TestResult | None = field(default=None, metadata={STORED_AS: "final"})
     baseline_test: TestResult | None = None
@@ -220,6 +236,10 @@ class SweepState:
     # By a file's name, the other files that it needs, by their roles.
     needs: dict[str, dict[str, str]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("finished", "out_of_time")
 
     @property
     def baseline(self) -> Trial | None:

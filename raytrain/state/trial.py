@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from raytrain.config.typed import STORED_AS
 from raytrain.errors import Failure
+from raytrain.formatting import number
 from raytrain.state.objective import WORST_POSSIBLE, Objective, Standing
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
@@ -66,6 +67,12 @@ class LogPoint:
     values: Numbers
     # Added by the driver.
     segment: int = 0
+
+    def __str__(self) -> str:
+        names = {"loss": "loss", "effective_lr": "learning rate", "grad_norm": "gradient norm"}
+        return ", ".join(
+            f"{name} {number(self.values[key])}" for key, name in names.items() if key in self.values
+        )
 
     @staticmethod
     def rounded(step: int, values: Mapping[str, float]) -> "LogPoint":

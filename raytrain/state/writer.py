@@ -5,7 +5,7 @@ state, and only then deletes what is no longer named. A kill or a full disk alwa
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -15,7 +15,7 @@ from raytrain.state.export import Export, Exporter, export_front
 from raytrain.state.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
 from raytrain.state.spool import Spool
 from raytrain.state.storage import PARTIAL_SUFFIX
-from raytrain.state.summary import BEST, LOG_FILE, REFINED, WEIGHTS_FILE
+from raytrain.state.summary import BEST, REFINED, WEIGHTS_FILE
 from raytrain.state.sweep_state import SweepState, write_state
 from raytrain.state.tables import parquet_files
 
@@ -30,10 +30,15 @@ _FAILING_SECONDS = 600.0
 
 
 class StateWriter:
-    """Saves snapshots of the state on a thread of its own. `export` gives the files of `best/`."""
+    """Saves snapshots of the state on a thread of its own, and passes each on to the `listeners`.
 
-    def __init__(self, spool: Spool, export: Export, on_saved: Callable[[SweepState], None]) -> None:
-        self.folder, self._spool, self._on_saved = spool.folder, spool, on_saved
+    `export` gives the files of `best/`.
+    """
+
+    def __init__(
+        self, spool: Spool, export: Export, listeners: Sequence[Callable[[SweepState], None]]
+    ) -> None:
+        self.folder, self._spool, self._listeners = spool.folder, spool, listeners
         self._export, self._exporter = export, Exporter(spool.folder, export, BEST)
         # The files that may be deleted once no state names them, and those that no saved state has seen yet.
         self._known: set[str] = set()
@@ -48,11 +53,6 @@ class StateWriter:
         self._is_stale = False
         self._failing_since: float | None = None
         self._tables_are_behind = False
-        self._logs: dict[str, bytes] = {}
-
-    def put_log(self, trial_id: str, content: bytes) -> None:
-        """The next save writes it."""
-        self._logs[f"trials/{trial_id}/{LOG_FILE}"], self._is_stale = content, True
 
     def adopt(self, name: str) -> None:
         """A worker has written this file. A frozen one stays, since any worker may be about to name it."""
@@ -183,8 +183,6 @@ class StateWriter:
         self._saved_files = needed
         self._write_tables(state, _LAST_SAVE_TRIES if is_last else 1)
         self._state_cpu_seconds = time.thread_time() - started
-        for name in list(self._logs):
-            self.folder.write(name, self._logs.pop(name))
         if is_last:
             self._known = set(filter(OUR_NAME.search, self._stored()))
         self._delete(self._known - needed)
@@ -200,7 +198,8 @@ class StateWriter:
             self._next_export = began + _GAP_PER_EXPORT_SECOND * (time.monotonic() - began)
         else:
             self._is_stale = True
-        self._on_saved(state)
+        for listener in self._listeners:
+            listener(state)
 
     def _write_tables(self, state: SweepState, tries: int) -> None:
         """They follow from the state and nothing reads them back, so a fault here is no reason to stop."""

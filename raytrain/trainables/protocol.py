@@ -165,3 +165,6 @@ class Trainable(Protocol):
 
     def export(self, state: SweepState, trial: Trial) -> ModelFiles:
         """What `best/` holds besides the trial's weights."""
+
+    def rerun_files(self, state: SweepState, trial: Trial) -> dict[str, bytes]:
+        """The files with which the trial can be run again by itself, from its start."""

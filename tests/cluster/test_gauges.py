@@ -1,7 +1,7 @@
 import pytest
 
 from raytrain.cluster import gauges
-from raytrain.state.messages import WorkerResult
+from raytrain.state.messages import ScriptStatus, WorkerResult
 
 
 @pytest.fixture
@@ -39,3 +39,13 @@ def test_a_fault_in_rays_metrics_warns_once(recorded, monkeypatch, capsys, metho
     for step in (1, 2):
         own.update("slot", "t001", WorkerResult(step=step))
     assert capsys.readouterr().err == "Warning: cannot export metrics to Ray: RuntimeError: no agent\n"
+
+
+def test_a_script_has_no_nan_resets(recorded):
+    gauges.Gauges("sweep").update("slot", "t001", WorkerResult(step=4, script=ScriptStatus()))
+    assert list(recorded) == ["raytrain_step"]
+
+
+def test_a_workers_title_is_one_word_that_names_its_pack():
+    assert gauges.process_title("my sweep", ["t001"], 1) == "ray::my_sweep/t001/rank1"
+    assert gauges.process_title("s", [f"t00{n}" for n in range(5)], None) == "ray::s/t000+t001+t002+2more"

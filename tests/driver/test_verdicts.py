@@ -56,7 +56,7 @@ def test_a_decay_that_fresh_seeds_reject_does_not_stay_the_winner(tmp_path, conf
     assert not state.is_as_written(state.baseline)
     state.confirmation.verdict = "baseline"
     assert (state.winner().best, state.winner().weights) == (state.as_written(), state.written_weights())
-    assert "That is the baseline: no trial held up against it." in verdict(state)
+    assert "That is the baseline, with your own values: no trial held up against it." in verdict(state)
 
 
 def test_the_recommended_command_confirms_the_sweep(tmp_path, capsys, monkeypatch):

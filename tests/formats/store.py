@@ -47,7 +47,7 @@ def store(target):
         for file in [*project.rglob("*.json"), *project.rglob("*.yaml")]:
             file.write_text(file.read_text().replace(str(project), "/project"))
         unwanted = shutil.ignore_patterns(
-            "__pycache__", ".lock", ".sweep.json.gz", "report.html", "next_space.py"
+            "__pycache__", ".lock", ".sweep.json.gz", "report.html", "next_space.py", "trials"
         )
         shutil.copytree(project, target, ignore=unwanted)
 

@@ -15,13 +15,54 @@ def chromium():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
 
 
-def opened(browser, report):
+def opened(browser, report, **device):
     """The page once its charts are drawn, and a list that collects errors, dialogs and network requests."""
-    page, troubles = browser.new_page(viewport={"width": 1240, "height": 1000}), []
+    page, troubles = browser.new_page(**{"viewport": {"width": 1240, "height": 1000}} | device), []
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
     page.on("pageerror", lambda error: troubles.append(str(error)))
     page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: request.url.startswith("http") and troubles.append(request.url))
     page.goto(report.as_uri())
-    page.wait_for_selector("body.drawn", timeout=120_000)
+    settle(page)
     return page, troubles
+
+
+def settle(page):
+    """Which charts are near the screen is known a frame later."""
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    page.wait_for_selector("body[aria-busy=false]", timeout=60_000)
+
+
+def chart_in(page, section, index=0):
+    """Scrolled to, and drawn."""
+    chart = page.locator(f"#{section} .chart").nth(index)
+    chart.evaluate("(chart) => chart.scrollIntoView({block: 'start'})")
+    settle(page)
+    return chart
+
+
+def place_of(chart, trial_id):
+    """Where the trial's last point lies on the screen."""
+    return chart.evaluate(
+        """(chart, id) => {
+            const trace = chart.data.find((each) => each.customdata?.includes(id));
+            const index = trace.customdata.findLastIndex((each, n) => each === id && trace.x[n] !== null);
+            const { xaxis, yaxis } = chart._fullLayout, box = chart.getBoundingClientRect();
+            const along = (axis, values) => axis._offset + axis.d2p(values[index]);
+            return [box.x + along(xaxis, trace.x), box.y + along(yaxis, trace.y)];
+        }""",
+        trial_id,
+    )
+
+
+def highlighted(chart):
+    return chart.evaluate("(chart) => chart.data.filter((t) => t.meta === 'highlight').map((t) => t.name)")
+
+
+def table_of(page):
+    """The rows that are shown, by column."""
+    columns = page.locator("#table thead th").all_text_contents()
+    cells = page.evaluate(
+        "[...document.querySelector('#table tbody').rows].map((r) => [...r.cells].map((c) => c.textContent))"
+    )
+    return [dict(zip(columns, row, strict=True)) for row in cells]

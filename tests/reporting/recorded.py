@@ -9,18 +9,26 @@ from raytrain.config.trees import nest
 from raytrain.errors import Failure
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.sweep_state import Axis, SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial, set_name
 from raytrain.trainables.family.trainable import FamilyTrainable
 from tests.support.running import TOY
 
 RATES = {"optim.lr": tune.loguniform(1e-4, 1e-1)}
+SPACE = RATES | {
+    "optim.weight_decay": tune.choice([0.0, tune.loguniform(1e-4, 1)]),
+    "ema.decay": tune.choice([0.3, 0.6]),
+}
 EVALUATIONS, STEPS = 9, 36
 
 
 def bowl(value, best):
     """Zero at `best`, and one at a tenth or ten times that."""
     return math.log10(value / best) ** 2
+
+
+def by_rate(values):
+    return None if values["optim.lr"] > 0.03 else bowl(values["optim.lr"], 3e-3)
 
 
 def settled(share):
@@ -85,3 +93,17 @@ def _evaluate(trial, number, costs, objective):
     trial.seconds = {"compute": 0.1 * number, "evaluation": 0.02 * number}
     if not trial.best or costs[best] < objective.cost(trial.best.objective):
         trial.best_index = number - 1
+
+
+def with_more_keys(state, count):
+    """Keys that have no effect."""
+    rng = random.Random(0)
+    for key in (f"loss_weights.term_{number}" for number in range(count)):
+        state.spec.space[key] = Axis("0 to 1", "tune.uniform(0, 1)", 0.0, 1.0)
+        for trial in state.trials:
+            trial.segments[0].params[key] = rng.random()
+    return state
+
+
+def page_of(folder):
+    return (folder / "report.html").read_text().partition("</main>")[0]

@@ -4,10 +4,12 @@ import math
 import pytest
 from ray import tune
 
-from raytrain.reporting.advice.rules import advise
+from raytrain.errors import Failure
+from raytrain.reporting.advice.next_space import next_space
+from raytrain.reporting.advice.rules import advise, why_no_advice
 from raytrain.reporting.comparisons import comparisons
 from raytrain.state.trial import ConfigSegment
-from tests.reporting.recorded import RATES, bowl, cut_short, recorded
+from tests.reporting.recorded import RATES, bowl, by_rate, cut_short, recorded
 
 DECAYS = RATES | {"ema.decay": tune.choice([0.3, 0.5, 0.7])}
 TWO_KEYS = RATES | {"optim.weight_decay": tune.loguniform(1e-5, 1e-1)}
@@ -223,3 +225,43 @@ def test_stopped_trials_are_compared_with_the_others_at_their_step():
         {4},
     )
     assert [point.trial for point in late.points] == [t for t in state.trials if t.status == "completed"]
+
+
+def test_there_is_no_advice_before_the_end():
+    state = recorded(RATES, by_rate, 40)
+    assert advise(state)
+    for state.status in ("running", "interrupted"):
+        assert advise(state) == [] and "once the sweep has ended" in why_no_advice(state)
+
+
+def failing(space, fails, trials, message=lambda values: "RuntimeError: it broke"):
+    state = recorded(RATES | space, lambda values: 0, trials)
+    for trial in state.trials:
+        if fails(values := trial.segments[0].params):
+            cut_short(trial, 0)
+            trial.status, trial.weights, trial.failure = "failed", None, Failure(message(values))
+    return state, {piece.key: piece.code for piece in advise(state) if piece.kind == "failure"}
+
+
+def test_values_on_which_every_trial_failed_leave_the_space():
+    space = {"model.width": tune.choice([4, 8, 16, 32]), "optim.name": tune.choice(["adam", "sgd"])}
+    state, found = failing(space, lambda values: values["model.width"] > 8, 13)
+    assert found == {"model.width": "tune.choice([4, 8])"}
+    assert "'model.width': tune.choice([4, 8])," in next_space(state, advise(state))
+    space = {"optim.weight_decay": tune.choice([0.0, tune.loguniform(0.01, 1)])}
+    _, found = failing(space, lambda values: values["optim.weight_decay"] == 0, 9)
+    assert found == {"optim.weight_decay": "tune.loguniform(0.01, 1.0)"}
+
+
+def test_one_failure_is_blamed_on_a_value_only_if_its_message_names_that():
+    space, fails = {"model.width": tune.choice([4, 16, 32])}, lambda values: values["model.width"] == 32
+    assert failing(space, fails, 4)[1] == {}
+    assert failing(space, fails, 4, lambda values: "no width 32")[1] == {
+        "model.width": "tune.choice([4, 16])"
+    }
+
+
+def test_a_range_ends_where_failures_begin_and_scattered_ones_move_nothing():
+    _, found = failing({"model.width": tune.randint(1, 101)}, lambda values: values["model.width"] > 70, 21)
+    assert found == {"model.width": "tune.randint(1, 69)"}
+    assert failing({}, lambda values: round(values["optim.lr"] * 1e7) % 4 == 1, 21)[1] == {}

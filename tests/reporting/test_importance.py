@@ -4,14 +4,14 @@ from statistics import fmean
 import pytest
 from ray import tune
 
-from raytrain.reporting.html.sections import search_sections
+from raytrain.reporting.html.sections import key_sections
 from tests.reporting.recorded import RATES, bowl, recorded
 
 SPACE = RATES | {"optim.momentum": tune.uniform(0, 0.9), "optim.name": tune.choice(["adam", "sgd"])}
 
 
 def section_of(state):
-    return next((section for section in search_sections(state) if section.name == "importance"), None)
+    return next((section for section in key_sections(state) if section.name == "importance"), None)
 
 
 def shares(state):

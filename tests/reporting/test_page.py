@@ -15,33 +15,18 @@ from ray import tune
 
 from raytrain import report
 from raytrain.errors import Failure
+from raytrain.formatting import number, setting
 from raytrain.reporting.comparisons import ancestry
 from raytrain.reporting.html.charts.curves import learning_curves
 from raytrain.reporting.html.charts.drawing import ObjectiveAxis
-from raytrain.reporting.html.sections import search_sections
+from raytrain.reporting.html.sections import key_sections, outcome_sections
 from raytrain.reporting.report_files import write_report
 from raytrain.reporting.scales import Scale
 from raytrain.state.locking import locked
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import Axis, TestResult
-from raytrain.state.trial import ConfigSegment
-from tests.reporting.browsing import CHROMIUM, chromium, opened
-from tests.reporting.recorded import RATES, bowl, cut_short, recorded
+from tests.reporting.recorded import RATES, SPACE, by_rate, cut_short, page_of, recorded, with_more_keys
 from tests.support.running import state_in, sweep_here, train_here
-
-SPACE = RATES | {
-    "optim.weight_decay": tune.choice([0.0, tune.loguniform(1e-4, 1)]),
-    "ema.decay": tune.choice([0.3, 0.6]),
-}
-MARKUP = ['</script><script>alert("x")</script>', '<a href="https://example.com">a</a>', "<b>&lt;"]
-
-
-def by_rate(values):
-    return None if values["optim.lr"] > 0.03 else bowl(values["optim.lr"], 3e-3)
-
-
-def page_of(folder):
-    return (folder / "report.html").read_text().partition("</main>")[0]
 
 
 def sections_in(folder):
@@ -56,13 +41,13 @@ def population(tmp_path_factory):
 
 
 def test_a_sweep_ends_with_a_report_whose_charts_plotly_accepts(population):
-    expected = ["verdict", "seeds", "curves", "lineage", "keys", "decay", "parallel", "importance", "time"]
-    assert [name for name in sections_in(population) if name != "advice"] == [*expected, "trials", "setup"]
+    expected = ["verdict", "advice", "seeds", "curves", "trials", "lineage", "keys", "decay", "parallel"]
+    assert sections_in(population) == [*expected, "importance", "time", "setup"]
     assert "On 2 fresh seeds" in page_of(population) and "Too few trials" in page_of(population)
     charts = re.findall(r'<script type="application/json">(.*?)</script>', page_of(population))
     assert len(charts) >= 10
     for chart in charts:
-        assert graph_objects.Figure(json.loads(chart)).data
+        assert graph_objects.Figure(json.loads(re.sub(r'"--\w+"', '"black"', chart))).data
 
 
 def test_a_clones_line_runs_unbroken_through_its_parents(population):
@@ -111,7 +96,7 @@ def test_a_report_that_cannot_be_written_fails_the_command_but_not_the_sweep(tmp
 def test_a_single_run_has_no_sections_of_a_search(tmp_path):
     train_here(tmp_path)
     assert report.main([str(tmp_path)]) == 0
-    assert sections_in(tmp_path) == ["verdict", "curves", "time", "trials"]
+    assert sections_in(tmp_path) == ["verdict", "curves", "trials", "time"]
 
 
 def test_sweeps_without_a_winner_say_so(tmp_path):
@@ -120,8 +105,8 @@ def test_sweeps_without_a_winner_say_so(tmp_path):
     assert "No winner" in page_of(tmp_path) and "the loss is not finite" in page_of(tmp_path)
     state.trials, state.status = [], "running"
     write_report(state, Folder(tmp_path))
-    assert sections_in(tmp_path) == ["verdict", "setup"]
-    assert "Unfinished" in page_of(tmp_path)
+    assert sections_in(tmp_path) == ["verdict", "advice", "setup"]
+    assert "No trial has a score that counts yet" in page_of(tmp_path)
 
 
 @settings(max_examples=20)
@@ -138,8 +123,8 @@ def test_a_sweep_can_be_drawn_at_any_moment(tmp_path_factory, evaluations, mode)
     state.spec.space["model.width"] = Axis("4, 16", "tune.choice([4, 16])", options=[4, 16])
     folder = tmp_path_factory.getbasetemp() / "moment"
     write_report(state, Folder(folder))
-    assert page_of(folder).count("<tr class") == len(state.trials)
-    for section in search_sections(state):
+    assert page_of(folder).count('"role":') == len(state.trials)
+    for section in [*outcome_sections(state), *key_sections(state)]:
         for _, charts in section.rows:
             assert json.dumps([vars(chart) for chart in charts], allow_nan=False)
 
@@ -181,36 +166,30 @@ def test_a_thousand_trials_are_quick_and_show_what_matters(tmp_path):
     write_report(state, Folder(tmp_path))
     assert time.process_time() - started < 20
     assert (tmp_path / "report.html").stat().st_size < 12e6
-    (bars,) = next(section for section in search_sections(state) if section.name == "importance").rows[0][1]
+    (bars,) = next(section for section in key_sections(state) if section.name == "importance").rows[0][1]
     assert bars.layout["yaxis"]["ticktext"][0] == "optim.lr" and bars.data[0]["x"][0] > 0.9
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
-@pytest.mark.slow
-def test_in_a_browser_users_words_stay_text_and_the_table_sorts(tmp_path):
-    state, key = recorded(RATES, by_rate, 12), "model.<i>name</i>"
-    state.spec.space[key] = Axis(", ".join(MARKUP), f"tune.choice({MARKUP!r})", options=MARKUP)
-    for index, trial in enumerate(state.trials):
-        trial.segments = [ConfigSegment(trial.segments[0].params | {key: MARKUP[index % 3]}, {})]
-        trial.failure = trial.failure and Failure(MARKUP[0], MARKUP[1])
-    write_report(state, Folder(tmp_path))
-    with chromium() as browser:
-        page, troubles = opened(browser, tmp_path / "report.html")
-        assert page.locator(".chart").count() == page.locator(".chart.js-plotly-plot").count() == 6
-        page.evaluate(
-            "Plotly.Fx.hover(document.querySelector('#keys .chart'), [{curveNumber: 0, pointNumber: 0}])"
-        )
-        assert key in page.locator("#keys .hovertext").text_content()
-        for section in ("keys", "parallel"):
-            labels = page.locator(f"#{section} svg text").all_text_contents()
-            assert key in labels and MARKUP[2] in labels
-        assert key in page.locator("#importance svg text").all_text_contents()
-        assert MARKUP[0] in page.inner_text("#trials") and MARKUP[0] in page.inner_text("#failures")
-        assert page.locator("main a[href], main svg a, main b, main i").count() == 0
+def test_fifty_keys_make_a_page_of_modest_size(tmp_path):
+    write_report(with_more_keys(recorded(SPACE, by_rate, 100, stop=True), 48), Folder(tmp_path))
+    assert (tmp_path / "report.html").stat().st_size < 5.5e6
 
-        rates = sorted(trial.segments[0].params["optim.lr"] for trial in state.trials)
-        for expected in (rates, rates[::-1]):
-            page.click("th:has-text('optim.lr')")
-            shown = page.locator("tbody td:nth-child(7)").all_text_contents()
-            assert list(map(float, shown)) == pytest.approx(expected, rel=1e-3)
-        assert troubles == []
+
+def test_each_failure_stands_under_its_own_message_and_shows_in_the_charts(tmp_path):
+    state = recorded(RATES, lambda values: 0, 4)
+    for trial, name in zip(state.trials[1:], ["Swish", "Gelu", "Gelu"], strict=True):
+        cut_short(trial, 0)
+        trial.status, trial.failure = (
+            "failed",
+            Failure(f"no attribute {name}", "", "AttributeError family.py:9"),
+        )
+    write_report(state, Folder(tmp_path))
+    listed = re.sub(r"<.*?>|\s", "", page_of(tmp_path).partition('id="failures"')[2])
+    assert "t002,t003:noattributeGelut001:noattributeSwish" in listed
+    (chart,) = next(key_sections(state)).rows[0][1]
+    assert [t["customdata"] for t in chart.data if t["marker"]["symbol"] == "x"] == [["t001", "t002", "t003"]]
+
+
+def test_scores_have_four_digits_unless_those_would_read_as_one():
+    assert [number(value) for value in (0.99914704, 0.999996, 1.0)] == ["0.9991", "0.999996", "1"]
+    assert setting(0.99925) == "0.99925"

@@ -32,10 +32,13 @@ def test_an_unfinished_winner_says_how_far_it_came():
 
 def test_a_winning_baseline_says_what_it_was_up_against():
     state = best_at(1e-2, trials=4)
-    assert verdict(state)[-2] == "That is the baseline: no trial beat it."
+    assert verdict(state)[-2] == "That is the baseline, with your own values: no trial beat it."
     for trial in state.trials[1:]:
         cut_short(trial, 1)
         trial.status = "stopped"
-    assert verdict(state)[-2] == "That is the baseline: no trial beat it, but no other ran to the end."
+    assert (
+        verdict(state)[-2]
+        == "That is the baseline, with your own values: no trial beat it, but no other ran to the end."
+    )
     del state.trials[1:]
-    assert verdict(state)[-2] == "That is the baseline: no other trial has a score."
+    assert verdict(state)[-2] == "That is the baseline, with your own values: no other trial has a score."

@@ -385,7 +385,7 @@ def test_a_resume_notices_an_edit_to_what_the_function_uses_in_the_same_file(tmp
 def test_an_edit_while_trials_run_is_told(sweep, capsys):
     sweep("open(__file__, 'a').write('\\nx = 1'); raytrain.log({'loss': 1})", "{x}", GRID, trials=1)
     printed = capsys.readouterr().out
-    assert "changed while trials ran" in printed and "it saved nothing in its {trial_dir}" in printed
+    assert "changed while trials ran" in printed and "the trial saved no files of its own" in printed
 
 
 def test_a_script_that_only_records_its_arguments_in_wandb_does_not_get_other_keys(sweep):

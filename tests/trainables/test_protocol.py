@@ -63,6 +63,9 @@ class Descent:
     def local_runner(self):
         return Descent()
 
+    def rerun_files(self, state, trial):
+        return {}
+
     def export(self, state, trial):
         return ModelFiles({}, summary_of(state, trial))
 

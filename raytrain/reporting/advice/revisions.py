@@ -9,7 +9,7 @@ from raytrain.config.schema import DECAY, Config
 from raytrain.config.trees import flatten, nest, within
 from raytrain.config.typed import build, is_number
 from raytrain.errors import InputError
-from raytrain.formatting import number
+from raytrain.formatting import setting
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import Axis, SweepSpec
 
@@ -53,14 +53,26 @@ def extended(spec: SweepSpec, axis: Axis, scale: Scale, upward: bool, best: floa
     return _with_ends(axis, *sorted((inner, outer)))
 
 
-def capped(axis: Axis, highest: float) -> Revision | None:
-    """Without the values above `highest`."""
+def limited(axis: Axis, limit: float, is_upper: bool = True) -> Revision | None:
+    """Without the values beyond `limit`."""
     if _is_list(axis):
-        kept = [option for option in axis.options if not is_number(option) or option <= highest]
-        return _with_options(kept) if 0 < len(kept) < len(axis.options) else None
-    if not ends(axis) or axis.low is None or axis.high is None or not axis.low < highest < axis.high:
+        beyond = [o for o in axis.options if is_number(o) and (o > limit if is_upper else o < limit)]
+        return without(axis, beyond)
+    if not ends(axis) or axis.low is None or axis.high is None or not axis.low < limit < axis.high:
         return None
-    return _with_ends(axis, axis.low, highest if _step(axis) else float(f"{highest:.3g}"))
+    limit = limit if _step(axis) or axis.integer else float(f"{limit:.3g}")
+    return _with_ends(axis, axis.low, limit) if is_upper else _with_ends(axis, limit, axis.high)
+
+
+def without(axis: Axis, values: list[Any]) -> Revision | None:
+    """Without these listed values. A range beside them stays."""
+    kept = [option for option in axis.options if option not in values]
+    if _is_list(axis):
+        return _with_options(kept) if 0 < len(kept) < len(axis.options) else None
+    if not ends(axis):
+        return None
+    code = ast.unparse(_range_calls(ast.parse(axis.code or ""))[0])
+    return Revision(f"tune.choice([{', '.join([*map(repr, kept), code])}])" if kept else code, "the rest")
 
 
 def is_familys(key: str) -> bool:
@@ -116,7 +128,7 @@ def _rounded(axis: Axis, scale: Scale, value: float) -> float:
 
 
 def _with_options(options: list[Any]) -> Revision:
-    return Revision(choice_code(options), ", ".join(map(number, options)))
+    return Revision(choice_code(options), ", ".join(map(setting, options)))
 
 
 def _with_ends(axis: Axis, low: float, high: float) -> Revision | None:
@@ -127,7 +139,7 @@ def _with_ends(axis: Axis, low: float, high: float) -> Revision | None:
     # Without a step, `randint` leaves its upper end out.
     upper = high + 1 if axis.integer and len(call.args) == 2 else high
     call.args[:2] = ast.Constant(low), ast.Constant(upper)
-    return Revision(ast.unparse(tree), f"{number(low)} to {number(high)}")
+    return Revision(ast.unparse(tree), f"{setting(low)} to {setting(high)}")
 
 
 def _range_calls(tree: ast.AST) -> list[ast.Call]:

@@ -11,9 +11,9 @@ from scipy.stats import hypergeom
 from raytrain.config.schema import DECAY, EmaConfig
 from raytrain.config.trees import flatten
 from raytrain.config.typed import build, is_number
-from raytrain.formatting import number
+from raytrain.formatting import counted, number, setting
 from raytrain.reporting import comparisons, statistics
-from raytrain.reporting.advice import revisions
+from raytrain.reporting.advice import failing, revisions
 from raytrain.reporting.comparisons import Point, ancestry, is_learning_rate
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import Axis, SweepState
@@ -38,7 +38,7 @@ _LENGTHS = ("train.steps", "train.epochs")
 class Advice:
     """What the trials show about one key, and what to do about it."""
 
-    kind: Literal["divergence", "edge", "no difference", "still improving"]
+    kind: Literal["failure", "divergence", "edge", "no difference", "still improving"]
     key: str
     finding: str
     # What to do, for people and as the key's entry in the next space. The entry may be unknown.
@@ -53,8 +53,7 @@ class Advice:
 def advise(state: SweepState) -> list[Advice]:
     """At most one piece for each key."""
     winner = state.winner()
-    # The rules know one objective, and would advise against a constraint or a trade-off.
-    if not winner or not state.spec.is_sweep or state.spec.objective.is_compound:
+    if not winner or not state.spec.is_sweep or _why_silent(state):
         return []
     by_key: dict[str, Advice] = {}
     for advice in _Rules(state, winner).findings():
@@ -62,6 +61,25 @@ def advise(state: SweepState) -> list[Advice]:
     # Another key's condition names this key's values, which therefore have to stay.
     named = {other for axis in state.spec.space.values() for other in axis.only_if}
     return [replace(advice, code=None) if key in named else advice for key, advice in by_key.items()]
+
+
+def why_no_advice(state: SweepState) -> str:
+    return _why_silent(state) or (
+        "The trials give no clear reason to change the space. No key is shown to make trials fail, "
+        "to be best beyond its range, or to make no difference. A small sweep seldom shows that."
+    )
+
+
+def _why_silent(state: SweepState) -> str | None:
+    if not state.has_ended:
+        return "Advice comes once the sweep has ended, since the trials to come may overturn it."
+    if not state.winner():
+        return "There is no advice without a winner."
+    if state.spec.objective.is_compound:
+        return (
+            "There is no advice for several objectives or constraints, since its rules know only one score."
+        )
+    return None
 
 
 class _Rules:
@@ -73,6 +91,7 @@ class _Rules:
         self._comparisons = comparisons.comparisons(state)
 
     def findings(self) -> Iterator[Advice]:
+        yield from self._failures()
         for key in filter(is_learning_rate, self._scales):
             yield from self._divergence(key)
         if self._winner.status != "completed":
@@ -85,6 +104,22 @@ class _Rules:
         yield from self._decay_edge()
         yield from self._still_improving()
 
+    def _failures(self) -> Iterator[Advice]:
+        for cause in failing.causes(self._state):
+            axis, count = self._state.spec.space[cause.key], counted(len(cause.trials), "trial")
+            if cause.last_sound is None:
+                values, action = " or ".join(map(setting, cause.values)), "Leave that out, or mend the cause."
+                revision = revisions.without(axis, cause.values)
+            else:
+                is_upper = cause.values[0] > cause.last_sound
+                values = (
+                    f"{setting(cause.values[0 if is_upper else -1], 3)} or {'more' if is_upper else 'less'}"
+                )
+                action = f"Stay at or {'below' if is_upper else 'above'} {setting(cause.last_sound, 3)}."
+                revision = revisions.limited(axis, cause.last_sound, is_upper)
+            finding = f"Every trial with {cause.key}={values} failed ({count})."
+            yield Advice("failure", cause.key, finding, action, revision.code if revision else None)
+
     def _divergence(self, key: str) -> Iterator[Advice]:
         rates = {trial_id: values[key] for trial_id, values in self._values.items()}
         trials = [t for t in self._state.trials if len(t.segments) == 1 and is_number(rates[t.id])]
@@ -95,7 +130,7 @@ class _Rules:
         runs = [
             (rates[t.id], _is_troubled(t))
             for t in trials
-            if _is_troubled(t) or t.status == "completed" or (t.status == "stopped" and t.step >= long_enough)
+            if _is_troubled(t) or t.status == "completed" or (t.status != "failed" and t.step >= long_enough)
         ]
         onsets = sorted({rate for rate, is_troubled in runs if is_troubled}, reverse=True)
         onset = max(onsets, key=lambda cut: sum(1 if bad else -1 for rate, bad in runs if rate >= cut))
@@ -109,7 +144,7 @@ class _Rules:
         if fmean(above) < _TROUBLED_ABOVE or fmean(below) > _TROUBLED_BELOW or has_won_above:
             return
         highest = max(rate for rate, bad in runs if rate < onset and not bad)
-        revision = revisions.capped(self._state.spec.space[key], highest)
+        revision = revisions.limited(self._state.spec.space[key], highest)
         finding = (
             f"Divergence starts at about {key}={number(onset, 3)}: {sum(above)} of the {len(above)} trials "
             f"from there up diverged or were reset after a NaN, and {sum(below)} of the {len(below)} below."
@@ -141,7 +176,7 @@ class _Rules:
         revision = revisions.extended(self._state.spec, axis, scale, upward, best)
         if revision and not self._is_risky(key, best, sign):
             finding = (
-                f"The best {key}, {number(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
+                f"The best {key}, {setting(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
                 f"its range, and scores improve towards it ({len(places)} trials, {widest.when})."
             )
             yield Advice("edge", key, finding, f"Try {revision.text}.", revision.code)

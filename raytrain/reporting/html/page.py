@@ -1,65 +1,132 @@
-"""The report as one page of HTML that needs no other file."""
+"""A sweep's report as one page of HTML that needs no other file."""
 
 import base64
-from importlib.resources import files
-from pathlib import Path
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
-import jinja2
-
-from raytrain.config.typed import is_number
+from raytrain.config.schema import DECAY
 from raytrain.errors import Failure
-from raytrain.formatting import duration, number
-from raytrain.reporting.advice.rules import Advice
+from raytrain.formatting import number, setting
+from raytrain.reporting.advice.rules import Advice, why_no_advice
 from raytrain.reporting.comparisons import all_axes
-from raytrain.reporting.html.charts.drawing import roles
-from raytrain.reporting.html.sections import search_sections, time_section
-from raytrain.reporting.verdict import tally, verdict
+from raytrain.reporting.html.charts.drawing import role_name
+from raytrain.reporting.html.sections import key_sections, outcome_sections, time_section
+from raytrain.reporting.html.templates import rendered
+from raytrain.reporting.html.trials import trial_table
+from raytrain.reporting.recommendation import recommendation
+from raytrain.reporting.status import HEARTBEAT_SECONDS, ended_text, estimate, time_left_text
+from raytrain.reporting.verdict import findings, tally, verdict
 from raytrain.state.files import read_checked
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import shown_status, swept_values
+from raytrain.state.tables import swept_values, values_in
+from raytrain.state.trial import Evaluation
 
+# The status in a word, and what introduces the command to go on.
 _STATUSES = {
-    "running": "Unfinished: it is still running, or was killed.",
-    "interrupted": "Unfinished: it was interrupted.",
-    "out_of_time": "The time budget ran out before the last trial ended.",
+    "running": ("Running", "If it stops, this goes on from where it was"),
+    "interrupted": ("Interrupted", "To go on from where it was"),
+    "out_of_time": ("Out of time", "To go on, run this with a larger time budget"),
+    "finished": ("Finished", ""),
 }
 _MAX_TRIALS_WITH_FIGURES = 3
-# A table cell's text, and the number that its column is sorted by, if not the text.
-_Cell = tuple[str, float | None]
+
+
+@dataclass(frozen=True)
+class NextSpace:
+    source: str
+    # None if the folder's file does not hold this source.
+    command: str | None
+
+
+@dataclass(frozen=True)
+class _Status:
+    word: str
+    time: datetime
+    share_done: float
+    progress: str
+    resume_words: str
+    resume_command: str | None
+    # When the next page is due, and after how long without one the sweep is taken for dead.
+    gap_seconds: float
+    silence_seconds: float
+
+
+@dataclass(frozen=True)
+class _Values:
+    # A trial's id and title for each column.
+    headings: list[tuple[str, str]]
+    rows: list[tuple[str, list[str]]]
 
 
 def render(
-    state: SweepState, folder: Folder, advice: list[Advice], next_space: str | None, is_saved: bool
-) -> str:
-    """`is_saved` says whether `next_space` is what the folder's `next_space.py` holds."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "page_parts"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    columns, rows = _table(state)
-    return environment.get_template("report.html").render(
-        name=Path(state.spec.space_file or state.spec.config_file).stem,
+    state: SweepState,
+    folder: Folder,
+    logs: Mapping[str, str],
+    gap_seconds: float,
+    advice: list[Advice],
+    next_space: NextSpace | None,
+) -> bytes:
+    winner = state.winner()
+    return rendered(
+        "report.html",
         state=state,
-        status=_STATUSES.get(state.status),
+        status=_status(state, gap_seconds),
         tally=tally(state),
-        verdict=verdict(state),
+        findings=findings(state, winner, with_settings=False) if winner else verdict(state),
+        recommendation=recommendation(state, winner) if winner and state.spec.is_sweep else None,
+        values=_winning_values(state),
         advice=advice,
+        why_no_advice=why_no_advice(state),
         next_space=next_space,
-        is_saved=is_saved,
-        search_sections=search_sections(state),
+        outcome_sections=outcome_sections(state),
+        key_sections=key_sections(state),
         time_sections=time_section(state),
         figures=_figures(state, folder),
-        columns=columns,
-        rows=rows,
+        table=trial_table(state, logs),
+        trial_ids={trial.id for trial in state.trials},
         failures=_failures(state),
         axes=all_axes(state),
-        plotly=(files("plotly") / "package_data/plotly.min.js").read_text("utf-8"),
     )
+
+
+def _status(state: SweepState, gap_seconds: float) -> _Status:
+    spec, found, (word, resume_words) = state.spec, estimate(state), _STATUSES[state.status]
+    command = spec.resume_command or "the same command with the same --out"
+    return _Status(
+        word,
+        datetime.now().astimezone(),
+        found.share_done if found else sum(t.status != "running" for t in state.trials) / spec.trials,
+        f"{', '.join(filter(None, [ended_text(state), time_left_text(state)]))}.",
+        resume_words,
+        f"cd {shlex.quote(spec.typed_in)} && {command}" if spec.typed_in else command,
+        gap_seconds,
+        3 * max(gap_seconds, HEARTBEAT_SECONDS),
+    )
+
+
+def _winning_values(state: SweepState) -> _Values | None:
+    """Beside the user's own, as they are written."""
+    spec, winner, baseline = state.spec, state.winner(), state.baseline
+    if not (winner and winner.best and spec.is_sweep):
+        return None
+    columns: list[tuple[str, str, Evaluation | None, dict[str, Any]]] = [
+        (winner.id, role_name(state, "winner"), winner.best, swept_values(state, winner))
+    ]
+    if baseline and not state.is_as_written(winner):
+        own = values_in(state, baseline.segments[0]) | (
+            {DECAY: spec.config["ema"]["decay"]} if spec.decays else {}
+        )
+        columns.append((baseline.id, "yours", state.as_written(), own))
+    rows = [
+        (metric, [number(best and best.metrics.get(metric)) for _, _, best, _ in columns])
+        for metric in spec.objective.metrics
+    ]
+    rows += [(key, [setting(values.get(key)) for *_, values in columns]) for key in columns[0][3]]
+    return _Values([(trial_id, title) for trial_id, title, _, _ in columns], rows)
 
 
 def _figures(state: SweepState, folder: Folder) -> list[tuple[str, str]]:
@@ -79,33 +146,10 @@ def _figures(state: SweepState, folder: Folder) -> list[tuple[str, str]]:
     return found
 
 
-def _table(state: SweepState) -> tuple[list[str], list[tuple[str, list[_Cell]]]]:
-    """The headings, and each trial's role and cells, best first."""
-    keys, role, objective = list(state.spec.space), roles(state), state.spec.objective
-    further, front = objective.metrics[1:], {trial.id for trial in state.pareto_front()}
-    columns = ["trial", "status", objective.metric, "weights", "best step", "step", *further, *keys]
-    rows = []
-    for trial in sorted(state.trials, key=lambda t: (t.objective is None, t.standing(objective))):
-        values, best, seconds = swept_values(state, trial), trial.best, sum(trial.seconds.values())
-        name = f"{trial.id} winner" if role[trial.id] == "winner" else trial.id
-        name += " baseline" if trial.is_baseline else ""
-        name += " front" if trial.id in front else ""
-        shown: list[Any] = [name, shown_status(state, trial), trial.objective]
-        shown += [best and best.weights, best and best.step, trial.step]
-        shown += [*(best and best.metrics.get(metric) for metric in further), *(values[key] for key in keys)]
-        cells = [(number(v), v if is_number(v) else None) for v in [*shown, len(trial.reset_steps)]]
-        rows.append((role[trial.id], [*cells, (duration(seconds), seconds)]))
-    columns += ["NaN resets", "time"]
-    # Of a script, raytrain knows no weight sets and no resets.
-    kept = [n for n in range(len(columns)) if not (state.spec.script and n in (3, len(columns) - 2))]
-    return [columns[n] for n in kept], [(role, [cells[n] for n in kept]) for role, cells in rows]
-
-
 def _failures(state: SweepState) -> list[tuple[Failure, list[str]]]:
-    """Each kind of failure once, with the trials that had it."""
-    by_kind: dict[str, tuple[Failure, list[str]]] = {}
+    """Each message once, with the trials that had it at the same place. The most frequent come first."""
+    found: dict[tuple[str, str], tuple[Failure, list[str]]] = {}
     for trial in state.trials + state.seed_runs:
         if failure := trial.failure:
-            _, trial_ids = by_kind.setdefault(failure.signature or failure.message, (failure, []))
-            trial_ids.append(trial.id)
-    return list(by_kind.values())
+            found.setdefault((failure.message, failure.signature), (failure, []))[1].append(trial.id)
+    return sorted(found.values(), key=lambda each: -len(each[1]))

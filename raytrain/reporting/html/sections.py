@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from raytrain.formatting import duration
 from raytrain.reporting.comparisons import Comparison, comparisons, has_clones, is_learning_rate, key_scales
 from raytrain.reporting.html.charts import curves, parameters, totals
-from raytrain.reporting.html.charts.drawing import Chart
+from raytrain.reporting.html.charts.drawing import CROWD, Chart
 from raytrain.reporting.scales import Scale
 from raytrain.reporting.statistics import importances, trials_needed
 from raytrain.state.sweep_state import SweepState
+
+# Beyond this, the keys go by their importance, and some charts leave the rest out.
+_MANY_KEYS = 8
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Section:
     rows: list[tuple[str, list[Chart]]] = field(default_factory=list)
 
 
-def search_sections(state: SweepState) -> Iterator[Section]:
+def outcome_sections(state: SweepState) -> Iterator[Section]:
     if confirmation := state.confirmation:
         note = f"The best trials{' and the baseline' if state.baseline else ''}, trained again."
         note += " A dot is a seed, and a bar is their mean."
@@ -38,14 +41,29 @@ def search_sections(state: SweepState) -> Iterator[Section]:
         note = f"The winner at step {refinement.snapshot.step}, with averages of many lengths."
         note += " A square was tracked, and a dot is rebuilt. A hollow dot fits its profile poorly."
         yield Section("post-hoc", "Post-hoc EMA", note, [("", [totals.post_hoc(state, refinement)])])
+
+
+def key_sections(state: SweepState) -> Iterator[Section]:
     scales, compared = key_scales(state), comparisons(state)
+    if not compared and any(trial.status == "failed" for trial in state.trials):
+        compared = [Comparison("with a score", [])]
     if scales and has_clones(state):
         note = "The worst trials take the weights of the best, and go on with changed values."
         schedules = [curves.schedule(state, scale) for scale in scales.values()]
         yield Section("lineage", "Lineage", note, [("", [curves.lineage(state)]), ("", schedules)])
     if scales and compared:
+        widest = compared[0]
+        varied = {k: s for k, s in scales.items() if len({s.place(p.values[k]) for p in widest.points}) > 1}
+        has_several = len(varied) > 1 and len(widest.scored) > 1
+        needed = trials_needed(widest, varied) if has_several else 0
+        is_enough = has_several and len(widest.points) >= needed
+        shares = importances(state.spec.objective, widest, varied) if is_enough else {}
+        if len(scales) > _MANY_KEYS:
+            scales = {key: scales[key] for key in [*shares, *scales]}
         yield from _parameters(state, compared, scales)
-        yield from _interplay(state, compared, scales)
+        if has_several:
+            yield _parallel(state, widest, [scale for key, scale in scales.items() if key in varied])
+            yield from _importance(widest, shares, needed)
 
 
 def time_section(state: SweepState) -> Iterator[Section]:
@@ -82,10 +100,9 @@ def _parameters(state: SweepState, compared: list[Comparison], scales: dict[str,
     else:
         note = "Each row compares trials that trained equally long, by their best score until then."
         note += " The star is the winner."
-    note += " The diamond is the baseline, a triangle is off the chart, and a cross diverged."
+    note += " The diamond is the baseline, a triangle is off the chart, and a cross diverged or failed."
     rows = [
-        (parameters.heading(c), [parameters.against_key(state, c, scale) for scale in scales.values()])
-        for c in compared
+        (parameters.heading(c), parameters.against_keys(state, c, list(scales.values()))) for c in compared
     ]
     yield Section("keys", "Objective against each parameter", note, rows)
     maps = []
@@ -94,24 +111,30 @@ def _parameters(state: SweepState, compared: list[Comparison], scales: dict[str,
         if drawn := [chart for chart in charts if chart]:
             maps.append(("", drawn))
     if maps:
-        note = "A column is one trial, and the dot its best weights. Darker is better; the shades go by rank."
+        note = "A column is one trial, and the dot its best weights. Bluer is better; the shades go by rank."
         note += " Columns differ in the other parameters too." if len(scales) > 1 else ""
         yield Section("decay", "Learning rate and EMA decay", note, maps)
 
 
-def _interplay(state: SweepState, compared: list[Comparison], scales: dict[str, Scale]) -> Iterator[Section]:
-    widest = compared[0]
-    varied = {k: s for k, s in scales.items() if len({s.place(p.values[k]) for p in widest.points}) > 1}
-    if len(varied) < 2 or len(widest.scored) < 2:
-        return
-    note = "A line is a trial, and darker is better. Drag along an axis to pick out a range."
-    chart = parameters.parallel_coordinates(state, widest, varied)
-    yield Section("parallel", "Parallel coordinates", note, [("", [chart])])
-    count, needed = len(widest.points), trials_needed(widest, varied)
-    if count < needed:
+def _parallel(state: SweepState, comparison: Comparison, scales: list[Scale]) -> Section:
+    note = "A line is a trial, and bluer is better."
+    note += f" These are {_MANY_KEYS} of the {len(scales)} parameters." if len(scales) > _MANY_KEYS else ""
+    note += (
+        " It shows the best trials, a sample of the others, and the chosen one."
+        if len(state.trials) >= CROWD
+        else ""
+    )
+    chart = parameters.parallel_coordinates(state, comparison, scales[:_MANY_KEYS])
+    return Section("parallel", "Parallel coordinates", note, [("", [chart])])
+
+
+def _importance(comparison: Comparison, shares: dict[str, float], needed: int) -> Iterator[Section]:
+    if (count := len(comparison.points)) < needed:
         note = f"Too few trials to tell: these parameters need {needed} comparable ones, and have {count}."
         yield Section("importance", "Importance", note)
-    elif shares := importances(state.spec.objective, widest, varied):
+    elif shares:
         note = "How much of the trials' order each parameter explains. The rest is noise and joint effects."
         note += " With so few trials this is rough: trust only large gaps." if count < 3 * needed else ""
-        yield Section("importance", "Importance", note, [("", [parameters.importance_bars(widest, shares)])])
+        note += f" These are the {_MANY_KEYS} that explain most." if len(shares) > _MANY_KEYS else ""
+        chart = parameters.importance_bars(comparison, dict(list(shares.items())[:_MANY_KEYS]))
+        yield Section("importance", "Importance", note, [("", [chart])])

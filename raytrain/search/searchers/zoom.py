@@ -1,4 +1,4 @@
-"""The default search: an even spread, then the widest gaps beside the best trials so far."""
+"""An even spread, then the widest gaps beside the best trials so far."""
 
 from bisect import insort
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ from typing import Any
 from scipy import special
 
 from raytrain.config.typed import is_number
-from raytrain.formatting import number
+from raytrain.formatting import setting
 from raytrain.search.dimensions import Dimension, Range, Unbounded
 from raytrain.state.sweep_state import Axis
 
@@ -46,7 +46,7 @@ class Weighted(Dimension):
 
     def axis(self) -> Axis:
         odds = zip(self.options, self.probabilities, strict=True)
-        text = ", ".join(f"{number(option)} ({100 * share:g} %)" for option, share in odds)
+        text = ", ".join(f"{setting(option)} ({100 * share:g} %)" for option, share in odds)
         code = _sampler_code(f"random.choices({self.options!r}, {self.probabilities!r})[0]")
         return Axis(text, code, options=self.options)
 
@@ -92,7 +92,7 @@ class Rounded(Dimension):
 
 def _unbounded_axis(dimension: Unbounded, name: str, function: str, *arguments: float) -> Axis:
     """`function` is the one in `random` that draws from this distribution."""
-    low, high = map(number, dimension.extremes())
+    low, high = map(setting, dimension.extremes())
     text, draw = f"{name} {arguments}, 98 % from {low} to {high}", f"random.{function}{arguments}"
     if step := dimension.step:
         text, draw = f"{text}, in steps of {step}", f"round({draw} / {step}) * {step}"

@@ -19,7 +19,7 @@ from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import one_line, require
 from raytrain.model.config import build_config, config_from, defaults_for
 from raytrain.model.family import available_device, loss_weights
-from raytrain.model.folder import model_files
+from raytrain.model.folder import config_text, model_files
 from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.optimizer_classes import arguments_for
 from raytrain.model.splits import DatasetCache
@@ -29,6 +29,7 @@ from raytrain.state.downloads import expire_downloads
 from raytrain.state.export import ModelFiles
 from raytrain.state.messages import CheckRequest
 from raytrain.state.objective import Objective
+from raytrain.state.summary import CONFIG_FILE
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
 from raytrain.trainables.device import refuse_unusable_gpu, show_local_device
@@ -232,3 +233,6 @@ class FamilyTrainable:
 
     def export(self, state: SweepState, trial: Trial) -> ModelFiles:
         return model_files(state, trial, self._code)
+
+    def rerun_files(self, state: SweepState, trial: Trial) -> dict[str, bytes]:
+        return {CONFIG_FILE: config_text(flatten(state.config_of(trial.segments[-1])))}

@@ -15,8 +15,9 @@ from raytrain.config.trees import Tree
 from raytrain.errors import Failure, as_utf8, suggest
 from raytrain.state.files import ARCHIVE, File
 from raytrain.state.summary import FILES, LOG_FILE
+from raytrain.state.trial_logs import Log
 from raytrain.trainables.protocol import Worker
-from raytrain.trainables.script.printed import Lines, Log, Pattern
+from raytrain.trainables.script.printed import Lines, Pattern
 from raytrain.trainables.script.process import Process
 from raytrain.trainables.script.reports import Reports, ReportsFile
 from raytrain.trainables.script.script import REPORTS_FILE, TRIAL_DIR, Script, environment_for

@@ -1,8 +1,7 @@
-"""What a script prints: its lines, a log of bounded size, and the metrics that a pattern finds there."""
+"""What a script prints: its lines, and the metrics that a pattern finds there."""
 
 import difflib
 import re
-from collections import deque
 from collections.abc import Callable
 
 from raytrain.errors import InputError, require
@@ -16,7 +15,7 @@ _NUMBER = re.compile(
 )
 _EXPONENT = re.compile(r"e[-+]?\d+", re.I)
 _SETTLED_REDRAWS = 3
-_LINE_BYTES, _HEAD_CHARACTERS, _TAIL_CHARACTERS = 2**16, 2**16, 2**18
+_LINE_BYTES = 2**16
 _KINDS_OF_LINE, _SHOWN_LINES, _SHOWN_CHARACTERS = 300, 3, 200
 
 
@@ -40,35 +39,6 @@ class Lines:
             self._is_too_long = False
         if len(self._rest) > _LINE_BYTES:
             self._rest, self._is_too_long = b"", True
-
-
-class Log:
-    """The start and the end of the output. Of a progress bar, it keeps the last state."""
-
-    def __init__(self) -> None:
-        self._head: list[str] = []
-        self._tail: deque[str] = deque()
-        self._head_size = self._tail_size = self._left_out = 0
-        self._bar: str | None = None
-        self.is_new = True
-
-    def add(self, line: str, is_redrawn: bool) -> None:
-        self._bar, self.is_new = line if is_redrawn else None, True
-        if is_redrawn:
-            return
-        if self._head_size < _HEAD_CHARACTERS:
-            self._head.append(line)
-            self._head_size += len(line) + 1
-            return
-        self._tail.append(line)
-        self._tail_size += len(line) + 1
-        while self._tail_size > _TAIL_CHARACTERS:
-            self._tail_size -= len(self._tail.popleft()) + 1
-            self._left_out += 1
-
-    def lines(self) -> list[str]:
-        gap = [f"[{self._left_out:,} lines are left out]"] if self._left_out else []
-        return [*self._head, *gap, *self._tail, *filter(None, [self._bar])]
 
 
 def compiled(pattern: str, metric: str) -> re.Pattern:

@@ -190,6 +190,9 @@ class ScriptTrainable:
         command, files = self.script.reproduction(state.config_of(trial.best_segment), trial.id)
         return ModelFiles(files, summary_of(state, trial) | {"command": command})
 
+    def rerun_files(self, state: SweepState, trial: Trial) -> dict[str, bytes]:
+        return self.script.reproduction(state.config_of(trial.segments[-1]), trial.id)[1]
+
 
 def _storable(values: Values) -> Values:
     for key, value in (values := plain(values)).items():

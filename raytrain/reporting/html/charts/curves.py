@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from raytrain.formatting import number, settings
+from raytrain.formatting import number
 from raytrain.reporting.comparisons import ancestry, cloned_from, has_clones
 from raytrain.reporting.html.charts import drawing
 from raytrain.reporting.html.charts.drawing import COLOURS, Chart, Mark, ObjectiveAxis, hover, scatter, titled
@@ -16,72 +16,79 @@ _GAP = (None, None, None)
 _POINT_BUDGET = 20_000
 _MAX_RUNG_LINES = 12
 _MARKS = {
-    "stopped here": {"symbol": "square", "color": "#6b7686"},
-    "NaN reset": {"symbol": "triangle-up-open", "color": COLOURS["diverged"]},
-    "diverged here": {"symbol": "x", "color": COLOURS["diverged"]},
-    "failed here": {"symbol": "x", "color": COLOURS["failed"]},
+    "stopped here": {"symbol": "square", "color": "#7d8898", "size": 7},
+    "NaN reset": {"symbol": "triangle-up-open", "color": COLOURS["diverged"], "size": 8},
+    "diverged here": {"symbol": "x", "color": COLOURS["diverged"], "size": 8},
+    "failed here": {"symbol": "x", "color": COLOURS["failed"], "size": 8},
 }
 
 
 def learning_curves(state: SweepState) -> Chart:
     winner, role = state.winner(), drawing.roles(state, not has_clones(state))
-    is_crowded = len(state.trials) >= drawing.CROWD
-    count = sum(len(trial.evaluations) for trial in state.trials)
+    drawn, count = drawing.in_front(state), sum(len(trial.evaluations) for trial in state.trials)
     kept = [t.best.objective for t in state.trials if t.best and (t is winner or t.is_baseline)]
-    sound = state.ranking() or state.trials
+    sound = [trial for trial in state.ranking() or state.trials if trial.id in drawn]
     axis = ObjectiveAxis(state, (e.objective for t in sound for e in t.evaluations), kept)
-    data = []
+    data, stride = [], math.ceil(count / _POINT_BUDGET)
+    if others := [trial for trial in state.trials if trial.id not in drawn]:
+        points = [point for trial in others for point in _curve(state, trial, stride, with_values=False)]
+        line = {"color": COLOURS["stopped"], "width": 0.5}
+        data.append(scatter(f"the other {len(others)}", points, "lines", line=line, visible="legendonly"))
     for name, colour in COLOURS.items():
         is_main = name in ("winner", "baseline")
-        stride = 1 if is_main else math.ceil(count / _POINT_BUDGET)
-        points = [p for t in state.trials if role[t.id] == name for p in _curve(state, t, stride)]
+        trials = [trial for trial in state.trials if role[trial.id] == name and trial.id in drawn]
+        points = [point for trial in trials for point in _curve(state, trial, 1 if is_main else stride)]
+        line = {"color": colour, "width": 2.5 if is_main else 1.2} | (
+            {"dash": "dash"} if name == "baseline" else {}
+        )
         if name == "winner" and winner and has_clones(state):
             points = [(e.step, e.objective, _score(trial, e)) for trial, e in ancestry(state, winner)]
-        line = {"color": colour, "width": 2.5 if is_main else 0.6 if is_crowded else 1.3}
-        line |= {"dash": "dash"} if name == "baseline" else {}
         if points:
-            mode = "lines" if is_crowded and not is_main else "lines+markers"
-            data.append(scatter(name, points, mode, line=line, marker={"size": 5 if is_main else 3}))
-    for name, points in _events(state, axis).items():
-        size = 4 if is_crowded else 8
-        marker = _MARKS[name] | {"size": size - 1 if name == "stopped here" else size}
-        data.append(scatter(name, points, "markers", marker=marker))
+            label = drawing.role_name(state, name)
+            data.append(
+                scatter(label, points, "lines+markers", line=line, marker={"size": 5 if is_main else 3})
+            )
+    for name, points in _events([trial for trial in state.trials if trial.id in drawn], axis).items():
+        data.append(scatter(name, points, "markers", marker=_MARKS[name]))
     rungs = state.spec.rungs if state.spec.rungs and len(state.spec.rungs) <= _MAX_RUNG_LINES else []
     dotted = {"color": "#8b95a5", "width": 1.2, "dash": "dot"}
     upright = {"type": "line", "y0": 0, "y1": 1, "yref": "paper", "line": dotted, "layer": "below"}
     shapes = [upright | {"x0": step, "x1": step} for step in rungs]
     layout = {"xaxis": titled("step", rangemode="tozero"), "yaxis": axis.layout(), "shapes": shapes}
-    return Chart("Every trial", data, layout | {"showlegend": True}, 420)
+    title = f"{len(drawn)} of {len(state.trials)} trials: the best, and a sample" if others else "Every trial"
+    return Chart(title, data, layout | {"showlegend": True}, 420)
 
 
-def _curve(state: SweepState, trial: Trial, stride: int) -> list[Mark]:
+def _curve(state: SweepState, trial: Trial, stride: int, with_values: bool = True) -> list[Mark]:
     """A clone's curve breaks where it takes its parent's weights."""
     points: list[Mark] = []
     for index, run in itertools.groupby(trial.evaluations, lambda evaluation: evaluation.segment):
         evaluations, segment = list(run), trial.segments[index]
         if source := cloned_from(state, segment):
-            points.append((segment.step, source[1].objective, None))
-        described = hover(values=segment.params) if stride == 1 else hover(settings(segment.params))
+            points.append((segment.step, source[1].objective, None, trial.id))
+        described = hover(values=segment.params) if with_values and stride == 1 else ""
         for e in [*evaluations[:-1:stride], evaluations[-1]]:
-            points.append((e.step, e.objective, f"{_score(trial, e)}<br>{described}"))
-        points.append(_GAP)
+            points.append(
+                (e.step, e.objective, "<br>".join(filter(None, [_score(trial, e), described])), trial.id)
+            )
+        points.append((None, None, None, trial.id))
     return points
 
 
 def _score(trial: Trial, evaluation: Evaluation) -> str:
-    return hover(f"{trial.id}, step {evaluation.step}: {number(evaluation.objective)} ({evaluation.weights})")
+    return hover(f"{trial.id}, step {evaluation.step}: {drawing.score_text(evaluation)}")
 
 
-def _events(state: SweepState, axis: ObjectiveAxis) -> dict[str, list[Mark]]:
+def _events(trials: list[Trial], axis: ObjectiveAxis) -> dict[str, list[Mark]]:
     events: dict[str, list[Mark]] = {name: [] for name in _MARKS}
-    for trial in state.trials:
+    for trial in trials:
         happened = [("NaN reset", step, "") for step in trial.reset_steps]
         happened.append((f"{trial.status} here", trial.step, trial.failure.message if trial.failure else ""))
         for name, step, reason in happened:
             if name in events:
                 before = [e.objective for e in trial.evaluations if e.step <= step]
                 words = hover(f"{trial.id}, step {step}: {name}", *filter(None, [reason]))
-                events[name].append((step, axis.clip(before[-1] if before else None), words))
+                events[name].append((step, axis.clip(before[-1] if before else None), words, trial.id))
     return {name: points for name, points in events.items() if points}
 
 
@@ -92,7 +99,7 @@ def weight_sets(state: SweepState, trial: Trial) -> Chart:
     for name in dict.fromkeys(name for evaluation in curve for name in evaluation.scores):
         scores = [(e.step, e.scores[name].get(metric)) for e in curve if name in e.scores]
         points = [(step, score, hover(f"{name}, step {step}: {number(score)}")) for step, score in scores]
-        line = {"color": "#6b7686", "dash": "dot"} if name == RAW else {"color": next(colours)}
+        line = {"color": "#7d8898", "dash": "dot"} if name == RAW else {"color": next(colours)}
         data.append(scatter(name, points, "lines+markers", line=line, marker={"size": 4}))
     axis = ObjectiveAxis(state, (y for trace in data for y in trace["y"]))
     layout = {"xaxis": titled("step", rangemode="tozero"), "yaxis": axis.layout(), "showlegend": True}
@@ -101,15 +108,20 @@ def weight_sets(state: SweepState, trial: Trial) -> Chart:
 
 def lineage(state: SweepState) -> Chart:
     lanes = {trial.id: lane for lane, trial in enumerate(state.trials)}
-    runs = [p for t in state.trials for p in [(0, lanes[t.id], None), (t.step, lanes[t.id], None), _GAP]]
-    links, clones = [], []
+    runs: list[Mark] = []
+    for t in state.trials:
+        runs += [(0, lanes[t.id], t.id, t.id), (t.step, lanes[t.id], t.id, t.id), _GAP]
+    links: list[Mark] = []
+    clones: list[Mark] = []
     lean = max(trial.step for trial in state.trials) / 40
     for trial in state.trials:
         for segment in trial.segments:
             if segment.parent_trial:
                 words = f"{trial.id} becomes {segment.parent_trial} at step {segment.step}"
-                clones.append((segment.step + lean, lanes[trial.id], hover(words, values=segment.params)))
-                links += [(segment.step, lanes[segment.parent_trial], None), clones[-1], _GAP]
+                clones.append(
+                    (segment.step + lean, lanes[trial.id], hover(words, values=segment.params), trial.id)
+                )
+                links += [(segment.step, lanes[segment.parent_trial], None), clones[-1][:3], _GAP]
     data = [
         scatter("trial", runs, "lines", line={"color": COLOURS["stopped"], "width": 2}),
         scatter("weights copied", links, "lines", line={"color": COLOURS["completed"], "width": 1}),
@@ -139,12 +151,12 @@ def schedule(state: SweepState, scale: Scale) -> Chart:
             value = segment.params.get(scale.key)
             words = hover(f"{trial.id}: {scale.label(value)}")
             start = max(points[-1][0] if points else 0, segment.step)
-            points += [(start, scale.place(value), words), (evaluation.step, scale.place(value), words)]
+            points += [(step, scale.place(value), words, trial.id) for step in (start, evaluation.step)]
         return [*points, _GAP]
 
     others = [p for trial in state.trials for p in stairs([(trial, e) for e in trial.evaluations])]
     data = [scatter("trials", others, "lines", line={"color": COLOURS["stopped"], "width": 1})]
     if winner := state.winner():
-        line = {"color": COLOURS["winner"], "width": 3}
-        data.append(scatter("winner's line", stairs(ancestry(state, winner)), "lines", line=line))
+        line, path = {"color": COLOURS["winner"], "width": 3}, stairs(ancestry(state, winner))
+        data.append(scatter("winner's line", (point[:3] for point in path), "lines", line=line))
     return Chart(f"{scale.key} over time", data, {"xaxis": titled("step"), "yaxis": drawing.key_axis(scale)})

@@ -4,33 +4,35 @@ import html
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from raytrain.formatting import number
-from raytrain.reporting.scales import Scale, log_ticks
+from raytrain.formatting import number, setting
+from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status
+from raytrain.state.trial import Evaluation
 
 Json = dict[str, Any]
-# x, y and the hover text. One of all None breaks a line.
-Mark = tuple[Any, Any, str | None]
+# x, y, the hover text, and the trial that a click chooses, if any. One without x and y breaks a line.
+Mark = tuple[Any, Any, str | None] | tuple[Any, Any, str | None, str]
 
-# In drawing order: what matters most lies on top.
+# In drawing order: what matters most lies on top. A CSS variable follows the light or dark theme.
 COLOURS = {
-    "stopped": "#a3acb9",
-    "failed": "#8c564b",
-    "diverged": "#d1342f",
+    "stopped": "#949fae",
+    "failed": "#b0703c",
+    "diverged": "#e0443e",
     "running": "#9467bd",
     "completed": "#3b7dd8",
-    "baseline": "#1c2430",
+    "baseline": "--text",
     "winner": "#e88a00",
 }
 SERIES = ["#3b7dd8", "#2a9d8f", "#9467bd", "#d1608f", "#7a9a01", "#8c564b", "#17becf", "#a3acb9"]
-# From this many trials on, marks are smaller and lines thinner.
-CROWD = 100
-_LABEL_LENGTH, _HOVER_LENGTH = 28, 80
+# From this many trials on, marks are smaller, and only some lines are drawn.
+CROWD, _LEADERS, _SAMPLED = 60, 10, 20
+_LABEL_LENGTH, _HOVER_LENGTH, _HOVER_VALUES = 28, 80, 6
 _LOG_RATIO, _MAX_DECADES = 5, 4
 
 
@@ -46,16 +48,29 @@ class Chart:
 
 def text(value: str, length: int = _HOVER_LENGTH) -> str:
     """Plotly reads tags and entities in labels, so a user's words pass through here."""
-    return html.escape(_shortened(value, length), quote=False)
-
-
-def _shortened(value: str, length: int) -> str:
-    return value if len(value) <= length else f"{value[: length - 1]}…"
+    return html.escape(value if len(value) <= length else f"{value[: length - 1]}…", quote=False)
 
 
 def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
-    settings = [f"{key} = {number(value)}" for key, value in (values or {}).items() if value is not None]
+    """Many values would hide the chart. The trial's panel has them."""
+    shown = values if values and len(values) <= _HOVER_VALUES else {}
+    settings = [f"{key} = {setting(value)}" for key, value in shown.items() if value is not None]
     return "<br>".join(map(text, [*lines, *settings]))
+
+
+def in_front(state: SweepState) -> set[str]:
+    """The trials whose lines are drawn: the best, the newest that run, and an even sample of the others."""
+    objective = state.spec.objective
+    ordered = sorted(state.trials, key=lambda t: (t.objective is None, t.standing(objective)))
+    if len(ordered) < CROWD:
+        return {trial.id for trial in ordered}
+    running = [trial for trial in state.trials if trial.status == "running"][-_SAMPLED:]
+    sample = ordered[_LEADERS :: math.ceil(len(ordered) / _SAMPLED)]
+    return {
+        trial.id
+        for trial in [*ordered[:_LEADERS], *sample, *running, state.baseline, state.winner()]
+        if trial
+    }
 
 
 def roles(state: SweepState, with_winner: bool = True) -> dict[str, str]:
@@ -65,19 +80,40 @@ def roles(state: SweepState, with_winner: bool = True) -> dict[str, str]:
     return role | {winner.id: "winner"} if winner else role
 
 
+def role_name(state: SweepState, role: str) -> str:
+    return "leader" if role == "winner" and not state.has_ended else role
+
+
+def score_text(evaluation: Evaluation) -> str:
+    return number(evaluation.objective) + (f" ({evaluation.weights})" if len(evaluation.scores) > 1 else "")
+
+
 def scatter(name: str, points: Iterable[Mark], mode: str, **style: Any) -> Json:
-    x, y, hovers = [list(column) for column in zip(*points, strict=True)] or ([], [], [])
-    trace = {"type": "scatter", "name": text(name), "mode": mode, "x": x, "y": y}
-    return trace | {"hovertext": hovers, "hoverinfo": "text"} | style
+    x, y, hovers, *trials = [list(column) for column in zip_longest(*points)] or ([], [], [])
+    trace = {"type": "scatter", "name": text(name), "mode": mode, "x": _short(x), "y": _short(y)}
+    return (
+        trace
+        | {"hovertext": hovers, "hoverinfo": "text"}
+        | ({"customdata": trials[0]} if trials else {})
+        | style
+    )
+
+
+def _short(values: list[Any]) -> list[Any]:
+    return [float(f"{value:.7g}") if isinstance(value, float) else value for value in values]
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    return ("hours", 3600) if seconds > 7200 else ("minutes", 60) if seconds > 600 else ("seconds", 1)
 
 
 def titled(title: str, **more: Any) -> Json:
     return {"title": {"text": text(title)}} | more
 
 
-def ticks_of(scale: Scale, escape: bool = True) -> Json:
-    ticks, shown = scale.ticks(), text if escape else _shortened
-    return {"tickvals": list(ticks), "ticktext": [shown(label, _LABEL_LENGTH) for label in ticks.values()]}
+def ticks_of(scale: Scale) -> Json:
+    ticks = scale.ticks()
+    return {"tickvals": list(ticks), "ticktext": [text(label, _LABEL_LENGTH) for label in ticks.values()]}
 
 
 def key_axis(scale: Scale) -> Json:
@@ -112,11 +148,9 @@ class ObjectiveAxis:
         return 10**edge if self.is_log else edge
 
     def layout(self) -> Json:
-        kind: Json = {"exponentformat": "e"}
-        if self.is_log:
-            ticks = log_ticks(*(10**end for end in self._padded(0.12)))
-            kind = {"type": "log", "tickvals": ticks, "ticktext": [number(tick) for tick in ticks]}
-        return titled(self._objective.metric, range=self._padded(0.12), **kind)
+        # Plotly chooses the ticks, since the reader can change the range. With more, it labels each digit.
+        kind = {"type": "log", "nticks": 3} if self.is_log else {}
+        return titled(self._objective.metric, tickformat="~g", range=self._padded(0.12), **kind)
 
     def _padded(self, share: float) -> list[float]:
         low, high = self.stretch(self.low), self.stretch(self.high)

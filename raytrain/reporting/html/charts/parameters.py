@@ -2,48 +2,69 @@
 
 from raytrain.config.schema import DECAY
 from raytrain.formatting import counted, number
-from raytrain.reporting.comparisons import Comparison, Point, has_clones
+from raytrain.reporting.comparisons import Comparison, Point, has_clones, starting_values
 from raytrain.reporting.html.charts import drawing
-from raytrain.reporting.html.charts.drawing import COLOURS, CROWD, Chart, Json, hover, key_axis, scatter, text
+from raytrain.reporting.html.charts.drawing import (
+    COLOURS,
+    CROWD,
+    Chart,
+    Json,
+    Mark,
+    hover,
+    key_axis,
+    scatter,
+    text,
+)
 from raytrain.reporting.scales import Scale
 from raytrain.reporting.statistics import ranks
 from raytrain.state.sweep_state import Axis, SweepState
 from raytrain.state.trial import set_decay
 
-# From the worst to the best.
-_SHADES = [[0, "#e3c84f"], [0.25, "#8cc084"], [0.5, "#35a3b5"], [0.75, "#2468b2"], [1, "#14246e"]]
+# From the worst to the best. All show on a light and on a dark page.
+_SHADES = ["#e3c84f", "#9cc576", "#45b3a5", "#2f8fd0", "#4053e8"]
+_SHAPES = {"winner": ("star", 15), "baseline": ("diamond", 10)}
 
 
 def heading(comparison: Comparison) -> str:
     return f"{comparison.when.capitalize()}: {counted(len(comparison.scored), 'trial')}"
 
 
-def against_key(state: SweepState, comparison: Comparison, scale: Scale) -> Chart:
+def against_keys(state: SweepState, comparison: Comparison, scales: list[Scale]) -> list[Chart]:
     # A clone did not win with the values that it began with.
-    role = drawing.roles(state, not has_clones(state))
+    role, values = drawing.roles(state, not has_clones(state)), starting_values(state)
     dot = ("circle", 4 if len(comparison.points) >= CROWD else 9)
     kept = [p.evaluation.objective for p in comparison.points if p.evaluation and p.trial.is_baseline]
     axis = drawing.ObjectiveAxis(state, (point.objective for point in comparison.points), kept)
     outwards = "triangle-up" if state.spec.objective.mode == "min" else "triangle-down"
-    data = []
-    for name, colour in COLOURS.items():
-        shape, size = {"winner": ("star", 15), "baseline": ("diamond", 10)}.get(name, dot)
-        marks, symbols = [], []
-        for point in comparison.points:
-            if role[point.trial.id] == name:
-                height = axis.clip(point.objective)
-                marks.append((scale.place(point.values[scale.key]), height, _described(point)))
-                symbols.append(shape if height == point.objective else outwards if point.evaluation else "x")
-        if marks:
-            marker = {"color": colour, "symbol": symbols, "size": size}
+    compared = {point.trial.id for point in comparison.points}
+    failed = [
+        Point(t, values[t.id], None) for t in state.trials if t.status == "failed" and t.id not in compared
+    ]
+    # By role and symbol, each point with its height and its words.
+    groups: dict[tuple[str, str], list[tuple[Point, float, str]]] = {}
+    for point in sorted(comparison.points + failed, key=lambda p: list(COLOURS).index(role[p.trial.id])):
+        height, shape = axis.clip(point.objective), _SHAPES.get(role[point.trial.id], dot)[0]
+        symbol = shape if height == point.objective else outwards if point.evaluation else "x"
+        words = _described(point, with_values=len(comparison.points) < CROWD)
+        groups.setdefault((role[point.trial.id], symbol), []).append((point, height, words))
+
+    def chart(scale: Scale) -> Chart:
+        data = []
+        for (name, symbol), points in groups.items():
+            marks = [
+                (round(scale.place(p.values[scale.key]), 4), y, words, p.trial.id) for p, y, words in points
+            ]
+            marker = {"color": COLOURS[name], "symbol": symbol, "size": _SHAPES.get(name, dot)[1]}
             data.append(scatter(name, marks, "markers", marker=marker))
-    layout = {"xaxis": key_axis(scale), "yaxis": axis.layout() | {"visible": bool(comparison.scored)}}
-    return Chart("", data, layout, 260)
+        layout = {"xaxis": key_axis(scale), "yaxis": axis.layout() | {"visible": bool(comparison.scored)}}
+        return Chart("", data, layout, 260)
+
+    return list(map(chart, scales))
 
 
-def _described(point: Point) -> str:
-    score = f"{number(point.objective)} ({point.evaluation.weights})" if point.evaluation else "diverged"
-    return hover(f"{point.trial.id}: {score}", values=point.values)
+def _described(point: Point, with_values: bool = True) -> str:
+    score = drawing.score_text(point.evaluation) if point.evaluation else point.trial.status
+    return hover(f"{point.trial.id}: {score}", values=point.values if with_values else None)
 
 
 def learning_rate_and_decay(state: SweepState, comparison: Comparison, rate: Scale) -> Chart | None:
@@ -59,17 +80,19 @@ def learning_rate_and_decay(state: SweepState, comparison: Comparison, rate: Sca
     decays = [decay for _, decay, _, _ in cells]
     if all(decay is None for decay in decays):
         return None
-    scale, marks, best = Scale(DECAY, Axis(""), decays), [], []
+    scale, marks, best = Scale(DECAY, Axis(""), decays), list[Mark](), list[Mark]()
     for point, decay, score, is_best in cells:
-        words = hover(f"{point.trial.id}, decay {scale.label(decay)}: {number(score)}", values=point.values)
-        marks.append((rate.place(point.values[rate.key]), scale.place(decay), words))
+        words = hover(f"{point.trial.id}, decay {scale.label(decay)}: {number(score)}")
+        marks.append((rate.place(point.values[rate.key]), scale.place(decay), words, point.trial.id))
         best += marks[-1:] if is_best else []
     size = 6 if len(comparison.points) >= CROWD else 15
     marker = _shaded(state, [score for _, _, score, _ in cells]) | {"size": size, "symbol": "square"}
-    dot = {"size": size / 2.5, "color": "white", "line": {"color": COLOURS["baseline"], "width": size / 15}}
+    dot = {"size": size / 2.5, "color": "white", "line": {"color": "black", "width": size / 15}}
     data = [scatter("", marks, "markers", marker=marker), scatter("", best, "markers", marker=dot)]
     if lost := [point for point in comparison.points if not point.evaluation]:
-        crosses = [(rate.place(p.values[rate.key]), scale.place(decays[0]), _described(p)) for p in lost]
+        crosses = [
+            (rate.place(p.values[rate.key]), scale.place(decays[0]), _described(p), p.trial.id) for p in lost
+        ]
         marker = {"symbol": "x", "color": COLOURS["diverged"], "size": size / 1.5}
         data.append(scatter("", crosses, "markers", marker=marker))
     return Chart(heading(comparison), data, {"xaxis": key_axis(rate), "yaxis": key_axis(scale)}, 320)
@@ -84,25 +107,74 @@ def _shaded(state: SweepState, scores: list[float]) -> Json:
     bar: Json = {"tickvals": shares, "ticktext": labels, "thickness": 10, "outlinewidth": 0}
     bar["title"] = {"text": text(objective.metric), "side": "right"}
     colours = ranks([-objective.cost(score) for score in scores]).round(4).tolist()
-    return {"color": colours, "colorscale": _SHADES, "cmin": 0, "cmax": 1, "colorbar": bar}
+    return {
+        "color": colours,
+        "colorscale": list(zip(shares, _SHADES, strict=True)),
+        "cmin": 0,
+        "cmax": 1,
+        "colorbar": bar,
+    }
 
 
-def parallel_coordinates(state: SweepState, comparison: Comparison, scales: dict[str, Scale]) -> Chart:
-    objective = state.spec.objective
-    points = comparison.scored
-    dimensions = [
-        {"label": text(key, 32), "values": [scale.place(point.values[key]) for point in points]}
-        | {"range": key_axis(scale)["range"]}
-        # These are the only labels that Plotly shows as they are.
-        | drawing.ticks_of(scale, escape=False)
-        for key, scale in scales.items()
+def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list[Scale]) -> Chart:
+    """The axes lie one below the other, so that they fit a narrow screen."""
+    objective, drawn = state.spec.objective, drawing.in_front(state)
+    points = sorted(comparison.scored, key=lambda point: -objective.cost(point.objective))
+    spans = [key_axis(scale)["range"] for scale in scales]
+
+    def across(row: int, place: float) -> float:
+        return round((place - spans[row][0]) / (spans[row][1] - spans[row][0]), 4)
+
+    lines: dict[str | None, list[Mark]] = {shade: [] for shade in [None, *_SHADES]}
+    for point, rank in zip(
+        points, ranks([-objective.cost(p.objective) for p in points]).tolist(), strict=True
+    ):
+        places = [
+            0.07 + 0.86 * rank,
+            *(across(n, s.place(point.values[s.key])) for n, s in enumerate(scales)),
+        ]
+        shade = _SHADES[round(rank * (len(_SHADES) - 1))] if point.trial.id in drawn else None
+        words = _described(point, with_values=False)
+        lines[shade] += [
+            *((x, row, words, point.trial.id) for row, x in enumerate(places)),
+            (None, None, None),
+        ]
+    data = [
+        scatter(
+            "",
+            marks,
+            "lines+markers",
+            line={"color": shade, "width": 1.3},
+            marker={"size": 5},
+            visible=bool(shade),
+        )
+        for shade, marks in lines.items()
+        if marks
     ]
-    line = _shaded(state, [point.evaluation.objective for point in points if point.evaluation])
-    bar = line.pop("colorbar")
-    by_rank = {"label": text(f"{objective.metric}, by rank"), "values": line["color"], "range": [0, 1]}
-    dimensions.append(by_rank | {"tickvals": bar["tickvals"], "ticktext": bar["ticktext"]})
-    trace: Json = {"type": "parcoords", "dimensions": dimensions, "line": line, "tickfont": {"size": 11}}
-    return Chart(heading(comparison), [trace], {"margin": {"l": 90, "r": 90, "t": 50, "b": 20}}, 360)
+    shares = (0, 0.5, 1)
+    ticks = [(0.07 + 0.86 * s, 0, number(points[round(s * (len(points) - 1))].objective)) for s in shares]
+    ticks += [
+        (across(n, x), n + 1, text(label, 16)) for n, s in enumerate(scales) for x, label in s.ticks().items()
+    ]
+    names = [f"{objective.metric}, by rank", *(scale.key for scale in scales)]
+    label: Json = {"showarrow": False, "bgcolor": "--card", "opacity": 0.9}
+    notes = [
+        label | {"x": x, "y": y, "text": words, "yanchor": "top", "yshift": -4, "font": {"size": 11}}
+        for x, y, words in ticks
+    ]
+    notes += [
+        label
+        | {"x": 0, "y": row, "text": text(name, 48), "xanchor": "left", "yanchor": "bottom", "yshift": 4}
+        for row, name in enumerate(names)
+    ]
+    xaxis = {"visible": False, "range": [0, 1], "fixedrange": True}
+    yaxis = {"range": [len(names) - 0.6, -0.4], "tickvals": list(range(len(names))), "showticklabels": False}
+    layout = {
+        "xaxis": xaxis,
+        "yaxis": yaxis | {"fixedrange": True, "gridcolor": "#8b95a5"},
+        "annotations": notes,
+    }
+    return Chart(heading(comparison), data, layout, 20 + 78 * len(names))
 
 
 def importance_bars(comparison: Comparison, shares: dict[str, float]) -> Chart:

@@ -3,7 +3,18 @@
 from collections import Counter, defaultdict
 
 from raytrain.formatting import counted, duration, number
-from raytrain.reporting.html.charts.drawing import COLOURS, SERIES, Chart, hover, roles, scatter, text, titled
+from raytrain.reporting.html.charts.drawing import (
+    COLOURS,
+    CROWD,
+    SERIES,
+    Chart,
+    hover,
+    roles,
+    scatter,
+    text,
+    time_unit,
+    titled,
+)
 from raytrain.reporting.verdict import contender_name
 from raytrain.state.sweep_state import Confirmation, Refinement, SweepState
 from raytrain.state.tables import shown_status
@@ -15,7 +26,7 @@ def fresh_seeds(state: SweepState, confirmation: Confirmation) -> Chart:
         name, own = contender_name(confirmation, contender), role[contender.trial_id]
         names.append(text(f"{name} ({own})" if own in ("winner", "baseline") else name))
         runs = [
-            (objective, row, hover(f"{name}, seed {seed}: {number(objective)}"))
+            (objective, row, hover(f"{name}, seed {seed}: {number(objective)}"), contender.trial_id)
             for seed, objective in zip(confirmation.seeds, contender.objectives, strict=True)
         ]
         colour = COLOURS[own]
@@ -40,20 +51,20 @@ def trade_off(state: SweepState, other: str) -> Chart:
                 f"{objective.metric} {number(trial.objective)}",
                 f"{other} {number(value)}",
             )
-            points[trial.id] = value, trial.objective, label
+            points[trial.id] = value, trial.objective, label, trial.id
     data = []
-    for name, point in points.items():
-        marker = {
-            "color": COLOURS[role[name]],
-            "size": 9,
-            "symbol": "circle" if name in ranked else "circle-open",
-        }
-        data.append(scatter(name, [point], "markers", marker=marker))
+    for name, colour in COLOURS.items():
+        if own := [trial_id for trial_id in points if role[trial_id] == name]:
+            symbols = ["circle" if trial_id in ranked else "circle-open" for trial_id in own]
+            marker = {"color": colour, "size": 9 if len(points) < CROWD else 5, "symbol": symbols}
+            data.append(scatter(name, map(points.__getitem__, own), "markers", marker=marker))
     if front:
         rings = {"symbol": "circle-open", "size": 16, "color": COLOURS["winner"]}
         mode = "markers+lines" if [each.metric for each in objective.others] == [other] else "markers"
         line = {"color": COLOURS["winner"], "width": 1, "shape": "vh"}
-        data.insert(0, scatter("front", [points[trial.id] for trial in front], mode, marker=rings, line=line))
+        data.insert(
+            0, scatter("front", [points[trial.id][:3] for trial in front], mode, marker=rings, line=line)
+        )
     limits = [
         {
             "type": "line",
@@ -104,7 +115,7 @@ def time_spent(state: SweepState) -> Chart:
             seconds[timer][group] += spent
     totals = {timer: sum(by_group.values()) for timer, by_group in seconds.items()}
     total = sum(totals.values())
-    unit, divisor = ("hours", 3600) if total > 7200 else ("minutes", 60) if total > 600 else ("seconds", 1)
+    unit, divisor = time_unit(total)
     data = [
         {
             "type": "bar",

@@ -1,0 +1,114 @@
+// Each `.chart` is drawn from the JSON in its figure, once it comes near the screen.
+const dark = matchMedia("(prefers-color-scheme: dark)");
+// On a touch screen, a swipe has to scroll the page.
+const touch = matchMedia("(pointer: coarse)");
+const near = new Set();
+const drawnAs = new WeakMap();
+let highlighted = null;
+let drawing = Promise.resolve();
+
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
+
+const nearness = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) isIntersecting ? near.add(target) : near.delete(target);
+    drawNear();
+  },
+  { rootMargin: "400px" },
+);
+
+function drawCharts() {
+  for (const chart of document.querySelectorAll(".chart")) nearness.observe(chart);
+  drawNear();
+}
+
+function highlight(trial) {
+  highlighted = trial;
+  drawNear();
+}
+
+// One chart at a time, so that the page can be read and scrolled meanwhile.
+function drawNear() {
+  document.body.ariaBusy = true;
+  const round = (drawing = drawing.then(async () => {
+    for (const chart of near) {
+      if (round !== drawing) return;
+      await draw(chart).catch(console.error);
+    }
+    if (round === drawing) document.body.ariaBusy = false;
+  }));
+}
+
+async function draw(chart) {
+  if (!chart.isConnected) {
+    near.delete(chart);
+    return Plotly.purge(chart);
+  }
+  const source = chart.closest("figure").querySelector(":scope > script").textContent;
+  const wanted = [source, highlighted, dark.matches, chart.clientWidth, chart.clientHeight];
+  const before = drawnAs.get(chart);
+  if (before?.every((part, index) => part === wanted[index])) return;
+  drawnAs.set(chart, wanted);
+  const { data, layout } = JSON.parse(source, (key, value) =>
+    key.endsWith("color") && typeof value === "string" && value.startsWith("--") ? colour(value) : value,
+  );
+  const marks = data.flatMap(marksOf);
+  if (marks.length) data.forEach((trace) => (trace.opacity = 0.45 * (trace.opacity ?? 1)));
+  const size = { width: chart.clientWidth, height: chart.clientHeight };
+  // With an unchanged `uirevision`, Plotly keeps the reader's zoom and hidden traces.
+  const uirevision = JSON.stringify([layout.xaxis?.title, layout.yaxis?.title]);
+  await Plotly.react(chart, [...data, ...marks], { ...layout, ...size, uirevision, template: template() }, {
+    displaylogo: false,
+    displayModeBar: touch.matches ? false : "hover",
+    modeBarButtons: [["toImage", "resetScale2d"]],
+  });
+  if (!before) {
+    chart.on("plotly_click", ({ points: [{ customdata }] }) => {
+      if (customdata) document.dispatchEvent(new CustomEvent("choose", { detail: customdata }));
+    });
+  }
+  await new Promise((resolve) => setTimeout(resolve));
+}
+
+// The highlighted trial's part of a trace, as a trace of its own. Its points name it in `customdata`.
+function marksOf(trace) {
+  if (!highlighted || !trace.customdata?.includes(highlighted)) return [];
+  const own = (values) => values.filter((_, index) => trace.customdata[index] === highlighted);
+  const color = colour("--chosen");
+  const isLine = trace.mode.includes("lines");
+  return {
+    name: highlighted,
+    meta: "highlight",
+    x: own(trace.x),
+    y: own(trace.y),
+    hovertext: own(trace.hovertext),
+    hoverinfo: "text",
+    showlegend: false,
+    mode: isLine ? "lines+markers" : "markers",
+    line: { color, width: 3 },
+    marker: isLine ? { color, size: 7 } : { color, size: 17, symbol: "circle-open", line: { width: 3 } },
+  };
+}
+
+function template() {
+  const axis = { automargin: true, gridcolor: colour("--grid"), zeroline: false, title: { standoff: 8 } };
+  return {
+    layout: {
+      font: { family: "system-ui, sans-serif", size: 12, color: colour("--text") },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      margin: { l: 10, r: 10, t: 10, b: 10 },
+      xaxis: axis,
+      yaxis: axis,
+      dragmode: touch.matches ? false : "zoom",
+      showlegend: false,
+      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+      modebar: { orientation: "v", bgcolor: "rgba(0,0,0,0)", color: colour("--faint"), activecolor: colour("--text") },
+      hovermode: "closest",
+      hoverlabel: { align: "left" },
+    },
+  };
+}
+
+dark.addEventListener("change", drawNear);
+addEventListener("resize", drawNear);

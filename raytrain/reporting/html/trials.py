@@ -1,0 +1,86 @@
+"""What the page's script needs for the table of trials, and for the panel of the chosen one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raytrain.formatting import number, setting
+from raytrain.reporting.html.charts.drawing import SERIES, Json, role_name, roles, text
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.tables import shown_status, swept_values
+from raytrain.state.trial import Trial
+
+# For all trials together, and for each at least and at most.
+_LOG_CHARACTERS, _CURVE_POINTS = (1_000_000, 500, 8000), (15_000, 12, 300)
+
+
+def trial_table(state: SweepState, logs: Mapping[str, str]) -> Json:
+    """The trials come best first."""
+    objective, role = state.spec.objective, roles(state)
+    front, count = {trial.id for trial in state.pareto_front()}, len(state.trials)
+    log_length, point_count = _share(count, *_LOG_CHARACTERS), _share(count, *_CURVE_POINTS)
+    columns: list[str] = []
+    trials, failures = [], dict[str, int]()
+    for trial in sorted(state.trials, key=lambda t: (t.objective is None, t.standing(objective))):
+        marks = {role_name(state, "winner"): role[trial.id] == "winner"}
+        marks |= {"baseline": trial.is_baseline, "front": trial.id in front}
+        name = " ".join([trial.id, *(mark for mark, holds in marks.items() if holds)])
+        cells, log = [("trial", name), *_cells(state, trial)], logs.get(trial.id, "")
+        columns = [column for column, _ in cells]
+        trials.append(
+            {
+                "id": trial.id,
+                "role": role[trial.id],
+                "cells": [cell for _, cell in cells],
+                "curves": _curves(state, trial, point_count),
+                "log": log
+                if len(log) < log_length
+                else log[-log_length:].partition("\n")[2] or log[-log_length:],
+                "is_log_cut": len(log) >= log_length,
+                "failure": trial.failure and failures.setdefault(trial.failure.in_full, len(failures)),
+            }
+        )
+    return {"columns": columns, "trials": trials, "failures": list(failures), "colours": SERIES}
+
+
+def _share(trials: int, total: int, least: int, most: int) -> int:
+    return min(max(total // max(trials, 1), least), most)
+
+
+def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
+    """By column. A script's keys may have the names of other columns."""
+    spec, best, values = (
+        state.spec,
+        trial.best if trial.objective is not None else None,
+        swept_values(state, trial),
+    )
+    cells = [("status", shown_status(state, trial)), (spec.objective.metric, number(trial.objective))]
+    cells += [(name, number(best and best.metrics.get(name))) for name in spec.objective.metrics[1:]]
+    cells += [(key, setting(values[key])) for key in spec.space]
+    # Of a script, raytrain knows no weight sets and no resets.
+    cells += [] if spec.script else [("weights", number(trial.best and trial.best.weights))]
+    cells += [("best step", number(trial.best and trial.best.step)), ("step", number(trial.step))]
+    cells += [] if spec.script else [("NaN resets", number(len(trial.reset_steps)))]
+    seconds = sum(trial.seconds.values())
+    return [*cells, ("seconds", number(float(seconds), 3) if seconds < 100 else f"{seconds:.0f}")]
+
+
+def _curves(state: SweepState, trial: Trial, count: int) -> list[Json]:
+    metric, evaluations = state.spec.objective.metric, _thinned(trial.evaluations, count)
+    scores = [
+        _series(name, [(e.step, e.scores[name].get(metric)) for e in evaluations if name in e.scores])
+        for name in dict.fromkeys(name for evaluation in evaluations for name in evaluation.scores)
+    ]
+    losses = [(point.step, point.values.get("loss")) for point in _thinned(trial.log_points, count)]
+    curves = {metric: scores} if scores else {}
+    curves |= {"The training loss": [_series("loss", losses)]} if losses else {}
+    return [{"title": title, "series": series} for title, series in curves.items()]
+
+
+def _thinned(points: Sequence[Any], count: int) -> list[Any]:
+    return [*points[: -1 : math.ceil(len(points) / count) or 1], *points[-1:]]
+
+
+def _series(name: str, points: list[tuple[int, float | None]]) -> list[Any]:
+    values = [None if value is None else float(f"{value:.6g}") for _, value in points]
+    return [text(name), [step for step, _ in points], values]

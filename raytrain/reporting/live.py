@@ -1,0 +1,104 @@
+"""Keeps the report and the trials' folders current while a sweep runs, on a thread of its own."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+
+from raytrain.errors import Failure
+from raytrain.output import logger
+from raytrain.reporting.report_files import write_page
+from raytrain.reporting.status import HEARTBEAT_SECONDS
+from raytrain.reporting.trial_folders import RerunFiles, TrialFolders
+from raytrain.state.storage import Folder
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial_logs import TrialLogs
+
+_LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 2.0, 15.0
+# So the page takes about 1% of a core, however large it grows.
+_GAP_PER_CPU_SECOND = 100
+# What is left over follows at the next update, or the next resume.
+_FOLDER_SECONDS = 5.0
+
+
+class LiveReport:
+    """All that it writes follows from the state or is a log, so no fault of it stops the sweep."""
+
+    def __init__(self, folder: Folder, state: SweepState, rerun_files: RerunFiles) -> None:
+        self.logs = TrialLogs(folder)
+        self._folder, self._folders = folder, TrialFolders(folder, rerun_files)
+        self._gap_seconds = _LOCAL_GAP_SECONDS if folder.local else _REMOTE_GAP_SECONDS
+        self._saved: SweepState | None = None
+        # The state on the page, when it was written, and how long the next has to wait.
+        self._shown: SweepState | None = None
+        self._shown_at, self._page_gap_seconds = -math.inf, 0.0
+        self._failing: set[str] = set()
+        self._has_news, self._is_closing = threading.Event(), threading.Event()
+        if state.spec.is_sweep:
+            # On the other thread, this import could run into a fork of loader workers.
+            import_module("raytrain.reporting.html.page")
+        self._thread = threading.Thread(target=self._work, name="report", daemon=True)
+        self._thread.start()
+
+    def update(self, state: SweepState) -> None:
+        """Called with each snapshot that has been saved."""
+        is_milestone = _stage(state) != _stage(self._saved)
+        self._saved = state
+        if is_milestone:
+            self._has_news.set()
+
+    def close(self) -> None:
+        """Write what is outstanding. Only a sweep that has not come to its end gets a last page here."""
+        if self._is_closing.is_set():
+            return
+        self._is_closing.set()
+        self._has_news.set()
+        self._thread.join()
+        if state := self._saved:
+            self._write_trials(state, math.inf if state.has_ended else _FOLDER_SECONDS)
+            if state.spec.is_sweep and not state.has_ended:
+                self._write_page(replace(state, status="interrupted"))
+
+    def _work(self) -> None:
+        while True:
+            self._has_news.wait(self._gap_seconds)
+            self._has_news.clear()
+            if self._is_closing.is_set():
+                return
+            if state := self._saved:
+                self._write_trials(state, _FOLDER_SECONDS)
+                if state.spec.is_sweep and state.status == "running" and self._is_page_due(state):
+                    self._write_page(state)
+
+    def _is_page_due(self, state: SweepState) -> bool:
+        gap = max(self._page_gap_seconds, HEARTBEAT_SECONDS if state is self._shown else 0)
+        return time.monotonic() >= self._shown_at + gap or _stage(state) != _stage(self._shown)
+
+    def _write_trials(self, state: SweepState, seconds: float) -> None:
+        self._attempt("the trials' logs", self.logs.flush)
+        self._attempt("the trials' folders", lambda: self._folders.update(state, seconds))
+
+    def _write_page(self, state: SweepState) -> None:
+        started = time.thread_time()
+        self._attempt(
+            "the report", lambda: write_page(state, self._folder, self.logs, self._page_gap_seconds)
+        )
+        self._page_gap_seconds = max(self._gap_seconds, _GAP_PER_CPU_SECOND * (time.thread_time() - started))
+        self._shown, self._shown_at = state, time.monotonic()
+
+    def _attempt(self, what: str, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except Exception as error:
+            if what not in self._failing:
+                logger.warning(f"cannot write {what} to {self._folder}: {Failure.of(error).message}")
+            self._failing.add(what)
+        else:
+            self._failing.discard(what)
+
+
+def _stage(state: SweepState | None) -> int:
+    """The start and the first score are shown at once."""
+    return 1 + any(trial.evaluations for trial in state.trials) if state else 0

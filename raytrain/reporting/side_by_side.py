@@ -1,0 +1,132 @@
+"""Several sweeps compared: which found the best, and whether their scores can be compared at all."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raytrain.config.trees import flatten
+from raytrain.formatting import counted, duration, number, setting
+from raytrain.reporting.comparisons import all_axes
+from raytrain.reporting.recommendation import recommendation
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.tables import swept_values
+from raytrain.state.trial import Trial
+
+# By the name that each goes by.
+Sweeps = Mapping[str, SweepState]
+# A label, and a cell for each sweep.
+Row = tuple[str, list[str]]
+
+
+def names_of(locations: list[str]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    paths = [location.partition("?")[0].rstrip("/").split("/") for location in locations]
+    for depth in range(1, max(map(len, paths)) + 1):
+        if len(set(names := ["/".join(path[-depth:]) for path in paths])) == len(paths):
+            return names
+    return locations
+
+
+def goal_of(state: SweepState) -> tuple[str, str]:
+    return state.spec.objective.metric, state.spec.objective.mode
+
+
+def findings(sweeps: Sweeps) -> list[str]:
+    """The first line says which sweep found the best."""
+    states, winners = list(sweeps.values()), {name: state.winner() for name, state in sweeps.items()}
+    notes = [f"{name} is not finished." for name, state in sweeps.items() if state.status != "finished"]
+    notes += [f"{name} has no winner." for name, winner in winners.items() if not winner]
+    if len(set(map(goal_of, states))) > 1:
+        return ["These sweeps have different objectives, so none is ranked.", *notes]
+    if len({state.spec.data_fingerprint for state in states} - {""}) > 1:
+        return ["These sweeps were scored on different data, so none is ranked.", *notes]
+    objective = states[0].spec.objective
+    scores = {name: winner.best.objective for name, winner in winners.items() if winner and winner.best}
+    if len(scores) < 2:
+        return ["Fewer than two of these sweeps have a winner, so none is ranked.", *notes]
+    first, second = sorted(scores, key=lambda name: objective.cost(scores[name]))[:2]
+    if gap := abs(scores[first] - scores[second]):
+        share = f" ({abs(gap / scores[second]):.1%})" if scores[second] else ""
+        lines = [f"{first} found the best {objective.metric}, {number(scores[first])}."]
+        lines.append(
+            f"That is {number(gap, 3)}{share} ahead of {second}, on one seed each, which may be luck."
+        )
+    else:
+        lines = [f"{first} and {second} found the same {objective.metric}, {number(scores[first])}."]
+    if len({state.spec.objective.limits for state in states}) > 1:
+        notes.append("Their winners had to meet different constraints.")
+    if len({(s.spec.code_digest, str(s.spec.file_digests), s.spec.config.get("family")) for s in states}) > 1:
+        notes.append("They ran different code, so check that the metric means the same in each.")
+    return lines + notes
+
+
+def results(sweeps: Sweeps) -> list[Row]:
+    def of_winner(cell: Callable[[SweepState, Trial], Any]) -> Callable[[SweepState], Any]:
+        return lambda state: cell(state, winner) if (winner := state.winner()) else None
+
+    cells: dict[str, Callable[[SweepState], Any]] = {
+        "objective": lambda state: str(state.spec.objective),
+        "winner": of_winner(lambda _, winner: winner.id),
+        "its score": of_winner(lambda _, winner: winner.best and winner.best.objective),
+        "on the test split": of_winner(_test_score),
+        "on fresh seeds": _fresh_seeds,
+        "the baseline's score": lambda state: (written := state.as_written()) and written.objective,
+        "status": lambda state: state.status.replace("_", " "),
+        "trials": lambda state: len(state.trials),
+        "wall time": lambda state: duration(state.wall_seconds),
+        "worker time": lambda state: duration(
+            sum(sum(t.seconds.values()) for t in state.trials + state.seed_runs)
+        ),
+        "recommendation": of_winner(_advice),
+    }
+    rows = [(label, [cell(state) for state in sweeps.values()]) for label, cell in cells.items()]
+    return [(label, list(map(number, row))) for label, row in rows if any(cell is not None for cell in row)]
+
+
+def _test_score(state: SweepState, winner: Trial) -> float | None:
+    result = state.test_result_of(winner)
+    return result.test.get(state.spec.objective.metric) if result and result.test else None
+
+
+def _fresh_seeds(state: SweepState) -> str | None:
+    if not (found := state.confirmation) or (chosen := found.chosen_contender).mean is None:
+        return None
+    return f"{number(chosen.mean)} ± {number(chosen.deviation, 2)} ({counted(len(found.seeds), 'seed')})"
+
+
+def _advice(state: SweepState, winner: Trial) -> str | None:
+    """Its own report has the command."""
+    if not state.spec.is_sweep:
+        return None
+    return recommendation(state, winner).removeprefix("Recommendation: ").partition(" To find out")[0]
+
+
+def winning_values(sweeps: Sweeps) -> list[Row]:
+    """Of every key that any of them has swept. In another, that is the config's value."""
+    keys = dict.fromkeys(key for state in sweeps.values() for key in all_axes(state))
+    values = [
+        flatten(state.config_of(winner.best_segment)) | swept_values(state, winner)
+        if (winner := state.winner())
+        else {}
+        for state in sweeps.values()
+    ]
+    return [(key, [setting(each.get(key)) for each in values]) for key in keys]
+
+
+def differences(sweeps: Sweeps) -> list[Row]:
+    described = [
+        flatten(state.spec.config)
+        | (state.spec.script.described() if state.spec.script else {})
+        | {key: f"swept: {axis.text}" for key, axis in all_axes(state).items()}
+        | {
+            "the search": state.spec.search,
+            "the scheduler": state.spec.scheduler,
+            "planned trials": state.spec.trials,
+        }
+        for state in sweeps.values()
+    ]
+    rows = [
+        (key, [each.get(key) for each in described]) for key in dict.fromkeys(k for d in described for k in d)
+    ]
+    return [
+        (key, [setting(cell, 8) for cell in row]) for key, row in rows if any(cell != row[0] for cell in row)
+    ]

@@ -1,0 +1,78 @@
+"""How far a sweep has come, and how long it will still take."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from raytrain.formatting import duration
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial import Trial
+
+# A running sweep writes its page at least this often, unless the page is very large.
+HEARTBEAT_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    share_done: float
+    seconds_left: float
+
+
+def estimate(state: SweepState) -> Estimate | None:
+    """From the work that is done and the work that is expected, both in full trainings.
+
+    None until that can be told: a script's length is known only once a trial has completed.
+    """
+    spec, length = state.spec, max((trial.total_steps for trial in state.trials), default=0)
+    if not length:
+        return None
+
+    def share(trial: Trial) -> float:
+        return min(trial.step / (trial.total_steps or length), 1.0)
+
+    searched, confirmed = sum(map(share, state.trials)), sum(map(share, state.seed_runs))
+    if not searched:
+        return None
+    ended = [share(trial) for trial in state.trials if trial.status != "running" and not trial.is_baseline]
+    if spec.expected_trainings:
+        usual = (spec.expected_trainings - 1) / max(spec.trials - 1, 1)
+    else:
+        usual = fmean(ended or [1.0])
+    left = usual * max(spec.trials - len(state.trials), 0)
+    is_searching = bool(left)
+    for trial in state.trials:
+        if trial.status == "running":
+            goes_to_end = trial.is_baseline or trial.id in state.audited or _is_past_rungs(state, trial)
+            left += 1 - share(trial) if goes_to_end else max(usual - share(trial), 0)
+            is_searching |= trial.id not in state.audited
+    if state.seed_runs and any(run.status == "running" for run in state.seed_runs):
+        left += sum(1 - share(run) for run in state.seed_runs if run.status == "running")
+    elif is_searching:
+        left = max(left, (spec.expected_trainings or 0) - searched)
+        left += max(spec.extra_trainings - confirmed - len(state.audited), 0)
+    done = searched + confirmed
+    seconds = left * max(state.wall_seconds - state.idle_seconds, 0) / done
+    if spec.budget_seconds and state.status == "running":
+        seconds = min(seconds, max(spec.budget_seconds - state.wall_seconds, 0))
+    return Estimate(done / (done + left), seconds)
+
+
+def _is_past_rungs(state: SweepState, trial: Trial) -> bool:
+    return state.spec.rungs is not None and trial.step > max(state.spec.rungs, default=0)
+
+
+def ended_text(state: SweepState) -> str:
+    text = f"{sum(trial.status != 'running' for trial in state.trials)} of {state.spec.trials} trials ended"
+    if open_runs := sum(run.status == "running" for run in state.seed_runs):
+        text += f", and {len(state.seed_runs) - open_runs} of {len(state.seed_runs)} runs on fresh seeds"
+    return text
+
+
+def time_left_text(state: SweepState) -> str | None:
+    found = estimate(state)
+    if not found or found.seconds_left < 1:
+        return None
+    # More digits would claim more than is known.
+    is_minutes = 120 <= found.seconds_left < 7200
+    return (
+        f"about {f'{found.seconds_left / 60:.0f} min' if is_minutes else duration(found.seconds_left)} left"
+    )

@@ -1,0 +1,178 @@
+"""What a sweep writes while it runs: the page, its estimate, and a folder for each trial."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+from ray import tune
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from raytrain import Sweep, report
+from raytrain.reporting import live
+from raytrain.reporting.progress import Progress
+from raytrain.reporting.status import estimate
+from raytrain.reporting.trial_folders import TrialFolders
+from raytrain.state.locking import locked
+from raytrain.state.storage import Folder
+from raytrain.state.trial_logs import TrialLogs
+from tests.reporting.recorded import RATES, by_rate, cut_short, page_of, recorded
+from tests.support.running import contents, rows, sweep_here, train_here, wait_until
+
+SPACE = {"optim.lr": tune.loguniform(1e-3, 0.1), "ema.decay": tune.choice([0.3, 0.6])}
+TALKER = """
+import sys
+from tests.support.toy import Toy
+
+class Talker(Toy):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.rate = config.optim.lr
+
+    def evaluate(self, *arguments):
+        print("printed", self.rate)
+        print("logged", self.rate, file=sys.stderr)
+        return super().evaluate(*arguments)
+"""
+
+
+def scalars(folder, tag):
+    return [(event.step, event.value) for event in EventAccumulator(str(folder)).Reload().Scalars(tag)]
+
+
+@pytest.mark.parametrize("scheduler", ["forecast", "pbt"])
+def test_a_trials_config_trains_it_again_and_tensorboard_has_its_scores(tmp_path, scheduler):
+    state = sweep_here(tmp_path / "out", SPACE, trials=5, scheduler=scheduler)
+    trial = max((t for t in state.trials[1:] if t.status == "completed"), key=lambda t: len(t.segments))
+    folder = tmp_path / "out/trials" / trial.id
+    train_here(tmp_path / "again", config=folder / "config.yaml")
+    assert (
+        rows(tmp_path / "again", "history")[-1]["objective"]
+        == rows_of(tmp_path / "out", trial)[-1]["objective"]
+    )
+    raw = [
+        (row["step"], pytest.approx(row["mse"]))
+        for row in rows_of(tmp_path / "out", trial)
+        if row["weights"] == "raw"
+    ]
+    assert scalars(folder, "val_raw/mse") == raw
+    assert scalars(folder, "val/mse") == [(e.step, pytest.approx(e.objective)) for e in trial.evaluations]
+    assert scalars(folder, "train/loss") == [
+        (p.step, pytest.approx(p.values["loss"])) for p in trial.log_points
+    ]
+    before = contents(tmp_path / "out/trials")
+    sweep_here(tmp_path / "out", SPACE, trials=5, scheduler=scheduler)
+    assert contents(tmp_path / "out/trials") == before
+
+
+def rows_of(out, trial):
+    return [row for row in rows(out, "history") if row["trial_id"] == trial.id]
+
+
+def test_tensorboard_follows_a_file_that_it_holds_open(tmp_path):
+    state, early = recorded(RATES, by_rate, 1), recorded(RATES, by_rate, 1)
+    cut_short(early.trials[0], 2)
+    TrialFolders(Folder(tmp_path), lambda *trial: {}).update(early)
+    board = EventAccumulator(str(tmp_path / "trials/t000"))
+    assert len(board.Reload().Scalars("val/mse")) == 2
+    TrialFolders(Folder(tmp_path), lambda *trial: {}).update(state)
+    assert [event.step for event in board.Reload().Scalars("val/mse")] == list(range(4, 37, 4))
+
+
+def test_each_trial_of_a_pack_has_its_own_log(tmp_path):
+    (tmp_path / "talker.py").write_text(TALKER)
+    family = f"family={tmp_path}/talker.py:Talker"
+    state = sweep_here(tmp_path / "out", SPACE, family, trials=3, scheduler="fifo", concurrency=3)
+    for trial in state.trials:
+        lines = (tmp_path / "out/trials" / trial.id / "log.txt").read_text().splitlines()
+        rate = trial.segments[0].params["optim.lr"]
+        assert lines[0].endswith(f"{trial.id} starts: optim.lr={rate:.3g}")
+        assert {line for line in lines if trial.id not in line} == {f"printed {rate}", f"logged {rate}"}
+        assert sum(" scores mse " in line for line in lines) == len(trial.evaluations)
+        assert any(line.endswith(f"{trial.id} completed at step 36") for line in lines)
+
+
+def test_a_log_goes_on_after_a_resume_and_a_failed_write_and_stays_bounded(tmp_path):
+    first, folder = TrialLogs(Folder(tmp_path)), Folder(tmp_path)
+    first.add("t000", "one\n10%\r100%\n")
+    first.flush()
+    logs, folder.refusal = TrialLogs(folder), OSError("full")
+    logs.add("t000", "two", is_last=True)
+    with pytest.raises(OSError, match="full"):
+        logs.flush()
+    folder.refusal = None
+    logs.add("t000", "three\n")
+    logs.flush()
+    assert logs.ends(["t000", "t001"]) == {"t000": "one\n100%\ntwo\nthree\n", "t001": ""}
+    logs.add("t000", "a long line\n" * 100_000 + "last\n")
+    logs.flush()
+    text = (tmp_path / "trials/t000/log.txt").read_text()
+    assert text.startswith("one\n") and text.endswith("last\n") and len(text) < 400_000
+
+
+def test_a_scripts_trial_has_the_command_that_runs_it_again(tmp_path):
+    program = "import sys; print('loss', sys.argv[1])"
+    space = {"x": tune.grid_search([1, 2])}
+    sweep = Sweep(
+        command=["python", "-c", program, "{x}"],
+        space=space,
+        objective=("loss", "min"),
+        pattern=r"loss (\S+)",
+    )
+    sweep.run(out=tmp_path, no_ray=True)
+    for row in rows(tmp_path, "trials"):
+        folder = tmp_path / "trials" / row["trial_id"]
+        assert subprocess.check_output(["sh", folder / "command.sh"], text=True) == f"loss {row['x']}\n"
+        assert f"loss {row['x']}" in (folder / "log.txt").read_text()
+        assert [value for _, value in scalars(folder, "val/loss")] == [row["x"]]
+
+
+def test_an_interrupted_resume_no_longer_names_a_winner(tmp_path, monkeypatch):
+    sweep_here(tmp_path, SPACE, trials=2, scheduler="fifo")
+    assert "Winner: t" in page_of(tmp_path)
+    monkeypatch.setattr(Progress, "evaluated", lambda *trial: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        sweep_here(tmp_path, SPACE, trials=5, scheduler="fifo")
+    page = page_of(tmp_path)
+    assert "Winner" not in page and "Best so far: t" in page and ">Interrupted<" in page
+    assert "2 of 5 trials ended" in page and "the same sweep.run(...) with out=" in page
+
+
+def test_the_command_tells_a_killed_sweep_from_a_running_one(tmp_path):
+    state = recorded(RATES, by_rate, 3)
+    state.status = "running"
+    (tmp_path / "sweep.json").write_bytes(state.to_json())
+    with locked(Folder(tmp_path)):
+        assert not report.main([str(tmp_path)]) and ">Running<" in page_of(tmp_path)
+    assert not report.main([str(tmp_path)]) and ">Interrupted<" in page_of(tmp_path)
+
+
+def test_the_page_is_written_seldom_enough_to_cost_under_two_percent(tmp_path, monkeypatch):
+    def slow_page(*arguments):
+        written.append(time.monotonic())
+        until = time.thread_time() + 0.005
+        while time.thread_time() < until:
+            continue
+
+    written, state = [], recorded(RATES, by_rate, 2)
+    state.status = "running"
+    monkeypatch.setattr(live, "write_page", slow_page)
+    monkeypatch.setattr(live, "_LOCAL_GAP_SECONDS", 0.01)
+    follower = live.LiveReport(Folder(tmp_path), state, lambda *trial: {})
+    wait_until(lambda: follower.update(state.snapshot()) or len(written) == 3)
+    follower.close()
+    assert 2 * 0.005 / (written[2] - written[0]) < 0.02
+
+
+def test_the_time_left_follows_from_the_work_left():
+    state = recorded(RATES, lambda values: 0, 4)
+    state.status, state.wall_seconds, state.idle_seconds = "running", 120, 20
+    state.spec.trials = state.spec.expected_trainings = 10
+    cut_short(state.trials[3], 3)
+    found = estimate(state)
+    assert (found.share_done, found.seconds_left) == pytest.approx((1 / 3, 200))
+    state.spec.extra_trainings = 10
+    assert estimate(state).seconds_left == pytest.approx(500)
+    state.spec.budget_seconds = 150
+    assert estimate(state).seconds_left == 30
