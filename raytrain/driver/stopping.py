@@ -32,7 +32,7 @@ class StopCondition:
         self, spent_seconds: float, budget_seconds: float | None, extra_grace_seconds: float = 0
     ) -> None:
         self._start = time.monotonic() - spent_seconds
-        self._stop = self._start + (budget_seconds or math.inf)
+        self._stop = self._budget_end = self._start + (budget_seconds or math.inf)
         self._grace_seconds = _GRACE_SECONDS + extra_grace_seconds
         self.is_interrupted = False
 
@@ -41,7 +41,8 @@ class StopCondition:
         return time.monotonic() - self._start
 
     def seconds_left(self) -> float:
-        return self._stop - time.monotonic()
+        """Of the budget. Ctrl-C leaves it alone, so that the scheduler decides as it would have."""
+        return self._budget_end - time.monotonic()
 
     def must_stop(self) -> bool:
         return time.monotonic() >= self._stop

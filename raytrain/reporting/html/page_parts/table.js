@@ -47,8 +47,8 @@ function showTable() {
 
 function heading(name, column) {
   const order = view.column !== column ? null : view.direction > 0 ? "ascending" : "descending";
-  const button = element("button", { class: "plain", "data-column": column }, name);
-  return element("th", { scope: "col", "aria-sort": order }, button);
+  const button = element("button", { class: "plain" }, name);
+  return element("th", { scope: "col", "aria-sort": order, "data-column": column }, button);
 }
 
 function row({ id, role, cells: [name, ...cells] }, isTabStop) {
