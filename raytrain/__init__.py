@@ -1,4 +1,4 @@
-"""Hyperparameter sweeps for PyTorch models on Ray Train and Ray Tune."""
+"""Hyperparameter sweeps for training scripts and PyTorch models on Ray Train and Ray Tune."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -120,12 +120,12 @@ def suggest(typed: str, known: Iterable[str], prefix: str = "") -> str:
     return f"expected one of: {', '.join(names)}" if names else "there are none"
 
 
-def import_extra(module: str, extra: str) -> Any:
-    """Import an optional dependency, or say how to install it."""
+def import_extra(module: str, extra: str | None = None) -> Any:
+    """Import an optional dependency, or say how to install it. `extra` is that of raytrain which has it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"this needs the package '{module}', which is not installed: run `pip install {module}`, "
-            f"or `pip install '.[{extra}]'` in the raytrain checkout"
-        ) from error
+        ways = f"`pip install {module}`" + (
+            f", or `pip install '.[{extra}]'` in the raytrain checkout" if extra else ""
+        )
+        raise InputError(f"this needs the package '{module}', which is not installed: run {ways}") from error

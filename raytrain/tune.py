@@ -37,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--concurrency", type=int, metavar="N", help="trials at a time; default: as many as fit"
     )
     parser.add_argument(
-        "--scheduler", metavar="NAME", help="forecast (default), asha, hyperband, median, pbt, pb2 or fifo"
+        "--scheduler",
+        metavar="NAME",
+        help="forecast (default with gp), asha, hyperband, median, pbt, pb2 or fifo",
     )
     parser.add_argument("--search", metavar="NAME", help="gp (default), zoom, sobol, random, grid or tpe")
     parser.add_argument("--warm-start", metavar="DIR|URI", help="an earlier sweep to learn from")

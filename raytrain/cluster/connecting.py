@@ -23,7 +23,7 @@ _DYING_SECONDS = 5.0
 # The path of a Unix socket holds 107 bytes, and Ray adds over 70 to that of its temporary folder.
 _TMPDIR_BYTES = 32
 
-_PRIVATE_CLUSTER_ENV = {
+_LOOPBACK_ENV = {
     # Loopback, where Ray would take the machine's outward address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -83,7 +83,7 @@ def _allowed_cpus() -> int | None:
 
 
 def _start_private(stack: ExitStack, log: TextIO) -> str | None:
-    stack.enter_context(mock.patch.dict(os.environ, _PRIVATE_CLUSTER_ENV | ray_compat.PRIVATE_CLUSTER_ENV))
+    stack.enter_context(mock.patch.dict(os.environ, _LOOPBACK_ENV | ray_compat.PRIVATE_CLUSTER_ENV))
     ray_compat.keep_on_loopback(stack)
     try:
         return ray.init("local", num_cpus=_allowed_cpus(), configure_logging=False).dashboard_url

@@ -1,8 +1,8 @@
 """A worker's account of its trials, and what each one prints, kept apart also where they take turns."""
 
 import sys
+import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, TextIO
@@ -10,12 +10,11 @@ from typing import Any, TextIO
 from raytrain.formatting import number, settings
 from raytrain.state.messages import Request, StartRequest, TestRequest, WorkerResult
 from raytrain.state.trial import RAW
+from raytrain.state.trial_logs import Log
 from raytrain.trainables.protocol import Turns
 
-# For one request. A loader process inherits the buffer, and never empties it.
-_MAX_WRITES, _MAX_CHARACTERS = 10_000, 200_000
-# The buffer of the trial whose turn it is.
-_current: deque[str] | None = None
+# Its `log` is that of the trial whose turn it is on this thread.
+_turn = threading.local()
 
 
 class _Tee:
@@ -25,9 +24,14 @@ class _Tee:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        count = self._stream.write(text)
-        if _current is not None:
-            _current.append(text)
+        # The user's code may have wrapped an earlier one of these, which must not record the text again.
+        log, _turn.log = getattr(_turn, "log", None), None
+        try:
+            count = self._stream.write(text)
+        finally:
+            _turn.log = log
+        if log:
+            log.write(text)
         return count
 
     def __getattr__(self, name: str) -> Any:
@@ -36,28 +40,29 @@ class _Tee:
 
 def with_output(request: Request, turns: Turns, echo: bool) -> Turns:
     """The same turns, with the result's `output` filled in. `echo` prints the worker's own lines too."""
-    written: deque[str] = deque(maxlen=_MAX_WRITES)
+    log = Log()
 
     def say(lines: Iterator[str]) -> None:
         for line in lines:
-            written.append(f"{time.strftime('%H:%M:%S')} {request.trial_id} {line}\n")
+            stamped = f"{time.strftime('%H:%M:%S')} {request.trial_id} {line}\n"
+            log.end_line()
+            log.write(stamped)
             if echo:
-                print(written[-1], end="", flush=True)
+                print(stamped, end="", flush=True)
 
     say(_opening(request))
     with closing(turns):
-        while not (result := _take_turn(turns, written)):
+        while not (result := _take_turn(turns, log)):
             yield
     say(_account(result))
-    result.output = "".join(written)[-_MAX_CHARACTERS:]
+    result.output = log.text()
     return result
 
 
-def _take_turn(turns: Turns, written: deque[str]) -> WorkerResult | None:
-    global _current
+def _take_turn(turns: Turns, log: Log) -> WorkerResult | None:
     streams = sys.stdout, sys.stderr
     tees = _Tee(sys.stdout), _Tee(sys.stderr)
-    _current, (sys.stdout, sys.stderr) = written, tees
+    _turn.log, (sys.stdout, sys.stderr) = log, tees
     try:
         return next(turns)
     except StopIteration as end:
@@ -66,7 +71,7 @@ def _take_turn(turns: Turns, written: deque[str]) -> WorkerResult | None:
         # A stream that the user's code has set stays.
         sys.stdout = streams[0] if sys.stdout is tees[0] else sys.stdout
         sys.stderr = streams[1] if sys.stderr is tees[1] else sys.stderr
-        _current = None
+        _turn.log = None
 
 
 def _opening(request: Request) -> Iterator[str]:

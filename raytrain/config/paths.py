@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.trees import Tree
-from raytrain.config.typed import plain
+from raytrain.config.typed import plain, taking
 from raytrain.config.uris import uri_of
 
 # Each file's size and time of change in seconds, by its path relative to the named one's parent.
@@ -49,7 +49,7 @@ def _parts(value: Any) -> Mapping[Any, Any]:
     """
     if is_dataclass(value):
         parts = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
-        return parts | implied() if callable(implied := getattr(value, "implied_paths", None)) else parts
+        return parts | implied() if (implied := taking(getattr(value, "implied_paths", None))) else parts
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else {}

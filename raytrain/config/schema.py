@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and valid range."""
+"""The config keys, with their types, defaults and valid ranges. Those of `optim` are in `optim.py`."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from raytrain.config.ranges import require_not_negative, require_positive
 from raytrain.errors import require
 
 DECAY, CHANGES = "ema.decay", "train.changes"
+LENGTHS = ("train.steps", "train.epochs")
 # torch has 32 streams for a GPU, and two captured trials must not share one.
 LARGEST_PACK = 32
 
@@ -28,7 +29,7 @@ class DataConfig:
 
 
 @dataclass
-class HeldOutConfig(DataConfig):
+class HeldOutDataConfig(DataConfig):
     """The shares of the data that go to validation and to testing."""
 
     val_fraction: float = 0.1

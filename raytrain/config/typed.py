@@ -1,5 +1,6 @@
 """Plain values to dataclasses and back, with errors that name the key."""
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -202,3 +203,12 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy scalars and arrays, from a search space
         return value.tolist()
     return uri_of(value) or str(value) if isinstance(value, Path) else value
+
+
+def taking(function: Any, *arguments: Any) -> Any:
+    """`function` if it takes so many arguments, and else None. A user's class may use its name otherwise."""
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return None
+    return function

@@ -12,8 +12,8 @@ import filelock
 from raytrain.config.uris import copies_folder
 
 
-def remembered(measure: Callable[[Path], Any], path: Path) -> Any:
-    """`measure(path)` as JSON values. It runs again if the file or the function's code has changed."""
+def cached_per_file(measure: Callable[[Path], Any], path: Path) -> Any:
+    """`measure(path)` as JSON values. It runs again if the file or the function's source file has changed."""
     facts, code = path.stat(), measure.__code__
     key = [
         str(path.resolve()),
@@ -21,7 +21,7 @@ def remembered(measure: Callable[[Path], Any], path: Path) -> Any:
         facts.st_mtime_ns,
         facts.st_ctime_ns,
         code.co_qualname,
-        code.co_code,
+        Path(code.co_filename).read_bytes(),
     ]
     (folder := copies_folder() / "facts").mkdir(exist_ok=True)
     file = folder / hashlib.sha256(repr(key).encode()).hexdigest()

@@ -48,7 +48,7 @@ def conclude(state: SweepState, runs: list[Trial], seeds: list[int]) -> Confirma
     def contender(trial: Trial, weight_sets: list[str]) -> Contender:
         bests = [run.best_among(objective, weight_sets) for run in runs if run.source_trial == trial.id]
         values = [best.objective if best and objective.is_met(best.metrics) else None for best in bests]
-        return Contender(trial.id, values, weights=weight_sets if state.spec.decays else [])
+        return Contender(trial.id, values, weight_sets=weight_sets if state.spec.decays else [])
 
     # A finalist keeps the decay that it has won with. The best of several on each seed would flatter it.
     finalists = [

@@ -16,7 +16,7 @@ from raytrain.search.schedulers.rules import LISTED_RUNGS
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
 from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, CODE
+from raytrain.state.summary import BEST, CODE, TRIALS
 from raytrain.state.sweep_state import SPARE_FILE, SweepSpec, SweepState, has_state, read_state
 from raytrain.state.trial import Trial
 
@@ -100,6 +100,8 @@ def open_state(folder: Folder, job: Job, options: Options) -> SweepState:
     ):
         logger.info(f"Training {origin.winner.id} of {origin.folder} further, from step {origin.winner.step}")
     else:
+        if has_state(folder):
+            folder.delete(TRIALS)
         return SweepState(uuid.uuid4().hex[:8], spec)
     for edit in _edits(state.spec, spec):
         logger.info(f"Applied: {edit}")

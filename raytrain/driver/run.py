@@ -116,13 +116,13 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
                     if options.refine_ema and not stop.must_stop():
                         tester.refine_winner()
             except (InputError, RunError):
-                _save_last(state, writer, stop)
+                _save_last(state, writer, live, stop)
                 raise
             # Any other exception may leave the state half updated, so the last save stands, as after a kill.
-            _save_last(state, writer, stop)
+            _save_last(state, writer, live, stop)
         if stop.is_interrupted:
             raise Interrupted(str(folder))
-        live.close()
+        live.close(with_report=False)
         return conclude(state, folder, job.trainable, live.logs)
 
 
@@ -143,7 +143,9 @@ def _edits_meanwhile(job: Job) -> list[str]:
     return []
 
 
-def _save_last(state: SweepState, writer: StateWriter, stop: StopCondition) -> None:
+def _save_last(state: SweepState, writer: StateWriter, live: LiveReport, stop: StopCondition) -> None:
+    # This save deletes partial files, which a page that is being written has too.
+    live.stop()
     if state.status == "running" or stop.is_interrupted:
         state.status = "interrupted"
     state.wall_seconds = stop.seconds()

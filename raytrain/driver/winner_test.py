@@ -96,6 +96,7 @@ class Tester:
                 logger.warning(f"{who} was not tested: {why_unanswered(answer)}")
             return None
         self.store.receive(answer)
+        self.store.record_output(trial, answer)
         if answer.damaged_file:
             logger.warning(f"{who} was not tested: {answer.damaged_file} is missing or damaged")
             return None

@@ -66,13 +66,13 @@ def _plain_values(value: Any) -> Any:
     return [_plain_values(inner) for inner in value] if isinstance(value, list | tuple) else value
 
 
-def state_dict_in(content: Any, source: Path, key: str | None = None) -> dict[str, Tensor]:
+def state_dict_in(content: Any, path: Path, key: str | None = None) -> dict[str, Tensor]:
     """The tensors by name under `key`, or of the whole content, without the prefix of DDP."""
     tensors: Any = content.get(key) if key and isinstance(content, Mapping) else content
     is_valid = isinstance(tensors, Mapping) and all(isinstance(t, Tensor) for t in tensors.values())
     found = ", ".join(map(str, content)) if isinstance(content, Mapping) else type(content).__name__
     where = f" under '{key}'" if key else ""
-    require(is_valid and tensors, f"{source}: expected a state dict{where}, found {found:.120}")
+    require(is_valid and tensors, f"{path}: expected a state dict{where}, found {found:.120}")
     return {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
 
 
@@ -92,9 +92,9 @@ def _as_typed(value: Any) -> str:
 
 
 def load_renamed(
-    module: nn.Module, stored: Mapping[str, Tensor], names: Mapping[str, str], source: Path, settings: str
+    module: nn.Module, stored: Mapping[str, Tensor], names: Mapping[str, str], path: Path, hint: str
 ) -> None:
-    """`names` has the stored name of each of the module's tensors to load. `settings` decide their shapes."""
+    """`names` has the stored name of each of the module's tensors to load. `hint` names the keys to check."""
     own = module.state_dict()
     problems = [f"the model has no place for {name}" for name in stored if name not in set(names.values())]
     for name, theirs in names.items():
@@ -102,11 +102,11 @@ def load_renamed(
             problems.insert(0, f"it lacks {theirs}")
         elif stored[theirs].shape != own[name].shape:
             problems.append(f"{theirs} has shape {list(stored[theirs].shape)}, not {list(own[name].shape)}")
-    require(not problems, f"{source} does not fit the config: {''.join(problems[:1])}. Check {settings}")
+    require(not problems, f"{path} does not fit the config: {''.join(problems[:1])}. Check {hint}")
     module.load_state_dict({name: stored[theirs] for name, theirs in names.items()}, strict=False)
 
 
-def renamed(module: nn.Module, names: Mapping[str, str]) -> dict[str, Tensor]:
+def renamed_state_dict(module: nn.Module, names: Mapping[str, str]) -> dict[str, Tensor]:
     """The reverse of `load_renamed`. They are copies, since saving a view would store all behind it."""
     own = module.state_dict()
     return {theirs: own[name].cpu().contiguous().clone() for name, theirs in names.items()}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raytrain.config.typed import taking
 from raytrain.errors import require, suggest
 
 # Parameters that sit on the family itself rather than on a child form a model of this name.
@@ -35,13 +36,8 @@ def named_models(family: nn.Module) -> dict[str, dict[str, nn.Parameter]]:
 
 def method_of(family: nn.Module, name: str) -> Callable[..., Any] | None:
     """One of `METHODS`, if the family's class defines it with those arguments."""
-    if not inspect.isroutine(getattr(type(family), name, None)):
-        return None
-    try:
-        inspect.signature(method := getattr(family, name)).bind(*METHODS[name])
-    except TypeError:
-        return None
-    return method
+    is_routine = inspect.isroutine(getattr(type(family), name, None))
+    return taking(getattr(family, name), *METHODS[name]) if is_routine else None
 
 
 def forward_arguments(family: type[nn.Module]) -> dict[str, bool]:

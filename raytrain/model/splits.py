@@ -10,7 +10,7 @@ from raytrain.config.access import call_watched
 from raytrain.config.paths import data_paths, files_under, input_paths
 from raytrain.config.schema import Config
 from raytrain.config.trees import flatten, within
-from raytrain.config.typed import plain
+from raytrain.config.typed import plain, taking
 from raytrain.config.uris import uri_of
 from raytrain.data.datasets import Data, is_indexed, is_stream, length_of
 from raytrain.data.fingerprints import checksum_of, digest_of, stream_checksum
@@ -109,7 +109,7 @@ class DatasetCache:
 def items_to_predict(config: Config, is_new: bool) -> tuple[str, Data]:
     """A split's name and its items. `is_new` data need not be enough to train on."""
     _fetch_inputs(config)
-    load_all = getattr(find_family(config.family), "load_predict_data", None)
+    load_all = taking(getattr(find_family(config.family), "load_predict_data", None), config)
     if is_new and load_all and (items := load_all(config)) is not None:
         return "predict", items
     splits, _ = _load(config)

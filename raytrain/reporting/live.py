@@ -9,7 +9,7 @@ from importlib import import_module
 
 from raytrain.errors import Failure
 from raytrain.output import logger
-from raytrain.reporting.report_files import write_page
+from raytrain.reporting.report_files import write_page, write_report
 from raytrain.reporting.status import HEARTBEAT_SECONDS
 from raytrain.reporting.trial_folders import RerunFiles, TrialFolders
 from raytrain.state.storage import Folder
@@ -49,17 +49,22 @@ class LiveReport:
         if is_milestone:
             self._has_news.set()
 
-    def close(self) -> None:
-        """Write what is outstanding. Only a sweep that has not come to its end gets a last page here."""
-        if self._is_closing.is_set():
-            return
+    def stop(self) -> None:
+        """End the thread."""
         self._is_closing.set()
         self._has_news.set()
         self._thread.join()
-        if state := self._saved:
-            self._write_trials(state, math.inf if state.has_ended else _FOLDER_SECONDS)
-            if state.spec.is_sweep and not state.has_ended:
-                self._write_page(replace(state, status="interrupted"))
+
+    def close(self, with_report: bool = True) -> None:
+        """Write what is outstanding, once."""
+        self.stop()
+        state, self._saved = self._saved, None
+        if not state:
+            return
+        self._write_trials(state, math.inf if state.has_ended else _FOLDER_SECONDS)
+        if state.spec.is_sweep and with_report:
+            last = state if state.has_ended else replace(state, status="interrupted")
+            self._attempt("the report", lambda: write_report(last, self._folder, self.logs))
 
     def _work(self) -> None:
         while True:
@@ -85,10 +90,12 @@ class LiveReport:
         self._attempt(
             "the report", lambda: write_page(state, self._folder, self.logs, self._page_gap_seconds)
         )
-        self._page_gap_seconds = max(self._gap_seconds, _GAP_PER_CPU_SECOND * (time.thread_time() - started))
+        wanted = max(self._gap_seconds, _GAP_PER_CPU_SECOND * (time.thread_time() - started))
+        # The page knows only the last gap, and takes a much longer silence for a crash.
+        self._page_gap_seconds = min(wanted, 2 * max(self._page_gap_seconds, HEARTBEAT_SECONDS))
         self._shown, self._shown_at = state, time.monotonic()
 
-    def _attempt(self, what: str, write: Callable[[], None]) -> None:
+    def _attempt(self, what: str, write: Callable[[], object]) -> None:
         try:
             write()
         except Exception as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrain.config.trees import flatten
 from raytrain.formatting import counted, duration, number, setting
-from raytrain.reporting.comparisons import all_axes
+from raytrain.reporting.equal_training import all_axes
 from raytrain.reporting.recommendation import recommendation
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import swept_values

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from raytrain.reporting.comparisons import Comparison
+from raytrain.reporting.equal_training import Comparison
 from raytrain.reporting.scales import Scale
 from raytrain.state.objective import Objective
 

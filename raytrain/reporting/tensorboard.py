@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 
 from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import hparams
@@ -23,7 +24,7 @@ class EventFile:
         # By the identity of an evaluation or a point, which is kept alive here.
         self._records: dict[int, tuple[Evaluation | LogPoint, bytes]] = {}
 
-    def content(self, state: SweepState, trial: Trial) -> bytes:
+    def records(self, state: SweepState, trial: Trial) -> list[bytes]:
         points: list[Evaluation | LogPoint] = [*trial.log_points, *trial.evaluations]
         records, seconds = list(_header(state, trial)), 0.0
         for point in sorted(points, key=lambda point: (point.segment, point.step)):
@@ -36,7 +37,15 @@ class EventFile:
                         event.summary.value.append(Summary.Value(tag=as_utf8(tag), simple_value=value))
                 self._records[id(point)] = point, _record(event)
             records.append(self._records[id(point)][1])
-        return b"".join(records)
+        return records
+
+
+def records_in(content: bytes) -> Iterator[bytes]:
+    """Without a last one that a kill has cut short."""
+    start = 0
+    while (end := start + 16 + int.from_bytes(content[start : start + 8], "little")) <= len(content):
+        yield content[start:end]
+        start = end
 
 
 def _header(state: SweepState, trial: Trial) -> Iterator[bytes]:
@@ -46,12 +55,15 @@ def _header(state: SweepState, trial: Trial) -> Iterator[bytes]:
         for key, value in values_in(state, trial.segments[0]).items()
     }
     _, session, _ = hparams(values, {})
+    # Otherwise the keys' order differs from process to process, and a resume would add the record again.
+    data = session.value[0].metadata.plugin_data
+    data.content = HParamsPluginData.FromString(data.content).SerializeToString(deterministic=True)
     yield _record(Event(wall_time=state.started_at, summary=session))
 
 
 def _scalars(point: Evaluation | LogPoint) -> Numbers:
     if isinstance(point, LogPoint):
-        return {f"train/{name.removeprefix('train_')}": value for name, value in point.values.items()}
+        return point.tagged
     scalars = {f"val/{name}": value for name, value in point.metrics.items()}
     for weights, metrics in point.scores.items() if len(point.scores) > 1 else ():
         scalars |= {f"val_{weights}/{name}": value for name, value in metrics.items()}

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from raytrain.reporting.tensorboard import EVENTS_FILE, EventFile
+from raytrain.reporting.tensorboard import EVENTS_FILE, EventFile, records_in
 from raytrain.state.storage import Folder
 from raytrain.state.summary import TRIALS
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
 RerunFiles = Callable[[SweepState, Trial], dict[str, bytes]]
+# A kill may have come before the files of the trials that ended last were complete.
+_DOUBTFUL_TRIALS = 100
 
 
 @dataclass
@@ -25,35 +27,58 @@ class _Written:
 class TrialFolders:
     def __init__(self, folder: Folder, rerun_files: RerunFiles) -> None:
         self._folder, self._rerun_files = folder, rerun_files
-        self._written: dict[str, _Written] = {}
+        self._written: dict[str, _Written] | None = None
 
     def update(self, state: SweepState, seconds: float = math.inf) -> None:
-        """Newest trials first, for at most about that long. After a resume, every trial is checked once."""
+        """Newest trials first, for at most about that long."""
         deadline = time.monotonic() + seconds
+        if self._written is None:
+            self._written = self._written_before(state)
         for trial in reversed(state.trials + state.seed_runs):
             if time.monotonic() > deadline:
                 return
             written = self._written.setdefault(trial.id, _Written())
             if written.segments != len(trial.segments):
                 for name, content in self._rerun_files(state, trial).items():
-                    self._put(trial, name, content)
+                    self._folder.write(_name(trial, name), content)
                 written.segments = len(trial.segments)
-            progress = trial.status, trial.step, len(trial.evaluations), len(trial.log_points)
-            if written.progress != progress:
-                self._put(trial, EVENTS_FILE, written.events.content(state, trial))
+            if written.progress != (progress := _progress(trial)):
+                self._add_events(_name(trial, EVENTS_FILE), written.events.records(state, trial))
                 written.progress = progress
                 if trial.status != "running":
                     written.events = EventFile()
 
-    def _put(self, trial: Trial, file: str, content: bytes) -> None:
-        name, stored = f"{TRIALS}/{trial.id}/{file}", b""
+    def _written_before(self, state: SweepState) -> dict[str, _Written]:
+        """By earlier commands."""
+        names = set(self._folder.names(TRIALS, recursive=True))
+        doubtful = set([trial_id for event, trial_id in state.events if event == "end"][-_DOUBTFUL_TRIALS:])
+        return {
+            trial.id: _Written(len(trial.segments), _progress(trial))
+            for trial in state.trials
+            if trial.status != "running" and trial.id not in doubtful and _name(trial, EVENTS_FILE) in names
+        }
+
+    def _add_events(self, name: str, records: list[bytes]) -> None:
+        """TensorBoard reads on from where it was. A step that comes again replaces the earlier one there."""
+        content = b""
         with suppress(FileNotFoundError):
-            stored = self._folder.read(name)
-        if content == stored:
+            content = self._folder.read_once(name)
+        stored = list(records_in(content))
+        whole, known = b"".join(stored), set(stored)
+        if not (new := b"".join(record for record in records if record not in known)):
             return
-        if stored and content.startswith(stored) and self._folder.local:
-            # TensorBoard keeps the file open, and would not notice a replacement.
-            with (self._folder.local / name).open("ab") as opened:
-                opened.write(content[len(stored) :])
+        if stored and self._folder.local:
+            # It keeps the file open, and would not notice a replacement.
+            with (self._folder.local / name).open("r+b") as file:
+                file.seek(len(whole))
+                file.write(new)
         else:
-            self._folder.write(name, content)
+            self._folder.write(name, whole + new)
+
+
+def _progress(trial: Trial) -> tuple[object, ...]:
+    return trial.status, trial.step, trial.evaluations[-1:], len(trial.log_points)
+
+
+def _name(trial: Trial, file: str) -> str:
+    return f"{TRIALS}/{trial.id}/{file}"

@@ -278,4 +278,6 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
 def contender_name(confirmation: Confirmation, contender: Contender) -> str:
     """The baseline may contend twice: as it is written, and with a swept decay."""
     first = next(each for each in confirmation.contenders if each.trial_id == contender.trial_id)
-    return contender.trial_id if contender is first else f"{contender.trial_id} with {contender.weights[0]}"
+    return (
+        contender.trial_id if contender is first else f"{contender.trial_id} with {contender.weight_sets[0]}"
+    )

@@ -65,7 +65,7 @@ class Contender:
     gain: float | None = None
     interval: list[float] | None = None
     # The weight sets that count, if decays are swept.
-    weights: list[str] = field(default_factory=list)
+    weight_sets: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -89,7 +89,7 @@ def further_results(state: SweepState, trial: Trial, front: set[str]) -> dict[st
     metrics = trial.best.metrics if trial.best and trial.objective is not None else {}
     found: dict[str, Any] = {f"val.{name}": metrics.get(name) for name in objective.metrics[1:]}
     found |= {"meets_constraints": objective.is_met(metrics)} if objective.constraints else {}
-    return found | ({"is_on_front": trial.id in front} if objective.others else {})
+    return found | ({"is_on_pareto_front": trial.id in front} if objective.others else {})
 
 
 def _best_decay(trial: Trial) -> float | None:

@@ -68,6 +68,11 @@ class LogPoint:
     # Added by the driver.
     segment: int = 0
 
+    @property
+    def tagged(self) -> Numbers:
+        """By the names of their charts in W&B and TensorBoard."""
+        return {f"train/{name}": value for name, value in self.values.items()}
+
     def __str__(self) -> str:
         names = {"loss": "loss", "effective_lr": "learning rate", "grad_norm": "gradient norm"}
         return ", ".join(

@@ -1,6 +1,5 @@
 """`trials/ID/log.txt`: what each trial has printed, and how it went."""
 
-import queue
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +38,19 @@ class Log:
             self._tail_size -= len(self._tail.popleft()) + 1
             self._left_out += 1
 
+    def write(self, text: str) -> None:
+        """As to a terminal. A line that has no end yet is kept as a bar is."""
+        *lines, rest = ((self._bar or "") + text).split("\n")
+        for line in lines:
+            self.add(_last_state(line), is_redrawn=False)
+        self.add(_last_state(rest) + ("\r" if rest.endswith("\r") else ""), is_redrawn=True)
+
+    def end_line(self) -> None:
+        self.write("\n" if self._bar else "")
+
+    def text(self) -> str:
+        return "".join(f"{line}\n" for line in self.lines())
+
     def lines(self) -> list[str]:
         gap = [f"[{self._left_out:,} lines are left out]"] if self._left_out else []
         return [*self._head, *gap, *self._tail, *filter(None, [self._bar])]
@@ -49,32 +61,34 @@ class TrialLogs:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._news: queue.SimpleQueue[tuple[str, str, str]] = queue.SimpleQueue()
+        self._news: deque[tuple[str, str, str]] = deque()
         self._open: dict[str, Log] = {}
         self._unwritten: dict[str, str] = {}
         self._ends: dict[str, str] = {}
 
     def add(self, trial_id: str, text: str, is_last: bool = False) -> None:
-        self._news.put((trial_id, text, "last" if is_last else "more"))
+        self._news.append((trial_id, text, "last" if is_last else "more"))
 
     def replace(self, trial_id: str, text: str) -> None:
-        self._news.put((trial_id, text, "whole"))
+        self._news.append((trial_id, text, "whole"))
 
     def flush(self) -> None:
         """What cannot be written is tried again by the next call."""
         changed: dict[str, Log] = {}
         try:
-            for _ in range(self._news.qsize()):
-                trial_id, text, kind = self._news.get()
+            for _ in range(len(self._news)):
+                trial_id, text, kind = self._news[0]
                 if kind == "whole":
                     self._unwritten[trial_id] = text
-                    continue
-                log = changed[trial_id] = changed.get(trial_id) or self._opened(trial_id)
-                _extend(log, text)
+                else:
+                    log = changed[trial_id] = changed.get(trial_id) or self._opened(trial_id)
+                    log.write(text)
+                    log.end_line()
                 if kind == "last":
                     self._open.pop(trial_id, None)
+                self._news.popleft()
         finally:
-            self._unwritten |= {name: "\n".join([*log.lines(), ""]) for name, log in changed.items()}
+            self._unwritten |= {trial_id: log.text() for trial_id, log in changed.items()}
         for trial_id, text in list(self._unwritten.items()):
             self._folder.write(_name(trial_id), text.encode(errors="backslashreplace"))
             self._ends[trial_id] = self._unwritten.pop(trial_id)[-_SHOWN_CHARACTERS:]
@@ -89,19 +103,18 @@ class TrialLogs:
 
     def _opened(self, trial_id: str) -> Log:
         if trial_id not in self._open:
-            _extend(log := Log(), self._unwritten.get(trial_id) or self._read(trial_id))
+            (log := Log()).write(self._unwritten.get(trial_id) or self._read(trial_id))
             self._open[trial_id] = log
         return self._open[trial_id]
 
     def _read(self, trial_id: str) -> str:
         with suppress(FileNotFoundError):
-            return self._folder.read(_name(trial_id)).decode(errors="replace")
+            return self._folder.read_once(_name(trial_id)).decode(errors="replace")
         return ""
 
 
-def _extend(log: Log, text: str) -> None:
-    for line in text.removesuffix("\n").split("\n") if text else []:
-        log.add(line.rstrip("\r").rpartition("\r")[2], is_redrawn=False)
+def _last_state(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2][-_HEAD_CHARACTERS:]
 
 
 def _name(trial_id: str) -> str:

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import version
 
 # As in pyproject.toml. A copy that Ray has shipped to a node has no metadata to ask, or another release's.
-RAYTRAIN_VERSION = "0.1.0"
+RAYTRAIN_VERSION = "0.2.0"
 
 
 @cache

@@ -13,7 +13,7 @@ from raytrain.errors import InputError
 from raytrain.model import tensor_files
 from raytrain.model.tensor_files import Tensors
 from raytrain.state.files import FROZEN, GOOD, File
-from raytrain.training.trees import pack
+from raytrain.training.state_encoding import encode
 
 FORMAT_VERSION = 2
 # What comes before the name of a tensor of the rollback's state, and of one that no optimizer changes.
@@ -83,7 +83,7 @@ def _upgraded(checkpoint: Checkpoint) -> Checkpoint:
                 tensors[f"{GOOD_PREFIX}optimizer/{model}/state/{model}/{dtype}/{_TORCH_NAMES[kind]}"] = (
                     tensors[name]
                 )
-    metadata["optimizers"] = pack(optimizers, "optimizer", tensors)
+    metadata["optimizers"] = encode(optimizers, "optimizer", tensors)
     counters, (scale, calm_steps) = metadata["counters"], metadata["loss_scale"]
     sums, steps = counters.pop("term_sums"), counters.pop("term_steps")
     counters["terms"] = {name: [total, steps] for name, total in sums.items()}

@@ -29,8 +29,8 @@ from raytrain.training.meter import Meter, free_memory
 from raytrain.training.optimizers import warn_of_idle_models
 from raytrain.training.saver import Saver
 from raytrain.training.state import Counters, TrainingState
+from raytrain.training.state_encoding import decode
 from raytrain.training.step import Step
-from raytrain.training.trees import unpack
 
 # Between evaluations, a checkpoint is taken this often, unless that would take over a twentieth of the time.
 _CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO = 60, 20
@@ -376,7 +376,7 @@ class Trainer:
 
 
 def _positions_in(checkpoint: Checkpoint) -> Any:
-    return unpack(checkpoint.metadata.get("streams"), checkpoint.tensors)
+    return decode(checkpoint.metadata.get("streams"), checkpoint.tensors)
 
 
 def _every(interval: int | None, step: int) -> bool:

@@ -24,7 +24,7 @@ from raytrain.training.flat_params import FlatParams
 from raytrain.training.loss_scale import LossScale
 from raytrain.training.optimizers import make_optimizers
 from raytrain.training.stages import make_stages
-from raytrain.training.trees import pack, unpack
+from raytrain.training.state_encoding import decode, encode
 
 # By name, a sum and how many values it has.
 Sums = dict[str, list[float]]
@@ -145,7 +145,7 @@ class TrainingState:
             "layout": self.params.layout,
             "loss_scale": self.loss_scale.state(),
             "optimizers": self._packed_optimizers(tensors),
-            "streams": pack(streams, "stream", tensors),
+            "streams": encode(streams, "stream", tensors),
         }
         if with_good and self.has_other_good:
             tensors |= {GOOD_PREFIX + name: tensor for name, tensor in self._good.items()}
@@ -186,10 +186,10 @@ class TrainingState:
         return {f"weights/{name}": tensor for name, tensor in self.params.state().items()} | self.ema.state()
 
     def _packed_optimizers(self, tensors: Tensors) -> Any:
-        return pack({name: each.state() for name, each in self.optimizers.items()}, "optimizer", tensors)
+        return encode({name: each.state() for name, each in self.optimizers.items()}, "optimizer", tensors)
 
-    def _load_optimizers(self, packed: Any, tensors: Mapping[str, Tensor]) -> None:
-        states = unpack(packed, tensors)
+    def _load_optimizers(self, encoded: Any, tensors: Mapping[str, Tensor]) -> None:
+        states = decode(encoded, tensors)
         require(states.keys() == self.optimizers.keys(), "the checkpoint belongs to other optimizers")
         for name, optimizer in self.optimizers.items():
             optimizer.load(states[name])

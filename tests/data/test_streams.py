@@ -27,7 +27,7 @@ from raytrain.data.containers import leaves, select_rows, to_device
 from raytrain.data.datasets import in_order
 from raytrain.data.orders import ShuffledOrder, permuted
 from raytrain.model.inference import evaluate
-from raytrain.training.trees import pack, unpack
+from raytrain.training.state_encoding import pack, unpack
 from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, trained
 from tests.support.habits import Augmented
 from tests.support.running import sweep_here, train_here

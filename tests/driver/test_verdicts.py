@@ -130,7 +130,7 @@ def test_each_trial_of_the_pareto_front_has_a_model_folder(tmp_path, capsys):
             for n, p in points.items()
             if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points.values())
         }
-        assert {row["trial_id"] for row in rows(tmp_path, "trials") if row["is_on_front"]} == front
+        assert {row["trial_id"] for row in rows(tmp_path, "trials") if row["is_on_pareto_front"]} == front
         assert {folder.name for folder in (tmp_path / "pareto").iterdir()} == front
     assert len(front) > 1 and "Pareto front: " in capsys.readouterr().out
     for name in front:

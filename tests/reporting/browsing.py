@@ -33,9 +33,9 @@ def settle(page):
     page.wait_for_selector("body[aria-busy=false]", timeout=60_000)
 
 
-def chart_in(page, section, index=0):
+def chart_in(page, section):
     """Scrolled to, and drawn."""
-    chart = page.locator(f"#{section} .chart").nth(index)
+    chart = page.locator(f"#{section} .chart").first
     chart.evaluate("(chart) => chart.scrollIntoView({block: 'start'})")
     settle(page)
     return chart

@@ -7,7 +7,7 @@ from ray import tune
 from raytrain.errors import Failure
 from raytrain.reporting.advice.next_space import next_space
 from raytrain.reporting.advice.rules import advise, why_no_advice
-from raytrain.reporting.comparisons import comparisons
+from raytrain.reporting.equal_training import comparisons
 from raytrain.state.trial import ConfigSegment
 from tests.reporting.recorded import RATES, bowl, by_rate, cut_short, recorded
 
@@ -253,12 +253,26 @@ def test_values_on_which_every_trial_failed_leave_the_space():
     assert found == {"optim.weight_decay": "tune.loguniform(0.01, 1.0)"}
 
 
-def test_one_failure_is_blamed_on_a_value_only_if_its_message_names_that():
-    space, fails = {"model.width": tune.choice([4, 16, 32])}, lambda values: values["model.width"] == 32
-    assert failing(space, fails, 4)[1] == {}
-    assert failing(space, fails, 4, lambda values: "no width 32")[1] == {
-        "model.width": "tune.choice([4, 16])"
-    }
+def test_one_failure_is_blamed_on_a_value_only_if_its_message_names_that_text():
+    space = {"optim.name": tune.choice(["adam", "adamw", "sgd"])}
+    found = [
+        failing(space, lambda values: values["optim.name"] == "sgd", 4, lambda values, text=text: text)[1]
+        for text in ("it broke", "sgd is unknown")
+    ]
+    assert found == [{}, {"optim.name": "tune.choice(['adam', 'adamw'])"}]
+    space = {"model.width": tune.choice([1, 16, 32])}
+    assert (
+        failing(space, lambda values: values["model.width"] == 1, 4, lambda values: "exit status 1")[1] == {}
+    )
+
+
+def test_failures_above_divergence_do_not_raise_the_limit():
+    state = recorded(RATES, lambda values: None if values["optim.lr"] > 0.012 else 0, 30)
+    for trial in state.trials:
+        if trial.segments[0].params["optim.lr"] > 0.05:
+            trial.status = "failed"
+    (piece,) = (piece for piece in advise(state) if piece.key == "optim.lr")
+    assert float(piece.action.split()[-1].rstrip(".")) <= 0.012
 
 
 def test_a_range_ends_where_failures_begin_and_scattered_ones_move_nothing():

@@ -1,8 +1,10 @@
 """What a sweep writes while it runs: the page, its estimate, and a folder for each trial."""
 
+import io
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -10,11 +12,14 @@ from ray import tune
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from raytrain import Sweep, report
+from raytrain.cluster.pack import Pack
+from raytrain.cluster.trial_output import with_output
 from raytrain.reporting import live
 from raytrain.reporting.progress import Progress
 from raytrain.reporting.status import estimate
 from raytrain.reporting.trial_folders import TrialFolders
 from raytrain.state.locking import locked
+from raytrain.state.messages import SaveRequest, WorkerResult
 from raytrain.state.storage import Folder
 from raytrain.state.trial_logs import TrialLogs
 from tests.reporting.recorded import RATES, by_rate, cut_short, page_of, recorded
@@ -76,6 +81,7 @@ def test_tensorboard_follows_a_file_that_it_holds_open(tmp_path):
     TrialFolders(Folder(tmp_path), lambda *trial: {}).update(early)
     board = EventAccumulator(str(tmp_path / "trials/t000"))
     assert len(board.Reload().Scalars("val/mse")) == 2
+    state.events = [("end", "t000")]
     TrialFolders(Folder(tmp_path), lambda *trial: {}).update(state)
     assert [event.step for event in board.Reload().Scalars("val/mse")] == list(range(4, 37, 4))
 
@@ -109,6 +115,39 @@ def test_a_log_goes_on_after_a_resume_and_a_failed_write_and_stays_bounded(tmp_p
     logs.flush()
     text = (tmp_path / "trials/t000/log.txt").read_text()
     assert text.startswith("one\n") and text.endswith("last\n") and len(text) < 400_000
+
+
+def test_a_worker_records_each_line_once_and_says_what_it_leaves_out(monkeypatch):
+    class Wrapper:
+        def __init__(self):
+            self.write = sys.stdout.write
+
+    def turns(lines):
+        sys.stdout = Wrapper()
+        yield
+        print("a line\n" * lines, end="10%\r20%")
+        return WorkerResult(divergence="NaN")
+
+    def output(lines):
+        (pack := Pack()).add("slot", with_output(SaveRequest("t001"), turns(lines), echo=False))
+        return (pack.advance() or pack.advance()).output.splitlines()
+
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    assert output(1)[:-1] == output(1)[:-1] == ["a line", "20%"]
+    assert sum(line.endswith("lines are left out]") for line in output(100_000)) == 1
+
+
+def test_a_sweep_that_starts_afresh_keeps_no_old_logs(tmp_path):
+    def sweep(program, trials):
+        command, space = ["python", "-c", program, "{x}"], {"x": tune.uniform(0, 1)}
+        Sweep(command=command, space=space, objective=("loss", "min"), pattern=r"loss (\S+)").run(
+            out=tmp_path, no_ray=True, trials=trials
+        )
+
+    with pytest.raises(RuntimeError):
+        sweep("raise SystemExit(3)", 3)
+    sweep("print('loss 1')", 1)
+    assert [path.name for path in (tmp_path / "trials").iterdir()] == ["t000"]
 
 
 def test_a_scripts_trial_has_the_command_that_runs_it_again(tmp_path):

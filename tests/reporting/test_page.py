@@ -16,7 +16,7 @@ from ray import tune
 from raytrain import report
 from raytrain.errors import Failure
 from raytrain.formatting import number, setting
-from raytrain.reporting.comparisons import ancestry
+from raytrain.reporting.equal_training import ancestry
 from raytrain.reporting.html.charts.curves import learning_curves
 from raytrain.reporting.html.charts.drawing import ObjectiveAxis
 from raytrain.reporting.html.sections import key_sections, outcome_sections

@@ -104,7 +104,7 @@ def test_a_sweep_gives_one_full_run_per_trial_and_the_winner_once(tmp_path, capf
         assert values(start.config.update) == state.config_of(trial.segments[0]) | {"_wandb": {}}
         assert (steps(run.points), run.axes["*"], run.exit_code) == (expected_steps(trial), "step", 0)
         assert run.points[-1]["train_size"] == last.training["train_size"]
-        assert run.points[-2]["training/loss"] == trial.log_points[-1].values["loss"]
+        assert run.points[-2]["train/loss"] == trial.log_points[-1].values["loss"]
         for weights in "raw", "ema_0.5", "ema_0.9":
             assert run.points[-1][f"{weights}/mse"] == last.scores[weights]["mse"]
         assert {column: run.summary[column] for column in COLUMNS} == {c: row[c] for c in COLUMNS}

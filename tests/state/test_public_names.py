@@ -17,7 +17,7 @@ SUMMARY = """format_version objective metric mode baseline_objective baseline_te
 ema_decay post_hoc params val test confirmation pareto_front parameter_count versions
 data_fingerprint internal"""
 CONFIRMATION = "verdict seeds contenders"
-CONTENDER = "trial_id objectives mean deviation gain interval weights"
+CONTENDER = "trial_id objectives mean deviation gain interval weight_sets"
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from raytrain.toolkit import (
     InputError,
     load_renamed,
     read_checkpoint,
-    renamed,
+    renamed_state_dict,
     require,
     require_settings,
     state_dict_in,
@@ -67,7 +67,10 @@ def write(unet: UNet, settings: DiffusionConfig, out: Path, notes: dict[str, Any
             f"the published program needs attention at widths that {CHANNELS_PER_HEAD} divides, "
             f"but model.width and model.multipliers give {attention.qkv.in_features}",
         )
-    stored = {name: _converted(name, t, is_export=True) for name, t in renamed(unet, _names(unet)).items()}
+    stored = {
+        name: _converted(name, t, is_export=True)
+        for name, t in renamed_state_dict(unet, _names(unet)).items()
+    }
     average = {
         "decay": notes["ema_decay"] or 0.0,
         "num_updates": notes["step"],

@@ -57,7 +57,7 @@ class Flow(Family):
         self.scalings = nn.ModuleDict(
             {name: Scaling.fitted(seen, config.model.standardize) for name, seen in statistics.items()}
         )
-        if config.model.constants == "published":
+        if config.model.scaling_constants == "published":
             self.scalings = published.scalings(config.model.standardize)
         self.register_buffer("mean_field", (total / len(train)).float())
 
@@ -121,14 +121,14 @@ class Flow(Family):
                 write_prediction(out / f"{name}_Lv2.h5", sdf, reference, flow)
 
     def import_checkpoint(self, path: Path, weights: str, config: toolkit.Config) -> dict[str, Any]:
-        self.scalings, config.model.constants = published.scalings(standardize=False), "published"
+        self.scalings, config.model.scaling_constants = published.scalings(standardize=False), "published"
         return published.load(self.generator, config.model, path, weights)
 
     def export_checkpoint(self, out: Path, notes: dict[str, Any], config: toolkit.Config) -> None:
         published.write(self.generator, config.model, out, notes["epoch"])
         require(
             all(map(torch.equal, self.scalings.buffers(), published.scalings(standardize=False).buffers())),
-            "the published program needs a model that was trained with model.constants=published",
+            "the published program needs a model that was trained with model.scaling_constants=published",
         )
 
     def _require_trained_units(self, name: str, sdf: Tensor) -> None:

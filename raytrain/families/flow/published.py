@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrain.toolkit import load_renamed, read_checkpoint, renamed, require, require_settings, state_dict_in
+from raytrain.toolkit import (
+    load_renamed,
+    read_checkpoint,
+    renamed_state_dict,
+    require,
+    require_settings,
+    state_dict_in,
+)
 
 from .network import Generator
 from .scaling import Scaling
@@ -64,7 +71,7 @@ def write(generator: Generator, settings: FlowConfig, out: Path, epoch: int) -> 
     needed = {"standardize": False, "global_blocks": 9, "padding": "reflect"}
     require_settings("the published program", needed, settings)
     (folder := out / "torch_model_MPI1/Pix2PixHD/rank0").mkdir(parents=True)
-    torch.save(renamed(generator, _names(generator, settings)), folder / f"model_0_{epoch:03}.pt")
+    torch.save(renamed_state_dict(generator, _names(generator, settings)), folder / f"model_0_{epoch:03}.pt")
 
 
 def _names(generator: Generator, settings: FlowConfig) -> dict[str, str]:

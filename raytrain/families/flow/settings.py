@@ -17,7 +17,7 @@ class FlowConfig:
     padding: Literal["reflect", "replicate"] = "reflect"
     dropout: float = 0.0
     standardize: bool = False
-    constants: Literal["data", "published"] = "data"
+    scaling_constants: Literal["data", "published"] = "data"
 
     def __post_init__(self) -> None:
         require_positive(self, "model", "width")

@@ -14,7 +14,7 @@ from raytrain.toolkit import (
     InputError,
     load_renamed,
     read_checkpoint,
-    renamed,
+    renamed_state_dict,
     require,
     require_settings,
     state_dict_in,
@@ -54,7 +54,7 @@ def load(model: nn.Module, settings: KeypointsConfig, path: Path, weights: str) 
 
 def write(model: nn.Module, settings: KeypointsConfig, out: Path, epochs: int, lr: float) -> None:
     settings = with_published_sizes(settings)
-    stored = renamed(model, _names(model, settings))
+    stored = renamed_state_dict(model, _names(model, settings))
     stored |= {name: stored[name].exp()[None] for name in stored.keys() & {_STD, _TEMPERATURE}}
     channels = len(model.get_buffer("encoder.offset"))
     require(channels == 3, f"{_WHO} needs frames with 3 channels, but data.path has {channels}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from raytrain.toolkit import HeldOutConfig, require, require_not_negative, require_positive
+from raytrain.toolkit import HeldOutDataConfig, require, require_not_negative, require_positive
 
 
 @dataclass
@@ -38,7 +38,7 @@ class KeypointsConfig:
 
 
 @dataclass
-class KeypointsDataConfig(HeldOutConfig):
+class KeypointsDataConfig(HeldOutDataConfig):
     val_fraction: float = 0.25
     test_fraction: float = 0.25
     max_memory_gb: float = 2.0

@@ -15,7 +15,7 @@ _LEAST_DISTANCE = 1e-6
 _DIRECTIONS = 16
 _CLUSTERS, _POINTS_PER_CLUSTER, _ROUNDS = 100, 20, 5
 _SLOPES, _BETA = 201, 8
-NAMES = ("cross_entropy", "wasserstein", "precision", "recall")
+NAMES = ("cross_entropy", "sliced_wasserstein", "precision", "recall")
 
 
 def distances(generated: Tensor, real: Tensor) -> dict[str, float]:

@@ -75,7 +75,7 @@ class ConditionalFlow(nn.Module):
             context=2 * config.embedding_width,
             transforms=config.transforms,
             hidden_features=[config.width] * config.layers,
-            **({"slope": config.slope} if kind == "NSF" else {}),
+            **({"slope": config.min_slope} if kind == "NSF" else {}),
         )
 
     def log_density(self, value: Tensor, x: Tensor, t: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from raytrain.toolkit import (
     InputError,
     load_renamed,
     read_checkpoint,
-    renamed,
+    renamed_state_dict,
     require,
     require_settings,
     state_dict_in,
@@ -24,7 +24,7 @@ from raytrain.toolkit import (
 from .settings import PdmpConfig
 
 _SAMPLERS = {"zigzag": "ZigZag", "rhmc": "HMC", "bps": "BPS"}
-_FLOW = {"flow.embedding_layers": 3, "flow.slope": 1e-4, "vae.enabled": False}
+_FLOW = {"flow.embedding_layers": 3, "flow.min_slope": 1e-4, "vae.enabled": False}
 _RATIO_SIZES = {"nblocks": "blocks", "nunits": "width", "time_emb_size": "time_features"}
 _FLOW_SIZES = {"transforms": "transforms", "hidden_width": "width", "hidden_depth": "layers"}
 _FLOW_SIZES |= {"time_emb_size": "embedding_width", "x_emb_size": "embedding_width"}
@@ -89,7 +89,7 @@ def write(network: nn.Module, out: Path, notes: dict[str, Any], config: Config) 
     require(settings.process in _SAMPLERS, f"the export needs model.process={' or '.join(_SAMPLERS)}")
     require_settings(who, {} if settings.process == "zigzag" else _FLOW, settings)
     parameters, names = notes.get("parameters") or _parameters_of(config, notes["ema_decay"]), _names(network)
-    stored, rates = renamed(network, names), parameters["training"]["pdmp"]["ema_rates"] or []
+    stored, rates = renamed_state_dict(network, names), parameters["training"]["pdmp"]["ema_rates"] or []
     average = {_aliased(names[name]): stored[names[name]] for name, _ in network.named_parameters()}
     optimizer = torch.optim.AdamW(
         network.parameters(), config.optim.lr, weight_decay=config.optim.weight_decay

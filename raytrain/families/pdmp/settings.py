@@ -24,7 +24,7 @@ class FlowConfig:
     width: int = 128
     embedding_width: int = 8
     embedding_layers: int = 2
-    slope: float = 1e-3
+    min_slope: float = 1e-3
 
     def __post_init__(self) -> None:
         require_positive(
@@ -35,9 +35,9 @@ class FlowConfig:
             "width",
             "embedding_width",
             "embedding_layers",
-            "slope",
+            "min_slope",
         )
-        require(self.slope < 1, f"model.flow.slope must be below 1, got {self.slope}")
+        require(self.min_slope < 1, f"model.flow.min_slope must be below 1, got {self.min_slope}")
 
 
 @dataclass

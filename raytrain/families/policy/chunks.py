@@ -66,10 +66,10 @@ def load_splits(data: PolicyDataConfig, settings: PolicyConfig) -> dict[str, Chu
     given = data.path or EMBEDDED
     path = _main_file(given)
     source = read_demonstrations(path, data.max_trajectories)
-    normalization = _limits(data, path, *source.sizes) or (source.limits() if data.raw else None)
+    normalization = _limits(data, path, *source.sizes) or (source.limits() if data.normalize else None)
 
     def scaled(given: Demonstrations) -> Demonstrations:
-        if data.raw and normalization:
+        if data.normalize and normalization:
             return given.scaled_by(normalization)
         given.require_scaled()
         return given
@@ -94,7 +94,7 @@ def load_unsplit(data: PolicyDataConfig, settings: PolicyConfig) -> Chunks:
     source = read_states(_main_file(data.path or EMBEDDED))
     normalization = _limits(data, source.path, source.states.shape[1], None)
     chunks = Chunks(source, None, settings, normalization)
-    chunks.is_raw = data.raw
+    chunks.is_raw = data.normalize
     return chunks
 
 

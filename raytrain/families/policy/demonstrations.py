@@ -44,7 +44,7 @@ class Demonstrations:
         require(
             self.actions.abs().max() <= _MAX_ACTION,
             f"{self.path}: expected actions in [-1, 1], which is all that the sampler can reach, found "
-            f"{self.actions.min():.4g} to {self.actions.max():.4g}: set data.raw=true, "
+            f"{self.actions.min():.4g} to {self.actions.max():.4g}: set data.normalize=true, "
             "or scale each column by 2 (x - min) / (max - min) - 1",
         )
 

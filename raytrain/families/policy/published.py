@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from raytrain.toolkit import load_renamed, read_checkpoint, renamed, require_settings, state_dict_in
+from raytrain.toolkit import (
+    load_renamed,
+    read_checkpoint,
+    renamed_state_dict,
+    require_settings,
+    state_dict_in,
+)
 
 from .settings import PolicyConfig
 
@@ -39,7 +45,7 @@ def load(network: nn.Module, settings: PolicyConfig, path: Path, weights: str) -
 
 def write(network: nn.Module, out: Path, epoch: int) -> None:
     (out / "checkpoint").mkdir(exist_ok=True)
-    weights = renamed(network, _names(network))
+    weights = renamed_state_dict(network, _names(network))
     torch.save({"epoch": epoch, "model": weights, "ema": weights}, out / f"checkpoint/state_{epoch}.pt")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from raytrain import DataConfig
-from raytrain.toolkit import HeldOutConfig, require, require_not_negative, require_positive
+from raytrain.toolkit import HeldOutDataConfig, require, require_not_negative, require_positive
 
 from .normalization import NORMALIZATION_FILE
 
@@ -77,16 +77,18 @@ class PolicyConfig:
 
 
 @dataclass
-class PolicyDataConfig(HeldOutConfig):
-    raw: bool = False
+class PolicyDataConfig(HeldOutDataConfig):
+    normalize: bool = False
     normalization_path: Path | None = None
     max_trajectories: int | None = None
 
     def __post_init__(self) -> None:
         # A share of 0, the published one, is scored on the training trajectories.
-        HeldOutConfig(val_fraction=self.val_fraction or sys.float_info.min, test_fraction=self.test_fraction)
+        HeldOutDataConfig(
+            val_fraction=self.val_fraction or sys.float_info.min, test_fraction=self.test_fraction
+        )
         DataConfig.__post_init__(self)
-        require(self.path or not self.raw, "data.raw needs data.path")
+        require(self.path or not self.normalize, "data.normalize needs data.path")
         require_positive(self, "data", "max_trajectories")
 
     def implied_paths(self) -> dict[str, Path]:

@@ -8,7 +8,7 @@ from typing import Any
 from scipy.stats import hypergeom
 
 from raytrain.config.typed import is_number
-from raytrain.reporting.comparisons import starting_values
+from raytrain.reporting.equal_training import starting_values
 from raytrain.state.sweep_state import Axis, SweepState
 from raytrain.state.trial import Trial
 
@@ -18,7 +18,7 @@ _CHANCE = 0.02
 
 @dataclass(frozen=True)
 class Cause:
-    """Every trial with these values of the key has failed."""
+    """Every trial with these values of the key has failed. In a range, some may have diverged."""
 
     key: str
     trials: list[Trial]
@@ -54,9 +54,9 @@ def _evidence(cause: Cause) -> tuple[int, int]:
 
 
 def _names(trial: Trial, value: Any) -> bool:
-    return bool(
-        trial.failure and re.search(rf"(?<![\w.]){re.escape(str(value))}(?!\.?\w)", trial.failure.message)
-    )
+    """Only text counts, since a number in a message may be an exit status or a line."""
+    message = trial.failure.message if trial.failure else ""
+    return isinstance(value, str) and bool(re.search(rf"\b{re.escape(value)}\b", message))
 
 
 def _listed(key: str, axis: Axis, runs: list[tuple[Any, Trial]]) -> Cause | None:
@@ -74,9 +74,13 @@ def _ends(key: str, axis: Axis, runs: list[tuple[Any, Trial]]) -> Iterator[Cause
     if axis.low is None:
         return
     numbers = [(value, trial) for value, trial in runs if is_number(value) and value not in axis.options]
-    sound = [value for value, trial in numbers if trial.status != "failed"]
+    sound = [value for value, trial in numbers if not trial.failure]
     for sign, edge in [(1, max(sound)), (-1, min(sound))] if sound else []:
         beyond = [(value, trial) for value, trial in numbers if sign * (value - edge) > 0]
         count = len(beyond)
-        if count and hypergeom.sf(count - 1, len(numbers), len(numbers) - len(sound), count) <= _CHANCE:
+        has_failures = sum(trial.status == "failed" for _, trial in beyond) > 1
+        if (
+            has_failures
+            and hypergeom.sf(count - 1, len(numbers), len(numbers) - len(sound), count) <= _CHANCE
+        ):
             yield Cause(key, [trial for _, trial in beyond], sorted(value for value, _ in beyond), edge)

@@ -10,7 +10,7 @@ from raytrain.config.schema import DECAY
 from raytrain.config.trees import flatten
 from raytrain.reporting.advice.revisions import choice_code, is_familys
 from raytrain.reporting.advice.rules import Advice
-from raytrain.reporting.comparisons import all_axes
+from raytrain.reporting.equal_training import all_axes
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.tables import swept_values

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from scipy.stats import hypergeom
 
-from raytrain.config.schema import DECAY, EmaConfig
+from raytrain.config.schema import DECAY, LENGTHS, EmaConfig
 from raytrain.config.trees import flatten
 from raytrain.config.typed import build, is_number
 from raytrain.formatting import counted, number, setting
-from raytrain.reporting import comparisons, statistics
+from raytrain.reporting import equal_training, statistics
 from raytrain.reporting.advice import failing, revisions
-from raytrain.reporting.comparisons import Point, ancestry, is_learning_rate
+from raytrain.reporting.equal_training import Point, ancestry, is_learning_rate
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import Axis, SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial, set_name
@@ -31,7 +31,6 @@ _TRIALS_BELOW, _TROUBLED_BELOW = 3, 0.1
 _DECAY_GAIN, _AGREEING_SHARE = 0.001, 0.75
 # The winner has to have gained this share of its score after this share of its steps.
 _LATE_GAIN, _EARLY_SHARE = 0.01, 0.8
-_LENGTHS = ("train.steps", "train.epochs")
 
 
 @dataclass(frozen=True)
@@ -87,17 +86,17 @@ class _Rules:
 
     def __init__(self, state: SweepState, winner: Trial) -> None:
         self._state, self._winner, self._cost = state, winner, state.spec.objective.cost
-        self._values, self._scales = comparisons.starting_values(state), comparisons.key_scales(state)
-        self._comparisons = comparisons.comparisons(state)
+        self._values, self._scales = equal_training.starting_values(state), equal_training.key_scales(state)
+        self._comparisons = equal_training.comparisons(state)
 
     def findings(self) -> Iterator[Advice]:
-        yield from self._failures()
         for key in filter(is_learning_rate, self._scales):
             yield from self._divergence(key)
+        yield from self._failures()
         if self._winner.status != "completed":
             return
         # A population's values change as it trains, so no value can be credited with a result.
-        for key in [] if comparisons.has_clones(self._state) else self._scales:
+        for key in [] if equal_training.has_clones(self._state) else self._scales:
             if key != "seed" and self._state.spec.space[key].code:
                 yield from self._edge(key)
                 yield from self._no_difference(key)
@@ -117,7 +116,10 @@ class _Rules:
                 )
                 action = f"Stay at or {'below' if is_upper else 'above'} {setting(cause.last_sound, 3)}."
                 revision = revisions.limited(axis, cause.last_sound, is_upper)
-            finding = f"Every trial with {cause.key}={values} failed ({count})."
+            fate = (
+                "failed" if all(trial.status == "failed" for trial in cause.trials) else "failed or diverged"
+            )
+            finding = f"Every trial with {cause.key}={values} {fate} ({count})."
             yield Advice("failure", cause.key, finding, action, revision.code if revision else None)
 
     def _divergence(self, key: str) -> Iterator[Advice]:
@@ -257,8 +259,8 @@ class _Rules:
         spec, winner = self._state.spec, self._winner
         curve = [evaluation for _, evaluation in ancestry(self._state, winner)]
         is_best_last = winner.evaluations[-1] is winner.best
-        lengths = [(key, value) for key, value in flatten(spec.config).items() if key in _LENGTHS and value]
-        if len(curve) < 4 or not (is_best_last and lengths) or any(key in spec.space for key in _LENGTHS):
+        lengths = [(key, value) for key, value in flatten(spec.config).items() if key in LENGTHS and value]
+        if len(curve) < 4 or not (is_best_last and lengths) or any(key in spec.space for key in LENGTHS):
             return
         earlier = [e for e in curve if e.step <= _EARLY_SHARE * curve[-1].step] or curve[:1]
         costs = [self._cost(evaluation.objective) for evaluation in curve]

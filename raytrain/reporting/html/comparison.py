@@ -4,7 +4,7 @@ import itertools
 
 from raytrain.formatting import duration, number
 from raytrain.reporting import side_by_side
-from raytrain.reporting.comparisons import ancestry
+from raytrain.reporting.equal_training import ancestry
 from raytrain.reporting.html.charts.drawing import (
     SERIES,
     Chart,

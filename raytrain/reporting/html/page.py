@@ -11,7 +11,7 @@ from raytrain.config.schema import DECAY
 from raytrain.errors import Failure
 from raytrain.formatting import number, setting
 from raytrain.reporting.advice.rules import Advice, why_no_advice
-from raytrain.reporting.comparisons import all_axes
+from raytrain.reporting.equal_training import all_axes
 from raytrain.reporting.html.charts.drawing import role_name
 from raytrain.reporting.html.sections import key_sections, outcome_sections, time_section
 from raytrain.reporting.html.templates import rendered

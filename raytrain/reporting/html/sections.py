@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from raytrain.formatting import duration
-from raytrain.reporting.comparisons import Comparison, comparisons, has_clones, is_learning_rate, key_scales
+from raytrain.reporting.equal_training import (
+    Comparison,
+    comparisons,
+    has_clones,
+    is_learning_rate,
+    key_scales,
+)
 from raytrain.reporting.html.charts import curves, parameters, totals
 from raytrain.reporting.html.charts.drawing import CROWD, Chart
 from raytrain.reporting.scales import Scale

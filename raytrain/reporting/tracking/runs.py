@@ -149,7 +149,7 @@ def _in_order(trial: Trial) -> list[LogPoint | Evaluation]:
 def _point(entry: LogPoint | Evaluation) -> dict[str, float]:
     values: Numbers = {"step": entry.step}
     if isinstance(entry, LogPoint):
-        values |= {f"training/{name}": value for name, value in entry.values.items()}
+        values |= entry.tagged
     else:
         values |= {"objective": entry.objective, **entry.training}
         for weights, metrics in entry.scores.items():

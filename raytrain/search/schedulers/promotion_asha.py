@@ -14,7 +14,7 @@ from ray.tune.schedulers import FIFOScheduler
 from raytrain.search.schedulers.rules import EVALUATIONS, OwnScheduler, Rules
 
 # A high rate often starts slowly, and a second look at it is cheap. Finishing a trial is not.
-_FIRST_SHARE, _LATER_SHARE = 1 / 2, 1 / 3
+FIRST_SHARE, LATER_SHARE = 1 / 2, 1 / 3
 # Each holds checkpoints, and those further back are hardly ever promoted.
 _WAITING_PER_RUNG = 2
 
@@ -83,9 +83,9 @@ class PromotionASHA(FIFOScheduler, OwnScheduler):
     def __init__(self, rungs: list[int]) -> None:
         super().__init__()
         self._sign = 1
-        self._rungs = {number: _Rung(number, _LATER_SHARE) for number in rungs}
+        self._rungs = {number: _Rung(number, LATER_SHARE) for number in rungs}
         if len(rungs) > 1:
-            self._rungs[rungs[0]].share = _FIRST_SHARE
+            self._rungs[rungs[0]].share = FIRST_SHARE
         self._has_finalist = False
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:

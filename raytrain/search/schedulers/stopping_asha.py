@@ -6,9 +6,9 @@ from typing import Any
 
 from ray.tune.schedulers import FIFOScheduler
 
+from raytrain.search.schedulers.promotion_asha import FIRST_SHARE, LATER_SHARE
 from raytrain.search.schedulers.rules import EVALUATIONS, OwnScheduler, Rules
 
-_FIRST_SHARE, _LATER_SHARE = 1 / 2, 1 / 3
 # Of few trials, a share says little.
 _LEAST_PLACES = 2
 
@@ -49,7 +49,7 @@ class StoppingASHA(FIFOScheduler, OwnScheduler):
             return self.CONTINUE
         self._passed[name] = rung
         reached = {other: c[bisect_left(n, rung)] for other, (n, c) in self._curves.items() if n[-1] >= rung}
-        share = _LATER_SHARE if rung == rungs[-1] else _FIRST_SHARE
+        share = LATER_SHARE if rung == rungs[-1] else FIRST_SHARE
         better = sum(cost < reached[name] for cost in reached.values())
         return self.STOP if better >= max(math.ceil(share * len(reached)), _LEAST_PLACES) else self.CONTINUE
 

@@ -1,5 +1,6 @@
 """Which changes to a family's config a resume can take."""
 
+from raytrain.config.schema import LENGTHS
 from raytrain.config.trees import Tree, differences, flatten, within
 from raytrain.state.sweep_state import SweepSpec
 
@@ -9,7 +10,6 @@ _FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.co
 _FREE += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.accelerator_type"]
 _FREE += ["scaling.wait_seconds", "scaling.reuse_workers", "train.log_every_steps", "train.capture"]
 _FREE += ["scaling.trials_per_worker", "train.keep_every_steps", "train.keep_every_epochs"]
-_LENGTHS = ("train.steps", "train.epochs")
 
 
 def conflicts(old: SweepSpec, new: SweepSpec, defaults: Tree) -> list[str]:
@@ -21,7 +21,7 @@ def conflicts(old: SweepSpec, new: SweepSpec, defaults: Tree) -> list[str]:
     values = flatten(new.config)
     stored = {key: value for key, value in flatten(defaults).items() if key in values} | flatten(old.config)
     for key, (was, now) in differences(stored, values).items():
-        is_longer = not new.is_sweep and key in _LENGTHS and was and now and now > was
+        is_longer = not new.is_sweep and key in LENGTHS and was and now and now > was
         is_moved = key == "family" and was.rpartition("/")[2] == now.rpartition("/")[2]
         is_moved |= within(key, "data") and key.endswith("path")
         is_moved |= any(within(named, key) for named in old.file_digests.keys() & new.file_digests.keys())

@@ -126,7 +126,7 @@ class Attempt:
 
     def log_text(self) -> bytes:
         self.log.is_new = False
-        return "".join(f"{line}\n" for line in self.log.lines()).encode()
+        return self.log.text().encode()
 
     def archive(self) -> File:
         """The trial's folder and its log. It is mapped from the disk, so its size costs no memory."""

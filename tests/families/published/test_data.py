@@ -103,7 +103,7 @@ def test_raw_demonstrations_train_and_predict_as_scaled_ones_do(tmp_path):
     scores = {}
     for name, values in {"raw": raw, "scaled": scaled}.items():
         np.savez(tmp_path / f"{name}.npz", **given | values)
-        overrides = [f"data.path={tmp_path / name}.npz", f"data.raw={name == 'raw'}".lower(), SHORT]
+        overrides = [f"data.path={tmp_path / name}.npz", f"data.normalize={name == 'raw'}".lower(), SHORT]
         scores[name] = train_here(tmp_path / name, *overrides, config=tiny("policy"))["val"]
         np.save(tmp_path / "few.npy", values["states"][:7])
         predict(tmp_path / name / "best", [f"data.path={tmp_path / 'few.npy'}"], tmp_path / f"from_{name}")
@@ -111,7 +111,7 @@ def test_raw_demonstrations_train_and_predict_as_scaled_ones_do(tmp_path):
     chunks = [np.load(tmp_path / f"from_{name}/action_chunks.npy") for name in scores]
     np.testing.assert_allclose(*chunks, atol=0.01)
     assert np.load(tmp_path / "from_raw/normalization.npz")["action_max"] == raw["actions"].max(0)
-    with pytest.raises(InputError, match=r"set data\.raw=true"):
+    with pytest.raises(InputError, match=r"set data\.normalize=true"):
         Policy.load_data(load_config("policy", [f"data.path={tmp_path / 'raw.npz'}"]))
 
 

@@ -117,7 +117,7 @@ def test_a_run_that_began_before_a_shipped_config_gained_a_key_goes_on_without_i
     ]
     assert main([*common, "train={steps: 2, eval_every_steps: 2}", "ema.start_epoch=null"]) == 0
     stored = json.loads((tmp_path / "sweep.json").read_text())
-    del stored["setup"]["config"]["ema"]["start_epoch"], stored["setup"]["config"]["data"]["raw"]
+    del stored["setup"]["config"]["ema"]["start_epoch"], stored["setup"]["config"]["data"]["normalize"]
     (tmp_path / "sweep.json").write_text(json.dumps(stored))
     for steps in (4, 6):
         assert main([*common, f"train={{steps: {steps}, eval_every_steps: 2}}"]) == 0

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.toolkit import InputError, finite_float32, open_hdf5, remembered, require
+from raytrain.toolkit import InputError, cached_per_file, finite_float32, open_hdf5, require
 
 from ..settings import DiffusionDataConfig
 from ..stacks import Stack, as_channels, energy, scaled_volume, stack_of
@@ -45,7 +45,7 @@ def read(path: Path, data: DiffusionDataConfig, maps: Path | None = None) -> Sta
         )
         source = partial(_stored_slices, path, key, view in (data.transposed_views or []))
         stack = stack_of(path, source, stored_shape[0])
-    total = remembered(_kspace_energy, path) if "kspace" in keys else energy(stack)
+    total = cached_per_file(_kspace_energy, path) if "kspace" in keys else energy(stack)
     return scaled_volume(stack, total, int(np.prod(stored_shape)) if stored_shape else None)
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from raytrain.formatting import number
-from raytrain.reporting.comparisons import ancestry, cloned_from, has_clones
+from raytrain.reporting.equal_training import ancestry, cloned_from, has_clones
 from raytrain.reporting.html.charts import drawing
 from raytrain.reporting.html.charts.drawing import COLOURS, Chart, Mark, ObjectiveAxis, hover, scatter, titled
 from raytrain.reporting.scales import Scale
@@ -33,7 +33,16 @@ def learning_curves(state: SweepState) -> Chart:
     if others := [trial for trial in state.trials if trial.id not in drawn]:
         points = [point for trial in others for point in _curve(state, trial, stride, with_values=False)]
         line = {"color": COLOURS["stopped"], "width": 0.5}
-        data.append(scatter(f"the other {len(others)}", points, "lines", line=line, visible="legendonly"))
+        data.append(
+            scatter(
+                f"the other {len(others)}",
+                points,
+                "lines",
+                line=line,
+                visible="legendonly",
+                legendgroup="others",
+            )
+        )
     for name, colour in COLOURS.items():
         is_main = name in ("winner", "baseline")
         trials = [trial for trial in state.trials if role[trial.id] == name and trial.id in drawn]

@@ -2,7 +2,7 @@
 
 from raytrain.config.schema import DECAY
 from raytrain.formatting import counted, number
-from raytrain.reporting.comparisons import Comparison, Point, has_clones, starting_values
+from raytrain.reporting.equal_training import Comparison, Point, has_clones, starting_values
 from raytrain.reporting.html.charts import drawing
 from raytrain.reporting.html.charts.drawing import (
     COLOURS,

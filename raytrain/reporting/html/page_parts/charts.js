@@ -52,6 +52,11 @@ async function draw(chart) {
   const { data, layout } = JSON.parse(source, (key, value) =>
     key.endsWith("color") && typeof value === "string" && value.startsWith("--") ? colour(value) : value,
   );
+  // Plotly remembers a hidden trace by its `uid`, which has to be fit for a CSS class.
+  for (const [name, traces] of Map.groupBy(data, (trace) => trace.legendgroup ?? trace.name ?? "")) {
+    const safe = [...name].map((letter) => letter.codePointAt(0)).join("_");
+    traces.forEach((trace, index) => (trace.uid = `u${safe}-${index}`));
+  }
   const marks = data.flatMap(marksOf);
   if (marks.length) data.forEach((trace) => (trace.opacity = 0.45 * (trace.opacity ?? 1)));
   const size = { width: chart.clientWidth, height: chart.clientHeight };

@@ -4,6 +4,7 @@ let chosen = location.hash.slice(1) || null;
 function choose(id) {
   chosen = id;
   history.replaceState(null, "", id ? `#${id}` : location.href.split("#")[0]);
+  if (!table.trials.length) return;
   turnTo(id);
   showChosen();
 }
@@ -76,6 +77,7 @@ function focusRow(id) {
   return button;
 }
 
+addEventListener("hashchange", () => choose(location.hash.slice(1) || null));
 document.addEventListener("choose", ({ detail }) => choose(detail));
 
 addEventListener("click", ({ target }) => {

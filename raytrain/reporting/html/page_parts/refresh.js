@@ -52,5 +52,6 @@ addEventListener("message", ({ source, data }) => {
 });
 
 show();
+if (chosen) choose(chosen);
 nextPoll = Date.now() + 2000;
 setInterval(poll, 1000);

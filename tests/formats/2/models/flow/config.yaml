@@ -27,7 +27,7 @@ model:
   padding: replicate
   dropout: 0.0
   standardize: true
-  constants: data
+  scaling_constants: data
 data:
   path: null
   cache: null

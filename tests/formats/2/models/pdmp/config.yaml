@@ -39,7 +39,7 @@ model:
     width: 16
     embedding_width: 8
     embedding_layers: 2
-    slope: 0.001
+    min_slope: 0.001
   vae:
     enabled: false
     latents: 2

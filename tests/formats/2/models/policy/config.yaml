@@ -47,7 +47,7 @@ data:
   prefetch_batches: 2
   val_fraction: 0.1
   test_fraction: 0.1
-  raw: false
+  normalize: false
   normalization_path: null
   max_trajectories: 10
 optim:

@@ -14,7 +14,7 @@ from raytrain.model.tensor_files import Tensors
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 
-def pack(value: Any, name: str, tensors: Tensors) -> Any:
+def encode(value: Any, name: str, tensors: Tensors) -> Any:
     """Adds the tensors, under names that start with `name`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -23,40 +23,42 @@ def pack(value: Any, name: str, tensors: Tensors) -> Any:
         return {"tensor": name}
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return {"array": [pack(value.tobytes(), name, tensors), value.dtype.str, shape]}
+        return {"array": [encode(value.tobytes(), name, tensors), value.dtype.str, shape]}
     if isinstance(value, bytes):
         tensors[name] = torch.from_numpy(np.frombuffer(value, np.uint8).copy())
         return {"bytes": name}
     if isinstance(value, Mapping):
         pairs = value.items()
         return {
-            "dict": [[pack(k, f"{name}/key {k}", tensors), pack(v, f"{name}/{k}", tensors)] for k, v in pairs]
+            "dict": [
+                [encode(k, f"{name}/key {k}", tensors), encode(v, f"{name}/{k}", tensors)] for k, v in pairs
+            ]
         }
     if isinstance(value, deque):
-        return {"deque": [pack(list(value), name, tensors), value.maxlen]}
+        return {"deque": [encode(list(value), name, tensors), value.maxlen]}
     for kind, cls in _COLLECTIONS.items():
         if isinstance(value, cls):
-            return {kind: [pack(part, f"{name}/{index}", tensors) for index, part in enumerate(value)]}
+            return {kind: [encode(part, f"{name}/{index}", tensors) for index, part in enumerate(value)]}
     raise InputError(
         f"a checkpoint cannot hold {name}, a {type(value).__name__}: "
         "a state may have tensors, arrays, numbers and text, in lists, tuples and dicts"
     )
 
 
-def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
+def decode(encoded: Any, tensors: Mapping[str, Tensor]) -> Any:
     """With copies of the tensors."""
-    if not isinstance(packed, dict):
-        return packed
-    ((kind, content),) = packed.items()
+    if not isinstance(encoded, dict):
+        return encoded
+    ((kind, content),) = encoded.items()
     if kind == "tensor":
         return tensors[content].clone()
     if kind == "bytes":
         return tensors[content].numpy().tobytes()
     if kind == "array":
-        array = np.frombuffer(unpack(content[0], tensors), content[1]).copy()
+        array = np.frombuffer(decode(content[0], tensors), content[1]).copy()
         return array[0] if content[2] is None else array.reshape(content[2])
     if kind == "dict":
-        return {unpack(key, tensors): unpack(part, tensors) for key, part in content}
+        return {decode(key, tensors): decode(part, tensors) for key, part in content}
     if kind == "deque":
-        return deque(unpack(content[0], tensors), content[1])
-    return _COLLECTIONS[kind](unpack(part, tensors) for part in content)
+        return deque(decode(content[0], tensors), content[1])
+    return _COLLECTIONS[kind](decode(part, tensors) for part in content)
