@@ -9,11 +9,11 @@ from raytrain.reporting.recommendation import recommendation
 from raytrain.reporting.report_files import REPORT_FILE, write_report
 from raytrain.reporting.verdict import findings, tally, why_no_winner
 from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, FILES, PARETO, REFINED, summary_of
+from raytrain.state.summary import BEST, COMMAND_FILE, FILES, PARETO, REFINED, summary_of
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial_logs import TrialLogs
 from raytrain.trainables.protocol import Trainable
-from raytrain.trainables.script.script import COMMAND_FILE, WANDB_CONFIG_FILE
+from raytrain.trainables.script.script import WANDB_CONFIG_FILE
 
 
 def _places(state: SweepState, folder: Folder, command: str | None) -> list[str]:

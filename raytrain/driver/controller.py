@@ -19,6 +19,8 @@ from raytrain.state.messages import Request, SaveRequest, ScriptStatus, WorkerRe
 from raytrain.state.trial import Trial
 
 _WATCH_SECONDS = 1.0
+# The wall time is saved this often, also while no trial has news.
+_CLOCK_SECONDS = 15
 _FIRST_FAILURES = 3
 
 
@@ -87,6 +89,8 @@ class Controller:
         now = self._stop.seconds()
         if not self._has_results:
             self._state.idle_seconds += now - self._state.wall_seconds
+        if now // _CLOCK_SECONDS != self._state.wall_seconds // _CLOCK_SECONDS:
+            self._writer.changed()
         self._state.wall_seconds = now
         self._writer.save_when_due(self._state)
         self._progress.show(self._training)

@@ -19,7 +19,7 @@ from raytrain.driver.resuming import open_state, refuse_foreign, store_code
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.driver.winner_test import Tester
-from raytrain.errors import InputError, Interrupted, RunError, require
+from raytrain.errors import InputError, Interrupted, RunError, as_utf8, require
 from raytrain.output import logger
 from raytrain.reporting.live import LiveReport
 from raytrain.reporting.report_files import REPORT_FILE
@@ -82,7 +82,7 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         stack.enter_context(handling_signals(stop.interrupt))
         tracker = stack.enter_context(closing(Tracker(job.trainable.wandb, folder, state)))
         spool = stack.enter_context(open_spool(folder))
-        live = stack.enter_context(closing(LiveReport(folder, state, job.trainable.rerun_files)))
+        live = stack.enter_context(LiveReport(folder, state, job.trainable.rerun_files))
         writer = stack.enter_context(
             closing(StateWriter(spool, job.trainable.export, [tracker.update, live.update]))
         )
@@ -115,7 +115,8 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
                     tester.test_winner()
                     if options.refine_ema and not stop.must_stop():
                         tester.refine_winner()
-            except (InputError, RunError):
+            except (InputError, RunError) as error:
+                state.error = as_utf8(str(error))
                 _save_last(state, writer, live, stop)
                 raise
             # Any other exception may leave the state half updated, so the last save stands, as after a kill.

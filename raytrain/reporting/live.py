@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 
-from raytrain.errors import Failure
+from raytrain.errors import Failure, one_line
 from raytrain.output import logger
 from raytrain.reporting.report_files import write_page, write_report
 from raytrain.reporting.status import HEARTBEAT_SECONDS
@@ -41,6 +41,15 @@ class LiveReport:
             import_module("raytrain.reporting.html.page")
         self._thread = threading.Thread(target=self._work, name="report", daemon=True)
         self._thread.start()
+
+    def __enter__(self) -> "LiveReport":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.stop()
+        if self._saved and isinstance(error, Exception) and not self._saved.error:
+            self._saved = replace(self._saved, error=one_line(error) or type(error).__name__)
+        self.close()
 
     def update(self, state: SweepState) -> None:
         """Called with each snapshot that has been saved."""

@@ -1,9 +1,10 @@
 """Several sweeps compared: which found the best, and whether their scores can be compared at all."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from raytrain.config.trees import flatten
+from raytrain.config.trees import flatten, within
 from raytrain.formatting import counted, duration, number, setting
 from raytrain.reporting.equal_training import all_axes
 from raytrain.reporting.recommendation import recommendation
@@ -26,8 +27,8 @@ def names_of(locations: list[str]) -> list[str]:
     return locations
 
 
-def goal_of(state: SweepState) -> tuple[str, str]:
-    return state.spec.objective.metric, state.spec.objective.mode
+def goal_of(state: SweepState) -> str:
+    return str(replace(state.spec.objective, constraints=[]))
 
 
 def findings(sweeps: Sweeps) -> list[str]:
@@ -48,7 +49,7 @@ def findings(sweeps: Sweeps) -> list[str]:
         share = f" ({abs(gap / scores[second]):.1%})" if scores[second] else ""
         lines = [f"{first} found the best {objective.metric}, {number(scores[first])}."]
         lines.append(
-            f"That is {number(gap, 3)}{share} ahead of {second}, on one seed each, which may be luck."
+            f"That is {number(gap, 3)}{share} ahead of {second}. Both scores are of one seed, so luck counts."
         )
     else:
         lines = [f"{first} and {second} found the same {objective.metric}, {number(scores[first])}."]
@@ -114,7 +115,7 @@ def winning_values(sweeps: Sweeps) -> list[Row]:
 
 def differences(sweeps: Sweeps) -> list[Row]:
     described = [
-        flatten(state.spec.config)
+        {key: value for key, value in flatten(state.spec.config).items() if not within(key, "objective")}
         | (state.spec.script.described() if state.spec.script else {})
         | {key: f"swept: {axis.text}" for key, axis in all_axes(state).items()}
         | {

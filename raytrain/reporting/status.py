@@ -5,10 +5,13 @@ from statistics import fmean
 
 from raytrain.formatting import duration
 from raytrain.state.sweep_state import SweepState
+from raytrain.state.tables import shown_status
 from raytrain.state.trial import Trial
 
 # A running sweep writes its page at least this often, unless the page is very large.
 HEARTBEAT_SECONDS = 30.0
+# Where the rungs are unknown: the share of its length that a trial trains, and what that guess weighs.
+_USUAL_SHARE, _PRIOR_TRIALS = 0.35, 5
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,8 @@ def estimate(state: SweepState) -> Estimate | None:
     if spec.expected_trainings:
         usual = (spec.expected_trainings - 1) / max(spec.trials - 1, 1)
     else:
-        usual = fmean(ended or [1.0])
+        # The first trials run further than the later ones, since nothing is known that would stop them.
+        usual = fmean(ended + [1.0 if spec.scheduler == "fifo" else _USUAL_SHARE] * _PRIOR_TRIALS)
     left = usual * max(spec.trials - len(state.trials), 0)
     is_searching = bool(left)
     for trial in state.trials:
@@ -61,7 +65,8 @@ def _is_past_rungs(state: SweepState, trial: Trial) -> bool:
 
 
 def ended_text(state: SweepState) -> str:
-    text = f"{sum(trial.status != 'running' for trial in state.trials)} of {state.spec.trials} trials ended"
+    ended = sum(shown_status(state, trial) != "running" for trial in state.trials)
+    text = f"{ended} of {state.spec.trials} trials ended"
     if open_runs := sum(run.status == "running" for run in state.seed_runs):
         text += f", and {len(state.seed_runs) - open_runs} of {len(state.seed_runs)} runs on fresh seeds"
     return text

@@ -90,7 +90,8 @@ def _on_test_split(state: SweepState, winner: Trial) -> list[str]:
     if written and written.test and written is not result:
         ours, theirs = (each.get(objective.metric) for each in (result.test, written.test))
         side = ", which is better" if objective.cost(theirs) < objective.cost(ours) else ""
-        line += f", against {number(theirs)} for your config{side}"
+        against = _scores(state, written.test) if objective.is_compound else number(theirs)
+        line += f", against {against} for your config{side}"
     return [f"{line}."]
 
 
@@ -196,7 +197,10 @@ def same_curve(first: Trial, second: Trial) -> tuple[tuple[str, ...], str]:
 
 def tally(state: SweepState) -> str:
     counts = Counter(shown_status(state, trial) for trial in state.trials)
-    details = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none began"
+    words = {"running": "unfinished"} if state.status == "interrupted" else {}
+    details = (
+        ", ".join(f"{count} {words.get(status, status)}" for status, count in counts.items()) or "none began"
+    )
     return f"{counted(len(state.trials), 'trial')} in {duration(state.wall_seconds)} ({details})"
 
 
@@ -267,6 +271,10 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
         else f"{contender_name(confirmation, c)} {setbacks(state, c)}"
         for c in confirmation.contenders
     ]
+    if (leader := next(iter(state.finalists()), None)) and confirmation.chosen in [
+        t.id for t in state.finalists()[1:]
+    ]:
+        line += f" {leader.id} was ahead of {confirmation.chosen} in the search, but not on these seeds."
     lines = [line, f"Mean ± standard deviation: {', '.join(spreads)}."]
     if is_seedless:
         cure = "Pass {seed} to your script, or let your function take `seed`"

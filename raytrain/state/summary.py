@@ -21,8 +21,8 @@ REFINED = "refined"
 SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
 # A folder for each trial.
 TRIALS = "trials"
-# What a script has written, and what it has printed.
-FILES, LOG_FILE = "files", "log.txt"
+# What a script has written, what it has printed, and what runs it again.
+FILES, LOG_FILE, COMMAND_FILE = "files", "log.txt", "command.sh"
 
 
 def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:

@@ -266,6 +266,16 @@ def test_one_failure_is_blamed_on_a_value_only_if_its_message_names_that_text():
     )
 
 
+def test_a_trial_that_was_stopped_before_it_could_fail_clears_no_value():
+    state, _ = failing({"model.width": tune.choice([4, 16])}, lambda values: False, 9)
+    wide = [trial for trial in state.trials if trial.segments[0].params["model.width"] == 16]
+    for trial, status in zip(wide[-4:], ["failed", "failed", "stopped", "stopped"], strict=True):
+        cut_short(trial, 1)
+        trial.status, trial.failure = status, Failure("out of memory") if status == "failed" else None
+    state.trials = [trial for trial in state.trials if trial not in wide[:-4]]
+    assert [piece.code for piece in advise(state) if piece.kind == "failure"] == ["tune.choice([4])"]
+
+
 def test_failures_above_divergence_do_not_raise_the_limit():
     state = recorded(RATES, lambda values: None if values["optim.lr"] > 0.012 else 0, 30)
     for trial in state.trials:

@@ -3,8 +3,12 @@
 import json
 import re
 import signal
+from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
+from threading import Thread
 
 import pytest
 from playwright.sync_api import expect
@@ -12,10 +16,11 @@ from ray import tune
 
 from raytrain import report
 from raytrain.errors import Failure
-from raytrain.reporting.report_files import write_report
+from raytrain.reporting.report_files import write_page, write_report
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import Axis
 from raytrain.state.trial import ConfigSegment
+from raytrain.state.trial_logs import TrialLogs
 from tests.reporting.browsing import (
     CHROMIUM,
     chart_in,
@@ -48,6 +53,14 @@ while lr != 0.9 and not gate.exists():
 def browser():
     with chromium() as launched:
         yield launched
+
+
+@pytest.fixture(autouse=True)
+def pages_closed(browser):
+    """They would go on polling."""
+    yield
+    for context in browser.contexts:
+        context.close()
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +133,36 @@ def test_a_running_sweep_is_followed_from_its_first_score_to_its_verdict(browser
     assert troubles == []
 
 
+def test_a_served_page_is_loaded_only_when_it_has_changed_and_keeps_a_hidden_trace(browser, tmp_path):
+    class Handler(SimpleHTTPRequestHandler):
+        def log_request(self, *details):
+            asked.append(self.command)
+
+    asked, state = [], recorded(RATES, by_rate, 12, stop=True)
+    state.status = "running"
+    write_page(
+        replace(state, trials=[t for t in state.trials if t.status != "stopped"]),
+        Folder(tmp_path),
+        TrialLogs(Folder(tmp_path)),
+        2,
+    )
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        page = browser.new_page()
+        page.goto(f"http://127.0.0.1:{server.server_port}/report.html")
+        chart = chart_in(page, "curves")
+        chart.locator(".traces:has-text('completed') .legendtoggle").click()
+        wait_until(lambda: page.evaluate("true") and asked[-2:] == ["HEAD", "HEAD"])
+        write_page(state, Folder(tmp_path), TrialLogs(Folder(tmp_path)), 2)
+        expect(chart.locator(".legend")).to_contain_text("stopped")
+        assert chart.evaluate("(c) => c._fullData.filter((t) => t.visible !== true).map((t) => t.name)") == [
+            "completed"
+        ]
+        assert asked.count("GET") <= 3
+        page.close()
+        server.shutdown()
+
+
 def test_a_page_without_news_says_so_and_gives_the_command(browser, tmp_path):
     state = recorded(RATES, by_rate, 3)
     state.status, state.spec.resume_command = "running", "python -m raytrain.tune space.py --out here"
@@ -142,6 +185,8 @@ def test_a_trial_is_chosen_in_a_chart_or_the_table_and_marked_everywhere(browser
     assert page.locator("tr[aria-current=true]").get_attribute("id") == "row-t000"
 
     hidden = next(t for t in state.trials if t.id not in lines and t.status == "stopped")
+    page.fill("#table input", "finite weights=-")
+    assert {row["status"] for row in table_of(page)} == {"diverged"}
     page.fill("#table input", hidden.id)
     page.click(f"#row-{hidden.id}")
     for section in ("curves", "keys", "decay", "parallel"):
@@ -153,7 +198,6 @@ def test_a_trial_is_chosen_in_a_chart_or_the_table_and_marked_everywhere(browser
     assert page.inner_text("#chosen .failure") == "the loss is not finite"
     page.click("#chosen >> text=Close")
     assert page.is_hidden("#chosen") and not highlighted(chart_in(page, "curves"))
-    page.goto("about:blank")
     page.goto(f"{file.as_uri()}#t007")
     expect(page.locator("#chosen .log")).to_have_text("the log of t007")
     assert troubles == []
@@ -172,6 +216,9 @@ def test_the_keyboard_reaches_every_trial(browser, crowded):
     assert 0 < focused["y"] < page.locator("#chosen").bounding_box()["y"] - focused["height"]
     page.keyboard.press("Escape")
     assert page.is_hidden("#chosen") and page.inner_text(":focus") == state.ranking()[17].id
+    page.click("#table tbody td >> nth=0")
+    page.keyboard.press("ArrowDown")
+    assert page.inner_text("#chosen h2").startswith(state.ranking()[16].id)
     assert troubles == []
 
 

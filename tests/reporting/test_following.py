@@ -146,6 +146,7 @@ def test_a_sweep_that_starts_afresh_keeps_no_old_logs(tmp_path):
 
     with pytest.raises(RuntimeError):
         sweep("raise SystemExit(3)", 3)
+    assert ">Failed<" in page_of(tmp_path) and "the first 3 trials failed" in page_of(tmp_path)
     sweep("print('loss 1')", 1)
     assert [path.name for path in (tmp_path / "trials").iterdir()] == ["t000"]
 

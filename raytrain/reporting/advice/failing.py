@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import median_high
 from typing import Any
 
 from scipy.stats import hypergeom
@@ -30,7 +31,14 @@ class Cause:
 def causes(state: SweepState) -> Iterator[Cause]:
     """The key that explains most failures comes first, so that none is blamed for those of another."""
     values, space = starting_values(state), dict(state.spec.space)
-    trials = [t for t in state.trials if len(t.segments) == 1 and (t.evaluations or t.status != "running")]
+    # A trial that was stopped before most failures come has not shown its values to be sound.
+    usual_step = median_high([trial.step for trial in state.trials if trial.status == "failed"] or [0])
+    trials = [
+        trial
+        for trial in state.trials
+        if len(trial.segments) == 1
+        and (trial.failure or trial.status == "completed" or trial.step > usual_step)
+    ]
     while space and any(trial.status == "failed" for trial in trials):
         by_key = {key: [(values[trial.id][key], trial) for trial in trials] for key in space}
         found = [

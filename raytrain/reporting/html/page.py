@@ -27,8 +27,8 @@ from raytrain.state.trial import Evaluation
 
 # The status in a word, and what introduces the command to go on.
 _STATUSES = {
-    "running": ("Running", "If it stops, this goes on from where it was"),
-    "interrupted": ("Interrupted", "To go on from where it was"),
+    "running": ("Running", "The command to resume it, should it stop"),
+    "interrupted": ("Interrupted", "To resume it"),
     "out_of_time": ("Out of time", "To go on, run this with a larger time budget"),
     "finished": ("Finished", ""),
 }
@@ -48,8 +48,9 @@ class _Status:
     time: datetime
     share_done: float
     progress: str
+    time_left: str | None
     resume_words: str
-    resume_command: str | None
+    resume_command: str
     # When the next page is due, and after how long without one the sweep is taken for dead.
     gap_seconds: float
     silence_seconds: float
@@ -74,6 +75,8 @@ def render(
     return rendered(
         "report.html",
         state=state,
+        name=folder.name if folder.name.startswith(state.spec.name) else f"{folder.name} ({state.spec.name})",
+        in_folder=f"cd {shlex.quote(state.spec.typed_in)} && " if state.spec.typed_in else "",
         status=_status(state, gap_seconds),
         tally=tally(state),
         findings=findings(state, winner, with_settings=False) if winner else verdict(state),
@@ -86,7 +89,7 @@ def render(
         key_sections=key_sections(state),
         time_sections=time_section(state),
         figures=_figures(state, folder),
-        table=trial_table(state, logs),
+        table=trial_table(state, folder, logs),
         trial_ids={trial.id for trial in state.trials},
         failures=_failures(state),
         axes=all_axes(state),
@@ -95,14 +98,14 @@ def render(
 
 def _status(state: SweepState, gap_seconds: float) -> _Status:
     spec, found, (word, resume_words) = state.spec, estimate(state), _STATUSES[state.status]
-    command = spec.resume_command or "the same command with the same --out"
     return _Status(
-        word,
+        "Failed" if state.error and state.status != "finished" else word,
         datetime.now().astimezone(),
         found.share_done if found else sum(t.status != "running" for t in state.trials) / spec.trials,
-        f"{', '.join(filter(None, [ended_text(state), time_left_text(state)]))}.",
+        ended_text(state),
+        time_left_text(state),
         resume_words,
-        f"cd {shlex.quote(spec.typed_in)} && {command}" if spec.typed_in else command,
+        spec.resume_command or "the same command with the same --out",
         gap_seconds,
         3 * max(gap_seconds, HEARTBEAT_SECONDS),
     )

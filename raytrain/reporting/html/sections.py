@@ -12,7 +12,7 @@ from raytrain.reporting.equal_training import (
     key_scales,
 )
 from raytrain.reporting.html.charts import curves, parameters, totals
-from raytrain.reporting.html.charts.drawing import CROWD, Chart
+from raytrain.reporting.html.charts.drawing import CROWD, Chart, role_name
 from raytrain.reporting.scales import Scale
 from raytrain.reporting.statistics import importances, trials_needed
 from raytrain.state.sweep_state import SweepState
@@ -105,7 +105,7 @@ def _parameters(state: SweepState, compared: list[Comparison], scales: dict[str,
         note = "Compared before the first cloning, since a clone owes its score to its parent as well."
     else:
         note = "Each row compares trials that trained equally long, by their best score until then."
-        note += " The star is the winner."
+        note += " The star is the winner, blue trials completed, and grey ones were stopped."
     note += " The diamond is the baseline, a triangle is off the chart, and a cross diverged or failed."
     rows = [
         (parameters.heading(c), parameters.against_keys(state, c, list(scales.values()))) for c in compared
@@ -124,6 +124,7 @@ def _parameters(state: SweepState, compared: list[Comparison], scales: dict[str,
 
 def _parallel(state: SweepState, comparison: Comparison, scales: list[Scale]) -> Section:
     note = "A line is a trial, and bluer is better."
+    note += "" if has_clones(state) else f" The thick orange one is the {role_name(state, 'winner')}."
     note += f" These are {_MANY_KEYS} of the {len(scales)} parameters." if len(scales) > _MANY_KEYS else ""
     note += (
         " It shows the best trials, a sample of the others, and the chosen one."

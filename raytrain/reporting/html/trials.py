@@ -1,20 +1,24 @@
 """What the page's script needs for the table of trials, and for the panel of the chosen one."""
 
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytrain.formatting import number, setting
-from raytrain.reporting.html.charts.drawing import SERIES, Json, role_name, roles, text
+from raytrain.reporting.html.charts.drawing import Json, role_name, roles, text, weight_set_lines
+from raytrain.state.storage import Folder
+from raytrain.state.summary import COMMAND_FILE, CONFIG_FILE, TRIALS
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status, swept_values
 from raytrain.state.trial import Trial
 
 # For all trials together, and for each at least and at most.
 _LOG_CHARACTERS, _CURVE_POINTS = (1_000_000, 500, 8000), (15_000, 12, 300)
+_MAX_METRICS = 20
 
 
-def trial_table(state: SweepState, logs: Mapping[str, str]) -> Json:
+def trial_table(state: SweepState, folder: Folder, logs: Mapping[str, str]) -> Json:
     """The trials come best first."""
     objective, role = state.spec.objective, roles(state)
     front, count = {trial.id for trial in state.pareto_front()}, len(state.trials)
@@ -32,6 +36,7 @@ def trial_table(state: SweepState, logs: Mapping[str, str]) -> Json:
                 "id": trial.id,
                 "role": role[trial.id],
                 "cells": [cell for _, cell in cells],
+                "more": _more(state, folder, trial),
                 "curves": _curves(state, trial, point_count),
                 "log": log
                 if len(log) < log_length
@@ -40,7 +45,7 @@ def trial_table(state: SweepState, logs: Mapping[str, str]) -> Json:
                 "failure": trial.failure and failures.setdefault(trial.failure.in_full, len(failures)),
             }
         )
-    return {"columns": columns, "trials": trials, "failures": list(failures), "colours": SERIES}
+    return {"columns": columns, "trials": trials, "failures": list(failures)}
 
 
 def _share(trials: int, total: int, least: int, most: int) -> int:
@@ -65,15 +70,28 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
     return [*cells, ("seconds", number(float(seconds), 3) if seconds < 100 else f"{seconds:.0f}")]
 
 
+def _more(state: SweepState, folder: Folder, trial: Trial) -> list[tuple[str, str]]:
+    """What only the panel shows."""
+    metrics = trial.best.metrics if trial.best else {}
+    facts = [
+        (name, number(value)) for name, value in metrics.items() if name not in state.spec.objective.metrics
+    ]
+    files, script = f"{folder.local or 'OUT'}/{TRIALS}/{trial.id}", state.spec.script
+    words = ["sh", f"{files}/{COMMAND_FILE}"] if script else ["raytrain", "train", f"{files}/{CONFIG_FILE}"]
+    return facts[:_MAX_METRICS] + (
+        [("to run it again", shlex.join(words))] if not script or script.command else []
+    )
+
+
 def _curves(state: SweepState, trial: Trial, count: int) -> list[Json]:
     metric, evaluations = state.spec.objective.metric, _thinned(trial.evaluations, count)
     scores = [
-        _series(name, [(e.step, e.scores[name].get(metric)) for e in evaluations if name in e.scores])
-        for name in dict.fromkeys(name for evaluation in evaluations for name in evaluation.scores)
+        _series(name, [(e.step, e.scores[name].get(metric)) for e in evaluations if name in e.scores], line)
+        for name, line in weight_set_lines(evaluations).items()
     ]
     losses = [(point.step, point.values.get("loss")) for point in _thinned(trial.log_points, count)]
     curves = {metric: scores} if scores else {}
-    curves |= {"The training loss": [_series("loss", losses)]} if losses else {}
+    curves |= {"The training loss": [_series("loss", losses, {})]} if losses else {}
     return [{"title": title, "series": series} for title, series in curves.items()]
 
 
@@ -81,6 +99,6 @@ def _thinned(points: Sequence[Any], count: int) -> list[Any]:
     return [*points[: -1 : math.ceil(len(points) / count) or 1], *points[-1:]]
 
 
-def _series(name: str, points: list[tuple[int, float | None]]) -> list[Any]:
+def _series(name: str, points: list[tuple[int, float | None]], line: Json) -> list[Any]:
     values = [None if value is None else float(f"{value:.6g}") for _, value in points]
-    return [text(name), [step for step, _ in points], values]
+    return [text(name), [step for step, _ in points], values, line]

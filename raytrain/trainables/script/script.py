@@ -20,10 +20,11 @@ from raytrain.config.typed import plain
 from raytrain.errors import require
 from raytrain.recording import REPORTS_VARIABLE
 from raytrain.state.objective import Objective
+from raytrain.state.summary import COMMAND_FILE
 from raytrain.trainables.protocol import Worker
 from raytrain.trainables.script.command import Command, TrialValues
 
-PARAMS_FILE, WANDB_CONFIG_FILE, COMMAND_FILE = "params.json", "wandb_config.yaml", "command.sh"
+PARAMS_FILE, WANDB_CONFIG_FILE = "params.json", "wandb_config.yaml"
 # In a trial's scratch folder.
 TRIAL_DIR, REPORTS_FILE = "files", "reports"
 _HERE = Path(__file__).parent

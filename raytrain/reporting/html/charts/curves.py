@@ -9,7 +9,7 @@ from raytrain.reporting.html.charts import drawing
 from raytrain.reporting.html.charts.drawing import COLOURS, Chart, Mark, ObjectiveAxis, hover, scatter, titled
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import RAW, Evaluation, Trial
+from raytrain.state.trial import Evaluation, Trial
 
 _GAP = (None, None, None)
 # Curves other than the winner's and the baseline's are thinned to about this many points in all.
@@ -58,7 +58,7 @@ def learning_curves(state: SweepState) -> Chart:
                 scatter(label, points, "lines+markers", line=line, marker={"size": 5 if is_main else 3})
             )
     for name, points in _events([trial for trial in state.trials if trial.id in drawn], axis).items():
-        data.append(scatter(name, points, "markers", marker=_MARKS[name]))
+        data.append(scatter(name, points, "markers", marker=_MARKS[name], cliponaxis=False))
     rungs = state.spec.rungs if state.spec.rungs and len(state.spec.rungs) <= _MAX_RUNG_LINES else []
     dotted = {"color": "#8b95a5", "width": 1.2, "dash": "dot"}
     upright = {"type": "line", "y0": 0, "y1": 1, "yref": "paper", "line": dotted, "layer": "below"}
@@ -104,11 +104,10 @@ def _events(trials: list[Trial], axis: ObjectiveAxis) -> dict[str, list[Mark]]:
 def weight_sets(state: SweepState, trial: Trial) -> Chart:
     metric = state.spec.objective.metric
     curve = [evaluation for _, evaluation in ancestry(state, trial)]
-    colours, data = itertools.cycle(drawing.SERIES), []
-    for name in dict.fromkeys(name for evaluation in curve for name in evaluation.scores):
+    data = []
+    for name, line in drawing.weight_set_lines(curve).items():
         scores = [(e.step, e.scores[name].get(metric)) for e in curve if name in e.scores]
         points = [(step, score, hover(f"{name}, step {step}: {number(score)}")) for step, score in scores]
-        line = {"color": "#7d8898", "dash": "dot"} if name == RAW else {"color": next(colours)}
         data.append(scatter(name, points, "lines+markers", line=line, marker={"size": 4}))
     axis = ObjectiveAxis(state, (y for trace in data for y in trace["y"]))
     layout = {"xaxis": titled("step", rangemode="tozero"), "yaxis": axis.layout(), "showlegend": True}

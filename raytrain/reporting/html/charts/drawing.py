@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import cycle, zip_longest
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from raytrain.formatting import number, setting
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status
-from raytrain.state.trial import Evaluation
+from raytrain.state.trial import RAW, Evaluation
 
 Json = dict[str, Any]
 # x, y, the hover text, and the trial that a click chooses, if any. One without x and y breaks a line.
@@ -22,7 +22,7 @@ Mark = tuple[Any, Any, str | None] | tuple[Any, Any, str | None, str]
 # In drawing order: what matters most lies on top. A CSS variable follows the light or dark theme.
 COLOURS = {
     "stopped": "#949fae",
-    "failed": "#b0703c",
+    "failed": "#c2506e",
     "diverged": "#e0443e",
     "running": "#9467bd",
     "completed": "#3b7dd8",
@@ -82,6 +82,16 @@ def roles(state: SweepState, with_winner: bool = True) -> dict[str, str]:
 
 def role_name(state: SweepState, role: str) -> str:
     return "leader" if role == "winner" and not state.has_ended else role
+
+
+def weight_set_lines(evaluations: Iterable[Evaluation]) -> dict[str, Json]:
+    """The style of each weight set's line."""
+    names, colours = dict.fromkeys(name for e in evaluations for name in e.scores), cycle(SERIES)
+    beside_averages = {"color": "#7d8898", "dash": "dot"}
+    return {
+        name: beside_averages if name == RAW and len(names) > 1 else {"color": next(colours)}
+        for name in names
+    }
 
 
 def score_text(evaluation: Evaluation) -> str:

@@ -44,7 +44,7 @@ def against_keys(state: SweepState, comparison: Comparison, scales: list[Scale])
     groups: dict[tuple[str, str], list[tuple[Point, float, str]]] = {}
     for point in sorted(comparison.points + failed, key=lambda p: list(COLOURS).index(role[p.trial.id])):
         height, shape = axis.clip(point.objective), _SHAPES.get(role[point.trial.id], dot)[0]
-        symbol = shape if height == point.objective else outwards if point.evaluation else "x"
+        symbol = "x" if point.trial.failure else shape if height == point.objective else outwards
         words = _described(point, with_values=len(comparison.points) < CROWD)
         groups.setdefault((role[point.trial.id], symbol), []).append((point, height, words))
 
@@ -125,7 +125,8 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list
     def across(row: int, place: float) -> float:
         return round((place - spans[row][0]) / (spans[row][1] - spans[row][0]), 4)
 
-    lines: dict[str | None, list[Mark]] = {shade: [] for shade in [None, *_SHADES]}
+    lines: dict[str | None, list[Mark]] = {shade: [] for shade in [None, *_SHADES, COLOURS["winner"]]}
+    role = drawing.roles(state, not has_clones(state))
     for point, rank in zip(
         points, ranks([-objective.cost(p.objective) for p in points]).tolist(), strict=True
     ):
@@ -134,6 +135,7 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list
             *(across(n, s.place(point.values[s.key])) for n, s in enumerate(scales)),
         ]
         shade = _SHADES[round(rank * (len(_SHADES) - 1))] if point.trial.id in drawn else None
+        shade = COLOURS["winner"] if role[point.trial.id] == "winner" else shade
         words = _described(point, with_values=False)
         lines[shade] += [
             *((x, row, words, point.trial.id) for row, x in enumerate(places)),
@@ -144,7 +146,7 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list
             "",
             marks,
             "lines+markers",
-            line={"color": shade, "width": 1.3},
+            line={"color": shade, "width": 3 if shade == COLOURS["winner"] else 1.3},
             marker={"size": 5},
             visible=bool(shade),
         )

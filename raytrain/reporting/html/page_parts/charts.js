@@ -64,6 +64,7 @@ async function draw(chart) {
   const uirevision = JSON.stringify([layout.xaxis?.title, layout.yaxis?.title]);
   await Plotly.react(chart, [...data, ...marks], { ...layout, ...size, uirevision, template: template() }, {
     displaylogo: false,
+    doubleClick: touch.matches ? false : "reset+autosize",
     displayModeBar: touch.matches ? false : "hover",
     modeBarButtons: [["toImage", "resetScale2d"]],
   });

@@ -33,7 +33,8 @@ function topOf({ cells: [name, status] }) {
 }
 
 function bodyOf(trial) {
-  const pairs = table.columns.map((name, column) => [element("dt", {}, name), element("dd", {}, trial.cells[column])]);
+  const facts = [...table.columns.map((name, column) => [name, trial.cells[column]]), ...trial.more];
+  const pairs = facts.map(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
   const failure = table.failures[trial.failure];
   const text = (title, content, kind) =>
     element("div", { id: `chosen-${kind}` }, element("h3", {}, title), element("pre", { class: kind, tabindex: 0 }, content));
@@ -48,8 +49,7 @@ function bodyOf(trial) {
 }
 
 function figureOf({ title, series }) {
-  const data = series.map(([name, x, y], index) => {
-    const line = { color: table.colours[index % table.colours.length] };
+  const data = series.map(([name, x, y, line]) => {
     return { name, x, y, line, marker: { size: 4 }, mode: "lines+markers", hovertemplate: "step %{x}: %{y:.4~g}" };
   });
   const values = series.flatMap(([, , y]) => y).filter((value) => value !== null);
@@ -85,6 +85,7 @@ addEventListener("click", ({ target }) => {
   if (rows) move(chosen, Number(rows));
   if (trial === "") focusRow(chosen);
   if (trial !== undefined) choose(trial || null);
+  if (trial && target.closest("#table")) focusRow(trial).scrollIntoView({ block: "nearest" });
 });
 
 addEventListener("keydown", (event) => {

@@ -2,6 +2,7 @@
 const IDLE_POLL_SECONDS = 10;
 let frame = null;
 let latestMain = null;
+let latestStamp = null;
 let nextPoll = 0;
 
 function show() {
@@ -18,11 +19,21 @@ function showSilence() {
   if (status === "running" && seconds > silence && document.querySelector("#silence").hidden) {
     document.querySelector("#silence").hidden = false;
     document.querySelector("#resume").open = true;
+    document.title = document.title.replace(/running$/, "no news");
     Object.assign(document.querySelector(".badge"), { textContent: "No news", className: "badge interrupted" });
   }
 }
 
-function poll() {
+// Over a network, only a page that has changed is loaded.
+async function mayHaveChanged() {
+  if (!location.protocol.startsWith("http")) return true;
+  const answer = await fetch(location.href, { method: "HEAD", cache: "no-store" }).catch(() => null);
+  const before = latestStamp;
+  latestStamp = answer?.ok ? (answer.headers.get("ETag") ?? answer.headers.get("Last-Modified")) : null;
+  return !latestStamp || latestStamp !== before;
+}
+
+async function poll() {
   if (document.hidden || Date.now() < nextPoll) return;
   const { status, gap } = document.querySelector("#status").dataset;
   const seconds = status === "running" ? Math.min(gap / 2, IDLE_POLL_SECONDS) : IDLE_POLL_SECONDS;
@@ -30,6 +41,7 @@ function poll() {
   // A frame that is still there has not answered: the file is gone, or slow to come.
   if (frame) showSilence();
   if (frame && !frame.dataset.loaded) return;
+  if (!(await mayHaveChanged())) return showSilence();
   frame?.remove();
   frame = element("iframe", { name: "raytrain-refresh", hidden: "", src: location.href.split("#")[0] });
   frame.addEventListener("load", ({ target }) => (target.dataset.loaded = true));

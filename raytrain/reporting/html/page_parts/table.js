@@ -21,8 +21,9 @@ function compareCells(a, b) {
 
 function listed() {
   const words = view.filter.toLowerCase().split(/\s+/);
-  const matches = ({ cells }) => words.every((word) => cells.some((cell) => cell.toLowerCase().includes(word)));
-  const trials = table.trials.filter(matches);
+  const textOf = ({ cells, failure }) =>
+    [...cells.map((cell, column) => `${table.columns[column]}=${cell}`), table.failures[failure]].join("\n").toLowerCase();
+  const trials = table.trials.filter((trial) => !view.filter || words.every((word) => textOf(trial).includes(word)));
   if (view.column !== null) trials.sort((a, b) => compareCells(a.cells[view.column], b.cells[view.column]));
   return trials;
 }
