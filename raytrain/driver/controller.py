@@ -82,6 +82,7 @@ class Controller:
                 self._tick()
             self._writer.flush_actions(self._state)
         finally:
+            self._state.in_training = []
             self._progress.close()
         return not queue.remaining()
 
@@ -91,9 +92,9 @@ class Controller:
             self._state.idle_seconds += now - self._state.wall_seconds
         if now // _CLOCK_SECONDS != self._state.wall_seconds // _CLOCK_SECONDS:
             self._writer.changed()
-        self._state.wall_seconds = now
+        self._state.wall_seconds, self._state.in_training = now, list(self._training)
         self._writer.save_when_due(self._state)
-        self._progress.show(self._training)
+        self._progress.show()
 
     def _fill_slots(self) -> None:
         for slot in self._pool().slots():

@@ -106,7 +106,7 @@ def open_state(folder: Folder, job: Job, options: Options) -> SweepState:
     for edit in _edits(state.spec, spec):
         logger.info(f"Applied: {edit}")
         state.edits.append(f"{date.today()}, after {counted(len(state.trials), 'trial')}: {edit}")
-    state.spec, state.status, state.error = spec, "running", None
+    state.spec, state.status, state.error, state.in_training = spec, "running", None, []
     for trial in [] if spec.is_sweep else state.trials:
         is_longer = trial.status == "completed" and trial.step < job.preflight.total_steps
         if trial.status == "failed" or is_longer:

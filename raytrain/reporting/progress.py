@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from rich.console import Console
 from rich.live import Live
@@ -12,7 +12,7 @@ from rich.text import Text
 
 from raytrain.formatting import duration, number, setting, settings
 from raytrain.output import logger
-from raytrain.reporting.status import ended_text, time_left_text
+from raytrain.reporting.status import ended_text, status_word, time_left_text
 from raytrain.reporting.verdict import curve_of, same_curve
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Numbers, Trial
@@ -65,10 +65,10 @@ class Progress:
             params = settings(trial.best_segment.params) + (" (baseline)" if trial.is_baseline else "")
             logger.info(f"{trial.id} {trial.status} at step {trial.step}: {score}  {params}")
 
-    def show(self, training: Collection[str], at_once: bool = False) -> None:
-        """`training` has the ids of the trials that a worker is on."""
+    def show(self, at_once: bool = False) -> None:
         if time.monotonic() < self._next_frame and not (at_once and self._is_terminal):
             return
+        training = set(self._state.in_training)
         active = [trial for trial in self._state.trials + self._state.seed_runs if trial.id in training]
         if self._is_terminal:
             self._live.start()
@@ -80,14 +80,14 @@ class Progress:
 
     def close(self) -> None:
         if self._live.is_started:
-            self.show((), at_once=True)
+            self.show(at_once=True)
             self._live.stop()
 
     def _headline(self) -> str:
         state = self._state
         counts = Counter(trial.status for trial in state.trials if trial.status != "running")
         details = ", ".join(f"{count} {status}" for status, count in counts.items())
-        headline = f"{duration(state.wall_seconds)}: {ended_text(state)}{f' ({details})' if details else ''}"
+        headline = f"{duration(state.wall_seconds)}: {ended_text(state, details)}"
         return ", ".join(filter(None, [headline, time_left_text(state)]))
 
     def _table(self, active: list[Trial]) -> Table:
@@ -102,7 +102,7 @@ class Progress:
         for heading in ("trial", "status", *(heading for heading, _ in columns), *keys):
             table.add_column(Text(heading), overflow="fold")
         for trial in shown:
-            status = "paused" if trial.status == "running" and trial not in active else trial.status
+            status = status_word(state, trial)
             cells = [cell(trial) for _, cell in columns]
             cells += [setting(trial.segments[-1].params.get(key)) for key in keys]
             name = Text(f"{trial.id} baseline" if trial.is_baseline else trial.id)

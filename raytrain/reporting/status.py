@@ -64,9 +64,16 @@ def _is_past_rungs(state: SweepState, trial: Trial) -> bool:
     return state.spec.rungs is not None and trial.step > max(state.spec.rungs, default=0)
 
 
-def ended_text(state: SweepState) -> str:
+def status_word(state: SweepState, trial: Trial) -> str:
+    """The tables call every unfinished trial running."""
+    if (status := shown_status(state, trial)) != "running":
+        return status
+    return "running" if state.status == "running" and trial.id in state.in_training else "paused"
+
+
+def ended_text(state: SweepState, details: str = "") -> str:
     ended = sum(shown_status(state, trial) != "running" for trial in state.trials)
-    text = f"{ended} of {state.spec.trials} trials ended"
+    text = f"{ended} of {state.spec.trials} trials ended" + (f" ({details})" if details else "")
     if open_runs := sum(run.status == "running" for run in state.seed_runs):
         text += f", and {len(state.seed_runs) - open_runs} of {len(state.seed_runs)} runs on fresh seeds"
     return text

@@ -6,8 +6,9 @@ from collections import Counter
 from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
 from raytrain.reporting.recommendation import recommendation, setbacks
+from raytrain.reporting.status import status_word
 from raytrain.state.sweep_state import Confirmation, Contender, SweepState
-from raytrain.state.tables import shown_status, swept_values
+from raytrain.state.tables import swept_values
 from raytrain.state.trial import Numbers, Trial
 
 # Another device, or another number of threads, may move a score by this share.
@@ -196,11 +197,8 @@ def same_curve(first: Trial, second: Trial) -> tuple[tuple[str, ...], str]:
 
 
 def tally(state: SweepState) -> str:
-    counts = Counter(shown_status(state, trial) for trial in state.trials)
-    words = {"running": "unfinished"} if state.status == "interrupted" else {}
-    details = (
-        ", ".join(f"{count} {words.get(status, status)}" for status, count in counts.items()) or "none began"
-    )
+    counts = Counter(status_word(state, trial) for trial in state.trials)
+    details = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none began"
     return f"{counted(len(state.trials), 'trial')} in {duration(state.wall_seconds)} ({details})"
 
 
@@ -225,7 +223,8 @@ def _against_baseline(state: SweepState, winner: Trial) -> str:
         return f"{line}."
     gain = objective.cost(written.objective) - objective.cost(winner.objective)
     share = f" ({abs(gain / written.objective):.1%})" if written.objective else ""
-    who = "The winner, which differs only in the decay," if winner is baseline else "The winner"
+    who = "The winner" if state.has_ended else "The leader"
+    who += ", which differs only in the decay," if winner is baseline else ""
     side = "better" if gain >= 0 else "worse"
     return f"{line}. {who} is {side} by {number(abs(gain), 3)}{share}, on one seed."
 

@@ -224,6 +224,8 @@ class SweepState:
     edits: list[str] = field(default_factory=list)
     # The changes of code and data that the user has accepted, which old scores do not reflect.
     accepted_changes: list[str] = field(default_factory=list)
+    # The trials that a worker is on. Any other that is running is paused.
+    in_training: list[str] = field(default_factory=list)
     # What has ended the last command early, unless that was the user.
     error: str | None = None
     # A Unix time.

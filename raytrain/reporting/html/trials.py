@@ -7,10 +7,11 @@ from typing import Any
 
 from raytrain.formatting import number, setting
 from raytrain.reporting.html.charts.drawing import Json, role_name, roles, text, weight_set_lines
+from raytrain.reporting.status import status_word
 from raytrain.state.storage import Folder
 from raytrain.state.summary import COMMAND_FILE, CONFIG_FILE, TRIALS
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import shown_status, swept_values
+from raytrain.state.tables import swept_values
 from raytrain.state.trial import Trial
 
 # For all trials together, and for each at least and at most.
@@ -59,7 +60,7 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
         trial.best if trial.objective is not None else None,
         swept_values(state, trial),
     )
-    cells = [("status", shown_status(state, trial)), (spec.objective.metric, number(trial.objective))]
+    cells = [("status", status_word(state, trial)), (spec.objective.metric, number(trial.objective))]
     cells += [(name, number(best and best.metrics.get(name))) for name in spec.objective.metrics[1:]]
     cells += [(key, setting(values[key])) for key in spec.space]
     # Of a script, raytrain knows no weight sets and no resets.
