@@ -100,6 +100,11 @@ def test_warm_trainer_workers_serve_many_trials_and_leave_no_trace_in_them(proje
     assert "Ray dashboard: http://127.0.0.1:" in result.stderr
     assert "printed by the family" not in result.stdout + result.stderr
     assert "printed by the family" in (out / "ray.log").read_text()
+    for log in ("ray.log", "trials/t001/log.txt"):
+        assert all(
+            w in (out / log).read_text() for w in ("t001 starts: optim.lr=", "t001 step 4/36 scores mse ")
+        )
+    assert "printed by the family" in (out / "trials/t001/log.txt").read_text()
     assert "ended on purpose" in (out / "ray.log").read_text().splitlines()[-1]
     assert all(words in result.stdout for words in ("Winner: t00", "fresh seeds", f"{out}/best"))
 
