@@ -1,14 +1,15 @@
 """A trial's scores and losses as a TensorBoard event file. It follows from the state, and only grows."""
 
-import struct
+import io
 from collections.abc import Iterator
 
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import masked_crc32c
-from tensorboardX.summary import hparams
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import metadata
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+from tensorboard.summary.writer.record_writer import RecordWriter
 
+from raytrain.config.typed import is_number
 from raytrain.errors import as_utf8
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import values_in
@@ -50,15 +51,17 @@ def records_in(content: bytes) -> Iterator[bytes]:
 
 def _header(state: SweepState, trial: Trial) -> Iterator[bytes]:
     yield _record(Event(wall_time=state.started_at, file_version="brain.Event:2"))
-    values = {
-        as_utf8(key): value if isinstance(value, int | float | None) else as_utf8(str(value))
-        for key, value in values_in(state, trial.segments[0]).items()
-    }
-    _, session, _ = hparams(values, {})
+    session = HParamsPluginData(version=metadata.PLUGIN_DATA_VERSION)
+    for key, value in values_in(state, trial.segments[0]).items():
+        if is_number(value):
+            session.session_start_info.hparams[as_utf8(key)].number_value = float(value)
+        elif value is not None:
+            session.session_start_info.hparams[as_utf8(key)].string_value = as_utf8(str(value))
+    event = Event(wall_time=state.started_at)
+    data = event.summary.value.add(tag=metadata.SESSION_START_INFO_TAG).metadata.plugin_data
     # Otherwise the keys' order differs from process to process, and a resume would add the record again.
-    data = session.value[0].metadata.plugin_data
-    data.content = HParamsPluginData.FromString(data.content).SerializeToString(deterministic=True)
-    yield _record(Event(wall_time=state.started_at, summary=session))
+    data.plugin_name, data.content = metadata.PLUGIN_NAME, session.SerializeToString(deterministic=True)
+    yield _record(event)
 
 
 def _scalars(point: Evaluation | LogPoint) -> Numbers:
@@ -71,7 +74,5 @@ def _scalars(point: Evaluation | LogPoint) -> Numbers:
 
 
 def _record(event: Event) -> bytes:
-    """In the TFRecord format. tensorboardX's own writer takes only a path, and empties that file."""
-    data = event.SerializeToString()
-    length = struct.pack("<Q", len(data))
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, data))
+    RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+    return record.getvalue()

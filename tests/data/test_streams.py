@@ -27,7 +27,7 @@ from raytrain.data.containers import leaves, select_rows, to_device
 from raytrain.data.datasets import in_order
 from raytrain.data.orders import ShuffledOrder, permuted
 from raytrain.model.inference import evaluate
-from raytrain.training.state_encoding import pack, unpack
+from raytrain.training.state_encoding import decode, encode
 from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, trained
 from tests.support.habits import Augmented
 from tests.support.running import sweep_here, train_here
@@ -340,7 +340,7 @@ _PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 )
 def test_a_state_comes_back_as_it_was(state):
     tensors = {}
-    assert unpack(pack([state, np.float32(2), np.arange(1)], "s", tensors), tensors) == [state, 2, [0]]
+    assert decode(encode([state, np.float32(2), np.arange(1)], "s", tensors), tensors) == [state, 2, [0]]
 
 
 class OwnGenerator(Augmented):

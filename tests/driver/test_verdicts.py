@@ -45,7 +45,7 @@ def test_a_better_decay_alone_is_a_new_value_that_can_be_confirmed(tmp_path, con
     state = sweep_here(tmp_path / "out", {"ema.decay": tune.choice([0.7, 0.9])}, config=config, confirm=6)
     written, challenger = state.confirmation.contenders
     assert written.objectives[0] == train_here(tmp_path / "alone", "seed=1", config=config)["objective"]
-    assert challenger.weights == [state.baseline.best.weights] and challenger.mean < written.mean
+    assert challenger.weight_sets == [state.baseline.best.weights] and challenger.mean < written.mean
     assert "differs only in the decay" in capsys.readouterr().out
 
 
@@ -72,9 +72,9 @@ def test_the_recommended_command_confirms_the_sweep(tmp_path, capsys, monkeypatc
 
 def test_a_baseline_that_wins_is_to_be_kept(tmp_path, capsys):
     sweep_here(tmp_path, {"optim.lr": tune.choice([1e-5])}, trials=2)
-    assert capsys.readouterr().out.endswith(
-        "Recommendation: keep your values, since no trial has beaten them.\n"
-    )
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("Recommendation: keep your values, since no trial has beaten them. Their lead on")
+    assert last.endswith(f"with out='{tmp_path}' and confirm=5")
 
 
 class Sized(Toy):
