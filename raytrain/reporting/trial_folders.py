@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from raytrain.reporting.tensorboard import EVENTS_FILE, EventFile, records_in
-from raytrain.state.storage import Folder
+from raytrain.state.storage import PARTIAL_SUFFIX, Folder
 from raytrain.state.summary import TRIALS
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
@@ -49,8 +49,11 @@ class TrialFolders:
                     written.events = EventFile()
 
     def _written_before(self, state: SweepState) -> dict[str, _Written]:
-        """By earlier commands."""
+        """By earlier commands. This also clears away what a kill has left half written."""
         names = set(self._folder.names(TRIALS, recursive=True))
+        for name in names:
+            if name.endswith(PARTIAL_SUFFIX):
+                self._folder.delete(name)
         doubtful = set([trial_id for event, trial_id in state.events if event == "end"][-_DOUBTFUL_TRIALS:])
         return {
             trial.id: _Written(len(trial.segments), _progress(trial))

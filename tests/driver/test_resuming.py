@@ -25,7 +25,11 @@ def test_a_folder_copied_at_any_moment_resumes_to_the_same_tables(tmp_path, monk
     def save_and_copy(writer, state):
         if next(ticks) % 13 == 5:
             writer.save_now(state)
-            copies.append(shutil.copytree(tmp_path / "whole", tmp_path / f"copy{len(copies)}"))
+            # Another thread is writing those.
+            unfinished = shutil.ignore_patterns("*.partial")
+            copies.append(
+                shutil.copytree(tmp_path / "whole", tmp_path / f"copy{len(copies)}", ignore=unfinished)
+            )
 
     arguments = {"trials": 7, "scheduler": scheduler}
     with monkeypatch.context() as patch:
