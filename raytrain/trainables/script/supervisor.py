@@ -12,6 +12,7 @@ import os
 import resource
 import select
 import signal
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -27,14 +28,11 @@ def supervise(command: list[str], grace_seconds: float, scratch: str) -> dict:
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     try:
-        no_input = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
-        # Python ignores these two, and a command would inherit that.
-        usual = signal.SIGPIPE, signal.SIGXFSZ
-        main = os.posix_spawnp(
-            command[0], command, os.environ, file_actions=no_input, setsid=True, setsigdef=usual
-        )
+        # `os.posix_spawn` cannot start a session in conda's Python.
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
         return {"error": error.strerror}
+    main = process.pid
     # In case this process is killed.
     with suppress(OSError):
         os.mkdir(f"{scratch}/group-{main}")  # noqa: PTH102
