@@ -48,7 +48,7 @@ def estimate(state: SweepState) -> Estimate | None:
             goes_to_end = trial.is_baseline or trial.id in state.audited or _is_past_rungs(state, trial)
             left += 1 - share(trial) if goes_to_end else max(usual - share(trial), 0)
             is_searching |= trial.id not in state.audited
-    if state.seed_runs and any(run.status == "running" for run in state.seed_runs):
+    if any(run.status == "running" for run in state.seed_runs):
         left += sum(1 - share(run) for run in state.seed_runs if run.status == "running")
     elif is_searching:
         left = max(left, (spec.expected_trainings or 0) - searched)

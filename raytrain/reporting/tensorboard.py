@@ -26,9 +26,8 @@ class EventFile:
         self._records: dict[int, tuple[Evaluation | LogPoint, bytes]] = {}
 
     def records(self, state: SweepState, trial: Trial) -> list[bytes]:
-        points: list[Evaluation | LogPoint] = [*trial.log_points, *trial.evaluations]
         records, seconds = list(_header(state, trial)), 0.0
-        for point in sorted(points, key=lambda point: (point.segment, point.step)):
+        for point in trial.history():
             # So TensorBoard's relative time is the trial's worker time.
             seconds = point.seconds if isinstance(point, Evaluation) else seconds
             if id(point) not in self._records:

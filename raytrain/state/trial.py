@@ -166,6 +166,11 @@ class Trial:
         """None for a trial that is not ranked."""
         return self.best.objective if self.best and self.status not in ("diverged", "failed") else None
 
+    def history(self) -> list[LogPoint | Evaluation]:
+        """As they came about, so that what was sent or written stays at the front."""
+        entries: list[LogPoint | Evaluation] = [*self.log_points, *self.evaluations]
+        return sorted(entries, key=lambda entry: (entry.segment, entry.step))
+
     def standing(self, objective: Objective) -> Standing:
         return objective.standing(self.best.metrics) if self.best else WORST_POSSIBLE
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytrain.formatting import number, setting
-from raytrain.reporting.html.charts.drawing import Json, role_name, roles, text, weight_set_lines
+from raytrain.reporting.html.charts.drawing import Json, best_first, role_name, roles, text, weight_set_lines
 from raytrain.reporting.status import status_word
 from raytrain.state.storage import Folder
 from raytrain.state.summary import COMMAND_FILE, CONFIG_FILE, TRIALS
@@ -21,12 +21,12 @@ _MAX_METRICS = 20
 
 def trial_table(state: SweepState, folder: Folder, logs: Mapping[str, str]) -> Json:
     """The trials come best first."""
-    objective, role = state.spec.objective, roles(state)
+    role = roles(state)
     front, count = {trial.id for trial in state.pareto_front()}, len(state.trials)
     log_length, point_count = _share(count, *_LOG_CHARACTERS), _share(count, *_CURVE_POINTS)
     columns: list[str] = []
     trials, failures = [], dict[str, int]()
-    for trial in sorted(state.trials, key=lambda t: (t.objective is None, t.standing(objective))):
+    for trial in best_first(state):
         marks = {role_name(state, "winner"): role[trial.id] == "winner"}
         marks |= {"baseline": trial.is_baseline, "front": trial.id in front}
         name = " ".join([trial.id, *(mark for mark, holds in marks.items() if holds)])

@@ -67,7 +67,7 @@ class Runs:
         if run.segments != len(trial.segments):
             self.client.call("configure", run_id=run_id, config=state.config_of(trial.segments[-1]))
             run.segments = len(trial.segments)
-        points = [_point(entry) for entry in _in_order(trial)[run.points :]]
+        points = [_point(entry) for entry in trial.history()[run.points :]]
         if not (points or status != run.status or is_last):
             return
         figures = {f"figures/{name}": file for name, file in trial.figures.items() if file not in run.figures}
@@ -138,12 +138,6 @@ def group_of(state: SweepState) -> str:
 
 def _run_id(state: SweepState, trial: Trial) -> str:
     return f"{state.id}-{trial.id}"
-
-
-def _in_order(trial: Trial) -> list[LogPoint | Evaluation]:
-    """As they came about, so that what was sent stays at the front."""
-    entries: list[LogPoint | Evaluation] = [*trial.log_points, *trial.evaluations]
-    return sorted(entries, key=lambda entry: (entry.segment, entry.step))
 
 
 def _point(entry: LogPoint | Evaluation) -> dict[str, float]:

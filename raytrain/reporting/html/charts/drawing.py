@@ -13,7 +13,7 @@ from raytrain.formatting import number, setting
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import shown_status
-from raytrain.state.trial import RAW, Evaluation
+from raytrain.state.trial import RAW, Evaluation, Trial
 
 Json = dict[str, Any]
 # x, y, the hover text, and the trial that a click chooses, if any. One without x and y breaks a line.
@@ -58,10 +58,14 @@ def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
     return "<br>".join(map(text, [*lines, *settings]))
 
 
+def best_first(state: SweepState) -> list[Trial]:
+    """Unlike the ranking, this has every trial."""
+    return sorted(state.trials, key=lambda t: (t.objective is None, t.standing(state.spec.objective)))
+
+
 def in_front(state: SweepState) -> set[str]:
     """The trials whose lines are drawn: the best, the newest that run, and an even sample of the others."""
-    objective = state.spec.objective
-    ordered = sorted(state.trials, key=lambda t: (t.objective is None, t.standing(objective)))
+    ordered = best_first(state)
     if len(ordered) < CROWD:
         return {trial.id for trial in ordered}
     running = [trial for trial in state.trials if trial.status == "running"][-_SAMPLED:]
