@@ -1,13 +1,13 @@
 """What the commands share: their arguments, and turning errors into a line and an exit status."""
 
 import argparse
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NoReturn
 
 from raytrain.errors import Failure, InputError, Interrupted, RunError, debugging
+from raytrain.formatting import retyped
 
 
 class Parser(argparse.ArgumentParser):
@@ -65,8 +65,7 @@ class Parser(argparse.ArgumentParser):
             print(f"error: {error}", file=sys.stderr)
             return 2 if isinstance(error, InputError) else 1
         except Interrupted as interrupted:
-            out = [] if options.out else ["--out", interrupted.folder]
-            command = shlex.join(["python", "-m", f"raytrain.{self._command}", *words, *out, *rest])
+            command = retyped(self._command, [*words, *rest], {"--out": options.out or interrupted.folder})
             print(f"Interrupted. What was done is saved. To resume:\n  {command}", file=sys.stderr)
             return 130
         except KeyboardInterrupt:

@@ -1,6 +1,7 @@
-"""Numbers as people read them."""
+"""Numbers and commands as people read them."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -36,3 +37,12 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def retyped(command: str, typed: Sequence[str], flags: Mapping[str, str | None]) -> str:
+    """A command of raytrain's with other values for these flags. None leaves one out."""
+    end = typed.index("--") if "--" in typed else len(typed)
+    pairs = zip(["", *typed], typed[:end], strict=False)
+    kept = [word for before, word in pairs if before not in flags and word.partition("=")[0] not in flags]
+    added = [word for flag, value in flags.items() if value for word in (flag, value)]
+    return shlex.join(["python", "-m", f"raytrain.{command}", *kept, *added, *typed[end:]])

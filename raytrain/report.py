@@ -8,8 +8,9 @@ from pathlib import Path
 from raytrain.command_line import Parser
 from raytrain.errors import InputError, RunError, require
 from raytrain.state.locking import is_in_use
+from raytrain.state.state_file import read_state
 from raytrain.state.storage import Folder
-from raytrain.state.sweep_state import SweepState, read_state
+from raytrain.state.sweep_state import SweepState
 
 _COMPARISON_FILE = "comparison.html"
 

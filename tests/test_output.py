@@ -1,10 +1,11 @@
-"""What a sweep prints goes through `logging`."""
+"""What a sweep prints."""
 
 import logging
 
 import pytest
 from ray import tune
 
+from raytrain.formatting import retyped
 from tests.support.running import sweep_here, train_here
 
 # It draws a warning.
@@ -48,3 +49,11 @@ def test_a_family_that_sets_up_its_own_logging_silences_nothing(tmp_path, capsys
     train_here(tmp_path / "out", f"family={tmp_path}/noisy.py:Toy")
     stdout, stderr = capsys.readouterr()
     assert ("Best: mse" in stdout, "step 36/36" in stderr) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "typed", ["a.py --out old -- run --out=x", "--out=old a.py -- run --out=x", "a.py -- run --out=x"]
+)
+def test_a_retyped_flag_stands_once_and_ahead_of_a_swept_command(typed):
+    command = retyped("tune", typed.split(), {"--out": "a b"})
+    assert command == "python -m raytrain.tune a.py --out 'a b' -- run --out=x"

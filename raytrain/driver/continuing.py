@@ -9,9 +9,10 @@ from raytrain.config.trees import Tree, flatten, within
 from raytrain.errors import InputError, require
 from raytrain.output import logger
 from raytrain.state.files import Damaged, checked
+from raytrain.state.state_file import has_state, read_state
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST
-from raytrain.state.sweep_state import SweepSpec, SweepState, has_state, read_state
+from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 
 

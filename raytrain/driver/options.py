@@ -1,12 +1,12 @@
 """The flags of `tune` and `train` that leave the search as it is."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import require
+from raytrain.formatting import retyped
 from raytrain.state.sweep_state import CONFIRMING_SEEDS, FINALISTS
 
 
@@ -43,24 +43,17 @@ class Options:
     def confirm_command(self, out: str) -> str:
         if self.typed is None:
             return f"the same sweep.run(...) with out={out!r} and confirm={CONFIRMING_SEEDS}"
-        return _retyped(self.typed, {"--out": out, "--confirm": str(CONFIRMING_SEEDS), "--time-budget": None})
+        return retyped(
+            "tune", self.typed, {"--out": out, "--confirm": str(CONFIRMING_SEEDS), "--time-budget": None}
+        )
 
     def resume_command(self, out: str) -> str:
         if self.typed is None:
             return f"the same sweep.run(...) with out={out!r}"
-        return _retyped(self.typed, {"--out": out})
+        return retyped("tune", self.typed, {"--out": out})
 
     def pack_size(self, scaling: ScalingConfig) -> int:
         """Without Ray there is one worker, so all trials that run at once form its pack."""
         if self.use_ray or scaling.trials_per_worker != "auto":
             return min(scaling.pack_size, self.concurrency or scaling.pack_size)
         return self.concurrency or 1
-
-
-def _retyped(typed: Sequence[str], flags: dict[str, str | None]) -> str:
-    """The command with other values for these flags. None leaves one out."""
-    end = typed.index("--") if "--" in typed else len(typed)
-    pairs = zip(["", *typed], typed[:end], strict=False)
-    kept = [word for before, word in pairs if before not in flags and word.partition("=")[0] not in flags]
-    added = [word for flag, value in flags.items() if value for word in (flag, value)]
-    return shlex.join(["python", "-m", "raytrain.tune", *kept, *added, *typed[end:]])

@@ -28,8 +28,9 @@ from raytrain.reporting.tracking.tracker import Tracker
 from raytrain.signals import handling_signals
 from raytrain.state.locking import locked
 from raytrain.state.spool import Spool, open_spool
+from raytrain.state.state_file import write_state
 from raytrain.state.storage import Folder
-from raytrain.state.sweep_state import SweepSpec, SweepState, write_state
+from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.protocol import Trainable
 from raytrain.trainables.script.process import GRACE_SECONDS

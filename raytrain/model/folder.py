@@ -30,6 +30,7 @@ from raytrain.model.user_code import UserCode, relocate, stored_code, user_code
 from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
 from raytrain.state.downloads import download, expire_downloads
 from raytrain.state.export import ModelFiles, as_json
+from raytrain.state.state_file import parse_versioned
 from raytrain.state.storage import Folder
 from raytrain.state.summary import (
     CODE,
@@ -40,7 +41,7 @@ from raytrain.state.summary import (
     WEIGHTS_FILE,
     summary_of,
 )
-from raytrain.state.sweep_state import SweepState, parse_versioned
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
 

@@ -14,9 +14,10 @@ from raytrain.output import logger
 from raytrain.state.export import Export, Exporter, export_front
 from raytrain.state.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
 from raytrain.state.spool import Spool
+from raytrain.state.state_file import write_state
 from raytrain.state.storage import PARTIAL_SUFFIX
 from raytrain.state.summary import BEST, REFINED, WEIGHTS_FILE
-from raytrain.state.sweep_state import SweepState, write_state
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import parquet_files
 
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0

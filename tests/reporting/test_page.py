@@ -193,3 +193,9 @@ def test_each_failure_stands_under_its_own_message_and_shows_in_the_charts(tmp_p
 def test_scores_have_four_digits_unless_those_would_read_as_one():
     assert [number(value) for value in (0.99914704, 0.999996, 1.0)] == ["0.9991", "0.999996", "1"]
     assert setting(0.99925) == "0.99925"
+
+
+@pytest.mark.parametrize(("best", "shown"), [(0, "none (raw weights)"), (0.6, "0.6")])
+def test_the_verdict_names_the_winning_decay_or_the_raw_weights(tmp_path, best, shown):
+    write_report(recorded(SPACE, by_rate, by_decay=lambda decay: abs((decay or 0) - best)), Folder(tmp_path))
+    assert re.search(r"ema\.decay</t[hd]>\s*<td[^>]*>([^<]*)", page_of(tmp_path))[1] == shown

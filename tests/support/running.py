@@ -16,8 +16,8 @@ from raytrain.driver.jobs import single_job
 from raytrain.driver.options import Options
 from raytrain.driver.run import run_job
 from raytrain.model.config import build_config
+from raytrain.state.state_file import read_state
 from raytrain.state.storage import Folder
-from raytrain.state.sweep_state import read_state
 from raytrain.trainables.family.trainable import FamilyTrainable
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from raytrain.errors import RunError
-from raytrain.state.sweep_state import STATE_FILE
+from raytrain.state.state_file import STATE_FILE
 from tests.support.running import TOY, rows, start, state_in, train_here, wait_until
 
 NOISY = ["model.dropout=0.3", "model.batch_norm=true", "train.checkpoint_every_steps=3"]

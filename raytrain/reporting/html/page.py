@@ -128,8 +128,12 @@ def _winning_values(state: SweepState) -> _Values | None:
         (metric, [number(best and best.metrics.get(metric)) for _, _, best, _ in columns])
         for metric in spec.objective.metrics
     ]
-    rows += [(key, [setting(values.get(key)) for *_, values in columns]) for key in columns[0][3]]
+    rows += [(key, [_shown(state, key, values.get(key)) for *_, values in columns]) for key in columns[0][3]]
     return _Values([(trial_id, title) for trial_id, title, _, _ in columns], rows)
+
+
+def _shown(state: SweepState, key: str, value: Any) -> str:
+    return "none (raw weights)" if state.spec.decays and key == DECAY and value is None else setting(value)
 
 
 def _figures(state: SweepState, folder: Folder) -> list[tuple[str, str]]:

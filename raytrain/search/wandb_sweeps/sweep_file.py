@@ -57,7 +57,7 @@ def _arguments(document: dict[str, Any], config: Path | None, warn: Warn) -> dic
     _name_unused([key for key in document if config or key not in ("program", "command")], warn)
     method = one_of(document.get("method"), "method", _SEARCHES)
     if method == "bayes":
-        warn("bayes is searched with TPE, not with W&B's Gaussian process")
+        warn("bayes is searched with TPE unless --search names another search, such as gp")
     space = read_parameters(document.get("parameters"), method == "grid", warn)
     for name, entry in document["parameters"].items():
         if config and "parameters" in entry:

@@ -25,9 +25,9 @@ from raytrain.model.splits import DatasetCache
 from raytrain.model.starting_weights import starting_weights
 from raytrain.output import logger, results
 from raytrain.state.downloads import download
+from raytrain.state.state_file import has_state
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, unscored_summary
-from raytrain.state.sweep_state import has_state
 from raytrain.state.trial import RAW
 from raytrain.trainables.family.run_weights import model_of_run
 

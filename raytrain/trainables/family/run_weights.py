@@ -20,9 +20,10 @@ from raytrain.model.scoring import score
 from raytrain.model.splits import DatasetCache
 from raytrain.output import logger, results
 from raytrain.state.files import File, read_checked
+from raytrain.state.state_file import read_state
 from raytrain.state.storage import Folder
 from raytrain.state.summary import BEST, SUMMARY_FILE, epoch_notes
-from raytrain.state.sweep_state import ROUGH_RESIDUAL, SweepState, read_state
+from raytrain.state.sweep_state import ROUGH_RESIDUAL, SweepState
 from raytrain.state.trial import Kept, finite_or_none, set_decay
 from raytrain.training import snapshots
 from raytrain.training.checkpoints import Checkpoint
