@@ -47,10 +47,11 @@ class StateWriter:
         self._saved_files: set[str] = set()
         self._thread = ThreadPoolExecutor(1, "writer")
         self._saving: Future | None = None
-        self._next_save = self._next_export = self._state_cpu_seconds = 0.0
+        self._next_save = self._next_deletion = self._next_export = self._state_cpu_seconds = 0.0
         # What to do after the next save, and how much of it the save under way is good for.
         self._actions: list[Callable[[], None]] = []
         self._covered = 0
+        self._gap_seconds = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
         self._is_stale = False
         self._failing_since: float | None = None
         self._tables_are_behind = False
@@ -92,8 +93,14 @@ class StateWriter:
     def save_when_due(self, state: SweepState) -> None:
         if self._saving and self._saving.done():
             self._finish_saving()
-        if self._is_stale and not self._saving and time.monotonic() >= self._next_save:
+        if self._saving or not self._is_stale:
+            return
+        if time.monotonic() >= self._next_save:
             self._start_saving(state)
+        elif time.monotonic() >= self._next_deletion:
+            # A long sweep saves seldom, and the files that its workers write would pile up in between.
+            self._take_adopted()
+            self._covered, self._saving = 0, self._thread.submit(self._delete_between_saves, state.files())
 
     def flush_actions(self, state: SweepState) -> None:
         """Try one save at once, if an action waits for that."""
@@ -107,9 +114,12 @@ class StateWriter:
         self._saving = self._thread.submit(self._save_or_warn, self._snapshot(state))
 
     def _snapshot(self, state: SweepState) -> SweepState:
+        self._take_adopted()
+        return state.snapshot()
+
+    def _take_adopted(self) -> None:
         self._known |= self._adopted
         self._adopted = set()
-        return state.snapshot()
 
     def _act(self, count: int) -> None:
         actions, self._actions = self._actions[:count], self._actions[count:]
@@ -167,16 +177,26 @@ class StateWriter:
             if self._failing_since is not None:
                 logger.info(f"Writing to {self.folder} works again")
             self._failing_since = None
-        shortest = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
-        self._next_save = time.monotonic() + max(shortest, _GAP_PER_CPU_SECOND * self._state_cpu_seconds)
+        now, cpu_gap = time.monotonic(), _GAP_PER_CPU_SECOND * self._state_cpu_seconds
+        self._next_deletion, self._next_save = now + self._gap_seconds, now + max(self._gap_seconds, cpu_gap)
+
+    def _delete_between_saves(self, needed: set[str]) -> None:
+        # The next save meets the same fault, and reports it.
+        with suppress(OSError):
+            self._delete_unnamed(needed)
+        self._next_deletion = time.monotonic() + self._gap_seconds
+
+    def _delete_unnamed(self, needed: set[str]) -> None:
+        """The files that neither the present state nor the stored one names."""
+        for name in (self._spool.waiting() & self._known) - needed:
+            self._spool.release(name)
+        self._delete(self._known - needed - self._saved_files)
 
     def _save(self, state: SweepState, is_last: bool) -> None:
-        needed, waiting = state.files(), self._spool.waiting()
-        for name in (waiting & self._known) - needed:
-            self._spool.release(name)
-        # On a full disk, room comes only from files that neither this state nor the stored one names.
-        self._delete(self._known - needed - self._saved_files)
-        for name in sorted(waiting & needed):
+        needed = state.files()
+        # First, since that is the only way to make room on a full disk.
+        self._delete_unnamed(needed)
+        for name in sorted(self._spool.waiting() & needed):
             self._spool.upload(name)
         started = time.thread_time()
         self._saved_files |= needed

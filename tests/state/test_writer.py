@@ -1,5 +1,7 @@
 """What is printed as ended is on the disk, and trouble with the storage loses nothing."""
 
+from concurrent.futures import wait
+
 import pytest
 from ray import tune
 
@@ -61,3 +63,21 @@ def test_a_lost_state_is_read_from_its_spare_copy(tmp_path, damage, capsys):
     assert "Its spare copy" in capsys.readouterr().err
     (tmp_path / ".sweep.json.gz").unlink()
     assert state_in(tmp_path).id == before.id
+
+
+def test_files_do_not_pile_up_between_saves_that_are_far_apart(tmp_path, monkeypatch):
+    counts, save_when_due = [], writer.StateWriter.save_when_due
+
+    def counting(self, state):
+        # Twice, since the first call may only end the work under way.
+        for _ in range(2):
+            save_when_due(self, state)
+            wait(filter(None, [self._saving]))
+        assert all((tmp_path / name).is_file() for name in state.files() | state_in(tmp_path).files())
+        counts.append(len(list(tmp_path.glob("*/*.safetensors"))) - len(state.files()))
+
+    monkeypatch.setattr(writer.StateWriter, "save_when_due", counting)
+    monkeypatch.setattr(writer, "_LOCAL_GAP_SECONDS", 0)
+    monkeypatch.setattr(writer, "_GAP_PER_CPU_SECOND", 1e6)
+    sweep_here(tmp_path, SPACE, trials=12, scheduler="fifo")
+    assert len(counts) > 24 and max(counts) <= 6
