@@ -5,7 +5,12 @@ import sys
 
 from benchmarks import calibration, decays, faults, scale, search, sweeps
 
+# The first three can fail on a fault of raytrain's, which is best known early.
 BENCHMARKS = {
+    "large": faults.large_model,
+    "outage": faults.outage,
+    "kills": faults.kills,
+    "scale": scale.main,
     "step": lambda: subprocess.run([sys.executable, "-m", "benchmarks.step"], check=True),
     "search": lambda: search.main([]),
     "decays": decays.main,
@@ -16,10 +21,6 @@ BENCHMARKS = {
     "optuna": sweeps.against_optuna,
     "scripts": sweeps.scripts,
     "ray": sweeps.against_ray,
-    "large": faults.large_model,
-    "outage": faults.outage,
-    "kills": faults.kills,
-    "scale": scale.main,
 }
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

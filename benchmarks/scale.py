@@ -41,7 +41,7 @@ _STEPS, _TOTAL_STEPS = 180, 1620
 
 @dataclass(eq=False)
 class _Group:
-    slots: list[str]
+    workers: list[str]
 
     def kill(self) -> None:
         return
@@ -80,7 +80,7 @@ class Cluster:
     free = nodes
 
     def start_group(self, size: int, without: Collection[str]) -> _Group:
-        group = _Group([str(next(self._numbers)) for _ in range(size)])
+        group = _Group([f"worker/{next(self._numbers)}" for _ in range(size)])
         for slot in group.workers:
             self.events.put((slot, Ready("node")))
         return group

@@ -19,14 +19,14 @@ from benchmarks.mlp import Mlp, PlainLoop, mlp_config
 
 def train(config: dict) -> None:
     data = Mlp.load_data()
-    trainer = PlainLoop(Mlp(mlp_config()), data["train"], config["lr"], [config["decay"]])
+    loop = PlainLoop(Mlp(mlp_config()), data["train"], config["lr"], [config["decay"]])
     for _ in range(config["evaluations"]):
         for _ in range(config["steps"] // config["evaluations"]):
-            trainer.step()
+            loop.step()
         with tempfile.TemporaryDirectory() as folder:
-            state = [trainer.model.state_dict(), trainer.optimizer.state_dict(), trainer.state.ema]
+            state = [loop.model.state_dict(), loop.optimizer.state_dict(), loop.averages]
             torch.save(state, Path(folder) / "state.pt")
-            error = trainer.score_weight_sets(data["val"], config["decay"])
+            error = loop.evaluate(data["val"], config["decay"])
             ray.train.report({"mse": error}, ray.train.Checkpoint.from_directory(folder))
 
 
