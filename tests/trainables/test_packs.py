@@ -231,3 +231,15 @@ def test_a_pack_grows_while_it_gains_and_fits(alone, device, memory, best):
 def test_a_pack_that_cannot_be_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         load_config(TOY, overrides)
+
+
+def test_a_family_that_logs_keeps_its_pack(tmp_path, capsys):
+    first = 'import logging\n\nlog = logging.getLogger("a_users_own")\n'
+    source = TOY.with_name("toy.py").read_text().replace("import os\n", f"import os\n{first}", 1)
+    line = "        trouble = self._count_call()\n"
+    assert line in source and first in source
+    (tmp_path / "talking.py").write_text(source.replace(line, f'{line}        log.debug("a step")\n'))
+    (tmp_path / "config.yaml").write_text(TOY.read_text().replace("toy.py:Toy", "talking.py:Toy"))
+    state = packed(tmp_path / "out", RATES, config=tmp_path / "config.yaml")
+    assert {trial.status for trial in state.trials} == {"completed"}
+    assert "which all trials of a pack share" not in capsys.readouterr().err

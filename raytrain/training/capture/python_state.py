@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import logging
 import pickle
 import random
 import sys
@@ -61,6 +62,9 @@ def state_of(
 
 
 def _parts(value: Any) -> Any:
+    # A logger leads to every other one, and their caches change at each first use.
+    if isinstance(value, logging.Logger):
+        return []
     if isinstance(value, Mapping):
         return value.values()
     if isinstance(value, list | tuple | set | deque):
