@@ -93,6 +93,9 @@ class _Operations(TorchDispatchMode):
             torch.Tag.dynamic_output_shape in tags and not is_plain_index
         ):
             return _WAITS
+        # Outside a capture, attention returns the seed of its dropout on the CPU, even without dropout.
+        if "attention" in function.name():
+            outputs = [tensor for tensor in outputs if tensor.ndim]
         if not is_on_device or any(tensor.device.type != self._device.type for tensor in outputs):
             return "computes on the CPU"
         is_copy = function in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
