@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.peers.optuna_family import PlainLoop, load_config
 from raytrain.data.batch_schedule import BatchSchedule
-from raytrain.model.family import available_device
+from raytrain.model.devices import available_device
 from raytrain.model.splits import DatasetCache
 from raytrain.trainables.family.measure import TimedPack, measure
 

@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -113,7 +114,7 @@ def replay(
         closing(_NoFiles(spool := Spool(Folder(out), Folder(out)))) as writer,
     ):
         pool, stop = (
-            LocalPool([CurveRunner(job, state, curve, bool(options))] * slots, spool),
+            LocalPool(cache(lambda: CurveRunner(job, state, curve, bool(options))), spool),
             StopCondition(0, None),
         )
         store = TrialStore(state, writer, TrialLogs(spool.folder), None, figures_at_end=False)

@@ -23,8 +23,8 @@ def seed_globals(value: int, device: Any = None) -> None:
     # The search has no need of torch, and does not load it.
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(value)
-        if device is not None and device.type == "cuda":
-            torch.cuda.manual_seed(value)
+        if device is not None and device.type != "cpu":
+            torch.get_device_module(device).manual_seed(value)
 
 
 @contextmanager

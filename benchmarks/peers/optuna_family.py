@@ -23,7 +23,8 @@ from raytrain.data.batch_loader import BatchLoader
 from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.model.build import build_family
 from raytrain.model.config import build_config
-from raytrain.model.family import available_device, loss_weights, own_draw
+from raytrain.model.devices import available_device
+from raytrain.model.family import loss_weights, own_draw
 from raytrain.model.scoring import objective_of, score
 from raytrain.model.splits import DatasetCache, Splits
 from raytrain.model.terms import passes_of

@@ -4,12 +4,13 @@ A worker has one slot, or several if it trains a pack. A pool counts the ranks o
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
 from raytrain.cluster.pack import Pack
 from raytrain.cluster.trial_output import with_output
+from raytrain.errors import RunError
 from raytrain.formatting import duration
 from raytrain.state.messages import Request, WorkerResult
 from raytrain.state.transfer import FileStore, drop_contents, load_files, store_files
@@ -19,6 +20,7 @@ from raytrain.trainables.protocol import PackFailure, Runner, Turns
 SILENT_SECONDS = 120.0
 # How long the driver waits for an answer before it looks at its clocks again.
 POLL_SECONDS = 0.2
+_ONLY_A_NEW_PROCESS = "Only a new process can use it again, so run the same command to go on"
 
 
 @dataclass(frozen=True)
@@ -110,12 +112,15 @@ class Pool(Protocol):
 class LocalPool:
     """One pack in this process, without Ray. Its slots never go on unasked."""
 
-    def __init__(self, runners: list[Runner], store: FileStore) -> None:
-        self._store, self._pack, self._size = store, Pack(), len(runners)
-        self._runners = {f"local-{number}": runner for number, runner in enumerate(runners)}
+    def __init__(self, make_runner: Callable[[], Runner], store: FileStore) -> None:
+        self._make_runner, self._store, self._pack, self._size = make_runner, store, Pack(), 1
+        self._has_broken_gpu = False
+        self._runners = {"local-0": make_runner()}
 
     def want(self, slots: int, pack_size: int = 1) -> None:
         self._size = pack_size
+        for number in range(len(self._runners), pack_size):
+            self._runners[f"local-{number}"] = self._make_runner()
 
     def slots(self) -> list[str]:
         busy = set(self._pack.slots())
@@ -125,6 +130,8 @@ class LocalPool:
         return ()
 
     def send(self, slot: str, request: Request) -> None:
+        if self._has_broken_gpu:
+            raise RunError(f"a trial has left the GPU in error. {_ONLY_A_NEW_PROCESS}")
         self._pack.add(slot, with_output(request, self._turns(self._runners[slot], request), echo=False))
 
     def halt(self, slot: str) -> None:
@@ -135,8 +142,14 @@ class LocalPool:
         while slot := self._pack.next_slot:
             try:
                 if result := self._pack.advance():
+                    self._has_broken_gpu = result.has_broken_gpu
                     return [(slot, result)]
             except PackFailure as failure:
+                if failure.has_broken_gpu:
+                    raise RunError(
+                        f"a pack has failed: {failure}. {_ONLY_A_NEW_PROCESS}. "
+                        "With scaling.trials_per_worker=1, the trial that is to blame fails alone"
+                    ) from None
                 slots = self._pack.slots()
                 self._pack.clear()
                 lost = WorkerLost.with_pack(str(failure), len(slots), failure.is_lasting)

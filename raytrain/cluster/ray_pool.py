@@ -46,7 +46,10 @@ class RayPool:
         concurrency: int | None,
         groups: int,
         wait_seconds: float,
+        fills_packs: bool = True,
     ) -> None:
+        """Without `fills_packs`, trials share a worker only once there is no room for more workers."""
+        self._fills_packs = fills_packs
         self._backend, self._capacity, self._usual_groups = backend, capacity, groups
         self._concurrency, self._wait_seconds = concurrency or math.inf, wait_seconds
         # With the time at which each was started.
@@ -69,10 +72,8 @@ class RayPool:
     def want(self, slots: int, pack_size: int = 1) -> None:
         if time.monotonic() >= self._next_survey:
             self._survey()
-        is_first, wanted = (
-            not self._wanted,
-            min(math.ceil(min(slots, self._concurrency) / pack_size), self._room),
-        )
+        needed = math.ceil(min(slots, self._concurrency) / (pack_size if self._fills_packs else 1))
+        is_first, wanted = not self._wanted, min(needed, self._room)
         self._wanted, self._pack_size = wanted, pack_size
         if is_first:
             self._announce()

@@ -61,7 +61,9 @@ def ray_pool(
         if not scaling.reuse_workers:
             # A group is replaced as a whole.
             groups = sys.maxsize
-        pool = RayPool(RayBackend(context), capacity, concurrency, groups, scaling.wait_seconds)
+        pool = RayPool(
+            RayBackend(context), capacity, concurrency, groups, scaling.wait_seconds, scaling.pack_size > 1
+        )
         try:
             yield pool
         finally:

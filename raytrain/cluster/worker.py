@@ -6,10 +6,10 @@ import queue
 import re
 import socket
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +28,12 @@ from raytrain.cluster.pool import FatalWorkerError, Halt, Ready, WorkerLost
 from raytrain.cluster.stacks import StackReporter
 from raytrain.cluster.trial_output import with_output
 from raytrain.cluster.worker_store import FolderProbe, WorkerStore
-from raytrain.config.schema import ScalingConfig
+from raytrain.config.schema import COLLECTIVE_TIMEOUT, ScalingConfig
 from raytrain.state.messages import Request, TrainRequest, WorkerResult
 from raytrain.state.transfer import drop_contents, load_files
-from raytrain.trainables.device import why_no_cuda
+from raytrain.trainables.device import use_all_queues, why_no_cuda
 from raytrain.trainables.protocol import PackFailure, Runner, Turns, Worker
 
-# Ranks wait for each other through evaluations and copies of data. A hang is for --trial-timeout to end.
-_COLLECTIVE_TIMEOUT = timedelta(days=7)
 # How torch's collectives fail when another rank has died.
 _BROKEN_LINK = re.compile(r"Dist(Backend|Network)Error|RuntimeError: .*(gloo/transport|NCCL communicator)")
 
@@ -75,7 +73,9 @@ class _Server:
         files = NodeFileCache(context.broker, self._node == context.drivers_node)
         gpu_ids = list(map(str, ray.get_gpu_ids()))
         worker = Worker(rank, self._size, str(self._device), context.scaling.threads, files, gpu_ids)
-        self._runners = {
+        # A pack may grow beyond the slots that it starts with.
+        self._runners = defaultdict[str, Runner](lambda: context.make_runner(worker))
+        self._runners |= {
             slot: context.make_runner(worker) for slot in slots_of(name, context.scaling.pack_size)
         }
         self._pack, self._stacks = Pack(), StackReporter(self._outbox.send_now)
@@ -130,9 +130,8 @@ class _Server:
         self._stacks.begin_turn(None if self._rank else slot)
         try:
             result = self._pack.advance()
-            if result and result.failure and not _can_go_on(self._size, self._device):
-                if self._pack.next_slot:
-                    raise PackFailure(f"its GPU is in error ({result.failure.message:.200})")
+            # After an exception, other ranks may wait for ever in a collective.
+            if result and (result.has_broken_gpu or (result.failure and self._size > 1)):
                 self._give_up(slot, result)
         except PackFailure as failure:
             size = len({slot, *self._pack.slots()})
@@ -184,22 +183,13 @@ class _Server:
         ray.get(self._broker.take.remote(self._name, -1))
 
 
-def _can_go_on(size: int, device: torch.device) -> bool:
-    """After an exception, other ranks may wait for ever in a collective, and a GPU may stay in error."""
-    if size == 1 and device.type == "cuda":
-        try:
-            torch.cuda.synchronize(device)
-        except RuntimeError:
-            return False
-    return size == 1
-
-
 def _join_slot(context: WorkerContext, slot: str, rank: int) -> torch.device:
     """Make torch's default process group hold this slot's workers, listening on the node's address only."""
     device, size = torch.device("cpu"), context.scaling.workers
     if context.gpus_per_worker:
         from ray.train.torch import get_device
 
+        use_all_queues()
         if not torch.cuda.is_available():
             raise RuntimeError(
                 f"torch {torch.__version__} cannot use the GPU of {socket.gethostname()}: "
@@ -225,7 +215,7 @@ def _join_slot(context: WorkerContext, slot: str, rank: int) -> torch.device:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         # NCCL refuses two ranks on one GPU.
         backend = "nccl" if context.gpus_per_worker >= 1 else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
     return device
 
 

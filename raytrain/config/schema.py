@@ -1,6 +1,7 @@
 """The config keys, with their types, defaults and valid ranges. Those of `optim` are in `optim.py`."""
 
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,8 +11,10 @@ from raytrain.errors import require
 
 DECAY, CHANGES = "ema.decay", "train.changes"
 LENGTHS = ("train.steps", "train.epochs")
-# torch has 32 streams for a GPU, and two captured trials must not share one.
+# A GPU takes work from at most 32 queues at once.
 LARGEST_PACK = 32
+# Ranks wait for each other through evaluations and copies of data. A hang is for --trial-timeout to end.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass
@@ -170,7 +173,7 @@ class ScalingConfig:
 
     @property
     def pack_size(self) -> int:
-        # `auto` stays 1 until packs have run on a GPU.
+        """With `auto`, this is where a sweep begins."""
         return 1 if self.trials_per_worker == "auto" else self.trials_per_worker
 
     @property

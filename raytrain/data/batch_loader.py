@@ -32,11 +32,20 @@ class BatchLoader:
         kind = IndexedSource if schedule.order else StreamSource
         self._source = kind(config, train, schedule, shard, is_joined=bool(draw))
         self.stream = self._source if isinstance(self._source, StreamSource) else None
+        self.schedule, self.device = schedule, shard.device
+        # A stream has a position, and loader workers read ahead in order.
+        self.can_skip_steps = isinstance(self._source, IndexedSource) and not self._source.workers
         # Of the latest step: its items over all ranks, and the fewest in a piece.
         self.items = self.smallest_piece = 0
 
     def micro_batches(self, step: int) -> list[Piece]:
         """Also seeds the global generators for the step."""
+        return self.uploaded(self.host_batches(step))
+
+    def uploaded(self, pieces: list[Piece]) -> list[Piece]:
+        return [Piece(to_device(batch, self.device), share) for batch, share in pieces]
+
+    def host_batches(self, step: int) -> list[Piece]:
         (layout, batches), shard = self._source.load(step), self._shard
         self.seed_globals(step)
         if self._draw:
@@ -45,7 +54,7 @@ class BatchLoader:
         self.items = layout.size * (shard.size if self._source.is_sharded else 1)
         self.smallest_piece = min(map(len, layout.pieces))
         return [
-            Piece(to_device(batch, shard.device), len(piece) / self.items if layout.is_counted else 0.0)
+            Piece(batch, len(piece) / self.items if layout.is_counted else 0.0)
             for batch, piece in zip(batches, layout.pieces, strict=True)
         ]
 

@@ -25,6 +25,7 @@ class IndexedSource:
         self._loader = train if isinstance(train, DataLoader) else None
         self._data: Data = train.dataset if isinstance(train, DataLoader) else train
         self._getter = batch_getter(train) if self._loader is None else None
+        self.workers = getattr(self._loader, "num_workers", 0) or config.data.loader_workers
         self._may_draw = not is_plain_tensors(train)
         # A `DistributedSampler` has divided the items already.
         self.is_sharded = (
@@ -35,7 +36,7 @@ class IndexedSource:
 
     def load(self, step: int) -> Loaded:
         settings, own = self._config.data, self._loader
-        if not (workers := getattr(own, "num_workers", 0) or settings.loader_workers):
+        if not self.workers:
             return self.read(step)
         if self._ahead is None or step != self._next_step:
             # Workers then need not each run a sampler up to here.
@@ -45,10 +46,10 @@ class IndexedSource:
                 batch_size=None,
                 sampler=range(step, self._schedule.total_steps),
                 collate_fn=lambda loaded: loaded,
-                num_workers=workers,
+                num_workers=self.workers,
                 prefetch_factor=getattr(own, "prefetch_factor", None) or settings.prefetch_batches,
                 worker_init_fn=getattr(own, "worker_init_fn", None),
-                pin_memory=self._shard.device.type == "cuda",
+                pin_memory=self._shard.device.type != "cpu",
                 # A spawned worker could not import a family that was loaded from a file.
                 multiprocessing_context="fork",
             )

@@ -67,7 +67,8 @@ class StreamSource:
             "num_workers": workers,
             "prefetch_factor": (own.prefetch_factor or settings.prefetch_batches) if workers else None,
             "worker_init_fn": own.worker_init_fn,
-            "pin_memory": self._shard.device.type == "cuda",
+            # Without workers, items may lie on the GPU already, and those cannot be pinned.
+            "pin_memory": workers > 0 and self._shard.device.type != "cpu",
             "multiprocessing_context": "fork" if workers else None,
         }
         if not (hasattr(own, "state_dict") or hasattr(own.dataset, "state_dict")):

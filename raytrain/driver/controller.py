@@ -34,7 +34,7 @@ class Controller:
         pool: Callable[[], Pool],
         timeout_seconds: float = math.inf,
         reuse_workers: bool = True,
-        pack_size: int = 1,
+        pack_size: int | None = 1,
     ) -> None:
         """`pool` is first called when there is work, so a finished sweep starts no cluster."""
         self._store, self._stop, self._pool = store, stop, pool
@@ -55,6 +55,7 @@ class Controller:
     def train(self, queue: TrialQueue, slots_to_keep: int = 1) -> bool:
         """Train the queue's trials. Gives False if stopped early, once those under way have saved."""
         self._queue = queue
+        queue.is_packed = lambda: self._pack_limit.current() > 1
         # The trials of a pack share their worker's time.
         queue.seconds_left = lambda: self._stop.seconds_left() / self._pack_limit.current()
         try:
@@ -125,6 +126,8 @@ class Controller:
         trial, segments = self._busy[slot]
         self._has_results = True
         self._store.receive(answer)
+        if self._state.spec.is_sweep:
+            self._pack_limit.measured(answer.pack_size)
         self._store.record_time(trial, answer)
         self._store.record_output(trial, answer)
         if not answer.goes_on:
@@ -135,6 +138,9 @@ class Controller:
             self._store.drop_damaged(trial, answer.damaged_file)
             if not self._stop.must_stop():
                 self._start(slot, trial)
+            return
+        if answer.restart_with:
+            self._store.overrides |= answer.restart_with
             return
         may_go_on = is_current and self._record(slot, trial, answer) and len(trial.segments) == segments
         if answer.goes_on:

@@ -49,16 +49,23 @@ def quote(job: SweepJob, options: Options) -> list[str]:
         fitting = (
             options.concurrency or workers * scaling.pack_size
             if options.use_ray
-            else options.pack_size(scaling)
+            else options.pack_size(scaling) or 1
         )
         at_once = min(fitting, spec.trials)
         return [*preview(job), *script_quote(job, options, int(at_once))]
     trials = min(spec.trials, (job.space.size() or math.inf) + 1)
-    pack = int(min(options.pack_size(scaling), trials))
+    pack = int(min(options.pack_size(scaling) or 1, trials))
     in_pack = {"scaling.trials_per_worker": pack} if scaling.pack_size > 1 else {}
     sample, rungs = job.trainable.measure(job.space.baseline().values | in_pack), spec.rungs or []
     workers_here = sample.gpus / (scaling.gpus_per_worker or 1) or _cores() / scaling.cpus_per_worker
     fitting = workers_here // scaling.workers
+    if not options.pack_size(scaling) and sample.best_pack_size > 1:
+        at_once = math.ceil(
+            min(options.concurrency or trials, trials) / (max(fitting, 1) if options.use_ray else 1)
+        )
+        pack = min(sample.best_pack_size, at_once)
+        in_pack = {"scaling.trials_per_worker": pack}
+        sample = job.trainable.measure(job.space.baseline().values | in_pack)
     slots = int(min(options.concurrency or pack * max(fitting, 1), trials)) if options.use_ray else pack
     parallel, overhead_seconds = math.ceil(slots / pack), _OVERHEAD_SECONDS if options.use_ray else 0.0
     if not scaling.reuse_workers:
@@ -85,10 +92,11 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     if options.use_ray and not sample.gpus:
         in_all = _RAY_BYTES + (parallel * scaling.workers + 1) * sample.memory_bytes
         memory = f"about {size(in_all)} in all, {memory}"
+    step = "captured step" if sample.is_captured else "step"
     pace = f"{parallel} at a time" if pack == 1 else f"{slots} at a time in packs of {pack}"
     return [
         *preview(job),
-        f"Measured on this machine's {device}: {sample.step_seconds * 1e3:.3g} ms a step, "
+        f"Measured on this machine's {device}: {sample.step_seconds * 1e3:.3g} ms a {step}, "
         f"{duration(sample.evaluation_seconds)} an evaluation, {sample.parameter_count:,} parameters",
         *_pack_lines(sample, pack if in_pack else 1),
         f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {pace} "
@@ -101,8 +109,6 @@ def quote(job: SweepJob, options: Options) -> list[str]:
 def _pack_lines(sample: Measurement, size: int) -> list[str]:
     if size > 1:
         return [f"Pack:   {sample.packed_step_seconds * 1e3:.3g} ms per trial and step, in a pack of {size}"]
-    if (sample.best_pack_size or 1) > 1:
-        return [f"Pack:   scaling.trials_per_worker={sample.best_pack_size} would use the device best"]
     return []
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from raytrain.config.schema import ScalingConfig
+from raytrain.config.schema import LARGEST_PACK, ScalingConfig
 from raytrain.errors import require
 from raytrain.formatting import retyped
 from raytrain.state.sweep_state import CONFIRMING_SEEDS, FINALISTS
@@ -52,8 +52,8 @@ class Options:
             return f"the same sweep.run(...) with out={out!r}"
         return retyped("tune", self.typed, {"--out": out})
 
-    def pack_size(self, scaling: ScalingConfig) -> int:
-        """Without Ray there is one worker, so all trials that run at once form its pack."""
-        if self.use_ray or scaling.trials_per_worker != "auto":
+    def pack_size(self, scaling: ScalingConfig) -> int | None:
+        """None leaves it to the workers. Without Ray there is one, and all running trials form its pack."""
+        if scaling.trials_per_worker != "auto":
             return min(scaling.pack_size, self.concurrency or scaling.pack_size)
-        return self.concurrency or 1
+        return min(self.concurrency, LARGEST_PACK) if self.concurrency and not self.use_ray else None

@@ -1,4 +1,4 @@
-"""How many trials may share a worker, after packs have failed."""
+"""How many trials may share a worker."""
 
 from raytrain.cluster.pool import WorkerLost
 from raytrain.formatting import counted
@@ -7,17 +7,25 @@ from raytrain.state.trial import Trial
 
 
 class PackLimit:
-    """Nobody can tell whose fault it is when a pack crashes or runs out of memory. So packs are halved
+    """Without a `size`, trials train alone until one has measured it, and the least that any names holds.
+
+    Nobody can tell whose fault it is when a pack crashes or runs out of memory. So packs are halved
     until the trials of that pack have ended. A trial that is to blame ends up alone, and fails there.
     """
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int | None) -> None:
+        self._size, self._is_measured = size, size is None
         self._limits: list[tuple[Trial, int]] = []
 
     def current(self) -> int:
         self._limits = [(trial, limit) for trial, limit in self._limits if trial.status == "running"]
-        return min([self._size, *(limit for _, limit in self._limits)])
+        return min([self._size or 1, *(limit for _, limit in self._limits)])
+
+    def measured(self, size: int | None) -> None:
+        if size and self._is_measured:
+            if self._size is None and size > 1:
+                logger.info(f"One trial leaves the GPU mostly idle, so up to {size} now share each worker")
+            self._size = min(size, self._size or size)
 
     def lower(self, trial: Trial, lost: WorkerLost) -> None:
         assert lost.pack_limit

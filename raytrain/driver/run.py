@@ -162,8 +162,7 @@ def _new_folder(spec: SweepSpec) -> Path:
 
 def _open_pool(trainable: Trainable, options: Options, spool: Spool, stack: ExitStack) -> Pool:
     if not options.use_ray:
-        runners = [trainable.local_runner() for _ in range(options.pack_size(trainable.scaling))]
-        return stack.enter_context(closing(LocalPool(runners, spool)))
+        return stack.enter_context(closing(LocalPool(trainable.local_runner, spool)))
     # This loads Ray Train.
     from raytrain.cluster.startup import ray_pool
 

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
 from raytrain.config.trees import within
 from raytrain.errors import Failure, RunError
@@ -32,6 +33,8 @@ class TrialStore:
         self.state, self.writer, self._logs = state, writer, logs
         self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
         self._shown: set[str] = set()
+        # Settings that workers have asked for. They hold for this command, and change no result.
+        self.overrides: dict[str, Any] = {}
         # By trial, how many evaluations the present run of its script has given.
         self._reported: dict[str, int] = {}
         # The ended trials that still have their weights.
@@ -42,6 +45,7 @@ class TrialStore:
         spec, is_seed_run = self.state.spec, bool(trial.source_trial)
         figures_at_end = self._figures_at_end and not is_seed_run
         request = TrainRequest(trial.id, _REQUEST_SECONDS, not is_seed_run, figures_at_end, spec.objective)
+        request.is_baseline = trial.is_baseline
         if not is_seed_run:
             request.to_beat = trial.standing(spec.objective)
         if trial.is_baseline and spec.written_sets:
@@ -58,7 +62,7 @@ class TrialStore:
             self._reported[trial.id], trial.step, trial.best_index, trial.weights = 0, 0, None, None
         return StartRequest(
             **vars(self.request(trial, wait_at)),
-            config=self.state.config_of(segment),
+            config=self.state.config_of(replace(segment, values=segment.values | self.overrides)),
             params=segment.params,
             checkpoint=self.state.file(trial.checkpoints[-1]) if trial.checkpoints else None,
             data_checksum=self.data_checksum(segment),

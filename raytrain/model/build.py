@@ -16,6 +16,7 @@ from raytrain.config.typed import plain
 from raytrain.data.datasets import Data
 from raytrain.errors import InputError, one_line, require, suggest
 from raytrain.model import modes, tensor_files, user_modules
+from raytrain.model.devices import available_gpu
 from raytrain.model.family import Family
 from raytrain.model.lookup import find_family
 from raytrain.model.members import named_models, supply_step
@@ -25,7 +26,13 @@ from raytrain.model.terms import Passes
 from raytrain.state.downloads import download
 
 
-def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
+def build_family(config: Config, train: Data) -> Family:
+    """For checks and inference. A frozen part that is cached may have stayed on a GPU after a training."""
+    family = build_for_training(config, train)
+    return family.cpu() if len({parameter.device for parameter in family.parameters()}) > 1 else family
+
+
+def build_for_training(config: Config, train: Data, attempt: int = 0) -> Family:
     """A family with its starting weights, in training mode. Each `attempt` draws other ones."""
     download(path for key, path in input_paths(config).items() if not within(key, "data"))
     family = user_modules.build_with_caches(lambda: _construct(config, train, attempt), config.seed)
@@ -41,8 +48,7 @@ def build_family(config: Config, train: Data, attempt: int = 0) -> Family:
 def _construct(config: Config, train: Data, attempt: int) -> Family:
     family_class = find_family(config.family)
     # A constructor may draw its weights on the GPU.
-    gpu = torch.device("cuda") if torch.cuda.is_available() else None
-    seeds.seed_globals(seeds.derive(config.seed, "initial weights", attempt), gpu)
+    seeds.seed_globals(seeds.derive(config.seed, "initial weights", attempt), available_gpu())
     with modes.noting_mode_calls() as calls:
         # A constructor may edit the lists of its config.
         family = family_class(deepcopy(config), train)

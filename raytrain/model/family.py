@@ -85,11 +85,6 @@ def own_draw(family: Family) -> Draw | None:
     return None if getattr(family.draw, "__func__", None) is Family.draw else family.draw
 
 
-def available_device(scaling: schema.ScalingConfig) -> torch.device:
-    """For a process outside Ray: a GPU if there is one and the config allows it."""
-    return torch.device("cuda" if torch.cuda.is_available() and scaling.gpus_per_worker != 0 else "cpu")
-
-
 def data_schema(family: type[Family]) -> type[schema.DataConfig]:
     own = family.DataConfig
     return own if isinstance(own, type) and issubclass(own, schema.DataConfig) else schema.DataConfig

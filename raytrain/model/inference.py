@@ -6,7 +6,7 @@ from pathlib import Path
 from raytrain.config.trees import flatten
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.errors import require
-from raytrain.model.family import available_device
+from raytrain.model.devices import available_device
 from raytrain.model.folder import open_model
 from raytrain.model.scoring import fixed_draws, objective_of, score
 from raytrain.model.splits import DatasetCache, items_to_predict

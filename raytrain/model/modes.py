@@ -9,6 +9,8 @@ from unittest import mock
 
 from torch import nn
 
+from raytrain.model.devices import spare_copies
+
 
 @dataclass
 class ModeCalls:
@@ -81,13 +83,12 @@ def evaluation_mode(family: nn.Module) -> Iterator[None]:
     # Folding an adapter into a weight and out again would leave a rounding error there each time.
     acting = [module for module in modes if type(module).train is not nn.Module.train and module.training]
     layers = {layer for module in acting for layer in (module, *module.children())}
-    weights = [
-        (p, p.detach().to("cpu", copy=True)) for layer in layers for p in layer.parameters(recurse=False)
-    ]
+    weights = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
+    values = spare_copies(weights)
     family.eval()
     try:
         yield
     finally:
         _set_modes(modes)
-        for parameter, value in weights:
+        for parameter, value in zip(weights, values, strict=True):
             parameter.data.copy_(value)

@@ -36,6 +36,7 @@ class DatasetCache:
         # The config keys and sections that `load_data` read. "" is the whole config.
         self.keys: set[str] = set()
         self.checksum = ""
+        self.loads = 0
         self._values: dict[str, Any] | None = None
         self._splits: Splits = {}
         self._family: type | None = None
@@ -47,7 +48,7 @@ class DatasetCache:
             splits, self.keys = _load(config)
             _require_trainable(splits)
             self._splits = self._cached(config, splits) if config.data.cache else splits
-            self.checksum = checksum_of(self._splits)
+            self.checksum, self.loads = checksum_of(self._splits), self.loads + 1
             self._values, self.watch = self._relevant(config), ArrayWatch(self._splits)
             self._family = find_family(config.family)
         return self._splits

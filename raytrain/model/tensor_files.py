@@ -1,6 +1,6 @@
 """Tensors as safetensors files. The format lacks two kinds, which are stored in parts with marked names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import safetensors.torch
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 Tensors = dict[str, Tensor]
 
+_SMALL_BYTES = 2**18
 _MARK = "#"
 _SPARSE = ("sparse_coo", "sparse_csr", "sparse_csc")
 
@@ -19,7 +20,23 @@ def cpu_copy(tensor: Tensor) -> Tensor:
 
 
 def cpu_copies(tensors: Mapping[str, Tensor]) -> Tensors:
-    return {name: cpu_copy(tensor) for name, tensor in tensors.items()}
+    copies = dict(downloads(tensors))
+    return {name: copies[name] for name in tensors}
+
+
+def downloads(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The `cpu_copy` of each, in any order. Small ones leave a GPU together, since each trip waits for it."""
+    small: dict[tuple, Tensors] = {}
+    for name, tensor in tensors.items():
+        if tensor.is_cpu or tensor.layout != torch.strided or tensor.nbytes > _SMALL_BYTES:
+            yield name, cpu_copy(tensor)
+        else:
+            small.setdefault((tensor.device, tensor.dtype), {})[name] = tensor.detach()
+    for group in small.values():
+        joined = torch.cat([tensor.reshape(-1) for tensor in group.values()]).cpu()
+        parts = joined.split([tensor.numel() for tensor in group.values()])
+        for (name, tensor), part in zip(group.items(), parts, strict=True):
+            yield name, part.view(tensor.shape).clone()
 
 
 def dense_parts(tensor: Tensor) -> Tensors:
@@ -63,5 +80,6 @@ def assign(live: Tensor, value: Tensor) -> None:
     """Copy in place. Some buffers change their size in training, as quantisation's observers do."""
     if live.shape != value.shape:
         live.data = live.new_empty(value.shape)
+    # Through `data`, torch does not count it as a change, as which a pack would take equal values.
     with torch.no_grad():
-        live.copy_(value)
+        (live.data if live.layout == torch.strided else live).copy_(value)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from raytrain import seeds
 from raytrain.data.containers import select_rows, to_device
 from raytrain.data.datasets import Batch, Data, in_order, is_indexed, item_chunks
 from raytrain.errors import InputError, require
+from raytrain.model.devices import generators_kept
 from raytrain.model.members import method_of, stage_arguments
 from raytrain.model.tensor_files import assign
 from raytrain.recording import recorded
@@ -131,7 +131,7 @@ def split_terms(
     stored = family.state_dict()
     buffers = {name: stored[name].clone() for name, _ in family.named_buffers() if name in stored}
     try:
-        with seeds.globals_kept(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with generators_kept(device):
             whole, parts, *again = (
                 _means(family, _pieces(draw, items, torch.Generator(), count), not for_training)
                 for count in sizes
@@ -141,10 +141,11 @@ def split_terms(
     finally:
         for name, value in buffers.items():
             assign(family.get_buffer(name), value)
-    is_exact = passes_of(family).precision not in _AUTOCAST_TYPES and all(
-        p.element_size() >= 4 for p in family.parameters()
+    is_half = passes_of(family).precision in _AUTOCAST_TYPES or any(
+        p.element_size() < 4 for p in family.parameters()
     )
-    tolerance = 1e-4 if is_exact else 1e-2
+    # cuDNN's convolutions multiply in TF32, and choose their kernels by the size of the batch.
+    tolerance = 1e-2 if is_half or device.type != "cpu" else 1e-4
     return [
         name
         for name, mean in whole.items()

@@ -184,7 +184,7 @@ class SearchQueue(TrialQueue):
 
     def _awaits_results(self) -> bool:
         """A pack may have room for the whole sweep, which would leave the searcher nothing to learn from."""
-        if self._space.trainable.scaling.pack_size == 1 or self._scheduler.is_synchronous:
+        if not self.is_packed() or self._scheduler.is_synchronous:
             return False
         trials, first = self._state.trials, math.ceil(self._state.spec.trials * _FIRST_SHARE)
         if not self._searcher.learns or len(trials) < max(first, _FIRST_TRIALS):

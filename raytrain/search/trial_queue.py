@@ -17,6 +17,8 @@ class TrialQueue:
         self.newly_ended: list[Trial] = []
         # Set by the controller: the worker time that a trial can still get within the time budget.
         self.seconds_left: Callable[[], float] = lambda: math.inf
+        # Set by the controller: whether many trials can start at once on one worker.
+        self.is_packed: Callable[[], bool] = lambda: False
 
     def remaining(self) -> int:
         """How many trials are still to end, at most."""

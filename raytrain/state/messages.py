@@ -27,6 +27,7 @@ class TrainRequest:
     written_to_beat: Standing = BEST_POSSIBLE
     # A worker may go on unasked until the evaluation of this number, where the scheduler decides.
     wait_at: float = 0
+    is_baseline: bool = False
 
     def following(self, result: "WorkerResult") -> "TrainRequest | None":
         """What the driver would ask next, where that is certain."""
@@ -34,6 +35,7 @@ class TrainRequest:
         if (
             result.failure
             or result.divergence
+            or result.restart_with
             or is_at_end
             or (result.evaluation and result.evaluation.number >= self.wait_at)
         ):
@@ -134,6 +136,8 @@ class WorkerResult:
     parameter_count: int = 0
     epoch_steps: int = 0
     peak_memory_bytes: int = 0
+    # How many such trials a worker should train at once, if that is known.
+    pack_size: int | None = None
     log_points: list[LogPoint] = field(default_factory=list)
     evaluation: Evaluation | None = None
     standing: Standing = WORST_POSSIBLE
@@ -162,6 +166,10 @@ class WorkerResult:
     divergence: str | None = None
     failure: Failure | None = None
     is_io_error: bool = False
+    # The worker's process can train nothing more.
+    has_broken_gpu: bool = False
+    # The trial must go back to its last checkpoint, and it and all later ones need these settings.
+    restart_with: dict[str, Any] = field(default_factory=dict)
     # A failure that leaves the training itself intact.
     figures_failure: Failure | None = None
     # In place of all the above: the request names a file that is damaged, or the storage keeps failing.

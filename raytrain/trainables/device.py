@@ -7,7 +7,9 @@ from pathlib import Path
 
 import torch
 
+from raytrain.config.schema import LARGEST_PACK
 from raytrain.errors import require
+from raytrain.model import devices
 from raytrain.output import logger
 
 # The oldest NVIDIA driver for each major version of CUDA.
@@ -16,6 +18,11 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _SMI_SECONDS = 10
 TURNED_OFF = "scaling.gpus_per_worker is 0"
+
+
+def use_all_queues() -> None:
+    """Call before CUDA starts. By default, the streams of a pack would wait in 8 of the GPU's queues."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(LARGEST_PACK))
 
 
 def show_device(device: str, why_unused: str | None = None) -> None:
@@ -27,16 +34,17 @@ def show_device(device: str, why_unused: str | None = None) -> None:
 def show_local_device(uses_gpu: bool, gpus_per_worker: float | None) -> None:
     """For a run whose workers are all on this machine."""
     if uses_gpu:
-        names = dict.fromkeys(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+        gpus = torch.get_device_module(devices.GPU_TYPE)
+        names = dict.fromkeys(map(gpus.get_device_name, range(gpus.device_count())))
         show_device(f"GPU ({', '.join(names)})")
-    elif torch.cuda.is_available():
+    elif devices.available_gpu():
         show_device("CPU", TURNED_OFF if gpus_per_worker == 0 else "torch finds it, but Ray does not")
     else:
         show_device("CPU", why_no_cuda())
 
 
 def refuse_unusable_gpu(gpus_per_worker: float | None) -> None:
-    if gpus_per_worker and not torch.cuda.is_available():
+    if gpus_per_worker and not devices.available_gpu():
         reason = why_no_cuda()
         require(not reason, f"scaling.gpus_per_worker is {gpus_per_worker}, but no GPU can be used: {reason}")
 

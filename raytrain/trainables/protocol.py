@@ -22,10 +22,10 @@ Turns = Generator[None, None, WorkerResult]
 class PackFailure(Exception):
     """Something has happened to a worker's trials that would not have happened to each alone."""
 
-    def __init__(self, reason: str, is_lasting: bool = False) -> None:
+    def __init__(self, reason: str, is_lasting: bool = False, has_broken_gpu: bool = False) -> None:
         """`is_lasting` if it would happen in a pack of any size."""
         super().__init__(reason)
-        self.is_lasting = is_lasting
+        self.is_lasting, self.has_broken_gpu = is_lasting, has_broken_gpu
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,9 @@ class Measurement:
     gpus: int
     # A trial's share of the time in which each of a full pack does a step.
     packed_step_seconds: float
-    # If the size was left open, and steps are captured.
-    best_pack_size: int | None = None
+    # What a sweep chooses if the size is left open.
+    best_pack_size: int = 1
+    is_captured: bool = False
 
 
 class NodeFiles(Protocol):

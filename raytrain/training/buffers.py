@@ -66,12 +66,17 @@ class Buffers:
         live = self.live()
         for group, shapes in self._averaged.items():
             pieces = averages[group].split([shape.numel() for shape in shapes.values()])
-            for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
-                if live[name].shape == shape and not _is_direction(live[name]):
+            directions = _are_directions([live[name] for name in shapes])
+            for (name, shape), piece, is_direction in zip(shapes.items(), pieces, directions, strict=True):
+                if live[name].shape == shape and not is_direction:
                     assign(live[name], piece.view(shape))
 
 
-def _is_direction(buffer: Tensor) -> bool:
-    """A unit vector, such as spectral norm's. The average of such vectors is none."""
-    tolerance = max(1e-5, 2 * torch.finfo(buffer.dtype).eps)
-    return buffer.numel() > 1 and abs(float(buffer.detach().double().norm()) - 1) < tolerance
+@torch.no_grad()
+def _are_directions(buffers: list[Tensor]) -> list[bool]:
+    """Unit vectors, such as spectral norm's. The average of such vectors is none."""
+    tolerance = max(1e-5, 2 * torch.finfo(buffers[0].dtype).eps)
+    norms = torch.stack(
+        [torch.linalg.vector_norm(buffer, dtype=torch.float64) for buffer in buffers]
+    ).tolist()
+    return [b.numel() > 1 and abs(norm - 1) < tolerance for b, norm in zip(buffers, norms, strict=True)]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain.config.schema import ScalingConfig
+from raytrain.config.schema import COLLECTIVE_TIMEOUT, ScalingConfig
 from raytrain.data.pieces import Shard
 from raytrain.training.reduction import adasum_hook, mean_hook
 
@@ -69,6 +70,12 @@ class _Calling(nn.Module):
         return 0 * parameter.sum().real
 
 
+@cache
+def _gloo_group(world: Any) -> Any:
+    """One for each default group, since a group lives as long as the process."""
+    return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+
+
 class Replicas:
     """DDP over the parameters that are trainable now.
 
@@ -76,11 +83,16 @@ class Replicas:
     """
 
     def __init__(self, family: nn.Module, scaling: ScalingConfig) -> None:
-        self.module = DistributedDataParallel(_Calling(family), find_unused_parameters=True)
+        has_sparse = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in family.modules())
+        # NCCL cannot exchange sparse gradients, and gloo can, also on a GPU.
+        group = _gloo_group(dist.group.WORLD) if has_sparse and dist.get_backend() != "gloo" else None
+        self.module = DistributedDataParallel(
+            _Calling(family), process_group=group, find_unused_parameters=True
+        )
         if scaling.reduction == "adasum":
-            self.module.register_comm_hook(scaling, adasum_hook)
+            self.module.register_comm_hook((scaling, group), adasum_hook)
         elif scaling.compression or scaling.predivide:
-            self.module.register_comm_hook(scaling, mean_hook)
+            self.module.register_comm_hook((scaling, group), mean_hook)
         # None until the first backward pass.
         self._is_reentrant: bool | None = None
         self._has_unsent = False

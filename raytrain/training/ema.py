@@ -44,6 +44,7 @@ class EMA:
             for name, value in values.items()
         }
         self._shares = {value.dtype: value.new_zeros(len(config.decays), 1) for value in values.values()}
+        self._prepared: list[list[float]] = []
         self.by_decay: dict[float, Tensors] = {
             decay: {name: rows[number] for name, rows in self._rows.items()}
             for number, decay in enumerate(config.decays)
@@ -55,8 +56,10 @@ class EMA:
     def prepare(self, updates: int) -> None:
         """Set the shares that the next `update` moves by."""
         shares = [[1 - self._config.decay_in_force(decay, updates)] for decay in self.by_decay]
-        for own in self._shares.values():
+        # After the warm-up they stay as they are, and need no upload.
+        for own in self._shares.values() if shares != self._prepared else ():
             own.copy_(torch.tensor(shares, dtype=own.dtype), non_blocking=True)
+        self._prepared = shares
 
     def update(self, values: Mapping[str, Tensor], halted: Tensor) -> None:
         """Changes nothing if `halted` is 1."""

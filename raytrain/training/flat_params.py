@@ -1,5 +1,6 @@
 """A family's tensors, arranged so that one operation updates, averages or copies many of them."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -12,6 +13,9 @@ from raytrain.training.buffers import Buffers, at_least_float32
 
 # Kernels run fastest on aligned tensors. Stored checkpoints depend on this value.
 _ALIGN_ELEMENTS = 16
+
+# cuDNN wants a buffer for each recurrent module alone, so it copies their weights. Users cannot change that.
+warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Literal
@@ -21,7 +21,6 @@ from raytrain.state.files import File
 from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.state.trial import RAW, Evaluation, Kept, LogPoint, finite_or_none
 from raytrain.training import records
-from raytrain.training.capture.captured_step import CapturedStep, warn_of_eager, why_not_capturable
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import Deadline, DistributedContext
 from raytrain.training.lr_schedules import RateFactors
@@ -35,7 +34,7 @@ from raytrain.training.step import Step
 # Between evaluations, a checkpoint is taken this often, unless that would take over a twentieth of the time.
 _CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO = 60, 20
 # By device, how many steps may be queued before their records are read. A CPU has no queue.
-_UNREAD_STEPS = {"cpu": 1, "cuda": 32}
+_UNREAD_STEPS = {"cpu": 1, "gpu": 32}
 _DEFAULT_LOG_POINTS = 50
 
 
@@ -54,7 +53,11 @@ class Trainer:
         meter: Meter | None = None,
         checkpoint: Checkpoint | None = None,
         eval_share: Fraction | None = None,
+        make_step: Callable[[Config, TrainingState, DistributedContext], Step] = Step,
     ) -> None:
+        self._make_step = make_step
+        # The weight set that has led at the last evaluation.
+        self._leader: str | None = None
         self._first_config, self.data, self._eval_share = config, data, eval_share
         self.distributed, self.meter = distributed or DistributedContext(), meter or Meter()
         # The records of each step that has not been read yet, and the log points that no result has yet.
@@ -62,9 +65,6 @@ class Trainer:
         self._steps_per_read = 1
         self._phase: Literal["between steps", "in a step", "half updated"]
         self.log_points: list[LogPoint] = []
-        # If steps are replayed: the state in which they were last known to be right.
-        self._captured: CapturedStep | None = None
-        self._checked: Checkpoint | None = None
         counters = Counters(**checkpoint.metadata["counters"]) if checkpoint else Counters()
         # A change comes into force only after the evaluation at its step.
         is_evaluated = counters.evaluated_step == counters.step
@@ -75,7 +75,7 @@ class Trainer:
     def train(self, request: TrainRequest, result: WorkerResult) -> Iterator[None]:
         """Train until there is something to report, and put that into `result`. Raises `Diverged`.
 
-        It yields after queueing each step, so that other trials can queue theirs while the device works.
+        It yields after queueing steps, so that other trials can queue theirs while the device works.
         """
         settings, total_steps = self.config.train, self.schedule.total_steps
         deadline = Deadline(self.distributed, request.seconds)
@@ -83,23 +83,24 @@ class Trainer:
 
         while not self._evaluation_is_due():
             require(self.state.counters.step < total_steps, f"the run has done its {total_steps} steps")
-            if self.state.counters.step in self._later_changes and self._check_replays():
+            if self.state.counters.step in self._later_changes:
                 self._apply_changes()
             self.queue_step()
-            yield
+            if self.state.counters.step % self.steps_per_turn == 0:
+                yield
             self.read_records_if_due()
             if self._has_output(self.state.counters.step) or deadline.has_passed():
                 break
         self.read_records()
-        if self._evaluation_is_due() or self._has_output(self.state.counters.step):
-            self._check_replays()
+        self._step.verify()
 
         step = self.state.counters.step
         is_last = step >= total_steps
         save_is_due |= _every(settings.checkpoint_every_steps, step)
         if self._evaluation_is_due():
-            self._evaluate(request, result)
-            save_is_due = request.save_at_end or not is_last
+            is_brief = self._is_between_rungs(request)
+            self._evaluate(request, result, is_brief)
+            save_is_due = save_is_due if is_brief else request.save_at_end or not is_last
         wants_figures = _every(settings.figures_every_steps, step) or (is_last and request.figures_at_end)
         if wants_figures and self.distributed.rank == 0:
             weight_set = result.evaluation.weights if result.evaluation else RAW
@@ -111,17 +112,23 @@ class Trainer:
                 result.kept = Kept(step, self.state.counters.updates, self.state.resets)
         if save_is_due:
             self.save(result)
-        if self._captured and not self._captured.is_unchecked and (result.evaluation or save_is_due):
-            self._checked = self._whole_state()
+        if result.evaluation or wants_figures:
+            self._step.verify()
 
     @property
     def is_captured(self) -> bool:
-        return bool(self._captured and not self._captured.has_given_up)
+        return self._step.is_captured
+
+    @property
+    def steps_per_turn(self) -> int:
+        return self._step.steps_per_turn
+
+    @property
+    def gains_from_pack(self) -> bool | None:
+        # Each trial would have its own stream of data, or its own loader workers.
+        return self.loader.can_skip_steps and self._step.gains_from_pack
 
     def take_log_points(self) -> list[LogPoint]:
-        """Those of replayed steps wait for their check, since the steps may be trained again."""
-        if self._captured and self._captured.is_unchecked:
-            return []
         taken, self.log_points = self.log_points, []
         return taken
 
@@ -132,13 +139,13 @@ class Trainer:
     def queue_step(self) -> None:
         """Forward, backward, the optimizers and the EMAs."""
         state, counters, started = self.state, self.state.counters, time.perf_counter()
-        pieces = self.loader.micro_batches(counters.step)
+        items = self._step.load(self.loader, counters.step)
         loaded, self._phase = time.perf_counter(), "in a step"
         self._step.prepare(counters.step, self._factors_at(counters.step))
         if averages := state.ema.is_due(updates := counters.updates + len(self._unread) + 1):
             state.ema.prepare(updates)
         try:
-            self._unread.append((self._captured or self._step).run(pieces, averages))
+            self._unread.append(self._step.run(averages))
         except ValueError as error:
             if self.loader.smallest_piece == 1 and "more than 1 value per channel" in str(error):
                 raise InputError(
@@ -148,7 +155,7 @@ class Trainer:
             raise
         counters.step += 1
         self._phase = "between steps"
-        self.meter.items += self.loader.items
+        self.meter.items += items
         self.meter.seconds["data"] += loaded - started
         self.meter.seconds["compute"] += time.perf_counter() - loaded
 
@@ -180,12 +187,12 @@ class Trainer:
                 # Trouble comes in bursts, and each time the steps that were queued behind it are lost.
                 self._steps_per_read = 1
                 # Under fp16, gradients that overflow only ask for a smaller scale.
-                if self._check_replays() and (cause == "loss" or not state.loss_scale.back_off()):
+                if cause == "loss" or not state.loss_scale.back_off():
                     self._apply_nan_policy(cause)
                 break
         else:
             # A stream cannot give a batch again.
-            most = 1 if self.loader.stream else _UNREAD_STEPS[self.distributed.device.type]
+            most = 1 if self.loader.stream else _UNREAD_STEPS["cpu" if self._step.halted.is_cpu else "gpu"]
             self._steps_per_read = min(2 * self._steps_per_read, most)
         self._phase = "between steps"
 
@@ -201,6 +208,7 @@ class Trainer:
 
     def _apply_nan_policy(self, cause: str) -> None:
         """Models, optimizers, EMAs and buffers recover together."""
+        self._step.verify()
         counters, nan = self.state.counters, self.config.nan
         # Skipping changes no weight, so the same evaluation would follow.
         is_futile = nan.policy == "skip" and cause == "objective"
@@ -213,8 +221,7 @@ class Trainer:
         if nan.policy == "skip":
             return
         counters.terms, counters.logged = {}, {}
-        if self._captured:
-            self._captured.forget()
+        self._step.forget()
         if nan.policy == "rollback":
             self.state.roll_back()
         else:
@@ -231,13 +238,25 @@ class Trainer:
         counters = self.state.counters
         return self.schedule.evaluates_at(counters.step) and counters.evaluated_step < counters.step
 
-    def _evaluate(self, request: TrainRequest, result: WorkerResult) -> None:
+    def _is_between_rungs(self, request: TrainRequest) -> bool:
+        """In a pack of captured trials, evaluations and checkpoints would take most of the host's time."""
+        step = self.state.counters.step
+        is_decisive = (
+            self.schedule.evaluation_number(step) >= request.wait_at or step >= self.schedule.total_steps
+        )
+        is_packed = self._step.is_captured and self.config.scaling.pack_size > 1
+        return is_packed and self._leader is not None and not (is_decisive or request.is_baseline)
+
+    def _evaluate(self, request: TrainRequest, result: WorkerResult, is_brief: bool) -> None:
+        """A brief evaluation scores only the leading weight set, as long as that sets the trial's record."""
         state, counters = self.state, self.state.counters
         objective = request.objective or objective_of(self.config, state.family)
         if not counters.evaluated_step and len(state.stages) == 1:
             warn_of_idle_models(self.config, state.params)
         while True:
-            scores = self.score_weight_sets()
+            scores = self.score_weight_sets([self._leader]) if is_brief and self._leader else {}
+            if not any(objective.standing(metrics) < request.to_beat for metrics in scores.values()):
+                scores = self.score_weight_sets()
             costs = {name: objective.cost(objective.read(metrics)) for name, metrics in scores.items()}
             best = objective.best_of(scores)
             if math.isfinite(costs[best]):
@@ -250,6 +269,7 @@ class Trainer:
             **{f"train_{name}": mean for name, mean in records.means(counters.terms).items()},
         }
         counters.evaluated_step, counters.terms = counters.step, {}
+        self._leader = None if self._factors.needs_costs else best
         if self._factors.needs_costs:
             counters.costs.append(costs[RAW])
         number = self.schedule.evaluation_number(counters.step)
@@ -259,7 +279,7 @@ class Trainer:
         written = objective.best_of(scores, request.written_sets)
         result.standing, result.written_standing = (objective.standing(scores[n]) for n in (best, written))
         with self.meter.timing("checkpoint"):
-            if math.isfinite(costs[RAW]):
+            if math.isfinite(costs.get(RAW, costs[best])):
                 state.mark_good()
             if result.standing < request.to_beat:
                 result.weights = self._weights(best)
@@ -272,7 +292,7 @@ class Trainer:
         with self.state.using(weight_set):
             return self.saver.weights(self.state)
 
-    def score_weight_sets(self) -> dict[str, Metrics]:
+    def score_weight_sets(self, only: Sequence[str] = ()) -> dict[str, Metrics]:
         """Validation metrics of the raw weights and of each EMA.
 
         Each rank scores some of the weight sets on the whole split, so that a metric which is fitted on
@@ -284,6 +304,7 @@ class Trainer:
             averaged = [tensor for name, tensor in state.ema.state().items() if "/buffers/" in name]
             distributed.copy_from_first([*state.params.buffers.dense().values(), *averaged])
             stands_for = {RAW: RAW} | state.ema.representatives(state.counters.updates)
+            stands_for = {name: name for name in only} or stands_for
             distinct, own = list(dict.fromkeys(stands_for.values())), {}
             for name in distinct[distributed.rank :: distributed.size]:
                 with state.using(name):
@@ -292,7 +313,6 @@ class Trainer:
             return {name: scores[scored] for name, scored in stands_for.items()}
 
     def save(self, result: WorkerResult) -> None:
-        self._check_replays()
         started = time.monotonic()
         with self.meter.timing("checkpoint"):
             streams = self._stream_positions()
@@ -305,8 +325,7 @@ class Trainer:
         """After an exception: go back to the end of the last step. False if the state is not sound."""
         if self._phase == "half updated" or self.loader.stream or self._step.halted.item():
             return False
-        if self._captured and self._captured.is_unchecked:
-            return False
+        self._step.verify()
         if self._phase == "in a step":
             if self._step.has_updated:
                 return False
@@ -314,27 +333,14 @@ class Trainer:
         self.read_records()
         return True
 
-    def _check_replays(self) -> bool:
-        """If the replayed steps prove wrong, go back to the state that was last checked, and give False."""
-        if not self._captured or self._captured.check():
-            return True
-        assert self._checked
-        self.state.load(self._checked)
-        self._open_loader(_positions_in(self._checked))
-        self._captured, self._checked = None, None
-        self.log_points = [point for point in self.log_points if point.step <= self.state.counters.step]
-        return False
-
-    def _whole_state(self) -> Checkpoint:
-        return self.state.save(streams=self._stream_positions())
-
     def _apply_changes(self) -> None:
         """Rebuilding from a checkpoint makes a value that changes here act as it does after a resume."""
         with self.meter.timing("setup"):
-            checkpoint, self._phase = self._whole_state(), "half updated"
+            self._step.verify()
+            checkpoint, self._phase = self.state.save(streams=self._stream_positions()), "half updated"
             # A GPU may have no room for two.
             self.state.release()
-            del self.loader, self._step, self._factors, self._captured
+            del self.loader, self._step, self._factors
             self._build(self.state.counters.step, checkpoint)
             self.saver.forget_good()
 
@@ -342,6 +348,7 @@ class Trainer:
         """Take the values that are in force after `step` steps."""
         free_memory(self.distributed.device)
         self.config = config = config_at(self._first_config, step)
+        self._leader = None
         self._later_changes = {change.step for change in config.train.changes if change.step > step}
         self.schedule = schedule = BatchSchedule(config, self.data["train"], self._eval_share)
         lengths = set(self.distributed.gather(schedule.total_steps))
@@ -353,15 +360,8 @@ class Trainer:
         if checkpoint:
             state.load(checkpoint)
         self._factors = RateFactors(config, state.family, schedule)
-        self.state, self._step = state, Step(config, state, self.distributed)
+        self.state, self._step = state, self._make_step(config, state, self.distributed)
         self._open_loader(_positions_in(checkpoint) if checkpoint else None)
-        self._captured = None
-        # `auto` stays eager until capturing has run on a GPU.
-        if config.train.capture is True and (reason := why_not_capturable(config, state, self.distributed)):
-            warn_of_eager(reason)
-        elif config.train.capture is True:
-            self._captured = CapturedStep(self._step, state)
-        self._checked = self._whole_state() if self._captured else None
         self._phase = "between steps"
 
     def _stream_positions(self) -> list[Any] | None:

@@ -4,12 +4,18 @@ import gc
 import resource
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from raytrain.model.devices import memory_bytes
 from raytrain.state.trial import TIMERS
+
+_GARBAGE_SHARE = 1 / 16
+# By GPU, the bytes that were left after the last collection.
+_in_use: Counter[torch.device] = Counter()
 
 
 class Meter:
@@ -34,14 +40,24 @@ class Meter:
 
 def peak_memory_bytes(device: torch.device) -> int:
     """On a GPU, the most that tensors have held. On the CPU, the process's largest resident size."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).reset_peak_memory_stats(device)
+
+
 def free_memory(device: torch.device) -> None:
-    """Give back what an earlier model has left on a GPU, and measure the peak anew."""
-    if device.type == "cuda":
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
+    """Give back what earlier models and steps have left on a GPU, if that may be much.
+
+    It takes half a second, in which every trial of a pack stands still.
+    """
+    if device.type != "cpu":
+        gpu = torch.get_device_module(device)
+        if gpu.memory_reserved(device) - _in_use[device] > _GARBAGE_SHARE * memory_bytes(device):
+            gc.collect()
+            gpu.empty_cache()
+            _in_use[device] = gpu.memory_reserved(device)

@@ -1,20 +1,16 @@
 """Turns a trial's state into files, and stores no tensor that one of its earlier files holds."""
 
-import zlib
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from raytrain.model.build import dump_tensors, dump_weights
 from raytrain.model.tensor_files import Tensors
 from raytrain.state.files import FROZEN, GOOD, File
 from raytrain.training import snapshots
 from raytrain.training.checkpoints import UNTRAINED_PREFIX, Checkpoint
+from raytrain.training.checksums import checksums, is_large
 from raytrain.training.state import TrainingState
-
-# Less than this is not worth a file of its own.
-_FROZEN_BYTES = 2**20
 
 
 class Saver:
@@ -24,7 +20,7 @@ class Saver:
         source = checkpoint and checkpoint.source
         self._frozen_file = source.needs.get(FROZEN) if source else None
         frozen = checkpoint.frozen if checkpoint and self._frozen_file else _untrained(state)
-        self._checksums = {name: _checksum(t) for name, t in frozen.items()} if _is_large(frozen) else {}
+        self._checksums = checksums(frozen) if is_large(frozen) else {}
         # The checkpoint of the state that a rollback returns to, with its count of updates.
         self._good: tuple[File, int] | None = None
         if checkpoint and source and checkpoint.metadata["decays"] == state.decays:
@@ -59,10 +55,10 @@ class Saver:
 
     def _frozen(self, state: TrainingState) -> tuple[set[str], dict[str, File]]:
         """The names that the frozen file stands for just now, and that file."""
-        live = _untrained(state) if self._checksums else {}
-        same = {name: t for name, t in live.items() if self._checksums.get(name) == _checksum(t)}
+        live = {n: t for n, t in _untrained(state).items() if n in self._checksums} if self._checksums else {}
+        same = {name: live[name] for name, now in checksums(live).items() if now == self._checksums[name]}
         if not self._frozen_file:
-            if _is_large(same):
+            if is_large(same):
                 self._frozen_file = File(dump_tensors(same))
             self._checksums = {name: self._checksums[name] for name in same} if self._frozen_file else {}
         return (set(same), {FROZEN: self._frozen_file}) if self._frozen_file else (set(), {})
@@ -73,12 +69,3 @@ def _untrained(state: TrainingState) -> Tensors:
     return {
         name: t.detach() for name, t in tensors.items() if not t.requires_grad and t.layout == torch.strided
     }
-
-
-def _is_large(tensors: Tensors) -> bool:
-    return sum(tensor.nbytes for tensor in tensors.values()) >= _FROZEN_BYTES
-
-
-def _checksum(tensor: Tensor) -> tuple[torch.Size, torch.dtype, int]:
-    content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return tensor.shape, tensor.dtype, zlib.crc32(content.data)

@@ -13,16 +13,18 @@ from torch import Tensor
 from raytrain.config.schema import Config
 from raytrain.data.datasets import Data
 from raytrain.errors import require
-from raytrain.model.build import build_family
+from raytrain.model.build import build_for_training
 from raytrain.model.members import set_step
-from raytrain.model.tensor_files import Tensors, assign, cpu_copies, cpu_copy
+from raytrain.model.tensor_files import Tensors, assign, cpu_copies, downloads
 from raytrain.state.trial import set_decay, set_name
-from raytrain.training.checkpoints import GOOD_PREFIX, Checkpoint
+from raytrain.training.checkpoints import GOOD_PREFIX, UNTRAINED_PREFIX, Checkpoint
+from raytrain.training.checksums import Checksum, checksums, is_large
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.ema import EMA
 from raytrain.training.flat_params import FlatParams
 from raytrain.training.loss_scale import LossScale
 from raytrain.training.optimizers import make_optimizers
+from raytrain.training.recurrent import use_torchs_dropout
 from raytrain.training.stages import make_stages
 from raytrain.training.state_encoding import decode, encode
 
@@ -54,7 +56,9 @@ class TrainingState:
     def __init__(self, config: Config, train: Data, distributed: DistributedContext) -> None:
         self._config, self._train, self._distributed = config, train, distributed
         self.decays = config.ema.decays
-        self.family = build_family(config, train).to(distributed.device)
+        self.family = build_for_training(config, train).to(distributed.device)
+        if distributed.device.type != "cpu" and not config.train.compile:
+            use_torchs_dropout(self.family)
         self.params = FlatParams(self.family)
         self.parameter_count = sum(parameter.numel() for parameter in self.family.parameters())
         if config.train.compile:
@@ -72,9 +76,12 @@ class TrainingState:
         self._fresh_tensors = cpu_copies(self._fresh_tensors)
         self._good: Tensors = {}
         self._good_optimizers: Any = None
+        self._good_checksums: dict[str, Checksum] = {}
+        # The step at which the state was marked as good. Until the next, a checkpoint shares those copies.
+        self._good_step: int | None = None
         self.mark_good()
         # The state of step 0 is never stored, since building the family gives it again.
-        self._good_is_start = bool(self._good)
+        self._good_is_start, self._good_step = bool(self._good), None
 
     def release(self) -> None:
         """Drop every tensor. The counters stay."""
@@ -105,16 +112,26 @@ class TrainingState:
             # One at a time, so that there are never two whole copies.
             for name in self._good.keys() - live.keys():
                 del self._good[name]
-            for name, tensor in live.items():
-                self._good[name] = cpu_copy(tensor)
+            unchanged = self._unchanged_since_good()
+            self._good.update(downloads({name: t for name, t in live.items() if name not in unchanged}))
+            self._good_step = self.counters.step
             self.counters.good_updates, self._good_is_start = self.counters.updates, False
+
+    def _unchanged_since_good(self) -> set[str]:
+        """Of the tensors that no optimizer has. A frozen backbone would take long to leave a GPU."""
+        untrained = self.params.untrained().items()
+        dense = {UNTRAINED_PREFIX + name: t for name, t in untrained if t.layout == torch.strided}
+        before, self._good_checksums = self._good_checksums, checksums(dense) if is_large(dense) else {}
+        return {name for name, now in self._good_checksums.items() if now == before.get(name)}
 
     def roll_back(self) -> None:
         self._write(self._good, self._good_optimizers)
         self.counters.updates = self.counters.good_updates
 
     def reinitialise(self) -> None:
-        fresh = build_family(self._config, self._train, attempt=len(self.counters.reset_steps)).state_dict()
+        fresh = build_for_training(
+            self._config, self._train, attempt=len(self.counters.reset_steps)
+        ).state_dict()
         for name, tensor in self.family.state_dict(keep_vars=True).items():
             assign(tensor, fresh[name])
         self._distributed.copy_from_first(list(self.family.state_dict().values()))
@@ -147,10 +164,13 @@ class TrainingState:
             "optimizers": self._packed_optimizers(tensors),
             "streams": encode(streams, "stream", tensors),
         }
+        on_cpu = self._good if self._good_step == self.counters.step else {}
+        on_cpu = on_cpu | cpu_copies({name: t for name, t in tensors.items() if name not in on_cpu})
+        tensors = {name: on_cpu[name] for name in tensors}
         if with_good and self.has_other_good:
             tensors |= {GOOD_PREFIX + name: tensor for name, tensor in self._good.items()}
             metadata["good_optimizers"] = self._good_optimizers
-        return Checkpoint(cpu_copies(tensors), metadata)
+        return Checkpoint(tensors, metadata)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Take over a saved state. Learning rates, decays and loss weights stay those of the config."""
@@ -161,7 +181,7 @@ class TrainingState:
             self._write(tensors | good, metadata.get("good_optimizers", metadata["optimizers"]))
             self.mark_good()
         self._write(tensors, metadata["optimizers"])
-        self.counters = Counters(**deepcopy(metadata["counters"]))
+        self.counters, self._good_step = Counters(**deepcopy(metadata["counters"])), None
         self.loss_scale.load(metadata["loss_scale"])
 
     def _fitting_tensors(self, checkpoint: Checkpoint) -> Tensors:

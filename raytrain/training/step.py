@@ -6,14 +6,14 @@ has to wait for `halted` before each update.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from raytrain.config.schema import Config
-from raytrain.data.batch_loader import Piece
+from raytrain.data.batch_loader import BatchLoader, Piece
 from raytrain.errors import InputError, require, suggest
 from raytrain.model.family import loss_weights
 from raytrain.model.members import method_of, set_step
@@ -28,12 +28,17 @@ from raytrain.training.state import TrainingState
 
 
 class Step:
+    is_captured = False
+    # How many steps are queued before another trial of the pack gets its turn.
+    steps_per_turn = 1
+
     def __init__(self, config: Config, state: TrainingState, distributed: DistributedContext) -> None:
         self._config, self._state, self._distributed = config, state, distributed
         self._passes, self._count = passes_of(state.family), method_of(state.family, "loss_counts")
         self.halted = torch.zeros((), dtype=torch.float32, device=distributed.device)
+        self._zero = torch.zeros_like(self.halted)
         self._scale = torch.ones_like(self.halted) if state.loss_scale.is_on else None
-        self._uses_tf32 = config.train.precision == "tf32" and distributed.device.type == "cuda"
+        self._uses_tf32 = config.train.precision == "tf32" and distributed.device.type != "cpu"
         self._given_weights = loss_weights(type(state.family), config)
         self.weights: dict[str, float] = {}
         self._weights: Tensors = {}
@@ -41,8 +46,19 @@ class Step:
         # As they were before the latest update, or before the first that was not finite.
         self._buffers: Tensors = {}
         # Of the step that is under way.
-        self.records: list[Record] = []
+        self._pieces: list[Piece] = []
+        self._records: list[Record] = []
         self.has_updated = False
+
+    @property
+    def gains_from_pack(self) -> bool | None:
+        """Whether the steps of other trials could run beside it. None until that is known."""
+        return False
+
+    def load(self, loader: BatchLoader, step: int) -> int:
+        """Bring the step's batches to the device. Gives the count of its items over all ranks."""
+        self._pieces = loader.micro_batches(step)
+        return loader.items
 
     def prepare(self, step: int, factors: Mapping[str, float]) -> None:
         """Write what differs from step to step into the tensors that `run` reads."""
@@ -52,8 +68,18 @@ class Step:
         for optimizer in self._state.optimizers.values():
             optimizer.set_rates(factors)
 
-    def run(self, pieces: list[Piece], averages: bool = False) -> list[Record]:
-        self.records, self.has_updated = [], False
+    def run(self, averages: bool) -> list[Record]:
+        pieces, self._pieces = self._pieces, []
+        return self.compute(pieces, averages)
+
+    def verify(self) -> None:
+        """Raise if the steps so far cannot be trusted, which only replayed ones may not be."""
+
+    def forget(self) -> None:
+        """Call after a reset, which gives the optimizers other tensors."""
+
+    def compute(self, pieces: list[Piece], averages: bool) -> list[Record]:
+        self._records, self.has_updated = [], False
         counts = self._count_shares(pieces)
         for stage in self._state.stages:
             self._keep_buffers()
@@ -61,7 +87,7 @@ class Step:
                 self._update(stage, pieces, counts)
         if averages:
             self._state.ema.update(self._state.params.averaged_values(), self.halted)
-        return self.records
+        return self._records
 
     def tensors(self) -> list[Tensor]:
         """Its own that `run` writes to."""
@@ -97,10 +123,11 @@ class Step:
         return shares
 
     def _scalar(self, value: Any) -> Tensor:
-        # A term that is a constant may lie on the CPU.
-        value = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
-        value = value.to(self._distributed.device, torch.float32, non_blocking=True)
-        return value.reshape(()) if value.ndim else value
+        # A constant may be a number or lie on the CPU. Adding it takes no upload, which a graph cannot hold.
+        if not isinstance(value, Tensor):
+            return self._zero + float(value)
+        value = (value.detach().reshape(()) if value.ndim else value.detach()).float()
+        return value if value.is_cpu == self._zero.is_cpu else self._zero + value
 
     def _update(self, stage: Stage, pieces: list[Piece], counts: list[Tensors]) -> None:
         terms, logged = self._backward(stage, pieces, counts)
@@ -113,7 +140,7 @@ class Step:
         # What is not finite gives NaN when taken from itself, and NaN counts as true.
         self.halted.logical_or_((checked - checked).any())
         plain = {name: value for name, value in logged.items() if name not in on_device}
-        self.records.append(Record(list(terms), list(on_device), numbers, plain))
+        self._records.append(Record(list(terms), list(on_device), numbers, plain))
 
         def closure() -> Tensor:
             stage.copy_to_model()
@@ -217,12 +244,16 @@ def refuse_unknown_terms(config: Config, terms: Mapping[str, Any], counted: Mapp
 @contextmanager
 def _tf32() -> Iterator[None]:
     """Unlike autocast, this must hold in the backward pass too."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
+    with ExitStack() as stack:
+        try:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")
+        except RuntimeError:
+            # torch refuses the older setting once the user's code has used the newer one.
+            matmul = torch.backends.cuda.matmul
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "tf32"
         yield
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 def _product(tensor: Tensor, *factors: Tensor | float | None) -> Tensor:

@@ -257,7 +257,7 @@ def test_a_trial_that_failed_as_it_was_drawn_runs_again_with_its_whole_settings(
         patch.setattr(
             run,
             "_open_pool",
-            lambda *given: broken.add(0.04) or LocalPool([given[0].local_runner()], given[2]),
+            lambda *given: broken.add(0.04) or LocalPool(given[0].local_runner, given[2]),
         )
         assert statuses(sweep(project, space=space)).count("failed") == 1
     broken.clear()

@@ -9,7 +9,6 @@ from ray import tune
 from raytrain import Sweep
 from raytrain.errors import InputError
 from raytrain.search.searchers.gp import GpSearch
-from raytrain.trainables.family import measure
 from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.family.trainable import FamilyTrainable
 from raytrain.training.loop import Trainer
@@ -192,30 +191,6 @@ def test_the_dry_run_times_a_pack(tmp_path, capsys, turns):
     printed = capsys.readouterr().out
     assert "per trial and step, in a pack of 3" in printed and "3 at a time in packs of 3" in printed
     assert len(set(turns[-3:])) == 3
-
-
-@pytest.mark.parametrize(
-    ("alone", "device", "memory", "best"),
-    [
-        (16.0, 2.0, 0.01, 8),
-        (16.0, 0.1, 0.01, 32),
-        (16.0, 0.1, 0.1, 4),
-        (16.0, 15.0, 0.01, 1),
-        (16.0, 1.0, 0.6, 1),
-    ],
-)
-def test_a_pack_grows_while_it_gains_and_fits(alone, device, memory, best):
-    class Timed:
-        size = 1
-
-        def step_seconds(self, size):
-            self.size = size
-            return max(alone / size, device)
-
-        def memory_share(self):
-            return self.size * memory
-
-    assert measure.best_pack_size(Timed(), alone) == best
 
 
 @pytest.mark.parametrize(

@@ -289,3 +289,8 @@ def test_log_does_nothing_outside_and_names_a_value_that_is_no_number(monkeypatc
         Toy, "_count_call", lambda self: raytrain.log({"rows": torch.ones(2)}) or (lambda _: False)
     )
     assert "single numbers, but 'rows'" in drive(configured(family=Toy)).last.failure.message
+
+
+def test_without_a_gpu_the_step_runs_as_it_is():
+    assert "it needs a GPU" in finish(configured("train.capture=true")).warnings[0]
+    assert not finish(configured()).warnings

@@ -31,8 +31,8 @@ _STATISTICS_IMAGES = 256
 _FIGURE_IMAGES = 8
 # Bounds the memory of evaluation and sampling, whatever the size of the images.
 _PIXELS_PER_PASS = 2**16
-# By device, how many such passes an evaluation runs as one. On a GPU, a small pass is all launch overhead.
-_JOINED_PASSES = {"cpu": 1, "cuda": 8}
+# On a GPU, a small pass is all launch overhead, so an evaluation runs this many as one.
+_JOINED_PASSES = {"cpu": 1, "gpu": 8}
 
 
 class Diffusion(Family):
@@ -98,7 +98,7 @@ class Diffusion(Family):
         for indices, batch in in_order(data, per_pass):
             images = batch["image"].to(device)
             draws = torch.cartesian_prod(torch.arange(len(indices)), torch.arange(times.shape[1]))
-            for chunk in draws.split(per_pass * _JOINED_PASSES.get(device.type, 1)):
+            for chunk in draws.split(per_pass * _JOINED_PASSES["cpu" if images.is_cpu else "gpu"]):
                 rows, repeats = chunk.T
                 time = times[indices[rows], repeats].to(device)
                 # Drawn pass by pass, so that every device scores on the same noise.

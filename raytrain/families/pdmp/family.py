@@ -49,6 +49,9 @@ class Pdmp(Family):
     def __init__(self, config: toolkit.Config, train: Data) -> None:
         super().__init__()
         self.settings: PdmpConfig = config.model
+        # Reading the buffers in each `draw` would wait for the GPU. Loaded weights bring their own.
+        self._scaling_on_cpu: tuple[Tensor, Tensor] | None = None
+        self.register_load_state_dict_post_hook(_forget_scaling)
         points = _all_points(train).double()
         # In float64, since map coordinates and timestamps vary little beside their size.
         is_standardized = self.settings.standardize
@@ -76,7 +79,9 @@ class Pdmp(Family):
         return {name: Arrays(point=torch.from_numpy(points)) for name, points in splits.items()}
 
     def draw(self, batch: Batch, rng: Generator) -> Batch:
-        settings, start = self.settings, self._standardised(batch["point"])
+        if self._scaling_on_cpu is None:
+            self._scaling_on_cpu = self.mean.cpu(), self.std.cpu()
+        settings, start = self.settings, _standardised(batch["point"], *self._scaling_on_cpu)
         drawn = {"t": settings.horizon * torch.rand(len(start), generator=rng).square()}
         if settings.process in ("rhmc", "bps"):
             drawn["fresh_v"] = torch.randn(start.shape, generator=rng)
@@ -186,13 +191,7 @@ class Pdmp(Family):
         return FORWARD[self.settings.process](start, t, self.settings.refresh_rate, rng)
 
     def _standardised(self, points: Tensor) -> Tensor:
-        require(
-            points.shape[1] == len(self.mean),
-            f"data.path: expected points of {len(self.mean)} coordinates like the model's, "
-            f"found {points.shape[1]}",
-        )
-        mean, std = self.mean.to(points.device), self.std.to(points.device)
-        return ((points - mean) / std.where(std > 0, 1)).float()
+        return _standardised(points, self.mean.to(points.device), self.std.to(points.device))
 
     def _reverse(self, noise: Tensor, rng: Generator, trace: samplers.Trace = samplers.untraced) -> Tensor:
         settings = self.settings
@@ -205,6 +204,18 @@ class Pdmp(Family):
         redraw = self.vae.sample if settings.vae.enabled else self.flow.sample
         law = samplers.VelocityLaw(self.flow.log_density, redraw)
         return sampler(noise, times, settings.refresh_rate, rng, law, trace)
+
+
+def _forget_scaling(family: Pdmp, _: Any) -> None:
+    family._scaling_on_cpu = None
+
+
+def _standardised(points: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    require(
+        points.shape[1] == len(mean),
+        f"data.path: expected points of {len(mean)} coordinates like the model's, found {points.shape[1]}",
+    )
+    return ((points - mean) / std.where(std > 0, 1)).float()
 
 
 def split_points(path: Path, points: np.ndarray) -> dict[str, np.ndarray]:

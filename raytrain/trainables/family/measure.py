@@ -2,27 +2,30 @@
 
 import math
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 
 import torch
 
-from raytrain.config.schema import LARGEST_PACK, Config
+from raytrain.config.schema import Config
 from raytrain.errors import RunError, one_line
-from raytrain.model.family import available_device
+from raytrain.model.devices import available_device
 from raytrain.model.scoring import objective_of, score
 from raytrain.model.splits import Splits
 from raytrain.output import warnings_into
 from raytrain.state.trial import RAW
 from raytrain.trainables.protocol import Measurement
+from raytrain.training.capture.captured_step import CaptureFailed, SharedCaptures, warn_of_eager
+from raytrain.training.capture.choice import choose_step
+from raytrain.training.capture.own_stream import OwnStream
+from raytrain.training.capture.sizing import fitting_pack_size
 from raytrain.training.distributed import DistributedContext, torch_threads
 from raytrain.training.loop import Diverged, Trainer
 from raytrain.training.meter import peak_memory_bytes
-from raytrain.training.own_stream import OwnStream
 
 _WARM_UP_STEPS, _CAPTURING_STEPS = 2, 3
 _TIMED_SECONDS = 1.5
-# A pack is doubled while that gains this much, and fits into this share of the GPU's memory.
-_LEAST_GAIN, _MEMORY_SHARE = 1.15, 0.7
 
 
 def measure(config: Config, data: Splits) -> Measurement:
@@ -37,23 +40,22 @@ def measure(config: Config, data: Splits) -> Measurement:
         scoring_seconds = time.perf_counter() - started
         checkpoint, weights = trainer.saver.checkpoint(trainer.state), trainer.saver.weights(trainer.state)
         parameter_count, is_captured = trainer.state.parameter_count, trainer.is_captured
+        best_size = best_pack_size(trainer, 1)
         del trainer, family
         if size > 1:
             packed_seconds = pack.step_seconds(size)
-        memory_bytes, best_size = peak_memory_bytes(device), None
-        if is_captured and config.scaling.trials_per_worker == "auto":
-            best_size = best_pack_size(pack, step_seconds)
     return Measurement(
         step_seconds=step_seconds,
         evaluation_seconds=scoring_seconds * math.ceil((1 + len(config.ema.decays)) / config.scaling.workers),
         checkpoint_bytes=len(checkpoint.content or b""),
         weights_bytes=len(weights.content or b""),
         frozen_bytes=sum(len(file.content or b"") for file in weights.needs.values()),
-        memory_bytes=memory_bytes,
+        memory_bytes=peak_memory_bytes(device),
         parameter_count=parameter_count,
-        gpus=torch.cuda.device_count() if device.type == "cuda" else 0,
+        gpus=0 if device.type == "cpu" else torch.get_device_module(device).device_count(),
         packed_step_seconds=packed_seconds,
-        best_pack_size=best_size,
+        best_pack_size=best_size or 1,
+        is_captured=is_captured,
     )
 
 
@@ -63,56 +65,58 @@ class TimedPack:
     def __init__(self, config: Config, data: Splits, device: torch.device) -> None:
         self._config, self._data, self._device = config, data, device
         self.trainers: list[Trainer] = []
-        self._streams: list[OwnStream] = []
+        self._streams: list[OwnStream | None] = []
+        self._shared = SharedCaptures()
 
     def step_seconds(self, size: int) -> float:
         """Per trial, in a new pack of this size."""
         self.trainers, self._streams = [], []
         try:
             for _ in range(size):
-                self._streams.append(stream := OwnStream(self._device))
+                self._streams.append(
+                    stream := None if self._device.type == "cpu" else OwnStream(self._device)
+                )
+                make_step = partial(choose_step, stream, self._shared, size > 1)
                 # Each copy would give the same warnings.
-                with stream.current(), warnings_into([]) if size > 1 else nullcontext():
-                    self.trainers.append(
-                        Trainer(self._config, self._data, DistributedContext(device=self._device))
-                    )
+                with _on(stream), warnings_into([]) if size > 1 else nullcontext():
+                    ranks = DistributedContext(device=self._device)
+                    self.trainers.append(Trainer(self._config, self._data, ranks, make_step=make_step))
             total = self.trainers[0].schedule.total_steps
             first = min(_WARM_UP_STEPS + _CAPTURING_STEPS * self.trainers[0].is_captured, total - 1)
             self._train(first, math.inf)
             return self._train(total - first, _TIMED_SECONDS)
         except Diverged as error:
             raise RunError(f"the baseline diverges: {error}") from error
+        except CaptureFailed as error:
+            warn_of_eager(str(error))
+            self._config = replace(self._config, train=replace(self._config.train, capture=False))
+            return self.step_seconds(size)
         except torch.OutOfMemoryError as error:
             raise RunError(f"a pack of {size} runs out of memory: {one_line(error):.200}") from error
 
     def _train(self, most_steps: int, most_seconds: float) -> float:
         started, steps = time.perf_counter(), 0
         while steps < most_steps and time.perf_counter() - started < most_seconds:
-            steps += 1
+            turn = min(self.trainers[0].steps_per_turn, most_steps - steps)
+            steps += turn
             for trainer, stream in zip(self.trainers, self._streams, strict=True):
-                with stream.current():
-                    trainer.read_records_if_due()
-                    trainer.queue_step()
+                with _on(stream):
+                    for _ in range(turn):
+                        trainer.read_records_if_due()
+                        trainer.queue_step()
         for trainer, stream in zip(self.trainers, self._streams, strict=True):
-            with stream.current():
+            with _on(stream):
                 trainer.read_records()
         return (time.perf_counter() - started) / max(steps * len(self.trainers), 1)
 
-    def memory_share(self) -> float:
-        """Of the part of the GPU that a worker has."""
-        if self._device.type != "cuda":
-            return 0.0
-        total = torch.cuda.get_device_properties(self._device).total_memory
-        return (
-            torch.cuda.max_memory_reserved(self._device) / total / (self._config.scaling.gpus_per_worker or 1)
-        )
+
+def _on(stream: OwnStream | None) -> AbstractContextManager:
+    return stream.current() if stream else nullcontext()
 
 
-def best_pack_size(pack: TimedPack, seconds: float) -> int:
-    """`pack` has just taken `seconds` for a step of a trial alone."""
-    size = 1
-    while size < LARGEST_PACK and 2 * pack.memory_share() < _MEMORY_SHARE:
-        if (doubled := pack.step_seconds(2 * size)) * _LEAST_GAIN > seconds:
-            break
-        size, seconds = 2 * size, doubled
-    return size
+def best_pack_size(trainer: Trainer, loaded_trials: int) -> int | None:
+    """How many such trials a worker should train at once. None while that is not known."""
+    scaling, gains = trainer.config.scaling, trainer.gains_from_pack
+    if gains and scaling.reuse_workers:
+        return fitting_pack_size(loaded_trials, trainer.distributed.device, scaling)
+    return None if gains is None else 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Protocol
 from weakref import WeakSet
 
@@ -9,6 +10,8 @@ from raytrain.data.mutations import ArrayWatch
 from raytrain.model.splits import DatasetCache
 from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.protocol import PackFailure
+from raytrain.training.capture.batches import SharedBatches
+from raytrain.training.capture.captured_step import SharedCaptures
 from raytrain.training.distributed import torch_threads
 from raytrain.training.loop import Trainer
 
@@ -33,10 +36,24 @@ class SharedProcess:
         self.members: WeakSet[Member] = WeakSet()
         self._at_work, self._threads = 0, ExitStack()
 
+    @cached_property
+    def captures(self) -> SharedCaptures:
+        """Made on first use, since this object is pickled for the workers."""
+        return SharedCaptures()
+
+    @property
+    def is_pack(self) -> bool:
+        return len(self.members) > 1
+
+    @property
+    def loaded_trials(self) -> int:
+        return sum(bool(member.trainer) for member in self.members)
+
     def has_neighbours(self, member: Member) -> bool:
         return any(other.trainer for other in self.members if other is not member)
 
     def release_all(self) -> None:
+        self.captures.batches = SharedBatches()
         for member in self.members:
             if member.trainer:
                 member.release()
@@ -47,10 +64,10 @@ class SharedProcess:
         if changed := "the data" if watch.has_changed() else self._built_in.change():
             raise PackFailure(f"a trial changes {changed}, which all trials of a pack share", True)
 
-    def note_built(self, member: Member, family: type) -> None:
+    def note_built(self, member: Member, family: type, may_get_neighbours: bool) -> None:
         """The constructor of a family may set what it likes, if that of each neighbour has set the same."""
         self.require_unchanged(member, self.data.watch)
-        if len(self.members) > 1:
+        if self.is_pack or may_get_neighbours:
             self._built_in = ProcessState(family)
 
     @contextmanager

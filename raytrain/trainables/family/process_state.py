@@ -16,7 +16,7 @@ from torch import nn
 
 from raytrain.errors import is_users_file
 from raytrain.model import user_modules
-from raytrain.training.capture.python_state import state_of
+from raytrain.training.capture.python_state import content_mark, state_of
 
 
 def _attribute(owner: Any, name: str) -> tuple[Callable, Callable]:
@@ -38,7 +38,6 @@ _SETTINGS: dict[str, tuple[Callable, Callable]] = {
     "torch.backends.mkldnn.enabled": _attribute(torch.backends.mkldnn, "enabled"),
     "the working directory": (os.getcwd, os.chdir),
 }
-_COMPARED_VALUES = 4096
 # By identity, what the trials of this process have trained, for as long as something holds it.
 _claimed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -119,10 +118,7 @@ class ProcessState:
 
 def _mark(tensor: torch.Tensor) -> Any:
     """A resume writes equal values into frozen tensors, which must not count as a change."""
-    if isinstance(tensor, nn.Parameter) or tensor.is_inference() or tensor.layout != torch.strided:
-        return tensor.requires_grad
-    is_small = tensor.is_cpu and tensor.numel() <= _COMPARED_VALUES
-    return repr(tensor.tolist()) if is_small else tensor._version
+    return tensor.requires_grad if isinstance(tensor, nn.Parameter) else content_mark(tensor)
 
 
 def _read(read: Callable) -> Any:

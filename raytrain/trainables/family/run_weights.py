@@ -12,7 +12,7 @@ from raytrain.errors import InputError, require
 from raytrain.formatting import number
 from raytrain.model.build import build_family, dump_tensors, load_weights
 from raytrain.model.config import config_at, config_from
-from raytrain.model.family import available_device
+from raytrain.model.devices import available_device
 from raytrain.model.folder import Model, open_model
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.members import set_step

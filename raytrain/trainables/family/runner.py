@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import torch
 
@@ -14,6 +15,7 @@ from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import Failure, require
 from raytrain.model.build import build_family, load_weights
 from raytrain.model.config import config_at, config_from
+from raytrain.model.devices import is_broken
 from raytrain.model.family import Family
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import import_again
@@ -33,15 +35,18 @@ from raytrain.state.messages import (
     WorkerResult,
 )
 from raytrain.state.trial import finite_or_none
+from raytrain.trainables.family.measure import best_pack_size
 from raytrain.trainables.family.process import SharedProcess
 from raytrain.trainables.family.process_state import ProcessState, claim
 from raytrain.trainables.family.refining import refine
 from raytrain.trainables.protocol import PackFailure, Turns, Worker
+from raytrain.training.capture.captured_step import CaptureFailed, warn_of_eager
+from raytrain.training.capture.choice import choose_step, wants_capture
+from raytrain.training.capture.own_stream import OwnStream
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.loop import Diverged, Trainer
-from raytrain.training.meter import Meter, free_memory, peak_memory_bytes
-from raytrain.training.own_stream import OwnStream
+from raytrain.training.meter import Meter, free_memory, peak_memory_bytes, reset_peak_memory
 
 _IO_PAUSE_SECONDS = 1.0
 # Python, torch's allocators, cuBLAS and cuDNN each have their own way to say it.
@@ -67,7 +72,7 @@ class FamilyRunner:
         self._process.members.add(self)
 
     def turns(self, request: Request) -> Turns:
-        if len(self._process.members) > 1:
+        if isinstance(request, StartRequest) and self._needs_stream(request):
             self._stream = self._stream or OwnStream(self._distributed.device)
         result = WorkerResult()
         work = self._answer(request, result)
@@ -75,11 +80,15 @@ class FamilyRunner:
             with self._process.using_threads(self._threads):
                 while self._take_turn(work, result):
                     yield
-            self._process.require_unchanged(self, self._watch)
         except PackFailure:
             self._process.release_all()
             raise
         return result
+
+    def _needs_stream(self, request: StartRequest) -> bool:
+        if self._distributed.device.type == "cpu" or self._distributed.size > 1:
+            return False
+        return self._process.is_pack or wants_capture(request.config["train"].get("capture", "auto"))
 
     def _take_turn(self, work: Iterator[None], result: WorkerResult) -> bool:
         """False if it was the last."""
@@ -91,16 +100,27 @@ class FamilyRunner:
             yield from self._carry_out(request, result)
         except PackFailure:
             raise
+        except CaptureFailed as error:
+            self._restart_eagerly(str(error), result)
         except Diverged as error:
             result.divergence = str(error)
         except (Exception, SystemExit) as error:
             result.failure, result.is_io_error = Failure.of(error), isinstance(error, OSError)
             if self._process.has_neighbours(self) and _OUT_OF_MEMORY.search(result.failure.message):
                 raise PackFailure(f"it ran out of memory ({result.failure.message:.200})") from None
+            if self.trainer and self.trainer.is_captured and _OUT_OF_MEMORY.search(result.failure.message):
+                self._restart_eagerly("the GPU has too little memory beside the graphs", result)
             self._save_after_failure(result)
             if result.is_io_error:
                 # The trial is tried again, and the cause should have time to pass.
                 time.sleep(_IO_PAUSE_SECONDS)
+        failure = result.failure or result.figures_failure
+        if failure and is_broken(self._distributed.device):
+            if self._process.has_neighbours(self):
+                raise PackFailure(f"its GPU is in error ({failure.message:.200})", has_broken_gpu=True)
+            result.failure, result.has_broken_gpu = failure, True
+        else:
+            self._process.require_unchanged(self, self._watch)
         if trainer := self.trainer:
             counters, result.parameter_count = trainer.state.counters, trainer.state.parameter_count
             result.step, result.total_steps = counters.step, trainer.schedule.total_steps
@@ -109,13 +129,25 @@ class FamilyRunner:
                 trainer.schedule.epoch_steps or 0,
             )
             result.log_points = trainer.take_log_points()
+            # Only a trial that has been evaluated shows how much memory it needs.
+            if result.evaluation and not result.failure:
+                result.pack_size = best_pack_size(trainer, self._process.loaded_trials)
         result.seconds, result.items = self._meter.collect()
         result.peak_memory_bytes = peak_memory_bytes(self._distributed.device)
+
+    def _restart_eagerly(self, reason: str, result: WorkerResult) -> None:
+        warn_of_eager(f"{reason}. The steps since the last checkpoint are trained again")
+        result.restart_with, result.failure, self.trainer = {"train.capture": False}, None, None
 
     def release(self) -> None:
         """Give back what the last trial holds."""
         self.trainer = None
-        free_memory(self._distributed.device)
+        if self._stream:
+            self._stream.drop_graphs()
+        # A GPU that is in error can give nothing back.
+        with suppress(RuntimeError):
+            free_memory(self._distributed.device)
+        reset_peak_memory(self._distributed.device)
 
     def config_of(self, values: Tree) -> Config:
         """With paths that hold on this node, which may share no disk with the driver."""
@@ -191,17 +223,19 @@ class FamilyRunner:
                 raise RuntimeError(
                     f"an earlier trial has trained {trained[0]}, which is shared: build it anew or copy it"
                 )
-        self._process.note_built(self, type(trainer.state.family))
+        self._process.note_built(self, type(trainer.state.family), may_get_neighbours=trainer.is_captured)
         if self._stream:
             # The others may use data that was loaded to the GPU on this stream.
-            self._stream.synchronize()
+            self._stream.stream.synchronize()
         self.trainer = trainer
 
     def _build(self, request: StartRequest) -> Trainer:
         config, data = self._clean_start(request)
         checkpoint = Checkpoint.from_file(request.checkpoint) if request.checkpoint else None
         share = self._grid.share_for(config) if self._grid else None
-        return Trainer(config, data, self._distributed, self._meter, checkpoint, share)
+        data_key = (config.scaling.pack_size > 1 or self._process.has_neighbours(self)) and self._data.loads
+        make_step = partial(choose_step, self._stream, self._process.captures, data_key)
+        return Trainer(config, data, self._distributed, self._meter, checkpoint, share, make_step)
 
     def _save_after_failure(self, result: WorkerResult) -> None:
         if (trainer := self.trainer) and trainer.state.counters.step:

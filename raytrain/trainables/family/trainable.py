@@ -18,7 +18,8 @@ from raytrain.config.uris import uri_of
 from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import one_line, require
 from raytrain.model.config import build_config, config_from, defaults_for
-from raytrain.model.family import available_device, loss_weights
+from raytrain.model.devices import available_device
+from raytrain.model.family import loss_weights
 from raytrain.model.folder import config_text, model_files
 from raytrain.model.lookup import find_family, use_current_code
 from raytrain.model.optimizer_classes import arguments_for
@@ -32,7 +33,7 @@ from raytrain.state.objective import Objective
 from raytrain.state.summary import CONFIG_FILE
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
-from raytrain.trainables.device import refuse_unusable_gpu, show_local_device
+from raytrain.trainables.device import refuse_unusable_gpu, show_local_device, use_all_queues
 from raytrain.trainables.family import changes
 from raytrain.trainables.family.inspection import (
     ConfigOf,
@@ -94,6 +95,7 @@ class FamilyTrainable:
         extended: Callable[[Objective], Objective] = replace,
         begun: SweepSpec | None = None,
     ) -> None:
+        use_all_queues()
         self._extended = extended
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
         draft = (draft or read_draft(file)).updated(fixed or {}, folder).updated(typed)
@@ -220,10 +222,10 @@ class FamilyTrainable:
         device, gpus = available_device(self.scaling), self.scaling.gpus_per_worker
         refuse_unusable_gpu(gpus)
         require(
-            device.type == "cuda" or not gpus,
+            device.type != "cpu" or not gpus,
             f"scaling.gpus_per_worker is {gpus}, but this machine has no GPU",
         )
-        show_local_device(device.type == "cuda", gpus)
+        show_local_device(device.type != "cpu", gpus)
         return device.type
 
     def remote_runner(self) -> Callable[[Worker], Runner]:

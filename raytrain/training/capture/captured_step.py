@@ -1,253 +1,302 @@
 """Replaying a step as a graph, once that is shown to give what the step itself gives.
 
-A graph freezes all that Python did: a counter, a coin flip, a branch, a float. So two steps must leave
-Python's state alone and trace to the same operations, and a replay must give an eager step's result. The loop
-asks for the trace to be checked again before it scores or saves anything.
+A graph freezes all that Python did: a counter, a coin flip, a branch, a float. So a step must leave Python's
+state alone and trace to the same operations each time, and a replay must give an eager step's result.
+Every trial captures its own graphs, but equal trials of one process need only one such proof.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
 
-from raytrain import seeds
 from raytrain.config.schema import Config
-from raytrain.data.batch_loader import Piece
-from raytrain.data.containers import leaves, mapped
+from raytrain.data.batch_loader import BatchLoader
+from raytrain.data.containers import leaves
 from raytrain.errors import one_line
+from raytrain.model.devices import generators_kept
+from raytrain.model.tensor_files import cpu_copy
 from raytrain.output import logger
-from raytrain.training.capture.graphs import GRAPHS, Graph
-from raytrain.training.capture.python_state import python_state
-from raytrain.training.capture.tracing import Trace, traced
+from raytrain.training.capture.batches import Batches, SharedBatches
+from raytrain.training.capture.comparison import is_same_step, write
+from raytrain.training.capture.own_stream import OwnStream
+from raytrain.training.capture.python_state import State, first_change, generator_states, python_state
+from raytrain.training.capture.sizing import has_small_kernels, is_worth_capturing
+from raytrain.training.capture.tracing import Trace, traced, waits_noted
 from raytrain.training.distributed import DistributedContext
+from raytrain.training.meter import free_memory
 from raytrain.training.records import Record
 from raytrain.training.state import TrainingState
 from raytrain.training.step import Step
 
-# The first steps make the optimizers' state and the caches of libraries.
-_WARM_UP_STEPS = 2
-# Each graph keeps the memory of a step.
 _MOST_GRAPHS = 4
 _PATIENCE_STEPS = 100
-# Some kernels add in a changing order, and Adam enlarges that where a gradient is nearly 0.
-_NUMBERS_TOLERANCE, _MOVEMENT_TOLERANCE = 1e-3, 0.05
+_STEPS_PER_TURN = 8
+_KEPT_PROOFS = 64
 
 
-class _NotReplayable(Exception):
-    pass
+class CaptureFailed(Exception):
+    """The trainer's state is wrong, as after replays of steps that Python would have run otherwise."""
+
+
+@dataclass(eq=False)
+class Proof:
+    """What is known of the step of all trials that differ only in the optimizers, EMAs and loss weights."""
+
+    # By the form of its batches, the step that a replay was found to match.
+    traces: dict[str, Trace] = field(default_factory=dict)
+    # The steps that some trial has traced again.
+    checked_steps: set[int] = field(default_factory=set)
+    obstacle: str | None = None
+    has_small_kernels: bool | None = None
+
+
+class SharedCaptures:
+    """What the captured trials of one process share."""
+
+    def __init__(self) -> None:
+        self.proof_of: Callable[[int], Proof] = lru_cache(_KEPT_PROOFS)(lambda key: Proof())
+        self.batches = SharedBatches()
 
 
 @dataclass
 class _Variant:
-    """The steps whose batches have one form. Each batch is copied into `pieces`."""
+    """The steps whose batches have one form. Each batch is copied into `inputs`."""
 
-    pieces: list[Piece]
+    inputs: Batches
     averages: bool
-    trace: Trace | None = None
-    graph: Graph | None = None
-    is_unchecked: bool = False
-
-
-def why_not_capturable(config: Config, state: TrainingState, distributed: DistributedContext) -> str | None:
-    """As far as that follows from the settings."""
-    obstacles = {
-        "it needs scaling.workers=1": max(distributed.size, config.scaling.workers) > 1,
-        "train.compile is on": config.train.compile,
-        "ema.on_cpu is on": config.ema.on_cpu and state.decays,
-        "it needs Adam, AdamW or SGD with fused=True": not all(
-            o.skips_on_device for o in state.optimizers.values()
-        ),
-        "it needs a GPU": distributed.device.type not in GRAPHS,
-    }
-    return next((reason for reason, holds in obstacles.items() if holds), None)
+    # The first such step makes the optimizers' state and the caches of libraries.
+    is_warm: bool = False
+    graph: Any = None
+    records: list[Record] = field(default_factory=list)
+    addresses: dict[int, int] = field(default_factory=dict)
 
 
 def warn_of_eager(reason: str) -> None:
     logger.warning(f"the step is not captured, and runs as it is: {reason}")
 
 
-class CapturedStep:
-    def __init__(self, step: Step, state: TrainingState) -> None:
-        self._step, self._state, self._device = step, state, step.halted.device
-        self._variants: dict[str, _Variant] = {}
-        self._steps, self.has_given_up = 0, False
+@contextmanager
+def _failing_as(reason: str) -> Iterator[None]:
+    """Code that trains well may not bear being watched. If the fault is its own, that will show again."""
+    try:
+        yield
+    except Exception as error:
+        raise CaptureFailed(f"{reason}: {one_line(error):.200}") from error
+
+
+class CapturedStep(Step):
+    """Trials with the same `data_key` may share their batches. None stands for a trial that shares none."""
+
+    def __init__(
+        self,
+        config: Config,
+        state: TrainingState,
+        distributed: DistributedContext,
+        own: OwnStream,
+        shared: SharedCaptures,
+        data_key: object,
+    ) -> None:
+        super().__init__(config, state, distributed)
+        self._own, self._shared, self._data_key, self._device = own, shared, data_key, distributed.device
+        self.is_captured, self.steps_per_turn = True, _STEPS_PER_TURN
+        self._proof = Proof()
+        self.forget()
 
     @property
-    def is_unchecked(self) -> bool:
-        """Whether steps were replayed since `check`."""
-        return any(variant.is_unchecked for variant in self._variants.values())
+    def gains_from_pack(self) -> bool | None:
+        return self.is_captured and self._proof.has_small_kernels
 
     def forget(self) -> None:
-        """After a reset, the optimizers have other tensors than those that the graphs update."""
-        self._variants, self._steps = {}, 0
+        self._variants: dict[tuple[str | None, bool], _Variant] = {}
+        self._own.drop_graphs()
+        self._python_state: State | None = None
+        self._addresses: dict[int, int] = {}
+        self._steps_run, self._has_replayed = 0, False
 
-    def run(self, pieces: list[Piece], averages: bool) -> list[Record]:
-        self._steps += 1
-        if (
-            self.has_given_up
-            or self._steps <= _WARM_UP_STEPS
-            or not (variant := self._variant(pieces, averages))
-        ):
-            return self._step.run(pieces, averages)
-        if variant.graph:
-            variant.graph.replay()
-            variant.is_unchecked = True
-            return [replace(record, numbers=record.numbers.clone()) for record in variant.graph.result]
-        try:
-            return self._prove(variant)
-        except _NotReplayable as reason:
-            self._give_up(str(reason))
-            return self._step.records
+    def verify(self) -> None:
+        if self._python_state is None:
+            return
+        if changed := first_change(self._python_state, self._read_python_state()):
+            self._refuse_replays(f"{changed} has changed, which a replay does not see")
+            # Nothing was replayed since an evaluation changed it, so new graphs put that right.
+            self.forget()
+        self._has_replayed = False
 
-    def _variant(self, pieces: list[Piece], averages: bool) -> _Variant | None:
-        """With these batches in it. None if there are too many."""
-        parts = [leaf for piece in pieces for leaf in leaves(piece.batch)]
-        key = repr([[(_form(piece.batch), piece.share) for piece in pieces], averages])
-        if variant := self._variants.get(key):
-            for own, part in zip(
-                (leaf for p in variant.pieces for leaf in leaves(p.batch)), parts, strict=True
-            ):
-                if isinstance(own, Tensor):
-                    own.detach().copy_(part)
-        elif not all(isinstance(part, Tensor | bool | int | float | str | None) for part in parts):
-            self._give_up("its batches hold other things than tensors, numbers and text")
+    def load(self, loader: BatchLoader, step: int) -> int:
+        if self.is_captured and self._steps_run and self._python_state is None:
+            self._find_proof()
+        if self._python_state is None:
+            return super().load(loader, step)
+        self._step_number = step
+        self._is_beside_evaluation = any(map(loader.schedule.evaluates_at, (step, step + 1)))
+        if self._data_key and self._proof.traces and loader.can_skip_steps:
+            key = self._proof, self._data_key, self._config.seed
+            self._batches = self._shared.batches.load(key, step, loader, self._own)
+        else:
+            self._batches = Batches(loader.micro_batches(step), loader.items)
+        return self._batches.items
+
+    def _find_proof(self) -> None:
+        config = self._config
+        if config.train.capture == "auto" and not is_worth_capturing(self._tensors(), config.scaling):
+            return self._give_up()
+        self._python_state = self._read_python_state()
+        settings = repr([type(self._state.family), config.model, config.data, config.train])
+        self._proof = self._shared.proof_of(hash((settings, *self._python_state.items())))
+
+    def _read_python_state(self) -> State:
+        with _failing_as("its attributes cannot be read"):
+            return python_state(self._state.family, self._addresses)
+
+    def run(self, averages: bool) -> list[Record]:
+        self._steps_run += 1
+        if self._python_state is None:
+            return super().run(averages)
+        if variant := self._variant(averages):
+            form = str(self._batches.form)
+            if not variant.is_warm:
+                return self._warm_up(variant)
+            if form not in self._proof.traces:
+                return self._prove(variant, form)
+            if self._is_beside_evaluation and self._step_number not in self._proof.checked_steps:
+                return self._check(variant, form)
+            if variant.graph or self._capture(variant):
+                variant.graph.replay()
+                self._has_replayed = True
+                return [Record(r.terms, r.logged, r.numbers.clone(), r.plain) for r in variant.records]
+        return self.compute(self._batches.rebuilt(Tensor.clone), averages)
+
+    def _variant(self, averages: bool) -> _Variant | None:
+        """With the step's batches in it. None if this step gets no graph."""
+        batches = self._batches
+        if self._proof.obstacle:
+            self._give_up_for(self._proof.obstacle)
+        elif variant := self._variants.get((batches.form, averages)):
+            variant.inputs.fill_from(batches)
+            return variant
+        elif not batches.form:
+            self._give_up_for("its batches hold other things than dense tensors, numbers and text")
         elif len(self._variants) < _MOST_GRAPHS:
-            variant = self._variants[key] = _Variant(
-                [Piece(_rebuilt(p.batch, Tensor.clone), p.share) for p in pieces], averages
-            )
-        elif not any(each.graph for each in self._variants.values()) and self._steps > _PATIENCE_STEPS:
-            self._give_up(
-                "its batches keep changing in shape, or in the numbers and text beside their tensors"
-            )
-        return variant
+            inputs = Batches(batches.rebuilt(Tensor.clone), batches.items)
+            return self._variants.setdefault((batches.form, averages), _Variant(inputs, averages))
+        elif self._steps_run > _PATIENCE_STEPS and not any(each.graph for each in self._variants.values()):
+            self._give_up_for("its batches keep changing in shape, or in the values beside their tensors")
+        return None
 
-    def _run(self, variant: _Variant) -> list[Record]:
+    def _compute(self, variant: _Variant) -> list[Record]:
         # A family may add to its batch, or take from it.
-        pieces = [Piece(_rebuilt(p.batch, lambda tensor: tensor), p.share) for p in variant.pieces]
-        return self._step.run(pieces, variant.averages)
+        return self.compute(variant.inputs.rebuilt(lambda tensor: tensor), variant.averages)
 
-    def _give_up(self, reason: str) -> None:
-        self.has_given_up = True
-        warn_of_eager(reason)
-
-    def _prove(self, variant: _Variant) -> list[Record]:
-        """Runs the step eagerly, and the second time also captures it. Raises only after the step has run."""
-        first, before = variant.trace, self._copies(variant) if variant.trace else []
-        with _generators_kept(self._device) if first else ExitStack():
-            trace = variant.trace = self._traced(variant)
-        records = self._step.records
-        if reason := trace.obstacle or (first and first.difference(trace)):
-            raise _NotReplayable(reason)
-        # While updates are skipped, there would be nothing to compare.
-        if first and not self._step.halted.item():
-            try:
-                variant.graph = self._checked_graph(variant, before, records)
-            finally:
-                self._step.records = records
+    def _warm_up(self, variant: _Variant) -> list[Record]:
+        # Under a trace, torch avoids some waits that a capture would meet.
+        with waits_noted(self._device) as trace:
+            records, variant.is_warm = self._compute(variant), True
+        self._give_up_for(trace.obstacle)
         return records
 
-    def _traced(self, variant: _Variant) -> Trace:
-        before = python_state(self._state.family)
-        with traced(self._device) as trace:
-            records = self._run(variant)
-        after = python_state(self._state.family)
-        if changed := [name for name in after if after[name] != before.get(name)]:
-            trace.obstacle = f"it changes {changed[0]}, which a replay would not"
+    def _traced(self, variant: _Variant) -> tuple[list[Record], Trace]:
+        """Runs the step eagerly."""
+        generators = generator_states()
+        with _failing_as("tracing fails"), traced(self._device, variant.addresses) as trace:
+            records = self._compute(variant)
         trace.operations.append((repr([record.plain for record in records]), "raytrain.log"))
-        return trace
+        after = generator_states() | self._read_python_state()
+        if changed := first_change(generators | (self._python_state or {}), after):
+            trace.obstacle = f"it changes {changed}, which a replay would not"
+        return records, trace
 
-    def _checked_graph(self, variant: _Variant, before: list[Tensor], records: list[Record]) -> Graph:
-        """Goes back before the step that has just run, and replays it. Then the eager result stands."""
-        with self._undone(variant) as after, ExitStack() as stack:
-            for group in (
-                group for each in self._state.optimizers.values() for group in each.inner.param_groups
-            ):
-                # Adam refuses to be captured without this, although its fused kernel is the same.
-                stack.enter_context(mock.patch.dict(group, capturable=self._device.type == "cuda"))
-            try:
-                with _generators_kept(self._device):
-                    graph = GRAPHS[self._device.type](lambda: self._run(variant))
-            except RuntimeError as error:
-                raise _NotReplayable(f"capturing fails: {one_line(error):.200}") from error
-            self._write(variant, before)
-            graph.replay()
-            numbers = [torch.cat([record.numbers for record in each]) for each in (graph.result, records)]
-            replayed = self._tensors(variant)
-            is_close = _distance(replayed, after) <= _MOVEMENT_TOLERANCE * _distance(before, after)
-            if not (
-                is_close and torch.allclose(numbers[0], numbers[1], rtol=_NUMBERS_TOLERANCE, equal_nan=True)
-            ):
-                raise _NotReplayable("a replay gives another result than the step itself")
-        return graph
+    def _check(self, variant: _Variant, form: str) -> list[Record]:
+        """A new trace shows changes that `python_state` cannot see, as of the clock or in a library."""
+        self._proof.checked_steps.add(self._step_number)
+        records, trace = self._traced(variant)
+        if obstacle := trace.obstacle or self._proof.traces[form].difference(trace):
+            self._proof.obstacle = obstacle
+            self._give_up_for(obstacle)
+        return records
 
-    def check(self) -> bool:
-        """Trace each step that was replayed, and undo that. False if the replays cannot be trusted."""
-        for variant in (variant for variant in self._variants.values() if variant.is_unchecked):
-            assert variant.trace
-            with self._undone(variant), _generators_kept(self._device):
-                trace = self._traced(variant)
-            if reason := trace.obstacle or variant.trace.difference(trace):
-                self._give_up(f"{reason}. The steps since the last check are trained again")
-                return False
-            variant.is_unchecked = False
-        return True
+    def _prove(self, variant: _Variant, form: str) -> list[Record]:
+        """Runs the step eagerly. From the same state, it then traces it again and replays it."""
+        # The GPU may have no room for copies of the whole state.
+        before = list(map(cpu_copy, self._tensors(variant)))
+        with generators_kept(self._device):
+            records, trace = self._traced(variant)
+        # While updates are skipped, there would be nothing to compare.
+        if not trace.obstacle and self.halted.item():
+            return records
+        if obstacle := trace.obstacle or self._compare(variant, trace, before, records):
+            self._proof.obstacle = obstacle
+            self._give_up_for(obstacle)
+        elif self.is_captured:
+            self._proof.traces[form] = trace
+        return records
 
-    def _tensors(self, variant: _Variant) -> list[Tensor]:
+    def _compare(
+        self, variant: _Variant, trace: Trace, before: list[Tensor], records: list[Record]
+    ) -> str | None:
+        tensors = self._tensors(variant)
+        after = list(map(cpu_copy, tensors))
+        try:
+            write(tensors, before)
+            with generators_kept(self._device):
+                _, again = self._traced(variant)
+            if obstacle := again.obstacle or trace.difference(again):
+                return obstacle
+            write(tensors, before)
+            if not (variant.graph or self._capture(variant)):
+                return None
+            variant.graph.replay()
+            if not is_same_step(before, (after, records), (tensors, variant.records)):
+                return "a replay gives another result than the step itself"
+            if self._proof.has_small_kernels is None:
+                scaling = self._config.scaling
+                self._proof.has_small_kernels = has_small_kernels(
+                    variant.graph, trace.kernels, self._device, scaling
+                )
+            return None
+        finally:
+            write(tensors, after)
+
+    def _capture(self, variant: _Variant) -> bool:
+        # While it captures, torch's allocator cannot give back what the eager steps have cached.
+        free_memory(self._device)
+        try:
+            with generators_kept(self._device), ExitStack() as stack:
+                for optimizer in self._state.optimizers.values():
+                    for group in optimizer.inner.param_groups:
+                        # Adam refuses to be captured without this, although its fused kernel is the same.
+                        stack.enter_context(mock.patch.dict(group, capturable=self._device.type == "cuda"))
+                variant.graph, variant.records = self._own.capture(lambda: self._compute(variant))
+        except RuntimeError as error:
+            # The graphs that were replayed so far are still right.
+            self.verify()
+            self._give_up_for(f"capturing fails: {one_line(error):.200}")
+        return self.is_captured
+
+    def _give_up_for(self, obstacle: str | None) -> None:
+        if obstacle:
+            self._refuse_replays(obstacle)
+            self._give_up()
+            warn_of_eager(obstacle)
+
+    def _give_up(self) -> None:
+        self.is_captured, self.steps_per_turn = False, 1
+        self.forget()
+
+    def _refuse_replays(self, reason: str) -> None:
+        if self._has_replayed:
+            raise CaptureFailed(reason)
+
+    def _tensors(self, variant: _Variant | None = None) -> list[Tensor]:
         """All that a step may write to. A family may change its batch in place."""
         state = self._state
         moments = [each.inner.state_dict()["state"] for each in state.optimizers.values()]
-        masters = [[flat.master, flat.values] for flat in state.params.flats.values()]
-        found = [masters, moments, state.ema.state(), self._step.tensors(), list(state.family.buffers())]
+        weights = [[flat.master, *[flat.values] * flat.has_copy] for flat in state.params.flats.values()]
+        found = [weights, moments, state.ema.state(), self.tensors(), list(state.family.buffers())]
         return [
-            leaf
-            for leaf in leaves([found, [piece.batch for piece in variant.pieces]])
-            if isinstance(leaf, Tensor)
+            leaf for leaf in leaves([found, variant and variant.inputs.tensors]) if isinstance(leaf, Tensor)
         ]
-
-    def _copies(self, variant: _Variant) -> list[Tensor]:
-        return [tensor.detach().clone() for tensor in self._tensors(variant)]
-
-    @torch.no_grad()
-    def _write(self, variant: _Variant, values: list[Tensor]) -> None:
-        for tensor, value in zip(self._tensors(variant), values, strict=True):
-            tensor.copy_(value)
-
-    @contextmanager
-    def _undone(self, variant: _Variant) -> Iterator[list[Tensor]]:
-        copies = self._copies(variant)
-        try:
-            yield copies
-        finally:
-            self._write(variant, copies)
-
-
-@contextmanager
-def _generators_kept(device: torch.device) -> Iterator[None]:
-    with seeds.globals_kept(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
-
-
-def _rebuilt(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    return (
-        function(batch) if isinstance(batch, Tensor) else mapped(batch, lambda part: _rebuilt(part, function))
-    )
-
-
-def _form(batch: Any) -> Any:
-    """All of a batch but the values in its tensors, with the order of its keys."""
-    if isinstance(batch, Tensor):
-        return batch.shape, batch.dtype, batch.stride()
-    parts: list[Any] = []
-    mapped(batch, lambda part: parts.append(_form(part)))
-    return type(batch), list(batch) if isinstance(batch, Mapping) else None, parts or batch
-
-
-@torch.no_grad()
-def _distance(first: list[Tensor], second: list[Tensor]) -> float:
-    """Counters are left out, as they move alike whatever was computed."""
-    pairs = [(a, b) for a, b in zip(first, second, strict=True) if a.ndim and a.is_floating_point()]
-    return sum(float((a.float() - b.float()).nan_to_num().square().sum()) for a, b in pairs) ** 0.5

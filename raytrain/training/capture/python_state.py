@@ -1,13 +1,17 @@
 """What Python itself holds of a family. A replay runs no Python, so a step must leave this as it is."""
 
+import gc
 import inspect
 import itertools
 import logging
 import pickle
 import random
 import sys
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,58 +21,89 @@ from torch import Tensor, nn
 
 from raytrain.errors import is_users_file
 
-_DEPTH, _MOST_ENTRIES = 6, 1000
+_DEPTH, _MOST_ENTRIES, _COMPARED_VALUES = 6, 1000, 4096
+# The globals of an installed package are read only for counters, since they lead to very much else.
+_INSTALLED_DEPTH = 1
+_PLAIN = (bool, int, float, str, bytes, type(None), np.generic, itertools.count, Enum, torch.dtype)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+# By a name that a user would know, values that can be compared.
+State = dict[str, tuple]
 
 
-def python_state(family: nn.Module) -> dict[str, Any]:
-    """By a name that a user would know: attributes, the globals of their files, and Python's generators."""
-    generators = {"random": random.getstate(), "numpy.random": pickle.dumps(np.random.get_state())}
-    state = {f"the generator of {name}": value for name, value in generators.items()}
-    owners: dict[str, Any] = {
-        name or type(family).__name__: module for name, module in family.named_modules()
-    }
-    for cls in {cls for module in family.modules() for cls in type(module).__mro__}:
+def python_state(family: nn.Module, addresses: dict[int, int]) -> State:
+    """The attributes of the family's modules and of their classes, and the globals of their files.
+
+    `addresses` numbers the tensors as they turn up, so that equal families have equal states.
+    """
+
+    def mark(tensor: Tensor) -> tuple:
+        is_dense = tensor.layout == torch.strided
+        number = addresses.setdefault(tensor.data_ptr() if is_dense else id(tensor), len(addresses))
+        return number, tensor.dtype, tensor.requires_grad, tensor.is_cpu and content_mark(tensor)
+
+    own: dict[str, Any] = {name or type(family).__name__: module for name, module in family.named_modules()}
+    installed: dict[str, Any] = {}
+    for cls in {base for kind in set(map(type, own.values())) for base in kind.__mro__}:
         file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-        if file and is_users_file(file):
+        if file and not cls.__module__.startswith(("torch.", "raytrain.")):
+            owners = own if is_users_file(file) else installed
             owners |= {f"class {cls.__qualname__}": cls, file: sys.modules[cls.__module__]}
-    return state | state_of(owners)
+    return state_of(own, mark) | state_of(installed, mark, _INSTALLED_DEPTH)
 
 
-def state_of(
-    owners: Mapping[str, Any], of_tensor: Callable[[Tensor], Any] = lambda tensor: None
-) -> dict[str, Any]:
-    """The attributes of objects, classes and modules, in a form that can be compared."""
+def content_mark(tensor: Tensor) -> Any:
+    """The values of a small tensor. Of a large one, torch's count of the changes in place."""
+    if tensor.layout != torch.strided or tensor.is_inference():
+        return None
+    return repr(tensor.tolist()) if tensor.numel() <= _COMPARED_VALUES else tensor._version
+
+
+def generator_states() -> State:
+    states = {"random": random.getstate(), "numpy.random": pickle.dumps(np.random.get_state())}
+    return {f"the generator of {name}": (state,) for name, state in states.items()}
+
+
+def first_change(before: State, after: State) -> str | None:
+    return next((name for name in before | after if before.get(name) != after.get(name)), None)
+
+
+def state_of(owners: Mapping[str, Any], of_tensor: Callable[[Tensor], Any], depth: int = _DEPTH) -> State:
+    """The attributes of objects, classes and modules."""
     state, seen = {}, set(map(id, owners.values()))
 
-    def marks(value: Any, depth: int) -> Iterator[Any]:
-        if isinstance(value, bool | int | float | str | bytes | np.generic | itertools.count | None):
-            yield repr(value)
+    def add(value: Any, depth: int, marks: list[Any]) -> list[Any]:
+        if isinstance(value, _PLAIN):
+            marks.append(repr(value))
         elif isinstance(value, Tensor):
-            yield id(value), value.shape, of_tensor(value)
+            marks.append((value.shape, of_tensor(value)))
         elif isinstance(value, np.ndarray):
-            yield value.flat[:_MOST_ENTRIES].tobytes()
+            marks.append(zlib.crc32(value.flat[:: value.size // _MOST_ENTRIES + 1].tobytes()))
         elif depth and id(value) not in seen:
             seen.add(id(value))
             parts = _parts(value)
-            yield len(parts)
-            for part in itertools.islice(parts, _MOST_ENTRIES):
-                yield from marks(part, depth - 1)
+            marks.append(len(parts))
+            for part in list(itertools.islice(parts, _MOST_ENTRIES)):
+                add(part, depth - 1, marks)
+        return marks
 
     for name, owner in sorted(owners.items()):
         for key, value in list(vars(owner).items()):
-            if not (key.startswith("__") and key.endswith("__")):
-                state[f"{key} of {name.rpartition('/')[2]}"] = list(marks(value, _DEPTH))
+            # Most of a module's attributes are torch's empty lists of hooks.
+            if not ((key in _OF_EVERY_MODULE and not value) or (key[:2] == key[-2:] == "__")):
+                state[f"{key} of {name.rpartition('/')[2]}"] = tuple(add(value, depth, []))
     return state
 
 
 def _parts(value: Any) -> Any:
+    # The `values` of another mapping may read files or import modules.
+    if isinstance(value, dict):
+        return dict.values(value)
+    if isinstance(value, list | tuple | set | deque):
+        return value
     # A logger leads to every other one, and their caches change at each first use.
     if isinstance(value, logging.Logger):
         return []
-    if isinstance(value, Mapping):
-        return value.values()
-    if isinstance(value, list | tuple | set | deque):
-        return value
     if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch.Generator):
         state = value.get_state().numpy() if isinstance(value, torch.Generator) else value
         return [pickle.dumps(state)]
@@ -84,5 +119,7 @@ def _parts(value: Any) -> Any:
         home = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         if not is_users_file(getattr(home, "__file__", None) or "<"):
             return []
-    members = getattr(value, "__dict__", {})
-    return [part for name, part in members.items() if not str(name).startswith("__")]
+    # Only the garbage collector knows what slots, iterators and partial functions hold.
+    if isinstance(value, partial) or not hasattr(value, "__dict__"):
+        return gc.get_referents(value)
+    return [part for name, part in vars(value).items() if not str(name).startswith("__")]

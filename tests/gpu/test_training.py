@@ -1,24 +1,18 @@
 """A GPU sums in another order than the CPU, so these compare closely rather than exactly."""
 
 import math
-import re
 
 import pytest
 import torch
-from ray import tune
 
 from raytrain.config.typed import plain
-from raytrain.model.family import available_device
+from raytrain.model.devices import available_device
 from raytrain.state.messages import StartRequest, TestRequest
-from raytrain.training.distributed import DistributedContext
 from tests.support.driving import configured, finish, on_ranks, runner_on, trained
+from tests.support.gpus import GPU, needs_cuda
 from tests.support.habits import Lazy, MixedShapes, Ragged, Tangled
-from tests.support.running import sweep_here
 from tests.support.toy import Toy
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-GPU = DistributedContext(device=torch.device("cuda"))
 # Adam would blow up the rounding noise of a gradient that is truly 0, as before BatchNorm.
 SGD = "optim={name: sgd, lr: 0.05, clip_norm: 1}"
 
@@ -41,7 +35,7 @@ class ConstantTerm(Toy):
         (Toy, [SGD, "model={batch_norm: true, nan_loss_at: [6]}"]),
         (Toy, [SGD, "model.nan_gradient_at=[6]", "nan.policy=reinit"]),
         (Tangled, [SGD, "train.micro_batches=2"]),
-        (Lazy, [SGD, "data.loader_workers=2"]),
+        pytest.param(Lazy, [SGD, "data.loader_workers=2"], marks=needs_cuda),
         (ConstantTerm, [SGD]),
         (MixedShapes, [SGD]),
         (Ragged, [SGD]),
@@ -55,7 +49,10 @@ def test_a_gpu_trains_as_the_cpu_does(family, overrides):
     assert on_gpu.evaluations[-1].objective == pytest.approx(on_cpu.evaluations[-1].objective, rel=0.02)
 
 
-@pytest.mark.parametrize("setting", ["train.precision=bf16", "train.precision=fp16", "train.compile=true"])
+@pytest.mark.parametrize(
+    "setting",
+    ["train.precision=bf16", "train.precision=fp16", pytest.param("train.compile=true", marks=needs_cuda)],
+)
 def test_half_precision_and_compiling_learn_as_well(setting):
     run, exact = (finish(configured(SGD, "train.steps=200", *extra), ranks=GPU) for extra in ([setting], []))
     assert run.last.reset_steps == []
@@ -76,26 +73,6 @@ def test_checkpoints_and_weights_move_between_gpu_and_cpu():
     assert runner_on(GPU).run(request).test == pytest.approx(runner_on().run(request).test, rel=1e-3)
 
 
-@pytest.mark.parametrize("capture", ["true", "false"])
-def test_trials_on_their_own_streams_train_as_they_do_alone(tmp_path, capture, capsys):
-    space = {"seed": tune.grid_search(list(range(6)))}
-    settings = (
-        SGD,
-        "model.dropout=0.3",
-        "family=tests.training.test_capture:Steady",
-        f"train.capture={capture}",
-    )
-    packed, alone = (
-        sweep_here(tmp_path / str(size), space, *settings, concurrency=size, scheduler="fifo")
-        for size in (6, 1)
-    )
-    for first, second in zip(packed.trials, alone.trials, strict=True):
-        torch.testing.assert_close(
-            *([e.scores for e in t.evaluations] for t in (first, second)), rtol=1e-4, atol=1e-6
-        )
-    assert not re.search("not captured|of a pack go back", capsys.readouterr().err)
-
-
 def test_tf32_holds_in_both_passes_of_a_step_and_nowhere_else():
     trainer, seen = trained(configured("train.precision=tf32"), ranks=GPU), []
     head = trainer.state.family.head
@@ -106,11 +83,12 @@ def test_tf32_holds_in_both_passes_of_a_step_and_nowhere_else():
 
 
 def test_averages_stay_off_the_gpu_on_request():
-    for on_cpu, device in [("true", "cpu"), ("false", "cuda")]:
+    for on_cpu, device in [("true", "cpu"), ("false", GPU.device.type)]:
         trainer = trained(configured(f"ema.on_cpu={on_cpu}"), steps=2, ranks=GPU)
         assert {tensor.device.type for tensor in trainer.state.ema.state().values()} == {device}
 
 
+@needs_cuda
 def test_peak_memory_is_the_gpus_and_a_release_frees_it():
     runner = runner_on(GPU)
     runner.release()
@@ -122,10 +100,11 @@ def test_peak_memory_is_the_gpus_and_a_release_frees_it():
 
 
 def test_a_gpu_is_used_unless_the_config_asks_for_none():
-    assert available_device(configured().scaling).type == "cuda"
+    assert available_device(configured().scaling) == GPU.device
     assert available_device(configured("scaling.gpus_per_worker=0").scaling).type == "cpu"
 
 
+@needs_cuda
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 @pytest.mark.parametrize("scaling", ["compression: null", "compression: fp16", "reduction: adasum"])
 def test_two_ranks_on_gpus_train_as_two_on_the_cpu(backend, scaling):

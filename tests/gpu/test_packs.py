@@ -1,0 +1,191 @@
+"""Captured trials in a pack share a proof and their batches, and still train as each does alone."""
+
+import re
+from functools import cache
+
+import pytest
+import torch
+from ray import tune
+from torch import nn
+
+from raytrain import Sweep
+from raytrain.config.schema import ScalingConfig
+from raytrain.data.batch_loader import BatchLoader
+from raytrain.driver.options import Options
+from raytrain.trainables.family.process import SharedProcess
+from raytrain.training.capture import captured_step, sizing
+from raytrain.training.capture.own_stream import OwnStream
+from tests.support.gpus import CARD, GPU, needs_simulation
+from tests.support.running import TOY, sweep_here
+from tests.support.steady import Steady
+from tests.support.toy import Toy
+
+RATES = {"optim.lr": tune.grid_search([0.003, 0.03, 0.1]), "optim.weight_decay": tune.grid_search([0.0, 0.1])}
+SETTINGS = "optim.name=sgd", "model.dropout=0.3", "ema.decay=[0.5, 0.9]", "train.eval_every_steps=6"
+
+
+def swept(out, family, space=RATES, *overrides, size=4, capture="true", **sweep):
+    where = f"family={family.__module__}:{family.__name__}"
+    overrides = where, *SETTINGS, *overrides, f"train.capture={capture}", f"scaling.trials_per_worker={size}"
+    return sweep_here(out, space, *overrides, concurrency=None, **{"scheduler": "fifo"} | sweep)
+
+
+def assert_as_alone(folder, capsys, family, space=RATES, *overrides):
+    packed = swept(folder / "packed", family, space, *overrides)
+    assert not re.search("not captured|of a pack go back", capsys.readouterr().err)
+    alone = swept(folder / "alone", family, space, *overrides, size=1, capture="false")
+    for ours, theirs in zip(packed.trials, alone.trials, strict=True):
+        for found, expected in zip(ours.evaluations, theirs.evaluations, strict=True):
+            same_sets = {name: expected.scores[name] for name in found.scores}
+            torch.testing.assert_close(found.scores, same_sets, rtol=1e-4, atol=1e-6)
+
+
+def counted(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: (calls.append(1), original(*given))[1])
+    return calls
+
+
+@pytest.mark.parametrize("space", [RATES, {"seed": tune.grid_search(list(range(6)))}], ids=["rates", "seeds"])
+def test_trials_on_their_own_streams_train_as_they_do_alone(tmp_path, capsys, replays, space):
+    assert_as_alone(tmp_path, capsys, Steady, space)
+    assert len(replays) > 6 * 24
+
+
+def test_more_trials_cost_no_more_traces_and_hardly_more_batches(tmp_path, monkeypatch):
+    traces, loads = (
+        counted(monkeypatch, captured_step, "traced"),
+        counted(monkeypatch, BatchLoader, "host_batches"),
+    )
+    counts = []
+    for trials in (4, 12):
+        space = {"optim.lr": tune.loguniform(1e-3, 1e-1)}
+        swept(tmp_path / str(trials), Steady, space, trials=trials, search="sobol")
+        counts.append((len(traces), len(loads)))
+        traces.clear(), loads.clear()
+    assert counts[1][0] == counts[0][0] and counts[1][1] <= counts[0][1] + 8 * 3
+
+
+class LooksAtItsWeights(Steady):
+    def draw(self, batch, rng):
+        x, y = super().draw(batch, rng)
+        return x + self.head.bias.detach().cpu(), y
+
+
+class DrawsByItsRate(Steady):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.shift = torch.tensor(config.optim.lr)
+
+    def draw(self, batch, rng):
+        x, y = super().draw(batch, rng)
+        return x + self.shift, y
+
+
+class DrawsByItsScore(Steady):
+    shift = 0.0
+
+    def evaluate(self, data, rng):
+        metrics = super().evaluate(data, rng)
+        self.shift = self.shift or round(metrics["mse"], 2)
+        return metrics
+
+    def draw(self, batch, rng):
+        x, y = super().draw(batch, rng)
+        return x + self.shift, y
+
+
+@pytest.mark.parametrize("family", [LooksAtItsWeights, DrawsByItsRate, DrawsByItsScore])
+def test_a_draw_that_depends_on_its_trial_is_not_shared(tmp_path, capsys, family):
+    assert_as_alone(tmp_path, capsys, family)
+
+
+@cache
+def backbone():
+    return (
+        nn.Sequential(nn.Linear(3, 5000), nn.BatchNorm1d(5000), nn.Linear(5000, 3))
+        .requires_grad_(False)
+        .eval()
+    )
+
+
+class Backed(Steady):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.backbone = backbone()
+
+    def forward(self, batch, step):
+        return super().forward((self.backbone(batch[0]), batch[1]), step)
+
+
+def test_a_shared_backbone_with_batch_norm_keeps_the_pack_and_passes_the_next_check(tmp_path, capsys):
+    assert_as_alone(tmp_path, capsys, Backed)
+    assert "fails in a check" not in capsys.readouterr().err
+
+
+def test_between_rungs_a_pack_scores_only_the_leader_while_that_sets_records(tmp_path):
+    space = {"optim.lr": tune.grid_search([0.003, 0.03, 0.1, 0.3, 0.6])}
+    trials, brief = swept(tmp_path, Steady, space, "train.steps=54", scheduler="asha").trials, 0
+    for trial in trials:
+        for number, evaluation in enumerate(trial.evaluations):
+            if len(evaluation.scores) == 1:
+                earlier, brief = trial.evaluations[:number], brief + 1
+                assert evaluation.number not in (1, 3, 9) and evaluation.weights == earlier[-1].weights
+                assert evaluation.objective < min(each.objective for each in earlier)
+    assert brief > 1
+
+
+def test_no_two_trials_share_a_stream():
+    streams = [OwnStream(GPU.device) for _ in range(40)]
+    assert len({own.stream.cuda_stream for own in streams}) == 40
+    assert Options(concurrency=64, use_ray=False).pack_size(ScalingConfig()) == 32
+
+
+@pytest.fixture
+def small_kernels(monkeypatch):
+    """A GPU that other tests use, and the simulated one, take too long over any kernel."""
+    monkeypatch.setattr(sizing, "_SMALL_KERNEL_SECONDS", 1.0)
+
+
+@pytest.fixture
+def neighbours(monkeypatch):
+    """For each trial that is built, how many its process then holds."""
+    counts, note_built = [], SharedProcess.note_built
+
+    def spy(process, *given, **named):
+        counts.append(sum(member.trainer is not None for member in process.members) + 1)
+        note_built(process, *given, **named)
+
+    monkeypatch.setattr(SharedProcess, "note_built", spy)
+    return counts
+
+
+def test_by_default_small_steps_are_captured_and_packed_and_every_average_is_scored(
+    tmp_path, small_kernels, replays, neighbours
+):
+    packed = swept(tmp_path / "auto", Steady, size="auto", capture="auto")
+    assert len(replays) > 7 * 20 and max(neighbours) == 7
+    alone = swept(tmp_path / "alone", Steady, size=1, capture="false")
+    scores = ([[e.scores for e in trial.evaluations] for trial in each.trials] for each in (packed, alone))
+    torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("obstacle", ["its step", "its kernels", "its state", "its optimizer"])
+def test_by_default_other_trials_train_alone(tmp_path, small_kernels, neighbours, monkeypatch, obstacle):
+    if name := {"its kernels": "_SMALL_KERNEL_SECONDS", "its state": "_LARGEST_STATE_BYTES"}.get(obstacle):
+        monkeypatch.setattr(sizing, name, 0)
+    settings = ["optim.options.foreach=true"] * (obstacle == "its optimizer")
+    swept(tmp_path, Toy if obstacle == "its step" else Steady, RATES, *settings, size="auto", capture="auto")
+    assert set(neighbours) == {1}
+
+
+@needs_simulation
+@pytest.mark.parametrize(("gigabytes", "size", "is_captured"), [(0.1, 16, True), (2, 4, True), (9, 1, False)])
+def test_the_dry_run_quotes_the_pack_that_fits(
+    tmp_path, capsys, monkeypatch, small_kernels, gigabytes, size, is_captured
+):
+    monkeypatch.setattr(CARD, "used_bytes", int(gigabytes * 2**30))
+    sweep = Sweep(TOY, {"optim.lr": tune.loguniform(1e-3, 1e-1)}, trials=20)
+    sweep.run("family=tests.support.steady:Steady", dry_run=True, no_ray=True, out=tmp_path / "out")
+    printed = capsys.readouterr().out
+    assert f" {size} at a time" in printed and ("captured step" in printed) == is_captured
