@@ -3,8 +3,8 @@ BIN := .venv/bin
 OLDEST := $(CURDIR)/.tools/oldest
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: setup setup-examples setup-oldest sweep test lint bench
-.PHONY: test-slow test-slow-ray test-slow-plain test-oldest test-oldest-ray test-oldest-plain
+.PHONY: setup setup-examples setup-oldest sweep test lint bench gpu-check
+.PHONY: test-slow test-slow-ray test-slow-plain test-simulated-gpu test-oldest test-oldest-ray test-oldest-plain
 
 setup: .venv/ready
 
@@ -38,13 +38,17 @@ test: setup
 	$(BIN)/pytest -q -n 2 -m 'not slow'
 
 # One Ray runs at a time. The tests that start none can run beside it.
-test-slow: test-slow-ray test-slow-plain
+test-slow: test-slow-ray test-slow-plain test-simulated-gpu
 
 test-slow-ray: setup
 	$(BIN)/pytest -q -m 'slow and ray'
 
 test-slow-plain: setup
 	$(BIN)/pytest -q -m 'slow and not ray'
+
+# The simulated GPU changes torch for good, so its tests need a process of their own.
+test-simulated-gpu: setup
+	$(BIN)/pytest -q -p tests.support.simulated_gpu tests/gpu
 
 test-oldest: test-oldest-ray test-oldest-plain
 
@@ -64,3 +68,6 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks
+
+gpu-check: setup
+	$(BIN)/python -m benchmarks.gpu --short

@@ -1,141 +1,176 @@
-"""Captured and packed trials against a plain loop, on one GPU.
+"""Checks raytrain on this machine's GPU, and times it beside Optuna with a plain loop.
 
-    python -m benchmarks.gpu            # the whole table
-    python -m benchmarks.gpu --short    # the CUDA tests, and then fewer and shorter trials of `diffusion`
+    python -m benchmarks.gpu --short    # what `make gpu-check` runs: it ends within 8 minutes
+    python -m benchmarks.gpu            # with four times the trials, and whole ones for the peer
 
-Without a GPU, both are a rehearsal: the same commands on a tiny scale, whose figures mean nothing.
+Each part is a process with a time limit, and the folder that is printed keeps its log and its sweep.
+Without a GPU, either form is a rehearsal on a tiny scale, whose figures mean nothing.
 """
 
 import argparse
+import json
 import os
+import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
 
-from benchmarks.peers.optuna_family import PlainLoop, load_config
-from raytrain.data.batch_schedule import BatchSchedule
-from raytrain.model.devices import available_device
-from raytrain.model.splits import DatasetCache
-from raytrain.trainables.family.measure import TimedPack, measure
-
 ROOT = Path(__file__).parents[1]
-CAPTURED = "train.capture=true"
-_TRANSFORMER = ["train={micro_batches: 1, precision: bf16}", "ema.decay=0.999"]
+_TRANSFORMER = ["examples/gpt/config.yaml", "train={micro_batches: 1, precision: bf16}", "ema.decay=0.999"]
+_LARGE = ("model={width: 1024, depth: 24, heads: 16, context: 512}", "train.batch_size=16")
 
 
 @dataclass(frozen=True)
 class Scale:
-    families: tuple[str, ...]
-    trials: int
-    # A shorter trial ends at this evaluation, so that evaluating keeps its share of the time.
-    evaluations: int | None
-    process_counts: tuple[int, ...]
-    transformer: tuple[str, ...]
-    eval_every_steps: int | None = None
+    # For the whole check, and for each of its parts.
+    seconds: float
+    part_seconds: float
+    families: tuple[str, ...] = ("diffusion", "flow", "policy")
+    trials: int = 64
+    workers: int = 4
+    pack_size: int = 16
+    # The peer is timed until this evaluation of a trial's nine, with each of these counts of processes.
+    peer_evaluations: int = 1
+    peer_processes: tuple[int, ...] = (1, 4, 8, 16)
+    overrides: tuple[str, ...] = ()
+    transformer: tuple[str, ...] = _LARGE
+    tests: tuple[str, ...] = ("-n", "8")
 
 
-_LARGE = "model={width: 1024, depth: 24, heads: 16, context: 512}", "train.batch_size=16"
-FULL = Scale(("diffusion", "flow", "policy"), 64, None, (2, 4, 8, 16), _LARGE)
-SHORT = Scale(("diffusion",), 32, 2, (8, 16), _LARGE)
-REHEARSAL = Scale(("diffusion", "flow", "policy"), 4, 1, (2,), (), 8)
+SHORT = Scale(470, 120)
+FULL = Scale(7200, 1200, trials=256, peer_evaluations=9)
+REHEARSAL = Scale(
+    900,
+    300,
+    families=("flow",),
+    trials=4,
+    workers=2,
+    pack_size=2,
+    peer_processes=(1, 2),
+    overrides=("train.steps=9", "train.eval_every_steps=3"),
+    transformer=(),
+    tests=("-p", "tests.support.simulated_gpu", "-k", "more_trials"),
+)
 
 
-def _timed(*arguments: object) -> tuple[float, str, str]:
-    started = time.perf_counter()
-    ended = subprocess.run(
-        [sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True, cwd=ROOT
-    )
-    assert ended.returncode == 0, ended.stderr
-    return time.perf_counter() - started, ended.stdout, ended.stderr
+@dataclass
+class Check:
+    scale: Scale
+    folder: Path
+    failed: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+
+    def run(self, name: str, *arguments: object) -> tuple[float, str] | None:
+        """Runs a module, and gives its seconds and its last line. None if it fails or hangs."""
+        log, started = self.folder / f"{name}.log", time.monotonic()
+        limit = min(self.scale.part_seconds, self.started + self.scale.seconds - started)
+        command = [sys.executable, "-u", "-m", *map(str, arguments)]
+        with log.open("w") as file:
+            process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, start_new_session=True)
+        try:
+            trouble = process.wait(max(limit, 0)) and "failed"
+        except subprocess.TimeoutExpired:
+            trouble = f"was ended after {max(limit, 0):.0f} s"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if trouble:
+            self.failed.append(name)
+            self.say(f"{name} {trouble}: see {log}")
+            return None
+        return time.monotonic() - started, log.read_text().strip().rpartition("\n")[2]
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+        with (self.folder / "results.md").open("a") as results:
+            print(line, file=results)
+
+    def sweep(self, name: str, family: str, *arguments: object) -> float | None:
+        """The seconds of the whole command."""
+        out, space = self.folder / name, f"search_spaces/{family}.py"
+        if not (
+            ended := self.run(name, "raytrain.tune", space, *self.scale.overrides, *arguments, "--out", out)
+        ):
+            return None
+        if set(pq.read_table(out / "trials.parquet")["status"].to_pylist()) - {"completed", "stopped"}:
+            self.failed.append(name)
+            self.say(f"{name} has trials that went wrong: see {out}")
+            return None
+        return ended[0]
 
 
-def our_seconds(family: str, trials: int, pack_size: int, overrides: list[str]) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        settings = *overrides, CAPTURED, f"scaling.trials_per_worker={pack_size}"
-        flags = "--trials", trials, "--scheduler", "fifo", "--concurrency", pack_size, "--out", out
-        seconds, _, printed = _timed("raytrain.tune", f"search_spaces/{family}.py", *settings, *flags)
-        statuses = pq.read_table(f"{out}/trials.parquet")["status"].to_pylist()
-    assert statuses == ["completed"] * trials, printed
-    for line in printed.splitlines():
-        if "is not captured" in line or "of a pack go back" in line:
-            print(f"{family}: {line}", file=sys.stderr)
-    return seconds
-
-
-def peer_seconds(file: Path, trials: int, processes: int, overrides: list[str]) -> float:
-    """One trial in each process is timed, and scaled up. The start counts once."""
-    with tempfile.TemporaryDirectory() as folder:
-        seconds, printed, _ = _timed("benchmarks.peers.optuna_family", file, processes, folder, *overrides)
-    return seconds + float(printed.split()[-1]) * (trials / processes - 1)
-
-
-def sweep_rows(family: str, scale: Scale) -> Iterator[tuple[str, str, float, float]]:
-    file, overrides = ROOT / f"configs/{family}.yaml", []
-    config = load_config(file, [CAPTURED])
-    data = DatasetCache().load(config)
-    if scale.evaluations:
-        every = scale.eval_every_steps or BatchSchedule(config, data["train"]).eval_every_steps
-        overrides = [f"train.steps={every * scale.evaluations}", f"train.eval_every_steps={every}"]
-    pack_size = (measure(config, data).best_pack_size or 1) if torch.cuda.is_available() else 2
-    torch.cuda.empty_cache()
-    ours = our_seconds(family, scale.trials, pack_size, overrides)
-    peers = {
-        count: peer_seconds(file, scale.trials, count, overrides) for count in (1, *scale.process_counts)
+def check_correctness(check: Check) -> None:
+    """The tests also make a capture fail, and a kernel."""
+    configs = [f"tests/families/{family}/tiny.yaml" for family in check.scale.families]
+    parts = {
+        "tests": ("pytest", "-q", *check.scale.tests, "tests/gpu"),
+        "forks": ("benchmarks.forks", *configs),
     }
-    work, best = (
-        f"{scale.trials} trials of `{family}`, in packs of {pack_size}",
-        min(peers, key=peers.__getitem__),
-    )
-    yield work, "Optuna, one trial at a time", ours, peers[1]
-    yield work, f"Optuna at its best, {best} at a time", ours, peers[best]
+    with ThreadPoolExecutor() as threads:
+        for name, ended in zip(
+            parts, threads.map(lambda name: check.run(name, *parts[name]), parts), strict=True
+        ):
+            if ended:
+                check.say(f"{name}: {ended[1]}")
 
 
-def step_row(work: str, file: Path, overrides: list[str]) -> tuple[str, str, float, float]:
-    config = load_config(file, [*overrides, CAPTURED])
-    data, device = DatasetCache().load(config), available_device(config.scaling)
-    ours = TimedPack(config, data, device).step_seconds(1)
-    loop, started, steps = PlainLoop(config, data), 0.0, 30
-    for count in (5, steps):
-        started = time.perf_counter()
-        for _ in range(count):
-            loop.step()
-        getattr(torch, device.type).synchronize()
-    return work, "The plain loop", ours, (time.perf_counter() - started) / steps
+def sweep_rows(check: Check, family: str) -> Iterator[tuple[str, str, float, float]]:
+    scale, trials = check.scale, check.scale.trials
+    share = [f"scaling.gpus_per_worker={1 / scale.workers}"] if torch.cuda.is_available() else []
+    flags = "--trials", trials, "--search", "sobol", "--scheduler", "fifo"
+    ours = check.sweep(family, family, *share, f"scaling.trials_per_worker={scale.pack_size}", *flags)
+    counts = ",".join(map(str, scale.peer_processes))
+    settings = f"configs/{family}.yaml", counts, scale.peer_evaluations, *scale.overrides
+    if (peer := check.run(f"{family}-peer", "benchmarks.peers.optuna_family", *settings)) and ours:
+        seconds = {int(count): each * trials / int(count) for count, each in json.loads(peer[1]).items()}
+        work, best = f"{trials} trials of `{family}`", min(seconds, key=seconds.__getitem__)
+        yield work, "Optuna, one trial at a time", ours, seconds[1]
+        yield work, f"Optuna at its best, {best} at a time", ours, seconds[best]
 
 
-def rows(scale: Scale) -> Iterator[tuple[str, str, float, float]]:
-    for family in scale.families:
-        yield from sweep_rows(family, scale)
-    yield step_row("One step of `diffusion`", ROOT / "configs/diffusion.yaml", [])
-    yield step_row(
-        "One step of a transformer", ROOT / "examples/gpt/config.yaml", [*_TRANSFORMER, *scale.transformer]
-    )
+def rows(check: Check) -> Iterator[tuple[str, str, float, float]]:
+    for family in check.scale.families:
+        yield from sweep_rows(check, family)
+    steps = {
+        "`diffusion`": ["configs/diffusion.yaml"],
+        "a transformer": [*_TRANSFORMER, *check.scale.transformer],
+    }
+    for number, (name, settings) in enumerate(steps.items()):
+        if ended := check.run(f"step-{number}", "benchmarks.gpu_step", *settings):
+            yield f"One step of {name}", "The plain loop", *json.loads(ended[1])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time captured and packed trials against a plain loop.")
-    parser.add_argument("--short", action="store_true", help="the CUDA tests and a short form of the table")
-    is_short, status, has_gpu = parser.parse_args().short, 0, torch.cuda.is_available()
-    if is_short:
-        tests = "tests/training/test_cuda.py", "tests/training/test_capture.py"
-        command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda", *tests]
-        status = subprocess.run(command, cwd=ROOT, check=False).returncode
-    # The commands below get one GPU, however many there are.
+    parser = argparse.ArgumentParser(description="Check raytrain on a GPU, and time it against a plain loop.")
+    parser.add_argument("--short", action="store_true", help="end within 8 minutes")
+    parser.add_argument("--out", type=Path, default=Path(time.strftime("runs/gpu-check-%Y%m%d-%H%M%S")))
+    arguments = parser.parse_args()
+    # The parts get one GPU, however many there are.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    torch.set_num_threads(1)
+    has_gpu = torch.cuda.is_available()
+    check = Check((SHORT if arguments.short else FULL) if has_gpu else REHEARSAL, arguments.out.resolve())
+    check.folder.mkdir(parents=True)
     device = torch.cuda.get_device_name() if has_gpu else "No GPU, so this is a rehearsal"
-    print(f"{device}. {os.cpu_count()} cores, torch {torch.__version__}\n")
-    print("| Work | Peer | raytrain, s | The peer, s | Ratio |\n|---|---|---|---|---|", flush=True)
-    for work, peer, ours, theirs in rows((SHORT if is_short else FULL) if has_gpu else REHEARSAL):
-        print(f"| {work} | {peer} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.2f}x |", flush=True)
-    sys.exit(status)
+    check.say(f"{device}. {os.cpu_count()} cores, torch {torch.__version__}. Writing to {check.folder}")
+    check_correctness(check)
+    if seconds := check.sweep("main", "diffusion"):
+        check.say(f"The main job, with its default settings: {seconds:.0f} s")
+    check.say("\n| Work | Peer | raytrain, s | The peer, s | Ratio |\n|---|---|---|---|---|")
+    for work, peer, ours, theirs in rows(check):
+        check.say(f"| {work} | {peer} | {ours:.4g} | {theirs:.4g} | {theirs / ours:.2f}x |")
+    check.say(
+        f"\nAll took {time.monotonic() - check.started:.0f} s. Failed: {', '.join(check.failed) or 'none'}"
+    )
+    sys.exit(bool(check.failed))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,10 @@
 import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -15,3 +20,21 @@ os.environ |= {
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+HUB_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="session")
+def examples(tmp_path_factory):
+    folder = shutil.copytree(
+        Path(__file__).parents[1] / "examples", tmp_path_factory.mktemp("copy") / "examples"
+    )
+    subprocess.run([sys.executable, folder / "stream/make_shards.py"], check=True)
+    return folder
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if not pytest.importorskip("huggingface_hub").try_to_load_from_cache(HUB_MODEL, "model.safetensors"):
+        pytest.skip("needs the model that `make setup-examples` downloads")

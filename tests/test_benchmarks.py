@@ -1,10 +1,15 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import ray.train
 
-from benchmarks import scale
+from benchmarks import gpu, scale
 from benchmarks.peers import ray_documented
 from benchmarks.peers.optuna_family import PlainLoop
 from tests.support.driving import configured, trained
+from tests.support.running import ROOT, rows
 
 
 def test_the_plain_loop_of_the_gpu_benchmark_does_the_same_work():
@@ -29,3 +34,24 @@ def test_the_simulated_cluster_still_fits_the_driver(monkeypatch, capsys):
     monkeypatch.setattr(scale, "_SECONDS", 0.01)
     scale._simulate(4)
     assert capsys.readouterr().out.splitlines()[-1].startswith("4 trials, ")
+
+
+def test_a_part_of_the_gpu_check_that_hangs_or_fails_costs_the_others_nothing(tmp_path):
+    check = gpu.Check(gpu.Scale(seconds=60, part_seconds=1), tmp_path)
+    assert check.run("hanging", "timeit", "-n", 1, "import time; time.sleep(60)") is None
+    assert check.run("failing", "timeit", "1 / 0") is None
+    assert "loop" in check.run("sound", "timeit", "-n", 1, "-r", 1, "pass")[1]
+    assert (
+        check.failed == ["hanging", "failing"]
+        and "ZeroDivisionError" in (tmp_path / "failing.log").read_text()
+    )
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_the_gpu_check_is_rehearsed_without_a_gpu(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--short", "--out", tmp_path / "check"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    results = (tmp_path / "check/results.md").read_text()
+    assert results.count("x |") == 4 and "passed" in results and "The main job" in results
+    assert all(row["compute_seconds"] for row in rows(tmp_path / "check/flow", "trials"))

@@ -1,19 +1,24 @@
 """Optuna with a well-written plain loop around a family's model, in one or more processes.
 
-    python -m benchmarks.peers.optuna_family CONFIG PROCESSES FOLDER [KEY=VALUE ...]
+    python -m benchmarks.peers.optuna_family CONFIG 1,4,16 EVALUATIONS [KEY=VALUE ...]
 
-Each process trains one trial. It prints the seconds that a trial took, on average.
+For each count of processes, each of them trains one trial up to that evaluation. It prints, by count, the
+seconds that a whole trial would take. The start of the processes is left out.
 """
 
+import json
 import multiprocessing
 import sys
 import time
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import optuna
 import torch
+import torch._dynamo
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from raytrain.config.loader import read_draft
@@ -30,6 +35,9 @@ from raytrain.model.splits import DatasetCache, Splits
 from raytrain.model.terms import passes_of
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.lr_schedules import lr_factor
+
+# The barrier at which all processes begin a round.
+_together: Any = None
 
 
 def load_config(file: Path, overrides: Sequence[str]) -> Config:
@@ -79,38 +87,62 @@ class PlainLoop:
         return objective.cost(objective.read(score(self.average, self.data["val"])))
 
 
-def work(file: Path, overrides: list[str], folder: str) -> tuple[float, float]:
-    torch.set_num_threads(1)
-    config = load_config(file, overrides)
-    data = DatasetCache().load(config)
-    # What a process pays once must not be multiplied with the trials.
-    warm = PlainLoop(config, data)
-    warm.step()
-    warm.cost()
+def trial_seconds(file: Path, overrides: Sequence[str], data: Splits, evaluations: int, folder: str) -> float:
+    # The seconds of the steps that are left out, at the pace of those that are trained.
+    left_out = 0.0
 
     def objective(trial: optuna.Trial) -> float:
-        rate = trial.suggest_float("lr", config.optim.lr / 3, config.optim.lr * 3, log=True)
+        nonlocal left_out
+        lr = load_config(file, overrides).optim.lr
+        rate = trial.suggest_float("lr", lr / 3, lr * 3, log=True)
         loop, best = PlainLoop(load_config(file, [*overrides, f"optim.lr={rate}"]), data), float("inf")
-        while loop.steps < loop.schedule.total_steps:
+        began, run = time.perf_counter(), loop.schedule
+        while loop.steps < run.total_steps and run.evaluation_number(loop.steps) < evaluations:
             loop.step()
-            if loop.schedule.evaluates_at(loop.steps):
+            if run.evaluates_at(loop.steps):
                 trial.report(cost := loop.cost(), loop.steps)
                 if cost < best:
                     best = cost
                     torch.save(loop.average.state_dict(), f"{folder}/{trial.number}.pt")
+        left_out = (time.perf_counter() - began) * (run.total_steps / loop.steps - 1)
         return best
 
     storage = JournalStorage(JournalFileBackend(f"{folder}/journal"))
-    study, started = optuna.create_study(study_name="peer", storage=storage, load_if_exists=True), time.time()
+    study = optuna.create_study(study_name="peer", storage=storage, load_if_exists=True)
+    started = time.perf_counter()
     study.optimize(objective, 1)
-    return started, time.time()
+    return time.perf_counter() - started + left_out
 
 
-def main(file: str, processes: str, folder: str, *overrides: str) -> None:
+def work(
+    number: int, counts: list[int], evaluations: int, file: Path, overrides: Sequence[str], folder: str
+) -> dict[int, float]:
+    config = load_config(file, overrides)
+    data = DatasetCache().load(config)
+    # What a process pays once must not be multiplied with the trials. An epoch may end with a short batch.
+    warm = PlainLoop(config, data)
+    for step in (0, (warm.schedule.epoch_steps or 1) - 1):
+        warm.steps = step
+        warm.step()
+    warm.cost()
+    seconds = {}
+    for count in counts:
+        _together.wait()
+        if number < count:
+            seconds[count] = trial_seconds(file, overrides, data, evaluations, folder)
+    return seconds
+
+
+def main(file: str, processes: str, evaluations: str, *overrides: str) -> None:
+    global _together
+    torch.set_num_threads(1)
+    counts, forks = [int(count) for count in processes.split(",")], multiprocessing.get_context("fork")
+    _together = forks.Barrier(max(counts))
     # Nothing has used the GPU yet, so a fork is safe, and spares each process the imports.
-    with multiprocessing.get_context("fork").Pool(int(processes)) as pool:
-        spans = pool.starmap(work, [(Path(file), list(overrides), folder)] * int(processes), chunksize=1)
-    print(sum(end - start for start, end in spans) / len(spans))
+    with TemporaryDirectory() as folder, forks.Pool(max(counts)) as pool:
+        tasks = [(n, counts, int(evaluations), Path(file), overrides, folder) for n in range(max(counts))]
+        seconds = pool.starmap(work, tasks, chunksize=1)
+    print(json.dumps({count: sum(own[count] for own in seconds[:count]) / count for count in counts}))
 
 
 if __name__ == "__main__":

@@ -39,12 +39,13 @@ class Buffers:
         return {name: buffer for name, buffer in self.live().items() if buffer.layout == torch.strided}
 
     def copies(self) -> Tensors:
-        return {name: buffer.detach().clone() for name, buffer in self.dense().items()}
+        live = self.dense()
+        copies = {name: torch.empty_like(buffer) for name, buffer in live.items()}
+        _assign_all(copies, live)
+        return copies
 
     def write(self, values: Mapping[str, Tensor]) -> None:
-        live = self.live()
-        for name, value in values.items():
-            assign(live[name], value)
+        _assign_all(self.live(), values)
 
     def refuse_new(self) -> None:
         new = min(self._family.state_dict().keys() - self._names, default=None)
@@ -67,16 +68,60 @@ class Buffers:
         for group, shapes in self._averaged.items():
             pieces = averages[group].split([shape.numel() for shape in shapes.values()])
             directions = _are_directions([live[name] for name in shapes])
-            for (name, shape), piece, is_direction in zip(shapes.items(), pieces, directions, strict=True):
-                if live[name].shape == shape and not is_direction:
-                    assign(live[name], piece.view(shape))
+            parts = zip(shapes.items(), pieces, directions, strict=True)
+            self.write(
+                {
+                    name: piece.view(shape)
+                    for (name, shape), piece, is_direction in parts
+                    if live[name].shape == shape and not is_direction
+                }
+            )
+
+
+class KeptBuffers:
+    """The buffers as they were before the latest update, or before the first that was not finite."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        # By dtype, one flat tensor, so that a step needs few kernels. With it, the shapes by name.
+        self.flats: dict[torch.dtype, Tensor] = {}
+        self._shapes: dict[torch.dtype, dict[str, torch.Size]] = {}
+
+    def keep(self, halted: Tensor) -> None:
+        groups: dict[torch.dtype, Tensors] = {}
+        for name, buffer in self._buffers.dense().items():
+            groups.setdefault(buffer.dtype, {})[name] = buffer.detach()
+        for dtype, group in groups.items():
+            flat = torch.cat([buffer.reshape(-1) for buffer in group.values()])
+            shapes = {name: buffer.shape for name, buffer in group.items()}
+            if shapes == self._shapes.get(dtype):
+                torch.where(halted.bool(), self.flats[dtype], flat, out=self.flats[dtype])
+            else:
+                self.flats[dtype], self._shapes[dtype] = flat, shapes
+
+    def restore(self) -> None:
+        for dtype, shapes in self._shapes.items():
+            pieces = self.flats[dtype].split([shape.numel() for shape in shapes.values()])
+            self._buffers.write({n: piece.view(shapes[n]) for n, piece in zip(shapes, pieces, strict=True)})
+
+
+@torch.no_grad()
+def _assign_all(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    """A model may have hundreds of buffers, and torch copies all of one dtype with one kernel."""
+    pairs: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for name, value in values.items():
+        own = live[name]
+        if (own.shape, own.dtype, own.device) == (value.shape, value.dtype, value.device):
+            pairs.setdefault(own.dtype, []).append((own.data, value))
+        else:
+            assign(own, value)
+    for alike in pairs.values():
+        torch._foreach_copy_(*zip(*alike, strict=True))
 
 
 @torch.no_grad()
 def _are_directions(buffers: list[Tensor]) -> list[bool]:
     """Unit vectors, such as spectral norm's. The average of such vectors is none."""
     tolerance = max(1e-5, 2 * torch.finfo(buffers[0].dtype).eps)
-    norms = torch.stack(
-        [torch.linalg.vector_norm(buffer, dtype=torch.float64) for buffer in buffers]
-    ).tolist()
+    norms = torch.stack(torch._foreach_norm(buffers, dtype=torch.float64)).tolist()
     return [b.numel() > 1 and abs(norm - 1) < tolerance for b, norm in zip(buffers, norms, strict=True)]

@@ -20,6 +20,7 @@ from raytrain.model.members import method_of, set_step
 from raytrain.model.tensor_files import Tensors
 from raytrain.model.terms import check_logged, check_terms, counts_in, passes_of
 from raytrain.recording import recorded
+from raytrain.training.buffers import KeptBuffers
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.gradients import squared_norm
 from raytrain.training.records import Record
@@ -43,8 +44,7 @@ class Step:
         self.weights: dict[str, float] = {}
         self._weights: Tensors = {}
         self._terms: dict[str | None, list[str]] = {}
-        # As they were before the latest update, or before the first that was not finite.
-        self._buffers: Tensors = {}
+        self._buffers = KeptBuffers(state.params.buffers)
         # Of the step that is under way.
         self._pieces: list[Piece] = []
         self._records: list[Record] = []
@@ -82,7 +82,7 @@ class Step:
         self._records, self.has_updated = [], False
         counts = self._count_shares(pieces)
         for stage in self._state.stages:
-            self._keep_buffers()
+            self._buffers.keep(self.halted)
             with stage.alone(), _tf32() if self._uses_tf32 else nullcontext():
                 self._update(stage, pieces, counts)
         if averages:
@@ -91,21 +91,12 @@ class Step:
 
     def tensors(self) -> list[Tensor]:
         """Its own that `run` writes to."""
-        return [self.halted, *self._buffers.values()]
+        return [self.halted, *self._buffers.flats.values()]
 
     def undo(self) -> None:
         """Go on after a halt. The forward pass that caused it has changed BatchNorm's statistics."""
-        self._state.params.buffers.write(self._buffers)
+        self._buffers.restore()
         self.halted.zero_()
-
-    def _keep_buffers(self) -> None:
-        is_halted = None
-        for name, buffer in self._state.params.buffers.dense().items():
-            kept, is_halted = self._buffers.get(name), self.halted.bool() if is_halted is None else is_halted
-            if kept is None or (kept.shape, kept.dtype) != (buffer.shape, buffer.dtype):
-                self._buffers[name] = buffer.detach().clone()
-            else:
-                torch.where(is_halted, kept, buffer.detach(), out=kept)
 
     def _count_shares(self, pieces: list[Piece]) -> list[Tensors]:
         """For each piece and each term of `loss_counts`, its share of the step's elements."""

@@ -45,10 +45,12 @@ class WorkerGroup:
 
 
 class RayBackend:
-    def __init__(self, cpus, groups=8, concurrency=None):
+    def __init__(self, cpus, groups=8, concurrency=None, fills_packs=True):
         self.cpus = self.free_cpus = cpus
         self.events, self.started = queue.SimpleQueue(), []
-        self.pool = ray_pool.RayPool(self, fit(ScalingConfig(), self.nodes()), concurrency, groups, 600)
+        self.pool = ray_pool.RayPool(
+            self, fit(ScalingConfig(), self.nodes()), concurrency, groups, 600, fills_packs
+        )
 
     def nodes(self, without=()):
         return [{"CPU": self.cpus}] if "a" not in without else []
@@ -257,6 +259,12 @@ def test_no_more_workers_are_paid_for_than_the_packs_need(trials, workers):
     backend = RayBackend(8)
     backend.pool.want(trials, 4)
     assert sum(backend.sizes()) == workers
+
+
+def test_a_size_that_nobody_has_set_leaves_no_gpu_idle():
+    backend = RayBackend(8, fills_packs=False)
+    backend.pool.want(12, 16)
+    assert sum(backend.sizes()) == 8
 
 
 def test_packs_fill_evenly_up_to_the_concurrency_and_the_size_of_the_moment():

@@ -2,9 +2,6 @@
 
 import copy
 import math
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,24 +12,9 @@ from torch.utils.data import DataLoader
 
 from raytrain.model.inference import evaluate
 from tests.support.driving import configured, finish, trained
-from tests.support.running import ROOT, command, rows, state_in
+from tests.support.running import command, rows, state_in
 
-HUB_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS = 20
-
-
-@pytest.fixture(scope="module")
-def examples(tmp_path_factory):
-    folder = shutil.copytree(ROOT / "examples", tmp_path_factory.mktemp("copy") / "examples")
-    subprocess.run([sys.executable, folder / "stream/make_shards.py"], check=True)
-    return folder
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    if not pytest.importorskip("huggingface_hub").try_to_load_from_cache(HUB_MODEL, "model.safetensors"):
-        pytest.skip("needs the model that `make setup-examples` downloads")
 
 
 def start_of(examples, name, steps=STEPS):

@@ -11,6 +11,8 @@ from functools import partial, partialmethod
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import raytrain
 from raytrain.model.lookup import BUILT_IN
@@ -271,9 +273,11 @@ def test_the_garbage_collector_changes_no_trace(compare, request):
     ]
 
 
-@needs_cuda
-def test_recurrent_layers_with_dropout_train_rightly(compare):
-    assert len(compare("train.drop_last=true", "optim.name=sgd", family=Recurrent)[1]) <= 1
+def test_stacked_recurrent_layers_with_dropout_are_replayed(compare):
+    replays, warnings = compare(
+        "train={drop_last: true, eval_every_steps: 18}", "optim.name=sgd", family=Recurrent
+    )
+    assert replays > 20 and not warnings
 
 
 class Recurrent(Steady):
@@ -284,3 +288,65 @@ class Recurrent(Steady):
     def forward(self, batch, step):
         x, y = batch
         return super().forward((self.rnn(x[None])[0][0].clone(), y), step)
+
+
+class Checkpointing(Steady):
+    def habit(self, mse):
+        return checkpoint(lambda mse: F.dropout(mse.expand(8), 0.3).mean(), mse, use_reentrant=False)
+
+
+class Mapping(Steady):
+    def habit(self, mse):
+        return torch.vmap(torch.func.grad(torch.sin))(mse.expand(3)).mean() + mse
+
+
+class Branching(Steady):
+    def habit(self, mse):
+        return torch.cond(mse > 0.1, lambda mse: 2 * mse, lambda mse: 3 * mse, (mse,))
+
+
+class Compiling(Steady):
+    def habit(self, mse):
+        return COMPILED(mse)
+
+
+class Ordering(Steady):
+    """Its kernel runs on the default stream, as a hand-written one does that names none."""
+
+    def habit(self, mse):
+        factor = torch.ones_like(mse)
+        with CARD.stream(CARD.default_stream()):
+            factor.mul_(2)
+        return mse * factor
+
+
+COMPILED = torch.compile(lambda mse: mse.sqrt() + mse, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [Checkpointing, Mapping, *(pytest.param(f, marks=needs_cuda) for f in (Branching, Compiling, Ordering))],
+)
+def test_the_default_changes_nothing_in_a_step_that_is_hard_to_trace(tmp_path, monkeypatch, family):
+    # These may make a capture fail, after which this process would try no other.
+    monkeypatch.setattr(OwnStream, "can_capture", True)
+    for capture in ("auto", "false"):
+        settings = f"family={__name__}:{family.__name__}", "optim.name=sgd", f"train.capture={capture}"
+        train_here(tmp_path / capture, *settings)
+    scores = (
+        [e.scores for e in state_in(tmp_path / name).trials[0].evaluations] for name in ("auto", "false")
+    )
+    torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-6)
+
+
+def test_a_trial_that_has_no_room_beside_its_graphs_goes_on_without(tmp_path, monkeypatch, capsys, replays):
+    def evaluate(self, data, rng):
+        if self._raytrain_step == 24 and not (tmp_path / "has failed").exists():
+            (tmp_path / "has failed").touch()
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return Toy.evaluate(self, data, rng)
+
+    monkeypatch.setattr(Steady, "evaluate", evaluate)
+    train_here(tmp_path / "out", "family=tests.support.steady:Steady", "train.eval_every_steps=12")
+    assert state_in(tmp_path / "out").trials[0].status == "completed" and 0 < len(replays) < 24
+    assert "too little memory" in capsys.readouterr().err

@@ -1,15 +1,24 @@
 """A GPU sums in another order than the CPU, so these compare closely rather than exactly."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import IterableDataset
 
+from raytrain import Family
+from raytrain.config.schema import ScalingConfig
 from raytrain.config.typed import plain
 from raytrain.model.devices import available_device
+from raytrain.model.terms import passes_of
 from raytrain.state.messages import StartRequest, TestRequest
+from raytrain.training.checksums import checksums
+from raytrain.training.distributed import Replicas
 from tests.support.driving import configured, finish, on_ranks, runner_on, trained
-from tests.support.gpus import GPU, needs_cuda
+from tests.support.gpus import GPU, needs_cuda, needs_simulation
 from tests.support.habits import Lazy, MixedShapes, Ragged, Tangled
 from tests.support.toy import Toy
 
@@ -116,3 +125,84 @@ def test_two_ranks_on_gpus_train_as_two_on_the_cpu(backend, scaling):
     first, second = on_ranks(2, finish, config, backend=backend, devices=devices)
     torch.testing.assert_close(second.state, first.state, rtol=0, atol=0)
     assert_close(first.state, on_ranks(2, finish, config)[0].state)
+
+
+def test_tf32_holds_beside_torchs_newer_setting(request):
+    matmul = torch.backends.cuda.matmul
+    trainer, seen = trained(configured("train.precision=tf32"), ranks=GPU), []
+    trainer.state.family.head.register_forward_hook(lambda *_: seen.append(matmul.fp32_precision))
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    trainer.step()
+    assert [*seen, matmul.fp32_precision] == ["tf32", "tf32"]
+
+
+class OnTheGpu(IterableDataset):
+    def __iter__(self):
+        x = torch.randn(64, 3, generator=torch.Generator().manual_seed(0)).to(GPU.device)
+        return zip(x, x[:, :1], strict=True)
+
+
+class Streamed(Toy):
+    draw = Family.draw
+
+    @staticmethod
+    def load_data(config):
+        return Toy.load_data(config) | {"train": OnTheGpu()}
+
+
+def test_a_stream_may_give_tensors_of_the_gpu():
+    assert finish(configured(family=Streamed), ranks=GPU).last.step == 36
+
+
+class Rounding(Toy):
+    """Its term moves with the size of the batch, as much as TF32 moves that of a convolution."""
+
+    def forward(self, batch):
+        return {"mse": super().forward(batch)["mse"] * (1 + 3e-4 * len(batch[0]))}
+
+
+def test_rounding_does_not_make_an_evaluation_take_larger_batches_than_training():
+    trainer = trained(configured("train.batch_size=4", family=Rounding), ranks=GPU)
+    trainer.score_weight_sets()
+    assert passes_of(trainer.state.family).can_divide
+
+
+class Frozen(Toy):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.backbone = nn.Linear(3, 2**19, bias=False).requires_grad_(False)
+
+    def train(self, mode=True):
+        """Since a layer may merge weights here, an evaluation keeps copies of them."""
+        return super().train(mode)
+
+
+@needs_simulation
+@pytest.mark.parametrize("policy", ["rollback", "reinit", "skip"])
+def test_frozen_weights_stay_on_the_gpu_after_the_first_checkpoint(policy):
+    from tests.support.simulated_gpu.card import COUNTS
+
+    downloaded = []
+    for until in (4, 36):
+        COUNTS.clear()
+        finish(configured(f"nan.policy={policy}", family=Frozen), until=until, ranks=GPU)
+        downloaded.append(COUNTS["downloaded bytes"])
+    # The toy's own state has under 3 kB, and the backbone 6 MB.
+    assert downloaded[1] - downloaded[0] < 8 * 3000
+
+
+def test_a_checksum_is_the_same_on_the_gpu():
+    tensors = {str(size): torch.randn(size).half()[1:] for size in (1, 2, 5, 2**20 + 3)}
+    assert checksums({name: tensor.to(GPU.device) for name, tensor in tensors.items()}) == checksums(tensors)
+
+
+@needs_cuda
+def test_sparse_gradients_are_exchanged_beside_nccl(tmp_path):
+    dist.init_process_group("nccl", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        table = nn.Embedding(5, 3, sparse=True).to(GPU.device)
+        Replicas(table, ScalingConfig()).module(torch.tensor([1, 1], device=GPU.device)).sum().backward()
+        assert table.weight.grad.to_dense().sum(1).tolist() == [0, 6, 0, 0, 0]
+    finally:
+        dist.destroy_process_group()

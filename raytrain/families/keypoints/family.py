@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from raytrain import Family, toolkit
 from raytrain.toolkit import Batch, Data, require, take
 
 from . import published
-from .metrics import reconstruction_loss, tracking_metrics, velocity_loss
+from .metrics import reconstruction_loss, tracking_metrics, untrained_scores, velocity_loss
 from .networks import Decoder, Encoder, smallest_frame_side
 from .settings import KeypointsConfig, KeypointsDataConfig
 from .snippets import Snippets, split
@@ -31,7 +30,6 @@ _EVAL_SNIPPETS = 24
 _FIGURE_FRAMES = 6
 _MEAN_COLOUR_SNIPPETS = 32
 _OBJECTIVES = ("affine_error", "translate_error", "reconstruction_mse")
-_UNTRAINED: WeakKeyDictionary[Data, dict[str, dict[str, float]]] = WeakKeyDictionary()
 
 
 def _evenly_spaced(data: Data, count: int) -> Batch:
@@ -98,7 +96,7 @@ class Keypoints(Family):
 
     def evaluate(self, data: Data, rng: torch.Generator) -> dict[str, float]:
         # What an untrained model scores depends only on its settings and the data.
-        known = _UNTRAINED.setdefault(data, {})
+        known = untrained_scores(data)
         if (key := repr([self.settings, self.encoder.offset.tolist()])) not in known:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import math
 import zlib
+from copy import deepcopy
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
 EMBEDDED_ENV = "Pendulum-v1"
 _EVAL_BATCH_SIZE = 1024
 _FIGURE_STEPS = 96
+_LIMITS = {field.name for field in fields(Normalization)}
+# A CPU does this many multiplications of a pass sooner than a GPU is given its kernels and waited for.
+_CPU_ROLLOUT_PRODUCTS = 2_000_000
 # States may pass their range a little where the limits come from other trajectories, and a few by far.
 _STATE_RANGE_MARGIN = 2
 _MAX_SHARE_OUT_OF_RANGE = 0.01
@@ -87,7 +92,9 @@ class Policy(Family):
     def draw(self, batch: Batch, rng: torch.Generator) -> Batch:
         actions = batch["actions"]
         times = torch.randint(self.process.steps, (len(actions),), generator=rng)
-        return {**batch, "times": times, "noise": torch.randn(actions.shape, generator=rng)}
+        # The limits are the same in every item, and would only cost an upload each.
+        used = {name: part for name, part in batch.items() if name not in _LIMITS}
+        return {**used, "times": times, "noise": torch.randn(actions.shape, generator=rng)}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         actions, times, noise = batch["actions"], batch["times"], batch["noise"]
@@ -199,8 +206,13 @@ class Policy(Family):
         if self.env is None or normalization is None:
             return []
 
+        work = self.settings.rollout.episodes * sum(parameter.numel() for parameter in self.parameters())
+        actor = self
+        if work < _CPU_ROLLOUT_PRODUCTS and not self.state_range.is_cpu:
+            actor = deepcopy(self, {id(t): t.detach().cpu() for t in [*self.parameters(), *self.buffers()]})
+
         def sample(histories: np.ndarray) -> np.ndarray:
-            return self.sample(torch.from_numpy(histories), rng).cpu().numpy()
+            return actor.sample(torch.from_numpy(histories), rng).cpu().numpy()
 
         # Taken from the data, so that all trials meet the same episodes and the test split meets other ones.
         first_seed = zlib.crc32(data[0]["observations"][-1].numpy().tobytes())

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import partial
+from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,7 +25,7 @@ from raytrain.errors import is_users_file
 _DEPTH, _MOST_ENTRIES, _COMPARED_VALUES = 6, 1000, 4096
 # The globals of an installed package are read only for counters, since they lead to very much else.
 _INSTALLED_DEPTH = 1
-_PLAIN = (bool, int, float, str, bytes, type(None), np.generic, itertools.count, Enum, torch.dtype)
+_PLAIN = (bool, int, float, str, bytes, type(None), np.generic, itertools.count, Enum, PurePath, torch.dtype)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 # By a name that a user would know, values that can be compared.

@@ -5,7 +5,8 @@
 
 It refuses a mix with CPU tensors (but for 0-dim ones and indices), `.numpy()` and a CPU generator. It has its
 own generator, and graphs that fail as CUDA's do. `card.COUNTS` lets a test hold a step to a budget.
-It cannot show faults of overlapping streams, of memory, of cuDNN or of NCCL, and has no sparse tensors.
+It cannot show faults of overlapping streams, of memory, of cuDNN or of NCCL. It has no sparse tensors,
+and `copy.deepcopy` of one of its tensors crashes.
 
 Importing this package installs it for good, so it needs a process of its own. It rests on private names of
 the torch in constraints.txt.

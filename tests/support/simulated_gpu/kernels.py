@@ -13,7 +13,14 @@ _AS_ON_CPU = DispatchKeySet(DispatchKey.CPU)
 # Their own code only rewrites sizes and strides, so it works on any device.
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_"}
 # These have one kernel for all devices, which would look for a library of this one.
-_GENERIC = {"convolution", "convolution_backward", "copy_", "_linalg_check_errors"}
+_GENERIC = {
+    "convolution",
+    "convolution_backward",
+    "copy_",
+    "_linalg_check_errors",
+    "_foreach_copy_",
+    "_foreach_norm",
+}
 _TAKE_CPU_INDICES = {"index", "_index_put_impl_"}
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_dim", "bincount"}
 # On CUDA these check their input on the host.
@@ -84,6 +91,8 @@ def _with_tensors(operation, positional):
 def _count(operation, positional, strangers):
     """Applies CUDA's rules to the arguments that lie on the CPU."""
     name = operation.overloadpacket.__name__
+    if name == "_foreach_copy_" and strangers:
+        raise RuntimeError("a list of copies between devices is not simulated")
     if name == "copy_" and positional[0].is_cpu:
         COUNTS["downloaded bytes"] += positional[1].nbytes
         CARD.wait()
