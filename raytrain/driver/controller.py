@@ -140,7 +140,7 @@ class Controller:
                 self._start(slot, trial)
             return
         if answer.restart_with:
-            self._store.overrides |= answer.restart_with
+            self._store.restart_with(trial, answer.restart_with)
             return
         may_go_on = is_current and self._record(slot, trial, answer) and len(trial.segments) == segments
         if answer.goes_on:

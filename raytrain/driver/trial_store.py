@@ -34,7 +34,7 @@ class TrialStore:
         self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
         self._shown: set[str] = set()
         # Settings that workers have asked for. They hold for this command, and change no result.
-        self.overrides: dict[str, Any] = {}
+        self._overrides: dict[str, Any] = {}
         # By trial, how many evaluations the present run of its script has given.
         self._reported: dict[str, int] = {}
         # The ended trials that still have their weights.
@@ -60,9 +60,12 @@ class TrialStore:
         if self.state.spec.script:
             # It begins anew, and its files will be those of this run, so its earlier scores count no more.
             self._reported[trial.id], trial.step, trial.best_index, trial.weights = 0, 0, None, None
+        elif trial.evaluations and not trial.evaluations[-1].checkpoint:
+            # The trial repeats that evaluation, and the worker cannot know that it does not count.
+            wait_at = 0
         return StartRequest(
             **vars(self.request(trial, wait_at)),
-            config=self.state.config_of(replace(segment, values=segment.values | self.overrides)),
+            config=self.state.config_of(replace(segment, values=segment.values | self._overrides)),
             params=segment.params,
             checkpoint=self.state.file(trial.checkpoints[-1]) if trial.checkpoints else None,
             data_checksum=self.data_checksum(segment),
@@ -72,6 +75,12 @@ class TrialStore:
         """A stopped trial can win only if it leads, so the files of any other stay where they are."""
         ranked = [other for other in self.state.ranking() if other is trial or other in self._holders]
         return StopRequest(trial.id, trial in [*ranked[:1], *self.state.pareto_front(ranked)])
+
+    def restart_with(self, trial: Trial, overrides: dict[str, Any]) -> None:
+        """The steps since its last evaluation may have been wrong, so their losses are logged anew."""
+        self._overrides |= overrides
+        last = len(trial.segments) - 1, _known_until(trial)
+        trial.log_points = [point for point in trial.log_points if (point.segment, point.step) <= last]
 
     def drop_damaged(self, trial: Trial, name: str) -> None:
         """The trial's newest checkpoint is that file, or needs it."""

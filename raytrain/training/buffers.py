@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from raytrain.errors import require
 from raytrain.model.tensor_files import Tensors, assign
 
+_SMALL_BYTES = 2**16
+
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.element_size() >= 4 else tensor.float()
@@ -83,25 +85,29 @@ class KeptBuffers:
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
-        # By dtype, one flat tensor, so that a step needs few kernels. With it, the shapes by name.
-        self.flats: dict[torch.dtype, Tensor] = {}
-        self._shapes: dict[torch.dtype, dict[str, torch.Size]] = {}
+        # Small buffers of one dtype lie in one flat tensor, so that a step needs few kernels.
+        self.flats: dict[object, Tensor] = {}
+        self._shapes: dict[object, dict[str, torch.Size]] = {}
 
     def keep(self, halted: Tensor) -> None:
-        groups: dict[torch.dtype, Tensors] = {}
+        groups: dict[object, Tensors] = {}
         for name, buffer in self._buffers.dense().items():
-            groups.setdefault(buffer.dtype, {})[name] = buffer.detach()
-        for dtype, group in groups.items():
-            flat = torch.cat([buffer.reshape(-1) for buffer in group.values()])
-            shapes = {name: buffer.shape for name, buffer in group.items()}
-            if shapes == self._shapes.get(dtype):
-                torch.where(halted.bool(), self.flats[dtype], flat, out=self.flats[dtype])
+            groups.setdefault((buffer.dtype, buffer.nbytes > _SMALL_BYTES and name), {})[name] = (
+                buffer.detach()
+            )
+        for key, group in groups.items():
+            parts = [buffer.reshape(-1) for buffer in group.values()]
+            flat, shapes = torch.cat(parts) if parts[1:] else parts[0], {n: b.shape for n, b in group.items()}
+            if shapes == self._shapes.get(key):
+                torch.where(halted.bool(), self.flats[key], flat, out=self.flats[key])
             else:
-                self.flats[dtype], self._shapes[dtype] = flat, shapes
+                self.flats[key], self._shapes[key] = flat.clone(), shapes
+        for key in self.flats.keys() - groups.keys():
+            del self.flats[key], self._shapes[key]
 
     def restore(self) -> None:
-        for dtype, shapes in self._shapes.items():
-            pieces = self.flats[dtype].split([shape.numel() for shape in shapes.values()])
+        for key, shapes in self._shapes.items():
+            pieces = self.flats[key].split([shape.numel() for shape in shapes.values()])
             self._buffers.write({n: piece.view(shapes[n]) for n, piece in zip(shapes, pieces, strict=True)})
 
 

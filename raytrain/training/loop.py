@@ -92,9 +92,10 @@ class Trainer:
             if self._has_output(self.state.counters.step) or deadline.has_passed():
                 break
         self.read_records()
-        self._step.verify()
 
         step = self.state.counters.step
+        if has_output := self._evaluation_is_due() or self._has_output(step):
+            self._step.verify()
         is_last = step >= total_steps
         save_is_due |= _every(settings.checkpoint_every_steps, step)
         if self._evaluation_is_due():
@@ -112,7 +113,8 @@ class Trainer:
                 result.kept = Kept(step, self.state.counters.updates, self.state.resets)
         if save_is_due:
             self.save(result)
-        if result.evaluation or wants_figures:
+        elif has_output:
+            # The family's own code has run, and may have changed what the next steps do.
             self._step.verify()
 
     @property
@@ -313,6 +315,7 @@ class Trainer:
             return {name: scores[scored] for name, scored in stands_for.items()}
 
     def save(self, result: WorkerResult) -> None:
+        self._step.verify()
         started = time.monotonic()
         with self.meter.timing("checkpoint"):
             streams = self._stream_positions()
@@ -325,7 +328,6 @@ class Trainer:
         """After an exception: go back to the end of the last step. False if the state is not sound."""
         if self._phase == "half updated" or self.loader.stream or self._step.halted.item():
             return False
-        self._step.verify()
         if self._phase == "in a step":
             if self._step.has_updated:
                 return False

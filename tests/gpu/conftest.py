@@ -1,11 +1,14 @@
 import pytest
 
 from raytrain.model.devices import available_gpu
+from raytrain.training.capture import sizing
 from tests.support.gpus import CARD
 
 
 @pytest.fixture(autouse=True)
-def gpu():
+def gpu(monkeypatch):
+    # The default would not capture runs as short as these.
+    monkeypatch.setattr(sizing, "_FEWEST_STEPS", 0)
     if not available_gpu():
         pytest.skip("needs a GPU, or `-p tests.support.simulated_gpu`")
 

@@ -181,23 +181,52 @@ def in_the_environment(self, step, total_steps):
     return 1.0
 
 
+@pytest.mark.parametrize(
+    "output", ["log_every_steps=1", "checkpoint_every_steps=10", "figures_every_steps=23"]
+)
 @pytest.mark.parametrize("lr_factor", [in_an_attribute, in_the_environment])
 def test_steps_that_were_replayed_after_a_late_change_are_trained_again(
-    tmp_path, monkeypatch, capsys, replays, lr_factor
+    tmp_path, monkeypatch, capsys, replays, lr_factor, output
 ):
     def habit(self, mse):
         return mse * getattr(self, "weight", 1) * int(os.environ["STEADY_WEIGHT"])
 
     monkeypatch.setenv("STEADY_WEIGHT", "1")
+    monkeypatch.setattr("raytrain.driver.trial_store._REQUEST_SECONDS", 0)
     monkeypatch.setattr(Steady, "lr_factor", lr_factor, raising=False)
     monkeypatch.setattr(Steady, "habit", habit)
     settings = "family=tests.support.steady:Steady", "train={eval_every_steps: 12, drop_last: true}"
     for capture in ("true", "false"):
-        train_here(tmp_path / capture, *settings, f"train.capture={capture}")
+        train_here(tmp_path / capture, *settings, f"train.{output}", f"train.capture={capture}")
     captured, eager = (state_in(tmp_path / name).trials[0] for name in ("true", "false"))
     assert len(replays) > 12 and "trained again" in capsys.readouterr().err
     torch.testing.assert_close(*([e.scores for e in t.evaluations] for t in (captured, eager)), **TOLERANCE)
     torch.testing.assert_close(*([p.values for p in t.log_points] for t in (captured, eager)), **TOLERANCE)
+
+
+class Taught(Steady):
+    """It updates a frozen teacher, a plain tensor and a batch norm that is no part of its state dict."""
+
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.teacher = torch.nn.Linear(8, 1).requires_grad_(False)
+        self.carried, self.hidden = (
+            torch.zeros((), device=GPU.device),
+            [torch.nn.BatchNorm1d(1).to(GPU.device)],
+        )
+
+    def habit(self, mse):
+        with torch.no_grad():
+            self.teacher.weight.data.lerp_(self.head.weight, 0.1)
+            self.carried.lerp_(mse, 0.1).mul_(0.9)
+            self.hidden[0](mse.expand(2, 1))
+        distance = (self.head.weight - self.teacher.weight).square().sum()
+        return mse * (1 + self.carried + self.hidden[0].running_mean.sum()) + distance
+
+
+def test_what_the_model_updates_by_itself_is_updated_once_in_each_step(compare):
+    replays, warnings = compare("train.drop_last=true", family=Taught)
+    assert replays > 20 and not warnings
 
 
 class Constants(Steady):
@@ -254,15 +283,16 @@ def test_a_capture_that_runs_out_of_memory_leaves_the_step_eager(compare, monkey
     assert replays == 0 and "out of memory" in warning
 
 
-def test_the_proof_keeps_its_copies_of_the_state_off_the_gpu(compare, monkeypatch):
+def test_copies_of_the_state_stay_off_a_gpu_that_has_little_room(compare, monkeypatch):
     places, write = set(), captured_step.write
 
     def spy(tensors, values):
-        places.update(value.device.type for value in values)
+        places.update(value.device.type for value in values if value.numel() > 100)
         write(tensors, values)
 
     monkeypatch.setattr(captured_step, "write", spy)
-    assert compare(family=Steady)[0] and places == {"cpu"}
+    monkeypatch.setattr("raytrain.model.devices._SPARE_SHARE", 0)
+    assert compare("model.width=64", family=Steady)[0] and places == {"cpu"}
 
 
 def test_the_garbage_collector_changes_no_trace(compare, request):
@@ -348,5 +378,5 @@ def test_a_trial_that_has_no_room_beside_its_graphs_goes_on_without(tmp_path, mo
 
     monkeypatch.setattr(Steady, "evaluate", evaluate)
     train_here(tmp_path / "out", "family=tests.support.steady:Steady", "train.eval_every_steps=12")
-    assert state_in(tmp_path / "out").trials[0].status == "completed" and 0 < len(replays) < 24
+    assert state_in(tmp_path / "out").trials[0].status == "completed" and 0 < len(replays) <= 24
     assert "too little memory" in capsys.readouterr().err

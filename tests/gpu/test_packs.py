@@ -7,16 +7,20 @@ import pytest
 import torch
 from ray import tune
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from raytrain import Sweep
 from raytrain.config.schema import ScalingConfig
 from raytrain.data.batch_loader import BatchLoader
 from raytrain.driver.options import Options
+from raytrain.model.lookup import BUILT_IN
 from raytrain.trainables.family.process import SharedProcess
 from raytrain.training.capture import captured_step, sizing
 from raytrain.training.capture.own_stream import OwnStream
+from raytrain.training.capture.python_state import PARTLY_READ, python_state
+from tests.support.driving import configured, trained
 from tests.support.gpus import CARD, GPU, needs_simulation
-from tests.support.running import TOY, sweep_here
+from tests.support.running import ROOT, TOY, sweep_here
 from tests.support.steady import Steady
 from tests.support.toy import Toy
 
@@ -95,7 +99,22 @@ class DrawsByItsScore(Steady):
         return x + self.shift, y
 
 
-@pytest.mark.parametrize("family", [LooksAtItsWeights, DrawsByItsRate, DrawsByItsScore])
+class DrawsByALargeTable(DrawsByItsScore):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.table = torch.zeros(10**5)
+
+    def evaluate(self, data, rng):
+        metrics = Steady.evaluate(self, data, rng)
+        self.table[77] = self.table[77] or round(metrics["mse"], 1)
+        return metrics
+
+    def draw(self, batch, rng):
+        x, y = super().draw(batch, rng)
+        return x + self.table[77], y
+
+
+@pytest.mark.parametrize("family", [LooksAtItsWeights, DrawsByItsRate, DrawsByItsScore, DrawsByALargeTable])
 def test_a_draw_that_depends_on_its_trial_is_not_shared(tmp_path, capsys, family):
     assert_as_alone(tmp_path, capsys, family)
 
@@ -170,10 +189,43 @@ def test_by_default_small_steps_are_captured_and_packed_and_every_average_is_sco
     torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("obstacle", ["its step", "its kernels", "its state", "its optimizer"])
+class Shifted(TensorDataset):
+    shift = 0.0
+
+    def get_batch(self, indices):
+        return self.tensors[0][indices], self.tensors[1][indices] + self.shift
+
+
+class SetsItsData(Steady):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        train.shift = 10 * config.optim.lr
+
+    @staticmethod
+    def load_data(config):
+        return {name: Shifted(*split.tensors) for name, split in Steady.load_data(config).items()}
+
+
+def test_a_constructor_that_sets_its_dataset_up_ends_the_default_pack(tmp_path, small_kernels, capsys):
+    packed = swept(tmp_path / "auto", SetsItsData, size="auto", capture="auto")
+    assert "shift of the split 'train'" in capsys.readouterr().err
+    alone = swept(tmp_path / "alone", SetsItsData, size=1, capture="false")
+    torch.testing.assert_close(
+        *([t.objective for t in each.trials] for each in (packed, alone)), rtol=1e-4, atol=0
+    )
+
+
+LIMITS = {
+    "its kernels": ("_SMALL_KERNEL_SECONDS", 0),
+    "its state": ("_LARGEST_STATE_BYTES", 0),
+    "its evaluations": ("_FEWEST_STEPS", 7),
+}
+
+
+@pytest.mark.parametrize("obstacle", ["its step", "its optimizer", *LIMITS])
 def test_by_default_other_trials_train_alone(tmp_path, small_kernels, neighbours, monkeypatch, obstacle):
-    if name := {"its kernels": "_SMALL_KERNEL_SECONDS", "its state": "_LARGEST_STATE_BYTES"}.get(obstacle):
-        monkeypatch.setattr(sizing, name, 0)
+    if obstacle in LIMITS:
+        monkeypatch.setattr(sizing, *LIMITS[obstacle])
     settings = ["optim.options.foreach=true"] * (obstacle == "its optimizer")
     swept(tmp_path, Toy if obstacle == "its step" else Steady, RATES, *settings, size="auto", capture="auto")
     assert set(neighbours) == {1}
@@ -189,3 +241,9 @@ def test_the_dry_run_quotes_the_pack_that_fits(
     sweep.run("family=tests.support.steady:Steady", dry_run=True, no_ray=True, out=tmp_path / "out")
     printed = capsys.readouterr().out
     assert f" {size} at a time" in printed and ("captured step" in printed) == is_captured
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_built_in_families_are_read_whole_and_so_share_their_batches(name):
+    family = trained(configured(config=ROOT / f"tests/families/{name}/tiny.yaml"), 2, GPU).state.family
+    assert PARTLY_READ not in python_state(family, {})

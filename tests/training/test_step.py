@@ -101,7 +101,7 @@ def test_a_step_reads_nothing_back_and_runs_the_same_operations_also_after_a_nan
         pieces = trainer.loader.micro_batches(step)
         trainer._step.prepare(step, trainer._factors_at(step))
         with Tracing() as trace:
-            trainer._step.run(pieces, averages=True)
+            trainer._step.compute(pieces, averages=True)
         traces.append(trace.calls)
     assert traces[0] == traces[1]
     assert traces[1] == traces[2] and trainer._step.halted == 1

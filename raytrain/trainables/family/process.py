@@ -64,11 +64,12 @@ class SharedProcess:
         if changed := "the data" if watch.has_changed() else self._built_in.change():
             raise PackFailure(f"a trial changes {changed}, which all trials of a pack share", True)
 
-    def note_built(self, member: Member, family: type, may_get_neighbours: bool) -> None:
+    def note_built(self, member: Member, trainer: Trainer) -> None:
         """The constructor of a family may set what it likes, if that of each neighbour has set the same."""
         self.require_unchanged(member, self.data.watch)
-        if self.is_pack or may_get_neighbours:
-            self._built_in = ProcessState(family)
+        # A captured trial may get neighbours later.
+        if self.is_pack or trainer.is_captured:
+            self._built_in = ProcessState(type(trainer.state.family), trainer.data)
 
     @contextmanager
     def using_threads(self, count: int) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -14,9 +14,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
+from raytrain.data.datasets import is_stream
 from raytrain.errors import is_users_file
 from raytrain.model import user_modules
-from raytrain.training.capture.python_state import content_mark, state_of
+from raytrain.training.capture.python_state import first_change, state_of, values_mark
 
 
 def _attribute(owner: Any, name: str) -> tuple[Callable, Callable]:
@@ -58,8 +59,8 @@ def claim(family: nn.Module) -> list[str]:
 class ProcessState:
     """torch's settings, the environment, and the functions of torch and the user's modules, as of now."""
 
-    def __init__(self, family: type | None = None) -> None:
-        """With a `family`, `change` also covers the variables of its module and of the user's others."""
+    def __init__(self, family: type | None = None, splits: Mapping[str, Any] | None = None) -> None:
+        """With these, `change` also covers the variables of the user's modules and those of the datasets."""
         self._settings = {name: _read(read) for name, (read, _) in _SETTINGS.items()}
         self._environment, self._imported = dict(os.environ), set(sys.modules)
         own = user_modules.loaded()
@@ -70,6 +71,10 @@ class ProcessState:
         self._holders: dict[str, Any] = {str(module.__file__): module for module in holders if module}
         for name, results in user_modules.cached_results().items() if family else ():
             self._holders[f"{name}()"] = SimpleNamespace(**{"a cached result": results})
+        for name, data in (splits or {}).items():
+            # Each trial has a stream of its own.
+            if hasattr(data, "__dict__") and not is_stream(data):
+                self._holders[f"the split '{name}'"] = data
         self._globals = state_of(self._holders, _mark)
 
     def change(self) -> str | None:
@@ -78,7 +83,7 @@ class ProcessState:
         changes = chain(
             self._changed_settings(),
             (f"{owner.__name__}.{name}" for owner, name, _ in self._replaced_functions()),
-            (name for name, marks in variables.items() if marks != self._globals.get(name)),
+            filter(None, [first_change(self._globals, variables)]),
             # Libraries set variables of their own when they are first used.
             (
                 f"the environment variable {name}"
@@ -118,7 +123,7 @@ class ProcessState:
 
 def _mark(tensor: torch.Tensor) -> Any:
     """A resume writes equal values into frozen tensors, which must not count as a change."""
-    return tensor.requires_grad if isinstance(tensor, nn.Parameter) else content_mark(tensor)
+    return tensor.requires_grad, tensor.is_cpu or isinstance(tensor, nn.Parameter) or values_mark(tensor)
 
 
 def _read(read: Callable) -> Any:

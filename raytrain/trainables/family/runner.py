@@ -223,7 +223,7 @@ class FamilyRunner:
                 raise RuntimeError(
                     f"an earlier trial has trained {trained[0]}, which is shared: build it anew or copy it"
                 )
-        self._process.note_built(self, type(trainer.state.family), may_get_neighbours=trainer.is_captured)
+        self._process.note_built(self, trainer)
         if self._stream:
             # The others may use data that was loaded to the GPU on this stream.
             self._stream.stream.synchronize()

@@ -18,15 +18,22 @@ from raytrain.config.schema import Config
 from raytrain.data.batch_loader import BatchLoader
 from raytrain.data.containers import leaves
 from raytrain.errors import one_line
-from raytrain.model.devices import generators_kept
+from raytrain.model.devices import generators_kept, spare_copies
+from raytrain.model.family import own_draw
 from raytrain.model.tensor_files import cpu_copy
 from raytrain.output import logger
 from raytrain.training.capture.batches import Batches, SharedBatches
 from raytrain.training.capture.comparison import is_same_step, write
 from raytrain.training.capture.own_stream import OwnStream
-from raytrain.training.capture.python_state import State, first_change, generator_states, python_state
+from raytrain.training.capture.python_state import (
+    PARTLY_READ,
+    State,
+    first_change,
+    generator_states,
+    python_state,
+)
 from raytrain.training.capture.sizing import has_small_kernels, is_worth_capturing
-from raytrain.training.capture.tracing import Trace, traced, waits_noted
+from raytrain.training.capture.tracing import Trace, Writes, traced, waits_noted
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.meter import free_memory
 from raytrain.training.records import Record
@@ -48,8 +55,8 @@ class Proof:
     """What is known of the step of all trials that differ only in the optimizers, EMAs and loss weights."""
 
     # By the form of its batches, the step that a replay was found to match.
-    traces: dict[str, Trace] = field(default_factory=dict)
-    # The steps that some trial has traced again.
+    traces: dict[str | None, Trace] = field(default_factory=dict)
+    # The steps after which some trial has traced again.
     checked_steps: set[int] = field(default_factory=set)
     obstacle: str | None = None
     has_small_kernels: bool | None = None
@@ -124,26 +131,34 @@ class CapturedStep(Step):
         if changed := first_change(self._python_state, self._read_python_state()):
             self._refuse_replays(f"{changed} has changed, which a replay does not see")
             # Nothing was replayed since an evaluation changed it, so new graphs put that right.
-            self.forget()
+            return self.forget()
+        proof, step = self._proof, self._state.counters.step
+        if self._has_replayed and step not in proof.checked_steps:
+            proof.checked_steps.add(step)
+            for variant in self._variants.values():
+                proof.obstacle = proof.obstacle or (self._check(variant) if variant.graph else None)
+        self._give_up_for(proof.obstacle)
         self._has_replayed = False
 
     def load(self, loader: BatchLoader, step: int) -> int:
         if self.is_captured and self._steps_run and self._python_state is None:
-            self._find_proof()
+            self._find_proof(loader)
         if self._python_state is None:
             return super().load(loader, step)
-        self._step_number = step
-        self._is_beside_evaluation = any(map(loader.schedule.evaluates_at, (step, step + 1)))
-        if self._data_key and self._proof.traces and loader.can_skip_steps:
+        # What was not read of the family may make its `draw` differ from that of another trial.
+        is_equal = PARTLY_READ not in self._python_state or not own_draw(self._state.family)
+        if self._data_key and self._proof.traces and loader.can_skip_steps and is_equal:
             key = self._proof, self._data_key, self._config.seed
             self._batches = self._shared.batches.load(key, step, loader, self._own)
         else:
             self._batches = Batches(loader.micro_batches(step), loader.items)
         return self._batches.items
 
-    def _find_proof(self) -> None:
+    def _find_proof(self, loader: BatchLoader) -> None:
         config = self._config
-        if config.train.capture == "auto" and not is_worth_capturing(self._tensors(), config.scaling):
+        if config.train.capture == "auto" and not is_worth_capturing(
+            self._tensors(), loader.schedule, config.scaling
+        ):
             return self._give_up()
         self._python_state = self._read_python_state()
         settings = repr([type(self._state.family), config.model, config.data, config.train])
@@ -158,13 +173,10 @@ class CapturedStep(Step):
         if self._python_state is None:
             return super().run(averages)
         if variant := self._variant(averages):
-            form = str(self._batches.form)
             if not variant.is_warm:
                 return self._warm_up(variant)
-            if form not in self._proof.traces:
-                return self._prove(variant, form)
-            if self._is_beside_evaluation and self._step_number not in self._proof.checked_steps:
-                return self._check(variant, form)
+            if variant.inputs.form not in self._proof.traces:
+                return self._prove(variant)
             if variant.graph or self._capture(variant):
                 variant.graph.replay()
                 self._has_replayed = True
@@ -199,63 +211,66 @@ class CapturedStep(Step):
         self._give_up_for(trace.obstacle)
         return records
 
-    def _traced(self, variant: _Variant) -> tuple[list[Record], Trace]:
-        """Runs the step eagerly."""
-        generators = generator_states()
-        with _failing_as("tracing fails"), traced(self._device, variant.addresses) as trace:
-            records = self._compute(variant)
+    def _traced(self, variant: _Variant) -> tuple[list[Record], Trace, Writes]:
+        """Runs the step eagerly, and leaves the generators as they were."""
+        with generators_kept(self._device), _failing_as("tracing fails"):
+            generators = generator_states()
+            with traced(self._device, variant.addresses) as (trace, writes):
+                records = self._compute(variant)
+            after = generator_states() | self._read_python_state()
         trace.operations.append((repr([record.plain for record in records]), "raytrain.log"))
-        after = generator_states() | self._read_python_state()
         if changed := first_change(generators | (self._python_state or {}), after):
             trace.obstacle = f"it changes {changed}, which a replay would not"
-        return records, trace
+        return records, trace, writes
 
-    def _check(self, variant: _Variant, form: str) -> list[Record]:
+    def _check(self, variant: _Variant) -> str | None:
         """A new trace shows changes that `python_state` cannot see, as of the clock or in a library."""
-        self._proof.checked_steps.add(self._step_number)
-        records, trace = self._traced(variant)
-        if obstacle := trace.obstacle or self._proof.traces[form].difference(trace):
-            self._proof.obstacle = obstacle
-            self._give_up_for(obstacle)
-        return records
+        tensors = self._tensors(variant)
+        before = spare_copies(tensors)
+        _, trace, writes = self._traced(variant)
+        write([*writes.tensors, *tensors], [*writes.before, *before])
+        return trace.obstacle or self._proof.traces[variant.inputs.form].difference(trace)
 
-    def _prove(self, variant: _Variant, form: str) -> list[Record]:
+    def _prove(self, variant: _Variant) -> list[Record]:
         """Runs the step eagerly. From the same state, it then traces it again and replays it."""
+        tensors = self._tensors(variant)
         # The GPU may have no room for copies of the whole state.
-        before = list(map(cpu_copy, self._tensors(variant)))
-        with generators_kept(self._device):
-            records, trace = self._traced(variant)
+        before = list(map(cpu_copy, tensors))
+        records, trace, writes = self._traced(variant)
         # While updates are skipped, there would be nothing to compare.
         if not trace.obstacle and self.halted.item():
             return records
-        if obstacle := trace.obstacle or self._compare(variant, trace, before, records):
+        tensors, before = [*writes.tensors, *tensors], [*map(cpu_copy, writes.before), *before]
+        if obstacle := trace.obstacle or self._compare(variant, trace, tensors, before, records):
             self._proof.obstacle = obstacle
             self._give_up_for(obstacle)
         elif self.is_captured:
-            self._proof.traces[form] = trace
+            self._proof.traces[variant.inputs.form] = trace
         return records
 
     def _compare(
-        self, variant: _Variant, trace: Trace, before: list[Tensor], records: list[Record]
+        self,
+        variant: _Variant,
+        trace: Trace,
+        tensors: list[Tensor],
+        before: list[Tensor],
+        records: list[Record],
     ) -> str | None:
-        tensors = self._tensors(variant)
         after = list(map(cpu_copy, tensors))
         try:
             write(tensors, before)
-            with generators_kept(self._device):
-                _, again = self._traced(variant)
+            _, again, writes = self._traced(variant)
+            write([*writes.tensors, *tensors], [*writes.before, *before])
             if obstacle := again.obstacle or trace.difference(again):
                 return obstacle
-            write(tensors, before)
             if not (variant.graph or self._capture(variant)):
                 return None
             variant.graph.replay()
             if not is_same_step(before, (after, records), (tensors, variant.records)):
                 return "a replay gives another result than the step itself"
             if self._proof.has_small_kernels is None:
-                scaling = self._config.scaling
                 self._proof.has_small_kernels = has_small_kernels(
-                    variant.graph, trace.kernels, self._device, scaling
+                    variant.graph, trace.kernels, self._device, self._config.scaling
                 )
             return None
         finally:
@@ -272,8 +287,6 @@ class CapturedStep(Step):
                         stack.enter_context(mock.patch.dict(group, capturable=self._device.type == "cuda"))
                 variant.graph, variant.records = self._own.capture(lambda: self._compute(variant))
         except RuntimeError as error:
-            # The graphs that were replayed so far are still right.
-            self.verify()
             self._give_up_for(f"capturing fails: {one_line(error):.200}")
         return self.is_captured
 
@@ -292,7 +305,7 @@ class CapturedStep(Step):
             raise CaptureFailed(reason)
 
     def _tensors(self, variant: _Variant | None = None) -> list[Tensor]:
-        """All that a step may write to. A family may change its batch in place."""
+        """What every step may write to. A trace finds what else the model writes, such as a teacher."""
         state = self._state
         moments = [each.inner.state_dict()["state"] for each in state.optimizers.values()]
         weights = [[flat.master, *[flat.values] * flat.has_copy] for flat in state.params.flats.values()]

@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import partial
@@ -22,7 +22,9 @@ from torch import Tensor, nn
 
 from raytrain.errors import is_users_file
 
-_DEPTH, _MOST_ENTRIES, _COMPARED_VALUES = 6, 1000, 4096
+PARTLY_READ = "the size of an attribute"
+# These bound the time: for nesting, for a container, for an attribute and for an array.
+_DEPTH, _MOST_ENTRIES, _MOST_MARKS, _COMPARED_BYTES = 6, 1000, 10_000, 2**16
 # The globals of an installed package are read only for counters, since they lead to very much else.
 _INSTALLED_DEPTH = 1
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, itertools.count, Enum, PurePath, torch.dtype)
@@ -38,10 +40,9 @@ def python_state(family: nn.Module, addresses: dict[int, int]) -> State:
     `addresses` numbers the tensors as they turn up, so that equal families have equal states.
     """
 
-    def mark(tensor: Tensor) -> tuple:
-        is_dense = tensor.layout == torch.strided
-        number = addresses.setdefault(tensor.data_ptr() if is_dense else id(tensor), len(addresses))
-        return number, tensor.dtype, tensor.requires_grad, tensor.is_cpu and content_mark(tensor)
+    def identity(tensor: Tensor) -> tuple:
+        address = tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+        return addresses.setdefault(address, len(addresses)), tensor.dtype, tensor.requires_grad
 
     own: dict[str, Any] = {name or type(family).__name__: module for name, module in family.named_modules()}
     installed: dict[str, Any] = {}
@@ -50,14 +51,18 @@ def python_state(family: nn.Module, addresses: dict[int, int]) -> State:
         if file and not cls.__module__.startswith(("torch.", "raytrain.")):
             owners = own if is_users_file(file) else installed
             owners |= {f"class {cls.__qualname__}": cls, file: sys.modules[cls.__module__]}
-    return state_of(own, mark) | state_of(installed, mark, _INSTALLED_DEPTH)
+    shallow = state_of(installed, identity, _INSTALLED_DEPTH)
+    return state_of(own, identity) | {name: marks for name, marks in shallow.items() if name != PARTLY_READ}
 
 
-def content_mark(tensor: Tensor) -> Any:
-    """The values of a small tensor. Of a large one, torch's count of the changes in place."""
-    if tensor.layout != torch.strided or tensor.is_inference():
+def values_mark(tensor: Tensor) -> int | None:
+    """A checksum of a small tensor. Of a large one, torch's count of the changes in place."""
+    if tensor.layout != torch.strided or tensor.is_inference() or tensor.is_quantized or tensor.is_meta:
         return None
-    return repr(tensor.tolist()) if tensor.numel() <= _COMPARED_VALUES else tensor._version
+    if tensor.nbytes > _COMPARED_BYTES:
+        return tensor._version
+    values = tensor.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(values.reshape(-1).view(torch.uint8).numpy().data)
 
 
 def generator_states() -> State:
@@ -66,26 +71,41 @@ def generator_states() -> State:
 
 
 def first_change(before: State, after: State) -> str | None:
-    return next((name for name in before | after if before.get(name) != after.get(name)), None)
+    names = (name for name in before | after if name != PARTLY_READ)
+    return next((name for name in names if before.get(name) != after.get(name)), None)
 
 
 def state_of(owners: Mapping[str, Any], of_tensor: Callable[[Tensor], Any], depth: int = _DEPTH) -> State:
-    """The attributes of objects, classes and modules."""
-    state, seen = {}, set(map(id, owners.values()))
+    """The attributes of objects, classes and modules. `PARTLY_READ` is among them if some are too large."""
+    state: State = {}
+    seen = set(map(id, owners.values()))
 
     def add(value: Any, depth: int, marks: list[Any]) -> list[Any]:
+        is_whole = True
         if isinstance(value, _PLAIN):
             marks.append(repr(value))
         elif isinstance(value, Tensor):
-            marks.append((value.shape, of_tensor(value)))
+            is_read = value.is_cpu and not isinstance(value, nn.Parameter)
+            marks.append((value.shape, of_tensor(value), is_read and values_mark(value)))
+            is_whole = not value.is_cpu or (
+                is_read and value.numel() * value.element_size() <= _COMPARED_BYTES
+            )
         elif isinstance(value, np.ndarray):
-            marks.append(zlib.crc32(value.flat[:: value.size // _MOST_ENTRIES + 1].tobytes()))
-        elif depth and id(value) not in seen:
-            seen.add(id(value))
+            # A sample of a file that is mapped into memory would be read from the disk.
+            is_whole = value.nbytes <= _COMPARED_BYTES and not value.dtype.hasobject
+            end, stride = 0 if isinstance(value, np.memmap) else None, value.size // _MOST_ENTRIES + 1
+            sample = value if is_whole else value.flat[:end:stride]
+            marks.append((value.shape, zlib.crc32(sample.tobytes())))
+        elif id(value) not in seen:
             parts = _parts(value)
+            read = list(itertools.islice(parts, _MOST_ENTRIES)) if depth and len(marks) < _MOST_MARKS else []
+            seen.add(id(value) if read else 0)
             marks.append(len(parts))
-            for part in list(itertools.islice(parts, _MOST_ENTRIES)):
+            is_whole = len(read) == len(parts)
+            for part in read:
                 add(part, depth - 1, marks)
+        if not is_whole:
+            state[PARTLY_READ] = ()
         return marks
 
     for name, owner in sorted(owners.items()):
@@ -99,7 +119,9 @@ def state_of(owners: Mapping[str, Any], of_tensor: Callable[[Tensor], Any], dept
 def _parts(value: Any) -> Any:
     # The `values` of another mapping may read files or import modules.
     if isinstance(value, dict):
-        return dict.values(value)
+        # The keys of an ordered one may be the running numbers of hooks, which differ between equal families.
+        is_plain = type(value) is not OrderedDict and len(value) <= _MOST_ENTRIES
+        return [*dict.values(value), *dict.keys(value)] if is_plain else dict.values(value)
     if isinstance(value, list | tuple | set | deque):
         return value
     # A logger leads to every other one, and their caches change at each first use.

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from raytrain.config.schema import ScalingConfig
+from raytrain.data.batch_schedule import BatchSchedule
 
 # The proof keeps two copies of the state on the CPU, and a step of a larger model is not held up by launches.
 _LARGEST_STATE_BYTES = 2**30
+# Between two evaluations, fewer steps would not repay the trace before each.
+_FEWEST_STEPS = 20
 # Kernels that end sooner than this leave most of a GPU idle, so those of other trials can run beside them.
 _SMALL_KERNEL_SECONDS = 10e-6
 # A larger pack gains little more, and leaves the search fewer results to learn from.
@@ -18,9 +21,12 @@ _MEMORY_SHARE = 0.5
 _TIMED_REPLAYS = 3
 
 
-def is_worth_capturing(state: list[Tensor], scaling: ScalingConfig) -> bool:
+def is_worth_capturing(state: list[Tensor], schedule: BatchSchedule, scaling: ScalingConfig) -> bool:
     """Call after a step. A graph keeps that step's memory, beside what evaluations and checks need."""
-    return sum(t.nbytes for t in state) <= _LARGEST_STATE_BYTES and _room(state[0].device, scaling) >= 1
+    is_small = sum(t.nbytes for t in state) <= _LARGEST_STATE_BYTES and _room(state[0].device, scaling) >= 1
+    return is_small and schedule.total_steps >= _FEWEST_STEPS * schedule.evaluation_number(
+        schedule.total_steps
+    )
 
 
 def has_small_kernels(graph: Any, kernels: int, device: torch.device, scaling: ScalingConfig) -> bool:

@@ -48,6 +48,14 @@ class Trace:
         self.obstacle = self.obstacle or f"{_models_line() or 'the step'} {obstacle}"
 
 
+@dataclass
+class Writes:
+    """The tensors from outside the step that the model's own code writes to, the last write first."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    before: list[Tensor] = field(default_factory=list)
+
+
 def _models_line() -> str:
     frame: Any = sys._getframe(1)
     # What lies above the step is its caller.
@@ -61,7 +69,7 @@ def _models_line() -> str:
 class _Operations(TorchDispatchMode):
     def __init__(self, trace: Trace, addresses: dict[int, int]) -> None:
         super().__init__()
-        self._trace, self._addresses = trace, addresses
+        self._trace, self._addresses, self.writes = trace, addresses, Writes()
         # By address, after how many of the model's operations a storage was made.
         self._made: dict[int, int] = {}
 
@@ -70,6 +78,11 @@ class _Operations(TorchDispatchMode):
         # torch detaches a tensor or not depending on who else holds it, which computes nothing.
         is_ignored = function.namespace == "profiler" or function is _aten.detach.default
         inputs = [each for each in arguments if isinstance(each, Tensor)]
+        line = "" if is_ignored else _models_line()
+        for tensor in _written_by(function, positional, named or {}) if line else ():
+            if tensor.layout == torch.strided and _address(tensor) not in self._made:
+                self.writes.tensors.insert(0, tensor.detach())
+                self.writes.before.insert(0, tensor.detach().clone())
         result = function(*positional, **named or {})
         if is_ignored or self._trace.obstacle:
             return result
@@ -78,7 +91,7 @@ class _Operations(TorchDispatchMode):
             self._trace.note(obstacle)
             return result
         self._trace.kernels += not function.is_view
-        if line := _models_line():
+        if line:
             described = [self._describe(each) if isinstance(each, Tensor) else each for each in arguments]
             self._trace.operations.append((f"{function}{described}", line))
         for address in set(map(_address, outputs)) - set(map(_address, inputs)):
@@ -92,6 +105,18 @@ class _Operations(TorchDispatchMode):
         source = self._made.get(address := _address(tensor))
         kept = self._addresses.setdefault(address, len(self._addresses)) if source is None else None
         return source, kept, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _written_by(function: Any, positional: Any, named: dict[str, Any]) -> list[Tensor]:
+    if torch.Tag.inplace_view in function.tags:
+        return []
+    written = [
+        positional[number] if number < len(positional) else named.get(argument.name)
+        for number, argument in enumerate(function._schema.arguments)
+        # The schemas of batch norm do not tell that it updates its statistics.
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
+    ]
+    return [each for each in leaves(written) if isinstance(each, Tensor)]
 
 
 def _obstacle(function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> str | None:
@@ -148,10 +173,10 @@ def waits_noted(device: torch.device) -> Iterator[Trace]:
 
 
 @contextmanager
-def traced(device: torch.device, addresses: dict[int, int]) -> Iterator[Trace]:
+def traced(device: torch.device, addresses: dict[int, int]) -> Iterator[tuple[Trace, Writes]]:
     """`addresses` numbers the storages as they turn up, so that equal trials have equal traces."""
-    with waits_noted(device) as trace, _Operations(trace, addresses):
-        yield trace
+    with waits_noted(device) as trace, _Operations(trace, addresses) as operations:
+        yield trace, operations.writes
 
 
 class DeviceUse(TorchFunctionMode):
