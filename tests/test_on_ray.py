@@ -235,3 +235,35 @@ def test_a_large_model_is_checked_on_a_worker_and_trains_as_a_small_one(project)
     assert "The model is large, so a worker checks" in command(*large, cwd=project).stderr
     train_here(project / "small")
     assert rows(project / "out", "history") == rows(project / "small", "history")
+
+
+GROWING = """
+from raytrain.trainables.family import runner
+from toy import Toy
+
+# On a GPU, a captured trial would find this size by itself.
+runner.best_pack_size = lambda trainer, loaded_trials: 3
+
+
+class Growing(Toy):
+    pass
+"""
+
+
+@pytest.mark.slow
+def test_packs_grow_once_a_trial_has_named_their_size(project):
+    (project / "growing.py").write_text(GROWING)
+    widths = [8, 7, 6, 5, 4, 3]
+    (project / "widths.py").write_text(WIDTHS.replace("[8, 2, 3, 4, 5]", str(widths)))
+    settings = (
+        "family=growing.py:Growing",
+        "model.step_seconds=0.03",
+        f"scaling.cpus_per_worker={len(os.sched_getaffinity(0))}",
+    )
+    ended = command("tune", "widths.py", *settings, "--out", "out", cwd=project)
+    assert "up to 3 now share each worker" in ended.stderr
+    lines = (project / "out/ray.log").read_text()
+    assert lines.index("t002 starts") < lines.index("t000 step 36/36 scores")
+    sweep_here(project / "alone", {"model.width": tune.grid_search(widths)}, scheduler="fifo")
+    packed, alone = ([t.objective for t in state_in(project / name).trials] for name in ("out", "alone"))
+    assert packed == pytest.approx(alone)
