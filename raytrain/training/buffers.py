@@ -122,7 +122,7 @@ def _assign_all(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Non
         else:
             assign(own, value)
     for alike in pairs.values():
-        torch._foreach_copy_(*zip(*alike, strict=True))
+        torch._foreach_copy_([own for own, _ in alike], [value for _, value in alike])
 
 
 @torch.no_grad()

@@ -137,7 +137,8 @@ class FamilyRunner:
 
     def _restart_eagerly(self, reason: str, result: WorkerResult) -> None:
         warn_of_eager(f"{reason}. The steps since the last checkpoint are trained again")
-        result.restart_with, result.failure, self.trainer = {"train.capture": False}, None, None
+        result.restart_with, result.failure = {"train.capture": False}, None
+        self.release()
 
     def release(self) -> None:
         """Give back what the last trial holds."""
