@@ -92,7 +92,7 @@ def quote(job: SweepJob, options: Options) -> list[str]:
     if options.use_ray and not sample.gpus:
         in_all = _RAY_BYTES + (parallel * scaling.workers + 1) * sample.memory_bytes
         memory = f"about {size(in_all)} in all, {memory}"
-    step = "captured step" if sample.is_captured else "step"
+    step = "captured step" if sample.is_captured else "step without a CUDA graph" if sample.gpus else "step"
     pace = f"{parallel} at a time" if pack == 1 else f"{slots} at a time in packs of {pack}"
     return [
         *preview(job),

@@ -268,10 +268,8 @@ def test_a_graph_that_replays_wrongly_is_not_used(compare, monkeypatch):
 
 
 def test_settings_that_rule_capture_out_are_named(compare):
-    assert compare("optim.name=rmsprop", family=Steady) == (
-        0,
-        ["the step is not captured, and runs as it is: it needs Adam, AdamW or SGD with fused=True"],
-    )
+    replays, (warning,) = compare("optim.name=rmsprop", family=Steady)
+    assert replays == 0 and "it needs Adam, AdamW or SGD" in warning
 
 
 def test_a_capture_that_runs_out_of_memory_leaves_the_step_eager(compare, monkeypatch):

@@ -67,7 +67,7 @@ class SharedCaptures:
 
     def __init__(self) -> None:
         self.proof_of: Callable[[int], Proof] = lru_cache(_KEPT_PROOFS)(lambda key: Proof())
-        self.batches = SharedBatches()
+        self.batches, self.is_announced = SharedBatches(), False
 
 
 @dataclass
@@ -84,7 +84,7 @@ class _Variant:
 
 
 def warn_of_eager(reason: str) -> None:
-    logger.warning(f"the step is not captured, and runs as it is: {reason}")
+    logger.warning(f"the step is not captured as a CUDA graph, which would speed up a small model: {reason}")
 
 
 @contextmanager
@@ -246,6 +246,9 @@ class CapturedStep(Step):
             self._give_up_for(obstacle)
         elif self.is_captured:
             self._proof.traces[variant.inputs.form] = trace
+            if not self._shared.is_announced:
+                self._shared.is_announced = True
+                logger.info("The step is captured as a CUDA graph")
         return records
 
     def _compare(
