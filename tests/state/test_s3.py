@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import closing
 
 import pytest
 
 import raytrain
 from raytrain.errors import InputError
+from raytrain.state import writer
 from raytrain.state.storage import Folder
 from tests.support.clusters import kill_tree
 from tests.support.projects import Gate, make_project, scores_in, while_running
@@ -62,6 +64,8 @@ def test_a_killed_sweep_resumes_from_an_empty_folder_and_its_winner_can_be_used(
         gate.wait_for(1, process)
         second = command(*tune, cwd=empty, status=2)
         assert "another raytrain process is writing to s3://bucket/a" in second.stderr
+        # A held trial holds this driver too, so a save must be due by the time that the first trial goes on.
+        time.sleep(writer._REMOTE_GAP_SECONDS + 1)
         gate.let_pass(gate.held())
         gate.wait_for(1, process)
         while_running(process, lambda: scores_in(out))
