@@ -8,7 +8,7 @@ from torch import Tensor
 
 # This bounds the memory that a checksum needs.
 _WORDS_AT_ONCE = 2**18
-# Less than this is cheaper to copy than to watch.
+# Less than this is cheaper to copy than to watch, and is not worth a file of its own.
 _LARGE_BYTES = 2**20
 
 Checksum = tuple[torch.Size, torch.dtype, int]

@@ -56,14 +56,14 @@ class Trainer:
         make_step: Callable[[Config, TrainingState, DistributedContext], Step] = Step,
     ) -> None:
         self._make_step = make_step
-        # The weight set that has led at the last evaluation.
-        self._leader: str | None = None
         self._first_config, self.data, self._eval_share = config, data, eval_share
         self.distributed, self.meter = distributed or DistributedContext(), meter or Meter()
         # The records of each step that has not been read yet, and the log points that no result has yet.
         self._unread: list[list[records.Record]] = []
         self._steps_per_read = 1
         self._phase: Literal["between steps", "in a step", "half updated"]
+        # The weight set that has led at the last evaluation.
+        self._leader: str | None
         self.log_points: list[LogPoint] = []
         counters = Counters(**checkpoint.metadata["counters"]) if checkpoint else Counters()
         # A change comes into force only after the evaluation at its step.
