@@ -31,7 +31,7 @@ class Parser(argparse.ArgumentParser):
             "--address", metavar="ADDR", help="a Ray cluster; default: $RAY_ADDRESS, else this machine"
         )
         self.add_argument("--accept-changes", action="store_true", help="resume with changed code or data")
-        self.add_argument("--no-ray", action="store_true", help="train in this process, as a debugger needs")
+        self.add_argument("--no-ray", action="store_true", help="train on this machine, as a debugger needs")
         self.add_argument("--pdb", action="store_true", help="open a failure in pdb; implies --no-ray")
 
     def run(
@@ -59,7 +59,7 @@ class Parser(argparse.ArgumentParser):
                 options.command = rest[1:]
             if vars(options).pop("pdb", False):
                 options.no_ray = True
-                stack.enter_context(debugging())
+                stack.enter_context(debugging(set()))
             work(options)
         except (InputError, RunError) as error:
             print(f"error: {error}", file=sys.stderr)

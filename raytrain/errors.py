@@ -1,6 +1,7 @@
 """The errors that commands turn into one line and an exit status."""
 
 import difflib
+import re
 import sys
 import sysconfig
 import traceback
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 _NOT_USERS = (f"{Path(__file__).parent}/", sysconfig.get_path("stdlib"), "<")
+# Python, torch's allocators, cuBLAS and cuDNN each have their own way to say it.
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|ALLOC(ATION)?_FAILED")
 
 
 class InputError(ValueError):
@@ -45,6 +48,17 @@ class Failure:
     def in_full(self) -> str:
         return "\n".join(filter(None, [self.message, self.traceback]))
 
+    @property
+    def is_out_of_memory(self) -> bool:
+        return bool(_OUT_OF_MEMORY.search(self.message))
+
+    def as_error(self) -> Exception:
+        """For a failure in another process that ends the command."""
+        if self.is_input_error:
+            return InputError(self.in_full)
+        kind, _, text = self.message.partition(": ")
+        return RunError(text if kind == RunError.__name__ else self.in_full)
+
     @staticmethod
     def of(error: BaseException) -> "Failure":
         if isinstance(error, BdbQuit):
@@ -69,11 +83,9 @@ _watchers: list[Callable[[BaseException, Failure], None]] = []
 
 
 @contextmanager
-def debugging() -> Iterator[None]:
-    """Open each distinct failure in pdb, where it was raised."""
+def debugging(seen: set[str]) -> Iterator[None]:
+    """Open each failure in pdb, where it was raised, unless its signature has been seen."""
     import pdb
-
-    seen = set()
 
     def open_once(error: BaseException, failure: Failure) -> None:
         if failure.signature not in seen:
@@ -86,6 +98,14 @@ def debugging() -> Iterator[None]:
         yield
     finally:
         _watchers.remove(open_once)
+
+
+def is_debugging() -> bool:
+    return bool(_watchers)
+
+
+def last_line(error: BaseException | None) -> str:
+    return str(error).strip().rpartition("\n")[2][:300] or type(error).__name__
 
 
 def one_line(error: BaseException) -> str:

@@ -26,15 +26,17 @@ logger.setLevel(logger.level or logging.INFO)
 
 
 @contextmanager
-def warnings_into(messages: list[str]) -> Iterator[None]:
-    """Collect the warnings in place of printing them."""
+def messages_into(warnings: list[str], notes: list[str] | None = None) -> Iterator[None]:
+    """Collect the warnings in place of printing them, and with `notes` the other messages too."""
 
     def divert(record: logging.LogRecord) -> bool:
-        if record.levelno == logging.WARNING:
-            messages.append(record.getMessage())
-        return record.levelno != logging.WARNING
+        collected = warnings if record.levelno == logging.WARNING else notes
+        if collected is not None:
+            collected.append(record.getMessage())
+        return collected is None
 
-    logger.addFilter(divert)
+    # An inner context comes first.
+    logger.filters.insert(0, divert)
     try:
         yield
     finally:

@@ -3,7 +3,6 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 from raytrain.command_line import Parser
 
@@ -17,8 +16,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _train(options: Namespace) -> None:
+    from raytrain.trainables.family import PRELOAD
+    from raytrain.trials.parents import warm_up
+
+    warm_up(PRELOAD)
     from raytrain.config.yaml_text import parse_overrides
-    from raytrain.driver.check_worker import CheckWorker
+    from raytrain.driver.checking import Checks
     from raytrain.driver.continuing import start_of
     from raytrain.driver.earlier_sweeps import begun_in
     from raytrain.driver.jobs import single_job
@@ -30,11 +33,10 @@ def _train(options: Namespace) -> None:
         options.out, options.address, use_ray=not options.no_ray, accept_changes=options.accept_changes
     )
     file, draft, origin = start_of(options.config, where.out)
-    with ExitStack() as checks:
-        checker = CheckWorker(where, checks) if where.use_ray else None
+    with Checks(where) as checks:
         overrides, begun = parse_overrides(options.overrides), begun_in(where.out)
-        job = single_job(FamilyTrainable(file, overrides, draft=draft, checker=checker, begun=begun), origin)
-    run_job(job, where)
+        trainable = FamilyTrainable(file, overrides, checks, draft=draft, begun=begun)
+        run_job(single_job(trainable, origin), where, checks)
 
 
 if __name__ == "__main__":

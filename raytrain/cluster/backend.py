@@ -13,11 +13,10 @@ from ray.train import ScalingConfig
 
 from raytrain.cluster import ray_compat
 from raytrain.cluster.capacity import Resources
-from raytrain.cluster.pack import worker_of
-from raytrain.cluster.pool import Halt
+from raytrain.cluster.pool import worker_of
 from raytrain.cluster.worker import WorkerContext, serve
 from raytrain.cluster.worker_group import WorkerGroup
-from raytrain.state.messages import Request
+from raytrain.state.messages import Message
 
 _CLOSING_SECONDS = 5.0
 
@@ -63,10 +62,13 @@ class RayBackend:
         )
         return WorkerGroup(name, workers, lambda: serve(context, workers), scaling, self.events.put)
 
-    def post(self, slot: str, message: Request | Halt | None) -> None:
-        """None tells all of the slot's ranks to return. Requests go to the first, which passes them on."""
-        ranks = range(1 if message else self._context.scaling.workers)
-        self._context.broker.post.remote(worker_of(slot), ranks, pickle.dumps((slot, message)))
+    def post(self, slot: str, message: Message) -> None:
+        """It goes to the worker's first rank."""
+        self._context.broker.post.remote(worker_of(slot), range(1), pickle.dumps((slot, message)))
+
+    def dismiss(self, worker: str) -> None:
+        """All of its ranks kill what they are on, and return."""
+        self._context.broker.post.remote(worker, range(self._context.scaling.workers), pickle.dumps(None))
 
     def close(self) -> None:
         ray.kill(self._context.broker)

@@ -15,22 +15,26 @@ import ray
 from raytrain.config.paths import Manifest, manifest_of
 from raytrain.config.uris import copies_folder
 from raytrain.model.user_code import UserCode
+from raytrain.trainables.protocol import NodeFiles
 
 _PIECE_BYTES = 32 * 2**20
 
 
-class NodeFileCache:
+class NodeFileCache(NodeFiles):
     """A worker's view of the driver's files. What lies unchanged at the same path here is used in place."""
 
     def __init__(self, broker: Any, is_drivers_node: bool = False) -> None:
         self._broker, self._is_drivers_node = broker, is_drivers_node
         self._code_root: Path | None = None
-        self.local_path = cache(self._place)
+        self._placed = cache(self._place)
+
+    def local_path(self, path: Path) -> Path | None:
+        return self._placed(path)
 
     def project_folder(self, path: Path) -> Path:
         if self._is_drivers_node:
             return path
-        return self.local_path(path, True) or Path(tempfile.gettempdir())
+        return self._placed(path, True) or Path(tempfile.gettempdir())
 
     def code_root(self, code: UserCode) -> Path:
         self._code_root = self._code_root or self._place_code(code)

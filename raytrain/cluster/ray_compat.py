@@ -6,7 +6,6 @@ Each falls back, or fails loudly, if its name is gone.
 import json
 import os
 from contextlib import ExitStack, nullcontext, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 from unittest import mock
@@ -17,8 +16,6 @@ import yaml
 
 from raytrain.errors import RunError
 
-# The releases on which the tests have run the lean trainer. Any other gets the stock one.
-LEAN_RELEASES = ("2.61.",)
 _GONE = (AttributeError, ImportError)
 HEAD_RESOURCE = "node:__internal_head__"
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -155,66 +152,3 @@ def config_of_ray_cluster(cluster: dict[str, Any]) -> dict[str, Any]:
 def root_cause(worker_failure: Exception) -> Exception:
     """Tells a dead process from a lost node or a lack of memory. The fallback is Train's own wording."""
     return getattr(worker_failure, "health_check_failure", worker_failure)
-
-
-@cache
-def lean_trainer() -> Any:
-    """A `TorchTrainer` class that starts sooner, and can be ended while it waits for nodes. Or else None.
-
-    It leaves out Train's helper processes. Set its `start_actor(actor_class, **arguments)` before `fit`.
-    """
-    with suppress(*_GONE):
-        if ray.__version__.startswith(LEAN_RELEASES):
-            return _lean_trainer()
-    return None
-
-
-def _lean_trainer() -> Any:
-    from ray.train.torch import TorchTrainer
-    from ray.train.v2._internal.callbacks.accelerators import AcceleratorSetupCallback
-    from ray.train.v2._internal.callbacks.state_manager import StateManagerCallback
-    from ray.train.v2._internal.constants import get_env_vars_to_propagate
-    from ray.train.v2._internal.execution.controller import TrainController
-    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
-    from ray.train.v2._internal.execution.worker_group import state, worker_group
-
-    class Controller(TrainController):
-        def __init__(self, settings: dict[str, str], **arguments: Any) -> None:
-            # As a runtime environment, these would keep Ray from using a process that it has started already.
-            os.environ.update(settings)
-            # Our workers never meet in `ray.train.report`, so the process for that is left out.
-            no_barrier = mock.Mock(**{"options.return_value.remote.return_value": "no barrier"})
-            mock.patch.object(worker_group, "SynchronizationActor", no_barrier).start()
-            mock.patch.object(state, "_shutdown_sync_actor", lambda actor: None).start()
-            super().__init__(**arguments)
-
-    class Policy(FixedScalingPolicy):
-        # The placement group is demand enough. Train's further request holds nodes after a trainer has died.
-        after_controller_start = _maybe_send_resource_request = lambda self, *arguments: None
-
-    class LeanTrainer(TorchTrainer):
-        def _create_default_callbacks(self) -> list[Any]:
-            accelerators = AcceleratorSetupCallback(self.backend_config, self.scaling_config)
-            return [accelerators, StateManagerCallback(datasets={})]
-
-        def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-            arguments["scaling_policy"] = Policy(self.scaling_config)
-            # The pool decides how long to wait. Train would withdraw its demand every minute and ask anew.
-            arguments["settings"] = train_env(1_000_000) | get_env_vars_to_propagate()
-            controller = self.start_actor(Controller, **arguments)
-            ray.get(controller.run.remote())
-            return ray.get(controller.get_result.remote())
-
-    return LeanTrainer
-
-
-def placement_groups_of(controller: Any) -> dict[Any, bool]:
-    """A lean trainer's, which outlive it, and whether each is placed. Ray's table omits the creator."""
-    from ray.core.generated.gcs_pb2 import PlacementGroupTableData
-
-    table = ray._private.state.state._connect_and_get_accessor().get_placement_group_table()
-    return {
-        ray.PlacementGroupID(row.placement_group_id): row.state == row.CREATED
-        for row in map(PlacementGroupTableData.FromString, table)
-        if row.creator_actor_id == controller._actor_id.binary() and row.state != row.REMOVED
-    }

@@ -1,47 +1,51 @@
 """Opening a pool of slots on a Ray cluster."""
 
+import math
 import os
 import pickle
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import ray
-import torch
 
 from raytrain.cluster import ray_compat
 from raytrain.cluster.backend import RayBackend
 from raytrain.cluster.broker import MessageBroker
 from raytrain.cluster.capacity import Capacity, describe, fit, needs_of, worker_nodes_of
 from raytrain.cluster.connecting import connected, on_this_node
-from raytrain.cluster.gauges import as_tag
-from raytrain.cluster.pool import last_line
+from raytrain.cluster.dashboard import as_tag
 from raytrain.cluster.ray_pool import WORKER_GROUPS, RayPool
 from raytrain.cluster.worker import WorkerContext
 from raytrain.cluster.worker_store import folder_probe
 from raytrain.config.schema import ScalingConfig
-from raytrain.errors import require
+from raytrain.errors import last_line
 from raytrain.output import logger
 from raytrain.state.spool import Spool
-from raytrain.trainables.device import TURNED_OFF, refuse_unusable_gpu, show_device, show_local_device
+from raytrain.trainables.device import TURNED_OFF, show_device, show_local_device
 from raytrain.trainables.protocol import Trainable
 
 
 @contextmanager
 def ray_pool(
-    trainable: Trainable, address: str | None, concurrency: int | None, spool: Spool
+    trainable: Trainable,
+    address: str | None,
+    concurrency: int | None,
+    timeout_seconds: float | None,
+    spool: Spool,
 ) -> Iterator[RayPool]:
-    scaling, make_runner = trainable.scaling, trainable.remote_runner()
+    scaling = trainable.scaling
     with connected(address, spool.folder) as is_private, folder_probe(spool.folder) as probe:
         if not is_private:
             _show_cluster_device(capacity := _cluster_capacity(scaling, concurrency))
-        elif trainable.is_script:
-            _show_cluster_device(capacity := fit(scaling, RayBackend.nodes()))
-        else:
-            capacity = _own_capacity(scaling)
+        elif device := trainable.local_device():
+            # Ray also counts GPUs that this torch cannot use: Apple's, or any beside a CPU build.
+            usable = replace(scaling, gpus_per_worker=0.0) if device == "cpu" else scaling
+            capacity = fit(usable, RayBackend.nodes())
             show_local_device(capacity.per_worker["GPU"] > 0, scaling.gpus_per_worker)
+        else:
+            _show_cluster_device(capacity := fit(scaling, RayBackend.nodes()))
         if concurrency and concurrency > (
             slots := capacity.slots_at_most(RayBackend.nodes()) * scaling.pack_size
         ):
@@ -54,13 +58,18 @@ def ray_pool(
         gpus = capacity.per_worker["GPU"]
         node = ray.get_runtime_context().get_node_id()
         context = WorkerContext(
-            broker, scaling, gpus, make_runner, Path.cwd(), name, probe, node, trainable.is_script
+            broker,
+            scaling,
+            gpus,
+            trainable.workload(),
+            timeout_seconds or math.inf,
+            Path.cwd(),
+            name,
+            probe,
+            node,
         )
         # One machine starts sooner with one trainer. On many, a lost node should take few slots with it.
         groups = 1 if is_private and scaling.workers == 1 else WORKER_GROUPS
-        if not scaling.reuse_workers:
-            # A group is replaced as a whole.
-            groups = sys.maxsize
         pool = RayPool(
             RayBackend(context), capacity, concurrency, groups, scaling.wait_seconds, scaling.pack_size > 1
         )
@@ -90,17 +99,3 @@ def _cluster_capacity(scaling: ScalingConfig, concurrency: int | None) -> Capaci
         max_nodes = (concurrency or 0) * scaling.workers
         possible = [needs_of(scaling, RayBackend.nodes())] * max_nodes
     return fit(scaling, RayBackend.nodes(), possible, max_nodes)
-
-
-def _own_capacity(scaling: ScalingConfig) -> Capacity:
-    refuse_unusable_gpu(scaling.gpus_per_worker)
-    # Ray also counts GPUs that this torch cannot use: Apple's, or any beside a CPU build.
-    has_cuda = torch.cuda.is_available()
-    if scaling.gpus_per_worker is None and not has_cuda:
-        scaling = replace(scaling, gpus_per_worker=0.0)
-    capacity = fit(scaling, RayBackend.nodes())
-    require(
-        has_cuda or not scaling.gpus_per_worker,
-        f"scaling.gpus_per_worker is {scaling.gpus_per_worker}, but torch {torch.__version__} can use no GPU",
-    )
-    return capacity

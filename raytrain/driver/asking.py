@@ -2,50 +2,53 @@
 
 import math
 import time
+from collections.abc import Collection
 
-from raytrain.cluster.pool import POLL_SECONDS, SILENT_SECONDS, Pool, Silence, WorkerLost
+from raytrain.cluster.pool import POLL_SECONDS, Pool
 from raytrain.driver.retries import TRIES
 from raytrain.driver.stopping import StopCondition
 from raytrain.output import logger
-from raytrain.state.messages import Request, WorkerResult
+from raytrain.state.messages import End, Opening, Silence, WorkerLost, WorkerResult
 
 LATE_SECONDS = 60.0
+# How long a host gets to say where the trials were that it has killed.
+_LAST_WORDS_SECONDS = 2.0
 
 
 def ask(
-    pool: Pool,
-    request: Request,
-    stop: StopCondition,
-    limit_seconds: float,
-    late_seconds: float = LATE_SECONDS,
-) -> WorkerResult | WorkerLost | Silence | None:
-    """The answer, or the silence once that is over the limit. None if interrupted.
+    pool: Pool, request: Opening, stop: StopCondition, late_seconds: float = LATE_SECONDS, slots: int = 1
+) -> WorkerResult | WorkerLost | None:
+    """None if interrupted. The pool is kept at a size of `slots`.
 
     Once the time budget is spent, it waits `late_seconds` more, for a worker and for its answer together.
     """
-    asked, tries, is_named, deadline = None, 0, False, math.inf
-    started = time.monotonic()
-    while not stop.is_interrupted:
-        pool.want(1)
+    asked, tries, deadline = None, 0, math.inf
+    while not stop.is_interrupted and time.monotonic() < deadline:
+        pool.want(slots)
         if asked is None and (asked := next(iter(pool.slots()), None)):
             pool.send(asked, request)
         for slot, answer in pool.receive(POLL_SECONDS):
-            if slot == asked:
+            if slot == asked and isinstance(answer, Silence):
+                logger.warning(f"a worker {answer}\nIf it hangs, --trial-timeout would end the wait")
+            elif slot == asked and not isinstance(answer, Silence):
+                pool.send(slot, End())
                 asked, tries = None, tries + 1
-                if tries == TRIES or (isinstance(answer, WorkerResult) and not answer.is_io_error):
+                may_pass = answer.is_io_error if isinstance(answer, WorkerResult) else not answer.is_timeout
+                if tries == TRIES or not may_pass:
                     return answer
         if stop.must_stop():
             deadline = min(deadline, time.monotonic() + late_seconds)
-        silence = pool.silences().get(asked or "")
-        if time.monotonic() > deadline:
-            return silence or Silence(time.monotonic() - started)
-        if silence and silence.seconds > limit_seconds:
-            return silence
-        if silence and silence.seconds > SILENT_SECONDS and not is_named:
-            is_named = True
-            logger.warning(f"a worker {silence}\nIf it hangs, --trial-timeout would end the wait")
-    return None
+    reasons = abandon(pool, [asked] if asked else [])
+    return None if stop.is_interrupted else WorkerLost(reasons.get(asked or "", "no worker was free"), False)
 
 
-def why_unanswered(answer: WorkerLost | Silence) -> str:
-    return f"its worker {answer}" if isinstance(answer, Silence) else answer.reason
+def abandon(pool: Pool, slots: Collection[str]) -> dict[str, str]:
+    """Kill what these slots are on. Gives, where it can be had, how long each was silent and where it was."""
+    reasons: dict[str, str] = {}
+    for slot in slots:
+        pool.send(slot, End())
+    deadline = time.monotonic() + _LAST_WORDS_SECONDS
+    while len(reasons) < len(slots) and time.monotonic() < deadline:
+        answers = pool.receive(POLL_SECONDS)
+        reasons |= {slot: a.reason for slot, a in answers if slot in slots and isinstance(a, WorkerLost)}
+    return {slot: reasons.get(slot, "its worker does not answer") for slot in slots}

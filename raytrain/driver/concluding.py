@@ -1,6 +1,5 @@
 """The end of a command: the report, the last lines printed, and what `Sweep.run` returns."""
 
-import shlex
 from typing import Any
 
 from raytrain.errors import RunError
@@ -9,26 +8,14 @@ from raytrain.reporting.recommendation import recommendation
 from raytrain.reporting.report_files import REPORT_FILE, write_report
 from raytrain.reporting.verdict import findings, tally, why_no_winner
 from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, COMMAND_FILE, FILES, PARETO, REFINED, summary_of
+from raytrain.state.summary import BEST, PARETO, REFINED
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial_logs import TrialLogs
 from raytrain.trainables.protocol import Trainable
-from raytrain.trainables.script.script import WANDB_CONFIG_FILE
 
 
-def _places(state: SweepState, folder: Folder, command: str | None) -> list[str]:
+def _places(state: SweepState, folder: Folder) -> list[str]:
     lines = []
-    if command:
-        # The words alone would not set `wandb.config`.
-        is_whole = not folder.has(f"{BEST}/{WANDB_CONFIG_FILE}")
-        lines.append(
-            f"Command: {command if is_whole else shlex.join(['sh', str(folder / BEST / COMMAND_FILE)])}"
-        )
-    if not state.spec.script:
-        lines.append(f"Model:   {folder / BEST}")
-    else:
-        saved = [name for name in folder.names(f"{BEST}/{FILES}") if name != f"{BEST}/{FILES}/wandb"]
-        lines.append(f"Files:   {folder / BEST}{'' if saved else ' (the trial saved no files of its own)'}")
     if state.refined():
         lines.append(f"Refined: {folder / REFINED}")
     if state.pareto_front():
@@ -48,11 +35,9 @@ def conclude(state: SweepState, folder: Folder, trainable: Trainable, logs: Tria
         lines = []
     summary = {}
     if winner:
-        summary = (
-            trainable.export(state, winner).summary if trainable.is_script else summary_of(state, winner)
-        )
+        summary = trainable.export(state, winner).summary
         lines += [f"{tally(state)}."] if is_sweep else []
-        lines += findings(state, winner) + _places(state, folder, summary.get("command"))
+        lines += findings(state, winner) + trainable.places(state, winner, folder) + _places(state, folder)
         lines += [recommendation(state, winner)] if is_sweep else []
     if not is_sweep and (failure := state.trials[0].failure):
         kept = f". Its best weights until then are in {folder / BEST}" if winner else ""

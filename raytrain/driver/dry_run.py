@@ -1,21 +1,19 @@
 """What a sweep will do, and what it will cost, from a few real steps on this machine."""
 
 import math
-import os
 
 from raytrain.config.trees import within
 from raytrain.driver.jobs import SweepJob
-from raytrain.driver.options import Options
+from raytrain.driver.options import Options, allowed_cores
 from raytrain.driver.resuming import check_resume
-from raytrain.driver.run import check_job
-from raytrain.driver.script_quote import script_quote
+from raytrain.driver.run import check_job, pack_size_for
 from raytrain.formatting import counted, duration, size
 from raytrain.output import logger
 from raytrain.state.sweep_state import FINALISTS
-from raytrain.trainables.protocol import Measurable, Measurement
+from raytrain.trainables.protocol import Measurement, Sizes
 
-# Starting and ending Ray and its workers, measured on 2 cores.
-_OVERHEAD_SECONDS = 20.0
+# Starting and ending Ray and its workers, and a trial's cold start, measured on 2 cores.
+_RAY_SECONDS, _COLD_SECONDS = 30.0, 5.0
 _RAY_BYTES = 1.2e9
 
 
@@ -43,74 +41,69 @@ def preview(job: SweepJob) -> list[str]:
 def quote(job: SweepJob, options: Options) -> list[str]:
     if check_resume(folder := check_job(job, options), job, options):
         logger.info(f"{folder} can be resumed. The figures below are those of the whole sweep")
-    spec, run, scaling, rules = job.spec, job.preflight, job.trainable.scaling, job.scheduler.rules
-    if not isinstance(job.trainable, Measurable):
-        workers = max(_cores() // scaling.cpus_per_worker, 1) if options.use_ray else 1
-        fitting = (
-            options.concurrency or workers * scaling.pack_size
-            if options.use_ray
-            else options.pack_size(scaling) or 1
-        )
-        at_once = min(fitting, spec.trials)
-        return [*preview(job), *script_quote(job, options, int(at_once))]
-    trials = min(spec.trials, (job.space.size() or math.inf) + 1)
-    pack = int(min(options.pack_size(scaling) or 1, trials))
-    in_pack = {"scaling.trials_per_worker": pack} if scaling.pack_size > 1 else {}
-    sample, rungs = job.trainable.measure(job.space.baseline().values | in_pack), spec.rungs or []
-    workers_here = sample.gpus / (scaling.gpus_per_worker or 1) or _cores() / scaling.cpus_per_worker
-    fitting = workers_here // scaling.workers
-    if not options.pack_size(scaling) and sample.best_pack_size > 1:
-        at_once = math.ceil(
-            min(options.concurrency or trials, trials) / (max(fitting, 1) if options.use_ray else 1)
-        )
-        pack = min(sample.best_pack_size, at_once)
-        in_pack = {"scaling.trials_per_worker": pack}
-        sample = job.trainable.measure(job.space.baseline().values | in_pack)
-    slots = int(min(options.concurrency or pack * max(fitting, 1), trials)) if options.use_ray else pack
-    parallel, overhead_seconds = math.ceil(slots / pack), _OVERHEAD_SECONDS if options.use_ray else 0.0
-    if not scaling.reuse_workers:
-        overhead_seconds *= trials / parallel
-    full, packed = (
-        run.total_steps * step_seconds / scaling.workers + run.evaluations * sample.evaluation_seconds
-        for step_seconds in (sample.step_seconds, sample.packed_step_seconds)
-    )
-    trainings = rules.expected_trainings(rungs, run.total_steps, int(trials))
+    spec, scaling = job.spec, job.trainable.scaling
+    trials = int(min(spec.trials, (job.space.size() or math.inf) + 1))
+    asked = pack_size_for(job.trainable, options)
+    sample = _measured(job, pack := min(asked or 1, trials))
+    if options.use_ray:
+        fitting = sample.gpus / (scaling.gpus_per_worker or 1) or allowed_cores() / scaling.cpus_per_worker
+        workers = max(int(fitting // scaling.workers), 1)
+    else:
+        workers = 1 if sample.gpus else math.ceil((options.concurrency or 1) / pack)
+    if not asked and sample.best_pack_size > 1:
+        pack = min(sample.best_pack_size, math.ceil(min(options.concurrency or trials, trials) / workers))
+        sample = _measured(job, pack)
+    slots = min(options.concurrency or pack * workers, trials)
+    slots = slots if options.use_ray else min(slots, pack * workers)
+    lines = [*preview(job), *sample.lines, _time_line(job, options, sample, trials, slots, pack)]
+    return lines + (_size_lines(job, options, sample, sample.sizes, trials, slots) if sample.sizes else [])
+
+
+def _measured(job: SweepJob, pack: int) -> Measurement:
+    space = job.space
+    middle = space.at([0.5] * len(space.dimensions))
+    segment = space.baseline() if job.trainable.has_baseline else space.segment(middle)
+    return job.trainable.measure(segment, pack)
+
+
+def _time_line(
+    job: SweepJob, options: Options, sample: Measurement, trials: int, slots: int, pack: int
+) -> str:
+    budget_seconds, total_steps = options.budget_seconds or math.inf, job.preflight.total_steps
+    if not total_steps:
+        seconds = min(sample.seconds * math.ceil((trials + options.extra_trainings) / slots), budget_seconds)
+        bound = "about" if sample.is_whole else "more than"
+        return f"Time:   {bound} {duration(seconds)} if no trial is stopped early, {slots} at a time"
+    trainings = job.scheduler.rules.expected_trainings(job.spec.rungs or [], total_steps, trials)
     trainings += options.extra_trainings
+    parallel, full, packed = math.ceil(slots / pack), sample.seconds, sample.packed_seconds
     # The last trial to go the whole way leaves the other slots idle.
-    seconds = overhead_seconds + max(
-        full, packed * trainings / parallel + max(full - packed / parallel, 0) / 2
+    seconds = max(full, packed * trainings / parallel + max(full - packed / parallel, 0) / 2)
+    seconds += _RAY_SECONDS * options.use_ray
+    if not job.trainable.scaling.reuse_workers:
+        seconds += _COLD_SECONDS * trials / parallel
+    pace = f"{slots} at a time" + f" in packs of {pack}" * (pack > 1)
+    return (
+        f"Time:   about {duration(min(seconds, budget_seconds))}, {pace} "
+        f"({trainings:.1f} full trainings of {duration(packed)} each)"
     )
-    paused = trials if job.scheduler.is_synchronous else rules.paused_per_rung * len(rungs)
-    unfinished = min(trials, slots + paused)
+
+
+def _size_lines(
+    job: SweepJob, options: Options, sample: Measurement, sizes: Sizes, trials: int, slots: int
+) -> list[str]:
+    scheduler = job.scheduler
+    paused = (
+        trials if scheduler.is_synchronous else scheduler.rules.paused_per_rung * len(job.spec.rungs or [])
+    )
     # The two newest checkpoints, that of the last evaluation, and one that a clone may start from.
-    per_trial = (4 if job.scheduler.mutated else 3) * sample.checkpoint_bytes + sample.weights_bytes
+    per_trial = (4 if scheduler.mutated else 3) * sizes.checkpoint_bytes + sizes.weights_bytes
     # The leader, the finalists and the baseline, and then `best/`. A save writes before it deletes.
-    lasting = (FINALISTS + 2) * (sample.checkpoint_bytes + sample.weights_bytes) + sample.frozen_bytes
-    lasting += sample.weights_bytes + sample.frozen_bytes
-    disk = 2 * (unfinished * per_trial + lasting)
-    memory, device = f"{size(sample.memory_bytes)} a worker", "CUDA" if sample.gpus else "CPU"
+    lasting = (FINALISTS + 2) * (sizes.checkpoint_bytes + sizes.weights_bytes) + sizes.frozen_bytes
+    lasting += sizes.weights_bytes + sizes.frozen_bytes
+    disk = 2 * (min(trials, slots + paused) * per_trial + lasting)
+    memory = f"{size(sizes.memory_bytes)} a worker"
     if options.use_ray and not sample.gpus:
-        in_all = _RAY_BYTES + (parallel * scaling.workers + 1) * sample.memory_bytes
+        in_all = _RAY_BYTES + (slots * job.trainable.scaling.workers + 1) * sizes.memory_bytes
         memory = f"about {size(in_all)} in all, {memory}"
-    step = "captured step" if sample.is_captured else "step without a CUDA graph" if sample.gpus else "step"
-    pace = f"{parallel} at a time" if pack == 1 else f"{slots} at a time in packs of {pack}"
-    return [
-        *preview(job),
-        f"Measured on this machine's {device}: {sample.step_seconds * 1e3:.3g} ms a {step}, "
-        f"{duration(sample.evaluation_seconds)} an evaluation, {sample.parameter_count:,} parameters",
-        *_pack_lines(sample, pack if in_pack else 1),
-        f"Time:   about {duration(min(seconds, options.budget_seconds or math.inf))}, {pace} "
-        f"({trainings:.1f} full trainings of {duration(packed)} each)",
-        f"Memory: {memory}",
-        f"Disk:   at most {size(disk)}, and {size(lasting)} at the end",
-    ]
-
-
-def _pack_lines(sample: Measurement, size: int) -> list[str]:
-    if size > 1:
-        return [f"Pack:   {sample.packed_step_seconds * 1e3:.3g} ms per trial and step, in a pack of {size}"]
-    return []
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return [f"Memory: {memory}", f"Disk:   at most {size(disk)}, and {size(lasting)} at the end"]

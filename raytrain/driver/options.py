@@ -1,5 +1,6 @@
 """The flags of `tune` and `train` that leave the search as it is."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,8 +53,14 @@ class Options:
             return f"the same sweep.run(...) with out={out!r}"
         return retyped("tune", self.typed, {"--out": out})
 
-    def pack_size(self, scaling: ScalingConfig) -> int | None:
-        """None leaves it to the workers. Without Ray there is one, and all running trials form its pack."""
+    def pack_size(self, scaling: ScalingConfig, has_gpu: bool) -> int | None:
+        """None leaves it to the workers. Without Ray, all trials on the GPU form one pack."""
         if scaling.trials_per_worker != "auto":
             return min(scaling.pack_size, self.concurrency or scaling.pack_size)
-        return min(self.concurrency, LARGEST_PACK) if self.concurrency and not self.use_ray else None
+        return (
+            min(self.concurrency, LARGEST_PACK) if self.concurrency and has_gpu and not self.use_ray else None
+        )
+
+
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

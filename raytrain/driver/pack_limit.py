@@ -1,8 +1,8 @@
 """How many trials may share a worker."""
 
-from raytrain.cluster.pool import WorkerLost
 from raytrain.formatting import counted
 from raytrain.output import logger
+from raytrain.state.messages import WorkerLost
 from raytrain.state.trial import Trial
 
 
@@ -15,11 +15,16 @@ class PackLimit:
 
     def __init__(self, size: int | None) -> None:
         self._size, self._is_measured = size, size is None
+        # Whether the trials of a worker may share a process.
+        self._may_share = True
         self._limits: list[tuple[Trial, int]] = []
 
     def current(self) -> int:
         self._limits = [(trial, limit) for trial, limit in self._limits if trial.status == "running"]
         return min([self._size or 1, *(limit for _, limit in self._limits)])
+
+    def is_shared(self) -> bool:
+        return self._may_share and self.current() > 1
 
     def measured(self, size: int | None) -> None:
         if size and self._is_measured:
@@ -29,13 +34,14 @@ class PackLimit:
 
     def lower(self, trial: Trial, lost: WorkerLost) -> None:
         assert lost.pack_limit
-        limit = 1 if lost.is_lasting else lost.pack_limit
-        if limit < self.current():
-            span = "From now on" if lost.is_lasting else "Until they have ended"
-            logger.warning(
-                f"the trials of a pack go back to their last checkpoints: {lost.reason}. "
-                f"{span}, a worker trains {counted(limit, 'trial')} at a time"
-            )
+        going_back = f"the trials of a pack go back to their last checkpoints: {lost.reason}"
         if lost.is_lasting:
-            self._size = limit
-        self._limits.append((trial, limit))
+            if self._may_share:
+                logger.warning(f"{going_back}. From now on, each trial has a process of its own")
+            # A size that was measured stands for captured steps in one process.
+            self._may_share, self._size = False, 1 if self._is_measured else self._size
+            return
+        if lost.pack_limit < self.current():
+            count = counted(lost.pack_limit, "trial")
+            logger.warning(f"{going_back}. Until they have ended, a worker trains {count} at a time")
+        self._limits.append((trial, lost.pack_limit))

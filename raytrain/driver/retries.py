@@ -1,24 +1,22 @@
-"""Telling a trial's own failure from one of its worker or its node, or one that passes."""
+"""Telling a trial's own failure from one of its node, or one that passes."""
 
 from collections import Counter, defaultdict
 
 from raytrain.errors import Failure
 
-# How many tries in a row may end in an I/O error, or in the worker's death, before they reach a checkpoint.
+# How many tries in a row may end in an I/O error, or in a process's death, before they reach a checkpoint.
 # Deaths get more, since they often come from outside and in bursts, and look just like the trial's own.
 TRIES, TRIES_AFTER_DEATHS = 3, 5
 _NODES_PER_TRIAL = 2
 
 
 class Retries:
-    """An error counts as the trial's own once it has also happened on a fresh worker, and on other nodes."""
+    """An error counts as the trial's own once it has also happened on other nodes."""
 
     def __init__(self) -> None:
         self._setbacks: Counter[str] = Counter()
-        self._moved: set[str] = set()
         self._own_errors: set[str] = set()
-        # The slots whose latest trial has failed, and by node the trials that have failed there in a row.
-        self._suspects: set[str] = set()
+        # By node, the trials that have failed there in a row.
         self._failed_on: defaultdict[str, set[str]] = defaultdict(set)
         # By trial, the nodes that it has been moved away from.
         self._left: defaultdict[str, list[str]] = defaultdict(list)
@@ -32,18 +30,8 @@ class Retries:
         """The try that is under way has reached a checkpoint, so its end will not count."""
         self._setbacks[trial_id] = -1
 
-    def succeeded(self, slot: str, node: str) -> None:
-        self._suspects.discard(slot)
+    def succeeded(self, node: str) -> None:
         self._failed_on.pop(node, None)
-
-    def blames_worker(self, trial_id: str, slot: str, failure: Failure) -> bool:
-        """Whether the worker should be replaced, and the trial run again."""
-        is_known = failure.signature in self._own_errors and slot not in self._suspects
-        self._suspects.add(slot)
-        if is_known or failure.is_input_error or trial_id in self._moved:
-            return False
-        self._moved.add(trial_id)
-        return True
 
     def blames_node(self, trial_id: str, node: str, failure: Failure) -> bool:
         """Whether the node should be avoided, and the trial run again."""

@@ -3,17 +3,19 @@
 import itertools
 import math
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from raytrain.cluster.pool import LocalPool, Pool
+from raytrain.driver.checking import Checks
 from raytrain.driver.concluding import conclude
 from raytrain.driver.controller import Controller
 from raytrain.driver.jobs import Job
 from raytrain.driver.options import Options
+from raytrain.driver.pausing import check_pausing
 from raytrain.driver.phases import train_all
 from raytrain.driver.resuming import open_state, refuse_foreign, store_code
 from raytrain.driver.stopping import StopCondition
@@ -32,26 +34,15 @@ from raytrain.state.state_file import write_state
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.writer import StateWriter
-from raytrain.trainables.protocol import Trainable
-from raytrain.trainables.script.process import GRACE_SECONDS
+from raytrain.trainables.protocol import NodeFiles, Trainable, Worker
+from raytrain.trials.host import Duty
 
 
 def check_job(job: Job, options: Options) -> Folder:
     """Refuse what cannot run, without writing anything. Gives the output folder."""
     workers = job.trainable.scaling.workers
     require(options.use_ray or workers == 1, f"--no-ray has one worker, but scaling.workers is {workers}")
-    can_end = options.use_ray or job.trainable.is_script
-    require(can_end or not options.timeout_seconds, "--trial-timeout needs Ray, to end a trial that hangs")
-    if options.confirm and job.spec.script and not job.spec.script.takes_seed:
-        how = "the command has no {seed}" if job.spec.script.command else "the function takes no `seed`"
-        logger.warning(f"{how}, so --confirm can tell something only if the script is random by itself")
-    settings = job.spec.config.get("train", {}) if not job.spec.script else {}
-    is_keeping = settings.get("keep_every_steps") or settings.get("keep_every_epochs")
-    require(
-        not options.refine_ema or (is_keeping and (job.spec.decays or job.spec.config["ema"]["decay"])),
-        "--refine-ema needs a family with an ema.decay, and with train.keep_every_steps or "
-        "train.keep_every_epochs set to about a sixteenth of the run",
-    )
+    job.trainable.check_options(job.spec, bool(options.confirm), options.refine_ema)
     folder = Folder(options.out or _new_folder(job.spec))
     require(
         not job.origin or str(job.origin.folder) != str(folder),
@@ -61,12 +52,20 @@ def check_job(job: Job, options: Options) -> Folder:
     return folder
 
 
-def run_job(job: Job, options: Options) -> dict[str, Any]:
+def pack_size_for(trainable: Trainable, options: Options) -> int | None:
+    has_gpu = not options.use_ray and trainable.local_device() not in (None, "cpu")
+    return options.pack_size(trainable.scaling, has_gpu)
+
+
+def run_job(job: Job, options: Options, checks: Checks) -> dict[str, Any]:
     """Train until the job is done, and give the winner's summary, with the folder under "out".
 
     Raises `InputError`, `RunError` and `Interrupted`.
     """
-    folder = check_job(job, options)
+    folder, trainable = check_job(job, options), job.trainable
+    if options.use_ray:
+        # Workers load their own data.
+        checks.close()
     check_tracking(job.trainable.wandb)
     with ExitStack() as stack:
         try:
@@ -77,15 +76,13 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
             _note_command(job.spec, options, str(folder))
         state = open_state(folder, job, options)
         state.started_at = state.started_at or time.time()
-        stop = StopCondition(
-            state.wall_seconds, options.budget_seconds, GRACE_SECONDS if job.trainable.is_script else 0
-        )
+        stop = StopCondition(state.wall_seconds, options.budget_seconds, trainable.workload().stop_seconds)
         stack.enter_context(handling_signals(stop.interrupt))
         tracker = stack.enter_context(closing(Tracker(job.trainable.wandb, folder, state)))
         spool = stack.enter_context(open_spool(folder))
         live = stack.enter_context(LiveReport(folder, state, job.trainable.rerun_files))
         writer = stack.enter_context(
-            closing(StateWriter(spool, job.trainable.export, [tracker.update, live.update]))
+            closing(StateWriter(spool, trainable.export, [tracker.update, live.update], live.logs))
         )
         if job.origin:
             # A folder that holds files but no state would be taken for someone else's.
@@ -99,20 +96,22 @@ def run_job(job: Job, options: Options) -> dict[str, Any]:
         if job.spec.is_sweep:
             logger.info(f"To follow the sweep, open {folder / REPORT_FILE}")
         with ExitStack() as cluster:
-            pool = cache(lambda: _open_pool(job.trainable, options, spool, cluster))
+            pool = cache(lambda: _open_pool(trainable, options, spool, checks, cluster))
+            checksum, has_checkpoints = job.preflight.data_checksum, trainable.has_checkpoints
             store = TrialStore(
-                state, writer, live.logs, job.preflight.data_checksum, figures_at_end=tracker.is_on
-            )
-            timeout_seconds = options.timeout_seconds or math.inf
-            scaling = job.trainable.scaling
-            controller = Controller(
-                store, stop, pool, timeout_seconds, scaling.reuse_workers, options.pack_size(scaling)
+                state, writer, live.logs, checksum, tracker.is_on, has_checkpoints, checks.shown
             )
             try:
+                controller = Controller(store, stop, pool, pack_size_for(trainable, options))
+                if trainable.needs_pause_check and job.spec.is_sweep and (queue.remaining() or options.audit):
+                    check_pausing(
+                        store, pool, stop, math.ceil(queue.slots_needed() / trainable.scaling.pack_size)
+                    )
                 train_all(controller, queue, state, stop, options)
-                state.accepted_changes += _edits_meanwhile(job)
-                if not (stop.is_interrupted or job.trainable.is_script):
-                    tester = Tester(store, stop, pool, timeout_seconds)
+                if trainable.has_changed(job.spec):
+                    state.accepted_changes.append("your code or its settings changed while trials ran")
+                if has_checkpoints and not stop.is_interrupted:
+                    tester = Tester(store, stop, pool)
                     tester.test_winner()
                     if options.refine_ema and not stop.must_stop():
                         tester.refine_winner()
@@ -135,16 +134,6 @@ def _note_command(spec: SweepSpec, options: Options, out: str) -> None:
     spec.budget_seconds = None if options.budget_seconds == math.inf else options.budget_seconds
 
 
-def _edits_meanwhile(job: Job) -> list[str]:
-    """Each trial of a command reads the user's files anew."""
-    if job.spec.script and job.spec.script.command:
-        with suppress(InputError):
-            now = job.trainable.preflight().spec
-            if (now.code_digest, now.file_digests) != (job.spec.code_digest, job.spec.file_digests):
-                return ["your code or its settings changed while trials ran"]
-    return []
-
-
 def _save_last(state: SweepState, writer: StateWriter, live: LiveReport, stop: StopCondition) -> None:
     # This save deletes partial files, which a page that is being written has too.
     live.stop()
@@ -160,10 +149,20 @@ def _new_folder(spec: SweepSpec) -> Path:
     return next(path for path in candidates if not path.exists())
 
 
-def _open_pool(trainable: Trainable, options: Options, spool: Spool, stack: ExitStack) -> Pool:
-    if not options.use_ray:
-        return stack.enter_context(closing(LocalPool(trainable.local_runner, spool)))
-    # This loads Ray Train.
-    from raytrain.cluster.startup import ray_pool
+def _open_pool(
+    trainable: Trainable, options: Options, spool: Spool, checks: Checks, stack: ExitStack
+) -> Pool:
+    if options.use_ray:
+        # This loads Ray Train.
+        from raytrain.cluster.startup import ray_pool
 
-    return stack.enter_context(ray_pool(trainable, options.address, options.concurrency, spool))
+        pool = ray_pool(trainable, options.address, options.concurrency, options.timeout_seconds, spool)
+        return stack.enter_context(pool)
+    if device := trainable.local_device():
+        # This loads torch, which a script does without.
+        from raytrain.trainables.device import show_local_device
+
+        show_local_device(device != "cpu", trainable.scaling.gpus_per_worker)
+    worker = Worker(device=device or "cpu", threads=trainable.scaling.threads)
+    duty = Duty(trainable.workload(), worker, NodeFiles(), spool, options.timeout_seconds or math.inf)
+    return stack.enter_context(closing(LocalPool(duty, checks.parents(trainable), options.concurrency)))

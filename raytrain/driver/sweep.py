@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from raytrain import seeds
 from raytrain.config.loader import shipped_file
 from raytrain.config.trees import flatten, within
 from raytrain.config.yaml_text import parse_overrides
-from raytrain.driver.check_worker import CheckWorker, is_on_cluster
+from raytrain.driver.checking import Checks
 from raytrain.driver.dry_run import preview, quote
 from raytrain.driver.earlier_sweeps import begun_in, read_warm_start
 from raytrain.driver.jobs import SweepJob, sweep_job
@@ -27,10 +26,12 @@ from raytrain.search.dimensions import is_swept, options_of
 from raytrain.search.space import Space, entries, routes_in
 from raytrain.state.objective import Constraint, Objective
 from raytrain.state.sweep_state import SweepSpec
-from raytrain.trainables.protocol import Trainable, Values
+from raytrain.trainables.family import PRELOAD
+from raytrain.trainables.protocol import Checker, Trainable, Values
 from raytrain.trainables.script.command import Command
 from raytrain.trainables.script.script import Routes
 from raytrain.trainables.script.trainable import OWN_KEYS, Program, ScriptTrainable
+from raytrain.trials.parents import warm_up
 
 
 class Sweep:
@@ -168,33 +169,20 @@ class Sweep:
             self._typed,
         )
         typed = parse_overrides(overrides)
-        with seeds.globals_kept():
-            with ExitStack() as checks:
-                # A dry run measures on this machine.
-                checker = None if dry_run or no_ray else CheckWorker(options, checks)
-                job = self._job(
-                    typed,
-                    config,
-                    checker,
-                    is_on_cluster(options),
-                    begun_in(out),
-                    warm_start,
-                    trials=trials,
-                    scheduler=scheduler,
-                    search=search,
-                )
+        with seeds.globals_kept(), Checks(options, dry_run) as checks:
+            flags = {"trials": trials, "scheduler": scheduler, "search": search}
+            job = self._job(typed, checks, config, begun_in(out), warm_start, **flags)
             if dry_run:
                 results.info("\n".join(quote(job, options)))
                 return {}
             logger.info("\n".join(preview(job)))
-            return run_job(job, options)
+            return run_job(job, options, checks)
 
     def _job(
         self,
         overrides: dict[str, Any],
+        checker: Checker,
         config: str | Path | None = None,
-        checker: CheckWorker | None = None,
-        on_cluster: bool = False,
         begun: SweepSpec | None = None,
         warm_start: str | Path | None = None,
         **flags: Any,
@@ -210,7 +198,7 @@ class Sweep:
             trainable = self._family(config, overrides, fixed, checker, begun)
         else:
             require(config is None, "--config is for a family, and this sweep runs a script")
-            trainable = self._script(self._runs, fixed | overrides, list(domains), conditions, on_cluster)
+            trainable = self._script(self._runs, fixed | overrides, list(domains), conditions, checker)
         space = Space(trainable, domains, conditions, self._track_decays)
         search = self._search | {name: value for name, value in flags.items() if value is not None}
         pinned = list(flatten(overrides))
@@ -225,9 +213,10 @@ class Sweep:
         config: str | Path | None,
         overrides: Values,
         fixed: Values,
-        checker: CheckWorker | None,
+        checker: Checker,
         begun: SweepSpec | None,
     ) -> Trainable:
+        warm_up(PRELOAD)
         # This loads torch, which a script does without.
         from raytrain.trainables.family.trainable import FamilyTrainable
 
@@ -237,12 +226,10 @@ class Sweep:
         for first in self._objectives[:1]:
             fixed = fixed | {"objective.metric": first.metric, "objective.mode": first.mode}
         extended = partial(replace, others=self._objectives[1:], constraints=self._constraints)
-        return FamilyTrainable(
-            file, overrides, fixed, self._folder, checker=checker, extended=extended, begun=begun
-        )
+        return FamilyTrainable(file, overrides, checker, fixed, self._folder, extended=extended, begun=begun)
 
     def _script(
-        self, runs: Command | Callable, fixed: Values, swept: list[str], conditions: Values, on_cluster: bool
+        self, runs: Command | Callable, fixed: Values, swept: list[str], conditions: Values, checker: Checker
     ) -> Trainable:
         require(
             self._objectives,
@@ -259,4 +246,4 @@ class Sweep:
         program = Program(
             runs, self._folder, routes, self._pattern, baseline, self._file, conditions, options
         )
-        return ScriptTrainable(program, objective, fixed, swept, on_cluster)
+        return ScriptTrainable(program, objective, fixed, swept, checker)

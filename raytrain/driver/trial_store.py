@@ -1,15 +1,16 @@
 """Between a trial and its worker: making requests, recording results, and bounding the trial's files."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from raytrain.config.trees import within
 from raytrain.errors import Failure, RunError
 from raytrain.output import logger
-from raytrain.state.messages import StartRequest, StopRequest, TrainRequest, WorkerResult
+from raytrain.state.messages import StartRequest, StopRequest, TrainRequest, WorkerLost, WorkerResult
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Trial
+from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 from raytrain.state.trial_logs import TrialLogs
 from raytrain.state.writer import StateWriter
 
@@ -29,13 +30,17 @@ class TrialStore:
         logs: TrialLogs,
         data_checksum: str | None,
         figures_at_end: bool,
+        has_checkpoints: bool = True,
+        shown: Iterable[str] = (),
     ) -> None:
+        """`shown` has the messages that the user has seen already."""
         self.state, self.writer, self._logs = state, writer, logs
         self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
-        self._shown: set[str] = set()
+        self._shown, self._has_checkpoints = set(shown), has_checkpoints
+        self._may_pause = has_checkpoints
         # Settings that workers have asked for. They hold for this command, and change no result.
         self._overrides: dict[str, Any] = {}
-        # By trial, how many evaluations the present run of its script has given.
+        # By trial, how many evaluations its present run has given, where each run replaces the last.
         self._reported: dict[str, int] = {}
         # The ended trials that still have their weights.
         self._holders = [trial for trial in state.trials if trial.status != "running" and trial.weights]
@@ -52,14 +57,16 @@ class TrialStore:
             written, request.written_sets = self.state.as_written(), spec.written_sets
             request.written_to_beat = spec.objective.standing(written.metrics if written else {})
         # While a trial repeats evaluations, the worker cannot know which of them count.
-        request.wait_at = 0 if not spec.script and trial.step < _known_until(trial) else wait_at
+        request.wait_at = 0 if self._has_checkpoints and trial.step < _known_until(trial) else wait_at
         return request
 
     def start_request(self, trial: Trial, wait_at: float) -> StartRequest:
         segment = trial.segments[-1]
-        if self.state.spec.script:
+        if not self._has_checkpoints:
             # It begins anew, and its files will be those of this run, so its earlier scores count no more.
             self._reported[trial.id], trial.step, trial.best_index, trial.weights = 0, 0, None, None
+        elif not self._may_pause:
+            trial.step = 0
         elif trial.evaluations and not trial.evaluations[-1].checkpoint:
             # The trial repeats that evaluation, and the worker cannot know that it does not count.
             wait_at = 0
@@ -67,7 +74,9 @@ class TrialStore:
             **vars(self.request(trial, wait_at)),
             config=self.state.config_of(replace(segment, values=segment.values | self._overrides)),
             params=segment.params,
-            checkpoint=self.state.file(trial.checkpoints[-1]) if trial.checkpoints else None,
+            checkpoint=self.state.file(trial.checkpoints[-1])
+            if trial.checkpoints and self._may_pause
+            else None,
             data_checksum=self.data_checksum(segment),
         )
 
@@ -75,6 +84,16 @@ class TrialStore:
         """A stopped trial can win only if it leads, so the files of any other stay where they are."""
         ranked = [other for other in self.state.ranking() if other is trial or other in self._holders]
         return StopRequest(trial.id, trial in [*ranked[:1], *self.state.pareto_front(ranked)])
+
+    def never_pause(self, reason: str | None) -> None:
+        """With a reason, trials continue from their start. A single run has no rival, and resumes."""
+        if reason and self._may_pause and self.state.spec.is_sweep:
+            self._may_pause = False
+            logger.warning(
+                f"a pause would change a trial: {reason}. So a trial that is paused or interrupted continues "
+                "from its start, which takes longer. To avoid that, keep all state in buffers, or in "
+                "attributes that are numbers, lists, dicts, tensors or generators"
+            )
 
     def restart_with(self, trial: Trial, overrides: dict[str, Any]) -> None:
         """The steps since its last evaluation may have been wrong, so their losses are logged anew."""
@@ -98,10 +117,8 @@ class TrialStore:
         """Take charge of a result's files, whether or not the result counts."""
         if result.storage_error:
             raise RunError(f"{result.storage_error}. The same command goes on from the last save")
-        for warning in result.warnings:
-            if warning not in self._shown:
-                self._shown.add(warning)
-                logger.warning(warning)
+        result.show_messages(self._shown)
+        self.never_pause(result.why_unsaved)
         for file in result.files():
             self.writer.adopt(file.name)
             if file.needs:
@@ -114,37 +131,19 @@ class TrialStore:
         trial.peak_memory_bytes = max(trial.peak_memory_bytes, result.peak_memory_bytes)
 
     def record_output(self, trial: Trial, result: WorkerResult) -> None:
-        """The trial's log and a script's files, which also come after it was stopped."""
-        if result.output and not result.script:
+        """The trial's log, and the files that it leaves as it exits. Both also come after it was stopped."""
+        if result.output:
             self._logs.add(trial.id, result.output)
-        elif result.script and result.script.log is not None:
-            self._logs.replace(trial.id, result.script.log.decode())
-        if result.script and result.weights:
+        if result.has_exited and result.weights:
             trial.weights = result.weights.name
 
-    def _record_report(self, trial: Trial, result: WorkerResult) -> bool:
-        """A script that runs again replaces its evaluations one by one. The scheduler has seen those."""
-        trial.step = result.step
-        index, objective = self._reported[trial.id], self.state.spec.objective
-        if result.script and result.script.amended:
-            trial.evaluations[index - 1] = replace(
-                trial.evaluations[index - 1], scores={RAW: result.script.amended}
-            )
-        if not result.evaluation:
-            return False
-        self._reported[trial.id], is_new = index + 1, index == len(trial.evaluations)
-        if not trial.best or objective.standing(result.evaluation.metrics) < trial.standing(objective):
-            trial.best_index = index
-        trial.evaluations[index : index + 1] = [
-            replace(result.evaluation, seconds=sum(trial.seconds.values()))
-        ]
-        return is_new
+    def record_loss(self, trial: Trial, lost: WorkerLost) -> None:
+        self._logs.add(trial.id, lost.output + _stamped(trial, f"is cut off: {lost.in_full}"))
 
     def record_result(self, trial: Trial, result: WorkerResult) -> bool:
         """Store the result. Gives True if it holds a new evaluation."""
-        if result.script:
-            return self._record_report(trial, result)
-        if result.total_steps:
+        # A trial that fails as it is built knows nothing of its checkpoint's step.
+        if result.total_steps or not self._has_checkpoints:
             trial.step, trial.total_steps, trial.epoch_steps = (
                 result.step,
                 result.total_steps,
@@ -162,20 +161,31 @@ class TrialStore:
         known = max(_known_until(trial), points[-1].step if points and points[-1].segment == segment else 0)
         if not trial.source_trial:
             points += [replace(point, segment=segment) for point in result.log_points if point.step > known]
-        evaluation = result.evaluation
-        if not evaluation or evaluation.step <= _known_until(trial):
+        if result.amended:
+            index = self._reported[trial.id] - 1
+            trial.evaluations[index] = replace(trial.evaluations[index], scores=result.amended.scores)
+        if not result.evaluation or (index := self._place_of(trial, result.evaluation)) < 0:
             return False
-        seconds = sum(trial.seconds.values())
-        evaluation = replace(evaluation, segment=segment, seconds=seconds, checkpoint=checkpoint)
-        self._add_evaluation(trial, evaluation, result)
-        return True
+        seconds, is_new = sum(trial.seconds.values()), index == len(trial.evaluations)
+        evaluation = replace(result.evaluation, segment=segment, seconds=seconds, checkpoint=checkpoint)
+        self._put_evaluation(trial, index, evaluation, result)
+        return is_new
 
-    def _add_evaluation(self, trial: Trial, evaluation: Evaluation, result: WorkerResult) -> None:
+    def _place_of(self, trial: Trial, evaluation: Evaluation) -> int:
+        """Its index among the trial's evaluations, or -1 for a repeat of one that stands.
+
+        A trial without checkpoints replaces its evaluations one by one. The scheduler has seen those.
+        """
+        if self._has_checkpoints:
+            return len(trial.evaluations) if evaluation.step > _known_until(trial) else -1
+        self._reported[trial.id] += 1
+        return self._reported[trial.id] - 1
+
+    def _put_evaluation(self, trial: Trial, index: int, evaluation: Evaluation, result: WorkerResult) -> None:
         objective = self.state.spec.objective
-        trial.evaluations.append(evaluation)
         if not trial.best or objective.standing(evaluation.metrics) < trial.standing(objective):
-            trial.best_index = len(trial.evaluations) - 1
-            trial.weights = result.weights.name if result.weights else None
+            trial.best_index, trial.weights = index, result.weights.name if result.weights else None
+        trial.evaluations[index : index + 1] = [evaluation]
         written = self.state.as_written() if trial.is_baseline and self.state.spec.written_sets else None
         if written and written.step == evaluation.step:
             file = result.written_weights or result.weights
@@ -206,10 +216,8 @@ class TrialStore:
 
         A trial that may yet win keeps its best weights, its snapshots and its last checkpoint.
         """
-        if not self.state.spec.script:
-            cause = f": {trial.failure.in_full}" if trial.failure else ""
-            line = f"{time.strftime('%H:%M:%S')} {trial.id} {trial.status} at step {trial.step}{cause}"
-            self._logs.add(trial.id, line, is_last=True)
+        cause = f": {trial.failure.in_full}" if trial.failure else ""
+        self._logs.add(trial.id, _stamped(trial, f"{trial.status} at step {trial.step}{cause}"), is_last=True)
         if not self.state.spec.is_sweep:
             return
         if trial.source_trial:
@@ -232,7 +240,11 @@ class TrialStore:
         self._holders = [other for other in holders if other.weights]
 
 
+def _stamped(trial: Trial, line: str) -> str:
+    return f"{time.strftime('%H:%M:%S')} {trial.id} {line}\n"
+
+
 def _known_until(trial: Trial) -> int:
-    """Evaluations up to this step are repeats: the trial is catching up after a damaged checkpoint."""
+    """Evaluations up to this step are repeats: the trial is catching up from an earlier checkpoint."""
     last = trial.evaluations[-1] if trial.evaluations else None
     return last.step if last and last.segment == len(trial.segments) - 1 else trial.segments[-1].step

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from raytrain.cluster.pool import Pool
-from raytrain.driver.asking import LATE_SECONDS, ask, why_unanswered
+from raytrain.driver.asking import LATE_SECONDS, ask
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.output import logger
@@ -25,7 +25,6 @@ class Tester:
     store: TrialStore
     stop: StopCondition
     pool: Callable[[], Pool]
-    limit_seconds: float
 
     def test_winner(self) -> None:
         """Weights that have been tested are not tested again. Only the winner's figures are drawn."""
@@ -88,12 +87,10 @@ class Tester:
 
     def _answer(self, who: str, trial: Trial, request: TestRequest | RefineRequest) -> WorkerResult | None:
         each = trial.seconds.get("evaluation", 0) / len(trial.evaluations) + trial.seconds.get("setup", 0)
-        answer = ask(
-            self.pool(), request, self.stop, self.limit_seconds, LATE_SECONDS + _LATE_EVALUATIONS * each
-        )
+        answer = ask(self.pool(), request, self.stop, LATE_SECONDS + _LATE_EVALUATIONS * each)
         if not isinstance(answer, WorkerResult):
             if answer:
-                logger.warning(f"{who} was not tested: {why_unanswered(answer)}")
+                logger.warning(f"{who} was not tested: {answer.in_full}")
             return None
         self.store.receive(answer)
         self.store.record_output(trial, answer)

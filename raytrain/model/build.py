@@ -15,7 +15,7 @@ from raytrain.config.trees import within
 from raytrain.config.typed import plain
 from raytrain.data.datasets import Data
 from raytrain.errors import InputError, one_line, require, suggest
-from raytrain.model import modes, tensor_files, user_modules
+from raytrain.model import modes, tensor_files
 from raytrain.model.devices import available_gpu
 from raytrain.model.family import Family
 from raytrain.model.lookup import find_family
@@ -35,7 +35,7 @@ def build_family(config: Config, train: Data) -> Family:
 def build_for_training(config: Config, train: Data, attempt: int = 0) -> Family:
     """A family with its starting weights, in training mode. Each `attempt` draws other ones."""
     download(path for key, path in input_paths(config).items() if not within(key, "data"))
-    family = user_modules.build_with_caches(lambda: _construct(config, train, attempt), config.seed)
+    family = _construct(config, train, attempt)
     models, settings = named_models(family), config.train
     for name in config.optim.models:
         require(name in models, f"optim.models.{name} is not a model of this family: {suggest(name, models)}")

@@ -52,7 +52,7 @@ def _importing(name: str) -> Iterator[None]:
     # A `dictConfig` in the file disables every logger that exists.
     disabled = logger.disabled, results.disabled
     try:
-        with user_modules.remembered_sources(), seeds.globals_kept():
+        with seeds.globals_kept():
             # What a module draws as it is imported is then the same on every worker.
             seeds.seed_globals(0)
             yield

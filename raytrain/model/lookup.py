@@ -39,13 +39,12 @@ def find_family(family: str) -> type[Family]:
             "(your own is FILE.py:CLASS or MODULE:CLASS)",
         )
         where, name = f"raytrain.families.{family}.family", family.capitalize()
-    imported_before = set(sys.modules)
     module = _family_module(where)
     require(
         getattr(module, "__file__", None),
         f"{family} is defined in a notebook or a console, where no worker can import it: move it into a file",
     )
-    user_modules.remember(user_code(family), imported_before)
+    user_modules.remember(user_code(family))
     families = {
         key: value
         for key, value in vars(module).items()
@@ -57,21 +56,6 @@ def find_family(family: str) -> type[Family]:
     )
     check_definition(families[name])
     return families[name]
-
-
-def import_again(family: str) -> None:
-    """Run the user's modules once more, which empties their caches and resets their globals.
-
-    Data must be loaded again afterwards, since `load_data` may have set some of those globals.
-    """
-    user_modules.clear_caches()
-    if dropped := user_modules.unload():
-        find_family.cache_clear()
-        try:
-            find_family(family)
-        except Exception:
-            # Some can run only once, as they register something with a library.
-            user_modules.put_back(dropped)
 
 
 def use_current_code(family: str, folder: Path) -> dict[str, ModuleType]:

@@ -1,4 +1,4 @@
-"""Loading a family's splits, checking them, and keeping them across trials."""
+"""Loading a family's splits, checking them, and keeping them while the config asks for the same."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,6 @@ from raytrain.config.uris import uri_of
 from raytrain.data.datasets import Data, is_indexed, is_stream, length_of
 from raytrain.data.fingerprints import checksum_of, digest_of, stream_checksum
 from raytrain.data.item_cache import cached, is_lazy
-from raytrain.data.mutations import ArrayWatch
 from raytrain.errors import require, suggest
 from raytrain.model.lookup import find_family
 from raytrain.model.user_code import user_code
@@ -40,7 +39,6 @@ class DatasetCache:
         self._values: dict[str, Any] | None = None
         self._splits: Splits = {}
         self._family: type | None = None
-        self.watch = ArrayWatch({})
 
     def load(self, config: Config) -> Splits:
         if self._values != self._relevant(config) or self._family is not find_family(config.family):
@@ -49,20 +47,17 @@ class DatasetCache:
             _require_trainable(splits)
             self._splits = self._cached(config, splits) if config.data.cache else splits
             self.checksum, self.loads = checksum_of(self._splits), self.loads + 1
-            self._values, self.watch = self._relevant(config), ArrayWatch(self._splits)
+            self._values = self._relevant(config)
             self._family = find_family(config.family)
         return self._splits
 
     def release(self) -> None:
-        self._values, self._splits, self.watch = None, {}, ArrayWatch({})
+        self._values, self._splits = None, {}
 
     def release_streams(self) -> None:
         """Reading may have moved a stream on, so only `load_data` can give its start again."""
         if any(map(is_stream, self._splits.values())):
             self.release()
-
-    def is_unchanged(self) -> bool:
-        return checksum_of(self._splits) == self.checksum
 
     def _relevant(self, config: Config) -> dict[str, Any]:
         values = flatten(plain(config))

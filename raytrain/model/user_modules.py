@@ -1,18 +1,16 @@
 """The user's modules in this process. Python imports a name once, but a process may see many versions."""
 
-import gc
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from raytrain.errors import is_users_file
 from raytrain.model.user_code import UserCode
@@ -22,100 +20,63 @@ from raytrain.model.user_code import UserCode
 class _Source:
     file: Path
     content: bytes
-    # False where the caller's program had imported the module before raytrain did.
-    is_ours: bool
 
 
-# By cached function, the seed of the build that has filled it.
-_filled_with: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _sources: dict[str, _Source] = {}
+_pinned: dict[Path, bytes] = {}
 _CACHED: Any = type(cache(id))
 
 
-class _Loader(SourceFileLoader):
+class _PinnedLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        return compile(_sources[fullname].content, self.path, "exec", dont_inherit=True)
+        return compile(_pinned[Path(self.path)], self.path, "exec", dont_inherit=True)
 
 
-class _Finder:
-    """Imports a module again from its remembered source, so an edit never enters a sweep that is running."""
-
+class _PinnedFinder:
     @staticmethod
     def find_spec(name: str, *where: Any) -> ModuleSpec | None:
-        if not (source := _sources.get(name)):
-            return None
-        return importlib.util.spec_from_file_location(
-            name, source.file, loader=_Loader(name, str(source.file))
+        spec = PathFinder.find_spec(name, *where)
+        return (
+            spec_of(name, Path(spec.origin).resolve())
+            if spec and spec.origin and _is_pinned(spec.origin)
+            else spec
         )
 
 
+def _is_pinned(file: str) -> bool:
+    return is_users_file(file) and Path(file).resolve() in _pinned
+
+
+def pin(root: Path, files: dict[str, bytes]) -> None:
+    """Have these files imported with these contents, so that an edit never enters a sweep that is running."""
+    if not _pinned:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder)
+    _pinned.update({root / name: content for name, content in files.items()})
+
+
 def spec_of(name: str, file: Path) -> ModuleSpec | None:
-    return _Finder.find_spec(name) or importlib.util.spec_from_file_location(name, file)
+    loader = _PinnedLoader(name, str(file)) if file in _pinned else None
+    return importlib.util.spec_from_file_location(name, file, loader=loader)
 
 
-@contextmanager
-def remembered_sources() -> Iterator[None]:
-    """A context in which a module that was unloaded comes back as it was."""
-    sys.meta_path.insert(0, _Finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(_Finder)
-
-
-def remember(code: UserCode, imported_before: set[str]) -> None:
+def remember(code: UserCode) -> None:
     contents = {code.root / name: content for name, content in code.files.items()} if code.root else {}
     for name, file in _files().items() if contents else ():
         if file in contents:
-            _sources.setdefault(name, _Source(file, contents[file], name not in imported_before))
+            _sources.setdefault(name, _Source(file, contents[file]))
 
 
 def loaded() -> list[ModuleType]:
     return [sys.modules[name] for name in _sources if name in sys.modules]
 
 
-def unload() -> dict[str, ModuleType]:
-    """Drop the modules that raytrain has imported, and whatever they hold. Gives those that were loaded.
-
-    The caller's own stay: its classes and functions could no longer be pickled or patched.
-    """
-    return _drop([name for name, source in _sources.items() if source.is_ours])
-
-
 def mention(text: str) -> bool:
     return any(os.fsencode(text) in source.content for source in _sources.values())
-
-
-def cached_results() -> dict[str, list[Any]]:
-    """By the name of each cached function, what it holds. Only the garbage collector can tell."""
-    found = {}
-    for function in _caches():
-        held = [each for each in gc.get_referents(function) if each is not vars(function)]
-        # Without a limit on its size, the results lie in a dict.
-        inner = [result for each in held if type(each) is dict for result in each.values()]
-        found[function.__qualname__] = [*(each for each in held if type(each) is not dict), *inner]
-    return found
 
 
 def clear_caches() -> None:
     for function in _caches():
         function.cache_clear()
-
-
-def build_with_caches(build: Callable[[], Any], seed: int) -> Any:
-    """What `build` gives, whatever earlier builds have left in the user's caches."""
-    # A cached part may have random weights.
-    for function in [function for function, used in _filled_with.items() if used != seed]:
-        function.cache_clear()
-        del _filled_with[function]
-    misses = {function: function.cache_info().misses for function in _caches()}
-    built = build()
-    if filled := [f for f in _caches() if f.cache_info().misses != misses.get(f, 0)]:
-        _filled_with.update(dict.fromkeys(filled, seed))
-        # Filling a cache may draw random numbers, which a build that finds it filled would leave to others.
-        del built
-        built = build()
-    return built
 
 
 def _caches() -> Iterator[Any]:

@@ -17,11 +17,19 @@ _current: set[Path] = set()
 
 def download(paths: Iterable[Path]) -> None:
     """Make each copy equal to what its URI holds, which may be nothing. Other paths are left alone."""
-    for path in paths:
-        if path not in _current and (uri := uri_of(path)):
-            with filelock.FileLock(copies_folder() / "uri.lock"):
-                _mirror(Folder(uri, waits_for_storage=True), path)
-            _current.add(path)
+    for path in missing(paths):
+        with filelock.FileLock(copies_folder() / "uri.lock"):
+            _mirror(Folder(str(uri_of(path)), waits_for_storage=True), path)
+        mark_current([path])
+
+
+def missing(paths: Iterable[Path]) -> list[Path]:
+    """The copies that are still to be compared with their URIs."""
+    return [path for path in dict.fromkeys(paths) if path not in _current and uri_of(path)]
+
+
+def mark_current(paths: Iterable[Path]) -> None:
+    _current.update(paths)
 
 
 def expire_downloads() -> None:

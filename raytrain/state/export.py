@@ -9,10 +9,19 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raytrain.errors import RunError
-from raytrain.state.files import Damaged, checked
+from raytrain.state.files import ARCHIVE, Damaged, checked
 from raytrain.state.joining import joined
 from raytrain.state.storage import PIECE_BYTES, Content, Folder
-from raytrain.state.summary import CODE, CONFIG_FILE, FILES, PARETO, SUMMARY_FILE, WEIGHTS_FILE, summary_of
+from raytrain.state.summary import (
+    CODE,
+    CONFIG_FILE,
+    FILES,
+    LOG_FILE,
+    PARETO,
+    SUMMARY_FILE,
+    WEIGHTS_FILE,
+    summary_of,
+)
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
@@ -41,12 +50,12 @@ class Exporter:
             return
         if winner and winner.weights:
             model = self._export(state, winner)
-            if state.spec.script:
+            if winner.weights.endswith(ARCHIVE):
                 self._unpack(winner.weights, model)
             elif not (self._exported == "unknown" and self._holds(model)):
                 self._write(state, winner.weights, model)
         # A script that runs again has no files meanwhile, and those of its earlier run are better than none.
-        elif not state.spec.script:
+        elif not self._folder.has(f"{self._name}/{LOG_FILE}"):
             ours = {f"{self._name}/{name}" for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE)}
             for name in ours if set(self._folder.names(self._name)) - ours else [self._name]:
                 self._folder.delete(name)

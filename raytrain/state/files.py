@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from raytrain.state.storage import Folder
 
@@ -25,6 +25,8 @@ class File:
     needs: dict[str, "File"] = field(default_factory=dict)
     name: str = ""
     suffix: str = ".safetensors"
+    # In place of `content`: a file on the worker's disk, which stays there until its trial's slot is freed.
+    path: Path | None = None
 
     def with_needs(self) -> list["File"]:
         return [*self.needs.values(), self]

@@ -1,10 +1,13 @@
 """What a worker is asked to do, and what it answers. Files go by name: see `transfer`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from raytrain.errors import Failure
+from raytrain.formatting import duration
+from raytrain.output import logger
 from raytrain.state.files import File
 from raytrain.state.objective import BEST_POSSIBLE, WORST_POSSIBLE, Objective, Standing
 from raytrain.state.trial import Evaluation, Kept, LogPoint, Numbers
@@ -31,18 +34,29 @@ class TrainRequest:
 
     def following(self, result: "WorkerResult") -> "TrainRequest | None":
         """What the driver would ask next, where that is certain."""
-        is_at_end = not result.script.is_open if result.script else result.step >= result.total_steps
         if (
             result.failure
             or result.divergence
             or result.restart_with
-            or is_at_end
+            or result.has_quit
+            or not result.can_go_on
             or (result.evaluation and result.evaluation.number >= self.wait_at)
         ):
             return None
         same = {each.name: getattr(self, each.name) for each in fields(TrainRequest)}
         same["written_to_beat"] = min(self.written_to_beat, result.written_standing)
         return replace(TrainRequest(**same), to_beat=min(self.to_beat, result.standing))
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the workers of one stretch of a trial find each other."""
+
+    host: str
+    port: int
+    name: str
+    # NCCL refuses two ranks on one GPU.
+    backend: str
 
 
 @dataclass(kw_only=True)
@@ -55,18 +69,39 @@ class StartRequest(TrainRequest):
     checkpoint: File | None = None
     # What the data must sum to, where the driver has seen the same data.
     data_checksum: str | None = None
+    # Whether it may share a process with other trials, if all their steps are captured.
+    is_packed: bool = False
+    rendezvous: Rendezvous | None = None
 
 
-@dataclass
-class SaveRequest:
-    """Take a checkpoint of the worker's trial where it stands."""
+@dataclass(kw_only=True)
+class PauseCheckRequest(StartRequest):
+    """Train a few steps from a checkpoint. Without one, first train a few steps and take it."""
 
-    trial_id: str
+    def following(self, result: "WorkerResult") -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What those steps have given."""
+
+    numbers: dict[str, float]
+    # Each worker's digest of the batch that follows.
+    batches: list[str | None]
+    tolerance: float
+
+    def difference(self, other: "Rehearsal") -> str | None:
+        for name, value in self.numbers.items():
+            theirs = other.numbers.get(name, math.nan)
+            if math.isfinite(value) and not math.isclose(value, theirs, rel_tol=self.tolerance):
+                return f"{name} is {theirs:.7g} after a checkpoint, and {value:.7g} without one"
+        return None if self.batches == other.batches else "the batches after a checkpoint are other ones"
 
 
 @dataclass
 class StopRequest:
-    """End the worker's script, giving it time to save."""
+    """Have the worker's trial save where it stands. It trains no further."""
 
     trial_id: str
     wants_files: bool = False
@@ -102,26 +137,24 @@ class RefineRequest:
 class CheckRequest:
     """Call a function of the trainable's own before any trial, where the data and the memory are."""
 
-    check: Callable[..., Any]
+    # It gets the runner.
+    check: Callable[[Any], Any]
+    config: dict[str, Any]
     trial_id: str = "checks"
 
 
-Request = TrainRequest | SaveRequest | StopRequest | TestRequest | RefineRequest | CheckRequest
+class Halt:
+    """Tells a trial that is going on unasked to wait after its next result."""
 
 
-@dataclass
-class ScriptStatus:
-    # It is still running, or has more to tell. The next request must then follow it or stop it.
-    is_open: bool = False
-    has_exited: bool = False
-    # It has ended well, and all is told.
-    is_complete: bool = False
-    # Since it last printed or reported anything.
-    silent_seconds: float = 0.0
-    # The start and the end of its output, where that is news.
-    log: bytes | None = None
-    # The metrics of the evaluation that was told last, if more have come since.
-    amended: Numbers | None = None
+class End:
+    """Frees a slot. A trial that is still on a request is killed, and its loss is the answer."""
+
+
+# The requests that begin a stretch: the time that one process spends on one trial.
+Opening = StartRequest | TestRequest | RefineRequest | CheckRequest
+Request = Opening | TrainRequest | StopRequest
+Message = Request | Halt | End
 
 
 @dataclass
@@ -138,6 +171,8 @@ class WorkerResult:
     peak_memory_bytes: int = 0
     # How many such trials a worker should train at once, if that is known.
     pack_size: int | None = None
+    # Whether the trial leaves room on its GPU for the next one's context, if that is known.
+    has_room: bool | None = None
     log_points: list[LogPoint] = field(default_factory=list)
     evaluation: Evaluation | None = None
     standing: Standing = WORST_POSSIBLE
@@ -150,7 +185,15 @@ class WorkerResult:
     snapshot: File | None = None
     kept: Kept | None = None
     figures: dict[str, File] = field(default_factory=dict)
-    script: ScriptStatus | None = None
+    # Where a trial is a program that runs on between requests. It is still running, or has more to tell.
+    is_running: bool = False
+    has_exited: bool = False
+    # It has ended well, and its length is known only now.
+    is_complete: bool = False
+    # Since it last printed or reported anything.
+    silent_seconds: float = 0.0
+    # The evaluation that was told last, if more metrics have come since.
+    amended: Evaluation | None = None
     # From a test: the metrics on both splits.
     val: Numbers | None = None
     test: Numbers | None = None
@@ -162,12 +205,17 @@ class WorkerResult:
     output: str = ""
     # For the driver to show, each once.
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     # Why the trial can go no further, if so.
     divergence: str | None = None
     failure: Failure | None = None
     is_io_error: bool = False
-    # The worker's process can train nothing more.
-    has_broken_gpu: bool = False
+    # Every trial would fail so, and may take hours to show that.
+    is_mistake_of_all: bool = False
+    # The user has left the debugger with `quit`.
+    has_quit: bool = False
+    # Why a checkpoint of this trial lacks some of its state, if it does.
+    why_unsaved: str | None = None
     # The trial must go back to its last checkpoint, and it and all later ones need these settings.
     restart_with: dict[str, Any] = field(default_factory=dict)
     # A failure that leaves the training itself intact.
@@ -180,6 +228,61 @@ class WorkerResult:
     # Ray's id of the worker's node.
     node: str = ""
 
+    @property
+    def can_go_on(self) -> bool:
+        return self.is_running or self.step < self.total_steps
+
+    def fail(self, failure: Failure, error: BaseException) -> "WorkerResult":
+        self.failure, self.is_io_error = failure, isinstance(error, OSError)
+        return self
+
+    def show_messages(self, shown: set[str]) -> None:
+        for show, messages in ((logger.info, self.notes), (logger.warning, self.warnings)):
+            for message in messages:
+                if message not in shown:
+                    shown.add(message)
+                    show(message)
+
     def files(self) -> list[File]:
         tensors = [self.checkpoint, self.weights, self.written_weights, self.snapshot]
         return [*filter(None, tensors), *self.figures.values()]
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    """The trial's process is gone, and its request with it."""
+
+    reason: str
+    # False where it only went down with another trial.
+    counts_as_failure: bool
+    node: str = ""
+    # Where any trial of a pack may be the cause: the size to try next, and whether no size would do.
+    pack_limit: int | None = None
+    is_lasting: bool = False
+    is_timeout: bool = False
+    # Where it was last seen, and what it had printed since its last result.
+    stack: str = ""
+    output: str = ""
+
+    @property
+    def in_full(self) -> str:
+        return f"{self.reason}. It was last seen at:\n{self.stack}" if self.stack else self.reason
+
+    @classmethod
+    def with_pack(cls, reason: str, size: int, is_lasting: bool = False) -> "WorkerLost":
+        return cls(reason, False, pack_limit=max(size // 2, 1), is_lasting=is_lasting)
+
+
+@dataclass(frozen=True)
+class Silence:
+    """A trial has been on its request for long. It is still at work, and its answer is yet to come."""
+
+    seconds: float
+    stack: str = ""
+
+    def __str__(self) -> str:
+        where = f", and was last seen at:\n{self.stack}" if self.stack else ""
+        return f"has been silent for {duration(self.seconds)}{where}"
+
+
+Answer = WorkerResult | WorkerLost | Silence

@@ -1,10 +1,13 @@
 """Where a sweep's files wait, on the driver's disk, while its folder cannot be written."""
 
-import tempfile
+import hashlib
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from raytrain.config.uris import copies_folder
 from raytrain.state.breaker import Breaker
 from raytrain.state.files import OUR_NAME
 from raytrain.state.storage import PIECE_BYTES, Content, Folder, Pieces, retried
@@ -72,5 +75,11 @@ class Spool:
 
 @contextmanager
 def open_spool(folder: Folder) -> Iterator[Spool]:
-    with tempfile.TemporaryDirectory(prefix="raytrain-spool-", ignore_cleanup_errors=True) as waiting:
+    """Call with the folder locked. Each folder has one place, so a resume clears what a kill has left."""
+    name = os.fsencode(folder.local.resolve() if folder.local else str(folder))
+    waiting = copies_folder() / f"spool-{hashlib.sha256(name).hexdigest()[:16]}"
+    shutil.rmtree(waiting, ignore_errors=True)
+    try:
         yield Spool(folder, Folder(waiting))
+    finally:
+        shutil.rmtree(waiting, ignore_errors=True)

@@ -1,9 +1,10 @@
 """Between a runner, which deals in contents, and the messages, which carry only the names of files."""
 
 import hashlib
+import mmap
 import uuid
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Protocol, cast
 
 from raytrain.errors import one_line
 from raytrain.state.files import FROZEN, Damaged, File, checked, named
@@ -67,8 +68,12 @@ def store_files(result: WorkerResult, trial_id: str, store: FileStore) -> Worker
 
 
 def _store(file: File, stem: str, suffix: str, store: FileStore, is_shared: bool = False) -> None:
+    if file.path:
+        with file.path.open("rb") as opened:
+            # A mapped file costs no memory, whatever its size.
+            file.content = cast(bytes, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
     assert file.content is not None
     name = named(stem, suffix, file.content)
     if not (is_shared and store.has(name)):
         store.write(name, file.content)
-    file.name, file.content = name, None
+    file.name, file.content, file.path = name, None, None

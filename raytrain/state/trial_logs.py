@@ -1,5 +1,6 @@
 """`trials/ID/log.txt`: what each trial has printed, and how it went."""
 
+import threading
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,10 +23,9 @@ class Log:
         self._tail: deque[str] = deque()
         self._head_size = self._tail_size = self._left_out = 0
         self._bar: str | None = None
-        self.is_new = True
 
     def add(self, line: str, is_redrawn: bool) -> None:
-        self._bar, self.is_new = line if is_redrawn else None, True
+        self._bar = line if is_redrawn else None
         if is_redrawn:
             return
         if self._head_size < _HEAD_CHARACTERS:
@@ -42,8 +42,8 @@ class Log:
         """As to a terminal. A line that has no end yet is kept as a bar is."""
         *lines, rest = ((self._bar or "") + text).split("\n")
         for line in lines:
-            self.add(_last_state(line), is_redrawn=False)
-        self.add(_last_state(rest) + ("\r" if rest.endswith("\r") else ""), is_redrawn=True)
+            self.add(last_state(line), is_redrawn=False)
+        self.add(last_state(rest) + ("\r" if rest.endswith("\r") else ""), is_redrawn=True)
 
     def end_line(self) -> None:
         self.write("\n" if self._bar else "")
@@ -57,41 +57,40 @@ class Log:
 
 
 class TrialLogs:
-    """One thread adds to the logs, and another flushes and reads them."""
+    """One thread adds to the logs, and others flush and read them."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._news: deque[tuple[str, str, str]] = deque()
+        self._folder, self._lock = folder, threading.Lock()
+        self._news: deque[tuple[str, str, bool]] = deque()
         self._open: dict[str, Log] = {}
-        self._unwritten: dict[str, str] = {}
+        # The logs that have changed, and whether their trials have ended.
+        self._unwritten: dict[str, bool] = {}
         self._ends: dict[str, str] = {}
 
     def add(self, trial_id: str, text: str, is_last: bool = False) -> None:
-        self._news.append((trial_id, text, "last" if is_last else "more"))
+        self._news.append((trial_id, text, is_last))
 
-    def replace(self, trial_id: str, text: str) -> None:
-        self._news.append((trial_id, text, "whole"))
-
-    def flush(self) -> None:
+    def flush(self, only_ended: bool = False) -> None:
         """What cannot be written is tried again by the next call."""
-        changed: dict[str, Log] = {}
-        try:
+        with self._lock:
             for _ in range(len(self._news)):
-                trial_id, text, kind = self._news[0]
-                if kind == "whole":
-                    self._unwritten[trial_id] = text
-                else:
-                    log = changed[trial_id] = changed.get(trial_id) or self._opened(trial_id)
-                    log.write(text)
-                    log.end_line()
-                if kind == "last":
-                    self._open.pop(trial_id, None)
+                trial_id, text, is_last = self._news[0]
+                (log := self._opened(trial_id)).write(text)
+                log.end_line()
+                self._unwritten[trial_id] = self._unwritten.get(trial_id) or is_last
                 self._news.popleft()
-        finally:
-            self._unwritten |= {trial_id: log.text() for trial_id, log in changed.items()}
-        for trial_id, text in list(self._unwritten.items()):
-            self._folder.write(_name(trial_id), text.encode(errors="backslashreplace"))
-            self._ends[trial_id] = self._unwritten.pop(trial_id)[-_SHOWN_CHARACTERS:]
+            due = [trial_id for trial_id, has_ended in self._unwritten.items() if has_ended or not only_ended]
+        for trial_id in due:
+            with self._lock:
+                if trial_id in self._unwritten:
+                    self._write(trial_id)
+
+    def _write(self, trial_id: str) -> None:
+        text = self._open[trial_id].text()
+        self._folder.write(_name(trial_id), text.encode(errors="backslashreplace"))
+        self._ends[trial_id] = text[-_SHOWN_CHARACTERS:]
+        if self._unwritten.pop(trial_id):
+            del self._open[trial_id]
 
     def ends(self, trial_ids: Iterable[str]) -> dict[str, str]:
         """The end of each log. It is empty where there is none."""
@@ -103,7 +102,7 @@ class TrialLogs:
 
     def _opened(self, trial_id: str) -> Log:
         if trial_id not in self._open:
-            (log := Log()).write(self._unwritten.get(trial_id) or self._read(trial_id))
+            (log := Log()).write(self._read(trial_id))
             self._open[trial_id] = log
         return self._open[trial_id]
 
@@ -113,7 +112,7 @@ class TrialLogs:
         return ""
 
 
-def _last_state(line: str) -> str:
+def last_state(line: str) -> str:
     return line.rstrip("\r").rpartition("\r")[2][-_HEAD_CHARACTERS:]
 
 

@@ -19,6 +19,7 @@ from raytrain.state.storage import PARTIAL_SUFFIX
 from raytrain.state.summary import BEST, REFINED, WEIGHTS_FILE
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.tables import parquet_files
+from raytrain.state.trial_logs import TrialLogs
 
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0
 # Saving the state takes at most about one part in this many of a core, however long the sweep grows.
@@ -37,9 +38,14 @@ class StateWriter:
     """
 
     def __init__(
-        self, spool: Spool, export: Export, listeners: Sequence[Callable[[SweepState], None]]
+        self,
+        spool: Spool,
+        export: Export,
+        listeners: Sequence[Callable[[SweepState], None]],
+        logs: TrialLogs | None = None,
     ) -> None:
         self.folder, self._spool, self._listeners = spool.folder, spool, listeners
+        self._logs = logs
         self._export, self._exporter = export, Exporter(spool.folder, export, BEST)
         # The files that may be deleted once no state names them, and those that no saved state has seen yet.
         self._known: set[str] = set()
@@ -198,6 +204,9 @@ class StateWriter:
         self._delete_unnamed(needed)
         for name in sorted(self._spool.waiting() & needed):
             self._spool.upload(name)
+        # A trial that the state gives as ended never runs again, so its log must be there first.
+        if self._logs:
+            self._logs.flush(only_ended=True)
         started = time.thread_time()
         self._saved_files |= needed
         write_state(self.folder, state)

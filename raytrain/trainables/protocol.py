@@ -1,31 +1,33 @@
 """What a sweep needs of the thing that it sweeps. The driver and the search know nothing else of it."""
 
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from raytrain.config.schema import ScalingConfig, WandbConfig
+from raytrain.config.trees import Tree
+from raytrain.errors import Failure
 from raytrain.model.user_code import UserCode
+from raytrain.state.downloads import download
 from raytrain.state.export import ModelFiles
 from raytrain.state.messages import CheckRequest, Request, WorkerResult
+from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepSpec, SweepState
-from raytrain.state.trial import Trial
+from raytrain.state.trial import ConfigSegment, Trial
 
 # Values by dotted key. A trial's are those that differ from the baseline's.
 Values = dict[str, Any]
-# A request under way. It pauses wherever another trial of its worker may take a turn.
-Turns = Generator[None, None, WorkerResult]
 
 
 class PackFailure(Exception):
-    """Something has happened to a worker's trials that would not have happened to each alone."""
+    """Something has happened to the trials of one process that would not have happened to each alone."""
 
-    def __init__(self, reason: str, is_lasting: bool = False, has_broken_gpu: bool = False) -> None:
+    def __init__(self, reason: str, is_lasting: bool = False) -> None:
         """`is_lasting` if it would happen in a pack of any size."""
         super().__init__(reason)
-        self.is_lasting, self.has_broken_gpu = is_lasting, has_broken_gpu
+        self.is_lasting = is_lasting
 
 
 @dataclass(frozen=True)
@@ -54,35 +56,47 @@ class SweptKey:
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """What a trial costs on this machine. `gpus` counts the machine's, and is 0 if the trial uses none."""
-
-    step_seconds: float
-    evaluation_seconds: float
+class Sizes:
     # The frozen tensors are stored once, and are no part of the other two.
     checkpoint_bytes: int
     weights_bytes: int
     frozen_bytes: int
     memory_bytes: int
-    parameter_count: int
-    gpus: int
-    # A trial's share of the time in which each of a full pack does a step.
-    packed_step_seconds: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a trial costs on this machine. `gpus` counts the machine's, and is 0 if the trial uses none."""
+
+    # What was measured, for the dry run to print.
+    lines: list[str]
+    # Of a whole training: alone, and as its share of a full pack's time.
+    seconds: float
+    packed_seconds: float
+    # False if the training was cut off, and so takes longer.
+    is_whole: bool = True
+    sizes: Sizes | None = None
+    gpus: int = 0
     # What a sweep chooses if the size is left open.
     best_pack_size: int = 1
-    is_captured: bool = False
 
 
-class NodeFiles(Protocol):
-    """Where the driver's files lie on a worker's node."""
+class NodeFiles:
+    """Where the driver's files lie on a worker's node. This class is for the driver's own machine."""
 
     def local_path(self, path: Path) -> Path | None:
         """None if the driver has no file there."""
+        return path
 
-    def code_root(self, code: UserCode) -> Path: ...
+    def code_root(self, code: UserCode) -> Path | None:
+        return code.root
 
     def project_folder(self, path: Path) -> Path:
         """Where a script's folder lies."""
+        return path
+
+    def download(self, paths: Iterable[Path]) -> None:
+        download(paths)
 
 
 @dataclass(frozen=True)
@@ -93,44 +107,80 @@ class Worker:
     size: int = 1
     device: str = "cpu"
     threads: int = 1
-    # None in the driver's own process.
-    files: NodeFiles | None = None
+    files: NodeFiles = field(default_factory=NodeFiles)
     # The GPUs that Ray has given it, as CUDA_VISIBLE_DEVICES names them.
     gpu_ids: list[str] | None = None
 
+    @property
+    def has_gpu(self) -> bool:
+        return self.device != "cpu"
+
 
 class Runner(Protocol):
-    """Serves one slot."""
+    """Serves one stretch of one trial, in a child."""
 
-    def turns(self, request: Request) -> Turns:
-        """Carry out a request. A trial's exception is part of the result. Raises `PackFailure`."""
+    def work(self, request: Request, result: WorkerResult) -> Iterator[None]:
+        """Carry out a request. It yields wherever another trial of its pack may take a turn."""
 
     def release(self) -> None:
-        """Give back what the last trial holds."""
+        """Give back what the trial holds."""
+
+
+class Workload:
+    """What the processes of a sweep's trials run. It is pickled for each, so it holds nothing that changes.
+
+    A parent calls `load_code` and `load_data` to save its children the time. A runner must not rely on that.
+    """
+
+    # The module that imports the packages which every such trial needs.
+    preload: str
+    # Whether `load_code` and `load_data` have anything to do.
+    runs_users_code = has_data = False
+    # Whether the terminal, or a Ray worker's log, shows what trials print.
+    is_echoed = False
+    # How long a trial may take to save when it is stopped, beyond a usual request.
+    stop_seconds = 0.0
+
+    def load_code(self, worker: Worker, config: Tree) -> None:
+        """Import the user's code."""
+
+    def load_data(self, worker: Worker, config: Tree) -> set[str]:
+        """Gives the keys that the data depends on."""
+        return set()
+
+    def probe(self) -> None:
+        """Do in small what a trial does on the CPU. It hangs or raises if the parent was not safe to fork."""
+
+    def start_device(self, worker: Worker) -> None:
+        """Each child calls this first."""
+
+    def fork_error(self, failure: Failure) -> str | None:
+        """If `start_device` has failed because of what the parent had done, the cause."""
+        return None
+
+    def runner(self, worker: Worker) -> Runner:
+        raise NotImplementedError
 
 
 class Checker(Protocol):
-    """A worker that a trainable may ask before its job begins."""
+    """Runs a trainable's checks before its job begins, each in a child."""
 
-    # If not, the worker runs on this machine.
+    # Whether the job runs on other machines.
     is_on_cluster: bool
 
-    def answer(self, trainable: "Trainable", request: CheckRequest) -> Any:
-        """What the check returns. Raises `InputError` and `RunError`."""
-
-
-@runtime_checkable
-class Measurable(Protocol):
-    """A trainable whose steps can be timed one by one."""
-
-    def measure(self, values: Values) -> Measurement: ...
+    def answer(self, trainable: "Trainable", request: CheckRequest, on_worker: bool = False) -> WorkerResult:
+        """From this machine, unless it is asked for a worker of the cluster. Raises `RunError`."""
 
 
 class Trainable(Protocol):
     """Something that can be trained with other values, and reports scores as it goes."""
 
-    # A script runs in a process of its own. It cannot pause, and its length is known only at its end.
+    # For the search: a script's keys mean nothing to raytrain, and its length is known only at its end.
     is_script: bool
+    # Whether a trial leaves checkpoints, and weights that can be scored again.
+    has_checkpoints: bool
+    # Whether the user's code may hold state that a checkpoint lacks.
+    needs_pause_check: bool
     # Whether the first trial runs the user's own values.
     has_baseline: bool
     # Every setting of the baseline, `seed` among them.
@@ -156,16 +206,28 @@ class Trainable(Protocol):
     def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
         """Refuse or warn of trials like these."""
 
+    def check_options(self, spec: SweepSpec, confirm: bool, refine_ema: bool) -> None:
+        """Refuse or warn of flags that do not suit it."""
+
+    def measure(self, segment: ConfigSegment, pack_size: int) -> Measurement:
+        """Try such a trial on this machine."""
+
+    def has_changed(self, spec: SweepSpec) -> bool:
+        """Whether trials may have run other code than `spec` stands for."""
+
     def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
         """The changes of settings since `old` that would make scores incomparable."""
 
-    def local_runner(self) -> Runner: ...
+    def workload(self) -> Workload: ...
 
-    def remote_runner(self) -> Callable[[Worker], Runner]:
-        """A function that is pickled, and makes the runner of each slot of a worker."""
+    def local_device(self) -> str | None:
+        """Where trials train on this machine. None if they find their devices by themselves."""
 
     def export(self, state: SweepState, trial: Trial) -> ModelFiles:
         """What `best/` holds besides the trial's weights."""
+
+    def places(self, state: SweepState, trial: Trial, folder: Folder) -> list[str]:
+        """The lines that tell where the winner's files are."""
 
     def rerun_files(self, state: SweepState, trial: Trial) -> dict[str, bytes]:
         """The files with which the trial can be run again by itself, from its start."""

@@ -14,11 +14,27 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.config.schema import COLLECTIVE_TIMEOUT, ScalingConfig
 from raytrain.data.pieces import Shard
+from raytrain.state.messages import Rendezvous
 from raytrain.training.reduction import adasum_hook, mean_hook
 
 
 class DistributedContext(Shard):
     """With more than one rank, torch's default process group must hold exactly these."""
+
+    def join(self, rendezvous: Rendezvous) -> None:
+        """Make that group."""
+        store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=COLLECTIVE_TIMEOUT)
+        dist.init_process_group(
+            rendezvous.backend,
+            store=dist.PrefixStore(rendezvous.name, store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=COLLECTIVE_TIMEOUT,
+        )
+
+    def of_first(self, value: Any) -> Any:
+        dist.broadcast_object_list(values := [value])
+        return values[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

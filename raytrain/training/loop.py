@@ -21,6 +21,7 @@ from raytrain.state.files import File
 from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.state.trial import RAW, Evaluation, Kept, LogPoint, finite_or_none
 from raytrain.training import records
+from raytrain.training.attributes import Attributes
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import Deadline, DistributedContext
 from raytrain.training.lr_schedules import RateFactors
@@ -314,13 +315,14 @@ class Trainer:
             scores = {name: metrics for part in distributed.gather(own) for name, metrics in part.items()}
             return {name: scores[scored] for name, scored in stands_for.items()}
 
-    def save(self, result: WorkerResult) -> None:
+    def save(self, result: WorkerResult, is_alone: bool = False) -> None:
+        """With `is_alone`, the other ranks are not asked for their state, since they may never answer."""
         self._step.verify()
         started = time.monotonic()
         with self.meter.timing("checkpoint"):
-            streams = self._stream_positions()
+            of_ranks, result.why_unsaved = self._state_of_ranks(is_alone)
             if self.distributed.rank == 0:
-                result.checkpoint = self.saver.checkpoint(self.state, streams)
+                result.checkpoint = self.saver.checkpoint(self.state, of_ranks)
         now = time.monotonic()
         self._next_save = now + max(_CHECKPOINT_EVERY_SECONDS, _CHECKPOINT_TIME_RATIO * (now - started))
 
@@ -339,10 +341,10 @@ class Trainer:
         """Rebuilding from a checkpoint makes a value that changes here act as it does after a resume."""
         with self.meter.timing("setup"):
             self._step.verify()
-            checkpoint, self._phase = self.state.save(streams=self._stream_positions()), "half updated"
+            checkpoint, self._phase = self.state.save(of_ranks=self._state_of_ranks()[0]), "half updated"
             # A GPU may have no room for two.
             self.state.release()
-            del self.loader, self._step, self._factors
+            del self.loader, self._step, self._factors, self._attributes
             self._build(self.state.counters.step, checkpoint)
             self.saver.forget_good()
 
@@ -363,8 +365,18 @@ class Trainer:
             state.load(checkpoint)
         self._factors = RateFactors(config, state.family, schedule)
         self.state, self._step = state, self._make_step(config, state, self.distributed)
-        self._open_loader(_positions_in(checkpoint) if checkpoint else None)
+        self._attributes = Attributes(state.family, self.data)
+        self._open_loader(_stored(checkpoint, "streams"))
+        if saved := _stored(checkpoint, "attributes"):
+            self._attributes.restore(saved[self.distributed.rank % len(saved)], self.distributed.device)
         self._phase = "between steps"
+
+    def _state_of_ranks(self, is_alone: bool = False) -> tuple[dict[str, Any], str | None]:
+        """What each rank has beyond the `TrainingState`, and why that is not all, if it is not."""
+        positions, own = self._stream_positions(), self._attributes.changed()
+        saved, lost = zip(*([own] if is_alone else self.distributed.gather(own)), strict=True)
+        reasons = (f"a checkpoint cannot hold {name}, which training changes" for name in lost if name)
+        return {"streams": positions, "attributes": saved if any(saved) else None}, next(reasons, None)
 
     def _stream_positions(self) -> list[Any] | None:
         return self.distributed.gather(self.loader.stream.position()) if self.loader.stream else None
@@ -377,8 +389,8 @@ class Trainer:
             self.loader.stream.seek(positions)
 
 
-def _positions_in(checkpoint: Checkpoint) -> Any:
-    return decode(checkpoint.metadata.get("streams"), checkpoint.tensors)
+def _stored(checkpoint: Checkpoint | None, name: str) -> Any:
+    return checkpoint and decode(checkpoint.metadata.get(name), checkpoint.tensors)
 
 
 def _every(interval: int | None, step: int) -> bool:

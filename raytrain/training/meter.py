@@ -45,11 +45,6 @@ def peak_memory_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def reset_peak_memory(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.get_device_module(device).reset_peak_memory_stats(device)
-
-
 def free_memory(device: torch.device) -> None:
     """Give back what earlier models and steps have left on a GPU, if that may be much.
 

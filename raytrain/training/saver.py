@@ -36,13 +36,13 @@ class Saver:
         frozen, needs = self._frozen(state)
         return File(snapshots.to_bytes(snapshots.snapshot_of(state, without=frozen)), needs)
 
-    def checkpoint(self, state: TrainingState, streams: Any = None) -> File:
+    def checkpoint(self, state: TrainingState, of_ranks: dict[str, Any] | None = None) -> File:
         (frozen, needs), counters = self._frozen(state), state.counters
         if self._good and self._good[1] == counters.good_updates and state.has_other_good:
             needs[GOOD] = self._good[0]
         # A tied tensor has several names in the state dict, and one in a checkpoint.
         left_out = sorted(frozen & state.params.untrained().keys())
-        checkpoint = state.save({UNTRAINED_PREFIX + name for name in left_out}, GOOD not in needs, streams)
+        checkpoint = state.save({UNTRAINED_PREFIX + name for name in left_out}, GOOD not in needs, of_ranks)
         checkpoint.metadata[FROZEN] = left_out
         file = File(checkpoint.to_bytes(), needs)
         if counters.good_updates == counters.updates:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -61,8 +60,6 @@ class TrainingState:
             use_torchs_dropout(self.family)
         self.params = FlatParams(self.family)
         self.parameter_count = sum(parameter.numel() for parameter in self.family.parameters())
-        if config.train.compile:
-            _reset_compiler(repr(config.model))
         self.optimizers = make_optimizers(config, self.family, self.params)
         self.stages = make_stages(config, self.family, self.params, self.optimizers, distributed)
         # DDP has copied the first rank's weights.
@@ -151,8 +148,10 @@ class TrainingState:
         has_moved_on = self.counters.good_updates != self.counters.updates
         return bool(self._good) and has_moved_on and not self._good_is_start
 
-    def save(self, without: Collection[str] = (), with_good: bool = True, streams: Any = None) -> Checkpoint:
-        """`streams` has each rank's position in its stream, if the data is one."""
+    def save(
+        self, without: Collection[str] = (), with_good: bool = True, of_ranks: Mapping[str, Any] | None = None
+    ) -> Checkpoint:
+        """`of_ranks` has, by name, lists with further state of each rank."""
         self.params.buffers.refuse_new()
         tensors = {name: tensor for name, tensor in self._tensors().items() if name not in without}
         metadata = {
@@ -162,7 +161,7 @@ class TrainingState:
             "layout": self.params.layout,
             "loss_scale": self.loss_scale.state(),
             "optimizers": self._packed_optimizers(tensors),
-            "streams": encode(streams, "stream", tensors),
+            **{name: encode(values, name, tensors) for name, values in (of_ranks or {}).items()},
         }
         on_cpu = self._good if self._good_step == self.counters.step else {}
         on_cpu = on_cpu | cpu_copies({name: t for name, t in tensors.items() if name not in on_cpu})
@@ -219,9 +218,3 @@ class TrainingState:
             assign(tensor, values[name])
         self.params.copy_to_model()
         self._load_optimizers(optimizers, values)
-
-
-@lru_cache(maxsize=1)
-def _reset_compiler(model_settings: str) -> None:
-    """Acts when the settings change: torch compiles only a few variants of a function."""
-    torch.compiler.reset()

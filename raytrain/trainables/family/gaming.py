@@ -15,7 +15,7 @@ from raytrain.formatting import number
 from raytrain.model.build import build_family
 from raytrain.model.scoring import Metrics
 from raytrain.model.splits import DatasetCache
-from raytrain.output import logger, warnings_into
+from raytrain.output import logger, messages_into
 from raytrain.trainables.family.checks import probe_metrics
 from raytrain.trainables.family.size_limit import TooLarge, module_size_limit
 
@@ -82,7 +82,7 @@ def _traced(family: Any, config: Config, data: DatasetCache) -> _Trace:
         if len(trace.outputs) < _TRACED_CALLS:
             trace.outputs.append(digest(output))
 
-    with ExitStack() as hooks, warnings_into([]):
+    with ExitStack() as hooks, messages_into([]):
         for child in family.children():
             for module in child.modules():
                 hooks.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))

@@ -11,7 +11,6 @@ from raytrain.config.schema import CHANGES, Config
 from raytrain.config.trees import Tree, flatten, within
 from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.fingerprints import digest_of
-from raytrain.errors import require
 from raytrain.model.build import build_family
 from raytrain.model.config import config_at
 from raytrain.model.definition import unused_members
@@ -59,10 +58,6 @@ def inspect_baseline(
         "data_keys": sorted(data.keys),
         "input_spec": infer_input_spec(config, family, train),
     }
-    require(
-        data.is_unchanged(),
-        f"{type(family).__name__}.__init__ changes the data in place, but trials share it: use a copy",
-    )
     if (start := config.train.init_from) and (config.train.init_parts or not start.is_dir()):
         _tell_of_start(config, family)
     checks.probe_terms(config, data, family)

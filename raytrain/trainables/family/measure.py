@@ -10,17 +10,18 @@ import torch
 
 from raytrain.config.schema import Config
 from raytrain.errors import RunError, one_line
+from raytrain.formatting import duration
 from raytrain.model.devices import available_device
 from raytrain.model.scoring import objective_of, score
 from raytrain.model.splits import Splits
-from raytrain.output import warnings_into
+from raytrain.output import messages_into
 from raytrain.state.trial import RAW
-from raytrain.trainables.protocol import Measurement
+from raytrain.trainables.protocol import Measurement, Sizes
 from raytrain.training.capture.captured_step import CaptureFailed, SharedCaptures, warn_of_eager
 from raytrain.training.capture.choice import choose_step
 from raytrain.training.capture.own_stream import OwnStream
 from raytrain.training.capture.sizing import fitting_pack_size
-from raytrain.training.distributed import DistributedContext, torch_threads
+from raytrain.training.distributed import DistributedContext
 from raytrain.training.loop import Diverged, Trainer
 from raytrain.training.meter import peak_memory_bytes
 
@@ -30,32 +31,35 @@ _TIMED_SECONDS = 1.5
 
 def measure(config: Config, data: Splits) -> Measurement:
     device, size = available_device(config.scaling), config.scaling.pack_size
-    with torch_threads(config.scaling.threads):
-        pack = TimedPack(config, data, device)
-        packed_seconds = step_seconds = pack.step_seconds(1)
-        trainer = pack.trainers[0]
-        started, family = time.perf_counter(), trainer.state.family
-        with trainer.state.using(RAW):
-            objective_of(config, family).read(score(family, data["val"]))
-        scoring_seconds = time.perf_counter() - started
-        checkpoint, weights = trainer.saver.checkpoint(trainer.state), trainer.saver.weights(trainer.state)
-        parameter_count, is_captured = trainer.state.parameter_count, trainer.is_captured
-        best_size = best_pack_size(trainer, 1)
-        del trainer, family
-        if size > 1:
-            packed_seconds = pack.step_seconds(size)
+    pack = TimedPack(config, data, device)
+    packed_seconds = step_seconds = pack.step_seconds(1)
+    trainer = pack.trainers[0]
+    started, state, schedule = time.perf_counter(), trainer.state, trainer.schedule
+    with state.using(RAW):
+        objective_of(config, state.family).read(score(state.family, data["val"]))
+    scorings = math.ceil((1 + len(config.ema.decays)) / config.scaling.workers)
+    evaluation_seconds = scorings * (time.perf_counter() - started)
+    checkpoint, weights = trainer.saver.checkpoint(state), trainer.saver.weights(state)
+    gpus = 0 if device.type == "cpu" else torch.get_device_module(device).device_count()
+    step = "captured step" if trainer.is_captured else "step without a CUDA graph" if gpus else "step"
+    lines = [
+        f"Measured on this machine's {'CUDA' if gpus else 'CPU'}: {step_seconds * 1e3:.3g} ms a {step}, "
+        f"{duration(evaluation_seconds)} an evaluation, {state.parameter_count:,} parameters"
+    ]
+    best_size, is_shared = best_pack_size(trainer, 1), size > 1 and trainer.is_captured
+    del trainer, state
+    if is_shared:
+        packed_seconds = pack.step_seconds(size)
+        lines.append(f"Pack:   {packed_seconds * 1e3:.3g} ms per trial and step, in a pack of {size}")
+    steps, evaluations = schedule.total_steps, schedule.evaluation_number(schedule.total_steps)
+    alone, packed = (
+        steps * seconds / config.scaling.workers + evaluations * evaluation_seconds
+        for seconds in (step_seconds, packed_seconds)
+    )
+    frozen_bytes = sum(len(file.content or b"") for file in weights.needs.values())
+    files = len(checkpoint.content or b""), len(weights.content or b""), frozen_bytes
     return Measurement(
-        step_seconds=step_seconds,
-        evaluation_seconds=scoring_seconds * math.ceil((1 + len(config.ema.decays)) / config.scaling.workers),
-        checkpoint_bytes=len(checkpoint.content or b""),
-        weights_bytes=len(weights.content or b""),
-        frozen_bytes=sum(len(file.content or b"") for file in weights.needs.values()),
-        memory_bytes=peak_memory_bytes(device),
-        parameter_count=parameter_count,
-        gpus=0 if device.type == "cpu" else torch.get_device_module(device).device_count(),
-        packed_step_seconds=packed_seconds,
-        best_pack_size=best_size or 1,
-        is_captured=is_captured,
+        lines, alone, packed, True, Sizes(*files, peak_memory_bytes(device)), gpus, best_size or 1
     )
 
 
@@ -78,7 +82,7 @@ class TimedPack:
                 )
                 make_step = partial(choose_step, stream, self._shared, size > 1)
                 # Each copy would give the same warnings.
-                with _on(stream), warnings_into([]) if size > 1 else nullcontext():
+                with _on(stream), messages_into([]) if size > 1 else nullcontext():
                     ranks = DistributedContext(device=self._device)
                     self.trainers.append(Trainer(self._config, self._data, ranks, make_step=make_step))
             total = self.trainers[0].schedule.total_steps

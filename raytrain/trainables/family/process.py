@@ -1,85 +1,99 @@
-"""What the trials of one process share, and keeping them from affecting each other through it."""
+"""What the trials of one process share: the user's code, the data, and in a pack their captures."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from typing import Protocol
-from weakref import WeakSet
+import inspect
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
-from raytrain.data.mutations import ArrayWatch
-from raytrain.model.splits import DatasetCache
-from raytrain.trainables.family.process_state import ProcessState
-from raytrain.trainables.protocol import PackFailure
-from raytrain.training.capture.batches import SharedBatches
+import torch
+
+from raytrain.config.paths import input_paths, with_paths_moved
+from raytrain.config.schema import Config
+from raytrain.config.trees import Tree
+from raytrain.model import user_modules
+from raytrain.model.config import config_from
+from raytrain.model.lookup import find_family
+from raytrain.model.splits import DatasetCache, Splits
+from raytrain.model.user_code import UserCode, relocate
+from raytrain.trainables.protocol import NodeFiles, PackFailure
 from raytrain.training.capture.captured_step import SharedCaptures
+from raytrain.training.capture.python_state import State, first_change, state_of
 from raytrain.training.distributed import torch_threads
 from raytrain.training.loop import Trainer
 
 
-class Member(Protocol):
-    trainer: Trainer | None
+class TrialProcess:
+    """It trains one trial, or a pack.
 
-    def release(self) -> None: ...
-
-
-class SharedProcess:
-    """Trials that follow each other each start from a clean state. Those of a pack cannot, so there
-    nothing shared may change. That is checked before any result leaves, and a change fails the pack.
+    A replayed step runs no Python. A constructor, `evaluate` and a dataset still do, so a pack lasts only as
+    long as its process stays as its parent has left it.
     """
 
-    def __init__(self, data: DatasetCache | None = None) -> None:
-        self.data = data or DatasetCache()
-        # What every trial starts from, and what those that are loaded now were built in.
-        self.clean: ProcessState | None = None
-        self._built_in: ProcessState | None = None
-        # One runner for each slot. Without a cycle, a trial's loader workers end with its runner.
-        self.members: WeakSet[Member] = WeakSet()
-        self._at_work, self._threads = 0, ExitStack()
+    def __init__(self) -> None:
+        self.data, self.captures = DatasetCache(), SharedCaptures()
+        # The trials that are loaded now, by their runner's identity, and how many there have been.
+        self.trainers: dict[int, Trainer] = {}
+        self.trial_count = 0
+        self._shared: dict[str, Any] = {}
+        self._before: State = {}
+        self._obstacle: str | None = None
 
-    @cached_property
-    def captures(self) -> SharedCaptures:
-        """Made on first use, since this object is pickled for the workers."""
-        return SharedCaptures()
+    def config_of(self, values: Tree, code: UserCode, files: NodeFiles) -> Config:
+        """With paths that hold on this node, which may share no disk with the driver."""
+        if root := code.root and files.code_root(code):
+            user_modules.pin(root, code.files)
+            values = values | {"family": relocate(values["family"], root)}
+        return config_from(with_paths_moved(config_from(values), files.local_path))
 
-    @property
-    def is_pack(self) -> bool:
-        return len(self.members) > 1
+    def load(self, config: Config, files: NodeFiles) -> Splits:
+        files.download(input_paths(config).values())
+        # A parent has one thread, and the data must come out the same where a child loads it.
+        with torch_threads(1):
+            return self.data.load(config)
 
-    @property
-    def loaded_trials(self) -> int:
-        return sum(bool(member.trainer) for member in self.members)
+    def begin_pack(self, config: Config, splits: Mapping[str, Any]) -> None:
+        """Call before each trial of a pack is built."""
+        if not self._before:
+            modules = [*user_modules.loaded(), inspect.getmodule(find_family(config.family))]
+            self._shared = {str(module.__file__): module for module in modules if module}
+            self._shared |= {
+                f"the split '{n}'": data for n, data in splits.items() if hasattr(data, "__dict__")
+            }
+            self._before = self._state()
+        self.require_independence()
 
-    def has_neighbours(self, member: Member) -> bool:
-        return any(other.trainer for other in self.members if other is not member)
-
-    def release_all(self) -> None:
-        self.captures.batches = SharedBatches()
-        for member in self.members:
-            if member.trainer:
-                member.release()
-
-    def require_unchanged(self, member: Member, watch: ArrayWatch) -> None:
-        if not (self._built_in and self.has_neighbours(member)):
+    def require_independence(self) -> None:
+        """Call before any result leaves. Raises `PackFailure` if trials may have affected each other."""
+        if not self._before:
             return
-        if changed := "the data" if watch.has_changed() else self._built_in.change():
-            raise PackFailure(f"a trial changes {changed}, which all trials of a pack share", True)
+        if not all(each.is_captured and each.loader.can_skip_steps for each in self.trainers.values()):
+            self._obstacle = "a step is not captured, or its data comes from a stream or from loader workers"
+        elif changed := first_change(self._before, self._state()):
+            self._obstacle = f"a trial changes {changed}, which the others would see"
+        if self._obstacle and self.trial_count > 1:
+            raise PackFailure(self._obstacle, is_lasting=True)
 
-    def note_built(self, member: Member, trainer: Trainer) -> None:
-        """The constructor of a family may set what it likes, if that of each neighbour has set the same."""
-        self.require_unchanged(member, self.data.watch)
-        # A captured trial may get neighbours later.
-        if self.is_pack or trainer.is_captured:
-            self._built_in = ProcessState(type(trainer.state.family), trainer.data)
+    def _state(self) -> State:
+        # Libraries set variables of their own when they are first used.
+        variables = {name: value for name, value in os.environ.items() if user_modules.mention(name)}
+        return (
+            state_of(self._shared, _mark)
+            | {f"the environment variable {name}": (value,) for name, value in variables.items()}
+            | {"a global setting of torch": _torch_settings()}
+        )
 
-    @contextmanager
-    def using_threads(self, count: int) -> Iterator[None]:
-        """While any request is under way. Setting the count at each turn would empty torch's caches."""
-        if not self._at_work:
-            self._threads.enter_context(torch_threads(count))
-        self._at_work += 1
-        try:
-            yield
-        finally:
-            self._at_work -= 1
-            if not self._at_work:
-                self._threads.close()
+
+def _mark(tensor: torch.Tensor) -> tuple:
+    is_dense = tensor.layout == torch.strided and not tensor.is_inference()
+    return tensor.requires_grad, is_dense and (tensor.data_ptr(), tensor._version)
+
+
+def _torch_settings() -> tuple:
+    cudnn, precision = torch.backends.cudnn, None
+    # torch refuses to tell the precision once its two ways of setting that were mixed.
+    with suppress(RuntimeError):
+        precision = torch.get_float32_matmul_precision(), cudnn.allow_tf32
+    defaults = torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled()
+    modes = torch.get_deterministic_debug_mode(), cudnn.enabled, cudnn.benchmark, cudnn.deterministic
+    return precision, defaults, modes

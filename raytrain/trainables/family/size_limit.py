@@ -1,8 +1,9 @@
 """Giving up on building a model once it proves too large."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -29,3 +30,10 @@ def module_size_limit(limit_bytes: float) -> Iterator[None]:
         torch_module.register_module_buffer_registration_hook(count),
     ):
         yield
+
+
+def within_limit(limit_bytes: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    """What the function returns, or None if it builds a larger model."""
+    with suppress(TooLarge), module_size_limit(limit_bytes):
+        return function(*arguments)
+    return None

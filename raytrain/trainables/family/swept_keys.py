@@ -13,7 +13,7 @@ from raytrain.model.build import build_family
 from raytrain.model.family import Family
 from raytrain.model.lookup import BUILT_IN
 from raytrain.model.splits import DatasetCache
-from raytrain.output import logger, warnings_into
+from raytrain.output import logger, messages_into
 from raytrain.trainables.family import checks, dead_keys, gaming
 from raytrain.trainables.family.inspection import ConfigOf
 from raytrain.trainables.protocol import SweptKey, Values
@@ -86,7 +86,7 @@ def _why_dead(
     if changed != {key}:
         return None
     if within(key, "loss_weights"):
-        with warnings_into([]):
+        with messages_into([]):
             terms = checks.probe_terms(configs[0], data, family())
         return dead_keys.why_weight_is_dead(key, configs, family(), terms)
     if key == "train.batch_size" and isinstance(data.load(configs[0])["train"], DataLoader):

@@ -1,10 +1,9 @@
 """A `Family` and its config, as something to sweep."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,24 +15,25 @@ from raytrain.config.trees import flatten, nest, value_at, within
 from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
 from raytrain.data.batch_schedule import EvaluationGrid
-from raytrain.errors import one_line, require
+from raytrain.errors import require
 from raytrain.model.config import build_config, config_from, defaults_for
 from raytrain.model.devices import available_device
 from raytrain.model.family import loss_weights
 from raytrain.model.folder import config_text, model_files
-from raytrain.model.lookup import find_family, use_current_code
+from raytrain.model.lookup import BUILT_IN, find_family, use_current_code
 from raytrain.model.optimizer_classes import arguments_for
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import user_code
 from raytrain.output import logger
 from raytrain.state.downloads import expire_downloads
 from raytrain.state.export import ModelFiles
-from raytrain.state.messages import CheckRequest
+from raytrain.state.messages import CheckRequest, WorkerResult
 from raytrain.state.objective import Objective
-from raytrain.state.summary import CONFIG_FILE
+from raytrain.state.storage import Folder
+from raytrain.state.summary import BEST, CONFIG_FILE
 from raytrain.state.sweep_state import SweepSpec, SweepState
-from raytrain.state.trial import Trial
-from raytrain.trainables.device import refuse_unusable_gpu, show_local_device, use_all_queues
+from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.trainables.device import refuse_unusable_gpu
 from raytrain.trainables.family import changes
 from raytrain.trainables.family.inspection import (
     ConfigOf,
@@ -41,19 +41,17 @@ from raytrain.trainables.family.inspection import (
     inspect_baseline,
 )
 from raytrain.trainables.family.measure import measure
-from raytrain.trainables.family.process import SharedProcess
-from raytrain.trainables.family.process_state import ProcessState
 from raytrain.trainables.family.runner import FamilyRunner
-from raytrain.trainables.family.size_limit import TooLarge, module_size_limit
+from raytrain.trainables.family.size_limit import within_limit
 from raytrain.trainables.family.swept_keys import inspect_trials
+from raytrain.trainables.family.workload import FamilyWorkload
 from raytrain.trainables.protocol import (
     Checker,
     Measurement,
     PreflightResult,
-    Runner,
     SweptKey,
     Values,
-    Worker,
+    Workload,
 )
 from raytrain.training.ema import ema_warnings
 from raytrain.training.lr_schedules import warmup_steps
@@ -67,7 +65,7 @@ _FIXED += [
     "scaling.reuse_workers",
     "scaling.trials_per_worker",
 ]
-# A driver is sized for bookkeeping, and the checks hold up to three models at once.
+# A cluster's head node is sized for bookkeeping, and the checks hold up to three models at once.
 _DRIVER_MODEL_BYTES = 128 * 2**20
 
 Found = TypeVar("Found")
@@ -77,25 +75,24 @@ class FamilyTrainable:
     """A `Trainable` that runs in the shared loop.
 
     `typed` comes from the command line. `fixed` and the swept values come from a file in `folder`.
-    A `draft` stands in for what `file` holds. Without a `checker`, all checks run in this process.
+    A `draft` stands in for what `file` holds.
     `extended` adds a sweep's constraints and further objectives to the config's. `begun` is what is resumed.
     """
 
-    is_script, has_baseline = False, True
+    is_script, has_baseline, has_checkpoints = False, True, True
     fixed_keys = _FIXED
 
     def __init__(
         self,
         file: Path,
         typed: Values,
+        checker: Checker,
         fixed: Values | None = None,
         folder: Path | None = None,
         draft: Draft | None = None,
-        checker: Checker | None = None,
         extended: Callable[[Objective], Objective] = replace,
         begun: SweepSpec | None = None,
     ) -> None:
-        use_all_queues()
         self._extended = extended
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
         draft = (draft or read_draft(file)).updated(fixed or {}, folder).updated(typed)
@@ -107,9 +104,9 @@ class FamilyTrainable:
         self._config = config = build_config(self._draft)
         self.baseline, self.scaling, self.wandb = flatten(plain(config)), config.scaling, config.wandb
         self.derived_keys = [key for key, value in self._draft.values.items() if "${" in str(value)]
-        self._data, self._code = DatasetCache(), user_code(config.family)
-        self._process = SharedProcess(self._data)
-        self._checker, self._checks_here = checker, True
+        self._code, self._checker, self._checks_on_worker = user_code(config.family), checker, False
+        # The tests of the built-in families show that they resume exactly.
+        self.needs_pause_check = config.family not in BUILT_IN
         self._grid: EvaluationGrid | None = None
         self._optimizer_modules: set[str] = set()
         self._note_optimizers(config)
@@ -169,72 +166,91 @@ class FamilyTrainable:
         )
 
     def _inspect(self) -> Inspection:
-        """Here if that can be done, since bad input is then refused before any worker is paid for."""
-        check, checker = partial(inspect_baseline, self.baseline, self._extended), self._checker
-        is_on_cluster = checker and checker.is_on_cluster
-        for key, path in input_paths(self._config).items() if is_on_cluster else []:
-            if uri_of(path):
-                return self._check_on_worker(check, f"{key} is a URI")
-            # A path that the config only implies may well be absent.
-            if self.baseline.get(key, True) and not files_under(path):
-                return self._check_on_worker(check, f"This machine has no file at {key}, {path}")
-        try:
-            self._data.load(self._config)
-            self._process.clean = ProcessState()
-            with module_size_limit(_DRIVER_MODEL_BYTES if checker else math.inf):
-                return self._check(check)
-        except TooLarge:
-            reason = "The model is large"
-        except FileNotFoundError as error:
-            if not is_on_cluster:
-                raise
-            reason = f"This machine lacks an input ({one_line(error)})"
-        return self._check_on_worker(check, reason)
-
-    def _check_on_worker(self, check: Callable[..., Inspection], reason: str) -> Inspection:
-        logger.info(f"{reason}, so a worker checks the model and the data")
-        self._checks_here = False
+        """On this machine if it can be, since bad input is then refused before a worker is paid for."""
+        check = partial(inspect_baseline, self.baseline, self._extended)
+        if not self._checker.is_on_cluster:
+            return self._check(check)
+        reason = self._missing_input()
+        if not reason:
+            result = self._answer(partial(within_limit, _DRIVER_MODEL_BYTES, check))
+            if result.failure and result.failure.signature.startswith(FileNotFoundError.__name__):
+                reason = f"This machine lacks an input ({result.failure.message.partition(': ')[2]})"
+            elif found := _found_in(result):
+                return found
+        logger.info(f"{reason or 'The model is large'}, so a worker checks the model and the data")
+        self._checks_on_worker = True
         return self._check(check)
 
+    def _missing_input(self) -> str | None:
+        for key, path in input_paths(self._config).items():
+            if uri_of(path):
+                return f"{key} is a URI"
+            # A path that the config only implies may well be absent.
+            if self.baseline.get(key, True) and not files_under(path):
+                return f"This machine has no file at {key}, {path}"
+        return None
+
     def _check(self, check: Callable[[ConfigOf, DatasetCache], Found]) -> Found:
-        if self._checks_here or not self._checker:
-            return check(config_from, self._data)
-        return self._checker.answer(self, CheckRequest(check))
+        return _found_in(self._answer(check))
+
+    def _answer(self, check: Callable[[ConfigOf, DatasetCache], Any]) -> WorkerResult:
+        request = CheckRequest(partial(_call_with_inputs, check), plain(self._config))
+        return self._checker.answer(self, request, self._checks_on_worker)
 
     def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
-        self._check(partial(inspect_trials, self.baseline, self._found.objective.metric, samples, keys))
+        if samples or keys:
+            self._check(partial(inspect_trials, self.baseline, self._found.objective.metric, samples, keys))
         tracked = next(({DECAY: v[DECAY]} for v in samples if isinstance(v.get(DECAY), list)), {})
         for warning in ema_warnings(self._ema_of(tracked), self._found.total_steps, first_rung):
             logger.warning(warning)
 
-    def measure(self, values: Values) -> Measurement:
-        config = self._config_of(values)
-        self._data.release_streams()
-        return measure(config, self._data.load(config))
+    def check_options(self, spec: SweepSpec, confirm: bool, refine_ema: bool) -> None:
+        is_keeping = self._config.train.keep_every_steps or self._config.train.keep_every_epochs
+        require(
+            not refine_ema or (is_keeping and (spec.decays or self._config.ema.decay)),
+            "--refine-ema needs a family with an ema.decay, and with train.keep_every_steps or "
+            "train.keep_every_epochs set to about a sixteenth of the run",
+        )
 
-    def local_runner(self) -> Runner:
-        worker = Worker(device=self._local_device, threads=self.scaling.threads)
-        return FamilyRunner(worker, process=self._process, grid=self._grid)
+    def measure(self, segment: ConfigSegment, pack_size: int) -> Measurement:
+        values = self.baseline | segment.values | {"scaling.trials_per_worker": pack_size}
+        return self._check(partial(_measured, values))
 
-    @cached_property
-    def _local_device(self) -> str:
-        """Chosen and printed once, however many runners there are."""
+    def has_changed(self, spec: SweepSpec) -> bool:
+        """Every trial imports the files as they were at the start."""
+        return False
+
+    def workload(self) -> Workload:
+        return FamilyWorkload(self._code, self._grid, has_data=self.scaling.workers == 1)
+
+    def local_device(self) -> str:
         device, gpus = available_device(self.scaling), self.scaling.gpus_per_worker
         refuse_unusable_gpu(gpus)
         require(
             device.type != "cpu" or not gpus,
             f"scaling.gpus_per_worker is {gpus}, but this machine has no GPU",
         )
-        show_local_device(device.type != "cpu", gpus)
         return device.type
 
-    def remote_runner(self) -> Callable[[Worker], Runner]:
-        # Workers load their own.
-        self._data.release()
-        return partial(FamilyRunner, code=self._code, process=SharedProcess(), grid=self._grid)
+    def places(self, state: SweepState, trial: Trial, folder: Folder) -> list[str]:
+        return [f"Model:   {folder / BEST}"]
 
     def export(self, state: SweepState, trial: Trial) -> ModelFiles:
         return model_files(state, trial, self._code)
 
     def rerun_files(self, state: SweepState, trial: Trial) -> dict[str, bytes]:
         return {CONFIG_FILE: config_text(flatten(state.config_of(trial.segments[-1])))}
+
+
+def _call_with_inputs(check: Callable[[ConfigOf, DatasetCache], Found], runner: FamilyRunner) -> Found:
+    return check(runner.config_of, runner.data)
+
+
+def _measured(values: Values, config_of: ConfigOf, data: DatasetCache) -> Measurement:
+    return measure(config := config_of(values), data.load(config))
+
+
+def _found_in(result: WorkerResult) -> Any:
+    if result.failure:
+        raise result.failure.as_error()
+    return result.found

@@ -1,15 +1,15 @@
 """One run of a script: its process, what it reports and prints, how it has gone wrong, and its files."""
 
-import mmap
+import os
 import re
 import shutil
 import signal
+import sys
 import tempfile
 import time
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import cast
 
 from raytrain.config.trees import Tree
 from raytrain.errors import Failure, as_utf8, suggest
@@ -34,7 +34,7 @@ class Attempt:
             Pattern(script.pattern, script.objective.metric, self.reports) if script.pattern else None
         )
         self._streams = Lines(self._add_line), Lines(self._add_line)
-        folder = worker.files.project_folder(script.folder) if worker.files else script.folder
+        folder = worker.files.project_folder(script.folder)
         self._scratch = scratch = Path(tempfile.mkdtemp(prefix="raytrain-trial-"))
         with ExitStack() as undo:
             # From the start of the process on, its supervisor deletes the folder.
@@ -55,6 +55,8 @@ class Attempt:
 
     def _add_line(self, line: str, is_redrawn: bool) -> None:
         self.log.add(line, is_redrawn)
+        # This process's output is the trial's log.
+        sys.stdout.buffer.write(f"\r{line}{'' if is_redrawn else os.linesep}".encode())
         if self._pattern:
             self._pattern.add(line, is_redrawn)
 
@@ -124,20 +126,14 @@ class Attempt:
             _quoted(self.log.lines()[-5:]),
         )
 
-    def log_text(self) -> bytes:
-        self.log.is_new = False
-        return self.log.text().encode()
-
     def archive(self) -> File:
-        """The trial's folder and its log. It is mapped from the disk, so its size costs no memory."""
-        root = self._scratch / TRIAL_DIR
-        with tempfile.TemporaryFile() as file:
-            with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
-                for path in sorted(path for path in root.rglob("*") if path.is_file()):
-                    archive.write(path, as_utf8(f"{FILES}/{path.relative_to(root)}"))
-                archive.writestr(LOG_FILE, self.log_text())
-            file.flush()
-            return File(cast(bytes, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), suffix=ARCHIVE)
+        """The trial's folder and its log."""
+        root, file = self._scratch / TRIAL_DIR, self._scratch / f"archive{ARCHIVE}"
+        with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+            for path in sorted(path for path in root.rglob("*") if path.is_file()):
+                archive.write(path, as_utf8(f"{FILES}/{path.relative_to(root)}"))
+            archive.writestr(LOG_FILE, self.log.text())
+        return File(suffix=ARCHIVE, path=file)
 
     def close(self) -> None:
         self.process.close()

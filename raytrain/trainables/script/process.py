@@ -25,8 +25,6 @@ _SUPERVISOR = [
 ]
 _CHUNK_BYTES = 2**16
 _CLOSING_SECONDS = 10.0
-# The pipes of all commands of this process, so that waiting for one ends when any has news.
-_all_pipes = select.poll()
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,8 @@ class Process:
     ) -> None:
         reading, writing = os.pipe()
         self._status = os.fdopen(reading, "rb", buffering=0)
+        # The host takes a trial for ended once nothing holds its log, so the supervisor does.
+        log = os.dup(sys.stdout.fileno())
         try:
             self._launcher = launcher = subprocess.Popen(
                 [*_SUPERVISOR, str(writing), scratch, str(GRACE_SECONDS), *command],
@@ -61,21 +61,23 @@ class Process:
                 stderr=subprocess.PIPE,
                 cwd=folder,
                 env=environment,
-                pass_fds=[writing],
+                pass_fds=[writing, log],
                 start_new_session=True,
             )
         finally:
             os.close(writing)
+            os.close(log)
         assert launcher.stdin and launcher.stdout and launcher.stderr
         self._orders, self._streams = launcher.stdin, (launcher.stdout, launcher.stderr)
         self._on_output, self._scratch, self._is_supervised = on_output, scratch, True
+        self._pipes = select.poll()
         for file in (*self._streams, self._status):
-            _all_pipes.register(file, select.POLLIN)
+            self._pipes.register(file, select.POLLIN)
         # Set once all of its processes have ended, and all of their output is read.
         self.exit: Exit | None = None
 
     def read(self, timeout_seconds: float) -> None:
-        ready = dict(_all_pipes.poll(1000 * timeout_seconds))
+        ready = dict(self._pipes.poll(1000 * timeout_seconds))
         chunks = [(n, s.read(_CHUNK_BYTES)) for n, s in enumerate(self._streams) if s.fileno() in ready]
         for number, chunk in chunks:
             if chunk:
@@ -105,7 +107,6 @@ class Process:
             ending.register(self._status, select.POLLIN)
             ending.poll(1000 * _CLOSING_SECONDS)
         for file in (*self._streams, self._status):
-            _all_pipes.unregister(file)
             file.close()
         self._launcher.wait()
         if not self._is_supervised:

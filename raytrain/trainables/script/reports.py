@@ -37,8 +37,9 @@ class Reports:
         self._others: Numbers = {}
         # The last value of each needed metric, which holds until there is another.
         self._standing_values: Numbers = {}
-        # The metrics of the evaluation that was taken last, and how many they were then.
-        self._taken: tuple[Numbers, int] = {}, 0
+        # The evaluation that was taken last, and how many metrics it had then.
+        self._taken: Evaluation | None = None
+        self._taken_count = 0
         # By name, whether it was a number.
         self.names: dict[str, bool] = {}
         self.step, self.best = 0, math.nan
@@ -109,15 +110,17 @@ class Reports:
         self._flush()
 
     def take(self) -> Evaluation:
-        evaluation = self.evaluations.popleft()
-        self._taken = evaluation.metrics, len(evaluation.metrics)
-        return replace(evaluation, scores={RAW: dict(evaluation.metrics)})
+        self._taken = self.evaluations.popleft()
+        return self._copy_of(self._taken)
 
-    def amendment(self) -> Numbers | None:
-        """The metrics of the evaluation that was taken last, if it has got more since."""
-        metrics, count = self._taken
-        self._taken = metrics, len(metrics)
-        return dict(metrics) if len(metrics) > count else None
+    def amendment(self) -> Evaluation | None:
+        """The evaluation that was taken last, if it has got more metrics since."""
+        taken = self._taken
+        return self._copy_of(taken) if taken and len(taken.metrics) > self._taken_count else None
+
+    def _copy_of(self, taken: Evaluation) -> Evaluation:
+        self._taken_count = len(taken.metrics)
+        return replace(taken, scores={RAW: dict(taken.metrics)})
 
 
 class ReportsFile:

@@ -1,8 +1,10 @@
 """A command or a function, as something to sweep."""
 
 import json
+import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import permutations
@@ -12,19 +14,30 @@ from typing import Any
 from raytrain.config.schema import ScalingConfig, WandbConfig
 from raytrain.config.trees import differences, flatten, nest, value_at, within
 from raytrain.config.typed import build, listed_conditions, plain
-from raytrain.errors import InputError, require, suggest
+from raytrain.errors import Failure, InputError, require, suggest
+from raytrain.formatting import settings
 from raytrain.output import logger
 from raytrain.state.export import ModelFiles
+from raytrain.state.messages import CheckRequest
 from raytrain.state.objective import Objective
-from raytrain.state.summary import summary_of
+from raytrain.state.storage import Folder
+from raytrain.state.summary import BEST, COMMAND_FILE, FILES, summary_of
 from raytrain.state.sweep_state import ScriptSpec, SweepSpec, SweepState
-from raytrain.state.trial import Trial
-from raytrain.trainables.protocol import PreflightResult, Runner, SweptKey, Values, Worker
+from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.trainables.protocol import Checker, Measurement, PreflightResult, SweptKey, Values, Workload
 from raytrain.trainables.script import sources
 from raytrain.trainables.script.command import Command
+from raytrain.trainables.script.measure import measure
 from raytrain.trainables.script.printed import compiled
-from raytrain.trainables.script.runner import ScriptRunner
-from raytrain.trainables.script.script import Function, Routes, Script, search_path, variable_of
+from raytrain.trainables.script.runner import ScriptWorkload
+from raytrain.trainables.script.script import (
+    WANDB_CONFIG_FILE,
+    Function,
+    Routes,
+    Script,
+    search_path,
+    variable_of,
+)
 
 _SECTIONS: dict[str, Any] = {"scaling": ScalingConfig, "wandb": WandbConfig}
 # The keys that are raytrain's own, and do not reach the script.
@@ -53,14 +66,14 @@ class ScriptTrainable:
     `fixed` has the plain values of the space and of the command line, and `swept` the other keys.
     """
 
-    is_script = True
+    is_script, has_checkpoints, needs_pause_check = True, False, False
     fixed_keys: list[str] = []
     derived_keys: list[str] = []
 
     def __init__(
-        self, program: Program, objective: Objective, fixed: Values, swept: Sequence[str], is_on_cluster: bool
+        self, program: Program, objective: Objective, fixed: Values, swept: Sequence[str], checker: Checker
     ) -> None:
-        self._program, self._is_on_cluster, routes = program, is_on_cluster, dict(program.routes)
+        self._program, self._checker, routes = program, checker, dict(program.routes)
         command = program.runs if isinstance(program.runs, Command) else None
         own = {key: value for key, value in fixed.items() if key in OWN_KEYS and key not in routes}
         self.scaling, self.wandb = (
@@ -142,7 +155,7 @@ class ScriptTrainable:
 
     def _check_program(self, command: Command) -> None:
         """The nodes of a cluster may have what this machine lacks."""
-        if self._is_on_cluster:
+        if self._checker.is_on_cluster:
             return
         for name in command.variables():
             variable_of(name)
@@ -180,11 +193,44 @@ class ScriptTrainable:
         was, now = (flatten(spec.config) | spec.script.described() for spec in (old, new) if spec.script)
         return [f"{key} was {a}, now {b}" for key, (a, b) in differences(was, now).items()]
 
-    def local_runner(self) -> Runner:
-        return ScriptRunner(Worker(threads=self.scaling.threads), self.script)
+    def check_options(self, spec: SweepSpec, confirm: bool, refine_ema: bool) -> None:
+        require(not refine_ema, "--refine-ema needs a family with an ema.decay, and this sweep runs a script")
+        if confirm and not self._takes("seed"):
+            is_command = isinstance(self.script.program, Command)
+            how = "the command has no {seed}" if is_command else "the function takes no `seed`"
+            logger.warning(f"{how}, so --confirm can tell something only if the script is random by itself")
 
-    def remote_runner(self) -> Callable[[Worker], Runner]:
-        return partial(ScriptRunner, script=self.script)
+    def measure(self, segment: ConfigSegment, pack_size: int) -> Measurement:
+        config = nest(self.baseline | segment.values)
+        logger.info(f"Trying the script on this machine, with {settings(segment.params) or 'its own values'}")
+        result = self._checker.answer(
+            self, CheckRequest(partial(measure, config, self.script.objective), config)
+        )
+        if isinstance(found := result.failure or result.found, Failure):
+            raise found.as_error()
+        return found
+
+    def has_changed(self, spec: SweepSpec) -> bool:
+        """Each trial of a command reads the user's files anew."""
+        with suppress(InputError):
+            now = self.preflight().spec if isinstance(self.script.program, Command) else spec
+            return (now.code_digest, now.file_digests) != (spec.code_digest, spec.file_digests)
+        return False
+
+    def workload(self) -> Workload:
+        return ScriptWorkload(self.script)
+
+    def local_device(self) -> None:
+        return None
+
+    def places(self, state: SweepState, trial: Trial, folder: Folder) -> list[str]:
+        command = self.export(state, trial).summary["command"]
+        # The words alone would not set `wandb.config`.
+        if command and folder.has(f"{BEST}/{WANDB_CONFIG_FILE}"):
+            command = shlex.join(["sh", str(folder / BEST / COMMAND_FILE)])
+        saved = [name for name in folder.names(f"{BEST}/{FILES}") if name != f"{BEST}/{FILES}/wandb"]
+        files = f"Files:   {folder / BEST}{'' if saved else ' (the trial saved no files of its own)'}"
+        return [f"Command: {command}", files] if command else [files]
 
     def export(self, state: SweepState, trial: Trial) -> ModelFiles:
         command, files = self.script.reproduction(state.config_of(trial.best_segment), trial.id)

@@ -11,7 +11,7 @@ import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -28,6 +28,7 @@ _DEPTH, _MOST_ENTRIES, _MOST_MARKS, _COMPARED_BYTES = 6, 1000, 10_000, 2**16
 # The globals of an installed package are read only for counters, since they lead to very much else.
 _INSTALLED_DEPTH = 1
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, itertools.count, Enum, PurePath, torch.dtype)
+_CACHED: Any = type(cache(id))
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 # By a name that a user would know, values that can be compared.
@@ -142,7 +143,7 @@ def _parts(value: Any) -> Any:
         home = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         if not is_users_file(getattr(home, "__file__", None) or "<"):
             return []
-    # Only the garbage collector knows what slots, iterators and partial functions hold.
-    if isinstance(value, partial) or not hasattr(value, "__dict__"):
+    # Only the garbage collector knows what slots, iterators, caches and partial functions hold.
+    if isinstance(value, partial | _CACHED) or not hasattr(value, "__dict__"):
         return gc.get_referents(value)
     return [part for name, part in vars(value).items() if not str(name).startswith("__")]

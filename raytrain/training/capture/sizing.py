@@ -23,7 +23,7 @@ _TIMED_REPLAYS = 3
 
 def is_worth_capturing(state: list[Tensor], schedule: BatchSchedule, scaling: ScalingConfig) -> bool:
     """Call after a step. A graph keeps that step's memory, beside what evaluations and checks need."""
-    is_small = sum(t.nbytes for t in state) <= _LARGEST_STATE_BYTES and _room(state[0].device, scaling) >= 1
+    is_small = sum(t.nbytes for t in state) <= _LARGEST_STATE_BYTES and leaves_room(state[0].device, scaling)
     return is_small and schedule.total_steps >= _FEWEST_STEPS * schedule.evaluation_number(
         schedule.total_steps
     )
@@ -44,6 +44,10 @@ def has_small_kernels(graph: Any, kernels: int, device: torch.device, scaling: S
 
 def fitting_pack_size(loaded_trials: int, device: torch.device, scaling: ScalingConfig) -> int:
     return max(int(min(loaded_trials * _room(device, scaling), _PACK_SIZE)), 1)
+
+
+def leaves_room(device: torch.device, scaling: ScalingConfig) -> bool:
+    return _room(device, scaling) >= 1
 
 
 def _room(device: torch.device, scaling: ScalingConfig) -> float:

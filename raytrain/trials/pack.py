@@ -1,19 +1,12 @@
-"""The requests that one worker has in hand, carried out in turns."""
+"""The requests that one child has in hand, carried out in turns."""
 
 from collections import deque
+from collections.abc import Generator
 
 from raytrain.state.messages import WorkerResult
-from raytrain.trainables.protocol import Turns
 
-
-def slots_of(worker: str, size: int) -> list[str]:
-    """The names of a worker's slots. The first is the worker's own."""
-    return [worker, *(f"{worker}+{number}" for number in range(1, size))]
-
-
-def worker_of(slot: str) -> str:
-    worker, _, number = slot.rpartition("+")
-    return worker if number.isdigit() else slot
+# A request under way. It pauses wherever another trial may take a turn.
+Turns = Generator[None, None, WorkerResult]
 
 
 class Pack:
@@ -21,9 +14,6 @@ class Pack:
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[str, Turns]] = deque()
-
-    def slots(self) -> list[str]:
-        return [slot for slot, _ in self._waiting]
 
     @property
     def next_slot(self) -> str | None:
@@ -41,6 +31,11 @@ class Pack:
             return end.value
         self._waiting.rotate(-1)
         return None
+
+    def remove(self, slot: str) -> None:
+        for entry in [entry for entry in self._waiting if entry[0] == slot]:
+            self._waiting.remove(entry)
+            entry[1].close()
 
     def clear(self) -> None:
         while self._waiting:

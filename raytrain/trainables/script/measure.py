@@ -1,0 +1,42 @@
+"""The dry run of a script: one real trial, for as long as it takes to see that its score arrives."""
+
+import time
+
+from raytrain.config.trees import Tree
+from raytrain.errors import Failure
+from raytrain.formatting import counted, duration, number
+from raytrain.output import logger
+from raytrain.state.messages import Request, StartRequest, StopRequest, TrainRequest, WorkerResult
+from raytrain.state.objective import Objective
+from raytrain.trainables.protocol import Measurement, Runner
+from raytrain.trainables.script.runner import DRY_RUN
+
+# It is stopped after this long with a score, or this long without one.
+_ENOUGH_SECONDS, _MOST_SECONDS = 20.0, 123.0
+
+
+def measure(config: Tree, objective: Objective, runner: Runner) -> Measurement | Failure:
+    started, scores = time.monotonic(), []
+    request: Request = StartRequest(DRY_RUN, 1.0, config=config)
+    while (result := _answer(runner, request)).is_running:
+        seconds = time.monotonic() - started
+        scores += [(result.evaluation.objective, seconds)] if result.evaluation else []
+        is_over = result.divergence or seconds > (_ENOUGH_SECONDS if scores else _MOST_SECONDS)
+        request = StopRequest(DRY_RUN) if is_over else TrainRequest(DRY_RUN, 1.0)
+    if result.failure:
+        return result.failure
+    seconds, found = time.monotonic() - started, f"no {objective.metric}"
+    if scores:
+        (first, after), count = scores[0], counted(len(scores), "time")
+        found = f"{objective.metric} {count}, first {number(first)} after {duration(after)}"
+    how = "ended" if result.is_complete else "was stopped"
+    line = f"Tried:  it {how} after {duration(seconds)}, and reported {found}"
+    return Measurement([line], seconds, seconds, is_whole=result.is_complete)
+
+
+def _answer(runner: Runner, request: Request) -> WorkerResult:
+    for _ in runner.work(request, result := WorkerResult()):
+        continue
+    for warning in filter(None, [*result.warnings, result.divergence]):
+        logger.warning(warning)
+    return result

@@ -1,0 +1,393 @@
+"""Runs each trial of a worker in a child, and watches over it. The driver has hosts too, without Ray."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from raytrain.config.trees import Tree
+from raytrain.errors import Failure, is_debugging, last_line
+from raytrain.formatting import duration
+from raytrain.state.messages import (
+    Answer,
+    End,
+    Halt,
+    Message,
+    Opening,
+    Silence,
+    StartRequest,
+    StopRequest,
+    WorkerLost,
+    WorkerResult,
+)
+from raytrain.state.transfer import FileStore, drop_contents, load_files, store_files
+from raytrain.trainables.protocol import NodeFiles, Worker, Workload
+from raytrain.trials import child, forking
+from raytrain.trials.output import Output
+from raytrain.trials.parents import Parents, Start, StartFailed
+from raytrain.trials.process import Process, reply_to
+
+# A trial is named, with its stack, once it has been silent for this long.
+SILENT_SECONDS = 120.0
+_WATCH_SECONDS = 0.2
+# For a child that is done to run its exit handlers, and then for what it has started to end.
+_EXIT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Duty:
+    """What a host runs, and how."""
+
+    workload: Workload
+    worker: Worker
+    files: NodeFiles
+    # A check has no files to store.
+    store: FileStore | None = None
+    timeout_seconds: float = math.inf
+    # Whether the host prints its account of each trial, as a Ray worker does for the dashboard.
+    is_verbose: bool = False
+
+
+@dataclass(eq=False)
+class _Child:
+    process: Process
+    # What its data follows from.
+    data: Tree | None
+    # Whether trials may join it.
+    is_pack: bool = False
+    is_dead: bool = False
+    # A large checkpoint blocks its sender until the child reads it.
+    sender: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "sender"))
+
+    def send(self, message: object, descriptors: list[int] | None = None) -> Future:
+        return self.sender.submit(self.process.channel.send, message, descriptors or ())
+
+    def end(self) -> None:
+        self.process.end(_EXIT_SECONDS)
+
+
+@dataclass(eq=False)
+class _Stretch:
+    """A slot's time with one trial, from the request that opens it until `End`."""
+
+    slot: str
+    request: Opening
+    output: Output
+    child: _Child | None = None
+    # Where the user's code runs for it: a parent that is loading, and then the child.
+    process: Process | None = None
+    is_busy: bool = True
+    is_halted: bool = False
+    heard_at: float = math.inf
+    # A script's own silence at that time.
+    quiet_seconds: float = 0.0
+    is_named: bool = False
+    # Why it can go no further. The slot's next request gets this answer, if none is under way.
+    loss: Answer | None = None
+    storing: Future | None = None
+    news: WorkerResult = field(default_factory=WorkerResult)
+
+    def silence(self) -> Silence:
+        return Silence(max(time.monotonic() - self.heard_at, 0), self.process.stack() if self.process else "")
+
+
+class Host:
+    """`on_answer` and `on_open` are called on other threads. `on_open` gets each request that can begin."""
+
+    def __init__(
+        self,
+        duty: Duty,
+        parents: Parents,
+        on_answer: Callable[[str, Answer], None],
+        on_open: Callable[[str, Opening], None] = lambda slot, request: None,
+    ) -> None:
+        self._duty, self._parents, self._on_answer, self._on_open = duty, parents, on_answer, on_open
+        self._lock = threading.RLock()
+        # Answers leave in order, each after its files are stored, while the trials train on.
+        self._outbox = ThreadPoolExecutor(1, "outbox")
+        self._stretches: dict[str, _Stretch] = {}
+        # Children start and end on this one thread, so a trial finds the memory of the last one free.
+        self._nursery = ThreadPoolExecutor(1, "nursery")
+        self._packs: list[_Child] = []
+        # On a GPU, the next child makes its context ahead of time, as long as all trials leave room for that.
+        self._spare: _Child | None = None
+        self._has_room: bool | None = None
+        self._debugged: set[str] | None = set() if is_debugging() else None
+        self._is_closed = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def send(self, slot: str, message: Message) -> None:
+        with self._lock:
+            stretch = self._stretches.get(slot)
+            if isinstance(message, Opening):
+                duty = self._duty
+                output = Output(message.trial_id, duty.workload.is_echoed, duty.is_verbose)
+                self._stretches[slot] = stretch = _Stretch(slot, message, output)
+                self._nursery.submit(self._open, stretch)
+            elif stretch and isinstance(message, End):
+                self._end(stretch)
+            elif stretch:
+                self._pass_on(stretch, message)
+
+    def abort(self, slot: str, answer: Answer) -> None:
+        """End the slot's trial for a cause that lies on another worker."""
+        if stretch := self._stretches.get(slot):
+            self._lose([stretch], answer)
+
+    def trials(self) -> dict[str, int | None]:
+        """The process id of each trial that is under way."""
+        with self._lock:
+            return {
+                s.request.trial_id: s.process.pid if s.process else None for s in self._stretches.values()
+            }
+
+    def is_debugging(self) -> bool:
+        with self._lock:
+            return any(each.output.is_debugging for each in self._stretches.values())
+
+    def close(self) -> None:
+        self._is_closed.set()
+        for slot in list(self._stretches):
+            self.send(slot, End())
+        self._has_room = False
+        self._nursery.submit(self._end_unsuited, None, False)
+        self._nursery.shutdown()
+        self._outbox.shutdown(cancel_futures=True)
+
+    def _pass_on(self, stretch: _Stretch, message: Message) -> None:
+        if isinstance(message, Halt):
+            stretch.is_halted = True
+        else:
+            grace_seconds = self._duty.workload.stop_seconds * isinstance(message, StopRequest)
+            stretch.is_busy, stretch.heard_at = True, time.monotonic() + grace_seconds
+            if stretch.loss:
+                self._answer(stretch, stretch.loss)
+        if stretch.child and not stretch.loss:
+            stretch.child.send((stretch.slot, message))
+
+    def _end(self, stretch: _Stretch) -> None:
+        if stretch.is_busy:
+            self._lose(self._sharing(stretch), WorkerLost(f"it {stretch.silence()}", counts_as_failure=False))
+        del self._stretches[stretch.slot]
+        if stretch.child and stretch.child.is_pack:
+            stretch.child.send((stretch.slot, End()))
+        else:
+            self._nursery.submit(self._bury, stretch)
+
+    def _bury(self, stretch: _Stretch) -> None:
+        if stretch.child:
+            stretch.child.end()
+        stretch.output.wait(_EXIT_SECONDS)
+
+    def _open(self, stretch: _Stretch) -> None:
+        request = stretch.request
+        try:
+            if stretch.loss:
+                return
+            if unreadable := self._duty.store and load_files(request, self._duty.store):
+                raise StartFailed(unreadable)
+            self._on_open(stretch.slot, request)
+            self._begin(stretch, self._child_for(stretch))
+        except StartFailed as failure:
+            self._lose([stretch], failure.result)
+        except EOFError:
+            self._lose([stretch], _death_of(stretch.process))
+        except Exception as error:
+            self._lose([stretch], WorkerResult().fail(Failure.of(error), error))
+        finally:
+            stretch.output.let_go()
+            drop_contents(request)
+        self._prepare_spare(stretch)
+
+    def _begin(self, stretch: _Stretch, own: _Child) -> None:
+        with self._lock:
+            stretch.child = own
+            self._note_process(stretch, own.process)
+            if own.is_dead:
+                return self._lose([stretch], WorkerLost("its process died", counts_as_failure=True))
+            stretch.output.begin(stretch.request)
+            sending = own.send((stretch.slot, stretch.request), stretch.output.descriptors)
+            if stretch.is_halted:
+                own.send((stretch.slot, Halt()))
+        # The listener reports a child that has died meanwhile.
+        with suppress(EOFError):
+            sending.result()
+
+    def _note_process(self, stretch: _Stretch, process: Process | None) -> None:
+        with self._lock:
+            stretch.process, stretch.heard_at = process, time.monotonic() if process else math.inf
+            if process and stretch.loss:
+                process.kill()
+
+    def _child_for(self, stretch: _Stretch) -> _Child:
+        request, duty = stretch.request, self._duty
+        # Only a captured step gains from sharing a process, and only a GPU has those.
+        is_packed = isinstance(request, StartRequest) and request.is_packed and duty.worker.has_gpu
+        self._end_unsuited(self._parents.data_of(request.config), is_packed)
+        if is_packed and (packs := [each for each in self._packs if self._fits(each, request.config)]):
+            return packs[0]
+        own, self._spare = self._spare, None
+        own = own or self._new_child(request, stretch.output.descriptors, stretch)
+        if is_packed:
+            own.is_pack = True
+            self._packs.append(own)
+        return own
+
+    def _fits(self, own: _Child, config: Tree) -> bool:
+        return not own.is_dead and own.data == self._parents.data_of(config)
+
+    def _end_unsuited(self, data: Tree | None, is_packed: bool) -> None:
+        """The children that wait for a trial hold memory, and keep their parent's data loaded."""
+        if (spare := self._spare) and (
+            spare.is_dead or spare.data != data or not self._has_room or is_packed
+        ):
+            self._spare = None
+            spare.end()
+        for pack in list(self._packs):
+            if not self._on(pack) and (pack.is_dead or pack.data != data or not is_packed):
+                self._packs.remove(pack)
+                pack.end()
+
+    def _new_child(self, request: Opening, output: list[int], stretch: _Stretch | None = None) -> _Child:
+        duty, debugged = self._duty, None if self._debugged is None else frozenset(self._debugged)
+        setup = child.Setup(replace(duty.worker, files=child.HostsFiles()), debugged)
+        start = Start(duty.workload, setup, request.config, output, duty.files)
+        if stretch:
+            start.watch, start.news = partial(self._note_process, stretch), stretch.news
+        own = _Child(self._parents.child(start), self._parents.data_of(request.config))
+        own.send((child.serve, (duty.workload, setup)))
+        threading.Thread(target=self._listen, args=(own,), daemon=True).start()
+        return own
+
+    def _prepare_spare(self, stretch: _Stretch) -> None:
+        is_wanted = self._has_room and isinstance(stretch.request, StartRequest) and not self._packs
+        if is_wanted and not (self._spare or stretch.loss or self._is_closed.is_set()):
+            try:
+                self._spare = self._new_child(stretch.request, [])
+            except (StartFailed, EOFError):
+                # A GPU in exclusive mode has no second context to give.
+                self._has_room = False
+
+    def _listen(self, own: _Child) -> None:
+        with suppress(EOFError):
+            while True:
+                message, _ = own.process.channel.receive()
+                if isinstance(message, forking.Question):
+                    own.send(reply_to(message, self._duty.files))
+                elif isinstance(message, child.PackFailed):
+                    with self._lock:
+                        own.is_dead, pack = True, self._on(own)
+                        self._lose(pack, WorkerLost.with_pack(message.reason, len(pack), message.is_lasting))
+                else:
+                    self._take(own, *message)
+        with self._lock:
+            own.is_dead = True
+            left = [each for each in self._on(own) if not each.loss]
+        if left:
+            death = _death_of(own.process)
+            self._lose(left, WorkerLost.with_pack(death.reason, len(left)) if left[1:] else death)
+
+    def _take(self, own: _Child, slot: str, result: WorkerResult) -> None:
+        with self._lock:
+            if not (stretch := self._stretches.get(slot)) or stretch.loss:
+                return
+            is_crowded = self._spare or len(self._stretches) > 1
+            if result.failure and result.failure.is_out_of_memory and is_crowded:
+                return self._make_room(stretch, result.failure)
+            if result.has_room is not None and self._has_room is not False:
+                self._has_room = result.has_room
+            stretch.is_busy, stretch.quiet_seconds = result.goes_on, result.silent_seconds
+            # While the host waits for the storage, the child is not to blame for its silence.
+            self._hear(own, math.inf)
+        # The host may have been closed meanwhile.
+        with suppress(RuntimeError):
+            self._answer(stretch, result)
+        self._hear(own, time.monotonic())
+
+    def _hear(self, own: _Child, now: float) -> None:
+        """The other trials of a pack are not silent: they wait for their turn."""
+        for stretch in self._on(own):
+            stretch.heard_at = now if stretch.heard_at == math.inf else max(stretch.heard_at, now)
+
+    def _make_room(self, stretch: _Stretch, failure: Failure) -> None:
+        reason, count = f"it ran out of memory ({failure.message:.200})", len(self._stretches)
+        self._has_room = False
+        lost = WorkerLost.with_pack(reason, count) if count > 1 else WorkerLost(reason, False)
+        self._lose(self._sharing(stretch), lost)
+
+    def _on(self, own: _Child) -> list[_Stretch]:
+        with self._lock:
+            return [each for each in self._stretches.values() if each.child is own]
+
+    def _sharing(self, stretch: _Stretch) -> list[_Stretch]:
+        return self._on(stretch.child) if stretch.child else [stretch]
+
+    def _watch(self) -> None:
+        while not self._is_closed.wait(_WATCH_SECONDS):
+            with self._lock:
+                for stretch in self._stretches.values():
+                    if stretch.is_busy and not (stretch.loss or stretch.output.is_debugging):
+                        self._watch_one(stretch, time.monotonic() - stretch.heard_at)
+
+    def _watch_one(self, stretch: _Stretch, seconds: float) -> None:
+        limit_seconds, pack = self._duty.timeout_seconds, self._sharing(stretch)
+        if seconds + stretch.quiet_seconds > limit_seconds:
+            reason = f"it was silent for over {duration(limit_seconds)} (--trial-timeout)"
+            if pack[1:]:
+                return self._lose(pack, WorkerLost(reason, counts_as_failure=False, pack_limit=1))
+            stack = "" if stretch.quiet_seconds else stretch.silence().stack
+            self._lose(pack, WorkerLost(reason, True, stack=stack, is_timeout=True))
+        elif seconds > SILENT_SECONDS and not stretch.is_named:
+            stretch.is_named = True
+            self._answer(stretch, stretch.silence())
+
+    def _lose(self, stretches: list[_Stretch], answer: Answer) -> None:
+        with self._lock:
+            for stretch in [each for each in stretches if not each.loss]:
+                stretch.loss = answer
+                if stretch.child:
+                    stretch.child.is_dead = True
+                if stretch.process:
+                    stretch.process.kill()
+                if stretch.is_busy:
+                    self._answer(stretch, answer)
+
+    def _answer(self, stretch: _Stretch, answer: Answer) -> None:
+        if isinstance(answer, WorkerResult):
+            news, stretch.news = stretch.news, WorkerResult()
+            answer = replace(
+                answer, warnings=news.warnings + answer.warnings, notes=news.notes + answer.notes
+            )
+            answer.output += stretch.output.take(answer)
+            if answer.failure and self._debugged is not None:
+                self._debugged.add(answer.failure.signature)
+        elif isinstance(answer, WorkerLost):
+            answer = replace(answer, output=answer.output + stretch.output.take(None))
+        has_files = isinstance(answer, WorkerResult) and answer.files()
+        # A trial waits only if it has new files before its last ones are stored.
+        if has_files and stretch.storing:
+            stretch.storing.result()
+        sending = self._outbox.submit(self._deliver, stretch, answer)
+        stretch.storing = sending if has_files else stretch.storing
+
+    def _deliver(self, stretch: _Stretch, answer: Answer) -> None:
+        try:
+            if isinstance(answer, WorkerResult) and self._duty.store:
+                answer = store_files(answer, stretch.request.trial_id, self._duty.store)
+            self._on_answer(stretch.slot, answer)
+        except Exception as error:
+            self._on_answer(stretch.slot, WorkerLost(f"its result was lost ({last_line(error)})", True))
+
+
+def _death_of(process: Process | None) -> WorkerLost:
+    stack, code = (process.stack(), process.end(_EXIT_SECONDS)) if process else ("", None)
+    how = "" if code is None else f" with exit status {code}"
+    if code and code < 0:
+        how = f" of the signal {signal.Signals(-code).name}"
+        how += ", as when a machine runs out of memory" * (code == -signal.SIGKILL)
+    return WorkerLost(f"its process died{how}", counts_as_failure=True, stack=stack)
