@@ -23,7 +23,9 @@ from benchmarks.curve_sets import CURVES, ONE_KEY_FAMILIES
 from benchmarks.record_curves import config_of
 from benchmarks.replay import CurveTrainable, Done, replay
 from raytrain.config.loader import shipped_file
+from raytrain.driver.checking import Checks
 from raytrain.driver.jobs import sweep_job
+from raytrain.driver.options import Options
 from raytrain.search.space import Space
 from raytrain.state.trial import set_name
 from raytrain.trainables.family.trainable import FamilyTrainable
@@ -66,8 +68,9 @@ class Recording:
 @cache
 def _checked(family: str) -> tuple[PreflightResult, int]:
     """The family's run, and the steps of its warm-up."""
-    trainable = FamilyTrainable(shipped_file(config_of(family), "configs", ".yaml", CURVES), {})
-    return trainable.preflight(), trainable.warmup_steps({})
+    with Checks(Options(use_ray=False)) as checks:
+        trainable = FamilyTrainable(shipped_file(config_of(family), "configs", ".yaml", CURVES), {}, checks)
+        return trainable.preflight(), trainable.warmup_steps({})
 
 
 def raytrain_search(recording: Recording, seed: int, log: Log) -> None:

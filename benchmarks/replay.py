@@ -2,13 +2,13 @@
 
 import math
 import tempfile
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import cache
 from itertools import chain
 from typing import Any
 
-from raytrain.cluster.pool import LocalPool
+from raytrain.cluster.pool import Pool
 from raytrain.config.schema import ScalingConfig
 from raytrain.driver.controller import Controller
 from raytrain.driver.jobs import Job
@@ -18,14 +18,15 @@ from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.state.export import ModelFiles
 from raytrain.state.files import File
-from raytrain.state.messages import Request, TrainRequest, WorkerResult
+from raytrain.state.messages import Answer, Message, TrainRequest, WorkerResult
 from raytrain.state.spool import Spool
 from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
+from raytrain.state.transfer import name_files, store_files
 from raytrain.state.trial import RAW, Evaluation
 from raytrain.state.trial_logs import TrialLogs
 from raytrain.state.writer import StateWriter
-from raytrain.trainables.protocol import PreflightResult, Turns, Values
+from raytrain.trainables.protocol import PreflightResult, Values
 
 # The objective of a trial with these swept values at its nth evaluation. NaN means that it has diverged.
 # It may also give metrics by weight set.
@@ -61,20 +62,32 @@ class CurveTrainable:
         """Any values will do."""
 
 
-class CurveRunner:
+class CurvePool(Pool):
     """Answers each request with the trial's next evaluation, which takes one second of worker time."""
 
-    def __init__(self, job: Job, state: SweepState, curve: Curve, has_weights: bool) -> None:
-        self._run, self._state, self._curve, self._has_weights = job.preflight, state, curve, has_weights
+    def __init__(self, job: Job, state: SweepState, curve: Curve, files: Spool | None) -> None:
+        super().__init__(concurrency=None)
+        self._run, self._state, self._curve, self._files = job.preflight, state, curve, files
+        self._held, self._asked = {"replay": set()}, deque[tuple[str, str]]()
 
-    def release(self) -> None:
-        return
+    def _post(self, slot: str, message: Message) -> None:
+        if isinstance(message, TrainRequest):
+            self._asked.append((slot, message.trial_id))
 
-    def turns(self, request: Request) -> Turns:
-        yield from ()
-        assert isinstance(request, TrainRequest)
+    def receive(self, timeout_seconds: float) -> list[tuple[str, Answer]]:
+        if not self._asked:
+            return []
+        slot, trial_id = self._asked.popleft()
+        result = self._next_result(trial_id)
+        if self._files and result.evaluation:
+            result.weights = File(b"")
+            name_files(result, trial_id)
+            store_files(result, self._files)
+        return [(slot, result)]
+
+    def _next_result(self, trial_id: str) -> WorkerResult:
         trials = chain(reversed(self._state.seed_runs), reversed(self._state.trials))
-        trial, objective = next(t for t in trials if t.id == request.trial_id), self._state.spec.objective
+        trial, objective = next(t for t in trials if t.id == trial_id), self._state.spec.objective
         number = trial.step // self._run.eval_every_steps + 1
         step = min(number * self._run.eval_every_steps, self._run.total_steps)
         result = WorkerResult(step, self._run.total_steps, seconds={"compute": 1.0})
@@ -87,7 +100,6 @@ class CurveRunner:
             result.divergence = "not finite"
         else:
             result.evaluation = Evaluation(step, number, dict(scores), best, value, {})
-            result.weights = File(b"") if self._has_weights else None
         return result
 
 
@@ -113,10 +125,7 @@ def replay(
         tempfile.TemporaryDirectory() as out,
         closing(_NoFiles(spool := Spool(Folder(out), Folder(out)))) as writer,
     ):
-        pool, stop = (
-            LocalPool(cache(lambda: CurveRunner(job, state, curve, bool(options))), spool),
-            StopCondition(0, None),
-        )
+        pool, stop = CurvePool(job, state, curve, spool if options else None), StopCondition(0, None)
         store = TrialStore(state, writer, TrialLogs(spool.folder), None, figures_at_end=False)
         with suppress(Done):
             controller = Controller(store, stop, lambda: pool, pack_size=slots)

@@ -24,13 +24,13 @@ from benchmarks.replay import replay
 from benchmarks.search import job_for, sweep
 from raytrain import Sweep
 from raytrain.cluster.capacity import fit
-from raytrain.cluster.pool import Halt, Ready
 from raytrain.cluster.ray_pool import WORKER_GROUPS, RayPool
+from raytrain.cluster.worker import Ready
 from raytrain.config.schema import ScalingConfig
 from raytrain.driver import run
 from raytrain.output import logger
 from raytrain.state.files import File, named
-from raytrain.state.messages import StartRequest, TrainRequest, WorkerResult
+from raytrain.state.messages import End, Halt, StartRequest, TrainRequest, WorkerResult
 from raytrain.state.trial import RAW, Evaluation
 
 _SLOTS = 1000
@@ -42,11 +42,6 @@ _STEPS, _TOTAL_STEPS = 180, 1620
 @dataclass(eq=False)
 class _Group:
     workers: list[str]
-
-    def kill(self) -> None:
-        return
-
-    cancel = kill
 
 
 @dataclass
@@ -88,6 +83,9 @@ class Cluster:
     def post(self, slot: str, message: Any) -> None:
         self._inbox.put((slot, message))
 
+    def dismiss(self, worker: str) -> None:
+        return
+
     def _serve(self) -> None:
         while True:
             try:
@@ -107,7 +105,9 @@ class Cluster:
             self._train(name, _Slot(message, step, message.config["optim"]["lr"]))
         elif isinstance(message, TrainRequest):
             self._train(name, _Slot(message, self._slots[name].step, self._slots[name].lr))
-        elif message:
+        elif isinstance(message, End):
+            del self._slots[name]
+        else:
             self.events.put((name, WorkerResult()))
 
     def _train(self, name: str, slot: _Slot) -> None:

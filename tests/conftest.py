@@ -38,3 +38,17 @@ def hub(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     if not pytest.importorskip("huggingface_hub").try_to_load_from_cache(HUB_MODEL, "model.safetensors"):
         pytest.skip("needs the model that `make setup-examples` downloads")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_parents():
+    from tests.support.children import use_preload_of_tests
+
+    use_preload_of_tests()
+
+
+@pytest.fixture
+def children(monkeypatch, tmp_path_factory):
+    from tests.support.children import Children
+
+    return Children(monkeypatch, tmp_path_factory.mktemp("tallies"))

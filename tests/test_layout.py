@@ -14,7 +14,17 @@ from raytrain.model.lookup import BUILT_IN
 from tests.support.running import ROOT
 
 PACKAGE = ROOT / "raytrain"
-LAYERS = ["driver", "reporting", "search", "cluster", "trainables", "families", "toolkit", "training"]
+LAYERS = [
+    "driver",
+    "reporting",
+    "search",
+    "cluster",
+    "trials",
+    "trainables",
+    "families",
+    "toolkit",
+    "training",
+]
 LAYERS += [
     "model",
     "data",

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -32,22 +33,16 @@ from raytrain import Sweep
 space = {"optim.lr": tune.loguniform(1e-3, 0.3), "ema.decay": tune.choice([0.3, 0.6])}
 sweep = Sweep("toy.yaml", space, trials=8)
 """
-STOCK = """
-from raytrain.cluster import ray_compat
-
-ray_compat.LEAN_RELEASES = ()
-"""
 WITNESS = """
 import os
-import ray.train
+import psutil
 from toy import Toy
 
 class Witness(Toy):
     def evaluate(self, data, rng):
-        # Raises anywhere but in a Ray Train worker.
-        run = ray.train.get_context().get_experiment_name()
+        (worker,) = (p.pid for p in psutil.Process().parents() if "".join(p.cmdline()).startswith("ray::"))
         print("printed by the family")
-        return super().evaluate(data, rng) | {"pid": os.getpid(), "named": len(run) > 0}
+        return super().evaluate(data, rng) | {"pid": os.getpid(), "worker": worker}
 """
 WIDTHS = """
 from ray import tune
@@ -57,6 +52,7 @@ sweep = Sweep("toy.yaml", {"model.width": tune.grid_search([8, 2, 3, 4, 5])}, sc
 """
 UNRULY = """
 import colorsys
+import ctypes
 import time
 from toy import Toy
 
@@ -64,10 +60,11 @@ class Unruly(Toy):
     def forward(self, batch):
         if self.training and self.settings.width == 2:
             time.sleep(3600)
+        if self.training and self.settings.width == 1:
+            ctypes.string_at(0)
         if self.training and self.settings.width != 3 and hasattr(colorsys, "is_broken"):
             raise RuntimeError("the connection pool is closed")
         if self.training and self.settings.width == 3:
-            # State in a library, which nothing sets back.
             colorsys.is_broken = True
         return super().forward(batch)
 """
@@ -82,6 +79,14 @@ def project(tmp_path):
     return tmp_path
 
 
+def worker_of(driver):
+    for child in psutil.Process(driver.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if "".join(child.cmdline()).startswith("ray::out/t"):
+                return child
+    return None
+
+
 def scores(out, trial_id):
     return [
         (r["step"], r["weights"], r["objective"]) for r in rows(out, "history") if r["trial_id"] == trial_id
@@ -94,9 +99,12 @@ def test_warm_trainer_workers_serve_many_trials_and_leave_no_trace_in_them(proje
     (out,) = (project / "runs").iterdir()
     trials_by_worker = {}
     for row in rows(out, "history"):
-        trials_by_worker.setdefault(row["pid"], {})[row["trial_id"]] = None
+        trials_by_worker.setdefault(row["worker"], {})[row["trial_id"]] = None
     assert len(trials_by_worker) <= os.cpu_count()
     assert max(map(len, trials_by_worker.values())) >= 2
+    assert len({(row["pid"], row["trial_id"]) for row in rows(out, "history")}) == len(
+        {row["pid"] for row in rows(out, "history")}
+    )
     assert "Ray dashboard: http://127.0.0.1:" in result.stderr
     assert "printed by the family" not in result.stdout + result.stderr
     assert "printed by the family" in (out / "ray.log").read_text()
@@ -169,30 +177,33 @@ def test_pbt_on_ray_clones_and_its_winner_can_be_replayed(project):
 
 
 @pytest.mark.slow
-def test_the_stock_trainer_gives_the_same_sweep_and_outlives_a_crash(project):
-    (project / "space.py").write_text(SPACE_FILE + STOCK)
+def test_a_sweep_outlives_a_crash_and_the_death_of_its_worker(project):
     (project / "once").touch()
-    crash = ["model.crash_at=7", f"model.only_while={project / 'once'}"]
+    crash = ["model.crash_at=7", "model.step_seconds=0.05", f"model.only_while={project / 'once'}"]
     process = start("tune", "space.py", *crash, "--concurrency", 1, "--out", "out", cwd=project)
-    assert any("t000 lost its worker" in line and "the process died" in line for line in process.stderr)
+    assert any("t000 goes on from its last checkpoint: its process died" in line for line in process.stderr)
     (project / "once").unlink()
-    finish(process)
-    assert "Requesting resources" in (project / "out/ray.log").read_text()
+    wait_until(lambda: worker_of(process)).kill()
+    assert "its worker died" in finish(process)
     sweep_here(project / "undisturbed", SPACE, trials=8)
     assert rows(project / "out", "history") == rows(project / "undisturbed", "history")
 
 
 @pytest.mark.slow
-def test_a_trial_that_hangs_or_breaks_its_worker_costs_no_other(project):
+def test_a_trial_that_hangs_or_crashes_or_breaks_a_library_costs_no_other(project):
     (project / "unruly.py").write_text(UNRULY)
-    (project / "widths.py").write_text(WIDTHS)
-    flags = ["--concurrency", "1", "--trial-timeout", "15s", "--out", "out"]
+    (project / "widths.py").write_text(WIDTHS.replace("3, 4", "3, 1, 4"))
+    flags = ["--concurrency", "1", "--trial-timeout", "5s", "--out", "out"]
     printed = command("tune", "widths.py", "family=unruly.py:Unruly", *flags, cwd=project).stderr
     trials = {trial.segments[0].params["model.width"]: trial for trial in state_in(project / "out").trials}
-    assert {width: trial.status for width, trial in trials.items() if trial.failure} == {2: "failed"}
+    assert {width: trial.status for width, trial in trials.items() if trial.failure} == {
+        1: "failed",
+        2: "failed",
+    }
     assert [trials[width].step for width in (8, 3, 4, 5)] == [36] * 4
     assert "in forward\n    time.sleep(3600)" in printed
-    assert printed.count("tried again on a fresh worker") == 1
+    assert "in forward\n    ctypes.string_at(0)" in printed and "SIGSEGV" in trials[1].failure.message
+    assert "its worker died" not in printed
 
 
 @pytest.mark.slow
@@ -200,16 +211,14 @@ def test_a_pack_outlives_a_kill_and_a_hang_and_ends_as_trials_alone_do(project):
     (project / "unruly.py").write_text(UNRULY)
     widths = [8, 7, 6, 5, 4, 2]
     (project / "widths.py").write_text(WIDTHS.replace("[8, 2, 3, 4, 5]", str(widths)))
-    settings = ["family=unruly.py:Unruly", "model.dropout=0.2", "model.step_seconds=0.02"]
+    settings = ["family=unruly.py:Unruly", "model.dropout=0.2", "model.step_seconds=0.1"]
     flags = ["scaling.trials_per_worker=4", "--concurrency", "4", "--trial-timeout", "5s", "--out", "out"]
     process = start("tune", "widths.py", *settings, *flags, cwd=project)
     wait_until(lambda: (project / "out/history.parquet").exists() and rows(project / "out", "history"))
-    children = psutil.Process(process.pid).children(recursive=True)
-    (worker,) = (child for child in children if "".join(child.cmdline()).startswith("ray::out/t"))
-    worker.kill()
+    wait_until(lambda: worker_of(process)).kill()
     _, printed = process.communicate(timeout=180)
     assert process.returncode == 0, printed
-    assert "Until they have ended, a worker trains 2 trials" in printed and "the process died" in printed
+    assert "Until they have ended, a worker trains 2 trials" in printed and "its worker died" in printed
     *sound, hung = state_in(project / "out").trials
     assert "--trial-timeout" in hung.failure.message
     space = {"model.width": tune.grid_search(widths[:-1])}
@@ -217,24 +226,6 @@ def test_a_pack_outlives_a_kill_and_a_hang_and_ends_as_trials_alone_do(project):
     assert [[e.scores for e in t.evaluations] for t in sound] == [
         [e.scores for e in t.evaluations] for t in alone.trials
     ]
-
-
-@pytest.mark.slow
-def test_without_reuse_each_trial_has_a_process_of_its_own(project):
-    settings = ["family=witness.py:Witness", "scaling.reuse_workers=false", "--scheduler", "fifo"]
-    command("tune", "space.py", *settings, "--trials", "3", "--out", "out", cwd=project)
-    assert len({(row["trial_id"], row["pid"]) for row in rows(project / "out", "history")}) == 3
-    assert len({row["pid"] for row in rows(project / "out", "history")}) == 3
-
-
-@pytest.mark.slow
-def test_a_large_model_is_checked_on_a_worker_and_trains_as_a_small_one(project):
-    large = ["train", "toy.yaml", "model.ballast_mb=130", "--out", "out"]
-    refused = command(*large, "loss_weights.sise=1", cwd=project, status=2)
-    assert refused.stderr.splitlines()[-1].startswith("error: loss_weights.sise is not a loss term")
-    assert "The model is large, so a worker checks" in command(*large, cwd=project).stderr
-    train_here(project / "small")
-    assert rows(project / "out", "history") == rows(project / "small", "history")
 
 
 GROWING = """

@@ -24,7 +24,7 @@ def ask(
     """
     asked, tries, deadline = None, 0, math.inf
     while not stop.is_interrupted and time.monotonic() < deadline:
-        pool.want(slots)
+        pool.want(max(slots, 1))
         if asked is None and (asked := next(iter(pool.slots()), None)):
             pool.send(asked, request)
         for slot, answer in pool.receive(POLL_SECONDS):

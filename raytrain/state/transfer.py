@@ -47,33 +47,42 @@ def drop_contents(request: Request) -> None:
         file.content = None
 
 
-def store_files(result: WorkerResult, trial_id: str, store: FileStore) -> WorkerResult:
-    """Write a result's files. Gives the result to send."""
+def name_files(result: WorkerResult, trial_id: str) -> None:
+    """In the trial's own process, whose later files refer to earlier ones by name."""
     # With a name of its own for each write, deleting an unused file can never hit one that is written anew.
     stem = f"{trial_id}-{result.step or 'best'}-{uuid.uuid4().hex[:6]}"
+    stems = f"weights/{stem}", f"weights/{stem}-0", f"weights/{stem}-all", f"checkpoints/{stem}"
+    files = result.weights, result.written_weights, result.snapshot, result.checkpoint
+    for own, file in zip(stems, files, strict=True):
+        if file and (frozen := file.needs.get(FROZEN)) and not frozen.name:
+            digest = hashlib.sha256(_content_of(frozen)).hexdigest()[:24]
+            frozen.name = named(f"{FROZEN}/{digest}", frozen.suffix, _content_of(frozen))
+        if file:
+            file.name = named(own, file.suffix, _content_of(file))
+    for number, file in enumerate(result.figures.values()):
+        file.name = named(f"figures/{stem}-{number}", ".png", _content_of(file))
+
+
+def unstored_files(result: WorkerResult) -> list[File]:
+    parts = (part for file in result.files() for part in file.with_needs())
+    return list({part.name: part for part in parts if part.content is not None or part.path}.values())
+
+
+def store_files(result: WorkerResult, store: FileStore) -> WorkerResult:
+    """Write a result's named files. Gives the result to send."""
     try:
-        stems = f"weights/{stem}", f"weights/{stem}-0", f"weights/{stem}-all", f"checkpoints/{stem}"
-        files = result.weights, result.written_weights, result.snapshot, result.checkpoint
-        for own, file in zip(stems, files, strict=True):
-            if file and (frozen := file.needs.get(FROZEN)) and frozen.content:
-                digest = hashlib.sha256(frozen.content).hexdigest()[:24]
-                _store(frozen, f"{FROZEN}/{digest}", ".safetensors", store, is_shared=True)
-            if file:
-                _store(file, own, file.suffix, store)
-        for number, file in enumerate(result.figures.values()):
-            _store(file, f"figures/{stem}-{number}", ".png", store)
+        for file in unstored_files(result):
+            if not (file.name.startswith(f"{FROZEN}/") and store.has(file.name)):
+                store.write(file.name, _content_of(file))
+            file.content = file.path = None
     except OSError as error:
         return WorkerResult(storage_error=one_line(error))
     return result
 
 
-def _store(file: File, stem: str, suffix: str, store: FileStore, is_shared: bool = False) -> None:
-    if file.path:
-        with file.path.open("rb") as opened:
-            # A mapped file costs no memory, whatever its size.
-            file.content = cast(bytes, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
-    assert file.content is not None
-    name = named(stem, suffix, file.content)
-    if not (is_shared and store.has(name)):
-        store.write(name, file.content)
-    file.name, file.content, file.path = name, None, None
+def _content_of(file: File) -> bytes:
+    if not file.path:
+        return file.content or b""
+    with file.path.open("rb") as opened:
+        # A mapped file costs no memory, whatever its size.
+        return cast(bytes, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))

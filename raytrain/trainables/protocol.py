@@ -85,8 +85,8 @@ class NodeFiles:
     """Where the driver's files lie on a worker's node. This class is for the driver's own machine."""
 
     def local_path(self, path: Path) -> Path | None:
-        """None if the driver has no file there."""
-        return path
+        """None leaves the path as it is."""
+        return None
 
     def code_root(self, code: UserCode) -> Path | None:
         return code.root
@@ -157,6 +157,10 @@ class Workload:
     def fork_error(self, failure: Failure) -> str | None:
         """If `start_device` has failed because of what the parent had done, the cause."""
         return None
+
+    def can_share(self, worker: Worker) -> bool:
+        """Whether the trials of a pack may begin in one process. Their runners prove that they may stay."""
+        return False
 
     def runner(self, worker: Worker) -> Runner:
         raise NotImplementedError

@@ -330,6 +330,9 @@ class Trainer:
         """After an exception: go back to the end of the last step. False if the state is not sound."""
         if self._phase == "half updated" or self.loader.stream or self._step.halted.item():
             return False
+        # Nothing can take back what the failed step has done to plain attributes.
+        if any(self._attributes.changed()):
+            return False
         if self._phase == "in a step":
             if self._step.has_updated:
                 return False

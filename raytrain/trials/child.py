@@ -14,7 +14,7 @@ from raytrain.model.user_code import UserCode
 from raytrain.output import messages_into
 from raytrain.state import downloads
 from raytrain.state.messages import End, Halt, Request, TrainRequest, WorkerResult
-from raytrain.state.transfer import drop_contents
+from raytrain.state.transfer import drop_contents, name_files, unstored_files
 from raytrain.trainables.protocol import NodeFiles, PackFailure, Runner, Worker, Workload
 from raytrain.trials.forking import host, print_to
 from raytrain.trials.pack import Pack, Turns
@@ -154,7 +154,10 @@ class _Server:
             request, following = slot.request, None
             if isinstance(request, TrainRequest) and not slot.is_halted:
                 following = request.following(result)
+            name_files(result, request.trial_id)
             host.channel.send((name, replace(result, goes_on=bool(following))))
+            for file in unstored_files(result):
+                file.content = None
             if following:
                 self._begin(name, following)
 

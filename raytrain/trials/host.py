@@ -226,8 +226,9 @@ class Host:
 
     def _child_for(self, stretch: _Stretch) -> _Child:
         request, duty = stretch.request, self._duty
-        # Only a captured step gains from sharing a process, and only a GPU has those.
-        is_packed = isinstance(request, StartRequest) and request.is_packed and duty.worker.has_gpu
+        is_packed = (
+            isinstance(request, StartRequest) and request.is_packed and duty.workload.can_share(duty.worker)
+        )
         self._end_unsuited(self._parents.data_of(request.config), is_packed)
         if is_packed and (packs := [each for each in self._packs if self._fits(each, request.config)]):
             return packs[0]
@@ -378,7 +379,7 @@ class Host:
     def _deliver(self, stretch: _Stretch, answer: Answer) -> None:
         try:
             if isinstance(answer, WorkerResult) and self._duty.store:
-                answer = store_files(answer, stretch.request.trial_id, self._duty.store)
+                answer = store_files(answer, self._duty.store)
             self._on_answer(stretch.slot, answer)
         except Exception as error:
             self._on_answer(stretch.slot, WorkerLost(f"its result was lost ({last_line(error)})", True))

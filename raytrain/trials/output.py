@@ -87,7 +87,7 @@ class Output:
             self._say("is scored again in a clean state")
         elif isinstance(request, StartRequest) and not isinstance(request, PauseCheckRequest):
             verb = "goes on from a checkpoint" if request.checkpoint else "starts"
-            self._say(f"{verb}: {settings(request.params)}" if request.params else verb)
+            self._say(f"{verb}: {settings(request.params)}".removesuffix(": "))
 
     def take(self, result: WorkerResult | None) -> str:
         """What is new, with the account of this result. A line without an end waits while the trial runs."""

@@ -80,6 +80,14 @@ def test_data_that_only_the_workers_can_see_is_checked_there(undisturbed, cluste
     assert state_in(tmp_path / "out").spec.data_fingerprint == state_in(undisturbed).spec.data_fingerprint
 
 
+def test_a_large_model_is_checked_on_a_worker(tune, tmp_path):
+    output = finish(
+        tune("space.py", "model.ballast_mb=130", "loss_weights.sise=1", "--out", tmp_path), status=2
+    )
+    assert "The model is large, so a worker checks" in output
+    assert output.splitlines()[-1].startswith("error: loss_weights.sise is not a loss term")
+
+
 def test_a_finished_sweep_is_listed_as_a_finished_train_run(undisturbed, cluster):
     assert cluster.train_runs("undisturbed") == ["FINISHED"]
 
@@ -132,7 +140,9 @@ def test_trouble_on_one_rank_fails_its_own_trial_only(tune, cluster, tmp_path):
     trials = {t.segments[0].params["model.trouble"]: t for t in state_in(tmp_path).trials}
     assert trials["none"].status == "completed"
     assert trials["raise"].failure.message == "ZeroDivisionError: the toy broke"
-    assert trials["crash"].failure.message.startswith("its worker died 5 times in a row")
+    assert trials["crash"].failure.message.startswith(
+        "5 times in a row, its process died of the signal SIGKILL"
+    )
     wait_until(lambda: not cluster.leftovers())
 
 
@@ -151,14 +161,15 @@ def test_the_dashboard_and_the_metrics_show_a_running_trial(tune, cluster, gate,
         found = {
             name: float(value) for name, value in re.findall(pattern, cluster.metrics(node), re.MULTILINE)
         }
-        return found.get("step", 0) >= 8 and found
+        return found.get("step", 0) >= 8 and "memory_bytes" in found and found
 
-    while_running(process, lambda: "ray::watched/t000" in titles())
+    while_running(process, lambda: any(title.startswith("ray::watched/t000(cpu:") for title in titles()))
     seen = while_running(process, gauges)
     assert cluster.train_runs("watched") == ["RUNNING"]
     gate.open()
     finish(process)
     objective = scores_in(tmp_path / "watched")["t000", 8]
+    assert seen.pop("memory_bytes") > 10**7 and seen.pop("cpu_percent") >= 0
     assert seen == {"step": seen["step"], "nan_resets": 0, "objective": pytest.approx(objective)}
 
 
@@ -174,7 +185,7 @@ def test_losing_a_worker_and_then_a_node_changes_no_score(undisturbed, tune, clu
     kill_tree(next(node for node in cluster.workers() if node.pids() & second).process)
     gate.open()
     output = finish(process)
-    assert output.count("lost its worker and goes on") >= 2
+    assert output.count("goes on from its last checkpoint") >= 2
     assert [trial.status for trial in state_in(tmp_path / "out").trials] == ["completed"] * 3
     assert scores_in(tmp_path / "out") == scores_in(undisturbed)
     wait_until(lambda: not cluster.leftovers())

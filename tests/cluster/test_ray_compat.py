@@ -49,16 +49,6 @@ def test_what_is_only_a_comfort_is_done_without(monkeypatch):
     assert (ray_compat.free_resources(), ray_compat.started_pids()) == ([{"CPU": 3}], [])
 
 
-def test_the_lean_trainer_is_used_on_the_releases_that_it_has_run_on_and_only_with_all_its_parts(monkeypatch):
-    find = ray_compat.lean_trainer.__wrapped__
-    assert bool(find()) == ray.__version__.startswith("2.61.")
-    with monkeypatch.context() as patch:
-        patch.setattr(ray, "__version__", "2.610.0")
-        assert find() is None
-    monkeypatch.delattr("ray.train.v2._internal.callbacks.state_manager.StateManagerCallback")
-    assert find() is None
-
-
 def test_without_the_autoscalers_limits_the_concurrency_says_how_far_to_grow(monkeypatch, capsys):
     monkeypatch.delattr(type(state.state), "get_cluster_config")
     monkeypatch.setattr(startup.RayBackend, "nodes", lambda: [{"CPU": 0, ray_compat.HEAD_RESOURCE: 1}])

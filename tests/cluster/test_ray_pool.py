@@ -6,36 +6,23 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from ray import tune
 
-from raytrain import Sweep
 from raytrain.cluster import ray_pool
 from raytrain.cluster.capacity import fit
-from raytrain.cluster.pack import worker_of
-from raytrain.cluster.pool import FatalWorkerError, Halt, Ready, Silence, WorkerLost
+from raytrain.cluster.pool import worker_of
+from raytrain.cluster.worker import Ready
 from raytrain.config.schema import ScalingConfig
-from raytrain.driver import controller, run
-from raytrain.errors import Failure, RunError
-from raytrain.state.files import File
-from raytrain.state.messages import TrainRequest, WorkerResult
-from tests.support.running import TOY
+from raytrain.errors import RunError
+from raytrain.state.messages import End, StartRequest, WorkerLost
 
 
 class WorkerGroup:
     def __init__(self, name, size):
         self.workers = [f"{name}/{number}" for number in range(size)]
-        self.is_killed = self.is_dismissed = self.has_started = self.has_ended = self.has_timed_out = False
-
-    def kill(self):
-        self.is_killed = True
-
-    cancel = kill
+        self.is_dismissed = self.has_started = self.has_ended = self.has_timed_out = False
 
     def has_given_up_waiting(self):
         return self.has_timed_out
-
-    def is_placed(self):
-        return self.has_started
 
     def failed_workers(self):
         return {self.workers[0]}
@@ -66,15 +53,14 @@ class RayBackend:
         self.started[-1].without = set(without)
         return self.started[-1]
 
-    def post(self, slot, request):
-        next(group for group in self.started if worker_of(slot) in group.workers).is_dismissed |= (
-            request is None
-        )
+    def post(self, slot, message):
+        assert any(worker_of(slot) in group.workers for group in self.groups())
+
+    def dismiss(self, worker):
+        next(group for group in self.started if worker in group.workers).is_dismissed = True
 
     def groups(self):
-        return [
-            group for group in self.started if not (group.is_killed or group.is_dismissed or group.has_ended)
-        ]
+        return [group for group in self.started if not (group.is_dismissed or group.has_ended)]
 
     def sizes(self):
         return [len(group.workers) for group in self.groups()]
@@ -95,7 +81,7 @@ class RayBackend:
 
     def occupy(self, *slots):
         for slot in slots:
-            self.pool.send(slot, TrainRequest("t", 1))
+            self.pool.send(slot, StartRequest("t", 1, config={}))
 
 
 @pytest.fixture
@@ -122,11 +108,11 @@ def test_waiting_groups_go_first_then_idle_ones_and_never_busy_ones():
     backend.pool.want(3)
     busy, waiting, idle = backend.started
     backend.start(busy, idle)
-    backend.occupy(*busy.workers)
+    backend.occupy(backend.pool.slots()[0])
     backend.pool.want(2)
-    assert waiting.is_killed and backend.groups() == [busy, idle]
+    assert waiting.is_dismissed and backend.groups() == [busy, idle]
     backend.pool.want(1)
-    assert idle.is_dismissed and not idle.is_killed and backend.groups() == [busy]
+    assert idle.is_dismissed and backend.groups() == [busy]
 
 
 def test_a_dead_group_is_replaced_and_only_its_failed_slot_is_blamed():
@@ -134,46 +120,27 @@ def test_a_dead_group_is_replaced_and_only_its_failed_slot_is_blamed():
     backend.pool.want(3)
     (group,) = backend.started
     backend.start(group)
-    first, second, _ = group.workers
+    first, second, _ = backend.pool.slots()
     backend.occupy(first, second)
-    assert backend.end(group) == [
-        (first, WorkerLost("the process died", True, "a")),
-        (second, WorkerLost("the process died", False, "a")),
-    ]
-    assert backend.tell((second, WorkerResult())) == []
+    assert dict(backend.end(group)) == {
+        first: WorkerLost("the process died", True, "a"),
+        second: WorkerLost("the process died", False, "a"),
+    }
+    backend.pool.send(first, End())
     backend.pool.want(3)
-    # The next crash then takes no neighbour with it.
-    assert backend.sizes() == [1, 1, 1] and backend.pool.slots() == []
+    assert backend.sizes() == [3] and backend.pool.slots() == []
 
 
-def test_a_trial_that_has_crashed_gets_a_slot_without_neighbours_until_its_next_checkpoint():
-    backend = RayBackend(32)
-    backend.pool.want(32)
-    backend.start(*backend.started)
-    first, second = backend.started[:2]
-    backend.occupy(first.workers[0])
-    backend.end(first)
-    lone = backend.started[-1]
-    backend.start(lone)
-    assert len(lone.workers) == 1
-    assert (set(backend.pool.barred(second.workers[0])), backend.pool.barred(lone.workers[0])) == ({"t"}, ())
-    backend.occupy(*lone.workers)
-    backend.tell((lone.workers[0], WorkerResult(checkpoint=File(name="checkpoints/t"))))
-    assert not backend.pool.barred(second.workers[0])
-
-
-def test_a_slot_that_goes_on_unasked_stays_busy_until_it_has_halted():
-    backend, posted = RayBackend(1), []
+def test_a_slot_is_held_until_it_is_freed_and_its_name_is_never_used_again():
+    backend = RayBackend(1)
     backend.pool.want(1)
     backend.start(*backend.started)
     (slot,) = backend.pool.slots()
     backend.occupy(slot)
-    backend.post = lambda slot, message: posted.append(type(message))
-    for _ in range(2):
-        assert backend.tell((slot, WorkerResult(goes_on=True))) and not backend.pool.slots()
-        backend.pool.halt(slot)
-    assert backend.tell((slot, WorkerResult())) and backend.pool.slots() == [slot]
-    assert posted == [Halt]
+    assert not backend.pool.slots()
+    backend.pool.send(slot, End())
+    (following,) = backend.pool.slots()
+    assert following != slot and worker_of(following) == worker_of(slot)
 
 
 def test_a_node_is_avoided_only_while_there_is_another():
@@ -185,66 +152,13 @@ def test_a_node_is_avoided_only_while_there_is_another():
     backend.start(on_b, node="b")
     assert backend.pool.avoid("a") and not backend.pool.avoid("b")
     backend.pool.want(2)
-    assert backend.pool.slots() == on_b.workers and backend.groups() == [on_b]
+    assert list(map(worker_of, backend.pool.slots())) == on_b.workers and backend.groups() == [on_b]
     backend.end(on_b)
     backend.pool.want(2)
     assert backend.started[-1].without == {"a"}
     backend.pool.admit("a")
     backend.pool.want(2)
     assert [group.without for group in backend.groups()] == [set(), set()]
-
-
-def test_a_fatal_error_that_two_ranks_report_is_answered_once():
-    backend = RayBackend(2, groups=1)
-    backend.pool.want(2)
-    (group,) = backend.started
-    backend.start(group)
-    backend.occupy(*group.workers)
-    failed = WorkerResult(failure=Failure("boom"))
-    answers = dict(backend.tell((group.workers[1], FatalWorkerError(failed))))
-    assert answers[group.workers[1]] is failed and not answers[group.workers[0]].counts_as_failure
-    assert group.is_killed
-    assert backend.tell((group.workers[1], FatalWorkerError(failed))) == backend.end(group) == []
-
-
-def test_a_silent_slot_is_known_by_its_time_and_its_latest_stack(clock):
-    backend = RayBackend(2, groups=1)
-    backend.pool.want(2)
-    backend.start(*backend.started)
-    silent, neighbour = backend.pool.slots()
-    backend.occupy(silent)
-    clock.now += 50
-    backend.occupy(neighbour)
-    assert backend.tell((silent, "here")) == backend.tell((silent, "there")) == []
-    assert backend.pool.silences() == {silent: Silence(50, "there"), neighbour: Silence(0)}
-    backend.events.put((silent, "unread"))
-    clock.now += 1000
-    assert backend.pool.silences()[silent].seconds == 50
-    assert backend.pool.replace(silent)
-    ((slot, lost),) = backend.pool.receive(0)
-    assert (slot, lost.counts_as_failure, backend.pool.silences()) == (neighbour, False, {})
-
-
-def test_two_trials_of_one_group_can_time_out_together(clock, tmp_path, monkeypatch):
-    backend = RayBackend(2, groups=1)
-    start_group = backend.start_group
-
-    def starting(size, without):
-        group = start_group(size, without)
-        for slot in group.workers:
-            backend.events.put((slot, Ready("a")))
-        return group
-
-    def waiting(timeout_seconds, receive=backend.pool.receive):
-        clock.now += 100 * (len(backend.pool.silences()) == 2 or len(backend.started) > 1)
-        return receive(0)
-
-    backend.start_group, backend.pool.receive = starting, waiting
-    monkeypatch.setattr(run, "_open_pool", lambda *given: backend.pool)
-    monkeypatch.setattr(controller, "_WATCH_SECONDS", 0)
-    sweep = Sweep(TOY, {"optim.lr": tune.uniform(0.1, 0.2)}, trials=2, scheduler="fifo")
-    with pytest.raises(RunError, match="the first 2 trials failed with the same error: it was silent"):
-        sweep.run(out=tmp_path, trial_timeout=60)
 
 
 def packed_backend(workers=2, size=4, **options):
@@ -272,7 +186,7 @@ def test_packs_fill_evenly_up_to_the_concurrency_and_the_size_of_the_moment():
     assert [worker_of(slot) for slot in pool.slots()] == (backend.started[0].workers * 4)[:7]
     backend.occupy(*pool.slots()[:3])
     pool.want(8, 2)
-    assert pool.slots() == ["s-0/1+1"]
+    assert list(map(worker_of, pool.slots())) == ["s-0/1"]
 
 
 def test_a_crash_in_a_pack_counts_against_none_of_its_trials_and_halves_it():
@@ -281,14 +195,6 @@ def test_a_crash_in_a_pack_counts_against_none_of_its_trials_and_halves_it():
     losses = backend.end(backend.started[0])
     assert len(losses) == 8 and not any(lost.counts_as_failure for _, lost in losses)
     assert {(worker_of(slot), lost.pack_limit) for slot, lost in losses} == {("s-0/0", 2), ("s-0/1", None)}
-
-
-def test_a_trial_that_waits_for_its_turn_is_not_silent(clock):
-    pool = (backend := packed_backend(workers=1, size=2)).pool
-    backend.occupy(*(slots := pool.slots()))
-    clock.now += 50
-    backend.tell((slots[1], "in the loader"))
-    assert pool.silences() == {slots[0]: Silence(0, "", 1), slots[1]: Silence(50, "in the loader", 1)}
 
 
 def test_workers_that_never_start_end_the_sweep_at_the_third_try():
@@ -300,7 +206,7 @@ def test_workers_that_never_start_end_the_sweep_at_the_third_try():
     assert len(backend.started) == 3
 
 
-def test_a_stock_trainer_that_has_waited_in_vain_is_no_failed_start():
+def test_a_trainer_that_has_waited_in_vain_is_no_failed_start():
     backend = RayBackend(1)
     for _ in range(5):
         backend.pool.want(1)
@@ -343,12 +249,12 @@ def test_a_wait_is_explained_and_ends_only_while_no_trial_has_room(clock, capsys
 
 @given(
     st.lists(
-        st.tuples(st.sampled_from(["want", "start", "send", "answer", "break", "end"]), st.integers(0, 11)),
+        st.tuples(st.sampled_from(["want", "start", "send", "free", "end"]), st.integers(0, 11)),
         min_size=20,
     ),
     st.sampled_from([1, 3]),
 )
-def test_each_request_gets_exactly_one_answer_whatever_happens(moves, pack_size):
+def test_each_slot_is_held_until_it_is_freed_or_lost_whatever_happens(moves, pack_size):
     backend, unanswered = RayBackend(12, groups=2), set()
 
     def settle(answers):
@@ -365,17 +271,14 @@ def test_each_request_gets_exactly_one_answer_whatever_happens(moves, pack_size)
         elif move == "send":
             unanswered.update(chosen := backend.pool.slots()[: number + 1])
             backend.occupy(*chosen)
-        elif move in ("answer", "break") and unanswered:
-            answer = WorkerResult() if move == "answer" else FatalWorkerError(WorkerResult())
-            settle(backend.tell((sorted(unanswered)[number % len(unanswered)], answer)))
+        elif move == "free" and unanswered:
+            unanswered.remove(slot := sorted(unanswered)[number % len(unanswered)])
+            backend.pool.send(slot, End())
         elif move == "end" and group:
             # Failed starts would end the sweep, which another test shows.
             group.has_timed_out = True
             settle(backend.end(group))
-        has_crashed = any(
-            group.has_ended or group.is_killed or group.is_dismissed for group in backend.started
-        )
-        assert len(backend.groups()) <= (2 * ray_pool.WORKER_GROUPS if has_crashed else 4)
+        assert len(backend.groups()) <= 4
         assert unanswered.isdisjoint(backend.pool.slots())
         assert set(map(worker_of, [*unanswered, *backend.pool.slots()])) <= {
             slot for c in backend.groups() for slot in c.workers

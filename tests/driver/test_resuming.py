@@ -1,20 +1,28 @@
 import shutil
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from ray import tune
 
+from raytrain.driver.trial_store import TrialStore
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
 from raytrain.search.schedulers.forecast import FreezeThaw
 from raytrain.state.locking import locked
-from raytrain.state.messages import TrainRequest
 from raytrain.state.storage import Folder
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.family.runner import FamilyRunner
 from tests.support.running import contents, rows, state_in, sweep_here, timeless, train_here
+from tests.support.steady import Steady
 
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3), "ema.decay": tune.choice([0.3, 0.6])}
+
+
+def save(writer, state):
+    writer.once_saved(lambda: None)
+    writer.flush_actions(state)
 
 
 @pytest.mark.parametrize("scheduler", ["asha", "hyperband", "pbt"])
@@ -24,7 +32,7 @@ def test_a_folder_copied_at_any_moment_resumes_to_the_same_tables(tmp_path, monk
 
     def save_and_copy(writer, state):
         if next(ticks) % 13 == 5:
-            writer.save_now(state)
+            save(writer, state)
             # Another thread is writing those.
             unfinished = shutil.ignore_patterns("*.partial")
             copies.append(
@@ -50,14 +58,12 @@ def test_a_folder_copied_at_any_moment_resumes_to_the_same_tables(tmp_path, monk
 
 def test_more_trials_run_just_the_additional_ones(tmp_path, monkeypatch):
     sweep_here(tmp_path, SPACE, trials=8)
-    before, train, trained = rows(tmp_path, "trials"), FamilyRunner.turns, set()
-
-    def spy(runner, request):
-        if isinstance(request, TrainRequest):
-            trained.add(request.trial_id)
-        return train(runner, request)
-
-    monkeypatch.setattr(FamilyRunner, "turns", spy)
+    before, trained = rows(tmp_path, "trials"), set()
+    monkeypatch.setattr(
+        TrialStore,
+        "start_request",
+        lambda *given, made=TrialStore.start_request: trained.add(given[1].id) or made(*given),
+    )
     sweep_here(tmp_path, SPACE, trials=12)
     assert trained == {"t008", "t009", "t010", "t011"}
     assert rows(tmp_path, "trials")[:8] == before
@@ -171,34 +177,50 @@ def test_a_finished_run_trains_on_when_given_more_steps(tmp_path):
     assert rows(tmp_path / "extended", "history") == rows(tmp_path / "whole", "history")
 
 
-def test_a_failed_run_goes_on_from_its_last_step_once_the_bug_is_fixed(tmp_path):
+class BreaksAtAStep(Steady):
+    def forward(self, batch, step):
+        if self.training and step == 22 and Path(self.settings.only_while).exists():
+            raise ZeroDivisionError
+        return super().forward(batch, step)
+
+
+@pytest.mark.parametrize(
+    ("family", "step"), [(f"{__name__}:BreaksAtAStep", 22), ("tests.support.toy:Toy", 20)]
+)
+def test_a_failed_run_goes_on_from_its_last_sound_step_once_the_bug_is_fixed(tmp_path, family, step):
+    """The toy has counted the step that fails."""
     switch = tmp_path / "broken"
     switch.touch()
-    overrides = ["model.raise_at=23", f"model.only_while={switch}"]
+    overrides = [f"family={family}", "model.raise_at=23", f"model.only_while={switch}"]
     with pytest.raises(RunError, match="the run failed: ZeroDivisionError"):
         train_here(tmp_path / "run", *overrides)
-    assert "-22-" in state_in(tmp_path / "run").trials[0].checkpoints[-1]
+    assert f"-{step}-" in state_in(tmp_path / "run").trials[0].checkpoints[-1]
     switch.unlink()
     for name in ("run", "whole"):
         train_here(tmp_path / name, *overrides)
     assert rows(tmp_path / "run", "history") == rows(tmp_path / "whole", "history")
 
 
-def test_failures_that_ended_an_earlier_command_do_not_end_the_next(tmp_path):
-    switch = tmp_path / "broken"
-    switch.touch()
-    arguments = (tmp_path / "out", SPACE, "model.raise_at=10", f"model.only_while={switch}")
+def test_failures_that_ended_an_earlier_command_do_not_end_the_next(tmp_path, children):
+    def fails_once_another_has_saved(start, runner, request):
+        while request.trial_id in ("t000", "t001", "t002"):
+            time.sleep(0.2)
+            if list(tmp_path.glob("checkpoints/t003-8-*")) + list(tmp_path.glob("checkpoints/t003-36-*")):
+                raise ZeroDivisionError
+        start(runner, request)
+
+    children.wrap(FamilyRunner, "_start", fails_once_another_has_saved)
     with pytest.raises(RunError, match="failed with the same error"):
-        sweep_here(*arguments, trials=6, scheduler="fifo", concurrency=4)
-    switch.unlink()
-    assert len(sweep_here(*arguments, trials=6, scheduler="fifo").ranking()) == 3
+        sweep_here(tmp_path, SPACE, trials=6, scheduler="fifo", concurrency=4)
+    children.undo()
+    assert len(sweep_here(tmp_path, SPACE, trials=6, scheduler="fifo").ranking()) == 3
 
 
 def test_an_exception_in_a_scheduler_leaves_a_state_that_resumes_exactly(tmp_path, monkeypatch):
     sweep_here(tmp_path / "whole", SPACE, trials=6)
     decide = FreezeThaw.on_trial_result
     with monkeypatch.context() as patch:
-        patch.setattr(StateWriter, "save_when_due", StateWriter.save_now)
+        patch.setattr(StateWriter, "save_when_due", save)
         patch.setattr(
             FreezeThaw,
             "on_trial_result",

@@ -1,20 +1,20 @@
-"""Errors that pass, workers that break and trials that hang, on a pool that stands in for Ray."""
+"""Errors that pass, processes that die and trials that hang."""
 
 import shutil
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 from ray import tune
 
 from raytrain import Sweep
-from raytrain.cluster.pool import LocalPool, Silence, WorkerLost
-from raytrain.driver import controller, run, winner_test
+from raytrain.cluster.pool import LocalPool
+from raytrain.driver import run
 from raytrain.errors import Failure, InputError
+from raytrain.search.search_queue import SearchQueue
+from raytrain.state.messages import Opening, TrainRequest, WorkerLost, WorkerResult
 from raytrain.state.messages import TestRequest as WinnerRequest
-from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.trainables.family import runner
-from tests.support.driving import result_of
+from raytrain.trials import host
 from tests.support.projects import scores_in
 from tests.support.running import TOY, state_in, sweep_here
 
@@ -31,11 +31,28 @@ class Flaky(Toy):
             raise OSError("stale file handle")
         return super().forward(batch)
 """
+UNRULY = """
+import ctypes, os, time
+from pathlib import Path
+from toy import Toy
+
+class Unruly(Toy):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.is_unruly = config.seed == 1 and not Path(__file__).with_name("mended").exists()
+
+    def forward(self, batch):
+        if self.training and self.is_unruly and self.calls == 6:
+            print("about to go wrong", end="")
+            TROUBLE
+        return super().forward(batch)
+"""
+SEEDS = {"seed": tune.grid_search([0, 1, 2, 3])}
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "_IO_PAUSE_SECONDS", 0)
+def project(tmp_path, children):
+    children.setattr(runner, "_IO_PAUSE_SECONDS", 0)
     for suffix in (".py", ".yaml"):
         shutil.copy(TOY.with_suffix(suffix), tmp_path)
     return tmp_path
@@ -63,50 +80,22 @@ def statuses(state):
     return [trial.status for trial in state.trials]
 
 
-class FaultyPool(LocalPool):
-    """One slot, whose worker first asks `trouble(its number, request)` for an answer. "hang" gives none."""
-
-    def __init__(self, make_runner, trouble, spool):
-        self._store = spool
-        self._make_runner, self._trouble, self.workers, self._request = make_runner, trouble, 0, None
-        self.replace("slot")
-
-    def slots(self):
-        return [] if self._request else ["slot"]
-
-    def want(self, slots, pack_size=1):
-        pass
-
-    def send(self, slot, request):
-        self._request, self._answer = request, self._trouble(self.workers, request)
-
-    def receive(self, timeout_seconds):
-        if not self._request or self._answer == "hang":
-            return []
-        request, self._request = self._request, None
-        return [("slot", self._answer or result_of(self._turns(self._runner, request)))]
-
-    def silences(self):
-        silence = (
-            Silence(1000.0, "  in the loader") if self._request and self._answer == "hang" else Silence(0.0)
-        )
-        return {"slot": silence} if self._request else {}
-
-    def replace(self, slot):
-        self._runner, self._request, self.workers = self._make_runner(), None, self.workers + 1
-        return True
+def unruly(project, trouble):
+    (project / "unruly.py").write_text(UNRULY.replace("TROUBLE", trouble))
+    return f"family={project}/unruly.py:Unruly"
 
 
 @pytest.fixture
 def faults(monkeypatch):
-    faults = SimpleNamespace(trouble=lambda worker, request: None)
+    """`trouble(request)` may give an answer in the place of the trial's."""
+    faults, post = SimpleNamespace(trouble=lambda request: None), LocalPool._post
 
-    def open_pool(trainable, options, spool, stack):
-        faults.pool = FaultyPool(trainable.local_runner, faults.trouble, spool)
-        return faults.pool
+    def posting(pool, slot, message):
+        if answer := isinstance(message, Opening | TrainRequest) and faults.trouble(message):
+            return pool._put(slot, answer)
+        return post(pool, slot, message)
 
-    monkeypatch.setattr(run, "_open_pool", open_pool)
-    monkeypatch.setattr(controller, "_WATCH_SECONDS", 0)
+    monkeypatch.setattr(LocalPool, "_post", posting)
     return faults
 
 
@@ -117,7 +106,7 @@ def test_an_io_error_that_passes_changes_no_score(project, undisturbed):
 
 
 def test_an_io_error_that_stays_fails_its_trial_at_the_third_try(project):
-    state = sweep(project, flaky(project, errors=3, at_call=0))
+    state = sweep(project, flaky(project, errors=3, at_call=6))
     assert statuses(state) == ["failed", "completed", "completed", "completed"]
     assert state.trials[0].failure.message == "OSError: stale file handle"
 
@@ -125,70 +114,66 @@ def test_an_io_error_that_stays_fails_its_trial_at_the_third_try(project):
 @pytest.mark.parametrize(("deaths", "status"), [(4, "completed"), (5, "failed")])
 def test_a_trial_outlasts_a_burst_of_four_deaths(project, faults, deaths, status):
     left = [WorkerLost("the process died", True)] * deaths
-    faults.trouble = lambda worker, request: left.pop() if left and request.trial_id == "t001" else None
+    faults.trouble = lambda request: left.pop() if left and request.trial_id == "t001" else None
     assert statuses(sweep(project)) == ["completed", status, "completed", "completed"]
 
 
-def test_deaths_after_a_new_checkpoint_never_fail_a_trial(project, faults, undisturbed):
-    faults.trouble = lambda worker, request: (
+def test_deaths_after_a_new_checkpoint_never_fail_a_trial(project, faults, undisturbed, monkeypatch):
+    faults.trouble = lambda request: (
         WorkerLost("the process died", True) if type(request) is TrainRequest else None
     )
+    monkeypatch.setattr(SearchQueue, "wait_at", lambda queue, trial: 0)
     sweep(project)
     assert scores_in(project / "out") == undisturbed
 
 
-def test_a_broken_worker_is_replaced_and_costs_no_trial(project, faults, undisturbed):
-    broken = WorkerResult(failure=Failure("RuntimeError: closed", signature="closed"))
-    faults.trouble = lambda worker, request: broken if worker == 1 and request.trial_id != "t000" else None
-    sweep(project)
-    assert scores_in(project / "out") == undisturbed
-    assert faults.pool.workers == 2
-
-
-def test_an_error_that_follows_its_trial_to_a_fresh_worker_is_its_own(project, faults, capsys):
-    bug, met = WorkerResult(failure=Failure("KeyError: 1", signature="bug")), Counter()
-
-    def trouble(worker, request):
-        met[request.trial_id] += 1
-        return bug if request.trial_id in ("t001", "t003") else None
-
-    faults.trouble = trouble
-    assert statuses(sweep(project)) == ["completed", "failed", "completed", "failed"]
-    assert (met["t001"], met["t003"], faults.pool.workers) == (2, 1, 2)
-    assert "2 of 4 trials failed, so much of the search was lost" in capsys.readouterr().out
-
-
-def test_a_silent_trial_is_failed_with_its_stack(project, faults, capsys):
-    faults.trouble = lambda worker, request: "hang" if request.trial_id == "t001" else None
-    state = sweep(project, no_ray=False, trial_timeout="10m")
+@pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [("ctypes.string_at(0)", "of the signal SIGSEGV"), ("os._exit(3)", "with exit status 3")],
+)
+def test_a_trial_that_crashes_fails_alone_and_its_log_has_its_last_words(project, capsys, trouble, cause):
+    state = sweep(project, unruly(project, trouble), space=SEEDS, concurrency=2)
     assert statuses(state) == ["completed", "failed", "completed", "completed"]
-    assert state.trials[1].failure.message == "it was silent for over 10.0 min (--trial-timeout)"
-    assert "t001 was last seen at:\n  in the loader" in capsys.readouterr().err
+    assert state.trials[1].failure.message == f"5 times in a row, its process died {cause}"
+    assert (f"in forward\n    {trouble}" in capsys.readouterr().err) == ("SIGSEGV" in cause)
+    assert "about to go wrong" in (project / "out/trials/t001/log.txt").read_text()
+
+
+def test_a_bug_is_met_once_in_each_trial(project, capsys):
+    state = sweep(project, unruly(project, "{}[1]"), space=SEEDS)
+    assert state.trials[1].failure.message == "KeyError: 1"
+    assert capsys.readouterr().out.count("about to go wrong") == 1
+
+
+@pytest.mark.parametrize("trouble", ["time.sleep(3600)", "ctypes.PyDLL(None).sleep(3600)"])
+def test_a_silent_trial_is_failed_with_its_stack_even_if_it_holds_pythons_lock(project, capsys, trouble):
+    state = sweep(project, unruly(project, trouble), space=SEEDS, trial_timeout=3)
+    assert statuses(state) == ["completed", "failed", "completed", "completed"]
+    assert state.trials[1].failure.message == "it was silent for over 3 s (--trial-timeout)"
+    assert f"in forward\n    {trouble}" in capsys.readouterr().err.partition("t001 was last seen at:")[2]
 
 
 def test_the_time_budget_holds_against_a_silent_trial_which_a_resume_then_trains(
-    project, faults, undisturbed, monkeypatch, capsys
+    project, monkeypatch, capsys
 ):
-    def trouble(worker, request):
-        if request.trial_id != "t001":
-            return None
-        monkeypatch.setattr(run.StopCondition, "must_stop", lambda self: not faults.is_mended)
-        return "hang"
-
-    faults.trouble, faults.is_mended = trouble, False
-    monkeypatch.setattr(run.StopCondition, "grace_is_over", lambda self: self.must_stop())
-    state = sweep(project, time_budget="1h")
-    assert (state.status, statuses(state), state.winner().id) == (
-        "out_of_time",
-        ["completed", "running"],
-        "t000",
-    )
-    printed = capsys.readouterr().err
-    assert "t001 has been silent for 16.7 min, and was last seen at:\n  in the loader" in printed
-    assert "t001 did not stop in time" in printed
-    faults.trouble, faults.is_mended = lambda worker, request: None, True
-    sweep(project)
-    assert scores_in(project / "out") == undisturbed
+    family, log = unruly(project, "time.sleep(3600)"), []
+    with monkeypatch.context() as patch:
+        patch.setattr(host, "SILENT_SECONDS", 2)
+        patch.setattr(
+            run.StopCondition,
+            "must_stop",
+            lambda self: log.append(capsys.readouterr().err) or "has been" in "".join(log),
+        )
+        patch.setattr(run.StopCondition, "grace_is_over", lambda self: self.must_stop())
+        state = sweep(project, family, space=SEEDS, time_budget="1h")
+    assert (state.status, statuses(state)) == ("out_of_time", ["completed", "running"])
+    assert state.test_result.test
+    for warning in ("t001 has been silent for", "t001 did not stop in time: it has been silent for"):
+        assert "time.sleep(3600)" in "".join(log).partition(warning)[2]
+    (project / "mended").touch()
+    sweep(project, family, space=SEEDS)
+    sweep_here(project / "undisturbed", SEEDS, scheduler="fifo")
+    assert scores_in(project / "out") == scores_in(project / "undisturbed")
 
 
 IO_ERROR = WorkerResult(failure=Failure("OSError: stale"), is_io_error=True)
@@ -200,34 +185,18 @@ IO_ERROR = WorkerResult(failure=Failure("OSError: stale"), is_io_error=True)
         ([IO_ERROR] * 2, None),
         ([IO_ERROR] * 3, "OSError: stale"),
         ([WorkerLost("the process died", True)] * 3, "not tested: the process died"),
-        (["hang"], "a worker has been silent for 16.7 min"),
+        ([WorkerLost("it was silent", True, is_timeout=True)], "not tested: it was silent"),
     ],
 )
 def test_a_winner_that_could_not_be_scored_again_is_marked_until_it_is(
-    project, faults, monkeypatch, capsys, answers, warning
+    project, faults, capsys, answers, warning
 ):
-    def trouble(worker, request):
-        if isinstance(request, WinnerRequest) and answers:
-            # The budget ends only once the test is under way.
-            monkeypatch.setattr(run.StopCondition, "must_stop", lambda self: answers == [] and bool(warning))
-            return answers.pop()
-        return None
-
-    faults.trouble = trouble
-    monkeypatch.setattr(winner_test, "LATE_SECONDS", 0)
+    faults.trouble = lambda request: isinstance(request, WinnerRequest) and answers and answers.pop()
     assert (sweep(project).test_result is None) == bool(warning)
     out, err = capsys.readouterr()
     assert ("has not been scored again" in out) == bool(warning) and (warning or "") in err
-    monkeypatch.setattr(run.StopCondition, "must_stop", lambda self: False)
     assert sweep(project).test_result.test
     assert "has not been scored again" not in capsys.readouterr().out
-
-
-def test_without_reuse_each_trial_has_a_worker_of_its_own(project, faults):
-    served = set()
-    faults.trouble = lambda worker, request: served.add((worker, request.trial_id))
-    state = sweep(project, "scaling.reuse_workers=false")
-    assert served == {(1, "t000"), (2, "t001"), (3, "t002"), (4, "t003"), (5, state.winner().id), (5, "t000")}
 
 
 @pytest.mark.parametrize("scheduler", ["fifo", "asha", "median", "hyperband"])
@@ -255,9 +224,7 @@ def test_a_trial_that_failed_as_it_was_drawn_runs_again_with_its_whole_settings(
     sweep_here(project / "undisturbed", space, config=project / "toy.yaml", scheduler="fifo")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            run,
-            "_open_pool",
-            lambda *given: broken.add(0.04) or LocalPool(given[0].local_runner, given[2]),
+            run, "_open_pool", lambda *given, opened=run._open_pool: broken.add(0.04) or opened(*given)
         )
         assert statuses(sweep(project, space=space)).count("failed") == 1
     broken.clear()
@@ -269,8 +236,3 @@ def test_other_settings_are_refused_even_with_consent(project):
     sweep(project)
     with pytest.raises(InputError, match=r"train.batch_size.*Undo that, or choose another --out"):
         sweep(project, "train.batch_size=4", accept_changes=True)
-
-
-def test_a_timeout_needs_a_process_to_end(tmp_path):
-    with pytest.raises(InputError, match="--trial-timeout needs Ray"):
-        Sweep(TOY, {"optim.lr": tune.choice([0.01])}).run(out=tmp_path, no_ray=True, trial_timeout=1)

@@ -3,7 +3,7 @@ import pytest
 from raytrain.driver.space_files import read_sweep
 from raytrain.errors import InputError
 from raytrain.tune import main
-from tests.support.running import TOY
+from tests.support.running import TOY, job_of
 
 HEAD = "from ray import tune\nfrom raytrain import Sweep\n"
 
@@ -54,7 +54,7 @@ def test_a_file_saved_on_windows_finds_its_config_from_anywhere(tmp_path):
     (tmp_path / "base.yaml").write_text(f"extends: {TOY}\nseed: 7\n")
     source = HEAD + "sweep = Sweep('base.yaml', {'optim.lr': tune.loguniform(1e-3, 1e-1)})\n"
     (tmp_path / "rates.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
-    job = read_sweep(str(tmp_path / "rates.py"), None)._job({})
+    job = job_of(read_sweep(str(tmp_path / "rates.py"), None))
     assert (job.spec.space_file, job.spec.config["seed"], job.spec.space["optim.lr"].log) == (
         str(tmp_path / "rates.py"),
         7,

@@ -1,7 +1,8 @@
 """Whole sweeps of a real model, with slots in this process."""
 
-import itertools
 import json
+import random
+from contextlib import closing
 
 import pytest
 import yaml
@@ -9,6 +10,8 @@ from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 from torch.utils.data import Subset
 
+from raytrain.driver.checking import Checks
+from raytrain.driver.trial_store import TrialStore
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
 from raytrain.reporting.tracking.tracker import Tracker
@@ -16,15 +19,12 @@ from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.searchers.registry import SEARCHES
 from raytrain.state.storage import Folder
 from raytrain.state.writer import StateWriter
-from raytrain.trainables.family.runner import FamilyRunner
-from raytrain.trainables.family.trainable import FamilyTrainable
-from tests.support.driving import runner_on
+from raytrain.trials.parents import Parents
 from tests.support.running import rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
 
 RATES = {"optim.lr": tune.loguniform(1e-3, 0.3)}
 SPACE = {**RATES, "ema.decay": tune.choice([0.3, 0.6])}
-SIZES = itertools.count(10)
 
 
 def summary(out):
@@ -130,17 +130,14 @@ def test_three_first_failures_alike_end_the_sweep_and_the_mended_one_starts_afre
 def test_a_clone_gets_its_parents_whole_state_and_uses_its_new_values_from_the_first_step(
     tmp_path, monkeypatch
 ):
-    run, handed, saved = FamilyRunner.turns, [], {}
+    handed, start_request = [], TrialStore.start_request
 
-    def spy(runner, request):
-        if getattr(request, "checkpoint", None):
-            handed.append((request.trial_id, request.checkpoint.content))
-        result = yield from run(runner, request)
-        if result.checkpoint:
-            saved[request.trial_id, result.step] = result.checkpoint.content
-        return result
+    def spy(store, trial, wait_at):
+        if (request := start_request(store, trial, wait_at)).checkpoint:
+            handed.append((trial.id, *request.checkpoint.name.removeprefix("checkpoints/").split("-")[:2]))
+        return request
 
-    monkeypatch.setattr(FamilyRunner, "turns", spy)
+    monkeypatch.setattr(TrialStore, "start_request", spy)
     space = {**RATES, "loss_weights.size": tune.loguniform(0.01, 1), "ema.decay": tune.uniform(0.1, 0.9)}
     schedule = ["optim.schedule.name=step", "optim.schedule.period=1", "optim.schedule.gamma=0.9"]
     state = sweep_here(
@@ -149,7 +146,7 @@ def test_a_clone_gets_its_parents_whole_state_and_uses_its_new_values_from_the_f
     clones = [(trial, n, segment) for trial in state.trials for n, segment in enumerate(trial.segments) if n]
     assert len(clones) >= 8
     for trial, index, segment in clones:
-        assert (trial.id, saved[segment.parent_trial, segment.step]) in handed
+        assert (trial.id, segment.parent_trial, str(segment.step)) in handed
         first = next(evaluation for evaluation in trial.evaluations if evaluation.segment == index)
         assert first.step == segment.step + 1
         assert first.training["lr"] == segment.params["optim.lr"]
@@ -249,11 +246,16 @@ def test_the_time_budget_stops_trials_where_they_stand_and_a_larger_one_goes_on(
 class Unsteady(Toy):
     @staticmethod
     def load_data(config):
-        return {name: Subset(data, range(next(SIZES))) for name, data in Toy.load_data(config).items()}
+        return {
+            name: Subset(data, random.SystemRandom().sample(range(21), 20))
+            for name, data in Toy.load_data(config).items()
+        }
 
 
 def test_data_that_differs_between_processes_is_refused(tmp_path, monkeypatch):
-    # As on Ray, the worker loads the data for itself.
-    monkeypatch.setattr(FamilyTrainable, "local_runner", lambda self: runner_on())
+    # As on Ray, the workers load the data for themselves.
+    monkeypatch.setattr(
+        Checks, "parents", lambda checks, trainable: checks._stack.enter_context(closing(Parents()))
+    )
     with pytest.raises(InputError, match="seed its random choices"):
         sweep_here(tmp_path, RATES, f"family={__name__}:Unsteady", trials=5)

@@ -59,7 +59,7 @@ def test_a_family_may_use_those_names_for_something_else():
 
 
 @pytest.mark.parametrize("weight", [-1, "1e-3"])
-def test_a_default_loss_weight_is_checked_as_the_configs_are(tmp_path, monkeypatch, weight):
-    monkeypatch.setattr(Toy, "default_loss_weights", {"size": weight})
+def test_a_default_loss_weight_is_checked_as_the_configs_are(tmp_path, children, weight):
+    children.setattr(Toy, "default_loss_weights", {"size": weight})
     with pytest.raises(ValueError, match="default_loss_weights must be numbers of 0 or more"):
         train_here(tmp_path, "family=tests.support.toy:Toy")

@@ -6,9 +6,10 @@ from tests.support.gpus import CARD
 
 
 @pytest.fixture(autouse=True)
-def gpu(monkeypatch):
+def gpu(monkeypatch, children):
     # The default would not capture runs as short as these.
-    monkeypatch.setattr(sizing, "_FEWEST_STEPS", 0)
+    for patching in (monkeypatch, children):
+        patching.setattr(sizing, "_FEWEST_STEPS", 0)
     if not available_gpu():
         pytest.skip("needs a GPU, or `-p tests.support.simulated_gpu`")
 

@@ -1,4 +1,4 @@
-"""These leave the process's GPU changed for good, so each runs a command of its own."""
+"""What leaves a process's GPU changed for good, through the command as a user runs it."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.support.gpus import IS_SIMULATED
+from tests.support.gpus import IS_SIMULATED, needs_cuda
 from tests.support.running import ROOT, TOY, state_in
 
 FAMILIES = """
@@ -31,6 +31,13 @@ class Asserting(Steady):
 
     def habit(self, mse):
         return mse[None][self.index].sum()
+
+
+class LoadsOntoTheGpu(Steady):
+    @staticmethod
+    def load_data(config):
+        torch.ones(1, device="cuda")
+        return Steady.load_data(config)
 
 
 def is_capturing():
@@ -74,12 +81,15 @@ def test_after_a_failed_capture_every_trial_trains_as_it_does_eagerly(tune):
     torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-6)
 
 
-def test_a_trial_that_breaks_the_gpu_fails_no_other(tune):
-    ended, trials = tune("Asserting", "out", "scaling.trials_per_worker=2")
-    assert ended.returncode == 1 and "scaling.trials_per_worker=1" in ended.stderr
-    assert "failed" not in [trial.status for trial in trials]
-    ended, trials = tune("Asserting", "out", "scaling.trials_per_worker=1")
-    assert ended.returncode == 1 and "left the GPU in error" in ended.stderr
-    ended, trials = tune("Asserting", "out")
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_trial_that_breaks_the_gpu_fails_no_other(tune, size):
+    ended, trials = tune("Asserting", "out", f"scaling.trials_per_worker={size}", "train.capture=true")
     assert ended.returncode == 0
     assert [trial.status for trial in trials] == ["completed", "failed", "completed", "completed"]
+
+
+@needs_cuda
+def test_a_parent_that_has_started_cuda_is_not_forked(tune):
+    ended, trials = tune("LoadsOntoTheGpu", "out")
+    assert ended.stderr.count("Trials start cold, so each loads the data again") == 1
+    assert [trial.status for trial in trials] == ["completed"] * 4

@@ -1,6 +1,10 @@
 """Captured trials in a pack share a proof and their batches, and still train as each does alone."""
 
+import copy
+import logging
+import os
 import re
+import time
 from functools import cache
 
 import pytest
@@ -14,17 +18,20 @@ from raytrain.config.schema import ScalingConfig
 from raytrain.data.batch_loader import BatchLoader
 from raytrain.driver.options import Options
 from raytrain.model.lookup import BUILT_IN
-from raytrain.trainables.family.process import SharedProcess
+from raytrain.trainables.family.runner import FamilyRunner
+from raytrain.trainables.family.workload import FamilyWorkload
 from raytrain.training.capture import captured_step, sizing
 from raytrain.training.capture.own_stream import OwnStream
 from raytrain.training.capture.python_state import PARTLY_READ, python_state
+from tests.support import gpus
 from tests.support.driving import configured, trained
-from tests.support.gpus import CARD, GPU, needs_simulation
+from tests.support.gpus import GPU, needs_simulation
 from tests.support.running import ROOT, TOY, sweep_here
 from tests.support.steady import Steady
 from tests.support.toy import Toy
 
 RATES = {"optim.lr": tune.grid_search([0.003, 0.03, 0.1]), "optim.weight_decay": tune.grid_search([0.0, 0.1])}
+LOG, SHIFT, HEAD = logging.getLogger("a_users_own"), torch.zeros(()), nn.Linear(8, 1)
 SETTINGS = "optim.name=sgd", "model.dropout=0.3", "ema.decay=[0.5, 0.9]", "train.eval_every_steps=6"
 
 
@@ -44,10 +51,15 @@ def assert_as_alone(folder, capsys, family, space=RATES, *overrides):
             torch.testing.assert_close(found.scores, same_sets, rtol=1e-4, atol=1e-6)
 
 
-def counted(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: (calls.append(1), original(*given))[1])
-    return calls
+@pytest.fixture
+def replays(children):
+    return children.count(captured_step, "Record")
+
+
+@pytest.fixture
+def neighbours(children):
+    """For each trial of the sweep that is built, how many its process then holds."""
+    return children.count(FamilyRunner, "_start", lambda runner, request: len(runner._process.trainers) + 1)
 
 
 @pytest.mark.parametrize("space", [RATES, {"seed": tune.grid_search(list(range(6)))}], ids=["rates", "seeds"])
@@ -56,11 +68,8 @@ def test_trials_on_their_own_streams_train_as_they_do_alone(tmp_path, capsys, re
     assert len(replays) > 6 * 24
 
 
-def test_more_trials_cost_no_more_traces_and_hardly_more_batches(tmp_path, monkeypatch):
-    traces, loads = (
-        counted(monkeypatch, captured_step, "traced"),
-        counted(monkeypatch, BatchLoader, "host_batches"),
-    )
+def test_more_trials_cost_no_more_traces_and_hardly_more_batches(tmp_path, children):
+    traces, loads = children.count(captured_step, "traced"), children.count(BatchLoader, "host_batches")
     counts = []
     for trials in (4, 12):
         space = {"optim.lr": tune.loguniform(1e-3, 1e-1)}
@@ -137,9 +146,99 @@ class Backed(Steady):
         return super().forward((self.backbone(batch[0]), batch[1]), step)
 
 
-def test_a_shared_backbone_with_batch_norm_keeps_the_pack_and_passes_the_next_check(tmp_path, capsys):
-    assert_as_alone(tmp_path, capsys, Backed)
-    assert "fails in a check" not in capsys.readouterr().err
+class BackedByItsData(Backed):
+    """A parent then holds the backbone, and each trial moves its own copy to the GPU."""
+
+    def __init__(self, config, train):
+        Steady.__init__(self, config, train)
+        self.backbone = copy.deepcopy(backbone())
+
+    @staticmethod
+    def load_data(config):
+        backbone()
+        return Steady.load_data(config)
+
+
+class Logs(Steady):
+    def evaluate(self, data, rng):
+        LOG.debug("an evaluation")
+        return super().evaluate(data, rng)
+
+
+@pytest.mark.parametrize("family", [BackedByItsData, Logs])
+def test_what_leaves_the_process_as_it_was_keeps_the_pack(tmp_path, capsys, family):
+    assert_as_alone(tmp_path, capsys, family)
+
+
+class SetsAGlobal(Steady):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        SHIFT.fill_(config.optim.lr)
+
+    def draw(self, batch, rng):
+        x, y = super().draw(batch, rng)
+        return x + SHIFT, y
+
+
+class TrainsAGlobal(Steady):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.head = HEAD
+
+
+class ChangesItsData(Steady):
+    def evaluate(self, data, rng):
+        data.tensors[1].view(-1).mul_(0.9)
+        return super().evaluate(data, rng)
+
+
+class SetsTorchUp(Steady):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        torch.backends.cudnn.benchmark = config.optim.lr > 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "named"),
+    [
+        (Backed, "changes backbone of test_packs.py"),
+        (SetsAGlobal, "changes SHIFT of test_packs.py"),
+        (TrainsAGlobal, "changes HEAD of test_packs.py"),
+        (ChangesItsData, "changes tensors of the split 'val'"),
+        (SetsTorchUp, "changes a global setting of torch"),
+        (Toy, "a step is not captured"),
+    ],
+)
+def test_trials_that_could_affect_each_other_get_processes_of_their_own(tmp_path, capsys, family, named):
+    packed = swept(tmp_path / "packed", family)
+    [warning] = re.findall("the trials of a pack go back.*", capsys.readouterr().err)
+    assert named in warning and "From now on, each trial has a process of its own" in warning
+    alone = swept(tmp_path / "alone", family, size=1, capture="false")
+    ours, theirs = ([t.evaluations[-1].scores for t in each.trials] for each in (packed, alone))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
+
+
+class Prints(Steady):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        os.write(1, f"built with {config.optim.lr}\n".encode())
+
+
+def test_each_trial_of_a_pack_has_its_own_log(tmp_path, neighbours):
+    for trial in swept(tmp_path, Prints).trials[1:]:
+        printed = re.findall(r"built with (\S+)", (tmp_path / f"trials/{trial.id}/log.txt").read_text())
+        assert set(map(float, printed)) == {trial.segments[0].params["optim.lr"]}
+    assert max(neighbours) == 4
+
+
+def test_the_next_trials_context_is_made_while_a_trial_trains(tmp_path, children):
+    started = children.count(FamilyWorkload, "start_device", lambda *given: time.time_ns())
+    released = children.count(FamilyRunner, "release", lambda *given: time.time_ns())
+    swept(tmp_path, Toy, RATES, "model.step_seconds=0.02", size=1, capture="false")
+    # The last two are the winner's test and the baseline's.
+    last_trial, last_but_one = sorted(released)[-3], sorted(released)[-4]
+    assert sum(last_but_one < each < last_trial for each in started) == 1
+    assert sum(each < last_but_one for each in started) == sum(each <= last_trial for each in released)
 
 
 def test_between_rungs_a_pack_scores_only_the_leader_while_that_sets_records(tmp_path):
@@ -157,33 +256,20 @@ def test_between_rungs_a_pack_scores_only_the_leader_while_that_sets_records(tmp
 def test_no_two_trials_share_a_stream():
     streams = [OwnStream(GPU.device) for _ in range(40)]
     assert len({own.stream.cuda_stream for own in streams}) == 40
-    assert Options(concurrency=64, use_ray=False).pack_size(ScalingConfig()) == 32
+    assert Options(concurrency=64, use_ray=False).pack_size(ScalingConfig(), has_gpu=True) == 32
 
 
 @pytest.fixture
-def small_kernels(monkeypatch):
+def small_kernels(children):
     """A GPU that other tests use, and the simulated one, take too long over any kernel."""
-    monkeypatch.setattr(sizing, "_SMALL_KERNEL_SECONDS", 1.0)
-
-
-@pytest.fixture
-def neighbours(monkeypatch):
-    """For each trial that is built, how many its process then holds."""
-    counts, note_built = [], SharedProcess.note_built
-
-    def spy(process, *given, **named):
-        counts.append(sum(member.trainer is not None for member in process.members) + 1)
-        note_built(process, *given, **named)
-
-    monkeypatch.setattr(SharedProcess, "note_built", spy)
-    return counts
+    children.setattr(sizing, "_SMALL_KERNEL_SECONDS", 1.0)
 
 
 def test_by_default_small_steps_are_captured_and_packed_and_every_average_is_scored(
     tmp_path, small_kernels, replays, neighbours
 ):
     packed = swept(tmp_path / "auto", Steady, size="auto", capture="auto")
-    assert len(replays) > 7 * 20 and max(neighbours) == 7
+    assert len(replays) > 7 * 20 and max(neighbours) == 6
     alone = swept(tmp_path / "alone", Steady, size=1, capture="false")
     scores = ([[e.scores for e in trial.evaluations] for trial in each.trials] for each in (packed, alone))
     torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-6)
@@ -223,9 +309,9 @@ LIMITS = {
 
 
 @pytest.mark.parametrize("obstacle", ["its step", "its optimizer", *LIMITS])
-def test_by_default_other_trials_train_alone(tmp_path, small_kernels, neighbours, monkeypatch, obstacle):
+def test_by_default_other_trials_train_alone(tmp_path, small_kernels, neighbours, children, obstacle):
     if obstacle in LIMITS:
-        monkeypatch.setattr(sizing, *LIMITS[obstacle])
+        children.setattr(sizing, *LIMITS[obstacle])
     settings = ["optim.options.foreach=true"] * (obstacle == "its optimizer")
     swept(tmp_path, Toy if obstacle == "its step" else Steady, RATES, *settings, size="auto", capture="auto")
     assert set(neighbours) == {1}
@@ -234,9 +320,9 @@ def test_by_default_other_trials_train_alone(tmp_path, small_kernels, neighbours
 @needs_simulation
 @pytest.mark.parametrize(("gigabytes", "size", "is_captured"), [(0.1, 16, True), (2, 4, True), (9, 1, False)])
 def test_the_dry_run_quotes_the_pack_that_fits(
-    tmp_path, capsys, monkeypatch, small_kernels, gigabytes, size, is_captured
+    tmp_path, capsys, children, small_kernels, gigabytes, size, is_captured
 ):
-    monkeypatch.setattr(CARD, "used_bytes", int(gigabytes * 2**30))
+    children.call(lambda: setattr(gpus.CARD, "used_bytes", int(gigabytes * 2**30)))
     sweep = Sweep(TOY, {"optim.lr": tune.loguniform(1e-3, 1e-1)}, trials=20)
     sweep.run("family=tests.support.steady:Steady", dry_run=True, no_ray=True, out=tmp_path / "out")
     printed = capsys.readouterr().out

@@ -92,7 +92,7 @@ def test_it_trains_resumes_and_exports_what_was_scored(tmp_path, capsys, family)
     assert evaluate(tmp_path / "best", [], "val")["objective"] == pytest.approx(
         summary["objective"], rel=1e-6
     )
-    assert "Warning" not in capsys.readouterr().err
+    assert "\nWarning" not in "\n" + capsys.readouterr().err
 
 
 def test_folding_an_adapter_for_evaluation_leaves_the_frozen_weight_as_it_was():

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, random_split
 
 from raytrain.config.access import call_watched
+from raytrain.data.fingerprints import checksum_of
 from raytrain.errors import InputError
 from raytrain.model.build import build_family
 from raytrain.model.input_spec import example_items, infer_input_spec
@@ -113,14 +114,13 @@ class OwnGenerator(Toy):
 @pytest.mark.parametrize("family", [Lazy, OwnGenerator])
 def test_augmentation_is_not_taken_for_a_change_of_the_data(family):
     keeper = DatasetCache()
-    keeper.load(configured(family=family))
-    assert keeper.is_unchanged()
+    assert checksum_of(keeper.load(configured(family=family))) == keeper.checksum
 
 
 def test_a_change_in_place_is_noticed():
     keeper = DatasetCache()
-    keeper.load(configured())["train"].tensors[0].mul_(2)
-    assert not keeper.is_unchanged()
+    (splits := keeper.load(configured()))["train"].tensors[0].mul_(2)
+    assert checksum_of(splits) != keeper.checksum
 
 
 @pytest.mark.parametrize(

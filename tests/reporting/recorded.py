@@ -11,8 +11,7 @@ from raytrain.search.space import Space
 from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import Axis, SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial, set_name
-from raytrain.trainables.family.trainable import FamilyTrainable
-from tests.support.running import TOY
+from tests.support.running import TOY, trainable_of
 
 RATES = {"optim.lr": tune.loguniform(1e-4, 1e-1)}
 SPACE = RATES | {
@@ -44,7 +43,7 @@ def recorded(space, cost, trials=16, *, stop=False, curve=settled, noise=0.01, s
     """
     head_start = more.pop("head_start", lambda params: 0)
     by_decay, overrides = more.pop("by_decay", lambda decay: 0), more.pop("overrides", {})
-    searched, rng = Space(FamilyTrainable(TOY, overrides), space, **more), random.Random(seed)
+    searched, rng = Space(trainable_of(TOY, overrides), space, **more), random.Random(seed)
     spec = SweepSpec(
         "tune", nest(searched.trainable.baseline), Objective("mse", mode), str(TOY), None, overrides
     )

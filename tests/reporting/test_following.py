@@ -1,10 +1,8 @@
 """What a sweep writes while it runs: the page, its estimate, and a folder for each trial."""
 
-import io
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
@@ -12,16 +10,16 @@ from ray import tune
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from raytrain import Sweep, report
-from raytrain.cluster.pack import Pack
-from raytrain.cluster.trial_output import with_output
 from raytrain.reporting import live
 from raytrain.reporting.progress import Progress
 from raytrain.reporting.status import estimate
 from raytrain.reporting.trial_folders import TrialFolders
+from raytrain.state import writer
 from raytrain.state.locking import locked
-from raytrain.state.messages import SaveRequest, WorkerResult
+from raytrain.state.messages import WorkerResult
 from raytrain.state.storage import Folder
 from raytrain.state.trial_logs import TrialLogs
+from raytrain.trials.output import Output
 from tests.reporting.recorded import RATES, by_rate, cut_short, page_of, recorded
 from tests.support.running import contents, rows, sweep_here, train_here, wait_until
 
@@ -118,24 +116,34 @@ def test_a_log_goes_on_after_a_resume_and_a_failed_write_and_stays_bounded(tmp_p
     assert text.startswith("one\n") and text.endswith("last\n") and len(text) < 400_000
 
 
-def test_a_worker_records_each_line_once_and_says_what_it_leaves_out(monkeypatch):
-    class Wrapper:
-        def __init__(self):
-            self.write = sys.stdout.write
+def test_a_host_records_whole_lines_and_the_last_state_of_a_bar_and_says_what_it_leaves_out():
+    output = Output("t001", is_echoed=False, is_verbose=False)
+    with open(output.descriptors[0], "wb", buffering=0, closefd=False) as stdout:
+        stdout.write("a line\n10%\rcafé".encode()[:-1])
+        assert output.take(WorkerResult(goes_on=True)) == "a line\n"
+        stdout.write("é".encode()[1:])
+        assert output.take(WorkerResult()) == "café\n"
+        for _ in range(100):
+            stdout.write(b"a line\n" * 1000)
+    assert output.take(None).count("lines are left out]") == 1
+    output.let_go()
 
-    def turns(lines):
-        sys.stdout = Wrapper()
-        yield
-        print("a line\n" * lines, end="10%\r20%")
-        return WorkerResult(divergence="NaN")
 
-    def output(lines):
-        (pack := Pack()).add("slot", with_output(SaveRequest("t001"), turns(lines), echo=False))
-        return (pack.advance() or pack.advance()).output.splitlines()
+def test_a_trial_is_saved_as_ended_only_after_its_whole_log(tmp_path, monkeypatch):
+    checked, write_state = [], writer.write_state
 
-    monkeypatch.setattr(sys, "stdout", io.StringIO())
-    assert output(1)[:-1] == output(1)[:-1] == ["a line", "20%"]
-    assert sum(line.endswith("lines are left out]") for line in output(100_000)) == 1
+    def checking(folder, state):
+        for trial in [trial for trial in state.trials if trial.status != "running"]:
+            checked.append(
+                f"{trial.id} {trial.status} at" in (tmp_path / f"trials/{trial.id}/log.txt").read_text()
+            )
+        write_state(folder, state)
+
+    monkeypatch.setattr(writer, "write_state", checking)
+    monkeypatch.setattr(writer, "_LOCAL_GAP_SECONDS", 0)
+    monkeypatch.setattr(writer, "_GAP_PER_CPU_SECOND", 0)
+    sweep_here(tmp_path, {"optim.lr": tune.loguniform(1e-3, 0.3)}, trials=8, concurrency=2)
+    assert len(checked) > 8 and all(checked)
 
 
 def test_a_sweep_that_starts_afresh_keeps_no_old_logs(tmp_path):

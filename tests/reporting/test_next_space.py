@@ -8,20 +8,19 @@ from ray import tune
 
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.driver.options import Options
-from raytrain.driver.run import run_job
 from raytrain.driver.space_files import read_sweep
 from raytrain.reporting.advice.next_space import next_space
 from raytrain.reporting.advice.rules import Advice
 from raytrain.reporting.report_files import write_report
 from raytrain.state.storage import Folder
 from tests.reporting.recorded import RATES, bowl, recorded
-from tests.support.running import TOY, state_in, sweep_here
+from tests.support.running import TOY, job_of, run_here, state_in, sweep_here
 
 LONGER = [Advice("still improving", "train.steps", "Still\nimproving.", "Train longer.", "40")]
 
 
 def prepared(file, *overrides):
-    return read_sweep(str(file), None)._job(parse_overrides(overrides))
+    return job_of(read_sweep(str(file), None), parse_overrides(overrides))
 
 
 def following(state, advice, folder):
@@ -39,7 +38,7 @@ def test_a_real_sweeps_next_space_runs_and_no_longer_diverges(tmp_path, capsys):
     space = {"optim.lr": tune.loguniform(1e-3, 1e5)}
     first = sweep_here(tmp_path / "first", space, "optim.name=sgd", trials=12, scheduler="fifo")
     assert "Advice: Divergence starts at" in capsys.readouterr().out
-    run_job(prepared(tmp_path / "first/next_space.py"), Options(tmp_path / "second", use_ray=False))
+    run_here(prepared(tmp_path / "first/next_space.py"), Options(tmp_path / "second", use_ray=False))
     second = state_in(tmp_path / "second")
     assert second.spec.config == first.spec.config
     assert [trial.status for trial in second.trials] == ["completed"] * 12
@@ -67,7 +66,7 @@ sweep = Sweep("toy.yaml", space, trials=2, scheduler="median", search="tpe", obj
               only_if={"optim.momentum": {"optim.name": "sgd"}}, track_decays=False)
 """)
     monkeypatch.chdir(tmp_path)
-    run_job(prepared(project / "space.py", "data.cache=cache", "seed=3"), Options("out", use_ray=False))
+    run_here(prepared(project / "space.py", "data.cache=cache", "seed=3"), Options("out", use_ray=False))
     monkeypatch.chdir("/")
     state = state_in(tmp_path / "out")
     old, new = state.spec, following(state, LONGER, tmp_path / "elsewhere").spec

@@ -76,7 +76,7 @@ def test_metrics_that_are_logged_one_by_one_stay_with_their_epoch(order, has_ste
     reports, told = Reports(Objective("loss", "min", needed)), []
 
     def take():
-        told[-1:] = [reports.amendment() or metrics for metrics in told[-1:]]
+        told[-1:] = [amended.metrics] if (amended := reports.amendment()) else told[-1:]
         while reports.evaluations:
             told.append(reports.take().metrics)
 

@@ -13,9 +13,9 @@ from ray import tune
 import raytrain
 from raytrain import Sweep
 from raytrain.errors import InputError, RunError
-from raytrain.trainables.script import process
+from raytrain.trainables.script import script
 from raytrain.tune import main
-from tests.support.running import command, rows, start, state_in, wait_until
+from tests.support.running import command, printed_in, rows, start, state_in, wait_until
 
 GRID = {"x": tune.grid_search([3, 1, 2])}
 CURVE = """
@@ -52,7 +52,8 @@ def test_the_winners_files_its_log_and_its_command_end_up_in_best(sweep, tmp_pat
     state, best = sweep(CURVE, "{x} {trial_dir}", GRID), tmp_path / "out/best"
     assert [(t.status, t.step, t.is_baseline) for t in state.trials] == [("completed", 90, False)] * 3
     assert (best / "files/model.txt").read_text() == "1.0 9"
-    assert (best / "log.txt").read_text() == (tmp_path / "out/trials/t001/log.txt").read_text()
+    assert (best / "log.txt").read_text() == printed_in(log := tmp_path / "out/trials/t001/log.txt")
+    assert "t001 starts: x=1\n" in log.read_text() and log.read_text().endswith("t001 completed at step 90\n")
     assert (best / "log.txt").read_text().startswith("step 10: loss 2.0,\n")
     summary = json.loads((best / "summary.json").read_text())
     assert (summary["params"], summary["val"]) == ({"x": 1}, {"loss": 1 + 1 / 9, "other.speed": 2})
@@ -226,7 +227,7 @@ def test_a_script_that_always_crashes_ends_the_sweep(sweep):
 
 
 def test_no_process_outlives_a_trial_that_ends_or_times_out(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(script, "GRACE_SECONDS", 0.3)
     state = sweep(STUBBORN, "{x}", {"x": tune.grid_search([0, 600])}, run={"trial_timeout": 1.5})
     assert [trial.status for trial in state.trials] == ["completed", "failed"]
     assert "--trial-timeout" in state.trials[1].failure.message and living(tmp_path) == []
@@ -313,7 +314,7 @@ def test_a_key_that_is_inactive_or_not_in_the_baseline_is_left_to_the_script(swe
     space = {"name": tune.grid_search(["sgd", "adam"]), "momentum": tune.grid_search([0.5])}
     source = "print(*sys.argv[1:], '.'); raytrain.log({'loss': 1})"
     sweep(source, "{args}", space, baseline={}, only_if={"momentum": {"name": "sgd"}})
-    logs = [file.read_text() for file in sorted(tmp_path.glob("out/trials/*/log.txt"))]
+    logs = [printed_in(file) for file in sorted(tmp_path.glob("out/trials/*/log.txt"))]
     assert logs == [".\n", "--name=sgd --momentum=0.5 .\n", "--name=adam .\n"]
 
 

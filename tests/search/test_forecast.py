@@ -17,7 +17,7 @@ from raytrain.driver.stopping import StopCondition
 from raytrain.errors import InputError
 from raytrain.state.sweep_state import SweepState
 from tests.support.curves import bowl, fates, job_for, play, reopened
-from tests.support.running import TOY
+from tests.support.running import TOY, job_of
 
 RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
 MIXED = RATES | {"optim.name": tune.choice(["adam", "sgd", "adamw"]), "optim.momentum": tune.uniform(0, 0.95)}
@@ -168,7 +168,7 @@ def test_initial_points_come_after_the_baseline_once_each(name):
 )
 def test_a_mistake_is_named(arguments, message):
     with pytest.raises(InputError, match=message):
-        Sweep(TOY, RATES, **arguments)._job({})
+        job_of(Sweep(TOY, RATES, **arguments))
 
 
 def traded(params, number):

@@ -3,11 +3,10 @@ import re
 import pytest
 
 from raytrain.driver.options import Options
-from raytrain.driver.run import run_job
 from raytrain.driver.space_files import read_sweep
 from raytrain.errors import InputError
 from raytrain.tune import main
-from tests.support.running import ROOT, TOY, state_in
+from tests.support.running import ROOT, TOY, job_of, run_here, state_in
 
 RATES = "parameters:\n  optim.lr: {distribution: log_uniform_values, min: 1e-3, max: 1e-1}\n"
 RANDOM = f"method: random\nrun_cap: 6\n{RATES}"
@@ -17,13 +16,13 @@ RANDOM = f"method: random\nrun_cap: 6\n{RATES}"
 def imported(tmp_path):
     def imported(text, config=TOY, **overrides):
         (tmp_path / "rates.yml").write_text(text)
-        return read_sweep(str(tmp_path / "rates.yml"), str(config))._job(overrides)
+        return job_of(read_sweep(str(tmp_path / "rates.yml"), str(config)), overrides)
 
     return imported
 
 
 def run(job, out):
-    run_job(job, Options(out, use_ray=False))
+    run_here(job, Options(out, use_ray=False))
     return state_in(out)
 
 

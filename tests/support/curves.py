@@ -8,7 +8,7 @@ from benchmarks.replay import Done, replay
 from raytrain import Sweep
 from raytrain.config.typed import build
 from raytrain.state.sweep_state import SweepState
-from tests.support.running import TOY
+from tests.support.running import TOY, job_of
 
 
 def bowl(params, number):
@@ -17,7 +17,7 @@ def bowl(params, number):
 
 
 def job_for(space, overrides=None, **sweep):
-    return Sweep(TOY, space, **sweep)._job(overrides or {})
+    return job_of(Sweep(TOY, space, **sweep), overrides)
 
 
 def reopened(state, job):

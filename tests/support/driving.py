@@ -21,6 +21,7 @@ from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.model.config import build_config, config_from
 from raytrain.model.splits import DatasetCache
+from raytrain.output import messages_into
 from raytrain.state.messages import StartRequest, TrainRequest, WorkerResult
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.protocol import Worker
@@ -69,17 +70,13 @@ class Run:
         return [(e.step, e.scores, e.training) for e in self.evaluations]
 
 
-def result_of(turns):
-    while True:
-        try:
-            next(turns)
-        except StopIteration as end:
-            return end.value
-
-
 class LoneRunner(FamilyRunner):
     def run(self, request):
-        return result_of(self.turns(request))
+        result = WorkerResult()
+        with messages_into(result.warnings):
+            for _ in self.work(request, result):
+                continue
+        return result
 
 
 def runner_on(ranks=None):

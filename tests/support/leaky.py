@@ -1,8 +1,11 @@
 """The toy with the habits by which one trial can change the next."""
 
+import colorsys
 import os
+import threading
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -36,7 +39,8 @@ def generator():
 
 GLOBAL_FACTOR = torch.ones(())
 GLOBAL_BACKBONE, STATISTICS = nn.Linear(3, 8), {"unit": 1.0}
-COPY = 0
+COPY = STEPS = 0
+HELD = {}
 
 
 class Arrays(Dataset):
@@ -85,6 +89,13 @@ class Leaky(Toy):
     @staticmethod
     def load_data(config):
         STATISTICS["unit"] = 1000.0
+        match config.model.leak:
+            case "open file":
+                HELD["file"] = Path(__file__).open("rb", buffering=0)  # noqa: SIM115
+            case "thread":
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+            case "shared memory":
+                GLOBAL_FACTOR.share_memory_()
         convert = torch.Tensor.numpy if config.model.leak == "array" else torch.clone
         return {name: Arrays(*map(convert, data.tensors)) for name, data in Toy.load_data(config).items()}
 
@@ -93,6 +104,12 @@ class Leaky(Toy):
             GLOBAL_FACTOR.item() * scale() * float(os.environ.get("LEAKY_SCALE", 1)) * (self.depth + COPY)
         )
         factor *= float(functional.softplus(torch.tensor(1.0))) + torch.are_deterministic_algorithms_enabled()
+        factor *= getattr(colorsys, "factor", 1.0)
+        if self.training and self.leak == "counter in a global":
+            globals()["STEPS"] += 1
+            factor *= min(1, STEPS / 100)
+        if self.training and self.leak == "open file":
+            factor *= HELD["file"].read(1)[0]
         if self.training and step == 19:
             self.misbehave()
         # Not in the state dict, so the export lacks it.
@@ -106,6 +123,12 @@ class Leaky(Toy):
         match self.leak:
             case "tensor" | "array":
                 self.train_data.y *= 0.5
+            case "view":
+                self.train_data.y.data.view(-1).numpy()[:] *= 0.5
+            case "attribute of a package":
+                colorsys.factor = 0.5
+            case "shared memory":
+                GLOBAL_FACTOR.mul_(0.5)
             case "setting":
                 torch.use_deterministic_algorithms(True)
             case "environment":

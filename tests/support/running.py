@@ -1,6 +1,7 @@
 """Ways to run raytrain from a test, and to read what it wrote."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 from raytrain import Sweep
 from raytrain.config.loader import read_draft, shipped_file
 from raytrain.config.yaml_text import parse_overrides
+from raytrain.driver.checking import Checks
 from raytrain.driver.jobs import single_job
 from raytrain.driver.options import Options
 from raytrain.driver.run import run_job
@@ -19,6 +21,8 @@ from raytrain.model.config import build_config
 from raytrain.state.state_file import read_state
 from raytrain.state.storage import Folder
 from raytrain.trainables.family.trainable import FamilyTrainable
+from raytrain.trainables.protocol import Worker
+from tests.support.driving import LoneRunner
 
 ROOT = Path(__file__).parents[2]
 TOY = ROOT / "tests/support/toy.yaml"
@@ -38,10 +42,38 @@ def sweep_here(out, space, *overrides, config=TOY, concurrency=1, confirm=None, 
 
 def train_here(out, *overrides, config=TOY):
     """What `train --no-ray` does. Gives the summary."""
-    trainable = FamilyTrainable(
-        shipped_file(str(config), "configs", ".yaml", Path.cwd()), parse_overrides(overrides)
-    )
-    return run_job(single_job(trainable), Options(out, use_ray=False))
+    file, options = shipped_file(str(config), "configs", ".yaml", Path.cwd()), Options(out, use_ray=False)
+    with Checks(options) as checks:
+        return run_job(single_job(FamilyTrainable(file, parse_overrides(overrides), checks)), options, checks)
+
+
+class ChecksInThisProcess:
+    """A `Checker` for tests that only plan a job, and start no trial."""
+
+    is_on_cluster = False
+
+    def answer(self, trainable, request, on_worker=False):
+        result = LoneRunner(Worker()).run(request)
+        result.show_messages(set())
+        return result
+
+
+def trainable_of(config, typed):
+    return FamilyTrainable(config, typed, ChecksInThisProcess())
+
+
+def job_of(sweep, overrides=None):
+    return sweep._job(overrides or {}, ChecksInThisProcess())
+
+
+def run_here(job, options):
+    with Checks(options) as checks:
+        return run_job(job, options, checks)
+
+
+def printed_in(log):
+    """A trial's log without raytrain's own lines."""
+    return re.sub(r"(?m)^\d\d:\d\d:\d\d t\d+ .*\n", "", log.read_text())
 
 
 def state_in(out):

@@ -28,30 +28,38 @@ class ReadsFolder(Toy):
 
 
 class Checker:
+    """`results` has the answers of the worker."""
+
     def __init__(self, is_on_cluster, on_arrival=lambda: None):
         self.is_on_cluster, self.on_arrival, self.results = is_on_cluster, on_arrival, []
 
-    def answer(self, trainable, request):
-        self.on_arrival()
-        self.results.append(runner_on().run(pickle.loads(pickle.dumps(request))))
-        return self.results[-1].found
+    def answer(self, trainable, request, on_worker=False):
+        if on_worker:
+            self.on_arrival()
+        result = runner_on().run(pickle.loads(pickle.dumps(request)))
+        self.results += [result] * on_worker
+        return result
 
 
 def preflight(checker=None, **values):
-    return FamilyTrainable(TOY, values, checker=checker).preflight()
+    return FamilyTrainable(TOY, values, checker or Checker(False)).preflight()
 
 
-@pytest.mark.parametrize(("ballast_mb", "requests"), [(1, 0), (3, 1)])
-def test_only_a_large_model_is_checked_on_a_worker(monkeypatch, ballast_mb, requests):
+@pytest.mark.parametrize(
+    ("is_on_cluster", "ballast_mb", "requests"), [(True, 1, 0), (True, 3, 1), (False, 3, 0)]
+)
+def test_only_a_large_model_on_a_cluster_is_checked_on_a_worker(
+    monkeypatch, is_on_cluster, ballast_mb, requests
+):
     monkeypatch.setattr(module, "_DRIVER_MODEL_BYTES", 2.5 * 2**20)
-    checker, model = Checker(is_on_cluster=False), {"ballast_mb": ballast_mb}
+    checker, model = Checker(is_on_cluster), {"ballast_mb": ballast_mb}
     assert preflight(checker, model=model) == preflight(model=model)
     assert len(checker.results) == requests
 
 
 def test_a_workers_warnings_come_back_with_its_answer(monkeypatch):
     monkeypatch.setattr(module, "_DRIVER_MODEL_BYTES", 0)
-    preflight(checker := Checker(is_on_cluster=False), family=f"{__name__}:NeedsGpu")
+    preflight(checker := Checker(is_on_cluster=True), family=f"{__name__}:NeedsGpu")
     assert checker.results[0].warnings == [
         "forward fails in a check on the CPU, and may in training: RuntimeError: no GPU"
     ]

@@ -10,27 +10,27 @@ from raytrain.config.trees import differences
 from raytrain.driver.dry_run import quote
 from raytrain.driver.jobs import sweep_job
 from raytrain.driver.options import Options
-from raytrain.driver.run import run_job
 from raytrain.errors import InputError
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.space import Space
 from raytrain.state.export import ModelFiles
 from raytrain.state.files import File
-from raytrain.state.messages import StartRequest, TestRequest, WorkerResult
+from raytrain.state.messages import StartRequest, TestRequest
 from raytrain.state.objective import Objective
 from raytrain.state.summary import summary_of
 from raytrain.state.sweep_state import SweepSpec
 from raytrain.state.trial import RAW, Evaluation
-from raytrain.trainables.protocol import Measurement, PreflightResult
-from tests.support.running import rows
+from raytrain.trainables.protocol import Measurement, PreflightResult, Workload
+from tests.support.running import rows, run_here
 
 STEPS = 9
 
 
-class Descent:
-    """Gradient descent on x², from x = `start`. It is its own runner."""
+class Descent(Workload):
+    """Gradient descent on x², from x = `start`. It is its own workload and its own runner."""
 
-    is_script, has_baseline = False, True
+    is_script, has_baseline, has_checkpoints, needs_pause_check = False, True, True, False
+    preload = __name__
     fixed_keys, derived_keys = ["start"], []
     scaling, wandb = ScalingConfig(), WandbConfig()
 
@@ -57,11 +57,26 @@ class Descent:
     def conflicts(self, old, new):
         return list(differences(old.config, new.config))
 
-    def measure(self, values):
-        return Measurement(1.0, 0.0, 10, 10, 0, 10, 1, 0, 1.0)
+    def check_options(self, spec, confirm, refine_ema):
+        pass
 
-    def local_runner(self):
-        return Descent()
+    def has_changed(self, spec):
+        return False
+
+    def measure(self, segment, pack_size):
+        return Measurement([], STEPS, STEPS)
+
+    def workload(self):
+        return self
+
+    def runner(self, worker):
+        return self
+
+    def local_device(self):
+        return None
+
+    def places(self, state, trial, folder):
+        return []
 
     def rerun_files(self, state, trial):
         return {}
@@ -72,10 +87,11 @@ class Descent:
     def release(self):
         pass
 
-    def turns(self, request):
+    def work(self, request, result):
         yield
         if isinstance(request, TestRequest):
-            return WorkerResult(test={"loss": float(request.weights.content) ** 2})
+            result.test = {"loss": float(request.weights.content) ** 2}
+            return
         if isinstance(request, StartRequest):
             self.config = request.config
             self.step, self.x = (
@@ -84,9 +100,10 @@ class Descent:
                 else (0, self.config["start"] + self.config["seed"] / 1000)
             )
         self.step, self.x = self.step + 1, self.x * (1 - 2 * self.config["stride"])
-        evaluation = Evaluation(self.step, self.step, {RAW: {"loss": self.x**2}}, RAW, self.x**2, {})
-        checkpoint, weights = File(json.dumps([self.step, self.x]).encode()), File(str(self.x).encode())
-        return WorkerResult(self.step, STEPS, evaluation=evaluation, checkpoint=checkpoint, weights=weights)
+        result.step, result.total_steps = self.step, STEPS
+        result.evaluation = Evaluation(self.step, self.step, {RAW: {"loss": self.x**2}}, RAW, self.x**2, {})
+        result.checkpoint = File(json.dumps([self.step, self.x]).encode())
+        result.weights = File(str(self.x).encode())
 
 
 def job(trials=8, scheduler="asha", start=1.0):
@@ -95,7 +112,7 @@ def job(trials=8, scheduler="asha", start=1.0):
 
 @pytest.mark.parametrize("scheduler", [name for name in NAMES if not name.startswith("pb")])
 def test_it_is_searched_paused_confirmed_and_exported(tmp_path, scheduler):
-    summary = run_job(job(scheduler=scheduler), Options(tmp_path, concurrency=2, confirm=2, use_ray=False))
+    summary = run_here(job(scheduler=scheduler), Options(tmp_path, concurrency=2, confirm=2, use_ray=False))
     stride = max(row["stride"] for row in rows(tmp_path, "trials"))
     assert summary["params"] == {"stride": stride}
     assert summary["objective"] == summary["test"]["loss"] == pytest.approx((1 - 2 * stride) ** (2 * STEPS))
@@ -107,8 +124,8 @@ def test_it_is_checked_quoted_grown_and_refused_when_it_has_changed(tmp_path):
     options, first = Options(tmp_path, use_ray=False), job(4, "fifo")
     assert (min(first.trainable.checked), max(first.trainable.checked)) == (0.02, 0.2)
     assert "Time:   about 36 s, 1 at a time (4.0 full trainings of 9 s each)" in quote(first, options)
-    run_job(first, options)
-    run_job(job(6, "fifo"), options)
+    run_here(first, options)
+    run_here(job(6, "fifo"), options)
     assert len(rows(tmp_path, "trials")) == 6
     with pytest.raises(InputError, match="not be comparable: start"):
-        run_job(job(6, "fifo", start=2.0), options)
+        run_here(job(6, "fifo", start=2.0), options)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from raytrain import DataConfig, Sweep
 from raytrain.errors import InputError
-from tests.support.running import TOY, sweep_here
+from tests.support.running import TOY, job_of, sweep_here
 from tests.support.toy import Toy
 
 
@@ -58,7 +58,7 @@ RANGE = tune.uniform(0.01, 0.9)
 
 def warnings_of(capsys, space, *overrides):
     typed = dict(override.split("=") for override in [FAMILY, *overrides])
-    Sweep(TOY, space | typed, scheduler="fifo")._job({})
+    job_of(Sweep(TOY, space | typed, scheduler="fifo"))
     return [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
 
 
@@ -81,7 +81,7 @@ def test_a_key_that_changes_the_score_of_fixed_weights_is_named(capsys, key):
     ],
 )
 def test_a_key_without_effect_is_named_before_the_sweep(capsys, space, reason):
-    Sweep(TOY, {"family": FAMILY.partition("=")[2]} | space)._job({})
+    job_of(Sweep(TOY, {"family": FAMILY.partition("=")[2]} | space))
     printed = capsys.readouterr().err
     assert f"Warning: {next(iter(space))} is swept, but has no effect" in printed and reason in printed
 
@@ -141,7 +141,7 @@ def test_an_element_of_a_list_is_swept(tmp_path):
 )
 def test_a_domain_that_cannot_be_swept_is_explained(space, message):
     with pytest.raises(InputError, match=message):
-        Sweep(TOY, space)._job({})
+        job_of(Sweep(TOY, space))
 
 
 def test_optuna_chooses_among_tuples(tmp_path):
@@ -156,9 +156,9 @@ def test_optuna_chooses_among_tuples(tmp_path):
 @pytest.mark.parametrize("scheduler", ["asha", "hyperband", "median", "pbt", "fifo"])
 def test_a_run_of_a_trillion_steps_is_planned_at_once(scheduler):
     space = {"optim.lr": RANGE, "train": {"steps": 1e12, "eval_every_steps": 1000}}
-    assert Sweep(TOY, space, scheduler=scheduler)._job({}).preflight.evaluations == 10**9
+    assert job_of(Sweep(TOY, space, scheduler=scheduler)).preflight.evaluations == 10**9
 
 
 def test_a_scheduler_that_never_gets_to_decide_is_announced(capsys):
-    Sweep(TOY, {"optim.lr": RANGE}, scheduler=tune.schedulers.ASHAScheduler(grace_period=50))._job({})
+    job_of(Sweep(TOY, {"optim.lr": RANGE}, scheduler=tune.schedulers.ASHAScheduler(grace_period=50)))
     assert "no trial is stopped early" in capsys.readouterr().err

@@ -63,6 +63,10 @@ class FamilyWorkload(Workload):
         is_fork_error = _FORK_ERROR.search(failure.message)
         return "your code has started CUDA, which a forked process cannot use" if is_fork_error else None
 
+    def can_share(self, worker: Worker) -> bool:
+        """Only a GPU has captured steps."""
+        return worker.has_gpu
+
     def runner(self, worker: Worker) -> Runner:
         torch.set_num_threads(worker.threads)
         return FamilyRunner(worker, self.code, _this_process(), self.grid)

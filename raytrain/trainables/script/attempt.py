@@ -44,7 +44,12 @@ class Attempt:
                 scratch / REPORTS_FILE, None if self._pattern else self.reports, script.objective
             )
             self.process = Process(
-                self.command, folder, environment_for(worker, scratch), scratch, self._add_output
+                self.command,
+                folder,
+                environment_for(worker, scratch),
+                scratch,
+                script.grace_seconds,
+                self._add_output,
             )
             undo.pop_all()
         self.started = self.heard_at = time.monotonic()

@@ -14,8 +14,6 @@ from pathlib import Path
 
 import psutil
 
-# Between SIGTERM and SIGKILL.
-GRACE_SECONDS = 30.0
 _SUPERVISOR = [
     sys.executable,
     "-I",
@@ -45,6 +43,7 @@ class Process:
         folder: Path,
         environment: Mapping[str, str],
         scratch: Path,
+        grace_seconds: float,
         on_output: Callable[[int, bytes], None],
     ) -> None:
         reading, writing = os.pipe()
@@ -53,7 +52,7 @@ class Process:
         log = os.dup(sys.stdout.fileno())
         try:
             self._launcher = launcher = subprocess.Popen(
-                [*_SUPERVISOR, str(writing), scratch, str(GRACE_SECONDS), *command],
+                [*_SUPERVISOR, str(writing), scratch, str(grace_seconds), *command],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 # Apart, since a progress bar on one would otherwise cut into the lines of the other.

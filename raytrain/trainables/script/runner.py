@@ -16,8 +16,7 @@ from raytrain.state.messages import (
 )
 from raytrain.trainables.protocol import Runner, Worker, Workload
 from raytrain.trainables.script.attempt import Attempt
-from raytrain.trainables.script.process import GRACE_SECONDS
-from raytrain.trainables.script.script import Script
+from raytrain.trainables.script.script import GRACE_SECONDS, Script
 
 # How long a turn takes while the script prints nothing.
 _TURN_SECONDS = 0.1

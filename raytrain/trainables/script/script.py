@@ -27,6 +27,8 @@ from raytrain.trainables.script.command import Command, TrialValues
 PARAMS_FILE, WANDB_CONFIG_FILE = "params.json", "wandb_config.yaml"
 # In a trial's scratch folder.
 TRIAL_DIR, REPORTS_FILE = "files", "reports"
+# Between SIGTERM and SIGKILL.
+GRACE_SECONDS = 30.0
 _HERE = Path(__file__).parent
 _STARTUP = str(_HERE / "startup")
 # They describe the worker, or a W&B run of the caller's. A script would take them for its own.
@@ -87,6 +89,7 @@ class Script:
     conditions: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     # By key, the tuples and dicts that the user has written. The state holds them as JSON does.
     originals: dict[str, list[Any]] = field(default_factory=dict)
+    grace_seconds: float = field(default_factory=lambda: GRACE_SECONDS)
 
     def values(
         self, config: Tree, trial_dir: str, json_file: str, variable: Callable[[str], str]

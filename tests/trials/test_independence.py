@@ -1,4 +1,4 @@
-"""Equal trials score the same, whatever has run before them in the process."""
+"""Equal trials score the same, whatever has run before them or runs beside them."""
 
 import importlib
 import json
@@ -14,7 +14,6 @@ from ray import tune
 import raytrain
 from raytrain.errors import InputError
 from raytrain.reporting.progress import Progress
-from raytrain.trainables.family.process_state import ProcessState
 from tests.support.running import TOY, rows, sweep_here, train_here
 
 COPIES = {"model.copy_number": tune.grid_search([0, 1, 2])}
@@ -25,14 +24,12 @@ def project(tmp_path):
     for name in ("toy.py", "leaky.py"):
         shutil.copy(TOY.with_name(name), tmp_path)
     (tmp_path / "config.yaml").write_text(TOY.read_text().replace("toy.py:Toy", "leaky.py:Leaky"))
-    before = ProcessState()
-    yield tmp_path
-    before.restore()
+    return tmp_path
 
 
-def copies(project, leak):
+def copies(project, leak, **flags):
     config = project / "config.yaml"
-    return sweep_here(project / "out", COPIES, f"model.leak={leak}", config=config, scheduler="fifo")
+    return sweep_here(project / "out", COPIES, f"model.leak={leak}", config=config, scheduler="fifo", **flags)
 
 
 @pytest.mark.parametrize(
@@ -48,10 +45,17 @@ def copies(project, leak):
         "environment",
         "torch's function",
         "own function",
+        "counter in a global",
+        "view",
+        "attribute of a package",
+        "open file",
+        "thread",
+        "shared memory",
     ],
 )
-def test_equal_trials_give_equal_curves(project, leak):
-    state = copies(project, leak)
+def test_equal_trials_give_equal_curves(project, leak, capsys):
+    state = copies(project, leak, concurrency=1 + (leak == "open file"))
+    assert ("Trials start cold" in capsys.readouterr().err) == (leak in ("thread", "shared memory"))
     first, *others = ([e.objective for e in trial.evaluations] for trial in state.trials)
     assert len(first) == 9
     assert others == [first, first]
@@ -105,16 +109,30 @@ def test_the_export_has_the_config_that_was_asked_for(project):
     assert raytrain.load(project / "out/best").depth == 2
 
 
-def test_the_winner_is_not_tested_on_a_file_that_was_rewritten_meanwhile(tmp_path, monkeypatch, capsys):
+def test_data_and_code_that_are_edited_meanwhile_reach_no_trial(project, monkeypatch):
+    np.save(file := project / "points.npy", points := np.random.default_rng(0).normal(size=(92, 3)))
+    (late := project / "late.py").write_text("FACTOR = 1")
+    source = project / "leaky.py"
+    source.write_text(
+        source.read_text().replace(
+            "        factor *= getattr",
+            "        from late import FACTOR\n\n        factor *= FACTOR * getattr",
+        )
+    )
+    monkeypatch.setattr(
+        Progress, "evaluated", lambda *_: (np.save(file, 2 * points), late.write_text("FACTOR = 50"))
+    )
+    state = sweep_here(
+        project / "out", COPIES, f"data.path={file}", config=project / "config.yaml", scheduler="fifo"
+    )
+    assert [trial.objective for trial in state.trials] == [pytest.approx(state.test_result.val["mse"])] * 3
+
+
+def test_a_cold_trial_refuses_data_that_was_rewritten_meanwhile(tmp_path, monkeypatch, capsys):
     np.save(file := tmp_path / "points.npy", points := np.random.default_rng(0).normal(size=(92, 3)))
     monkeypatch.setattr(Progress, "evaluated", lambda *given: np.save(file, 2 * points))
-    assert train_here(tmp_path / "out", f"data.path={file}")["test"] is None
+    assert train_here(tmp_path / "out", f"data.path={file}", "scaling.reuse_workers=false")["test"] is None
     assert "the winner could not be tested.\nload_data returned different data" in capsys.readouterr().err
-
-
-def test_data_that_was_changed_in_place_is_named(project, capsys):
-    copies(project, "tensor")
-    assert "a trial has changed its data in place" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("leak", "is_doubted"), [("none", False), ("attribute", True)])

@@ -1,0 +1,147 @@
+"""A trial that is paused scores as one that is not, wherever it keeps its state."""
+
+import pytest
+import torch
+from ray import tune
+
+from raytrain.training.attributes import Attributes
+from tests.support.driving import assert_identical, configured, finish, on_ranks
+from tests.support.projects import scores_in
+from tests.support.running import sweep_here
+from tests.support.toy import Toy
+
+FAMILY = """
+import collections, colorsys, itertools, random
+import numpy as np, torch
+from raytrain import Family
+
+STEPS, COUNTER = 0, itertools.count()
+
+
+class Meter:
+    count = 0
+
+
+class Items(torch.utils.data.Dataset):
+    def __init__(self):
+        self.x, self.rng, self.reads = torch.randn(32, 4), np.random.default_rng(0), 0
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        noise = 0
+        IN_DATA
+        return self.x[index] + noise, self.x[index].sum()[None]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        while True:
+            x = torch.randn(4) + next(COUNTER) % 3
+            yield x, x.sum()[None]
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Line(Family):
+    objective = ("mse", "min")
+
+    def __init__(self, config, train):
+        super().__init__()
+        self.net, self.seen, self.meter, self.table = torch.nn.Linear(4, 1), 0, Meter(), torch.zeros(3)
+        self.alias, self.history = self.table, collections.defaultdict(list)
+        self.generators = [random.Random(0), np.random.RandomState(0), torch.Generator()]
+
+    @staticmethod
+    def load_data(config):
+        x = torch.randn(8, 4)
+        return {"train": TRAIN, "val": torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True))}
+
+    def forward(self, batch):
+        global STEPS
+        n = 0
+        if self.training:
+            IN_STEP
+        return {"mse": (self.net(batch[0]) - batch[1] - n / 10).square().mean()}
+"""
+SAVED = {
+    "a counter": {"IN_STEP": "self.seen += 1; n = self.seen"},
+    "a new attribute": {"IN_STEP": "n = self.mean = getattr(self, 'mean', 0) / 2 + batch[0].mean()"},
+    "a tensor under two names": {"IN_STEP": "self.table += 1; n = self.alias[0].item()"},
+    "a dict of lists": {
+        "IN_STEP": "self.history['a'].append(1); n = len(self.history['a'] + self.history['b'])"
+    },
+    "a helper": {"IN_STEP": "self.meter.count += 1; n = self.meter.count"},
+    "a class": {"IN_STEP": "Meter.count += 1; n = Meter.count"},
+    "a global": {"IN_STEP": "STEPS += 1; n = STEPS"},
+    "a global that acts late": {"IN_STEP": "STEPS += 1; n = 10 * (STEPS > 8)"},
+    "generators": {
+        "IN_STEP": "a, b, c = self.generators; n = a.random() + b.rand() + torch.rand((), generator=c)"
+    },
+    "an output that cannot be saved": {"IN_STEP": "self.last = torch.distributions.Normal(batch[0], 1)"},
+    "a dataset's generator": {"IN_DATA": "noise = float(self.rng.normal())"},
+    "a dataset's counter": {"IN_DATA": "self.reads += 1; noise = self.reads / 100"},
+}
+UNSAVED = {
+    "an iterator": {"IN_STEP": "n = next(COUNTER)"},
+    "an installed package": {"IN_STEP": "n = colorsys.n = getattr(colorsys, 'n', 0) + 1"},
+    "a flag beside an object": {"IN_STEP": "self.seen += 1; self.last = object(); n = 10 * (self.seen > 8)"},
+    "a stream": {"TRAIN": "Stream()"},
+    "loader workers": {
+        "IN_DATA": "noise = float(self.rng.normal())",
+        "TRAIN": "torch.utils.data.DataLoader(Items(), 8, num_workers=1)",
+    },
+}
+
+
+def project(folder, parts):
+    source = FAMILY
+    for name, text in ({"IN_STEP": "pass", "IN_DATA": "pass", "TRAIN": "Items()"} | parts).items():
+        source = source.replace(name, text)
+    (folder / "family.py").write_text(source)
+    (folder / "config.yaml").write_text("family: family.py:Line\ntrain: {steps: 18, batch_size: 8}\n")
+    return folder / "config.yaml"
+
+
+@pytest.mark.parametrize("state", [*SAVED, *UNSAVED])
+def test_a_pause_changes_nothing(tmp_path, capsys, state):
+    config, space = project(tmp_path, (SAVED | UNSAVED)[state]), {"optim.lr": tune.grid_search([0.03, 0.1])}
+    for scheduler in ("asha", "fifo"):
+        sweep_here(tmp_path / scheduler, space, config=config, scheduler=scheduler)
+    paused, straight = scores_in(tmp_path / "asha"), scores_in(tmp_path / "fifo")
+    assert paused == {key: straight[key] for key in paused}
+    logs = [file.read_text() for file in (tmp_path / "asha/trials").glob("*/log.txt")]
+    how = " goes on from a checkpoint" if state in SAVED else " starts"
+    assert any(log.count(how) > (state in UNSAVED) for log in logs)
+    assert ("a pause would change a trial" in capsys.readouterr().err) == (state in UNSAVED)
+
+
+def test_a_clone_takes_its_parents_counter_and_its_own_settings():
+    parent, clone = (Toy(configured(), None) for _ in range(2))
+    parent.rate, clone.rate = 0.1, 0.2
+    watched = Attributes(parent, {})
+    parent.calls = 7
+    (restored := Attributes(clone, {})).restore(watched.changed()[0], torch.device("cpu"))
+    assert (clone.calls, clone.rate) == (7, 0.2)
+    assert restored.changed()[0]["family"] == watched.changed()[0]["family"]
+
+
+class CountsItsOwnItems(Toy):
+    total = 0.0
+
+    def forward(self, batch):
+        if self.training:
+            self.total += batch[0].sum().item()
+        return super().forward((batch[0] + self.total / 100, batch[1]))
+
+
+def test_each_rank_gets_its_own_attributes_back():
+    config = configured("scaling.workers=2", family=CountsItsOwnItems)
+    straight, paused = on_ranks(2, finish, config), on_ranks(2, finish, config, None, 8)
+    resumed = on_ranks(2, finish, config, paused[0].last.checkpoint)
+    assert_identical(resumed[0].state, straight[0].state)
