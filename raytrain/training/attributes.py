@@ -48,15 +48,15 @@ class Attributes:
         self._seen: set[int] = set()
         # A stream has a position of its own, from which it is read again.
         self._seen.update(id(getattr(each, "dataset", each)) for each in data.values() if is_stream(each))
-        modules = {f"family.{name}".rstrip("."): module for name, module in family.named_modules()}
+        modules = {f"self.{name}".rstrip("."): module for name, module in family.named_modules()}
         self._seen.update(map(id, modules.values()))
         for name, module in modules.items():
             self._add(name, module, _DEPTH)
         self._of_family = set(self._holders)
         for name, split in data.items():
-            self._visit(name, split.dataset if isinstance(split, DataLoader) else split, _DEPTH)
+            self._visit(f"data[{name!r}]", split.dataset if isinstance(split, DataLoader) else split, _DEPTH)
         for own in user_modules.loaded():
-            self._add(_name_of(own), own, _DEPTH)
+            self._add(f"{_name_of(own)}.py", own, _DEPTH)
         # The values are kept beside their marks, so that no other object can take over their identity.
         self._start = {
             name: {key: (value, _mark(value)) for key, value in _attributes(holder)}

@@ -106,7 +106,8 @@ def test_an_io_error_that_passes_changes_no_score(project, undisturbed):
 
 
 def test_an_io_error_that_stays_fails_its_trial_at_the_third_try(project):
-    state = sweep(project, flaky(project, errors=3, at_call=6))
+    # The first try does not count, since it reaches a checkpoint.
+    state = sweep(project, flaky(project, errors=4, at_call=6))
     assert statuses(state) == ["failed", "completed", "completed", "completed"]
     assert state.trials[0].failure.message == "OSError: stale file handle"
 
@@ -168,6 +169,7 @@ def test_the_time_budget_holds_against_a_silent_trial_which_a_resume_then_trains
         state = sweep(project, family, space=SEEDS, time_budget="1h")
     assert (state.status, statuses(state)) == ("out_of_time", ["completed", "running"])
     assert state.test_result.test
+    log.append(capsys.readouterr().err)
     for warning in ("t001 has been silent for", "t001 did not stop in time: it has been silent for"):
         assert "time.sleep(3600)" in "".join(log).partition(warning)[2]
     (project / "mended").touch()

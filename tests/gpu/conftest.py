@@ -2,7 +2,8 @@ import pytest
 
 from raytrain.model.devices import available_gpu
 from raytrain.training.capture import sizing
-from tests.support.gpus import CARD
+from tests.support import gpus
+from tests.support.children import Tally
 
 
 @pytest.fixture(autouse=True)
@@ -15,8 +16,14 @@ def gpu(monkeypatch, children):
 
 
 @pytest.fixture
-def replays(monkeypatch):
-    """Gets an entry for each replay of a graph."""
-    seen, replay = [], CARD.CUDAGraph.replay
-    monkeypatch.setattr(CARD.CUDAGraph, "replay", lambda self: seen.append(replay(self)))
-    return seen
+def replays(monkeypatch, children, tmp_path_factory):
+    """Gets an entry for each replay of a graph, in this process or in a trial's."""
+    tally = Tally(tmp_path_factory.mktemp("replays") / "tally")
+
+    def count(set_attribute=setattr):
+        replay = gpus.CARD.CUDAGraph.replay
+        set_attribute(gpus.CARD.CUDAGraph, "replay", lambda self: (tally.add(), replay(self))[1])
+
+    count(monkeypatch.setattr)
+    children.call(count)
+    return tally

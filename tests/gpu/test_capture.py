@@ -186,15 +186,15 @@ def in_the_environment(self, step, total_steps):
 )
 @pytest.mark.parametrize("lr_factor", [in_an_attribute, in_the_environment])
 def test_steps_that_were_replayed_after_a_late_change_are_trained_again(
-    tmp_path, monkeypatch, capsys, replays, lr_factor, output
+    tmp_path, monkeypatch, children, capsys, replays, lr_factor, output
 ):
     def habit(self, mse):
         return mse * getattr(self, "weight", 1) * int(os.environ["STEADY_WEIGHT"])
 
     monkeypatch.setenv("STEADY_WEIGHT", "1")
     monkeypatch.setattr("raytrain.driver.trial_store._REQUEST_SECONDS", 0)
-    monkeypatch.setattr(Steady, "lr_factor", lr_factor, raising=False)
-    monkeypatch.setattr(Steady, "habit", habit)
+    children.setattr(Steady, "lr_factor", lr_factor)
+    children.setattr(Steady, "habit", habit)
     settings = "family=tests.support.steady:Steady", "train={eval_every_steps: 12, drop_last: true}"
     for capture in ("true", "false"):
         train_here(tmp_path / capture, *settings, f"train.{output}", f"train.capture={capture}")
@@ -355,9 +355,7 @@ COMPILED = torch.compile(lambda mse: mse.sqrt() + mse, backend="aot_eager")
     "family",
     [Checkpointing, Mapping, *(pytest.param(f, marks=needs_cuda) for f in (Branching, Compiling, Ordering))],
 )
-def test_the_default_changes_nothing_in_a_step_that_is_hard_to_trace(tmp_path, monkeypatch, family):
-    # These may make a capture fail, after which this process would try no other.
-    monkeypatch.setattr(OwnStream, "can_capture", True)
+def test_the_default_changes_nothing_in_a_step_that_is_hard_to_trace(tmp_path, family):
     for capture in ("auto", "false"):
         settings = f"family={__name__}:{family.__name__}", "optim.name=sgd", f"train.capture={capture}"
         train_here(tmp_path / capture, *settings)
@@ -367,14 +365,14 @@ def test_the_default_changes_nothing_in_a_step_that_is_hard_to_trace(tmp_path, m
     torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-6)
 
 
-def test_a_trial_that_has_no_room_beside_its_graphs_goes_on_without(tmp_path, monkeypatch, capsys, replays):
+def test_a_trial_that_has_no_room_beside_its_graphs_goes_on_without(tmp_path, children, capsys, replays):
     def evaluate(self, data, rng):
         if self._raytrain_step == 24 and not (tmp_path / "has failed").exists():
             (tmp_path / "has failed").touch()
             raise torch.OutOfMemoryError("CUDA out of memory")
         return Toy.evaluate(self, data, rng)
 
-    monkeypatch.setattr(Steady, "evaluate", evaluate)
+    children.setattr(Steady, "evaluate", evaluate)
     train_here(tmp_path / "out", "family=tests.support.steady:Steady", "train.eval_every_steps=12")
     assert state_in(tmp_path / "out").trials[0].status == "completed" and 0 < len(replays) <= 24
     assert "too little memory" in capsys.readouterr().err

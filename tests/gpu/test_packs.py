@@ -52,11 +52,6 @@ def assert_as_alone(folder, capsys, family, space=RATES, *overrides):
 
 
 @pytest.fixture
-def replays(children):
-    return children.count(captured_step, "Record")
-
-
-@pytest.fixture
 def neighbours(children):
     """For each trial of the sweep that is built, how many its process then holds."""
     return children.count(FamilyRunner, "_start", lambda runner, request: len(runner._process.trainers) + 1)

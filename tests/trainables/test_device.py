@@ -9,7 +9,7 @@ from raytrain.cluster.capacity import fit
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import InputError
 from raytrain.trainables import device
-from tests.support.running import sweep_here, train_here
+from tests.support.running import TOY, sweep_here, train_here, trainable_of
 
 UNUSED = "Device: CPU. A GPU is present but not used: "
 
@@ -77,7 +77,7 @@ def test_a_run_that_asks_for_a_gpu_is_refused_with_the_reason(machine, tmp_path)
     with pytest.raises(InputError, match=r"no GPU can be used: .* built without CUDA"):
         train_here(tmp_path / "out", "scaling.gpus_per_worker=1")
     with pytest.raises(InputError, match=r"no GPU can be used: .* built without CUDA"):
-        startup._own_capacity(ScalingConfig(gpus_per_worker=1))
+        trainable_of(TOY, {"scaling": {"gpus_per_worker": 1}}).local_device()
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from ray import tune
+from ray.tune.schedulers import FIFOScheduler
 
 from raytrain.training.attributes import Attributes
 from tests.support.driving import assert_identical, configured, finish, on_ranks
-from tests.support.projects import scores_in
-from tests.support.running import sweep_here
+from tests.support.running import state_in, sweep_here, train_here
 from tests.support.toy import Toy
 
 FAMILY = """
@@ -108,17 +108,21 @@ def project(folder, parts):
     return folder / "config.yaml"
 
 
+class PausesTwice(FIFOScheduler):
+    def on_trial_result(self, tune_controller, trial, result):
+        return self.PAUSE if result["training_iteration"] in (1, 5) else self.CONTINUE
+
+
 @pytest.mark.parametrize("state", [*SAVED, *UNSAVED])
 def test_a_pause_changes_nothing(tmp_path, capsys, state):
-    config, space = project(tmp_path, (SAVED | UNSAVED)[state]), {"optim.lr": tune.grid_search([0.03, 0.1])}
-    for scheduler in ("asha", "fifo"):
-        sweep_here(tmp_path / scheduler, space, config=config, scheduler=scheduler)
-    paused, straight = scores_in(tmp_path / "asha"), scores_in(tmp_path / "fifo")
-    assert paused == {key: straight[key] for key in paused}
-    logs = [file.read_text() for file in (tmp_path / "asha/trials").glob("*/log.txt")]
-    how = " goes on from a checkpoint" if state in SAVED else " starts"
-    assert any(log.count(how) > (state in UNSAVED) for log in logs)
+    config, space = project(tmp_path, (SAVED | UNSAVED)[state]), {"optim.lr": tune.grid_search([0.1])}
+    sweep_here(tmp_path / "paused", space, config=config, scheduler=PausesTwice())
     assert ("a pause would change a trial" in capsys.readouterr().err) == (state in UNSAVED)
+    log = (tmp_path / "paused/trials/t001/log.txt").read_text()
+    assert (log.count(" starts"), log.count(" goes on from")) == ((1, 2) if state in SAVED else (3, 0))
+    train_here(tmp_path / "straight", "optim.lr=0.1", config=config)
+    paused, straight = state_in(tmp_path / "paused").trials[1], state_in(tmp_path / "straight").trials[0]
+    assert [e.objective for e in paused.evaluations] == [e.objective for e in straight.evaluations]
 
 
 def test_a_clone_takes_its_parents_counter_and_its_own_settings():
@@ -128,7 +132,7 @@ def test_a_clone_takes_its_parents_counter_and_its_own_settings():
     parent.calls = 7
     (restored := Attributes(clone, {})).restore(watched.changed()[0], torch.device("cpu"))
     assert (clone.calls, clone.rate) == (7, 0.2)
-    assert restored.changed()[0]["family"] == watched.changed()[0]["family"]
+    assert restored.changed()[0]["self"] == watched.changed()[0]["self"]
 
 
 class CountsItsOwnItems(Toy):

@@ -127,7 +127,7 @@ def test_a_trial_gets_its_threads_and_its_log_has_what_c_code_prints(swept, tmp_
         "scaling.cpus_per_worker=2", IN_CONSTRUCTOR=r"ctypes.CDLL(None).write(2, b'from C\n', 7)"
     )
     assert state.trials[1].best.metrics["threads"] == 2
-    assert (tmp_path / "out/trials/t001/log.txt").read_text().count("from C\n") == 1
+    assert "t001 starts: optim.lr=0.03\nfrom C\n" in (tmp_path / "out/trials/t001/log.txt").read_text()
 
 
 def test_a_child_runs_its_own_exit_handlers_and_flushes_files_but_leaves_its_parents_folder(swept, tmp_path):

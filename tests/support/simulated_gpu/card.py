@@ -147,6 +147,9 @@ class _Card(ModuleType, _DummyBackendModule):
             self.capturing.is_void = True
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
+    def set_device(self, index):
+        assert index == 0
+
     def synchronize(self, device=None):
         self.wait()
 
