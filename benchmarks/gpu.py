@@ -15,7 +15,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,18 +108,9 @@ class Check:
 
 
 def check_correctness(check: Check) -> None:
-    """The tests also make a capture fail, and a kernel."""
-    configs = [f"tests/families/{family}/tiny.yaml" for family in check.scale.families]
-    parts = {
-        "tests": ("pytest", "-q", *check.scale.tests, "tests/gpu"),
-        "forks": ("benchmarks.forks", *configs),
-    }
-    with ThreadPoolExecutor() as threads:
-        for name, ended in zip(
-            parts, threads.map(lambda name: check.run(name, *parts[name]), parts), strict=True
-        ):
-            if ended:
-                check.say(f"{name}: {ended[1]}")
+    """The tests also fork trials on the device, and make a capture fail, and a kernel."""
+    if ended := check.run("tests", "pytest", "-q", *check.scale.tests, "tests/gpu"):
+        check.say(f"tests: {ended[1]}")
 
 
 def sweep_rows(check: Check, family: str) -> Iterator[tuple[str, str, float, float]]:

@@ -19,6 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from raytrain.config.paths import input_paths
+from raytrain.config.schema import Config
+from raytrain.config.trees import flatten, within
+from raytrain.config.typed import plain
 from raytrain.data.datasets import Data, is_stream
 from raytrain.errors import is_users_file
 from raytrain.model import user_modules
@@ -35,14 +39,22 @@ _COMPARED_VALUES, _COMPARED_BYTES = 1000, 2**16
 _LARGEST_SHARED_BYTES = 2**20
 _ON_GPU = "is a tensor on the GPU"
 
-# By holder and name: how the value is restored, and the value.
-Saved = dict[str, dict[str, tuple[str, Any]]]
+# A checksum of the settings, and by holder and name each value with how it is restored.
+Saved = dict[str, Any]
 
 
 class Attributes:
     """Of the family's modules, the datasets, the user's modules and classes, and the objects in those."""
 
-    def __init__(self, family: nn.Module, data: Mapping[str, Data]) -> None:
+    def __init__(self, family: nn.Module, data: Mapping[str, Data], config: Config) -> None:
+        paths, values = input_paths(config), flatten(plain(config))
+        # A file lies at another path on each node.
+        read = {
+            k: v
+            for k, v in values.items()
+            if within(k, "model", "loss_weights") and not any(within(p, k) for p in paths)
+        }
+        self._settings = zlib.crc32(repr(sorted(read.items())).encode())
         self._holders: dict[str, Any] = {}
         self._generators: dict[str, Any] = {}
         self._seen: set[int] = set()
@@ -91,7 +103,7 @@ class Attributes:
         """What to save, and the name of an attribute that is lost although it may matter."""
         states = {name: _state_of(each) for name, each in self._generators.items()}
         drawn = {n: ("generator", s) for n, s in states.items() if _mark(s) != self._generator_marks.get(n)}
-        saved, lost = {"": drawn} if drawn else {}, None
+        saved, lost = {"generators": drawn} if drawn else {}, None
         for name, holder in self._holders.items():
             start, limit = self._start[name], np.inf if name in self._of_family else _LARGEST_SHARED_BYTES
             new = {k: v for k, v in _attributes(holder) if k not in start or _mark(v) != start[k][1]}
@@ -99,20 +111,23 @@ class Attributes:
             if entries and all(entries.values()):
                 saved[name] = {key: entry for key, entry in entries.items() if entry}
             # An output or a cache by itself is made again. Beside it, a flag such as `is_loaded` would lie.
-            elif any(entries.values()):
+            elif any(entries.values()) and (isinstance(holder, ModuleType) or _is_own(holder)):
                 lost = f"{name}.{next(key for key, entry in entries.items() if not entry)}"
-        return saved, lost
+        return {"settings": self._settings, "values": saved} if saved else {}, lost
 
     def restore(self, saved: Saved, device: torch.device) -> None:
-        for name, entries in saved.items():
+        for name, entries in saved.get("values", {}).items():
             for key, (how, value) in entries.items():
                 if how == "generator" and key in self._generators:
                     _set_state(self._generators[key], value)
                     self._generator_marks.pop(key, None)
                 elif name in self._holders:
-                    _set(self._holders[name], key, how, _on_devices(value, device))
-                    # It stays in every later checkpoint.
-                    self._start[name][key] = vars(self._holders[name])[key], None
+                    # What is set on first use may be a memo of settings, which a clone has changed.
+                    is_lazy = self._start[name].get(key, (None,))[0] is None
+                    if saved["settings"] == self._settings or not is_lazy:
+                        _set(self._holders[name], key, how, _on_devices(value, device))
+                        # It stays in every later checkpoint.
+                        self._start[name][key] = vars(self._holders[name])[key], None
 
 
 def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:

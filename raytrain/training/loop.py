@@ -368,7 +368,7 @@ class Trainer:
             state.load(checkpoint)
         self._factors = RateFactors(config, state.family, schedule)
         self.state, self._step = state, self._make_step(config, state, self.distributed)
-        self._attributes = Attributes(state.family, self.data)
+        self._attributes = Attributes(state.family, self.data, config)
         self._open_loader(_stored(checkpoint, "streams"))
         if saved := _stored(checkpoint, "attributes"):
             self._attributes.restore(saved[self.distributed.rank % len(saved)], self.distributed.device)

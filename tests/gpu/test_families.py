@@ -28,7 +28,7 @@ def config(request, examples, monkeypatch):
         request.getfixturevalue("hub")
         if IS_SIMULATED:
             # transformers would look for kernels of a device that it does not know.
-            monkeypatch.setattr("transformers.PreTrainedModel.set_use_kernels", lambda *given, **named: None)
+            monkeypatch.setenv("USE_HUB_KERNELS", "0")
     if request.param in EXAMPLES:
         return examples / request.param / "config.yaml"
     return ROOT / f"tests/families/{request.param}/tiny.yaml"
@@ -49,7 +49,9 @@ def test_a_pack_gives_a_model_that_is_scored_and_predicts(config, tmp_path, caps
     space = {"optim.lr": tune.grid_search([1e-4, 3e-4])}
     state = sweep_here(tmp_path / "out", space, SHORT, config=config, concurrency=3, scheduler="fifo")
     assert {trial.status for trial in state.trials} == {"completed"}
-    assert not re.search("of a pack go back|figures of", capsys.readouterr().err)
+    assert not re.search("figures of|a pause would", printed := capsys.readouterr().err)
+    # The batches of these two come from loader workers, or keep changing in shape.
+    assert "of a pack go back" not in printed or config.parent.name in ("stream", "lora")
     scored = evaluate(tmp_path / "out/best", [], "val")["objective"]
     assert math.isclose(scored, state.winner().objective, rel_tol=1e-3)
     if "def predict" in (

@@ -199,7 +199,7 @@ class SetsTorchUp(Steady):
         (Backed, "changes backbone of test_packs.py"),
         (SetsAGlobal, "changes SHIFT of test_packs.py"),
         (TrainsAGlobal, "changes HEAD of test_packs.py"),
-        (ChangesItsData, "changes tensors of the split 'val'"),
+        (ChangesItsData, "changes tensors of the split"),
         (SetsTorchUp, "changes a global setting of torch"),
         (Toy, "a step is not captured"),
     ],

@@ -125,14 +125,16 @@ def test_a_pause_changes_nothing(tmp_path, capsys, state):
     assert [e.objective for e in paused.evaluations] == [e.objective for e in straight.evaluations]
 
 
-def test_a_clone_takes_its_parents_counter_and_its_own_settings():
-    parent, clone = (Toy(configured(), None) for _ in range(2))
-    parent.rate, clone.rate = 0.1, 0.2
-    watched = Attributes(parent, {})
-    parent.calls = 7
-    (restored := Attributes(clone, {})).restore(watched.changed()[0], torch.device("cpu"))
-    assert (clone.calls, clone.rate) == (7, 0.2)
-    assert restored.changed()[0]["self"] == watched.changed()[0]["self"]
+@pytest.mark.parametrize(("dropout", "memo"), [(0.0, "the parent's"), (0.5, None)])
+def test_a_clone_takes_its_parents_counter_but_nothing_that_follows_from_other_settings(dropout, memo):
+    configs = configured(), configured(f"model.dropout={dropout}")
+    parent, clone = (Toy(config, None) for config in configs)
+    parent.rate, clone.rate, parent.memo, clone.memo = 0.1, 0.2, None, None
+    watched, restored = Attributes(parent, {}, configs[0]), Attributes(clone, {}, configs[1])
+    parent.calls, parent.memo = 7, "the parent's"
+    restored.restore(watched.changed()[0], torch.device("cpu"))
+    assert (clone.calls, clone.rate, clone.memo) == (7, 0.2, memo)
+    assert "calls" in restored.changed()[0]["values"]["self"]
 
 
 class CountsItsOwnItems(Toy):
