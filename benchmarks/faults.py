@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
@@ -55,18 +55,30 @@ class Command:
     def printed_as_ended(self) -> set[str]:
         return set(re.findall(r"\b(t\d+) (?:completed|stopped) at step", "".join(self.lines)))
 
-    def steps(self) -> dict[int, list[float]]:
-        """By process, times at which it has taken a training step."""
-        files = Path(self._stamps.name).iterdir()
-        return {int(file.name): list(map(float, file.read_text().split())) for file in files}
+    def _stamps_by_worker(self) -> dict[int, list[str]]:
+        return {int(file.name): file.read_text().split() for file in Path(self._stamps.name).iterdir()}
 
-    def worker(self) -> psutil.Process | None:
-        """A live one that has begun to train."""
-        for pid in self.steps():
-            with suppress(psutil.Error):
-                if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+    def steps(self) -> dict[int, list[float]]:
+        """By worker, times at which it has taken a training step."""
+        return {worker: list(map(float, words[::2])) for worker, words in self._stamps_by_worker().items()}
+
+    def trial(self) -> psutil.Process | None:
+        """A live process that has begun to train."""
+        for words in self._stamps_by_worker().values():
+            with suppress(psutil.Error, IndexError):
+                if (process := psutil.Process(int(words[-1]))).status() != psutil.STATUS_ZOMBIE:
                     return process
         return None
+
+    def kill_trial(self, with_worker: bool) -> bool:
+        """False if it had just ended."""
+        with suppress(psutil.Error):
+            if trial := self.trial():
+                workers = [each for each in trial.parents() if each.cmdline()[0].startswith("ray::")]
+                (workers[0] if with_worker else trial).kill()
+                self.wait_for(lambda: self.trial() != trial)
+                return True
+        return False
 
     def kill(self) -> None:
         # Ray's agents would take a minute to notice.
@@ -106,6 +118,10 @@ def _require_stored(out: Any, printed: set[str]) -> None:
     if printed or has_state(folder):
         state = read_state(folder)
         assert printed <= {trial.id for trial in state.trials if trial.status != "running"}
+        assert all(
+            re.search(f"{name} (completed|stopped) at", folder.read(f"trials/{name}/log.txt").decode())
+            for name in printed
+        )
         assert all(is_intact(name, folder.pieces(name)) for name in state.files())
 
 
@@ -181,21 +197,21 @@ def outage() -> None:
 
 def kills() -> None:
     sweep = [*_TINY, "train.steps=900", "--scheduler", "asha", "--trials", 500, "--concurrency", 1]
-    rng, counts = random.Random(0), dict.fromkeys(["a worker", "the driver", "the driver as it starts"], 0)
+    kinds = ["a trial", "a worker", "the driver", "the driver as it starts"]
+    rng, counts = random.Random(0), dict.fromkeys(kinds, 0)
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryDirectory() as undisturbed:
         reference, command = Command(undisturbed, *sweep, "--no-ray"), Command(out, *sweep)
-        for kind in rng.choices(list(counts), weights=[7, 2, 1], k=_KILLS):
+        for kind in rng.choices(list(counts), weights=[5, 2, 2, 1], k=_KILLS):
             if kind == "the driver as it starts" and not command.steps():
                 time.sleep(rng.uniform(0, 10))
             else:
                 kind = kind.removesuffix(" as it starts")
-                worker = command.wait_for(command.worker)
+                command.wait_for(command.trial)
                 time.sleep(rng.uniform(0, 1.5))
             assert command.process.poll() is None, "".join(command.lines)
             counts[kind] += 1
-            if kind == "a worker":
-                worker.send_signal(signal.SIGKILL)
-                command.wait_for(lambda command=command, dead=worker: command.worker() != dead)
+            if kind in kinds[:2]:
+                command.wait_for(partial(command.kill_trial, kind == "a worker"))
             else:
                 command.kill()
                 _require_stored(out, command.printed_as_ended())

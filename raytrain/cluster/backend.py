@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 import ray
+from ray.autoscaler.sdk import request_resources
 from ray.train import ScalingConfig
 
 from raytrain.cluster import ray_compat
@@ -40,6 +41,14 @@ class RayBackend:
     @staticmethod
     def address_of(node_id: str) -> str:
         return next((node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == node_id), "?")
+
+    @staticmethod
+    def withdraw_request() -> None:
+        """Each trainer also asks the autoscaler for its size, which may hold a node that is idle.
+
+        Train asks again within 20 s. Until then, the placement groups alone are the demand.
+        """
+        request_resources(bundles=[])
 
     def _listen(self) -> None:
         try:

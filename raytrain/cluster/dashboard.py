@@ -92,7 +92,7 @@ class Dashboard:
         ray_compat.set_process_title(process_title(self._sweep, sorted(trials), self._rank, total))
 
     def _usage(self, pid: int, before: dict[int, psutil.Process]) -> dict[str, float]:
-        """With its loader workers, or its script."""
+        """With the processes that it has started, such as loader workers."""
         usage = {"cpu_percent": 0.0, "memory_bytes": 0.0}
         with suppress(psutil.Error):
             for found in [main := psutil.Process(pid), *main.children(recursive=True)]:

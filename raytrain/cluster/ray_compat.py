@@ -40,6 +40,8 @@ def train_env(start_timeout_seconds: int) -> dict[str, str]:
         # It would put each printed line into the log twice.
         "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
         "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",
+        # A worker keeps the job's working folder.
+        "RAY_CHDIR_TO_TRIAL_DIR": "0",
     }
 
 

@@ -47,7 +47,7 @@ class RayPool(Pool):
         self._node_of: dict[str, str] = {}
         self._avoided: set[str] = set()
         self._wanted = self._failed_starts = self._room = 0
-        self._next_survey = -math.inf
+        self._next_survey, self._has_released = -math.inf, False
         self._last_served = self._last_notice = time.monotonic()
 
     def want(self, slots: int, pack_size: int = 1) -> None:
@@ -80,6 +80,8 @@ class RayPool(Pool):
         if self._avoided and not self._capacity.slots_on(self._backend.nodes(self._avoided)):
             self._avoided = set()
         self._room = max(self._capacity.slots_at_most(self._backend.nodes(self._avoided)), 1)
+        if self._capacity.autoscaled_workers and self._has_released:
+            self._backend.withdraw_request()
         for group in list(self._groups):
             if self._usable(group) < len(group.workers) and not self._is_busy(group):
                 self._release(group)
@@ -118,6 +120,7 @@ class RayPool(Pool):
             self._backend.dismiss(worker)
         self._forget(group)
         self._leaving.append(group)
+        self._has_released = True
 
     def _forget(self, group: WorkerGroup) -> None:
         del self._groups[group]

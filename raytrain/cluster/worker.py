@@ -14,7 +14,6 @@ from typing import Any
 import psutil
 import ray
 import ray.train
-import torch.distributed as dist
 
 from raytrain.cluster.dashboard import Dashboard
 from raytrain.cluster.file_cache import NodeFileCache
@@ -33,7 +32,7 @@ from raytrain.state.messages import (
 )
 from raytrain.trainables.protocol import Worker, Workload
 from raytrain.trials.host import Duty, Host
-from raytrain.trials.parents import Parents
+from raytrain.trials.parents import Parents, warm_up
 
 # How torch's collectives fail when another rank has died.
 _BROKEN_LINK = re.compile(r"Dist(Backend|Network)Error|RuntimeError: .*(gloo/transport|NCCL communicator)")
@@ -65,8 +64,8 @@ def serve(context: WorkerContext, workers: list[str]) -> None:
     index, rank = divmod(ray.train.get_context().get_world_rank(), context.scaling.workers)
     with suppress(OSError):
         os.chdir(context.working_folder)
-    with closing(Parents(context.scaling.reuse_workers)) as parents:
-        _Server(context, workers[index], rank, parents).serve()
+    with closing(Parents(is_warm := context.scaling.reuse_workers)) as parents:
+        _Server(context, workers[index], rank, parents).serve(context.workload.preload if is_warm else None)
 
 
 class _Server:
@@ -94,7 +93,9 @@ class _Server:
         self._trials: dict[str, str] = {}
         self._lock = threading.Lock()
 
-    def serve(self) -> None:
+    def serve(self, preload: str | None) -> None:
+        if preload:
+            warm_up(preload)
         with closing(self._host):
             if not self._rank:
                 self._broker.answer.remote(self._name, pickle.dumps(Ready(self._node)))
@@ -157,7 +158,7 @@ def _device_of(gpu_ids: list[str]) -> str:
     return f"cuda:{os.environ['CUDA_VISIBLE_DEVICES'].split(',').index(gpu_ids[0])}"
 
 
-def _prepare_ranks(rank: int, size: int) -> dist.TCPStore | None:
+def _prepare_ranks(rank: int, size: int) -> Any:
     """Gives the first of several ranks the store at which they meet. They listen on the node's address."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     if size == 1:
@@ -169,7 +170,10 @@ def _prepare_ranks(rank: int, size: int) -> dist.TCPStore | None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
     if rank:
         return None
+    # Only such a worker needs torch itself.
+    from torch.distributed import TCPStore
+
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     # In torch 2.6, libuv's server cannot take over a socket.
-    return dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False)
+    return TCPStore(host, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False)

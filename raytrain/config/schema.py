@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal
 
@@ -235,3 +236,20 @@ class Config:
         require(self.seed >= 0, f"seed must be 0 or more, got {self.seed}")
         for term, weight in self.loss_weights.items():
             require(weight >= 0, f"loss_weights.{term} must be 0 or more, got {weight}")
+
+
+@dataclass(frozen=True)
+class EvaluationGrid:
+    """A sweep's baseline: its `train` section, and the share of its run between two evaluations."""
+
+    train: TrainConfig
+    share: Fraction
+
+    def share_for(self, config: Config) -> Fraction | None:
+        """A run of as many epochs is evaluated at the same shares, however many steps its batches make it."""
+        keys = ("steps", "epochs", "eval_every_steps", "eval_every_epochs")
+        return (
+            self.share
+            if all(getattr(config.train, key) == getattr(self.train, key) for key in keys)
+            else None
+        )

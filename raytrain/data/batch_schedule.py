@@ -1,35 +1,17 @@
 """How long a run is, when it is evaluated, and in which order it takes its items."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 
 from torch.utils.data import DataLoader
 
-from raytrain.config.schema import Config, TrainConfig
+from raytrain.config.schema import Config
 from raytrain.data.datasets import Data, gives_ready_batches, is_indexed, is_sampled, length_of
 from raytrain.data.orders import SamplerOrder, ShuffledOrder
 from raytrain.errors import InputError
 
 # Nine puts ASHA's rungs at a ninth and a third of the run.
 _DEFAULT_EVALUATIONS = 9
-
-
-@dataclass(frozen=True)
-class EvaluationGrid:
-    """A sweep's baseline: its `train` section, and the share of its run between two evaluations."""
-
-    train: TrainConfig
-    share: Fraction
-
-    def share_for(self, config: Config) -> Fraction | None:
-        """A run of as many epochs is evaluated at the same shares, however many steps its batches make it."""
-        keys = ("steps", "epochs", "eval_every_steps", "eval_every_epochs")
-        return (
-            self.share
-            if all(getattr(config.train, key) == getattr(self.train, key) for key in keys)
-            else None
-        )
 
 
 class BatchSchedule:

@@ -52,6 +52,8 @@ class StreamSource:
         self._loader: Any = train if self._is_ready_made else self._item_loader(schedule.batch_size)
         self._at = Position(shard.size, self._loader.num_workers)
         self._batches: Iterator[Any] | None = None
+        # False once a resume has given another batch than the checkpoint expected.
+        self.is_exact = True
         # Read ahead for a checkpoint, with the position before it.
         self._ahead: tuple[Position, tuple[int, list[Batch]]] | None = None
 
@@ -162,8 +164,4 @@ class StreamSource:
             self._batches, at.batches = self._begin_pass(), saved.batches
         while at.batches < saved.batches and at.passes == saved.passes:
             self._next()
-        if self.position()["digest"] != saved.digest:
-            logger.warning(
-                "the stream of the split 'train' does not resume exactly, so a trial that pauses sees other "
-                "batches from there on. Keep all of its state, its generators too, in `state_dict`"
-            )
+        self.is_exact = self.position()["digest"] == saved.digest

@@ -17,7 +17,7 @@ def check_pausing(store: TrialStore, pool: Callable[[], Pool], stop: StopConditi
     # A graph would be captured only to be dropped.
     baseline = ConfigSegment({}, {"train.capture": False})
     config, checksum = store.state.config_of(baseline), store.data_checksum(baseline)
-    request = PauseCheckRequest("checks", 0, config=config, data_checksum=checksum)
+    request = PauseCheckRequest("checks", 0, config=config, data_checksum=checksum, must_be_exact=True)
 
     def answer(request: PauseCheckRequest) -> WorkerResult | None:
         result = None if stop.must_stop() else ask(pool(), request, stop, 0, slots)

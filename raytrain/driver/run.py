@@ -36,6 +36,7 @@ from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.protocol import NodeFiles, Trainable, Worker
 from raytrain.trials.host import Duty
+from raytrain.trials.parents import cool_down
 
 
 def check_job(job: Job, options: Options) -> Folder:
@@ -66,6 +67,7 @@ def run_job(job: Job, options: Options, checks: Checks) -> dict[str, Any]:
     if options.use_ray:
         # Workers load their own data.
         checks.close()
+        cool_down()
     check_tracking(job.trainable.wandb)
     with ExitStack() as stack:
         try:

@@ -78,6 +78,7 @@ class TrialStore:
             if trial.checkpoints and self._may_pause
             else None,
             data_checksum=self.data_checksum(segment),
+            must_be_exact=self.state.spec.is_sweep,
         )
 
     def stop_request(self, trial: Trial) -> StopRequest:
@@ -92,7 +93,8 @@ class TrialStore:
             logger.warning(
                 f"a pause would change a trial: {reason}. So a trial that is paused or interrupted continues "
                 "from its start, which takes longer. To avoid that, keep all state in buffers, or in "
-                "attributes that are numbers, lists, dicts, tensors or generators"
+                "attributes that are numbers, lists, dicts, "
+                "tensors or generators, and give a stream `state_dict`"
             )
 
     def restart_with(self, trial: Trial, overrides: dict[str, Any]) -> None:

@@ -71,6 +71,8 @@ class StartRequest(TrainRequest):
     data_checksum: str | None = None
     # Whether it may share a process with other trials, if all their steps are captured.
     is_packed: bool = False
+    # Whether it would rather continue from its start than from a checkpoint that changes its course.
+    must_be_exact: bool = False
     rendezvous: Rendezvous | None = None
 
 
@@ -188,6 +190,8 @@ class WorkerResult:
     # Where a trial is a program that runs on between requests. It is still running, or has more to tell.
     is_running: bool = False
     has_exited: bool = False
+    # The program's process, which is no descendant of the child.
+    program_pid: int | None = None
     # It has ended well, and its length is known only now.
     is_complete: bool = False
     # Since it last printed or reported anything.

@@ -86,11 +86,15 @@ class _Stretch:
     heard_at: float = math.inf
     # A script's own silence at that time.
     quiet_seconds: float = 0.0
+    program_pid: int | None = None
     is_named: bool = False
     # Why it can go no further. The slot's next request gets this answer, if none is under way.
     loss: Answer | None = None
     storing: Future | None = None
     news: WorkerResult = field(default_factory=WorkerResult)
+
+    def pid(self) -> int | None:
+        return self.program_pid or (self.process.pid if self.process else None)
 
     def silence(self) -> Silence:
         return Silence(max(time.monotonic() - self.heard_at, 0), self.process.stack() if self.process else "")
@@ -142,9 +146,7 @@ class Host:
     def trials(self) -> dict[str, int | None]:
         """The process id of each trial that is under way."""
         with self._lock:
-            return {
-                s.request.trial_id: s.process.pid if s.process else None for s in self._stretches.values()
-            }
+            return {each.request.trial_id: each.pid() for each in self._stretches.values()}
 
     def is_debugging(self) -> bool:
         with self._lock:
@@ -303,6 +305,7 @@ class Host:
             if result.has_room is not None and self._has_room is not False:
                 self._has_room = result.has_room
             stretch.is_busy, stretch.quiet_seconds = result.goes_on, result.silent_seconds
+            stretch.program_pid = result.program_pid
             # While the host waits for the storage, the child is not to blame for its silence.
             self._hear(own, math.inf)
         # The host may have been closed meanwhile.

@@ -74,6 +74,17 @@ def warm_up(module: str) -> None:
         threading.Thread(target=work, daemon=True).start()
 
 
+def cool_down() -> None:
+    """Give back the memory of the packages, where no further child is needed."""
+
+    def work() -> None:
+        with _packages_lock:
+            for module in [module for module, process in _with_packages.items() if not process.children]:
+                _with_packages.pop(module).end()
+
+    threading.Thread(target=work, daemon=True).start()
+
+
 def _importing(module: str) -> Process:
     process = first_process().fork()
     process.call(forking.Surroundings().enter)

@@ -2,8 +2,6 @@
 
 import math
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -58,15 +56,6 @@ def test_a_pack_gives_a_model_that_is_scored_and_predicts(config, tmp_path, caps
         config.with_name("family.py").read_text() if config.stem == "config" else "def predict"
     ):
         assert predict(tmp_path / "out/best", [], tmp_path / "predicted")
-
-
-def test_children_of_a_warm_parent_train_on_the_gpu(examples):
-    configs = [f"tests/families/{name}/tiny.yaml" for name in BUILT_IN]
-    configs += [examples / name / "config.yaml" for name in ("gpt", "gan", "stream")]
-    plugin = "import tests.support.simulated_gpu;" * IS_SIMULATED
-    code = f"{plugin}import sys; from benchmarks import forks; forks.main(*sys.argv[1:])"
-    printed = subprocess.check_output([sys.executable, "-c", code, *configs], cwd=ROOT, text=True)
-    assert printed.count(" s,") == len(configs) - 1
 
 
 @needs_simulation

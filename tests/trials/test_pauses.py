@@ -48,6 +48,14 @@ class Stream(torch.utils.data.IterableDataset):
         pass
 
 
+class Shuffling(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.x, self.rng = torch.randn(48, 4), np.random.default_rng(0)
+
+    def __iter__(self):
+        return ((x, x.sum()[None]) for x in self.x[self.rng.permutation(48)])
+
+
 class Line(Family):
     objective = ("mse", "min")
 
@@ -92,6 +100,7 @@ UNSAVED = {
     "an installed package": {"IN_STEP": "n = colorsys.n = getattr(colorsys, 'n', 0) + 1"},
     "a flag beside an object": {"IN_STEP": "self.seen += 1; self.last = object(); n = 10 * (self.seen > 8)"},
     "a stream": {"TRAIN": "Stream()"},
+    "a stream from its second pass on": {"TRAIN": "Shuffling()"},
     "loader workers": {
         "IN_DATA": "noise = float(self.rng.normal())",
         "TRAIN": "torch.utils.data.DataLoader(Items(), 8, num_workers=1)",
@@ -119,7 +128,8 @@ def test_a_pause_changes_nothing(tmp_path, capsys, state):
     sweep_here(tmp_path / "paused", space, config=config, scheduler=PausesTwice())
     assert ("a pause would change a trial" in capsys.readouterr().err) == (state in UNSAVED)
     log = (tmp_path / "paused/trials/t001/log.txt").read_text()
-    assert (log.count(" starts"), log.count(" goes on from")) == ((1, 2) if state in SAVED else (3, 0))
+    counts = (1, 2) if state in SAVED else (2, 2) if "second pass" in state else (3, 0)
+    assert (log.count(" starts"), log.count(" goes on from")) == counts
     train_here(tmp_path / "straight", "optim.lr=0.1", config=config)
     paused, straight = state_in(tmp_path / "paused").trials[1], state_in(tmp_path / "straight").trials[0]
     assert [e.objective for e in paused.evaluations] == [e.objective for e in straight.evaluations]

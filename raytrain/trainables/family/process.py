@@ -2,8 +2,10 @@
 
 import inspect
 import os
+import socket
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,11 +18,15 @@ from raytrain.model.config import config_from
 from raytrain.model.lookup import find_family
 from raytrain.model.splits import DatasetCache, Splits
 from raytrain.model.user_code import UserCode, relocate
-from raytrain.trainables.protocol import NodeFiles, PackFailure
+from raytrain.trainables.device import use_all_queues, why_no_cuda
+from raytrain.trainables.protocol import NodeFiles, PackFailure, Worker
 from raytrain.training.capture.captured_step import SharedCaptures
 from raytrain.training.capture.python_state import State, first_change, state_of
 from raytrain.training.distributed import torch_threads
 from raytrain.training.loop import Trainer
+
+# torch divides an operation among its threads from 2**15 elements on.
+_PARALLEL_ELEMENTS = 2**17
 
 
 class TrialProcess:
@@ -38,6 +44,24 @@ class TrialProcess:
         self._shared: dict[str, Any] = {}
         self._before: State = {}
         self._obstacle: str | None = None
+
+    def probe(self) -> None:
+        with torch_threads(2):
+            torch.ones(_PARALLEL_ELEMENTS).exp().sum()
+        torch.ones((), requires_grad=True).exp().backward()
+
+    def start_device(self, worker: Worker) -> None:
+        torch.set_num_threads(worker.threads)
+        if worker.has_gpu:
+            gpu = torch.get_device_module(device := torch.device(worker.device))
+            if not gpu.is_available():
+                raise RuntimeError(
+                    f"torch {torch.__version__} cannot use the GPU of {socket.gethostname()}: "
+                    f"{why_no_cuda() or 'install a CUDA build there'}, or set scaling.gpus_per_worker=0"
+                )
+            gpu.set_device(device.index or 0)
+            # A product makes the context, and cuBLAS's handle too.
+            (torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device)).cpu()
 
     def config_of(self, values: Tree, code: UserCode, files: NodeFiles) -> Config:
         """With paths that hold on this node, which may share no disk with the driver."""
@@ -82,6 +106,14 @@ class TrialProcess:
             | {f"the environment variable {name}": (value,) for name, value in variables.items()}
             | {"a global setting of torch": _torch_settings()}
         )
+
+
+@cache
+def this_process() -> TrialProcess:
+    use_all_queues()
+    # Without this, asking whether there is a GPU would start CUDA in a parent.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    return TrialProcess()
 
 
 def _mark(tensor: torch.Tensor) -> tuple:

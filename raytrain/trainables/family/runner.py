@@ -7,9 +7,8 @@ from functools import partial
 
 import torch
 
-from raytrain.config.schema import Config
+from raytrain.config.schema import Config, EvaluationGrid
 from raytrain.config.trees import Tree
-from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import Failure, require
 from raytrain.model.build import build_family, load_weights
 from raytrain.model.config import config_at
@@ -20,6 +19,7 @@ from raytrain.model.members import set_step
 from raytrain.model.scoring import add_figures, score
 from raytrain.model.splits import DatasetCache, Splits
 from raytrain.model.user_code import UserCode
+from raytrain.output import logger
 from raytrain.state.messages import (
     CheckRequest,
     PauseCheckRequest,
@@ -175,6 +175,8 @@ class FamilyRunner:
             if isinstance(request, StartRequest):
                 with self._meter.timing("setup"):
                     self._start(request)
+                if not self._has_resumed(request, result):
+                    return
             assert self.trainer and isinstance(request, TrainRequest)
             if isinstance(request, PauseCheckRequest):
                 rehearse(self.trainer, result)
@@ -212,6 +214,17 @@ class FamilyRunner:
             self._stream.stream.synchronize()
         process.trainers[id(self)] = trainer
         process.require_independence()
+
+    def _has_resumed(self, request: StartRequest, result: WorkerResult) -> bool:
+        assert self.trainer
+        if (stream := self.trainer.loader.stream) and self._distributed.any(not stream.is_exact):
+            reason = "the stream of the split 'train' does not resume exactly"
+            if request.must_be_exact:
+                result.why_unsaved = reason
+                self.release()
+                return False
+            logger.warning(f"{reason}. Keep all of its state, its generators too, in `state_dict`")
+        return True
 
     def _save_after_failure(self, result: WorkerResult) -> None:
         if (trainer := self.trainer) and trainer.state.counters.step:

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from raytrain.config.loader import Draft, read_draft
 from raytrain.config.optim import optim_for
 from raytrain.config.paths import files_under, input_paths
-from raytrain.config.schema import CHANGES, DECAY, Config, EmaConfig
+from raytrain.config.schema import CHANGES, DECAY, Config, EmaConfig, EvaluationGrid
 from raytrain.config.trees import flatten, nest, value_at, within
 from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
-from raytrain.data.batch_schedule import EvaluationGrid
 from raytrain.errors import require
 from raytrain.model.config import build_config, config_from, defaults_for
 from raytrain.model.devices import available_device

@@ -89,10 +89,14 @@ class Process:
 
     def _kill_unsupervised(self) -> Exit:
         self._is_supervised = False
-        for mark in self._scratch.glob("group-*"):
+        if pid := self.pid():
             with suppress(OSError):
-                os.killpg(int(mark.name.removeprefix("group-")), signal.SIGKILL)
+                os.killpg(pid, signal.SIGKILL)
         return Exit(-signal.SIGKILL)
+
+    def pid(self) -> int | None:
+        """Of the command, once the supervisor has started it."""
+        return next((int(mark.name.removeprefix("group-")) for mark in self._scratch.glob("group-*")), None)
 
     def ask_to_stop(self) -> None:
         with suppress(OSError):

@@ -104,6 +104,7 @@ class ScriptRunner:
         result.seconds, self._timed_until = {"compute": now - self._timed_until}, now
         result.peak_memory_bytes = ended.memory_bytes if ended else 0
         result.has_exited, result.silent_seconds = bool(ended), 0.0 if ended else now - attempt.heard_at
+        result.program_pid = None if ended else attempt.process.pid()
         result.warnings += attempt.reports.warnings
         attempt.reports.warnings.clear()
         if self._may_warn and result.is_running and now - attempt.started > _PATIENCE_SECONDS:
