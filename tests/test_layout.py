@@ -88,6 +88,17 @@ def test_only_the_files_that_read_a_sweep_know_of_families():
     assert found == {"driver/sweep"}
 
 
+def test_the_path_of_a_trial_never_asks_which_kind_it_has():
+    # `continuing` reads a stored sweep, to train its winner further.
+    found = {
+        name
+        for inside in ("driver", "cluster", "trials")
+        for name, text in sources(inside).items()
+        if re.search(r"is_script|(spec|result|answer)\.script\b", text)
+    }
+    assert found == {"driver/continuing"}
+
+
 @pytest.mark.parametrize("family", BUILT_IN)
 def test_a_built_in_family_imports_only_public_names(family):
     public = tuple(f"raytrain.{name}" for name in [*raytrain.__all__, "toolkit", f"families.{family}"])
@@ -128,6 +139,8 @@ def test_omegaconf_and_wandb_are_used_through_their_public_names():
     ("modules", "unwanted"),
     [
         ("raytrain.driver.typed_sweep", {"torch"}),
+        ("raytrain.cluster.backend, raytrain.trainables.family.workload", {"torch"}),
+        ("raytrain.trials.forking", {"numpy", "psutil"}),
         ("raytrain.state.writer, raytrain.config.loader", {"torch", "ray"}),
     ],
 )

@@ -16,15 +16,15 @@ _LAST_WORDS_SECONDS = 2.0
 
 
 def ask(
-    pool: Pool, request: Opening, stop: StopCondition, late_seconds: float = LATE_SECONDS, slots: int = 1
+    pool: Pool, request: Opening, stop: StopCondition, late_seconds: float = LATE_SECONDS
 ) -> WorkerResult | WorkerLost | None:
-    """None if interrupted. The pool is kept at a size of `slots`.
+    """None if interrupted.
 
     Once the time budget is spent, it waits `late_seconds` more, for a worker and for its answer together.
     """
     asked, tries, deadline = None, 0, math.inf
     while not stop.is_interrupted and time.monotonic() < deadline:
-        pool.want(max(slots, 1))
+        pool.want(1)
         if asked is None and (asked := next(iter(pool.slots()), None)):
             pool.send(asked, request)
         for slot, answer in pool.receive(POLL_SECONDS):

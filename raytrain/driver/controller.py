@@ -6,6 +6,7 @@ from functools import partial
 from raytrain.cluster.pool import POLL_SECONDS, Pool
 from raytrain.driver.asking import abandon
 from raytrain.driver.pack_limit import PackLimit
+from raytrain.driver.pausing import PauseCheck
 from raytrain.driver.retries import TRIES_AFTER_DEATHS, Retries
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
@@ -30,6 +31,7 @@ class Controller:
         stop: StopCondition,
         pool: Callable[[], Pool],
         pack_size: int | None = 1,
+        pause_check: PauseCheck | None = None,
     ) -> None:
         """`pool` is first called when there is work, so a finished sweep starts no cluster."""
         self._store, self._stop, self._pool = store, stop, pool
@@ -39,6 +41,8 @@ class Controller:
         self._busy: dict[str, tuple[Trial, int]] = {}
         self._training: set[str] = set()
         self._retries = Retries()
+        # The check runs in a slot of its own, beside the first trials.
+        self._pause_check, self._checking_slot = pause_check, ""
         self._pack_limit = PackLimit(pack_size)
         self._has_results = False
         self._named: set[str] = set()
@@ -66,12 +70,15 @@ class Controller:
                     for slot in self._busy:
                         self._pool().send(slot, Halt())
                 for slot, answer in self._pool().receive(POLL_SECONDS):
-                    if slot in self._busy:
+                    if slot == self._checking_slot:
+                        self._take_check(answer)
+                    elif slot in self._busy:
                         self._take(slot, answer)
                         self._close_ended()
                 if self._first_has_failed:
                     self._stop_if_all_fail()
                 self._tick()
+            self._end_check()
             self._writer.flush_actions(self._state)
         finally:
             self._state.in_training = []
@@ -90,7 +97,13 @@ class Controller:
 
     def _fill_slots(self) -> None:
         for slot in self._pool().slots():
-            if not (trial := self._queue.next_trial(self._training)):
+            check = self._pause_check and self._pause_check.request
+            if check and not self._checking_slot:
+                self._checking_slot = slot
+                self._pool().send(slot, check)
+                continue
+            # No trial goes on from a checkpoint before that is known to be right.
+            if not (trial := self._queue.next_trial(self._training)) or (check and trial.checkpoints):
                 return
             request = self._store.start_request(trial, self._queue.wait_at(trial))
             request.is_packed = self._pack_limit.is_shared()
@@ -98,6 +111,18 @@ class Controller:
             self._training.add(trial.id)
             self._pool().send(slot, request)
             self._writer.changed()
+
+    def _take_check(self, answer: Answer) -> None:
+        if isinstance(answer, Silence):
+            logger.warning(f"a check of the baseline {answer}\nIf it hangs, --trial-timeout would end it")
+        elif self._pause_check:
+            self._end_check()
+            self._pause_check.take(answer)
+
+    def _end_check(self) -> None:
+        if slot := self._checking_slot:
+            self._checking_slot = ""
+            self._pool().send(slot, End())
 
     def _free(self, slot: str) -> Trial:
         trial, _ = self._busy.pop(slot)

@@ -15,7 +15,7 @@ from raytrain.driver.concluding import conclude
 from raytrain.driver.controller import Controller
 from raytrain.driver.jobs import Job
 from raytrain.driver.options import Options
-from raytrain.driver.pausing import check_pausing
+from raytrain.driver.pausing import PauseCheck
 from raytrain.driver.phases import train_all
 from raytrain.driver.resuming import open_state, refuse_foreign, store_code
 from raytrain.driver.stopping import StopCondition
@@ -104,11 +104,8 @@ def run_job(job: Job, options: Options, checks: Checks) -> dict[str, Any]:
                 state, writer, live.logs, checksum, tracker.is_on, has_checkpoints, checks.shown
             )
             try:
-                controller = Controller(store, stop, pool, pack_size_for(trainable, options))
-                if trainable.needs_pause_check and job.spec.is_sweep and (queue.remaining() or options.audit):
-                    check_pausing(
-                        store, pool, stop, math.ceil(queue.slots_needed() / trainable.scaling.pack_size)
-                    )
+                check = PauseCheck(store) if trainable.needs_pause_check and job.spec.is_sweep else None
+                controller = Controller(store, stop, pool, pack_size_for(trainable, options), check)
                 train_all(controller, queue, state, stop, options)
                 if trainable.has_changed(job.spec):
                     state.accepted_changes.append("your code or its settings changed while trials ran")

@@ -68,6 +68,10 @@ class StateWriter:
             self._adopted.add(name)
         self._is_stale = True
 
+    def hold(self, name: str) -> None:
+        """Undo `adopt` at once, for a file that is needed although no state names it."""
+        self._adopted.discard(name)
+
     def discard(self, name: str) -> None:
         """Delete a damaged file at once, so that no worker takes it for written."""
         with suppress(OSError):
