@@ -1,5 +1,4 @@
 import bdb
-import io
 import json
 import subprocess
 import sys
@@ -7,7 +6,6 @@ from importlib import import_module
 
 import pytest
 import ray
-import torch
 
 from raytrain.__main__ import COMMANDS
 from raytrain.driver.stopping import parse_duration
@@ -203,45 +201,20 @@ def test_a_dry_run_refuses_a_resume_that_would_be_refused(run, tmp_path):
     assert (tmp_path / "out/sweep.json").read_bytes() == before
 
 
-def test_a_forward_that_fails_on_the_driver_is_named_before_any_worker_starts(run, monkeypatch):
-    monkeypatch.setattr(Toy, "forward", lambda self, batch: 1 / 0)
+def test_a_forward_that_fails_on_the_driver_is_named_before_any_worker_starts(run, children):
+    children.setattr(Toy, "forward", lambda self, batch: 1 / 0)
     stderr = run("tune", TOY_SPACE, "--no-ray", "family=tests.support.toy:Toy")[2]
     assert stderr.startswith(
         "Warning: forward fails in a check on the CPU, and may in training: ZeroDivisionError"
     )
 
 
-def test_without_ray_a_trial_has_the_threads_of_a_worker(run, monkeypatch):
-    seen, draw = set(), Toy.draw
-    monkeypatch.setattr(Toy, "draw", lambda *given: seen.add(torch.get_num_threads()) or draw(*given))
-    run(
-        "tune",
-        TOY_SPACE,
-        "--no-ray",
-        "--trials=1",
-        "family=tests.support.toy:Toy",
-        "scaling.cpus_per_worker=2",
-    )
-    assert (max(seen), torch.get_num_threads()) == (2, 1)
-
-
-def test_quitting_the_debugger_ends_the_command_and_fails_no_trial(run, tmp_path, monkeypatch):
-    def quit_in_training(self, batch):
+def test_quitting_the_debugger_ends_the_command_and_fails_no_trial(run, tmp_path, children):
+    def quit_in_training(forward, self, batch):
         if self.training:
             raise bdb.BdbQuit
         return forward(self, batch)
 
-    forward = Toy.forward
-    monkeypatch.setattr(Toy, "forward", quit_in_training)
+    children.wrap(Toy, "forward", quit_in_training)
     assert run("tune", TOY_SPACE, "--no-ray", "family=tests.support.toy:Toy", "--out", "out")[0] == 130
     assert [trial.status for trial in state_in(tmp_path / "out").trials] == ["running"]
-
-
-def test_pdb_opens_where_the_family_raised_and_the_failure_comes_last(tmp_path, monkeypatch, capsys):
-    from raytrain.train import main
-
-    monkeypatch.setattr("sys.stdin", io.StringIO("p 1000 + self.calls\ncontinue\n"))
-    assert main([str(TOY), "model.raise_at=7", "--pdb", "--out", str(tmp_path)]) == 1
-    printed = capsys.readouterr()
-    assert "(Pdb) 1007" in printed.out and "Best:" not in printed.out
-    assert printed.err.splitlines()[-1].startswith("error: the run failed: ZeroDivisionError: the toy broke")

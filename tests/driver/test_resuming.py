@@ -184,14 +184,21 @@ class BreaksAtAStep(Steady):
         return super().forward(batch, step)
 
 
+class CountsAndBreaks(BreaksAtAStep):
+    count = 0
+
+    def forward(self, batch, step):
+        self.count += self.training
+        return super().forward(batch, step)
+
+
 @pytest.mark.parametrize(
-    ("family", "step"), [(f"{__name__}:BreaksAtAStep", 22), ("tests.support.toy:Toy", 20)]
+    ("family", "step"), [(f"{__name__}:BreaksAtAStep", 22), (f"{__name__}:CountsAndBreaks", 20)]
 )
 def test_a_failed_run_goes_on_from_its_last_sound_step_once_the_bug_is_fixed(tmp_path, family, step):
-    """The toy has counted the step that fails."""
     switch = tmp_path / "broken"
     switch.touch()
-    overrides = [f"family={family}", "model.raise_at=23", f"model.only_while={switch}"]
+    overrides = [f"family={family}", f"model.only_while={switch}"]
     with pytest.raises(RunError, match="the run failed: ZeroDivisionError"):
         train_here(tmp_path / "run", *overrides)
     assert f"-{step}-" in state_in(tmp_path / "run").trials[0].checkpoints[-1]

@@ -24,9 +24,14 @@ from pathlib import Path
 from toy import Toy
 
 class Flaky(Toy):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        # The steps that try a checkpoint before the sweep are never captured.
+        self.is_trial = config.train.capture is not False
+
     def forward(self, batch):
         left = Path(__file__).with_name("errors")
-        if self.training and self.calls == AT_CALL and (count := int(left.read_text())):
+        if self.is_trial and self.training and self.calls == AT_CALL and (count := int(left.read_text())):
             left.write_text(str(count - 1))
             raise OSError("stale file handle")
         return super().forward(batch)
@@ -42,7 +47,7 @@ class Unruly(Toy):
         self.is_unruly = config.seed == 1 and not Path(__file__).with_name("mended").exists()
 
     def forward(self, batch):
-        if self.training and self.is_unruly and self.calls == 6:
+        if self.training and self.is_unruly and self.calls == 2:
             print("about to go wrong", end="")
             TROUBLE
         return super().forward(batch)
@@ -106,8 +111,7 @@ def test_an_io_error_that_passes_changes_no_score(project, undisturbed):
 
 
 def test_an_io_error_that_stays_fails_its_trial_at_the_third_try(project):
-    # The first try does not count, since it reaches a checkpoint.
-    state = sweep(project, flaky(project, errors=4, at_call=6))
+    state = sweep(project, flaky(project, errors=3, at_call=0))
     assert statuses(state) == ["failed", "completed", "completed", "completed"]
     assert state.trials[0].failure.message == "OSError: stale file handle"
 

@@ -49,7 +49,12 @@ class Toy(Family):
         self.head = nn.Linear(settings.width, 1)
         if settings.ballast_mb:
             self.register_buffer("ballast", torch.zeros(settings.ballast_mb * 2**20, dtype=torch.uint8))
-        self.calls = 0
+        # Checkpoints leave such a name out, so trouble can come at the same call of each process.
+        self._raytrain_calls = 0
+
+    @property
+    def calls(self):
+        return self._raytrain_calls
 
     @staticmethod
     def load_data(config):
@@ -84,7 +89,7 @@ class Toy(Family):
         rank = dist.get_rank() if dist.is_initialized() else 0
         if not self.training:
             return lambda calls: False
-        self.calls += 1
+        self._raytrain_calls += 1
         if settings.step_seconds and "TOY_NEVER_SLEEPS" not in os.environ:
             time.sleep(settings.step_seconds)
         acts = settings.trouble_rank in (None, rank) and Path(settings.only_while or "/").exists()

@@ -140,11 +140,12 @@ def test_a_clone_takes_its_parents_counter_but_nothing_that_follows_from_other_s
     configs = configured(), configured(f"model.dropout={dropout}")
     parent, clone = (Toy(config, None) for config in configs)
     parent.rate, clone.rate, parent.memo, clone.memo = 0.1, 0.2, None, None
+    parent.seen = clone.seen = 0
     watched, restored = Attributes(parent, {}, configs[0]), Attributes(clone, {}, configs[1])
-    parent.calls, parent.memo = 7, "the parent's"
+    parent.seen, parent.memo = 7, "the parent's"
     restored.restore(watched.changed()[0], torch.device("cpu"))
-    assert (clone.calls, clone.rate, clone.memo) == (7, 0.2, memo)
-    assert "calls" in restored.changed()[0]["values"]["self"]
+    assert (clone.seen, clone.rate, clone.memo) == (7, 0.2, memo)
+    assert "seen" in restored.changed()[0]["values"]["self"]
 
 
 class CountsItsOwnItems(Toy):

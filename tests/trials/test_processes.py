@@ -187,3 +187,4 @@ def test_a_debugger_works_in_a_trials_process(tmp_path, trouble, flag, typed, st
     ended = subprocess.run(line, cwd=tmp_path, input=f"p answer\n{typed}\n", capture_output=True, text=True)
     assert (ended.returncode, "(Pdb) 42" in ended.stdout) == (status, True), ended.stderr
     assert (state_in(tmp_path / "out").trials[0].status == "completed") == (status == 0)
+    assert ended.stderr.splitlines()[-1].startswith("error: the run failed: ZeroDiv") == (status == 1)
