@@ -10,6 +10,7 @@ BENCHMARKS = {
     "large": faults.large_model,
     "outage": faults.outage,
     "kills": faults.kills,
+    "memory": faults.memory,
     "scale": scale.main,
     "step": lambda: subprocess.run([sys.executable, "-m", "benchmarks.step"], check=True),
     "search": lambda: search.main([]),

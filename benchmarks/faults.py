@@ -1,4 +1,4 @@
-"""Real sweeps under strain: a model of 1 GB, an outage of the storage, and kills at random moments."""
+"""Real sweeps under strain: a model or data of 1 GB, an outage of the storage, and kills at random moments."""
 
 import os
 import random
@@ -61,6 +61,9 @@ class Command:
     def steps(self) -> dict[int, list[float]]:
         """By worker, times at which it has taken a training step."""
         return {worker: list(map(float, words[::2])) for worker, words in self._stamps_by_worker().items()}
+
+    def training_processes(self) -> set[str]:
+        return {pid for words in self._stamps_by_worker().values() for pid in words[1::2]}
 
     def trial(self) -> psutil.Process | None:
         """A live process that has begun to train."""
@@ -168,6 +171,26 @@ def _large_model(place: str, out: str) -> None:
     print(
         f"its broker at {peaks['broker'] / 1e6:.0f} MB; {first.printed_as_ended()} survived a kill 2 s later"
     )
+
+
+def memory() -> None:
+    """Proportional set sizes, which count a page that several processes share only once in all."""
+    sweep = [*_TINY, "train.steps=90000", "scaling.cpus_per_worker=0.25", "--trials", 8, "--concurrency", 8]
+    heavy = f"family={SPACE.with_name('heavy.py')}:Heavy"
+    for name, flags in {"On Ray": [], "With --no-ray": ["--no-ray"]}.items():
+        light_bytes, heavy_bytes = (_bytes_in_training(*family, *sweep, *flags) for family in ([], [heavy]))
+        print(f"{name}, 8 trials at once take {light_bytes / 1e9:.1f} GB in all, ", end="")
+        print(f"and hold a dataset of 1 GB {(heavy_bytes - light_bytes) / 1e9:.1f} times")
+
+
+def _bytes_in_training(*arguments: object) -> int:
+    with tempfile.TemporaryDirectory() as out:
+        command = Command(out, *arguments)
+        command.wait_for(lambda: len(command.training_processes()) == 8)
+        driver = psutil.Process(command.process.pid)
+        total = sum(process.memory_full_info().pss for process in [driver, *driver.children(True)])
+        command.kill()
+    return total
 
 
 def outage() -> None:

@@ -181,7 +181,7 @@ def test_a_sweep_outlives_a_crash_and_the_death_of_its_worker(project):
     (project / "once").touch()
     crash = ["model.crash_at=7", "model.step_seconds=0.05", f"model.only_while={project / 'once'}"]
     process = start("tune", "space.py", *crash, "--concurrency", 1, "--out", "out", cwd=project)
-    assert any("t000 goes on from its last checkpoint: its process died" in line for line in process.stderr)
+    assert any("t000 is tried again: its process died" in line for line in process.stderr)
     (project / "once").unlink()
     wait_until(lambda: worker_of(process)).kill()
     assert "its worker died" in finish(process)

@@ -9,7 +9,8 @@ import queue
 from contextlib import suppress
 
 from raytrain.state.messages import Answer, End, Message, Opening, WorkerResult
-from raytrain.trials.host import Duty, Host
+from raytrain.trials.host import Host
+from raytrain.trials.nursery import Duty
 from raytrain.trials.parents import Parents
 
 # How long the driver waits for an answer before it looks at its clocks again.
@@ -102,6 +103,9 @@ class LocalPool(Pool):
                 return []
 
     def close(self) -> None:
+        # One host may be waiting for a parent in which another's trial hangs.
+        for slot in [slot for held in self._held.values() for slot in held]:
+            self.send(slot, End())
         for host in self._hosts.values():
             host.close()
 

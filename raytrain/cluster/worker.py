@@ -31,7 +31,8 @@ from raytrain.state.messages import (
     WorkerResult,
 )
 from raytrain.trainables.protocol import Worker, Workload
-from raytrain.trials.host import Duty, Host
+from raytrain.trials.host import Host
+from raytrain.trials.nursery import Duty
 from raytrain.trials.parents import Parents, warm_up
 
 # How torch's collectives fail when another rank has died.

@@ -1,5 +1,6 @@
 """Where the checks before a job run: in a child on this machine, or on a worker that is borrowed for them."""
 
+import math
 import os
 import sys
 from contextlib import ExitStack, closing, suppress
@@ -8,7 +9,7 @@ from tempfile import TemporaryDirectory
 from raytrain.cluster.pool import LocalPool, Pool
 from raytrain.cluster.ray_log import LOG_FILE
 from raytrain.driver.asking import ask
-from raytrain.driver.options import Options, allowed_cores
+from raytrain.driver.options import Options
 from raytrain.driver.stopping import StopCondition
 from raytrain.errors import InputError, RunError
 from raytrain.output import logger
@@ -16,7 +17,7 @@ from raytrain.state.messages import CheckRequest, WorkerResult
 from raytrain.state.spool import open_spool
 from raytrain.state.storage import Folder
 from raytrain.trainables.protocol import NodeFiles, Trainable, Worker
-from raytrain.trials.host import Duty
+from raytrain.trials.nursery import Duty
 from raytrain.trials.parents import Parents
 
 _LOG_LINES = 30
@@ -83,8 +84,10 @@ class Checks:
         # The workers of a cluster may have GPUs that this machine lacks.
         with suppress(InputError):
             device = trainable.local_device()
-        threads = trainable.scaling.threads if self._is_dry_run else allowed_cores()
-        return Duty(trainable.workload(), Worker(device=device or "cpu", threads=threads), NodeFiles())
+        worker = Worker(device=device or "cpu", threads=trainable.scaling.threads)
+        # A dry run answers only at its end.
+        timeout_seconds = None if self._is_dry_run else self._options.timeout_seconds
+        return Duty(trainable.workload(), worker, NodeFiles(), None, timeout_seconds or math.inf)
 
     def _borrow(self, trainable: Trainable) -> Pool:
         # This loads Ray Train.

@@ -186,7 +186,7 @@ class Controller:
             self._queue.end(trial, "completed")
         if result.checkpoint:
             if not result.failure:
-                self._retries.progressed(trial.id)
+                self._retries.saved(trial)
             self._store.trim_checkpoints(trial, self._queue.pinned_checkpoint(trial))
         return result.can_go_on and self._queue.may_train(trial) and not result.failure
 
@@ -215,7 +215,7 @@ class Controller:
         elif lost.is_timeout:
             self._queue.end(trial, "failed", _failure(trial, lost.reason, lost, "timeout"))
         elif not lost.counts_as_failure or self._retries.may_repeat(trial.id, TRIES_AFTER_DEATHS):
-            logger.info(f"{trial.id} goes on from its last checkpoint: {lost.reason}")
+            logger.info(f"{trial.id} is tried again: {lost.reason}")
         else:
             message = f"{TRIES_AFTER_DEATHS} times in a row, {lost.reason}"
             self._move_or_fail(trial, lost.node, _failure(trial, message, lost, "crash"))

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from raytrain.errors import Failure
+from raytrain.state.trial import Trial
 
 # How many tries in a row may end in an I/O error, or in a process's death, before they reach a checkpoint.
 # Deaths get more, since they often come from outside and in bursts, and look just like the trial's own.
@@ -15,6 +16,7 @@ class Retries:
 
     def __init__(self) -> None:
         self._setbacks: Counter[str] = Counter()
+        self._furthest: dict[str, tuple[int, int]] = {}
         self._own_errors: set[str] = set()
         # By node, the trials that have failed there in a row.
         self._failed_on: defaultdict[str, set[str]] = defaultdict(set)
@@ -26,9 +28,10 @@ class Retries:
         self._setbacks[trial_id] += 1
         return self._setbacks[trial_id] < tries
 
-    def progressed(self, trial_id: str) -> None:
-        """The try that is under way has reached a checkpoint, so its end will not count."""
-        self._setbacks[trial_id] = -1
+    def saved(self, trial: Trial) -> None:
+        """If the try that is under way has got further than any before it, its end will not count."""
+        if (reached := (len(trial.segments), trial.step)) > self._furthest.get(trial.id, (0, 0)):
+            self._furthest[trial.id], self._setbacks[trial.id] = reached, -1
 
     def succeeded(self, node: str) -> None:
         self._failed_on.pop(node, None)

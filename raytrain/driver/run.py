@@ -35,7 +35,7 @@ from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.writer import StateWriter
 from raytrain.trainables.protocol import NodeFiles, Trainable, Worker
-from raytrain.trials.host import Duty
+from raytrain.trials.nursery import Duty
 from raytrain.trials.parents import cool_down
 
 

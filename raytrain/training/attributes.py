@@ -7,7 +7,6 @@ clone or `train.changes` may have altered.
 import random
 import sys
 import zlib
-from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -26,20 +25,27 @@ from raytrain.config.typed import plain
 from raytrain.data.datasets import Data, is_stream
 from raytrain.errors import is_users_file
 from raytrain.model import user_modules
+from raytrain.training.plain_values import (
+    GENERATORS,
+    SCALARS,
+    entry_of,
+    mark_of,
+    on_devices,
+    set_attribute,
+    set_state,
+    state_of,
+)
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_SCALARS = (bool, int, float, str, bytes, type(None))
-_COLLECTIONS = (list, tuple, set, deque)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
-# These bound the time: for nesting, for the objects in a list, and for the values in an attribute.
-_DEPTH, _MOST_OBJECTS, _MOST_VALUES = 5, 100, 100_000
-# A larger list or array is compared only by its length, or by a sample.
-_COMPARED_VALUES, _COMPARED_BYTES = 1000, 2**16
+_HOOKS = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
+# These bound the time: for nesting, and for the objects in a list.
+_DEPTH, _MOST_OBJECTS = 5, 100
 # What a dataset or a module gathers beyond this size is a cache, and would swell every checkpoint.
 _LARGEST_SHARED_BYTES = 2**20
-_ON_GPU = "is a tensor on the GPU"
+# A tensor of the family's is read whole up to this size.
+_COMPARED_BYTES = 2**26
 
-# A checksum of the settings, and by holder and name each value with how it is restored.
+# A checksum of the settings, what is lost, and by holder and name each value with how it is restored.
 Saved = dict[str, Any]
 
 
@@ -60,21 +66,26 @@ class Attributes:
         self._seen: set[int] = set()
         # A stream has a position of its own, from which it is read again.
         self._seen.update(id(getattr(each, "dataset", each)) for each in data.values() if is_stream(each))
+        for name, split in data.items():
+            self._visit(f"data[{name!r}]", split.dataset if isinstance(split, DataLoader) else split, _DEPTH)
+        of_data, self._family = set(self._holders), family
         modules = {f"self.{name}".rstrip("."): module for name, module in family.named_modules()}
         self._seen.update(map(id, modules.values()))
         for name, module in modules.items():
             self._add(name, module, _DEPTH)
-        self._of_family = set(self._holders)
-        for name, split in data.items():
-            self._visit(f"data[{name!r}]", split.dataset if isinstance(split, DataLoader) else split, _DEPTH)
+        self._of_family = self._holders.keys() - of_data
         for own in user_modules.loaded():
             self._add(f"{_name_of(own)}.py", own, _DEPTH)
         # The values are kept beside their marks, so that no other object can take over their identity.
         self._start = {
-            name: {key: (value, _mark(value)) for key, value in _attributes(holder)}
+            name: {key: (value, self._mark(name, value)) for key, value in _attributes(holder)}
             for name, holder in self._holders.items()
         }
-        self._generator_marks = {name: _mark(_state_of(each)) for name, each in self._generators.items()}
+        self._generator_marks = {name: self._mark(name, state_of(g)) for name, g in self._generators.items()}
+        self._structure = _structure_of(family)
+
+    def _mark(self, holder: str, value: Any) -> Any:
+        return mark_of(value, _COMPARED_BYTES if holder in self._of_family else _LARGEST_SHARED_BYTES)
 
     def _add(self, name: str, holder: Any, depth: int) -> None:
         self._holders[name] = holder
@@ -82,10 +93,10 @@ class Attributes:
             self._visit(f"{name}.{key}", value, depth - 1)
 
     def _visit(self, name: str, value: Any, depth: int) -> None:
-        if not depth or isinstance(value, (*_SCALARS, Tensor, np.ndarray)) or id(value) in self._seen:
+        if not depth or isinstance(value, (*SCALARS, Tensor, np.ndarray)) or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
             self._generators[name] = value
         elif isinstance(value, dict | list | tuple):
             parts = value.items() if isinstance(value, dict) else enumerate(value)
@@ -96,38 +107,77 @@ class Attributes:
         elif not isinstance(value, type | ModuleType | FunctionType | MethodType):
             # Setting some attributes of a library's object could break it, but its generators are safe.
             for key, part in list(getattr(value, "__dict__", {}).items()):
-                if isinstance(part, (*_GENERATORS, list)):
+                if isinstance(part, (*GENERATORS, list)):
                     self._visit(f"{name}.{key}", part, depth - 1)
 
-    def changed(self) -> tuple[Saved, str | None]:
-        """What to save, and the name of an attribute that is lost although it may matter."""
-        states = {name: _state_of(each) for name, each in self._generators.items()}
-        drawn = {n: ("generator", s) for n, s in states.items() if _mark(s) != self._generator_marks.get(n)}
-        saved, lost = {"generators": drawn} if drawn else {}, None
-        for name, holder in self._holders.items():
-            start, limit = self._start[name], np.inf if name in self._of_family else _LARGEST_SHARED_BYTES
-            new = {k: v for k, v in _attributes(holder) if k not in start or _mark(v) != start[k][1]}
-            entries = {k: _entry(v, k in start and v is start[k][0], limit) for k, v in new.items()}
-            if entries and all(entries.values()):
-                saved[name] = {key: entry for key, entry in entries.items() if entry}
-            # An output or a cache by itself is made again. Beside it, a flag such as `is_loaded` would lie.
-            elif any(entries.values()) and (isinstance(holder, ModuleType) or _is_own(holder)):
-                lost = f"{name}.{next(key for key, entry in entries.items() if not entry)}"
-        return {"settings": self._settings, "values": saved} if saved else {}, lost
+    def changed(self) -> Saved:
+        """Empty if nothing has changed. Under "lost", it may name what a checkpoint cannot hold."""
+        states = {name: state_of(each) for name, each in self._generators.items()}
+        drawn = {n: s for n, s in states.items() if self._mark(n, s) != self._generator_marks.get(n)}
+        now, values = _structure_of(self._family), {}
+        lost = next(
+            (name for name in now | self._structure if now.get(name) != self._structure.get(name)), None
+        )
+        is_rebuilt = bool(lost)
+        for name in self._holders:
+            entries, unsaved = self._changed_in(name)
+            lost = lost or unsaved
+            # A flag such as `is_loaded` would lie if what it stands for did not come back.
+            if kept := _without_flags(entries) if unsaved or is_rebuilt else entries:
+                values[name] = kept
+        saved = {"generators": drawn, "values": values, "lost": lost}
+        return saved | {"settings": self._settings} if any(saved.values()) else {}
+
+    def _changed_in(self, name: str) -> tuple[dict[str, tuple[str, Any]], str | None]:
+        holder, start = self._holders[name], self._start[name]
+        limit = np.inf if name in self._of_family else _LARGEST_SHARED_BYTES
+        new = {k: v for k, v in _attributes(holder) if k not in start or self._mark(name, v) != start[k][1]}
+        in_place = {key for key, value in new.items() if key in start and value is start[key][0]}
+        entries = {k: entry for k, v in new.items() if (entry := entry_of(v, k in in_place, limit))}
+        if not (unsaved := [key for key in new if key not in entries]):
+            return entries, None
+        # A library's object may need all of its attributes or none, and the rehearsal judges it.
+        if not (isinstance(holder, ModuleType) or _is_own(holder)):
+            return {}, None
+        # An output or a cache by itself is made again, but an array that was written to is not.
+        if not entries:
+            unsaved = [
+                key for key in unsaved if key in in_place and isinstance(new[key], Tensor | np.ndarray)
+            ]
+        return entries, f"{name}.{unsaved[0]}" if unsaved else None
 
     def restore(self, saved: Saved, device: torch.device) -> None:
-        for name, entries in saved.get("values", {}).items():
+        for name in saved["generators"].keys() & self._generators.keys():
+            set_state(self._generators[name], saved["generators"][name])
+            del self._generator_marks[name]
+        for name in saved["values"].keys() & self._holders.keys():
+            entries, start = saved["values"][name], self._start[name]
+            # What is filled on first use may be a memo of settings, which a clone has changed.
+            lazy = {key for key in entries if _is_blank(start.get(key, (None,))[0])}
+            if lazy and saved["settings"] != self._settings:
+                entries = _without_flags({key: entry for key, entry in entries.items() if key not in lazy})
             for key, (how, value) in entries.items():
-                if how == "generator" and key in self._generators:
-                    _set_state(self._generators[key], value)
-                    self._generator_marks.pop(key, None)
-                elif name in self._holders:
-                    # What is set on first use may be a memo of settings, which a clone has changed.
-                    is_lazy = self._start[name].get(key, (None,))[0] is None
-                    if saved["settings"] == self._settings or not is_lazy:
-                        _set(self._holders[name], key, how, _on_devices(value, device))
-                        # It stays in every later checkpoint.
-                        self._start[name][key] = vars(self._holders[name])[key], None
+                set_attribute(self._holders[name], key, how, on_devices(value, device))
+                # It stays in every later checkpoint.
+                start[key] = vars(self._holders[name])[key], None
+
+
+def _structure_of(family: nn.Module) -> dict[str, Any]:
+    """What building the family again does not bring back, if training has changed it."""
+    found: dict[str, Any] = {}
+    for name, module in family.named_modules(prefix="self"):
+        found[f"the module {name} or its hooks"] = type(module), [len(vars(module)[each]) for each in _HOOKS]
+    for name, parameter in family.named_parameters(prefix="self"):
+        found[f"{name}.requires_grad"] = parameter.requires_grad
+    return found
+
+
+def _without_flags(entries: dict[str, tuple[str, Any]]) -> dict[str, tuple[str, Any]]:
+    return {key: entry for key, entry in entries.items() if not isinstance(entry[1], bool)}
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, dict | list | set) and not value)
 
 
 def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:
@@ -135,7 +185,7 @@ def _attributes(holder: Any) -> Iterator[tuple[str, Any]]:
     # torch's own layers keep their latest normalized weights in plain tensors.
     is_layer = is_module and type(holder).__module__.startswith("torch.")
     for key, value in list(vars(holder).items()):
-        is_torchs = is_module and (key in _OF_EVERY_MODULE or (is_layer and not isinstance(value, _SCALARS)))
+        is_torchs = is_module and (key in _OF_EVERY_MODULE or (is_layer and not isinstance(value, SCALARS)))
         if not (is_torchs or str(key).startswith(("__", "_raytrain", "_abc_"))):
             yield key, value
 
@@ -149,99 +199,3 @@ def _is_own(value: Any) -> bool:
     kind = value if isinstance(value, type) else type(value)
     is_users = is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<")
     return hasattr(value, "__dict__") and (is_users or isinstance(value, Dataset | SimpleNamespace))
-
-
-def _mark(value: Any, depth: int = _DEPTH) -> Any:
-    """It changes with the value, and reads nothing from a GPU."""
-    if isinstance(value, (*_SCALARS, np.generic)):
-        return type(value), value if value == value else "nan"
-    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-        is_read = value.is_cpu and value.layout == torch.strided and value.nbytes <= _COMPARED_BYTES
-        if is_read and value.is_contiguous():
-            return value.shape, zlib.crc32(
-                value.detach().resolve_conj().reshape(-1).view(torch.uint8).numpy().data
-            )
-        return id(value), value.is_inference() or value._version
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        # Of a large array, a sample is read.
-        return value.shape, zlib.crc32(value.flat[:: value.nbytes // _COMPARED_BYTES + 1].tobytes())
-    if isinstance(value, (dict, *_COLLECTIONS)):
-        parts = dict.items(value) if isinstance(value, dict) else value
-        is_read = depth > 0 and len(value) <= _COMPARED_VALUES
-        return len(value), [_mark(part, depth - 1) for part in parts] if is_read else id(value)
-    return id(value)
-
-
-def _entry(value: Any, is_same_object: bool, limit_bytes: float) -> tuple[str, Any] | None:
-    """None if a checkpoint cannot hold it. What was changed in place is restored in place."""
-    is_in_place = is_same_object and isinstance(value, dict | list | set | deque | Tensor | np.ndarray)
-    sizes: list[int] = []
-    try:
-        copy = _plain(dict(value) if is_in_place and isinstance(value, dict) else value, sizes)
-    except (TypeError, RecursionError):
-        return None
-    return ("in place" if is_in_place else "new", copy) if sum(sizes) <= limit_bytes else None
-
-
-def _plain(value: Any, sizes: list[int]) -> Any:
-    """A copy in which each tensor stands beside whether it is on a GPU. Raises `TypeError`."""
-    sizes.append(getattr(value, "nbytes", 0) if isinstance(value, Tensor | np.ndarray) else 8)
-    if len(sizes) > _MOST_VALUES:
-        raise TypeError
-    if type(value) in _SCALARS or (isinstance(value, np.generic | np.ndarray) and not value.dtype.hasobject):
-        return value
-    if type(value) is Tensor and value.layout == torch.strided:
-        return {_ON_GPU: not value.is_cpu, "values": value.detach()}
-    if type(value) is dict:
-        return {_plain(key, sizes): _plain(part, sizes) for key, part in value.items()}
-    if type(value) in _COLLECTIONS:
-        parts = (_plain(part, sizes) for part in value)
-        return deque(parts, value.maxlen) if isinstance(value, deque) else type(value)(parts)
-    raise TypeError
-
-
-def _on_devices(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        if _ON_GPU in value:
-            return value["values"].to(device if value[_ON_GPU] else "cpu")
-        return {key: _on_devices(part, device) for key, part in value.items()}
-    if isinstance(value, _COLLECTIONS):
-        parts = (_on_devices(part, device) for part in value)
-        return deque(parts, value.maxlen) if isinstance(value, deque) else type(value)(parts)
-    return value
-
-
-def _set(holder: Any, key: str, how: str, value: Any) -> None:
-    """Another attribute may refer to an object that is restored in place."""
-    old = vars(holder).get(key) if how == "in place" else None
-    if isinstance(old, Tensor) and old.shape == value.shape:
-        old.detach().copy_(value)
-    elif isinstance(old, np.ndarray) and old.shape == value.shape:
-        old[...] = value
-    elif isinstance(old, dict | set | list | deque):
-        old.clear()
-        if isinstance(old, dict | set):
-            old.update(value)
-        else:
-            old.extend(value)
-    elif isinstance(holder, type):
-        setattr(holder, key, value)
-    else:
-        vars(holder)[key] = value
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

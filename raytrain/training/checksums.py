@@ -25,7 +25,9 @@ def checksums(tensors: Mapping[str, Tensor]) -> dict[str, Checksum]:
 
 
 def _weighted_sum(tensor: Tensor) -> Tensor:
-    content = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+    values = tensor.detach().resolve_conj().contiguous().reshape(-1)
+    # A single element counts as contiguous whatever its stride.
+    content = values.as_strided(values.shape, (1,)).view(torch.uint8)
     total, factors = content.new_zeros((), dtype=torch.int64), _odd_factors(tensor.device)
     for part in content.split(8 * _WORDS_AT_ONCE):
         if len(part) % 8 or part.storage_offset() % 8 or not len(part):

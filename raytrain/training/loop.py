@@ -21,7 +21,7 @@ from raytrain.state.files import File
 from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.state.trial import RAW, Evaluation, Kept, LogPoint, finite_or_none
 from raytrain.training import records
-from raytrain.training.attributes import Attributes
+from raytrain.training.attributes import Attributes, Saved
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import Deadline, DistributedContext
 from raytrain.training.lr_schedules import RateFactors
@@ -331,7 +331,7 @@ class Trainer:
         if self._phase == "half updated" or self.loader.stream or self._step.halted.item():
             return False
         # Nothing can take back what the failed step has done to plain attributes.
-        if any(self._attributes.changed()):
+        if self._attributes.changed():
             return False
         if self._phase == "in a step":
             if self._step.has_updated:
@@ -370,16 +370,20 @@ class Trainer:
         self.state, self._step = state, self._make_step(config, state, self.distributed)
         self._attributes = Attributes(state.family, self.data, config)
         self._open_loader(_stored(checkpoint, "streams"))
-        if saved := _stored(checkpoint, "attributes"):
-            self._attributes.restore(saved[self.distributed.rank % len(saved)], self.distributed.device)
+        saved = _stored(checkpoint, "attributes") or [{}]
+        if own := saved[self.distributed.rank % len(saved)]:
+            self._attributes.restore(own, self.distributed.device)
+        # Why the checkpoint has not brought everything back, if it has not.
+        self.why_inexact = _why_incomplete(saved)
+        if (stream := self.loader.stream) and self.distributed.any(not stream.is_exact):
+            self.why_inexact = "the stream of the split 'train' does not resume exactly"
         self._phase = "between steps"
 
     def _state_of_ranks(self, is_alone: bool = False) -> tuple[dict[str, Any], str | None]:
         """What each rank has beyond the `TrainingState`, and why that is not all, if it is not."""
         positions, own = self._stream_positions(), self._attributes.changed()
-        saved, lost = zip(*([own] if is_alone else self.distributed.gather(own)), strict=True)
-        reasons = (f"a checkpoint cannot hold {name}, which training changes" for name in lost if name)
-        return {"streams": positions, "attributes": saved if any(saved) else None}, next(reasons, None)
+        saved = [own] if is_alone else self.distributed.gather(own)
+        return {"streams": positions, "attributes": saved if any(saved) else None}, _why_incomplete(saved)
 
     def _stream_positions(self) -> list[Any] | None:
         return self.distributed.gather(self.loader.stream.position()) if self.loader.stream else None
@@ -390,6 +394,11 @@ class Trainer:
         self.loader = BatchLoader(self.config, draw, self.data["train"], self.schedule, self.distributed)
         if positions and self.loader.stream:
             self.loader.stream.seek(positions)
+
+
+def _why_incomplete(attributes: list[Saved]) -> str | None:
+    lost = next((each["lost"] for each in attributes if each.get("lost")), None)
+    return lost and f"a checkpoint cannot hold {lost}, which training changes"
 
 
 def _stored(checkpoint: Checkpoint | None, name: str) -> Any:

@@ -10,8 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from raytrain.config.trees import Tree
-from raytrain.errors import Failure, is_debugging, last_line
+from raytrain.errors import Failure, last_line
 from raytrain.formatting import duration
 from raytrain.state.messages import (
     Answer,
@@ -20,55 +19,20 @@ from raytrain.state.messages import (
     Message,
     Opening,
     Silence,
-    StartRequest,
     StopRequest,
     WorkerLost,
     WorkerResult,
 )
-from raytrain.state.transfer import FileStore, drop_contents, load_files, store_files
-from raytrain.trainables.protocol import NodeFiles, Worker, Workload
+from raytrain.state.transfer import drop_contents, load_files, store_files
 from raytrain.trials import child, forking
+from raytrain.trials.nursery import EXIT_SECONDS, Child, Duty, Nursery
 from raytrain.trials.output import Output
-from raytrain.trials.parents import Parents, Start, StartFailed
+from raytrain.trials.parents import Parents, StartFailed
 from raytrain.trials.process import Process, reply_to
 
 # A trial is named, with its stack, once it has been silent for this long.
 SILENT_SECONDS = 120.0
 _WATCH_SECONDS = 0.2
-# For a child that is done to run its exit handlers, and then for what it has started to end.
-_EXIT_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Duty:
-    """What a host runs, and how."""
-
-    workload: Workload
-    worker: Worker
-    files: NodeFiles
-    # A check has no files to store.
-    store: FileStore | None = None
-    timeout_seconds: float = math.inf
-    # Whether the host prints its account of each trial, as a Ray worker does for the dashboard.
-    is_verbose: bool = False
-
-
-@dataclass(eq=False)
-class _Child:
-    process: Process
-    # What its data follows from.
-    data: Tree | None
-    # Whether trials may join it.
-    is_pack: bool = False
-    is_dead: bool = False
-    # A large checkpoint blocks its sender until the child reads it.
-    sender: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "sender"))
-
-    def send(self, message: object, descriptors: list[int] | None = None) -> Future:
-        return self.sender.submit(self.process.channel.send, message, descriptors or ())
-
-    def end(self) -> None:
-        self.process.end(_EXIT_SECONDS)
 
 
 @dataclass(eq=False)
@@ -78,7 +42,7 @@ class _Stretch:
     slot: str
     request: Opening
     output: Output
-    child: _Child | None = None
+    child: Child | None = None
     # Where the user's code runs for it: a parent that is loading, and then the child.
     process: Process | None = None
     is_busy: bool = True
@@ -110,18 +74,14 @@ class Host:
         on_answer: Callable[[str, Answer], None],
         on_open: Callable[[str, Opening], None] = lambda slot, request: None,
     ) -> None:
-        self._duty, self._parents, self._on_answer, self._on_open = duty, parents, on_answer, on_open
+        self._duty, self._on_answer, self._on_open = duty, on_answer, on_open
         self._lock = threading.RLock()
         # Answers leave in order, each after its files are stored, while the trials train on.
         self._outbox = ThreadPoolExecutor(1, "outbox")
         self._stretches: dict[str, _Stretch] = {}
         # Children start and end on this one thread, so a trial finds the memory of the last one free.
-        self._nursery = ThreadPoolExecutor(1, "nursery")
-        self._packs: list[_Child] = []
-        # On a GPU, the next child makes its context ahead of time, as long as all trials leave room for that.
-        self._spare: _Child | None = None
-        self._has_room: bool | None = None
-        self._debugged: set[str] | None = set() if is_debugging() else None
+        self._starter = ThreadPoolExecutor(1, "starter")
+        self._nursery = Nursery(duty, parents, self._listen_to, lambda own: bool(self._on(own)))
         self._is_closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -132,7 +92,7 @@ class Host:
                 duty = self._duty
                 output = Output(message.trial_id, duty.workload.is_echoed, duty.is_verbose)
                 self._stretches[slot] = stretch = _Stretch(slot, message, output)
-                self._nursery.submit(self._open, stretch)
+                self._starter.submit(self._open, stretch)
             elif stretch and isinstance(message, End):
                 self._end(stretch)
             elif stretch:
@@ -156,9 +116,8 @@ class Host:
         self._is_closed.set()
         for slot in list(self._stretches):
             self.send(slot, End())
-        self._has_room = False
-        self._nursery.submit(self._end_unsuited, None, False)
-        self._nursery.shutdown()
+        self._starter.submit(self._nursery.close)
+        self._starter.shutdown()
         self._outbox.shutdown(cancel_futures=True)
 
     def _pass_on(self, stretch: _Stretch, message: Message) -> None:
@@ -179,12 +138,12 @@ class Host:
         if stretch.child and stretch.child.is_pack:
             stretch.child.send((stretch.slot, End()))
         else:
-            self._nursery.submit(self._bury, stretch)
+            self._starter.submit(self._bury, stretch)
 
     def _bury(self, stretch: _Stretch) -> None:
         if stretch.child:
             stretch.child.end()
-        stretch.output.wait(_EXIT_SECONDS)
+        stretch.output.wait(EXIT_SECONDS)
 
     def _open(self, stretch: _Stretch) -> None:
         request = stretch.request
@@ -194,7 +153,10 @@ class Host:
             if unreadable := self._duty.store and load_files(request, self._duty.store):
                 raise StartFailed(unreadable)
             self._on_open(stretch.slot, request)
-            self._begin(stretch, self._child_for(stretch))
+            watch = partial(self._note_process, stretch)
+            self._begin(
+                stretch, self._nursery.child_for(request, stretch.output.descriptors, watch, stretch.news)
+            )
         except StartFailed as failure:
             self._lose([stretch], failure.result)
         except EOFError:
@@ -204,9 +166,10 @@ class Host:
         finally:
             stretch.output.let_go()
             drop_contents(request)
-        self._prepare_spare(stretch)
+        if not (stretch.loss or self._is_closed.is_set()):
+            self._nursery.prepare_spare(request)
 
-    def _begin(self, stretch: _Stretch, own: _Child) -> None:
+    def _begin(self, stretch: _Stretch, own: Child) -> None:
         with self._lock:
             stretch.child = own
             self._note_process(stretch, own.process)
@@ -226,58 +189,11 @@ class Host:
             if process and stretch.loss:
                 process.kill()
 
-    def _child_for(self, stretch: _Stretch) -> _Child:
-        request, duty = stretch.request, self._duty
-        is_packed = (
-            isinstance(request, StartRequest) and request.is_packed and duty.workload.can_share(duty.worker)
-        )
-        self._end_unsuited(self._parents.data_of(request.config), is_packed)
-        if is_packed and (packs := [each for each in self._packs if self._fits(each, request.config)]):
-            return packs[0]
-        own, self._spare = self._spare, None
-        own = own or self._new_child(request, stretch.output.descriptors, stretch)
-        if is_packed:
-            own.is_pack = True
-            self._packs.append(own)
-        return own
-
-    def _fits(self, own: _Child, config: Tree) -> bool:
-        return not own.is_dead and own.data == self._parents.data_of(config)
-
-    def _end_unsuited(self, data: Tree | None, is_packed: bool) -> None:
-        """The children that wait for a trial hold memory, and keep their parent's data loaded."""
-        if (spare := self._spare) and (
-            spare.is_dead or spare.data != data or not self._has_room or is_packed
-        ):
-            self._spare = None
-            spare.end()
-        for pack in list(self._packs):
-            if not self._on(pack) and (pack.is_dead or pack.data != data or not is_packed):
-                self._packs.remove(pack)
-                pack.end()
-
-    def _new_child(self, request: Opening, output: list[int], stretch: _Stretch | None = None) -> _Child:
-        duty, debugged = self._duty, None if self._debugged is None else frozenset(self._debugged)
-        setup = child.Setup(replace(duty.worker, files=child.HostsFiles()), debugged)
-        start = Start(duty.workload, setup, request.config, output, duty.files)
-        if stretch:
-            start.watch, start.news = partial(self._note_process, stretch), stretch.news
-        own = _Child(self._parents.child(start), self._parents.data_of(request.config))
-        own.send((child.serve, (duty.workload, setup)))
+    def _listen_to(self, own: Child) -> None:
         threading.Thread(target=self._listen, args=(own,), daemon=True).start()
-        return own
 
-    def _prepare_spare(self, stretch: _Stretch) -> None:
-        is_wanted = self._has_room and isinstance(stretch.request, StartRequest) and not self._packs
-        if is_wanted and not (self._spare or stretch.loss or self._is_closed.is_set()):
-            try:
-                self._spare = self._new_child(stretch.request, [])
-            except (StartFailed, EOFError):
-                # A GPU in exclusive mode has no second context to give.
-                self._has_room = False
-
-    def _listen(self, own: _Child) -> None:
-        with suppress(EOFError):
+    def _listen(self, own: Child) -> None:
+        try:
             while True:
                 message, _ = own.process.channel.receive()
                 if isinstance(message, forking.Question):
@@ -288,22 +204,22 @@ class Host:
                         self._lose(pack, WorkerLost.with_pack(message.reason, len(pack), message.is_lasting))
                 else:
                     self._take(own, *message)
-        with self._lock:
-            own.is_dead = True
-            left = [each for each in self._on(own) if not each.loss]
-        if left:
-            death = _death_of(own.process)
-            self._lose(left, WorkerLost.with_pack(death.reason, len(left)) if left[1:] else death)
+        except Exception as error:
+            with self._lock:
+                own.is_dead, left = True, [each for each in self._on(own) if not each.loss]
+            if left:
+                lost = _death_of(own.process) if isinstance(error, EOFError) else _unreadable(error)
+                self._lose(left, WorkerLost.with_pack(lost.reason, len(left)) if left[1:] else lost)
 
-    def _take(self, own: _Child, slot: str, result: WorkerResult) -> None:
+    def _take(self, own: Child, slot: str, result: WorkerResult) -> None:
         with self._lock:
             if not (stretch := self._stretches.get(slot)) or stretch.loss:
                 return
-            is_crowded = self._spare or len(self._stretches) > 1
+            is_crowded = self._nursery.spare or len(self._stretches) > 1
             if result.failure and result.failure.is_out_of_memory and is_crowded:
                 return self._make_room(stretch, result.failure)
-            if result.has_room is not None and self._has_room is not False:
-                self._has_room = result.has_room
+            if result.has_room is not None and self._nursery.has_room is not False:
+                self._nursery.has_room = result.has_room
             stretch.is_busy, stretch.quiet_seconds = result.goes_on, result.silent_seconds
             stretch.program_pid = result.program_pid
             # While the host waits for the storage, the child is not to blame for its silence.
@@ -313,18 +229,18 @@ class Host:
             self._answer(stretch, result)
         self._hear(own, time.monotonic())
 
-    def _hear(self, own: _Child, now: float) -> None:
+    def _hear(self, own: Child, now: float) -> None:
         """The other trials of a pack are not silent: they wait for their turn."""
         for stretch in self._on(own):
             stretch.heard_at = now if stretch.heard_at == math.inf else max(stretch.heard_at, now)
 
     def _make_room(self, stretch: _Stretch, failure: Failure) -> None:
         reason, count = f"it ran out of memory ({failure.message:.200})", len(self._stretches)
-        self._has_room = False
+        self._nursery.has_room = False
         lost = WorkerLost.with_pack(reason, count) if count > 1 else WorkerLost(reason, False)
         self._lose(self._sharing(stretch), lost)
 
-    def _on(self, own: _Child) -> list[_Stretch]:
+    def _on(self, own: Child) -> list[_Stretch]:
         with self._lock:
             return [each for each in self._stretches.values() if each.child is own]
 
@@ -368,8 +284,8 @@ class Host:
                 answer, warnings=news.warnings + answer.warnings, notes=news.notes + answer.notes
             )
             answer.output += stretch.output.take(answer)
-            if answer.failure and self._debugged is not None:
-                self._debugged.add(answer.failure.signature)
+            if answer.failure and self._nursery.debugged is not None:
+                self._nursery.debugged.add(answer.failure.signature)
         elif isinstance(answer, WorkerLost):
             answer = replace(answer, output=answer.output + stretch.output.take(None))
         has_files = isinstance(answer, WorkerResult) and answer.files()
@@ -385,13 +301,17 @@ class Host:
                 answer = store_files(answer, self._duty.store)
             self._on_answer(stretch.slot, answer)
         except Exception as error:
-            self._on_answer(stretch.slot, WorkerLost(f"its result was lost ({last_line(error)})", True))
+            self._on_answer(stretch.slot, _unreadable(error))
 
 
 def _death_of(process: Process | None) -> WorkerLost:
-    stack, code = (process.stack(), process.end(_EXIT_SECONDS)) if process else ("", None)
+    stack, code = (process.stack(), process.end(EXIT_SECONDS)) if process else ("", None)
     how = "" if code is None else f" with exit status {code}"
     if code and code < 0:
         how = f" of the signal {signal.Signals(-code).name}"
         how += ", as when a machine runs out of memory" * (code == -signal.SIGKILL)
     return WorkerLost(f"its process died{how}", counts_as_failure=True, stack=stack)
+
+
+def _unreadable(error: Exception) -> WorkerLost:
+    return WorkerLost(f"its result was lost ({last_line(error)})", counts_as_failure=True)

@@ -61,6 +61,8 @@ class Process:
 
     def stack(self) -> str:
         """Where it is, or where it was as it crashed. That also works while it holds Python's lock."""
+        if self._ending.locked():
+            return ""
         with self._ending:
             if self._has_ended:
                 return ""

@@ -185,7 +185,7 @@ def test_losing_a_worker_and_then_a_node_changes_no_score(undisturbed, tune, clu
     kill_tree(next(node for node in cluster.workers() if node.pids() & second).process)
     gate.open()
     output = finish(process)
-    assert output.count("goes on from its last checkpoint") >= 2
+    assert output.count("is tried again: ") >= 2
     assert [trial.status for trial in state_in(tmp_path / "out").trials] == ["completed"] * 3
     assert scores_in(tmp_path / "out") == scores_in(undisturbed)
     wait_until(lambda: not cluster.leftovers())

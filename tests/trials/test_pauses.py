@@ -1,10 +1,14 @@
 """A trial that is paused scores as one that is not, wherever it keeps its state."""
 
+import signal
+
 import pytest
 import torch
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 
+from raytrain.reporting.progress import Progress
+from raytrain.search.search_queue import SearchQueue
 from raytrain.training.attributes import Attributes
 from tests.support.driving import assert_identical, configured, finish, on_ranks
 from tests.support.running import state_in, sweep_here, train_here
@@ -63,6 +67,7 @@ class Line(Family):
         super().__init__()
         self.net, self.seen, self.meter, self.table = torch.nn.Linear(4, 1), 0, Meter(), torch.zeros(3)
         self.alias, self.history = self.table, collections.defaultdict(list)
+        self.visits, self.bank, self.column = [0] * 2000, torch.zeros(10**5), torch.zeros(1, 4)[:, 0]
         self.generators = [random.Random(0), np.random.RandomState(0), torch.Generator()]
 
     @staticmethod
@@ -84,6 +89,8 @@ SAVED = {
     "a dict of lists": {
         "IN_STEP": "self.history['a'].append(1); n = len(self.history['a'] + self.history['b'])"
     },
+    "a long list": {"IN_STEP": "self.visits[1234] += 1; n = 10 * (self.visits[1234] > 8)"},
+    "a large tensor's data": {"IN_STEP": "self.bank.data[7] += 1; n = 10 * (self.bank[7] > 8)"},
     "a helper": {"IN_STEP": "self.meter.count += 1; n = self.meter.count"},
     "a class": {"IN_STEP": "Meter.count += 1; n = Meter.count"},
     "a global": {"IN_STEP": "STEPS += 1; n = STEPS"},
@@ -99,6 +106,10 @@ UNSAVED = {
     "an iterator": {"IN_STEP": "n = next(COUNTER)"},
     "an installed package": {"IN_STEP": "n = colorsys.n = getattr(colorsys, 'n', 0) + 1"},
     "a flag beside an object": {"IN_STEP": "self.seen += 1; self.last = object(); n = 10 * (self.seen > 8)"},
+    "a hook behind a flag": {
+        "IN_STEP": "self.is_on = hasattr(self, 'is_on') or "
+        "bool(self.net.register_forward_hook(lambda m, x, y: y + 1))"
+    },
     "a stream": {"TRAIN": "Stream()"},
     "a stream from its second pass on": {"TRAIN": "Shuffling()"},
     "loader workers": {
@@ -141,11 +152,33 @@ def test_a_clone_takes_its_parents_counter_but_nothing_that_follows_from_other_s
     parent, clone = (Toy(config, None) for config in configs)
     parent.rate, clone.rate, parent.memo, clone.memo = 0.1, 0.2, None, None
     parent.seen = clone.seen = 0
+    parent.is_ready = clone.is_ready = False
     watched, restored = Attributes(parent, {}, configs[0]), Attributes(clone, {}, configs[1])
-    parent.seen, parent.memo = 7, "the parent's"
-    restored.restore(watched.changed()[0], torch.device("cpu"))
-    assert (clone.seen, clone.rate, clone.memo) == (7, 0.2, memo)
-    assert "seen" in restored.changed()[0]["values"]["self"]
+    parent.seen, parent.memo, parent.is_ready = 7, "the parent's", True
+    restored.restore(watched.changed(), torch.device("cpu"))
+    assert (clone.seen, clone.rate, clone.memo, clone.is_ready) == (7, 0.2, memo, bool(memo))
+    assert "seen" in restored.changed()["values"]["self"]
+
+
+LATE = {"IN_STEP": "self.seen += 1; n = self.seen; self.last = object() if n > 7 else None"}
+
+
+def test_a_later_command_knows_that_a_checkpoint_is_incomplete(tmp_path, monkeypatch):
+    config, space = project(tmp_path, LATE), {"optim.lr": tune.grid_search([0.1])}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(SearchQueue, "wait_at", lambda queue, trial: 0)
+        patch.setattr(Progress, "evaluated", lambda _, trial: trial.step == 10 and signal.raise_signal(2))
+        sweep_here(tmp_path / "out", space, config=config, scheduler="fifo")
+    resumed, straight = (
+        sweep_here(tmp_path / n, space, config=config, scheduler="fifo") for n in ("out", "whole")
+    )
+    assert resumed.trials[0].evaluations[-1].scores == straight.trials[0].evaluations[-1].scores
+
+
+def test_a_trial_that_continues_from_its_start_fails_if_it_always_crashes_at_one_step(tmp_path):
+    config = project(tmp_path, {"IN_STEP": "n = next(COUNTER); n == 11 and __import__('os')._exit(7)"})
+    with pytest.raises(RuntimeError, match="5 times in a row, its process died with exit status 7"):
+        sweep_here(tmp_path / "out", {"optim.lr": tune.grid_search([0.1])}, config=config, scheduler="fifo")
 
 
 class CountsItsOwnItems(Toy):

@@ -5,18 +5,21 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from ray import tune
 
+from raytrain import Sweep
 from raytrain.trials import fork_safety, parents
 from tests.support.projects import Gate, make_project
 from tests.support.running import TOY, rows, start, state_in, sweep_here, wait_until
+from tests.support.toy import Toy
 
 FAMILY = """
-import atexit, ctypes, os, socket, subprocess, tempfile, time
+import _thread, atexit, ctypes, os, socket, subprocess, tempfile, time
 from pathlib import Path
 import torch
 from toy import Toy
@@ -24,6 +27,10 @@ from toy import Toy
 def note(event):
     with Path(__file__).with_name("events").open("a") as file:
         print(event, file=file)
+
+def native_pool():
+    ctypes.CDLL(None).prctl(15, b"polars-0")
+    time.sleep(60)
 
 note("import")
 AT_IMPORT
@@ -96,6 +103,7 @@ def test_trials_run_at_the_same_time_without_ray(swept, tmp_path):
     [
         ("IN_LOAD", "HELD = socket.socketpair()", "has opened a connection"),
         ("IN_LOAD", "HELD = subprocess.Popen(['sleep', '60'])", "has started a process"),
+        ("IN_LOAD", "_thread.start_new_thread(native_pool, ()); time.sleep(0.1)", "the thread polars-0"),
         ("AT_IMPORT", "HELD = socket.socketpair()", "has opened a connection"),
         ("IN_LOAD", "torch.set_num_threads(2); torch.ones(10**6).exp()", "computed with several threads"),
     ],
@@ -139,6 +147,13 @@ def test_a_child_runs_its_own_exit_handlers_and_flushes_files_but_leaves_its_par
     assert {"0.01", "0.03", "0.1"} <= set((tmp_path / "own.log").read_text().split())
     assert (tmp_path / "events").read_text().count("exit") >= 3
     assert not list(tmp_path.glob("tmp*"))
+
+
+def test_the_timeout_holds_for_the_checks_too(tmp_path, children):
+    children.setattr(Toy, "evaluate", lambda *given: time.sleep(3600))
+    settings = "family=tests.support.toy:Toy", "objective={metric: mse, mode: min}"
+    with pytest.raises(RuntimeError, match="could not be checked: it was silent for over 2 s"):
+        Sweep(TOY, RATES).run(*settings, out=tmp_path, no_ray=True, trial_timeout=2)
 
 
 def test_a_parent_that_is_killed_is_replaced(swept):

@@ -217,13 +217,12 @@ class FamilyRunner:
 
     def _has_resumed(self, request: StartRequest, result: WorkerResult) -> bool:
         assert self.trainer
-        if (stream := self.trainer.loader.stream) and self._distributed.any(not stream.is_exact):
-            reason = "the stream of the split 'train' does not resume exactly"
-            if request.must_be_exact:
-                result.why_unsaved = reason
-                self.release()
-                return False
-            logger.warning(f"{reason}. Keep all of its state, its generators too, in `state_dict`")
+        if (reason := self.trainer.why_inexact) and request.must_be_exact:
+            result.why_unsaved = reason
+            self.release()
+            return False
+        if reason:
+            logger.warning(f"the run goes on, but not as it would have without the interruption: {reason}")
         return True
 
     def _save_after_failure(self, result: WorkerResult) -> None:

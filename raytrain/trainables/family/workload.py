@@ -3,6 +3,7 @@
 A Ray worker only passes this on to its children, so torch is imported where it is used.
 """
 
+import os
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -30,6 +31,8 @@ class FamilyWorkload(Workload):
     preload, runs_users_code, is_echoed = PRELOAD, True, True
 
     def load_code(self, worker: Worker, config: Tree) -> None:
+        # As on Ray. A library's OpenMP pool that has had several threads hangs in a forked process.
+        os.environ.setdefault("OMP_NUM_THREADS", str(worker.threads))
         _process().config_of(config, self.code, worker.files)
 
     def load_data(self, worker: Worker, config: Tree) -> set[str]:

@@ -1,0 +1,121 @@
+"""Plain values and generators: noticing that they have changed, copying them, and putting them back."""
+
+import random
+import zlib
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raytrain.training.checksums import checksums
+
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+SCALARS = (bool, int, float, str, bytes, type(None))
+_COLLECTIONS = (list, tuple, set, deque)
+# In one attribute. A larger one is not saved, and is compared only by its length.
+_MOST_VALUES = 100_000
+_ON_GPU = "is a tensor on the GPU"
+
+
+def mark_of(value: Any, compared_bytes: int) -> Any:
+    """It changes with the value. A larger array gives a sample, and a tensor torch's count of writes."""
+    budget = _MOST_VALUES
+
+    def mark(value: Any, depth: int) -> Any:
+        nonlocal budget
+        if isinstance(value, (*SCALARS, np.generic)):
+            return type(value), value if value == value else "nan"
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            is_dense = value.layout == torch.strided and not (value.is_meta or value.is_quantized)
+            if is_dense and value.nbytes <= compared_bytes:
+                return checksums({"": value})[""]
+            return id(value), value.is_inference() or value._version
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return value.shape, zlib.crc32(value.flat[:: value.nbytes // compared_bytes + 1].tobytes())
+        if not isinstance(value, (dict, *_COLLECTIONS)):
+            return id(value)
+        if not depth or len(value) > budget:
+            return len(value), id(value)
+        budget -= len(value)
+        return [mark(part, depth - 1) for part in (dict.items(value) if isinstance(value, dict) else value)]
+
+    return mark(value, 8)
+
+
+def entry_of(value: Any, is_same_object: bool, limit_bytes: float) -> tuple[str, Any] | None:
+    """None if a checkpoint cannot hold it. What was changed in place is restored in place."""
+    is_in_place = is_same_object and isinstance(value, dict | list | set | deque | Tensor | np.ndarray)
+    sizes: list[int] = []
+    try:
+        copy = _plain(dict(value) if is_in_place and isinstance(value, dict) else value, sizes)
+    except (TypeError, RecursionError):
+        return None
+    return ("in place" if is_in_place else "new", copy) if sum(sizes) <= limit_bytes else None
+
+
+def _plain(value: Any, sizes: list[int]) -> Any:
+    """A copy in which each tensor stands beside whether it is on a GPU. Raises `TypeError`."""
+    sizes.append(getattr(value, "nbytes", 0) if isinstance(value, Tensor | np.ndarray) else 8)
+    if len(sizes) > _MOST_VALUES:
+        raise TypeError
+    if type(value) in SCALARS or (
+        isinstance(value, np.generic | np.ndarray) and value.dtype.kind not in "OV"
+    ):
+        return value
+    if type(value) is Tensor and value.layout == torch.strided:
+        return {_ON_GPU: not value.is_cpu, "values": value.detach().cpu()}
+    if type(value) is dict:
+        return {_plain(key, sizes): _plain(part, sizes) for key, part in value.items()}
+    if type(value) in _COLLECTIONS:
+        parts = (_plain(part, sizes) for part in value)
+        return deque(parts, value.maxlen) if isinstance(value, deque) else type(value)(parts)
+    raise TypeError
+
+
+def on_devices(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        if _ON_GPU in value:
+            return value["values"].to(device if value[_ON_GPU] else "cpu")
+        return {key: on_devices(part, device) for key, part in value.items()}
+    if isinstance(value, _COLLECTIONS):
+        parts = (on_devices(part, device) for part in value)
+        return deque(parts, value.maxlen) if isinstance(value, deque) else type(value)(parts)
+    return value
+
+
+def set_attribute(holder: Any, key: str, how: str, value: Any) -> None:
+    """Another attribute may refer to an object that is restored in place."""
+    old = vars(holder).get(key) if how == "in place" else None
+    if isinstance(old, Tensor) and old.shape == value.shape:
+        old.detach().copy_(value)
+    elif isinstance(old, np.ndarray) and old.shape == value.shape:
+        old[...] = value
+    elif isinstance(old, dict | set | list | deque):
+        old.clear()
+        if isinstance(old, dict | set):
+            old.update(value)
+        else:
+            old.extend(value)
+    elif isinstance(holder, type):
+        setattr(holder, key, value)
+    else:
+        vars(holder)[key] = value
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
