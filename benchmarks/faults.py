@@ -1,4 +1,4 @@
-"""Real sweeps under strain: a model or data of 1 GB, an outage of the storage, and kills at random moments."""
+"""Real sweeps under strain: a model or data of 1 GB, an outage of the storage, and random kills."""
 
 import os
 import random

@@ -2,12 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 logger = logging.getLogger("raytrain")
 # The answer goes to stdout, and progress to stderr.
 results = logger.getChild("results")
+# Each takes what it has drawn off the terminal, before a trial prints there.
+erasers: list[Callable[[], None]] = []
 
 
 class _Terminal(logging.Handler):

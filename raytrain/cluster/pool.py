@@ -6,7 +6,7 @@ A worker has one slot at a time, or several if it trains a pack. The ranks of on
 import itertools
 import math
 import queue
-from contextlib import suppress
+import time
 
 from raytrain.state.messages import Answer, End, Message, Opening, WorkerResult
 from raytrain.trials.host import Host
@@ -93,14 +93,15 @@ class LocalPool(Pool):
 
     def receive(self, timeout_seconds: float) -> list[tuple[str, Answer]]:
         # The driver stands still with a debugger, since what it prints would cover the prompt.
-        while True:
-            with suppress(queue.Empty):
-                slot, answer = self._answers.get(timeout=timeout_seconds)
-                if isinstance(answer, WorkerResult) and answer.has_quit:
-                    raise KeyboardInterrupt
-                return [(slot, answer)]
-            if not any(host.is_debugging() for host in self._hosts.values()):
-                return []
+        while any(host.is_debugging() for host in self._hosts.values()):
+            time.sleep(POLL_SECONDS)
+        try:
+            slot, answer = self._answers.get(timeout=timeout_seconds)
+        except queue.Empty:
+            return self.receive(0) if any(host.is_debugging() for host in self._hosts.values()) else []
+        if isinstance(answer, WorkerResult) and answer.has_quit:
+            raise KeyboardInterrupt
+        return [(slot, answer)]
 
     def close(self) -> None:
         # One host may be waiting for a parent in which another's trial hangs.

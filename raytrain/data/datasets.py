@@ -208,6 +208,8 @@ def _counted_batches(data: Data, batch_size: int) -> Iterator[tuple[int, Batch]]
             yield from ((row_count(batch), batch) for batch in data)
         else:
             loader = copy(data)
+            # Workers that the loader has kept from an earlier pass would not have this function.
+            vars(loader)["persistent_workers"] = False
             loader.collate_fn = partial(_counted, data.collate_fn)
             yield from loader
 

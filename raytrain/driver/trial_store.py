@@ -94,7 +94,8 @@ class TrialStore:
                 f"a pause would change a trial: {reason}. So a trial that is paused or interrupted continues "
                 "from its start, which takes longer. To avoid that, keep all state in buffers, or in "
                 "attributes that are numbers, lists, dicts, "
-                "tensors or generators, and give a stream `state_dict`"
+                "tensors or generators, and give a stream `state_dict`. "
+                "In loader workers, draw from the global generators"
             )
 
     def restart_with(self, trial: Trial, overrides: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """What goes to stderr while trials run: a live table on a terminal, plain lines in a pipe."""
 
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrain.formatting import duration, number, setting, settings
-from raytrain.output import logger
+from raytrain.output import erasers, logger
 from raytrain.reporting.status import ended_text, status_word, time_left_text
 from raytrain.reporting.verdict import curve_of, same_curve
 from raytrain.state.sweep_state import SweepState
@@ -30,11 +31,14 @@ class Progress:
         self._state = state
         self._by_curve: dict[str, Trial] = {}
         self._dead_keys: set[tuple[str, ...]] = set()
-        console = Console(stderr=True)
-        self._live = Live(console=console, auto_refresh=False, redirect_stdout=False)
+        self._console = console = Console(stderr=True)
+        self._live, self._drawing = self._new_live(), threading.Lock()
         can_redraw = console.is_terminal and not console.is_dumb_terminal
         self._is_terminal = can_redraw and logger.isEnabledFor(logging.INFO)
         self._next_frame = time.monotonic() + (0 if self._is_terminal else _PIPE_SECONDS)
+
+    def _new_live(self) -> Live:
+        return Live(console=self._console, auto_refresh=False, redirect_stdout=False, transient=True)
 
     def evaluated(self, trial: Trial) -> None:
         if not self._state.spec.is_sweep:
@@ -71,17 +75,29 @@ class Progress:
         training = set(self._state.in_training)
         active = [trial for trial in self._state.trials + self._state.seed_runs if trial.id in training]
         if self._is_terminal:
-            self._live.start()
-            self._live.update(self._table(active), refresh=True)
+            with self._drawing:
+                erasers[:] = [self._erase]
+                self._live.start()
+                self._live.update(self._table(active), refresh=True)
         else:
             steps = (f"{t.id} at step {_steps(t)}{_training_text(t)}" for t in active if t.step)
             logger.info(", ".join([self._headline(), *steps]))
         self._next_frame = time.monotonic() + (_FRAME_SECONDS if self._is_terminal else _PIPE_SECONDS)
 
     def close(self) -> None:
-        if self._live.is_started:
+        if self._erase in erasers:
             self.show(at_once=True)
-            self._live.stop()
+            with self._drawing:
+                erasers.clear()
+                self._live.transient = False
+                self._live.stop()
+
+    def _erase(self) -> None:
+        """The next frame draws the table again, below what has been printed."""
+        with self._drawing:
+            if self._live.is_started:
+                self._live.stop()
+                self._live = self._new_live()
 
     def _headline(self) -> str:
         state = self._state

@@ -64,6 +64,7 @@ class Attributes:
         self._holders: dict[str, Any] = {}
         self._generators: dict[str, Any] = {}
         self._seen: set[int] = set()
+        self._marks: dict[tuple[int, int], tuple[Any, Any]] = {}
         # A stream has a position of its own, from which it is read again.
         self._seen.update(id(getattr(each, "dataset", each)) for each in data.values() if is_stream(each))
         for name, split in data.items():
@@ -85,7 +86,16 @@ class Attributes:
         self._structure = _structure_of(family)
 
     def _mark(self, holder: str, value: Any) -> Any:
-        return mark_of(value, _COMPARED_BYTES if holder in self._of_family else _LARGEST_SHARED_BYTES)
+        compared_bytes = _COMPARED_BYTES if holder in self._of_family else _LARGEST_SHARED_BYTES
+        # Many modules may hold one object, such as their config.
+        if (key := (id(value), compared_bytes)) not in self._marks:
+            self._marks[key] = value, mark_of(value, compared_bytes, self._is_watched)
+        return self._marks[key][1]
+
+    def _is_watched(self, value: Any) -> bool:
+        """Whether its state is saved or compared in another place, or is none of a trial's."""
+        kinds = *GENERATORS, nn.Module, nn.Parameter, Dataset, DataLoader, type, ModuleType, FunctionType
+        return isinstance(value, kinds) or _is_own(value)
 
     def _add(self, name: str, holder: Any, depth: int) -> None:
         self._holders[name] = holder
@@ -112,6 +122,7 @@ class Attributes:
 
     def changed(self) -> Saved:
         """Empty if nothing has changed. Under "lost", it may name what a checkpoint cannot hold."""
+        self._marks = {}
         states = {name: state_of(each) for name, each in self._generators.items()}
         drawn = {n: s for n, s in states.items() if self._mark(n, s) != self._generator_marks.get(n)}
         now, values = _structure_of(self._family), {}
@@ -139,11 +150,9 @@ class Attributes:
         # A library's object may need all of its attributes or none, and the rehearsal judges it.
         if not (isinstance(holder, ModuleType) or _is_own(holder)):
             return {}, None
-        # An output or a cache by itself is made again, but an array that was written to is not.
+        # An output or a cache by itself is made again, but an object that has been changed is not.
         if not entries:
-            unsaved = [
-                key for key in unsaved if key in in_place and isinstance(new[key], Tensor | np.ndarray)
-            ]
+            unsaved = [key for key in unsaved if key in in_place and not isinstance(new[key], dict | list)]
         return entries, f"{name}.{unsaved[0]}" if unsaved else None
 
     def restore(self, saved: Saved, device: torch.device) -> None:

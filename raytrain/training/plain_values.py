@@ -1,8 +1,13 @@
 """Plain values and generators: noticing that they have changed, copying them, and putting them back."""
 
+import io
+import pickle
 import random
+import warnings
 import zlib
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,11 +21,16 @@ SCALARS = (bool, int, float, str, bytes, type(None))
 _COLLECTIONS = (list, tuple, set, deque)
 # In one attribute. A larger one is not saved, and is compared only by its length.
 _MOST_VALUES = 100_000
+# Any other object counts as this many values, and is compared only up to this size.
+_OBJECT_VALUES, _PICKLED_BYTES = 1000, 2**16
 _ON_GPU = "is a tensor on the GPU"
 
 
-def mark_of(value: Any, compared_bytes: int) -> Any:
-    """It changes with the value. A larger array gives a sample, and a tensor torch's count of writes."""
+def mark_of(value: Any, compared_bytes: int, is_watched: Callable[[Any], bool]) -> Any:
+    """It changes with the value. A larger array gives a sample, and a tensor torch's count of writes.
+
+    The insides of an object that `is_watched` elsewhere are left out.
+    """
     budget = _MOST_VALUES
 
     def mark(value: Any, depth: int) -> Any:
@@ -30,18 +40,42 @@ def mark_of(value: Any, compared_bytes: int) -> Any:
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             is_dense = value.layout == torch.strided and not (value.is_meta or value.is_quantized)
             if is_dense and value.nbytes <= compared_bytes:
-                return checksums({"": value})[""]
+                if not value.is_cpu:
+                    return checksums({"": value})[""]
+                copy = value.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+                return value.shape, zlib.crc32(copy.reshape(-1).view(torch.uint8).numpy().data)
             return id(value), value.is_inference() or value._version
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return value.shape, zlib.crc32(value.flat[:: value.nbytes // compared_bytes + 1].tobytes())
         if not isinstance(value, (dict, *_COLLECTIONS)):
-            return id(value)
+            budget -= _OBJECT_VALUES
+            return id(value), budget > 0 and not is_watched(value) and _pickled_mark(value, is_watched)
         if not depth or len(value) > budget:
             return len(value), id(value)
         budget -= len(value)
         return [mark(part, depth - 1) for part in (dict.items(value) if isinstance(value, dict) else value)]
 
     return mark(value, 8)
+
+
+def _pickled_mark(value: Any, is_watched: Callable[[Any], bool]) -> int | None:
+    """Of a library's small object, such as a scaler or an iterator. A file or a tokenizer has none."""
+    file = io.BytesIO()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> Any:
+            if file.tell() > _PICKLED_BYTES or getattr(part, "nbytes", 0) > _PICKLED_BYTES:
+                raise OverflowError
+            if isinstance(part, Tensor):
+                return repr(mark_of(part, _PICKLED_BYTES, is_watched))
+            return id(part) if is_watched(part) else None
+
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        # With the memo, the bytes would depend on which equal parts are one object.
+        (pickler := Pickler(file, protocol=3)).fast = True
+        pickler.dump(value)
+        return zlib.crc32(file.getvalue()) if file.tell() <= _PICKLED_BYTES else None
+    return None
 
 
 def entry_of(value: Any, is_same_object: bool, limit_bytes: float) -> tuple[str, Any] | None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from raytrain.formatting import number, settings
+from raytrain.output import erasers
 from raytrain.state.messages import PauseCheckRequest, Request, StartRequest, TestRequest, WorkerResult
 from raytrain.state.trial import RAW
 from raytrain.state.trial_logs import Log, last_state
@@ -115,6 +116,8 @@ class Output:
 
 
 def _echo(stream: str, text: str) -> None:
+    for erase in list(erasers):
+        erase()
     # A closed terminal is no reason to stop training.
     with suppress(OSError, ValueError):
         print(text, end="", file=getattr(sys, stream), flush=True)

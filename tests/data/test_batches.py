@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from raytrain import seeds
 from raytrain.config.schema import Config, TrainConfig
@@ -207,3 +207,9 @@ def test_everything_that_can_move_goes_to_the_device():
 
     tensors, graphs, name = to_device([{"x": torch.ones(2)}, Graphs(), "a"], torch.device("meta"))
     assert (tensors["x"].is_meta, graphs, name) == (True, "graphs on meta", "a")
+
+
+def test_a_loader_whose_workers_have_started_already_is_read_in_order():
+    loader = DataLoader(TensorDataset(torch.arange(6)), 4, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    assert [indices.tolist() for indices, _ in in_order(loader, 4)] == [[0, 1, 2, 3], [4, 5]]

@@ -68,6 +68,7 @@ class Line(Family):
         self.net, self.seen, self.meter, self.table = torch.nn.Linear(4, 1), 0, Meter(), torch.zeros(3)
         self.alias, self.history = self.table, collections.defaultdict(list)
         self.visits, self.bank, self.column = [0] * 2000, torch.zeros(10**5), torch.zeros(1, 4)[:, 0]
+        self.counter, self.scaler = itertools.count(), SCALER
         self.generators = [random.Random(0), np.random.RandomState(0), torch.Generator()]
 
     @staticmethod
@@ -104,6 +105,11 @@ SAVED = {
 }
 UNSAVED = {
     "an iterator": {"IN_STEP": "n = next(COUNTER)"},
+    "an iterator that acts late": {"IN_STEP": "n = 10 * (next(self.counter) > 8)"},
+    "a scaler that acts late": {
+        "IN_STEP": "n = 10 * (self.scaler.partial_fit(batch[0]).n_samples_seen_ > 64)",
+        "SCALER": "__import__('sklearn.preprocessing').preprocessing.StandardScaler()",
+    },
     "an installed package": {"IN_STEP": "n = colorsys.n = getattr(colorsys, 'n', 0) + 1"},
     "a flag beside an object": {"IN_STEP": "self.seen += 1; self.last = object(); n = 10 * (self.seen > 8)"},
     "a hook behind a flag": {
@@ -121,7 +127,9 @@ UNSAVED = {
 
 def project(folder, parts):
     source = FAMILY
-    for name, text in ({"IN_STEP": "pass", "IN_DATA": "pass", "TRAIN": "Items()"} | parts).items():
+    for name, text in (
+        {"IN_STEP": "pass", "IN_DATA": "pass", "TRAIN": "Items()", "SCALER": "None"} | parts
+    ).items():
         source = source.replace(name, text)
     (folder / "family.py").write_text(source)
     (folder / "config.yaml").write_text("family: family.py:Line\ntrain: {steps: 18, batch_size: 8}\n")
