@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import queue
 import re
 import socket
 import threading
@@ -37,6 +38,7 @@ from raytrain.trials.parents import Parents, warm_up
 
 # How torch's collectives fail when another rank has died.
 _BROKEN_LINK = re.compile(r"Dist(Backend|Network)Error|RuntimeError: .*(gloo/transport|NCCL communicator)")
+_CAUSE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class _Server:
         # By slot, the request that the other ranks get once the first has read its checkpoint.
         self._unopened: dict[str, bytes] = {}
         self._trials: dict[str, str] = {}
+        # By slot, what has gone wrong on other ranks.
+        self._causes: dict[str, queue.SimpleQueue[WorkerResult | WorkerLost]] = {}
         self._lock = threading.Lock()
 
     def serve(self, preload: str | None) -> None:
@@ -105,16 +109,20 @@ class _Server:
 
     def _take(self, slot: str, message: Any) -> None:
         if isinstance(message, WorkerResult | WorkerLost):
+            if slot in self._trials:
+                self._causes[slot].put(message)
             return self._host.abort(slot, message)
         if isinstance(message, StartRequest):
-            self._trials[slot] = message.trial_id
+            self._trials[slot], self._causes[slot] = message.trial_id, queue.SimpleQueue()
             if self._store:
                 message.rendezvous = Rendezvous(self._store.host, self._store.port, slot, self._backend)
                 self._unopened[slot] = pickle.dumps((slot, message))
-        elif isinstance(message, End) and self._trials.pop(slot, "") and self._store:
+        elif isinstance(message, End) and slot in self._trials:
+            del self._trials[slot], self._causes[slot]
             with self._lock:
                 self._unopened.pop(slot, None)
-                self._post(range(1, self._size), pickle.dumps((slot, message)))
+                if self._store:
+                    self._post(range(1, self._size), pickle.dumps((slot, message)))
         self._host.send(slot, message)
 
     def _open_others(self, slot: str, request: Opening) -> None:
@@ -133,7 +141,11 @@ class _Server:
                 answer.failure = Failure("it has reached a breakpoint, which needs --no-ray", signature="pdb")
             if answer.failure and self._size > 1 and _BROKEN_LINK.match(answer.failure.message):
                 reason = f"its workers lost their connection ({answer.failure.message:.200})"
-                answer = WorkerLost(reason, counts_as_failure=True, output=answer.output)
+                cause: WorkerResult | WorkerLost = WorkerLost(reason, counts_as_failure=True)
+                # The first rank notices that another has died before that one's host can say why.
+                with suppress(KeyError, queue.Empty):
+                    cause = self._causes[slot].get(timeout=_CAUSE_SECONDS)
+                answer = replace(cause, output=answer.output + cause.output)
         if not isinstance(answer, Silence):
             answer = replace(answer, node=self._node)
         ray.get(self._broker.answer.remote(slot, pickle.dumps(answer)))
