@@ -14,6 +14,7 @@ import signal
 import stat
 import sys
 import tempfile
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -63,6 +64,10 @@ class Reply:
 class Fork:
     """It comes with the child's channel, and the file for the child's stack."""
 
+    # Importing torch leaves the heap full of holes, in which glibc takes long to find aligned memory.
+    # A fork that a new thread makes has a heap of its own, and its steps on a CPU are a tenth quicker.
+    wants_new_heap: bool = False
+
 
 class _Link:
     """This process's way to its host."""
@@ -100,11 +105,15 @@ def main(descriptor: int) -> NoReturn:
     # A fork that the user's code makes must not keep the channel open, which would hide a crash.
     os.register_at_fork(after_in_child=_leave_host)
     _outlast_signals()
+    _serve()
+
+
+def _serve() -> NoReturn:
     try:
         while True:
             message, descriptors = host.receive()
             if isinstance(message, Fork):
-                _fork(*descriptors)
+                (_fork_in_thread if message.wants_new_heap else _fork)(*descriptors)
                 continue
             print_to(descriptors)
             _close(descriptors)
@@ -145,9 +154,21 @@ def freeze() -> None:
     gc.freeze()
 
 
-def _fork(channel: int, stack_file: int) -> None:
+def _fork_in_thread(channel: int, stack_file: int) -> None:
+    def fork() -> None:
+        if _fork(channel, stack_file):
+            threading.current_thread().name = "MainThread"
+            _serve()
+
+    (thread := threading.Thread(target=fork)).start()
+    thread.join()
+
+
+def _fork(channel: int, stack_file: int) -> bool:
+    """True in the child."""
     if os.fork():
-        return _close([channel, stack_file])
+        _close([channel, stack_file])
+        return False
     # With a session of its own, the child ends with all that it starts, and it can still read the terminal.
     os.setsid()
     _outlast_signals()
@@ -156,7 +177,8 @@ def _fork(channel: int, stack_file: int) -> None:
     host.open(channel)
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack_file, all_threads=False)
-    return host.channel.send(Reply(os.getpid()))
+    host.channel.send(Reply(os.getpid()))
+    return True
 
 
 def reap(pid: int) -> int:

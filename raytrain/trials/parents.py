@@ -162,7 +162,8 @@ class Parents:
         return process
 
     def _fork(self, parent: Process, start: Start) -> Process:
-        process = parent.fork()
+        # The user's code may set what holds for one thread only, so later forks keep the thread.
+        process = parent.fork(wants_new_heap=parent in _with_packages.values())
         # Those further down have the surroundings already, and what the user's code has made of them.
         if parent is not self._with_code and parent not in self._with_data:
             process.call(forking.Surroundings().enter)

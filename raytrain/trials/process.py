@@ -37,11 +37,11 @@ class Process:
         self._exit_code: int | None = None
         self._has_ended = False
 
-    def fork(self) -> "Process":
+    def fork(self, wants_new_heap: bool = False) -> "Process":
         ours, theirs = socket.socketpair()
         channel, stack_file = Channel(ours.detach()), tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         with theirs, self._lock:
-            self.channel.send(forking.Fork(), [theirs.fileno(), stack_file.fileno()])
+            self.channel.send(forking.Fork(wants_new_heap), [theirs.fileno(), stack_file.fileno()])
         child = Process(channel, channel.receive()[0].value, self, stack_file)
         self.children.add(child)
         return child
