@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,10 +52,6 @@ class Setup:
 class PackFailed(NamedTuple):
     reason: str
     is_lasting: bool
-
-
-def preload(module: str) -> None:
-    import_module(module)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import stat
 import sys
 import tempfile
 import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -145,6 +146,18 @@ def print_to(descriptors: Sequence[int]) -> None:
     for number, descriptor in enumerate(descriptors or nowhere * 2, 1):
         os.dup2(descriptor, number)
     _close(nowhere)
+
+
+def preload(module: str) -> str | None:
+    """Gives the traceback if that fails.
+
+    It comes before raytrain's other imports, since conda's torch needs its own libstdc++ and not Arrow's.
+    """
+    try:
+        importlib.import_module(module)
+    except Exception:
+        return traceback.format_exc()
+    return None
 
 
 def freeze() -> None:

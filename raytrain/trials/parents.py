@@ -67,7 +67,7 @@ def warm_up(module: str) -> None:
     """Import these packages on another core, while the caller goes on."""
 
     def work() -> None:
-        with suppress(EOFError):
+        with suppress(EOFError, StartFailed):
             with_packages(module)
 
     if not fork_safety.of_this_system():
@@ -86,11 +86,17 @@ def cool_down() -> None:
 
 
 def _importing(module: str) -> Process:
-    process = first_process().fork()
-    process.call(forking.Surroundings().enter)
-    process.call(child.preload, module)
+    _set_up(process := first_process().fork(), module)
     process.call(forking.freeze)
     return process
+
+
+def _set_up(process: Process, module: str) -> None:
+    process.call(forking.Surroundings().enter)
+    if trace := process.call(forking.preload, module):
+        process.end()
+        message = f"a trial's process cannot import its packages: {trace.splitlines()[-1]}"
+        raise StartFailed(WorkerResult(failure=Failure(message, trace, message)))
 
 
 class Parents:
@@ -166,8 +172,7 @@ class Parents:
         process = parent.fork(wants_new_heap=parent in _with_packages.values())
         # Those further down have the surroundings already, and what the user's code has made of them.
         if parent is not self._with_code and parent not in self._with_data:
-            process.call(forking.Surroundings().enter)
-            process.call(child.preload, start.workload.preload)
+            _set_up(process, start.workload.preload)
         return process
 
     def _run(self, process: Process, start: Start, work: Callable, *arguments: Any) -> Any:

@@ -13,6 +13,7 @@ import pytest
 from ray import tune
 
 from raytrain import Sweep
+from raytrain.trainables.family.workload import FamilyWorkload
 from raytrain.trials import fork_safety, parents
 from tests.support.projects import Gate, make_project
 from tests.support.running import TOY, rows, start, state_in, sweep_here, wait_until
@@ -154,6 +155,12 @@ def test_the_timeout_holds_for_the_checks_too(tmp_path, children):
     settings = "family=tests.support.toy:Toy", "objective={metric: mse, mode: min}"
     with pytest.raises(RuntimeError, match="could not be checked: it was silent for over 2 s"):
         Sweep(TOY, RATES).run(*settings, out=tmp_path, no_ray=True, trial_timeout=2)
+
+
+def test_packages_that_cannot_be_imported_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(FamilyWorkload, "preload", "no_such_package")
+    with pytest.raises(RuntimeError, match=r"cannot import its packages: .*no_such_package"):
+        sweep_here(tmp_path, RATES)
 
 
 def test_a_parent_that_is_killed_is_replaced(swept):
