@@ -18,9 +18,9 @@ from typing import Any
 import psutil
 
 from benchmarks.sweeps import SPACE
-from raytrain.state.files import is_intact
 from raytrain.state.state_file import has_state, read_state
-from raytrain.state.storage import Folder
+from raytrain.storage.files import is_intact
+from raytrain.storage.folder import Folder
 from tests.support.s3 import KEY, SECRET, S3Server
 
 _LARGE = ["model.width=4096", "model.depth=16", "optim.name=sgd", "optim.lr=1e-4", "ema.decay=null"]

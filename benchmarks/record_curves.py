@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.curve_sets import CURVES
-from raytrain.config.loader import read_draft
+from raytrain.config.loader import read_raw_config
 from raytrain.model.config import build_config
 from raytrain.model.scoring import objective_of
 from raytrain.model.splits import DatasetCache
@@ -30,7 +30,7 @@ def config_of(family: str) -> str:
 
 def trainer_for(family: str, data: DatasetCache, rate: float, decays: list[float], seed: int = 0) -> Trainer:
     config = build_config(
-        read_draft(config_of(family)).updated({"optim.lr": rate, "ema.decay": decays, "seed": seed})
+        read_raw_config(config_of(family)).updated({"optim.lr": rate, "ema.decay": decays, "seed": seed})
     )
     return Trainer(config, data.load(config))
 

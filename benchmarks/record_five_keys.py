@@ -12,7 +12,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 
 from benchmarks.curve_sets import EVALUATIONS, FIVE_KEYS
 from benchmarks.record_curves import curve
-from raytrain.config.loader import read_draft
+from raytrain.config.loader import read_raw_config
 from raytrain.model.config import build_config
 from raytrain.model.splits import DatasetCache
 from raytrain.search.dimensions import DecayRange, Range
@@ -34,7 +34,7 @@ def main() -> None:
     data, units, curves = DatasetCache(), qmc.Sobol(len(_KEYS), rng=0).random(_RUNS), []
     for unit in units.tolist():
         values = {key: dimension.at(u) for (key, dimension), u in zip(_KEYS.items(), unit, strict=True)}
-        config = build_config(read_draft("policy").updated(_SHORTER | values))
+        config = build_config(read_raw_config("policy").updated(_SHORTER | values))
         costs = [min(point.values()) for point in curve(Trainer(config, data.load(config)))]
         curves.append(costs + [np.nan] * (EVALUATIONS - len(costs)))
     table = np.nan_to_num(curves, nan=np.nanmax(curves))

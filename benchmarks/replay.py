@@ -16,17 +16,18 @@ from raytrain.driver.options import Options
 from raytrain.driver.phases import train_all
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
-from raytrain.state.export import ModelFiles
-from raytrain.state.files import File
-from raytrain.state.messages import Answer, Message, TrainRequest, WorkerResult
-from raytrain.state.spool import Spool
-from raytrain.state.storage import Folder
+from raytrain.driver.writer import StateWriter
+from raytrain.messages import Answer, Message, TrainRequest, WorkerResult
+from raytrain.reporting.outputs import Outputs
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.transfer import name_files, store_files
 from raytrain.state.trial import RAW, Evaluation
-from raytrain.state.trial_logs import TrialLogs
-from raytrain.state.writer import StateWriter
+from raytrain.storage.files import File
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import ModelFiles
+from raytrain.storage.spool import Spool
+from raytrain.storage.trial_logs import TrialLogs
 from raytrain.trainables.protocol import PreflightResult, Values
+from raytrain.trials.transfer import name_files, store_files
 
 # The objective of a trial with these swept values at its nth evaluation. NaN means that it has diverged.
 # It may also give metrics by weight set.
@@ -107,7 +108,9 @@ class _NoFiles(StateWriter):
     """Replays are run by the thousand, and only their state is looked at."""
 
     def __init__(self, spool: Spool) -> None:
-        super().__init__(spool, export=lambda *model: ModelFiles({}, {}), listeners=[])
+        super().__init__(
+            spool, Outputs(spool.folder, lambda *model: ModelFiles({}, {})), TrialLogs(spool.folder), []
+        )
 
     def save_when_due(self, state: SweepState) -> None:
         return

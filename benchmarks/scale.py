@@ -28,10 +28,10 @@ from raytrain.cluster.ray_pool import WORKER_GROUPS, RayPool
 from raytrain.cluster.worker import Ready
 from raytrain.config.schema import ScalingConfig
 from raytrain.driver import run
+from raytrain.messages import End, Halt, StartRequest, TrainRequest, WorkerResult
 from raytrain.output import logger
-from raytrain.state.files import File, named
-from raytrain.state.messages import End, Halt, StartRequest, TrainRequest, WorkerResult
 from raytrain.state.trial import RAW, Evaluation
+from raytrain.storage.files import File, named
 
 _SLOTS = 1000
 # From one evaluation to the next, give or take a half. A full trial has nine.

@@ -8,7 +8,7 @@ model:
   sampler: {steps: 100}
   eval_samples: 10000
   ratios: {width: 64, blocks: 4, time_features: 32}
-  flow: {transforms: 4, layers: 8, width: 128, embedding_width: 8, embedding_layers: 3, min_slope: 1.0e-4}
+  flow: {transforms: 4, layers: 8, width: 128, embedding_width: 8}
   vae: {enabled: false, latents: 16, width: 1280}
 
 train:

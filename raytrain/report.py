@@ -7,10 +7,10 @@ from pathlib import Path
 
 from raytrain.command_line import Parser
 from raytrain.errors import InputError, RunError, require
-from raytrain.state.locking import is_in_use
 from raytrain.state.state_file import read_state
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
+from raytrain.storage.folder import Folder
+from raytrain.storage.locking import is_in_use
 
 _COMPARISON_FILE = "comparison.html"
 

@@ -32,10 +32,10 @@ def _train(options: Namespace) -> None:
     where = Options(
         options.out, options.address, use_ray=not options.no_ray, accept_changes=options.accept_changes
     )
-    file, draft, origin = start_of(options.config, where.out)
+    file, raw, origin = start_of(options.config, where.out)
     with Checks(where) as checks:
         overrides, begun = parse_overrides(options.overrides), begun_in(where.out)
-        trainable = FamilyTrainable(file, overrides, checks, draft=draft, begun=begun)
+        trainable = FamilyTrainable(file, overrides, checks, raw=raw, begun=begun)
         run_job(single_job(trainable, origin), where, checks)
 
 

@@ -10,6 +10,5 @@ sweep = Sweep(
         "ema.decay": tune.choice([0.9, 0.99]),
     },
     # The MMD does not see blurring.
-    objective=("cross_entropy", "min"),
     trials=16,
 )

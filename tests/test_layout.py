@@ -16,6 +16,7 @@ from tests.support.running import ROOT
 PACKAGE = ROOT / "raytrain"
 LAYERS = [
     "driver",
+    "tracking",
     "reporting",
     "search",
     "cluster",
@@ -28,9 +29,12 @@ LAYERS = [
 LAYERS += [
     "model",
     "data",
+    "messages",
     "state",
+    "storage",
     "config",
     "recording",
+    "versions",
     "signals",
     "seeds",
     "output",
@@ -141,7 +145,7 @@ def test_omegaconf_and_wandb_are_used_through_their_public_names():
         ("raytrain.driver.typed_sweep", {"torch"}),
         ("raytrain.cluster.backend, raytrain.trainables.family.workload", {"torch"}),
         ("raytrain.trials.forking", {"numpy", "psutil"}),
-        ("raytrain.state.writer, raytrain.config.loader", {"torch", "ray"}),
+        ("raytrain.driver.writer, raytrain.config.loader", {"torch", "ray"}),
     ],
 )
 def test_heavy_libraries_stay_out_of(modules, unwanted):

@@ -21,7 +21,7 @@ import torch
 import torch._dynamo
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-from raytrain.config.loader import read_draft
+from raytrain.config.loader import read_raw_config
 from raytrain.config.schema import Config
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.data.batch_loader import BatchLoader
@@ -41,7 +41,7 @@ _together: Any = None
 
 
 def load_config(file: Path, overrides: Sequence[str]) -> Config:
-    return build_config(read_draft(file).updated(parse_overrides(overrides)))
+    return build_config(read_raw_config(file).updated(parse_overrides(overrides)))
 
 
 class PlainLoop:

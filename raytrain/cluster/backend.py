@@ -17,7 +17,7 @@ from raytrain.cluster.capacity import Resources
 from raytrain.cluster.pool import worker_of
 from raytrain.cluster.worker import WorkerContext, serve
 from raytrain.cluster.worker_group import WorkerGroup
-from raytrain.state.messages import Message
+from raytrain.messages import Message
 
 _CLOSING_SECONDS = 5.0
 

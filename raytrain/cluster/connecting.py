@@ -17,7 +17,7 @@ from raytrain.cluster.ray_log import LOG_FILE, divert_loggers, log_file, stderr_
 from raytrain.errors import Failure, InputError, RunError, require
 from raytrain.output import logger
 from raytrain.signals import handling_signals
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 
 _DYING_SECONDS = 5.0
 # The path of a Unix socket holds 107 bytes, and Ray adds over 70 to that of its temporary folder.

@@ -13,8 +13,8 @@ from ray.util.metrics import Gauge
 from raytrain.cluster import ray_compat
 from raytrain.errors import Failure
 from raytrain.formatting import size
+from raytrain.messages import WorkerResult
 from raytrain.output import logger
-from raytrain.state.messages import WorkerResult
 
 _MEANINGS = {
     "objective": "The latest objective",

@@ -8,9 +8,9 @@ import math
 import queue
 import time
 
-from raytrain.state.messages import Answer, End, Message, Opening, WorkerResult
+from raytrain.messages import Answer, End, FirstRequest, Message, WorkerResult
 from raytrain.trials.host import Host
-from raytrain.trials.nursery import Duty
+from raytrain.trials.launcher import HostSpec
 from raytrain.trials.parents import Parents
 
 # How long the driver waits for an answer before it looks at its clocks again.
@@ -49,7 +49,7 @@ class Pool:
     def send(self, slot: str, message: Message) -> None:
         """A request that opens a stretch takes the slot, and `End` frees it."""
         worker = worker_of(slot)
-        if isinstance(message, Opening):
+        if isinstance(message, FirstRequest):
             self._held[worker].add(slot)
         if slot in self._held.get(worker, ()):
             self._post(slot, message)
@@ -77,18 +77,18 @@ class Pool:
 class LocalPool(Pool):
     """Workers on this machine, without Ray. They share their parents, and so their data."""
 
-    def __init__(self, duty: Duty, parents: Parents, concurrency: int | None = None) -> None:
+    def __init__(self, spec: HostSpec, parents: Parents, concurrency: int | None = None) -> None:
         super().__init__(concurrency)
-        self._duty, self._parents = duty, parents
+        self._spec, self._parents = spec, parents
         self._hosts: dict[str, Host] = {}
         self._answers: queue.SimpleQueue[tuple[str, Answer]] = queue.SimpleQueue()
         # The trials on a GPU form one pack.
-        self._most_slots = 1 if duty.worker.has_gpu else concurrency or 1
+        self._most_slots = 1 if spec.worker.has_gpu else concurrency or 1
 
     def want(self, slots: int, pack_size: int = 1) -> None:
         super().want(slots, pack_size)
         for number in range(len(self._hosts), math.ceil(min(slots, self._most_slots) / pack_size)):
-            self._hosts[name := f"local-{number}"] = Host(self._duty, self._parents, self._put)
+            self._hosts[name := f"local-{number}"] = Host(self._spec, self._parents, self._put)
             self._held[name] = set()
 
     def receive(self, timeout_seconds: float) -> list[tuple[str, Answer]]:

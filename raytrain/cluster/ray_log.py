@@ -11,7 +11,7 @@ from typing import TextIO
 from unittest import mock
 
 from raytrain.errors import RunError
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 
 LOG_FILE = "ray.log"
 _LAST_LINE = "raytrain: the workers were ended on purpose here. Ray may report that as an actor's death"

@@ -12,8 +12,8 @@ from raytrain.cluster.worker import Ready
 from raytrain.cluster.worker_group import NODE_GONE, WorkerGroup
 from raytrain.errors import RunError, last_line
 from raytrain.formatting import counted, duration
+from raytrain.messages import Answer, Message, WorkerLost
 from raytrain.output import logger
-from raytrain.state.messages import Answer, Message, WorkerLost
 
 # Each group keeps a controller process on the driver's node. Beyond this many workers, groups grow instead.
 WORKER_GROUPS = 8

@@ -1,4 +1,4 @@
-"""Opening a pool of slots on a Ray cluster."""
+"""FirstRequest a pool of slots on a Ray cluster."""
 
 import math
 import os
@@ -22,7 +22,7 @@ from raytrain.cluster.worker_store import folder_probe
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import last_line
 from raytrain.output import logger
-from raytrain.state.spool import Spool
+from raytrain.storage.spool import Spool
 from raytrain.trainables.device import TURNED_OFF, show_device, show_local_device
 from raytrain.trainables.protocol import Trainable
 

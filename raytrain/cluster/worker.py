@@ -21,19 +21,19 @@ from raytrain.cluster.file_cache import NodeFileCache
 from raytrain.cluster.worker_store import FolderProbe, WorkerStore
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import Failure
-from raytrain.state.messages import (
+from raytrain.messages import (
     Answer,
     End,
-    Opening,
+    FirstRequest,
     Rendezvous,
-    Silence,
+    Stalled,
     StartRequest,
     WorkerLost,
     WorkerResult,
 )
 from raytrain.trainables.protocol import Worker, Workload
 from raytrain.trials.host import Host
-from raytrain.trials.nursery import Duty
+from raytrain.trials.launcher import HostSpec
 from raytrain.trials.parents import Parents, warm_up
 
 # How torch's collectives fail when another rank has died.
@@ -80,7 +80,7 @@ class _Server:
         self._backend = "nccl" if context.gpus_per_worker >= 1 else "gloo"
         self._store = _prepare_ranks(rank, self._size)
         gpu_ids = list(map(str, ray.get_gpu_ids()))
-        duty = Duty(
+        spec = HostSpec(
             context.workload,
             Worker(rank, self._size, _device_of(gpu_ids), scaling.threads, gpu_ids=gpu_ids),
             NodeFileCache(context.broker, self._node == context.drivers_node),
@@ -89,7 +89,7 @@ class _Server:
             math.inf if rank else context.timeout_seconds,
             is_verbose=True,
         )
-        self._host = Host(duty, parents, self._follow if rank else self._answer, self._open_others)
+        self._host = Host(spec, parents, self._follow if rank else self._answer, self._open_others)
         self._dashboard = Dashboard(context.sweep, rank if self._size > 1 else None, self._host.trials)
         # By slot, the request that the other ranks get once the first has read its checkpoint.
         self._unopened: dict[str, bytes] = {}
@@ -125,7 +125,7 @@ class _Server:
                     self._post(range(1, self._size), pickle.dumps((slot, message)))
         self._host.send(slot, message)
 
-    def _open_others(self, slot: str, request: Opening) -> None:
+    def _open_others(self, slot: str, request: FirstRequest) -> None:
         with self._lock:
             if pickled := self._unopened.pop(slot, None):
                 self._post(range(1, self._size), pickled)
@@ -146,7 +146,7 @@ class _Server:
                 with suppress(KeyError, queue.Empty):
                     cause = self._causes[slot].get(timeout=_CAUSE_SECONDS)
                 answer = replace(cause, output=answer.output + cause.output)
-        if not isinstance(answer, Silence):
+        if not isinstance(answer, Stalled):
             answer = replace(answer, node=self._node)
         ray.get(self._broker.answer.remote(slot, pickle.dumps(answer)))
 
@@ -160,7 +160,7 @@ class _Server:
                 answer = replace(answer, evaluation=None, log_points=[])
             else:
                 return
-        if not isinstance(answer, Silence):
+        if not isinstance(answer, Stalled):
             self._post(range(1), pickle.dumps((slot, answer)))
 
 

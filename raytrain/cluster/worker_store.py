@@ -11,8 +11,8 @@ from typing import Any
 
 import ray
 
-from raytrain.state.breaker import Breaker
-from raytrain.state.storage import PIECE_BYTES, Folder, Pieces
+from raytrain.storage.breaker import Breaker
+from raytrain.storage.folder import PIECE_BYTES, Folder, Pieces
 
 _PROBE_FILE = ".probe"
 

@@ -21,29 +21,27 @@ _ALTERNATIVES += [
 
 
 @dataclass(frozen=True)
-class Draft:
+class RawConfig:
     """Config values by dotted key, not yet interpolated or checked."""
 
     values: dict[str, Any] = field(default_factory=dict)
     # Where each value was written, which is what its relative path is relative to.
     folders: dict[str, Path] = field(default_factory=dict)
 
-    def updated(self, values: Mapping[str, Any], folder: Path | None = None) -> "Draft":
+    def updated(self, values: Mapping[str, Any], folder: Path | None = None) -> "RawConfig":
         new = flatten(plain(values))
         replaced = list(new)
         for pair in _ALTERNATIVES:
             if any(new.get(key) is not None for key in pair):
                 replaced += pair
         kept = {key: value for key, value in self.values.items() if not within(key, *replaced)}
-        return Draft(kept | new, self.folders | dict.fromkeys(new, folder or Path.cwd()))
+        return RawConfig(kept | new, self.folders | dict.fromkeys(new, folder or Path.cwd()))
 
-    def gained_since(self, stored: Tree) -> list[str]:
-        """The keys that the shipped configs have gained since a run with that config began."""
-        shipped, known = {file.parent for file in shipped_files("configs", ".yaml").values()}, flatten(stored)
-        return [key for key in self.values if key not in known and self.folders[key] in shipped]
-
-    def without(self, keys: list[str]) -> "Draft":
-        return Draft({key: value for key, value in self.values.items() if key not in keys}, self.folders)
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "RawConfig":
+        """`defaults` hold where the user has set no value, and so outrank the configs that raytrain ships."""
+        shipped = {file.parent for file in shipped_files("configs", ".yaml").values()}
+        own = [key for key in self.values if self.folders[key] not in shipped]
+        return self.updated({key: value for key, value in defaults.items() if key not in own})
 
     def folder_of(self, key: str) -> Path:
         """An element of a list was written with that list, unless it was set by itself."""
@@ -73,7 +71,9 @@ def shipped_file(name: str, kind: str, suffix: str, folder: Path) -> Path:
     return shipped[name]
 
 
-def read_draft(name: str | Path, folder: Path | None = None, extended_by: tuple[Path, ...] = ()) -> Draft:
+def read_raw_config(
+    name: str | Path, folder: Path | None = None, extended_by: tuple[Path, ...] = ()
+) -> RawConfig:
     """A config file's values, on top of those of the files that it extends."""
     path = shipped_file(str(name), "configs", ".yaml", folder or Path.cwd())
     require(path not in extended_by, f"{path} extends itself")
@@ -86,7 +86,7 @@ def read_draft(name: str | Path, folder: Path | None = None, extended_by: tuple[
     parent = document.pop("extends", None)
     require(isinstance(parent, str | None), f"{path}: `extends` must name one config, got {parent!r}")
     _refuse_repeats(document, path)
-    base = read_draft(parent, path.parent, (*extended_by, path)) if parent else Draft()
+    base = read_raw_config(parent, path.parent, (*extended_by, path)) if parent else RawConfig()
     # A heading with nothing under it changes nothing.
     sections = Config.__dataclass_fields__
     values = {k: v for k, v in flatten(document).items() if v is not None or k not in sections}

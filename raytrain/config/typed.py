@@ -18,8 +18,6 @@ from raytrain.errors import InputError, require, suggest
 # Makes the path that was written under a key absolute.
 Anchor = Callable[[str, str], Path]
 
-# In a field's metadata: the key that it has in stored files, where that is not its name.
-STORED_AS = "raytrain.stored_as"
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 _LISTED_KEYS = 20
 _hints = cache(get_type_hints)
@@ -39,7 +37,7 @@ def build(cls: Any, values: Any, key: str = "", anchor: Anchor = lambda key, pat
     values = {} if values is None else values
     require(isinstance(values, Mapping), f"{key} must be a section of keys, got {values!r}")
     prefix = f"{key}." if key else ""
-    known = {field.metadata.get(STORED_AS, field.name): field for field in fields(cls) if field.init}
+    known = {field.name: field for field in fields(cls) if field.init}
     unknown = [
         f"unknown key '{prefix}{name}': {_suggest_key(str(name), cls, prefix)}"
         for name in values

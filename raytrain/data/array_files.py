@@ -1,4 +1,4 @@
-"""Opening users' array files. Nothing is unpickled, and every refusal names the file."""
+"""FirstRequest users' array files. Nothing is unpickled, and every refusal names the file."""
 
 import zipfile
 import zlib

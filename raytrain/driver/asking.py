@@ -7,8 +7,8 @@ from collections.abc import Collection
 from raytrain.cluster.pool import POLL_SECONDS, Pool
 from raytrain.driver.retries import TRIES
 from raytrain.driver.stopping import StopCondition
+from raytrain.messages import End, FirstRequest, Stalled, WorkerLost, WorkerResult
 from raytrain.output import logger
-from raytrain.state.messages import End, Opening, Silence, WorkerLost, WorkerResult
 
 LATE_SECONDS = 60.0
 # How long a host gets to say where the trials were that it has killed.
@@ -16,7 +16,7 @@ _LAST_WORDS_SECONDS = 2.0
 
 
 def ask(
-    pool: Pool, request: Opening, stop: StopCondition, late_seconds: float = LATE_SECONDS
+    pool: Pool, request: FirstRequest, stop: StopCondition, late_seconds: float = LATE_SECONDS
 ) -> WorkerResult | WorkerLost | None:
     """None if interrupted.
 
@@ -28,9 +28,9 @@ def ask(
         if asked is None and (asked := next(iter(pool.slots()), None)):
             pool.send(asked, request)
         for slot, answer in pool.receive(POLL_SECONDS):
-            if slot == asked and isinstance(answer, Silence):
+            if slot == asked and isinstance(answer, Stalled):
                 logger.warning(f"a worker {answer}\nIf it hangs, --trial-timeout would end the wait")
-            elif slot == asked and not isinstance(answer, Silence):
+            elif slot == asked and not isinstance(answer, Stalled):
                 pool.send(slot, End())
                 asked, tries = None, tries + 1
                 may_pass = answer.is_io_error if isinstance(answer, WorkerResult) else not answer.is_timeout

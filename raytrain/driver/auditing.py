@@ -4,7 +4,7 @@ import random
 from bisect import bisect_left
 
 from raytrain import seeds
-from raytrain.state.objective import Standing
+from raytrain.state.objective import RankKey
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
@@ -12,11 +12,11 @@ from raytrain.state.trial import Trial
 def to_audit(state: SweepState, count: int) -> list[Trial]:
     """To make `count` in all: in turn the most promising, and one at random, which may start slowly."""
     stopped = [trial for trial in state.trials if trial.status == "stopped" and trial.evaluations]
-    fields = {number: _standings_at(state, number) for number in {t.evaluations[-1].number for t in stopped}}
+    fields = {number: _rank_keys_at(state, number) for number in {t.evaluations[-1].number for t in stopped}}
 
     def share_ahead(trial: Trial) -> float:
         field = fields[trial.evaluations[-1].number]
-        return bisect_left(field, trial.standing(state.spec.objective)) / len(field)
+        return bisect_left(field, trial.rank_key(state.spec.objective)) / len(field)
 
     stopped.sort(key=lambda trial: (share_ahead(trial), -trial.step))
     chosen = []
@@ -26,8 +26,8 @@ def to_audit(state: SweepState, count: int) -> list[Trial]:
     return chosen
 
 
-def _standings_at(state: SweepState, number: int) -> list[Standing]:
+def _rank_keys_at(state: SweepState, number: int) -> list[RankKey]:
     """Of each trial that has come so far, its best until then."""
-    standing = state.spec.objective.standing
+    rank_key = state.spec.objective.rank_key
     curves = [[e for e in trial.evaluations if e.number <= number] for trial in state.trials]
-    return sorted(min(standing(e.metrics) for e in c) for c in curves if c and c[-1].number == number)
+    return sorted(min(rank_key(e.metrics) for e in c) for c in curves if c and c[-1].number == number)

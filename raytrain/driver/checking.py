@@ -12,12 +12,12 @@ from raytrain.driver.asking import ask
 from raytrain.driver.options import Options
 from raytrain.driver.stopping import StopCondition
 from raytrain.errors import InputError, RunError
+from raytrain.messages import CheckRequest, WorkerResult
 from raytrain.output import logger
-from raytrain.state.messages import CheckRequest, WorkerResult
-from raytrain.state.spool import open_spool
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
+from raytrain.storage.spool import open_spool
 from raytrain.trainables.protocol import NodeFiles, Trainable, Worker
-from raytrain.trials.nursery import Duty
+from raytrain.trials.launcher import HostSpec
 from raytrain.trials.parents import Parents
 
 _LOG_LINES = 30
@@ -65,7 +65,7 @@ class Checks:
             if on_worker and not self._is_dry_run:
                 answer = ask(self._borrow(trainable), request, stop)
             else:
-                with closing(LocalPool(self._local_duty(trainable), self.parents(trainable))) as pool:
+                with closing(LocalPool(self._local_spec(trainable), self.parents(trainable))) as pool:
                     answer = ask(pool, request, stop)
             assert answer, "nothing interrupts this stop condition"
             if not isinstance(answer, WorkerResult):
@@ -79,7 +79,7 @@ class Checks:
         answer.show_messages(self.shown)
         return answer
 
-    def _local_duty(self, trainable: Trainable) -> Duty:
+    def _local_spec(self, trainable: Trainable) -> HostSpec:
         device = None
         # The workers of a cluster may have GPUs that this machine lacks.
         with suppress(InputError):
@@ -87,7 +87,7 @@ class Checks:
         worker = Worker(device=device or "cpu", threads=trainable.scaling.threads)
         # A dry run answers only at its end.
         timeout_seconds = None if self._is_dry_run else self._options.timeout_seconds
-        return Duty(trainable.workload(), worker, NodeFiles(), None, timeout_seconds or math.inf)
+        return HostSpec(trainable.workload(), worker, NodeFiles(), None, timeout_seconds or math.inf)
 
     def _borrow(self, trainable: Trainable) -> Pool:
         # This loads Ray Train.

@@ -6,11 +6,12 @@ from raytrain.errors import RunError
 from raytrain.output import logger, results
 from raytrain.reporting.recommendation import recommendation
 from raytrain.reporting.report_files import REPORT_FILE, write_report
+from raytrain.reporting.summary import summary_of
 from raytrain.reporting.verdict import findings, tally, why_no_winner
-from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, PARETO, REFINED
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial_logs import TrialLogs
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST, PARETO, REFINED
+from raytrain.storage.trial_logs import TrialLogs
 from raytrain.trainables.protocol import Trainable
 
 
@@ -35,7 +36,7 @@ def conclude(state: SweepState, folder: Folder, trainable: Trainable, logs: Tria
         lines = []
     summary = {}
     if winner:
-        summary = trainable.export(state, winner).summary
+        summary = trainable.export(state.config_of(winner.best_segment), summary_of(state, winner)).summary
         lines += [f"{tally(state)}."] if is_sweep else []
         lines += findings(state, winner) + trainable.places(state, winner, folder) + _places(state, folder)
         lines += [recommendation(state, winner)] if is_sweep else []

@@ -20,7 +20,7 @@ def fresh_seeds(state: SweepState, count: int) -> list[int]:
 
 def challengers(state: SweepState) -> list[Trial]:
     """The finalists. The baseline joins them if it leads, with a decay that the config does not have."""
-    leads = state.candidates()[:1] == [state.baseline] and not state.is_as_written(state.trials[0])
+    leads = state.candidates()[:1] == [state.baseline] and not state.is_unchanged_baseline(state.trials[0])
     return [*state.trials[: bool(leads)], *state.finalists()]
 
 
@@ -54,7 +54,7 @@ def conclude(state: SweepState, runs: list[Trial], seeds: list[int]) -> Confirma
     finalists = [
         contender(t, [t.best.weights] if state.spec.decays and t.best else []) for t in challengers(state)
     ]
-    baseline = contender(own, state.spec.written_sets) if own else None
+    baseline = contender(own, state.spec.baseline_sets) if own else None
     confirmation = judged(
         baseline, finalists, seeds, objective, may_choose_baseline=bool(own and own.weights)
     )

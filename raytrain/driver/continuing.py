@@ -4,16 +4,16 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from raytrain.config.loader import Draft, shipped_file, shipped_files
+from raytrain.config.loader import RawConfig, shipped_file, shipped_files
 from raytrain.config.trees import Tree, flatten, within
 from raytrain.errors import InputError, require
 from raytrain.output import logger
-from raytrain.state.files import Damaged, checked
 from raytrain.state.state_file import has_state, read_state
-from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.storage.files import Damaged, checked
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST
 
 
 class Origin:
@@ -70,13 +70,13 @@ class Origin:
                 raise InputError(f"{self.folder / name} is missing or damaged: {self.advice}") from None
 
 
-def start_of(name: str, out: str | Path | None) -> tuple[Path, Draft | None, Origin | None]:
-    """What `train` was given: a config, a run to resume, or a sweep. A folder's config comes as a draft."""
+def start_of(name: str, out: str | Path | None) -> tuple[Path, RawConfig | None, Origin | None]:
+    """What `train` was given: a config, a run to resume, or a sweep. A folder's config comes unresolved."""
     # A built-in's name never stands for a folder, which `--out` may well have named after it.
     folder = None if name in shipped_files("configs", ".yaml") else Folder(name)
     if not folder or (folder.local and not has_state(folder)):
         return shipped_file(name, "configs", ".yaml", Path.cwd()), None, None
     if out and str(Folder(out)) == str(folder) and not (spec := read_state(folder).spec).is_sweep:
-        return Path(spec.config_file), Draft().updated(spec.config), None
+        return Path(spec.config_file), RawConfig().updated(spec.config), None
     origin = Origin(folder)
-    return Path(origin.config_file), Draft().updated(origin.config), origin
+    return Path(origin.config_file), RawConfig().updated(origin.config), origin

@@ -11,10 +11,10 @@ from raytrain.driver.retries import TRIES_AFTER_DEATHS, Retries
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.errors import Failure, InputError, RunError
+from raytrain.messages import Answer, End, Halt, Stalled, WorkerLost, WorkerResult
 from raytrain.output import logger
 from raytrain.reporting.progress import Progress
 from raytrain.search.trial_queue import TrialQueue
-from raytrain.state.messages import Answer, End, Halt, Silence, WorkerLost, WorkerResult
 from raytrain.state.trial import Trial
 
 # The wall time is saved this often, also while no trial has news.
@@ -113,7 +113,7 @@ class Controller:
             self._writer.changed()
 
     def _take_check(self, answer: Answer) -> None:
-        if isinstance(answer, Silence):
+        if isinstance(answer, Stalled):
             logger.warning(f"a check of the baseline {answer}\nIf it hangs, --trial-timeout would end it")
         elif self._pause_check:
             self._end_check()
@@ -132,7 +132,7 @@ class Controller:
 
     def _take(self, slot: str, answer: Answer) -> None:
         trial = self._busy[slot][0]
-        if isinstance(answer, Silence):
+        if isinstance(answer, Stalled):
             if trial.id not in self._named:
                 self._named.add(trial.id)
                 logger.warning(f"{trial.id} {answer}\nIf it hangs, --trial-timeout would fail it")

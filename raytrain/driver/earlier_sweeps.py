@@ -8,8 +8,8 @@ from raytrain.output import logger
 from raytrain.search.curve_model.warm_start import warm_start_from
 from raytrain.search.space import Space
 from raytrain.state.state_file import STATE_FILE, read_state
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepSpec, WarmStart
+from raytrain.storage.folder import Folder
 
 
 def begun_in(out: str | Path | None) -> SweepSpec | None:

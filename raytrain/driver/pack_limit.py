@@ -1,8 +1,8 @@
 """How many trials may share a worker."""
 
 from raytrain.formatting import counted
+from raytrain.messages import WorkerLost
 from raytrain.output import logger
-from raytrain.state.messages import WorkerLost
 from raytrain.state.trial import Trial
 
 

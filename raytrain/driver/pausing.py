@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from raytrain.driver.retries import TRIES
 from raytrain.driver.trial_store import TrialStore
-from raytrain.state.messages import PauseCheckRequest, Rehearsal, WorkerLost, WorkerResult
+from raytrain.messages import PauseCheckRequest, PauseCheckResult, WorkerLost, WorkerResult
 from raytrain.state.trial import ConfigSegment
 
 
@@ -19,7 +19,7 @@ class PauseCheck:
             "checks", 0, config=config, data_checksum=checksum, must_be_exact=True
         )
         self._store, self._setbacks = store, 0
-        self._straight: Rehearsal | None = None
+        self._straight: PauseCheckResult | None = None
         # What to ask next. None once the check is over.
         self.request: PauseCheckRequest | None = self._first
 
@@ -41,7 +41,7 @@ class PauseCheck:
             self._store.never_pause(f"after a checkpoint, training fails with {answer.failure.message}")
         return self._next(None)
 
-    def _next(self, request: PauseCheckRequest | None, straight: Rehearsal | None = None) -> None:
+    def _next(self, request: PauseCheckRequest | None, straight: PauseCheckResult | None = None) -> None:
         if self.request and self.request.checkpoint:
             self._store.writer.adopt(self.request.checkpoint.name)
         self.request, self._straight = request, straight

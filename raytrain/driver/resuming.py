@@ -16,10 +16,10 @@ from raytrain.search.schedulers.rules import LISTED_RUNGS
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
 from raytrain.state.state_file import SPARE_FILE, has_state, read_state
-from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, CODE, TRIALS
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST, CODE, TRIALS
 
 _CODE_COPY = ".code"
 

@@ -21,21 +21,22 @@ from raytrain.driver.resuming import open_state, refuse_foreign, store_code
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
 from raytrain.driver.winner_test import Tester
+from raytrain.driver.writer import StateWriter
 from raytrain.errors import InputError, Interrupted, RunError, as_utf8, require
 from raytrain.output import logger
 from raytrain.reporting.live import LiveReport
+from raytrain.reporting.outputs import Outputs
 from raytrain.reporting.report_files import REPORT_FILE
-from raytrain.reporting.tracking.destination import check_tracking
-from raytrain.reporting.tracking.tracker import Tracker
 from raytrain.signals import handling_signals
-from raytrain.state.locking import locked
-from raytrain.state.spool import Spool, open_spool
 from raytrain.state.state_file import write_state
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepSpec, SweepState
-from raytrain.state.writer import StateWriter
+from raytrain.storage.folder import Folder
+from raytrain.storage.locking import locked
+from raytrain.storage.spool import Spool, open_spool
+from raytrain.tracking.destination import check_tracking
+from raytrain.tracking.tracker import Tracker
 from raytrain.trainables.protocol import NodeFiles, Trainable, Worker
-from raytrain.trials.nursery import Duty
+from raytrain.trials.launcher import HostSpec
 from raytrain.trials.parents import cool_down
 
 
@@ -84,7 +85,11 @@ def run_job(job: Job, options: Options, checks: Checks) -> dict[str, Any]:
         spool = stack.enter_context(open_spool(folder))
         live = stack.enter_context(LiveReport(folder, state, job.trainable.rerun_files))
         writer = stack.enter_context(
-            closing(StateWriter(spool, trainable.export, [tracker.update, live.update], live.logs))
+            closing(
+                StateWriter(
+                    spool, Outputs(folder, trainable.export), live.logs, [tracker.update, live.update]
+                )
+            )
         )
         if job.origin:
             # A folder that holds files but no state would be taken for someone else's.
@@ -163,5 +168,5 @@ def _open_pool(
 
         show_local_device(device != "cpu", trainable.scaling.gpus_per_worker)
     worker = Worker(device=device or "cpu", threads=trainable.scaling.threads)
-    duty = Duty(trainable.workload(), worker, NodeFiles(), spool, options.timeout_seconds or math.inf)
-    return stack.enter_context(closing(LocalPool(duty, checks.parents(trainable), options.concurrency)))
+    spec = HostSpec(trainable.workload(), worker, NodeFiles(), spool, options.timeout_seconds or math.inf)
+    return stack.enter_context(closing(LocalPool(spec, checks.parents(trainable), options.concurrency)))

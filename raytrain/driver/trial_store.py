@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain.config.trees import within
+from raytrain.driver.writer import StateWriter
 from raytrain.errors import Failure, RunError
+from raytrain.messages import StartRequest, StopRequest, TrainRequest, WorkerLost, WorkerResult
 from raytrain.output import logger
-from raytrain.state.messages import StartRequest, StopRequest, TrainRequest, WorkerLost, WorkerResult
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
-from raytrain.state.trial_logs import TrialLogs
-from raytrain.state.writer import StateWriter
+from raytrain.storage.trial_logs import TrialLogs
 
 # Short enough to answer Ctrl-C, and long enough to hide the round trip.
 _REQUEST_SECONDS = 1.0
@@ -52,10 +52,10 @@ class TrialStore:
         request = TrainRequest(trial.id, _REQUEST_SECONDS, not is_seed_run, figures_at_end, spec.objective)
         request.is_baseline = trial.is_baseline
         if not is_seed_run:
-            request.to_beat = trial.standing(spec.objective)
-        if trial.is_baseline and spec.written_sets:
-            written, request.written_sets = self.state.as_written(), spec.written_sets
-            request.written_to_beat = spec.objective.standing(written.metrics if written else {})
+            request.to_beat = trial.rank_key(spec.objective)
+        if trial.is_baseline and spec.baseline_sets:
+            own, request.baseline_sets = self.state.baseline_best(), spec.baseline_sets
+            request.baseline_to_beat = spec.objective.rank_key(own.metrics if own else {})
         # While a trial repeats evaluations, the worker cannot know which of them count.
         request.wait_at = 0 if self._has_checkpoints and trial.step < _known_until(trial) else wait_at
         return request
@@ -155,9 +155,9 @@ class TrialStore:
             trial.reset_steps, trial.parameter_count = result.reset_steps, result.parameter_count
         if checkpoint := result.checkpoint.name if result.checkpoint else None:
             trial.checkpoints = [*trial.checkpoints, checkpoint]
-        if result.kept and result.snapshot:
-            earlier = [kept for kept in trial.kept if kept.step < result.kept.step]
-            trial.kept = [*earlier, replace(result.kept, file=result.snapshot.name)]
+        if result.snapshot_ref and result.snapshot:
+            earlier = [each for each in trial.snapshots if each.step < result.snapshot_ref.step]
+            trial.snapshots = [*earlier, replace(result.snapshot_ref, file=result.snapshot.name)]
         trial.figures |= self.figures(trial, result)
         segment, points = len(trial.segments) - 1, trial.log_points
         # After a crash, some steps are trained again.
@@ -186,13 +186,13 @@ class TrialStore:
 
     def _put_evaluation(self, trial: Trial, index: int, evaluation: Evaluation, result: WorkerResult) -> None:
         objective = self.state.spec.objective
-        if not trial.best or objective.standing(evaluation.metrics) < trial.standing(objective):
+        if not trial.best or objective.rank_key(evaluation.metrics) < trial.rank_key(objective):
             trial.best_index, trial.weights = index, result.weights.name if result.weights else None
         trial.evaluations[index : index + 1] = [evaluation]
-        written = self.state.as_written() if trial.is_baseline and self.state.spec.written_sets else None
-        if written and written.step == evaluation.step:
-            file = result.written_weights or result.weights
-            trial.written_weights = file.name if file else None
+        own = self.state.baseline_best() if trial.is_baseline and self.state.spec.baseline_sets else None
+        if own and own.step == evaluation.step:
+            file = result.baseline_weights or result.weights
+            trial.baseline_weights = file.name if file else None
 
     def figures(self, trial: Trial, result: WorkerResult) -> dict[str, str]:
         """The files of the result's figures, by name."""
@@ -224,7 +224,7 @@ class TrialStore:
         if not self.state.spec.is_sweep:
             return
         if trial.source_trial:
-            trial.weights, trial.checkpoints, trial.kept = None, [], []
+            trial.weights, trial.checkpoints, trial.snapshots = None, [], []
             return
         trial.checkpoints = trial.checkpoints[-1:]
         # An audit has reopened some.
@@ -239,7 +239,7 @@ class TrialStore:
         kept = {other.id for other in [*ended[:1], *rivals.finalists(), *rivals.pareto_front(ended)]}
         for other in holders:
             if not (other.id in kept or (other.is_baseline and other.objective is not None)):
-                other.weights, other.written_weights, other.checkpoints, other.kept = None, None, [], []
+                other.weights, other.baseline_weights, other.checkpoints, other.snapshots = None, None, [], []
         self._holders = [other for other in holders if other.weights]
 
 

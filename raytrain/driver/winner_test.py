@@ -8,11 +8,11 @@ from raytrain.cluster.pool import Pool
 from raytrain.driver.asking import LATE_SECONDS, ask
 from raytrain.driver.stopping import StopCondition
 from raytrain.driver.trial_store import TrialStore
+from raytrain.messages import RefineRequest, TestRequest, WorkerResult
 from raytrain.output import logger
-from raytrain.state.files import File
-from raytrain.state.messages import RefineRequest, TestRequest, WorkerResult
 from raytrain.state.sweep_state import Refinement, TestResult
 from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.storage.files import File
 
 # With the time budget spent, a test also gets the time of this many evaluations.
 _LATE_EVALUATIONS = 3
@@ -32,40 +32,38 @@ class Tester:
         if winner and winner.weights and winner.best and not state.test_result_of(winner):
             request = self._request(winner, winner.best_segment, winner.weights, winner.best.step)
             state.test_result = self._tested("the winner", winner, request)
-        result, written, weights = state.test_result_of(winner), state.as_written(), state.written_weights()
+        result, own, weights = state.test_result_of(winner), state.baseline_best(), state.baseline_weights()
         is_comparable = result and result.test and state.baseline and state.baseline.status == "completed"
         if (
             is_comparable
-            and written
+            and own
             and weights
-            and not (state.written_test_result() or self.stop.is_interrupted)
+            and not (state.baseline_test_result() or self.stop.is_interrupted)
         ):
-            request = self._request(
-                state.trials[0], state.trials[0].best_segment, weights, written.step, False
-            )
+            request = self._request(state.trials[0], state.trials[0].best_segment, weights, own.step, False)
             state.baseline_test = self._tested("the baseline", state.trials[0], request)
 
     def refine_winner(self) -> None:
         state, winner = self.store.state, self.store.state.winner()
         if not winner or state.winners_refinement():
             return
-        if not winner.kept:
+        if not winner.snapshots:
             return logger.warning(f"{winner.id} has kept no snapshot, so its EMA cannot be refined")
-        kept = winner.kept[:: -math.ceil(len(winner.kept) / _MOST_SNAPSHOTS)][::-1]
-        files, shared = [state.file(each.file) for each in kept], dict[str, File]()
+        snapshots = winner.snapshots[:: -math.ceil(len(winner.snapshots) / _MOST_SNAPSHOTS)][::-1]
+        files, shared = [state.file(each.file) for each in snapshots], dict[str, File]()
         for file in files:
             file.needs = {role: shared.setdefault(needed.name, needed) for role, needed in file.needs.items()}
         objective, segment = state.spec.objective, winner.segments[-1]
         config, checksum = state.config_of(segment), self.store.data_checksum(segment)
         request = RefineRequest(
-            winner.id, config, kept, files, objective, winner.standing(objective), checksum
+            winner.id, config, snapshots, files, objective, winner.rank_key(objective), checksum
         )
-        logger.info(f"Rebuilding averages of other lengths from {len(kept)} snapshots of {winner.id}")
+        logger.info(f"Rebuilding averages of other lengths from {len(snapshots)} snapshots of {winner.id}")
         answer = self._answer("the post-hoc EMA", winner, request)
         if answer and not answer.failure:
-            state.refinement = refinement = Refinement(kept[-1], answer.found)
+            state.refinement = refinement = Refinement(snapshots[-1], answer.found)
             if answer.weights:
-                test = self._request(winner, segment, answer.weights.name, kept[-1].step, False)
+                test = self._request(winner, segment, answer.weights.name, snapshots[-1].step, False)
                 tested = self._tested("the best average", winner, test)
                 refinement.result = tested or TestResult(answer.weights.name)
 

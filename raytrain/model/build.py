@@ -23,7 +23,7 @@ from raytrain.model.members import named_models, supply_step
 from raytrain.model.starting_weights import starting_weights, weights_file
 from raytrain.model.tensor_files import Tensors
 from raytrain.model.terms import Passes
-from raytrain.state.downloads import download
+from raytrain.storage.downloads import download
 
 
 def build_family(config: Config, train: Data) -> Family:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from raytrain.config.interpolation import interpolated
-from raytrain.config.loader import Draft
+from raytrain.config.loader import RawConfig
 from raytrain.config.optim import optim_for, with_class_defaults
 from raytrain.config.schema import Config, TrainConfig
 from raytrain.config.trees import Tree, flatten, nest
@@ -16,11 +16,11 @@ from raytrain.model.family import data_schema
 from raytrain.model.lookup import anchored, find_family
 
 
-def build_config(draft: Draft) -> Config:
-    tree = nest(draft.values)
+def build_config(raw: RawConfig) -> Config:
+    tree = nest(raw.values)
     if "${" in repr(tree):
-        tree = nest(interpolated(flatten(tree), flatten(defaults_for(draft, tree.get("family")))))
-    config = _typed(draft, tree)
+        tree = nest(interpolated(flatten(tree), flatten(defaults_for(raw, tree.get("family")))))
+    config = _typed(raw, tree)
     # Building each model's settings checks them.
     for name in config.optim.models:
         optim_for(config.optim, name)
@@ -29,8 +29,8 @@ def build_config(draft: Draft) -> Config:
 
 def config_from(tree: Mapping[str, Any], values: Mapping[str, Any] | None = None) -> Config:
     """A config from values that are resolved already, with `values` on top."""
-    draft = Draft().updated(tree).updated(values or {})
-    return _typed(draft, nest(draft.values))
+    raw = RawConfig().updated(tree).updated(values or {})
+    return _typed(raw, nest(raw.values))
 
 
 def config_at(config: Config, step: int) -> Config:
@@ -41,29 +41,29 @@ def config_at(config: Config, step: int) -> Config:
     return config_from(plain(config), {key: value for c in due for key, value in flatten(c.values).items()})
 
 
-def _typed(draft: Draft, tree: Tree) -> Config:
+def _typed(raw: RawConfig, tree: Tree) -> Config:
     if isinstance(tree.get("optim"), dict):
         tree = tree | {"optim": with_class_defaults(tree["optim"])}
     try:
-        config = build(Config, tree, "", draft.anchor)
+        config = build(Config, tree, "", raw.anchor)
     except UnknownKeys as error:
         try:
-            _family_sections(draft, anchored(str(tree.get("family")), draft.folder_of("family")), tree)
+            _family_sections(raw, anchored(str(tree.get("family")), raw.folder_of("family")), tree)
         except InputError as further:
             raise UnknownKeys(error.lines + getattr(further, "lines", [])) from None
         raise
-    config.family = anchored(config.family, draft.folder_of("family"))
-    sections = _family_sections(draft, config.family, tree)
+    config.family = anchored(config.family, raw.folder_of("family"))
+    sections = _family_sections(raw, config.family, tree)
     config.model, config.data = sections.model, sections.data
     return config
 
 
-def _family_sections(draft: Draft, name: str, tree: Tree) -> Any:
+def _family_sections(raw: RawConfig, name: str, tree: Tree) -> Any:
     family = find_family(name)
     require(is_dataclass(family.Config), f"{family.__name__}.Config must be a dataclass")
     values = {section: tree.get(section) for section in ("model", "data")}
     schemas: Any = family.Config, data_schema(family)
-    return build(_sections_schema(*schemas), values, "", draft.anchor)
+    return build(_sections_schema(*schemas), values, "", raw.anchor)
 
 
 @lru_cache(maxsize=16)
@@ -71,10 +71,10 @@ def _sections_schema(model: type, data: type) -> type:
     return make_dataclass("Sections", [("model", model), ("data", data)])
 
 
-def defaults_for(draft: Draft, family_name: object) -> Tree:
+def defaults_for(raw: RawConfig, family_name: object) -> Tree:
     defaults = _defaults_of(Config) | {"train": _defaults_of(TrainConfig)}
     if isinstance(family_name, str) and "${" not in family_name:
-        family = find_family(anchored(family_name, draft.folder_of("family")))
+        family = find_family(anchored(family_name, raw.folder_of("family")))
         defaults |= {"model": _defaults_of(family.Config), "data": _defaults_of(data_schema(family))}
     return defaults
 

@@ -12,10 +12,10 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from raytrain import seeds
-from raytrain.config.loader import Draft
+from raytrain.config.loader import RawConfig
 from raytrain.config.paths import data_paths
 from raytrain.config.schema import DECAY, Config
-from raytrain.config.trees import flatten, nest, within
+from raytrain.config.trees import Tree, flatten, nest, within
 from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_document
 from raytrain.errors import InputError, require
@@ -28,26 +28,43 @@ from raytrain.model.members import set_step
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import UserCode, relocate, stored_code, user_code
 from raytrain.model.user_modules import clear_caches, put_back, unload_namesakes
-from raytrain.state.downloads import download, expire_downloads
-from raytrain.state.export import ModelFiles, as_json
+from raytrain.state.migrations import migrate_model_config
+from raytrain.state.objective import Objective
 from raytrain.state.state_file import parse_versioned
-from raytrain.state.storage import Folder
-from raytrain.state.summary import (
+from raytrain.storage.downloads import download, expire_downloads
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import (
     CODE,
     CONFIG_FILE,
-    FORMAT_VERSION,
     LOG_FILE,
     SUMMARY_FILE,
+    SUMMARY_FORMAT,
     WEIGHTS_FILE,
-    summary_of,
+    ModelFiles,
+    as_json,
 )
-from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import Trial
+from raytrain.versions import versions
 
 
-def model_files(state: SweepState, trial: Trial, code: UserCode) -> ModelFiles:
-    summary = summary_of(state, trial)
-    values = flatten(state.config_of(trial.best_segment))
+def unscored_summary(objective: Objective, parameter_count: int) -> dict[str, Any]:
+    """For weights that no trial has trained."""
+    unknown = [
+        "objective",
+        "baseline_objective",
+        "baseline_test",
+        "trial_id",
+        "status",
+        "ema_decay",
+        "post_hoc",
+    ]
+    unknown += ["val", "test", "confirmation", "pareto_front", "data_fingerprint"]
+    known = {"metric": objective.metric, "mode": objective.mode, "step": 0, "params": {}}
+    known |= {"parameter_count": parameter_count, "versions": versions()}
+    return {"format_version": SUMMARY_FORMAT} | known | dict.fromkeys(unknown)
+
+
+def model_files(config: Tree, summary: dict[str, Any], code: UserCode) -> ModelFiles:
+    values = flatten(config)
     if isinstance(values[DECAY], list):
         values[DECAY] = summary["ema_decay"]
     return _described(values, summary, code)
@@ -96,17 +113,18 @@ def open_model(
     folder = Folder(location)
     summary = _read_summary(folder)
     internal = summary["internal"]
-    draft = Draft().updated(parse_document(folder.read(CONFIG_FILE), str(folder / CONFIG_FILE)), folder.local)
-    draft = draft.updated({"train.init_from": None})
+    stored = parse_document(folder.read(CONFIG_FILE), str(folder / CONFIG_FILE))
+    migrate_model_config(stored, summary)
+    raw = RawConfig().updated(stored, folder.local).updated({"train.init_from": None})
     if internal["code_root"] and "family" not in overrides:
         root = _code_root(folder, Path(internal["code_root"]))
-        draft = draft.updated({"family": relocate(draft.values["family"], root)})
-        displaced = use_current_code(draft.values["family"], root)
+        raw = raw.updated({"family": relocate(raw.values["family"], root)})
+        displaced = use_current_code(raw.values["family"], root)
         if afterwards and root != Path(internal["code_root"]):
             afterwards.callback(_give_names_back, displaced, root, Path(internal["code_root"]))
     # Other data may be scored, but the model is built as it was on its own.
-    config = _as_scored(draft, summary, {key: v for key, v in overrides.items() if not within(key, "data")})
-    overridden = _as_scored(draft, summary, overrides)
+    config = _as_scored(raw, summary, {key: v for key, v in overrides.items() if not within(key, "data")})
+    overridden = _as_scored(raw, summary, overrides)
     # A cached part may belong to a model that was loaded earlier, whose weights would be overwritten.
     clear_caches()
     expire_downloads()
@@ -136,9 +154,9 @@ def _give_names_back(displaced: dict[str, Any], copy: Path, original: Path) -> N
     find_family.cache_clear()
 
 
-def _as_scored(draft: Draft, summary: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
+def _as_scored(raw: RawConfig, summary: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
     """The config at the step of the weights. An override outranks `train.changes`."""
-    config = build_config(draft.updated(overrides))
+    config = build_config(raw.updated(overrides))
     typed = {key: value for key, value in flatten(plain(config)).items() if within(key, *overrides)}
     return config_from(plain(config_at(config, summary["step"] - 1)), typed)
 
@@ -150,7 +168,7 @@ def _read_summary(folder: Folder) -> dict[str, Any]:
         if not folder.has(name):
             hint = f"; did you mean {folder / 'best'}?" if folder.has(f"best/{SUMMARY_FILE}") else ""
             raise InputError(f"{folder} is not a model folder: it has no {name}{hint}")
-    return parse_versioned(folder.read(SUMMARY_FILE), folder / SUMMARY_FILE, FORMAT_VERSION)
+    return parse_versioned(folder.read(SUMMARY_FILE), folder / SUMMARY_FILE, SUMMARY_FORMAT)
 
 
 def _code_root(folder: Folder, original: Path) -> Path:

@@ -11,13 +11,13 @@ from raytrain import seeds
 from raytrain.config.schema import Config
 from raytrain.data.datasets import Data
 from raytrain.errors import Failure, InputError, require
+from raytrain.messages import WorkerResult
 from raytrain.model.family import Family
 from raytrain.model.modes import evaluation_mode
 from raytrain.model.terms import device_of, is_single_number
-from raytrain.state.files import File
-from raytrain.state.messages import WorkerResult
 from raytrain.state.objective import Objective
 from raytrain.state.trial import HISTORY_COLUMNS
+from raytrain.storage.files import File
 
 Metrics = dict[str, float]
 

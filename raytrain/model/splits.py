@@ -18,8 +18,8 @@ from raytrain.data.item_cache import cached, is_lazy
 from raytrain.errors import require, suggest
 from raytrain.model.lookup import find_family
 from raytrain.model.user_code import user_code
-from raytrain.state.downloads import download
-from raytrain.state.versions import RAYTRAIN_VERSION
+from raytrain.storage.downloads import download
+from raytrain.versions import RAYTRAIN_VERSION
 
 Splits = dict[str, Data]
 

@@ -15,7 +15,7 @@ from raytrain.config.typed import plain
 from raytrain.errors import InputError, require, suggest
 from raytrain.model import tensor_files
 from raytrain.model.tensor_files import Tensors
-from raytrain.state.summary import WEIGHTS_FILE
+from raytrain.storage.layout import WEIGHTS_FILE
 
 # What DDP and torch.compile put into names.
 _WRAPPERS = re.compile(r"^module\.|(?<![^.])_orig_mod\.")

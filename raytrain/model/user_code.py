@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain.errors import is_users_file
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from raytrain.config.schema import DECAY
 from raytrain.reporting.scales import Scale
+from raytrain.reporting.tables import shown_status
 from raytrain.state.sweep_state import Axis, SweepState
-from raytrain.state.tables import shown_status, values_in
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 
 
@@ -52,7 +52,7 @@ def all_axes(state: SweepState) -> dict[str, Axis]:
 
 def starting_values(state: SweepState) -> dict[str, dict[str, Any]]:
     """By trial id, the values that it was drawn with."""
-    return {trial.id: values_in(state, trial.segments[0]) for trial in state.trials}
+    return {trial.id: state.swept_values_of(trial.segments[0]) for trial in state.trials}
 
 
 def key_scales(state: SweepState) -> dict[str, Scale]:

@@ -12,9 +12,9 @@ from raytrain.output import logger
 from raytrain.reporting.report_files import write_page, write_report
 from raytrain.reporting.status import HEARTBEAT_SECONDS
 from raytrain.reporting.trial_folders import RerunFiles, TrialFolders
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial_logs import TrialLogs
+from raytrain.storage.folder import Folder
+from raytrain.storage.trial_logs import TrialLogs
 
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 2.0, 15.0
 # So the page takes about 1% of a core, however large it grows.

@@ -17,7 +17,7 @@ def _advice(state: SweepState, winner: Trial) -> str:
         return "resume the sweep with the same --out, since the lead may still change."
     if state.confirmation:
         return _after_confirming(state, state.confirmation)
-    if state.is_as_written(winner):
+    if state.is_unchanged_baseline(winner):
         kept = "keep your values, since no trial has beaten them."
         return (
             f"{kept} Their lead on one seed may be luck. To find out, {_command(state)}"

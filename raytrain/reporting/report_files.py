@@ -3,9 +3,9 @@
 import shlex
 
 from raytrain.reporting.status import HEARTBEAT_SECONDS
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial_logs import TrialLogs
+from raytrain.storage.folder import Folder
+from raytrain.storage.trial_logs import TrialLogs
 
 REPORT_FILE = "report.html"
 NEXT_SPACE_FILE = "next_space.py"

@@ -8,8 +8,8 @@ from raytrain.config.trees import flatten, within
 from raytrain.formatting import counted, duration, number, setting
 from raytrain.reporting.equal_training import all_axes
 from raytrain.reporting.recommendation import recommendation
+from raytrain.reporting.tables import swept_values
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import swept_values
 from raytrain.state.trial import Trial
 
 # By the name that each goes by.
@@ -70,7 +70,7 @@ def results(sweeps: Sweeps) -> list[Row]:
         "its score": of_winner(lambda _, winner: winner.best and winner.best.objective),
         "on the test split": of_winner(_test_score),
         "on fresh seeds": _fresh_seeds,
-        "the baseline's score": lambda state: (written := state.as_written()) and written.objective,
+        "the baseline's score": lambda state: (own := state.baseline_best()) and own.objective,
         "status": lambda state: state.status.replace("_", " "),
         "trials": lambda state: len(state.trials),
         "wall time": lambda state: duration(state.wall_seconds),

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from raytrain.formatting import duration
+from raytrain.reporting.tables import shown_status
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import shown_status
 from raytrain.state.trial import Trial
 
 # A running sweep writes its page at least this often, unless the page is very large.

@@ -12,7 +12,6 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from raytrain.config.typed import is_number
 from raytrain.errors import as_utf8
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import values_in
 from raytrain.state.trial import Evaluation, LogPoint, Numbers, Trial
 
 EVENTS_FILE = "events.out.tfevents.raytrain"
@@ -51,7 +50,7 @@ def records_in(content: bytes) -> Iterator[bytes]:
 def _header(state: SweepState, trial: Trial) -> Iterator[bytes]:
     yield _record(Event(wall_time=state.started_at, file_version="brain.Event:2"))
     session = HParamsPluginData(version=metadata.PLUGIN_DATA_VERSION)
-    for key, value in values_in(state, trial.segments[0]).items():
+    for key, value in state.swept_values_of(trial.segments[0]).items():
         if is_number(value):
             session.session_start_info.hparams[as_utf8(key)].number_value = float(value)
         elif value is not None:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from raytrain.reporting.tensorboard import EVENTS_FILE, EventFile, records_in
-from raytrain.state.storage import PARTIAL_SUFFIX, Folder
-from raytrain.state.summary import TRIALS
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
+from raytrain.storage.folder import PARTIAL_SUFFIX, Folder
+from raytrain.storage.layout import TRIALS
 
 RerunFiles = Callable[[SweepState, Trial], dict[str, bytes]]
 # A kill may have come before the files of the trials that ended last were complete.

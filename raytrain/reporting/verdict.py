@@ -7,8 +7,8 @@ from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
 from raytrain.reporting.recommendation import recommendation, setbacks
 from raytrain.reporting.status import status_word
+from raytrain.reporting.tables import swept_values
 from raytrain.state.sweep_state import Confirmation, Contender, SweepState
-from raytrain.state.tables import swept_values
 from raytrain.state.trial import Numbers, Trial
 
 # Another device, or another number of threads, may move a score by this share.
@@ -36,7 +36,7 @@ def why_no_winner(state: SweepState) -> str:
     scored = [trial for trial in state.trials if trial.objective is not None]
     if not (scored and objective.constraints) or state.ranking():
         return tally(state)
-    nearest = min(scored, key=lambda trial: trial.standing(objective))
+    nearest = min(scored, key=lambda trial: trial.rank_key(objective))
     return f"{tally(state)}, and none has {objective.limits}. The nearest is {_point(state, nearest)}"
 
 
@@ -80,18 +80,18 @@ def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> li
 
 
 def _on_test_split(state: SweepState, winner: Trial) -> list[str]:
-    result, written, objective = (
+    result, own, objective = (
         state.test_result_of(winner),
-        state.written_test_result(),
+        state.baseline_test_result(),
         state.spec.objective,
     )
     if not (result and result.test):
         return []
     line = f"On the test split: {_scores(state, result.test)}"
-    if written and written.test and written is not result:
-        ours, theirs = (each.get(objective.metric) for each in (result.test, written.test))
+    if own and own.test and own is not result:
+        ours, theirs = (each.get(objective.metric) for each in (result.test, own.test))
         side = ", which is better" if objective.cost(theirs) < objective.cost(ours) else ""
-        against = _scores(state, written.test) if objective.is_compound else number(theirs)
+        against = _scores(state, own.test) if objective.is_compound else number(theirs)
         line += f", against {against} for your config{side}"
     return [f"{line}."]
 
@@ -207,22 +207,22 @@ def _share_done(trial: Trial) -> str:
 
 
 def _against_baseline(state: SweepState, winner: Trial) -> str:
-    baseline, objective, written = state.trials[0], state.spec.objective, state.as_written()
-    if state.is_as_written(winner):
+    baseline, objective, own = state.trials[0], state.spec.objective, state.baseline_best()
+    if state.is_unchanged_baseline(winner):
         return f"That is the baseline, with your own values: {_why_baseline(state)}."
-    if not written:
+    if not own:
         fate = "has not been evaluated" if baseline.status == "running" else baseline.status
         return f"The baseline has no score: it {fate}."
-    line = f"Baseline: {number(written.objective)}"
-    line += f" with your own {written.weights} weights" if state.spec.decays else ""
+    line = f"Baseline: {number(own.objective)}"
+    line += f" with your own {own.weights} weights" if state.spec.decays else ""
     if baseline.status == "running" and winner is not baseline:
         return f"{line} after only {_share_done(baseline)}, so it may yet do better than {winner.id}."
-    if objective.constraints and not objective.is_met(written.metrics):
-        return f"{line}. It misses {objective.limits}: {_scores(state, written.metrics)}."
+    if objective.constraints and not objective.is_met(own.metrics):
+        return f"{line}. It misses {objective.limits}: {_scores(state, own.metrics)}."
     if _rescored(state, winner) is not None:
         return f"{line}."
-    gain = objective.cost(written.objective) - objective.cost(winner.objective)
-    share = f" ({abs(gain / written.objective):.1%})" if written.objective else ""
+    gain = objective.cost(own.objective) - objective.cost(winner.objective)
+    share = f" ({abs(gain / own.objective):.1%})" if own.objective else ""
     who = "The winner" if state.has_ended else "The leader"
     who += ", which differs only in the decay," if winner is baseline else ""
     side = "better" if gain >= 0 else "worse"

@@ -253,7 +253,7 @@ class SearchQueue(TrialQueue):
         source = parent.evaluations[clone.source.evaluation_index]
         trial.segments.append(cloned_segment(self._space, parent, source, clone.params))
         trial.step, trial.checkpoints = source.step, [source.checkpoint] if source.checkpoint else []
-        trial.kept = [kept for kept in parent.kept if kept.step <= source.step]
+        trial.snapshots = [each for each in parent.snapshots if each.step <= source.step]
         self._adapter.set_params(trial.id, trial.segments[-1].params)
 
     def reopen(self, trial: Trial) -> None:

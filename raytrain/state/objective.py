@@ -10,7 +10,7 @@ from raytrain.formatting import setting
 
 Metrics = Mapping[str, float | None]
 # How far the constraints are missed, and then the first objective's cost. Lower is better.
-Standing = tuple[float, float]
+RankKey = tuple[float, float]
 BEST_POSSIBLE, WORST_POSSIBLE = (-math.inf, -math.inf), (math.inf, math.inf)
 
 
@@ -83,7 +83,7 @@ class Objective:
     def costs(self, metrics: Metrics) -> list[float]:
         return [each.cost(metrics.get(each.metric)) for each in self.all]
 
-    def standing(self, metrics: Metrics) -> Standing:
+    def rank_key(self, metrics: Metrics) -> RankKey:
         costs = self.costs(metrics)
         if math.inf in costs:
             return math.inf, costs[0]
@@ -91,8 +91,8 @@ class Objective:
 
     def is_met(self, metrics: Metrics) -> bool:
         """Whether every objective has a value, and every constraint holds."""
-        return not self.standing(metrics)[0]
+        return not self.rank_key(metrics)[0]
 
     def best_of(self, scores: Mapping[str, Metrics], names: Sequence[str] = ()) -> str:
         """The best of these weight sets, or of all."""
-        return min(names or scores, key=lambda name: self.standing(scores[name]))
+        return min(names or scores, key=lambda name: self.rank_key(scores[name]))

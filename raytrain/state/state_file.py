@@ -9,8 +9,9 @@ from typing import Any
 from raytrain.config.typed import build
 from raytrain.errors import InputError, require
 from raytrain.output import logger
-from raytrain.state.storage import Folder
+from raytrain.state.migrations import migrate_sweep
 from raytrain.state.sweep_state import FORMAT_VERSION, SweepState
+from raytrain.storage.folder import Folder
 
 STATE_FILE = "sweep.json"
 # The same once more, in case that file is damaged or deleted.
@@ -46,11 +47,10 @@ def read_state(folder: Folder, is_quiet: bool = False) -> SweepState:
 def _parsed(content: bytes, source: Folder) -> SweepState:
     stored = parse_versioned(content, source, FORMAT_VERSION)
     try:
-        state = build(SweepState, stored)
-    except InputError as error:
+        migrate_sweep(stored)
+        return build(SweepState, stored)
+    except (InputError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{source} is damaged: {error}") from error
-    state.format_version = FORMAT_VERSION
-    return state
 
 
 class NewerFormat(InputError):

@@ -4,18 +4,17 @@ import copy
 import json
 import operator
 import shlex
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from raytrain.config.schema import EmaConfig
-from raytrain.config.trees import Tree, flatten, nest
-from raytrain.config.typed import STORED_AS
-from raytrain.state.files import File
+from raytrain.config.trees import Tree, flatten, nest, value_at
 from raytrain.state.objective import Objective
-from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Kept, Numbers, Trial, set_name
+from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Numbers, SnapshotRef, Trial, set_name
+from raytrain.storage.files import File
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # How many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
 # The fewest that give a useful interval.
@@ -80,7 +79,7 @@ class TestResult:
     weights: str
     test: Numbers | None = None
     figures: dict[str, str] = field(default_factory=dict)
-    input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
+    input_spec: Any = None
     # The validation metrics once more, in a clean state. None where that was not done.
     val: Numbers | None = None
 
@@ -103,13 +102,13 @@ class ScoredAverage:
 class Refinement:
     """Averages of many lengths at the winner's last kept step."""
 
-    snapshot: Kept
+    snapshot: SnapshotRef
     averages: list[ScoredAverage]
     # Of the best one, if that has beaten the winner.
     result: TestResult | None = None
 
     def best(self, objective: Objective) -> ScoredAverage:
-        return min(self.averages, key=lambda average: objective.standing(average.val))
+        return min(self.averages, key=lambda average: objective.rank_key(average.val))
 
 
 @dataclass
@@ -152,6 +151,8 @@ class SweepSpec:
     config_file: str
     space_file: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
+    # The defaults that have changed since the sweep began. They hold wherever the user has set no value.
+    old_defaults: dict[str, Any] = field(default_factory=dict)
     space: dict[str, Axis] = field(default_factory=dict)
     # The decays that every trial tracks, if they are swept that way.
     decays: Axis | None = None
@@ -169,7 +170,7 @@ class SweepSpec:
     # The config keys that the data depends on.
     data_keys: list[str] = field(default_factory=list)
     # The form of an item, if the baseline's model can be built from that alone.
-    input_spec: Any = field(default=None, metadata={STORED_AS: "stand_in"})
+    input_spec: Any = None
     script: ScriptSpec | None = None
     warm_start: WarmStart | None = None
     # What the user would type to confirm this sweep's winner, or to resume it, and in which folder.
@@ -182,7 +183,7 @@ class SweepSpec:
     budget_seconds: float | None = None
 
     @property
-    def written_sets(self) -> list[str]:
+    def baseline_sets(self) -> list[str]:
         """The weight sets of the user's config by itself, if the baseline tracks swept decays as well."""
         return [RAW, *map(set_name, EmaConfig(self.config["ema"]["decay"]).decays)] if self.decays else []
 
@@ -202,10 +203,10 @@ class SweepState:
     """The whole state of a sweep. The tables, `best/`, the report and W&B are derived from it."""
 
     id: str
-    spec: SweepSpec = field(metadata={STORED_AS: "setup"})
-    status: SweepStatus = field(default="running", metadata={STORED_AS: "state"})
+    spec: SweepSpec
+    status: SweepStatus = "running"
     trials: list[Trial] = field(default_factory=list)
-    seed_runs: list[Trial] = field(default_factory=list, metadata={STORED_AS: "repeats"})
+    seed_runs: list[Trial] = field(default_factory=list)
     # Each (event, trial id) that the scheduler and the searcher have seen. Resuming replays them.
     events: list[tuple[Event, str]] = field(default_factory=list)
     draws: int = 0
@@ -225,7 +226,7 @@ class SweepState:
     # The part of that in which the first workers were starting.
     idle_seconds: float = 0.0
     confirmation: Confirmation | None = None
-    test_result: TestResult | None = field(default=None, metadata={STORED_AS: "final"})
+    test_result: TestResult | None = None
     baseline_test: TestResult | None = None
     refinement: Refinement | None = None
     # By a file's name, the other files that it needs, by their roles.
@@ -240,26 +241,24 @@ class SweepState:
     def baseline(self) -> Trial | None:
         return self.trials[0] if self.trials and self.trials[0].is_baseline else None
 
-    def as_written(self) -> Evaluation | None:
+    def baseline_best(self) -> Evaluation | None:
         """The baseline's best, as `train` would find it with the user's config."""
         baseline = self.baseline
-        return baseline.best_among(self.spec.objective, self.spec.written_sets) if baseline else None
+        return baseline.best_among(self.spec.objective, self.spec.baseline_sets) if baseline else None
 
-    def is_as_written(self, trial: Trial) -> bool:
+    def is_unchanged_baseline(self, trial: Trial) -> bool:
         """Whether it is the baseline, and no swept decay has done better than the config's own."""
-        written = self.as_written() if trial.is_baseline else None
-        return bool(
-            written and self.spec.objective.standing(written.metrics) == trial.standing(self.spec.objective)
-        )
+        own = self.baseline_best() if trial.is_baseline else None
+        return bool(own and self.spec.objective.rank_key(own.metrics) == trial.rank_key(self.spec.objective))
 
-    def written_weights(self) -> str | None:
+    def baseline_weights(self) -> str | None:
         if not (baseline := self.baseline):
             return None
-        return baseline.weights if self.is_as_written(baseline) else baseline.written_weights
+        return baseline.weights if self.is_unchanged_baseline(baseline) else baseline.baseline_weights
 
-    def written_test_result(self) -> TestResult | None:
+    def baseline_test_result(self) -> TestResult | None:
         results = filter(None, [self.test_result, self.baseline_test])
-        return next((result for result in results if result.weights == self.written_weights()), None)
+        return next((result for result in results if result.weights == self.baseline_weights()), None)
 
     def ranking(self) -> list[Trial]:
         """The trials that have an objective and meet the constraints, best first, the earlier of equals."""
@@ -305,7 +304,7 @@ class SweepState:
 
     def winners_refinement(self) -> Refinement | None:
         winner, found = self.winner(), self.refinement
-        return found if winner and found and found.snapshot in winner.kept else None
+        return found if winner and found and found.snapshot in winner.snapshots else None
 
     def refined(self) -> Trial | None:
         """The winner with the post-hoc average that has beaten it."""
@@ -329,15 +328,24 @@ class SweepState:
         return next((trial for trial in self.ranking() if trial.weights), None)
 
     def _without_swept_decay(self, trial: Trial) -> Trial:
-        written = self.as_written()
-        if not (trial.is_baseline and written and trial.written_weights) or self.is_as_written(trial):
+        own = self.baseline_best()
+        if not (trial.is_baseline and own and trial.baseline_weights) or self.is_unchanged_baseline(trial):
             return trial
-        index = next(n for n, each in enumerate(trial.evaluations) if each.step == written.step)
-        evaluations = [*trial.evaluations[:index], written, *trial.evaluations[index + 1 :]]
-        return replace(trial, evaluations=evaluations, best_index=index, weights=trial.written_weights)
+        index = next(n for n, each in enumerate(trial.evaluations) if each.step == own.step)
+        evaluations = [*trial.evaluations[:index], own, *trial.evaluations[index + 1 :]]
+        return replace(trial, evaluations=evaluations, best_index=index, weights=trial.baseline_weights)
 
     def config_of(self, segment: ConfigSegment) -> Tree:
         return nest(flatten(self.spec.config) | segment.values)
+
+    def swept_values_of(self, segment: ConfigSegment) -> dict[str, Any]:
+        """Each swept key's value. None where the key was inactive."""
+        values = {key: segment.params.get(key) for key in self.spec.space}
+        for key, axis in self.spec.space.items():
+            # The key may have joined the space after this trial was drawn.
+            if key not in segment.params and not axis.only_if:
+                values[key] = value_at(flatten(self.config_of(segment)), key)
+        return values
 
     def file(self, name: str) -> File:
         return File(None, {role: File(name=other) for role, other in self.needs.get(name, {}).items()}, name)
@@ -350,9 +358,9 @@ class SweepState:
         for trial in self.trials + self.seed_runs:
             names.update(
                 trial.checkpoints,
-                (kept.file for kept in trial.kept),
+                (each.file for each in trial.snapshots),
                 trial.figures.values(),
-                filter(None, [trial.weights, trial.written_weights]),
+                filter(None, [trial.weights, trial.baseline_weights]),
             )
         return names.union(*(self.needs[name].values() for name in names & self.needs.keys()))
 
@@ -365,11 +373,7 @@ class SweepState:
         return twin
 
     def to_json(self) -> bytes:
-        return json.dumps(self, default=_stored, allow_nan=False, separators=(",", ":")).encode()
-
-
-def _stored(value: Any) -> dict[str, Any]:
-    return {each.metadata.get(STORED_AS, each.name): getattr(value, each.name) for each in fields(value)}
+        return json.dumps(self, default=vars, allow_nan=False, separators=(",", ":")).encode()
 
 
 def _recipe(trial: Trial) -> list[dict[str, Any]]:

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from raytrain.config.typed import STORED_AS
 from raytrain.errors import Failure
 from raytrain.formatting import number
-from raytrain.state.objective import WORST_POSSIBLE, Objective, Standing
+from raytrain.state.objective import WORST_POSSIBLE, Objective, RankKey
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
 # What a worker's time is split into.
@@ -50,7 +49,7 @@ class Evaluation:
     training: Numbers
     # Added by the driver: an index into the trial's segments, its worker time so far, and
     # the checkpoint that was taken here, which is deleted once nothing needs it.
-    segment: int = field(default=0, metadata={STORED_AS: "phase"})
+    segment: int = 0
     seconds: float = 0.0
     checkpoint: str | None = None
 
@@ -86,7 +85,7 @@ class LogPoint:
 
 
 @dataclass(frozen=True)
-class Kept:
+class SnapshotRef:
     """A snapshot: the file with all of a trial's weight sets at one step."""
 
     step: int
@@ -105,7 +104,7 @@ class ConfigSegment:
     # Every key in which the resolved config differs from the sweep's.
     values: dict[str, Any]
     step: int = 0
-    parent_trial: str | None = field(default=None, metadata={STORED_AS: "donor"})
+    parent_trial: str | None = None
     # Which of the searcher's suggestions this began as. It seeds `sample_from` functions.
     draw: int | None = None
 
@@ -115,10 +114,10 @@ class Trial:
     """One configuration, and all that has come of training it. A paused trial counts as running."""
 
     id: str
-    segments: list[ConfigSegment] = field(metadata={STORED_AS: "phases"})
+    segments: list[ConfigSegment]
     is_baseline: bool = False
     # Set on a run that repeats this trial with a fresh seed.
-    source_trial: str | None = field(default=None, metadata={STORED_AS: "origin"})
+    source_trial: str | None = None
     status: Status = "running"
     step: int = 0
     total_steps: int = 0
@@ -137,8 +136,8 @@ class Trial:
     checkpoints: list[str] = field(default_factory=list)
     weights: str | None = None
     # Of the baseline: the best among the weight sets that the user's config has by itself.
-    written_weights: str | None = None
-    kept: list[Kept] = field(default_factory=list)
+    baseline_weights: str | None = None
+    snapshots: list[SnapshotRef] = field(default_factory=list)
     figures: dict[str, str] = field(default_factory=dict)
     # Why it diverged or failed.
     failure: Failure | None = None
@@ -171,14 +170,14 @@ class Trial:
         entries: list[LogPoint | Evaluation] = [*self.log_points, *self.evaluations]
         return sorted(entries, key=lambda entry: (entry.segment, entry.step))
 
-    def standing(self, objective: Objective) -> Standing:
-        return objective.standing(self.best.metrics) if self.best else WORST_POSSIBLE
+    def rank_key(self, objective: Objective) -> RankKey:
+        return objective.rank_key(self.best.metrics) if self.best else WORST_POSSIBLE
 
     def best_among(self, objective: Objective, weight_sets: Sequence[str]) -> Evaluation | None:
         """Its best evaluation, had it scored only these weight sets. An empty list stands for all."""
         if self.objective is None or not weight_sets:
             return None if self.objective is None else self.best
         scores = ((e, name) for e in self.evaluations for name in weight_sets if name in e.scores)
-        best, name = min(scores, key=lambda s: objective.standing(s[0].scores[s[1]]), default=(None, ""))
+        best, name = min(scores, key=lambda s: objective.rank_key(s[0].scores[s[1]]), default=(None, ""))
         value = best.scores[name][objective.metric] if best else None
         return replace(best, weights=name, objective=value) if best and value is not None else None

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 from raytrain.config.schema import ScalingConfig, WandbConfig
 from raytrain.config.trees import Tree
 from raytrain.errors import Failure
+from raytrain.messages import CheckRequest, WorkerRequest, WorkerResult
 from raytrain.model.user_code import UserCode
-from raytrain.state.downloads import download
-from raytrain.state.export import ModelFiles
-from raytrain.state.messages import CheckRequest, Request, WorkerResult
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.storage.downloads import download
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import ModelFiles
 
 # Values by dotted key. A trial's are those that differ from the baseline's.
 Values = dict[str, Any]
@@ -119,7 +119,7 @@ class Worker:
 class Runner(Protocol):
     """Serves one stretch of one trial, in a child."""
 
-    def work(self, request: Request, result: WorkerResult) -> Iterator[None]:
+    def work(self, request: WorkerRequest, result: WorkerResult) -> Iterator[None]:
         """Carry out a request. It yields wherever another trial of its pack may take a turn."""
 
     def release(self) -> None:
@@ -227,7 +227,7 @@ class Trainable(Protocol):
     def local_device(self) -> str | None:
         """Where trials train on this machine. None if they find their devices by themselves."""
 
-    def export(self, state: SweepState, trial: Trial) -> ModelFiles:
+    def export(self, config: Tree, summary: dict[str, Any]) -> ModelFiles:
         """What `best/` holds besides the trial's weights."""
 
     def places(self, state: SweepState, trial: Trial, folder: Folder) -> list[str]:

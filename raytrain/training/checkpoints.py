@@ -12,13 +12,13 @@ import safetensors
 from raytrain.errors import InputError
 from raytrain.model import tensor_files
 from raytrain.model.tensor_files import Tensors
-from raytrain.state.files import FROZEN, GOOD, File
+from raytrain.state.migrations import migrate_checkpoint
+from raytrain.storage.files import FROZEN, GOOD, File
 from raytrain.training.state_encoding import encode
 
 FORMAT_VERSION = 2
 # What comes before the name of a tensor of the rollback's state, and of one that no optimizer changes.
 GOOD_PREFIX, UNTRAINED_PREFIX = "good/", "weights/other/"
-_TORCH_NAMES = {"mean": "exp_avg", "square": "exp_avg_sq", "momentum": "momentum_buffer", "count": "step"}
 
 
 @dataclass
@@ -61,31 +61,9 @@ class Checkpoint:
             version = metadata.pop("format_version")
             # The tensors of a newer format may be unreadable, which is no damage.
             if version <= FORMAT_VERSION:
-                return _upgraded(Checkpoint(tensor_files.from_bytes(content), metadata))
+                tensors = tensor_files.from_bytes(content)
+                migrate_checkpoint(version, metadata, tensors, encode)
+                return Checkpoint(tensors, metadata)
         except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"a checkpoint is damaged, or was not written by raytrain: {error}") from error
         raise InputError(f"a checkpoint has format {version}, which needs a newer raytrain")
-
-
-def _upgraded(checkpoint: Checkpoint) -> Checkpoint:
-    """Format 1 has the moments of its own Adam and SGD by flat buffer, and fewer counters."""
-    metadata, tensors = checkpoint.metadata, checkpoint.tensors
-    if "optimizers" in metadata:
-        return checkpoint
-    optimizers: dict[str, Any] = {}
-    for name in [name for name in tensors if name.removeprefix(GOOD_PREFIX).startswith("optimizer/")]:
-        *outer, model, dtype, kind = name.split("/")
-        # SGD has no count of its own.
-        if kind != "count" or f"optimizer/{model}/{dtype}/mean" in tensors:
-            own = optimizers.setdefault(model, {"state": {}})["state"].setdefault(f"{model}/{dtype}", {})
-            own[_TORCH_NAMES[kind]] = tensors[f"optimizer/{model}/{dtype}/{kind}"]
-            if outer != ["optimizer"]:
-                tensors[f"{GOOD_PREFIX}optimizer/{model}/state/{model}/{dtype}/{_TORCH_NAMES[kind]}"] = (
-                    tensors[name]
-                )
-    metadata["optimizers"] = encode(optimizers, "optimizer", tensors)
-    counters, (scale, calm_steps) = metadata["counters"], metadata["loss_scale"]
-    sums, steps = counters.pop("term_sums"), counters.pop("term_steps")
-    counters["terms"] = {name: [total, steps] for name, total in sums.items()}
-    metadata["loss_scale"] = [scale, calm_steps, scale]
-    return checkpoint

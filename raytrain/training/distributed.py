@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raytrain.config.schema import COLLECTIVE_TIMEOUT, ScalingConfig
 from raytrain.data.pieces import Shard
-from raytrain.state.messages import Rendezvous
+from raytrain.messages import Rendezvous
 from raytrain.training.reduction import adasum_hook, mean_hook
 
 

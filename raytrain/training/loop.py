@@ -13,13 +13,13 @@ from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.datasets import Data
 from raytrain.errors import InputError, require
 from raytrain.formatting import counted
+from raytrain.messages import TrainRequest, WorkerResult
 from raytrain.model.config import config_at
 from raytrain.model.family import own_draw
 from raytrain.model.members import method_of
 from raytrain.model.scoring import Metrics, add_figures, objective_of, score
-from raytrain.state.files import File
-from raytrain.state.messages import TrainRequest, WorkerResult
-from raytrain.state.trial import RAW, Evaluation, Kept, LogPoint, finite_or_none
+from raytrain.state.trial import RAW, Evaluation, LogPoint, SnapshotRef, finite_or_none
+from raytrain.storage.files import File
 from raytrain.training import records
 from raytrain.training.attributes import Attributes, Saved
 from raytrain.training.checkpoints import Checkpoint
@@ -111,7 +111,7 @@ class Trainer:
         if request.save_at_end and self.schedule.keeps_at(step) and self.distributed.rank == 0:
             with self.meter.timing("checkpoint"):
                 result.snapshot = self.saver.snapshot(self.state)
-                result.kept = Kept(step, self.state.counters.updates, self.state.resets)
+                result.snapshot_ref = SnapshotRef(step, self.state.counters.updates, self.state.resets)
         if save_is_due:
             self.save(result)
         elif has_output:
@@ -258,7 +258,7 @@ class Trainer:
             warn_of_idle_models(self.config, state.params)
         while True:
             scores = self.score_weight_sets([self._leader]) if is_brief and self._leader else {}
-            if not any(objective.standing(metrics) < request.to_beat for metrics in scores.values()):
+            if not any(objective.rank_key(metrics) < request.to_beat for metrics in scores.values()):
                 scores = self.score_weight_sets()
             costs = {name: objective.cost(objective.read(metrics)) for name, metrics in scores.items()}
             best = objective.best_of(scores)
@@ -279,15 +279,15 @@ class Trainer:
         finite = {name: finite_or_none(metrics) for name, metrics in scores.items()}
         value = scores[best][objective.metric]
         result.evaluation = Evaluation(counters.step, number, finite, best, value, finite_or_none(training))
-        written = objective.best_of(scores, request.written_sets)
-        result.standing, result.written_standing = (objective.standing(scores[n]) for n in (best, written))
+        own = objective.best_of(scores, request.baseline_sets)
+        result.rank_key, result.baseline_rank_key = (objective.rank_key(scores[n]) for n in (best, own))
         with self.meter.timing("checkpoint"):
             if math.isfinite(costs.get(RAW, costs[best])):
                 state.mark_good()
-            if result.standing < request.to_beat:
+            if result.rank_key < request.to_beat:
                 result.weights = self._weights(best)
-            if result.written_standing < request.written_to_beat and not (result.weights and written == best):
-                result.written_weights = self._weights(written)
+            if result.baseline_rank_key < request.baseline_to_beat and not (result.weights and own == best):
+                result.baseline_weights = self._weights(own)
 
     def _weights(self, weight_set: str) -> File | None:
         if self.distributed.rank:

@@ -6,7 +6,7 @@ import torch
 
 from raytrain.model.build import dump_tensors, dump_weights
 from raytrain.model.tensor_files import Tensors
-from raytrain.state.files import FROZEN, GOOD, File
+from raytrain.storage.files import FROZEN, GOOD, File
 from raytrain.training import snapshots
 from raytrain.training.checkpoints import UNTRAINED_PREFIX, Checkpoint
 from raytrain.training.checksums import checksums, is_large

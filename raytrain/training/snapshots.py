@@ -10,8 +10,8 @@ from raytrain.config.trees import flatten, within
 from raytrain.errors import require
 from raytrain.model import tensor_files
 from raytrain.model.tensor_files import Tensors, cpu_copies
-from raytrain.state.files import File
-from raytrain.state.trial import RAW, Kept, set_name
+from raytrain.state.trial import RAW, SnapshotRef, set_name
+from raytrain.storage.files import File
 from raytrain.training.posthoc import Profiles, fit, width_of
 from raytrain.training.state import TrainingState
 
@@ -55,7 +55,7 @@ class History:
     """A run up to the last of `kept`. `ema` has the start in steps, and `read` gives one snapshot."""
 
     def __init__(
-        self, config: Config, ema: EmaConfig, kept: list[Kept], read: Callable[[Kept], Snapshot]
+        self, config: Config, ema: EmaConfig, kept: list[SnapshotRef], read: Callable[[SnapshotRef], Snapshot]
     ) -> None:
         self._config, self._read, self._last, self.tracked = config, read, kept[-1], read(kept[-1])
         # After a reset, the run has left the path of the earlier ones.

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raytrain.errors import Failure, debugging
+from raytrain.messages import End, Halt, TrainRequest, WorkerRequest, WorkerResult
 from raytrain.model.user_code import UserCode
 from raytrain.output import messages_into
-from raytrain.state import downloads
-from raytrain.state.messages import End, Halt, Request, TrainRequest, WorkerResult
-from raytrain.state.transfer import drop_contents, name_files, unstored_files
+from raytrain.storage import downloads
 from raytrain.trainables.protocol import NodeFiles, PackFailure, Runner, Worker, Workload
 from raytrain.trials.forking import host, print_to
 from raytrain.trials.pack import Pack, Turns
+from raytrain.trials.transfer import drop_contents, name_files, unstored_files
 
 
 class HostsFiles(NodeFiles):
@@ -96,7 +96,7 @@ def serve(workload: Workload, setup: Setup) -> None:
 class _Slot:
     runner: Runner
     output: list[int]
-    request: Request
+    request: WorkerRequest
     is_halted: bool = False
 
 
@@ -121,11 +121,11 @@ class _Server:
                 self._slots[name].is_halted = False
                 self._begin(name, message)
 
-    def _begin(self, name: str, request: Request) -> None:
+    def _begin(self, name: str, request: WorkerRequest) -> None:
         self._slots[name].request = request
         self._pack.add(name, self._turns(self._slots[name].runner, request))
 
-    def _turns(self, runner: Runner, request: Request) -> Turns:
+    def _turns(self, runner: Runner, request: WorkerRequest) -> Turns:
         result = WorkerResult()
         work = runner.work(request, result)
         while self._advance(work, result):

@@ -12,23 +12,23 @@ from functools import partial
 
 from raytrain.errors import Failure, last_line
 from raytrain.formatting import duration
-from raytrain.state.messages import (
+from raytrain.messages import (
     Answer,
     End,
+    FirstRequest,
     Halt,
     Message,
-    Opening,
-    Silence,
+    Stalled,
     StopRequest,
     WorkerLost,
     WorkerResult,
 )
-from raytrain.state.transfer import drop_contents, load_files, store_files
 from raytrain.trials import child, forking
-from raytrain.trials.nursery import EXIT_SECONDS, Child, Duty, Nursery
+from raytrain.trials.launcher import EXIT_SECONDS, Child, HostSpec, Launcher
 from raytrain.trials.output import Output
 from raytrain.trials.parents import Parents, StartFailed
 from raytrain.trials.process import Process, reply_to
+from raytrain.trials.transfer import drop_contents, load_files, store_files
 
 # A trial is named, with its stack, once it has been silent for this long.
 SILENT_SECONDS = 120.0
@@ -40,7 +40,7 @@ class _Stretch:
     """A slot's time with one trial, from the request that opens it until `End`."""
 
     slot: str
-    request: Opening
+    request: FirstRequest
     output: Output
     child: Child | None = None
     # Where the user's code runs for it: a parent that is loading, and then the child.
@@ -60,8 +60,8 @@ class _Stretch:
     def pid(self) -> int | None:
         return self.program_pid or (self.process.pid if self.process else None)
 
-    def silence(self) -> Silence:
-        return Silence(max(time.monotonic() - self.heard_at, 0), self.process.stack() if self.process else "")
+    def silence(self) -> Stalled:
+        return Stalled(max(time.monotonic() - self.heard_at, 0), self.process.stack() if self.process else "")
 
 
 class Host:
@@ -69,28 +69,28 @@ class Host:
 
     def __init__(
         self,
-        duty: Duty,
+        spec: HostSpec,
         parents: Parents,
         on_answer: Callable[[str, Answer], None],
-        on_open: Callable[[str, Opening], None] = lambda slot, request: None,
+        on_open: Callable[[str, FirstRequest], None] = lambda slot, request: None,
     ) -> None:
-        self._duty, self._on_answer, self._on_open = duty, on_answer, on_open
+        self._spec, self._on_answer, self._on_open = spec, on_answer, on_open
         self._lock = threading.RLock()
         # Answers leave in order, each after its files are stored, while the trials train on.
         self._outbox = ThreadPoolExecutor(1, "outbox")
         self._stretches: dict[str, _Stretch] = {}
         # Children start and end on this one thread, so a trial finds the memory of the last one free.
         self._starter = ThreadPoolExecutor(1, "starter")
-        self._nursery = Nursery(duty, parents, self._listen_to, lambda own: bool(self._on(own)))
+        self._launcher = Launcher(spec, parents, self._listen_to, lambda own: bool(self._on(own)))
         self._is_closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def send(self, slot: str, message: Message) -> None:
         with self._lock:
             stretch = self._stretches.get(slot)
-            if isinstance(message, Opening):
-                duty = self._duty
-                output = Output(message.trial_id, duty.workload.is_echoed, duty.is_verbose)
+            if isinstance(message, FirstRequest):
+                spec = self._spec
+                output = Output(message.trial_id, spec.workload.is_echoed, spec.is_verbose)
                 self._stretches[slot] = stretch = _Stretch(slot, message, output)
                 self._starter.submit(self._open, stretch)
             elif stretch and isinstance(message, End):
@@ -116,7 +116,7 @@ class Host:
         self._is_closed.set()
         for slot in list(self._stretches):
             self.send(slot, End())
-        self._starter.submit(self._nursery.close)
+        self._starter.submit(self._launcher.close)
         self._starter.shutdown()
         self._outbox.shutdown(cancel_futures=True)
 
@@ -124,7 +124,7 @@ class Host:
         if isinstance(message, Halt):
             stretch.is_halted = True
         else:
-            grace_seconds = self._duty.workload.stop_seconds * isinstance(message, StopRequest)
+            grace_seconds = self._spec.workload.stop_seconds * isinstance(message, StopRequest)
             stretch.is_busy, stretch.heard_at = True, time.monotonic() + grace_seconds
             if stretch.loss:
                 self._answer(stretch, stretch.loss)
@@ -150,12 +150,12 @@ class Host:
         try:
             if stretch.loss:
                 return
-            if unreadable := self._duty.store and load_files(request, self._duty.store):
+            if unreadable := self._spec.store and load_files(request, self._spec.store):
                 raise StartFailed(unreadable)
             self._on_open(stretch.slot, request)
             watch = partial(self._note_process, stretch)
             self._begin(
-                stretch, self._nursery.child_for(request, stretch.output.descriptors, watch, stretch.news)
+                stretch, self._launcher.child_for(request, stretch.output.descriptors, watch, stretch.news)
             )
         except StartFailed as failure:
             self._lose([stretch], failure.result)
@@ -167,7 +167,7 @@ class Host:
             stretch.output.let_go()
             drop_contents(request)
         if not (stretch.loss or self._is_closed.is_set()):
-            self._nursery.prepare_spare(request)
+            self._launcher.prepare_spare(request)
 
     def _begin(self, stretch: _Stretch, own: Child) -> None:
         with self._lock:
@@ -197,7 +197,7 @@ class Host:
             while True:
                 message, _ = own.process.channel.receive()
                 if isinstance(message, forking.Question):
-                    own.send(reply_to(message, self._duty.files))
+                    own.send(reply_to(message, self._spec.files))
                 elif isinstance(message, child.PackFailed):
                     with self._lock:
                         own.is_dead, pack = True, self._on(own)
@@ -215,11 +215,11 @@ class Host:
         with self._lock:
             if not (stretch := self._stretches.get(slot)) or stretch.loss:
                 return
-            is_crowded = self._nursery.spare or len(self._stretches) > 1
+            is_crowded = self._launcher.spare or len(self._stretches) > 1
             if result.failure and result.failure.is_out_of_memory and is_crowded:
                 return self._make_room(stretch, result.failure)
-            if result.has_room is not None and self._nursery.has_room is not False:
-                self._nursery.has_room = result.has_room
+            if result.has_room is not None and self._launcher.has_room is not False:
+                self._launcher.has_room = result.has_room
             stretch.is_busy, stretch.quiet_seconds = result.goes_on, result.silent_seconds
             stretch.program_pid = result.program_pid
             # While the host waits for the storage, the child is not to blame for its silence.
@@ -236,7 +236,7 @@ class Host:
 
     def _make_room(self, stretch: _Stretch, failure: Failure) -> None:
         reason, count = f"it ran out of memory ({failure.message:.200})", len(self._stretches)
-        self._nursery.has_room = False
+        self._launcher.has_room = False
         lost = WorkerLost.with_pack(reason, count) if count > 1 else WorkerLost(reason, False)
         self._lose(self._sharing(stretch), lost)
 
@@ -255,7 +255,7 @@ class Host:
                         self._watch_one(stretch, time.monotonic() - stretch.heard_at)
 
     def _watch_one(self, stretch: _Stretch, seconds: float) -> None:
-        limit_seconds, pack = self._duty.timeout_seconds, self._sharing(stretch)
+        limit_seconds, pack = self._spec.timeout_seconds, self._sharing(stretch)
         if seconds + stretch.quiet_seconds > limit_seconds:
             reason = f"it was silent for over {duration(limit_seconds)} (--trial-timeout)"
             if pack[1:]:
@@ -284,8 +284,8 @@ class Host:
                 answer, warnings=news.warnings + answer.warnings, notes=news.notes + answer.notes
             )
             answer.output += stretch.output.take(answer)
-            if answer.failure and self._nursery.debugged is not None:
-                self._nursery.debugged.add(answer.failure.signature)
+            if answer.failure and self._launcher.debugged is not None:
+                self._launcher.debugged.add(answer.failure.signature)
         elif isinstance(answer, WorkerLost):
             answer = replace(answer, output=answer.output + stretch.output.take(None))
         has_files = isinstance(answer, WorkerResult) and answer.files()
@@ -297,8 +297,8 @@ class Host:
 
     def _deliver(self, stretch: _Stretch, answer: Answer) -> None:
         try:
-            if isinstance(answer, WorkerResult) and self._duty.store:
-                answer = store_files(answer, self._duty.store)
+            if isinstance(answer, WorkerResult) and self._spec.store:
+                answer = store_files(answer, self._spec.store)
             self._on_answer(stretch.slot, answer)
         except Exception as error:
             self._on_answer(stretch.slot, _unreadable(error))

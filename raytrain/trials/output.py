@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from raytrain.formatting import number, settings
+from raytrain.messages import PauseCheckRequest, StartRequest, TestRequest, WorkerRequest, WorkerResult
 from raytrain.output import erasers
-from raytrain.state.messages import PauseCheckRequest, Request, StartRequest, TestRequest, WorkerResult
 from raytrain.state.trial import RAW
-from raytrain.state.trial_logs import Log, last_state
+from raytrain.storage.trial_logs import Log, last_state
 
 _CHUNK_BYTES = 2**20
 _PROMPTS = ("(Pdb) ", "ipdb> ", "(Pdb++) ")
@@ -83,7 +83,7 @@ class Output:
         self._log.write(lines + ending)
         stream.unfinished = last_state(rest) + "\r" * rest.endswith("\r")
 
-    def begin(self, request: Request) -> None:
+    def begin(self, request: WorkerRequest) -> None:
         if isinstance(request, TestRequest):
             self._say("is scored again in a clean state")
         elif isinstance(request, StartRequest) and not isinstance(request, PauseCheckRequest):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator
 
-from raytrain.state.messages import WorkerResult
+from raytrain.messages import WorkerResult
 
 # A request under way. It pauses wherever another trial may take a turn.
 Turns = Generator[None, None, WorkerResult]

@@ -13,7 +13,7 @@ from typing import Any
 
 from raytrain.config.trees import Tree, flatten, within
 from raytrain.errors import Failure
-from raytrain.state.messages import WorkerResult
+from raytrain.messages import WorkerResult
 from raytrain.trainables.protocol import Workload
 from raytrain.trials import child, fork_safety, forking
 from raytrain.trials.process import Process, first_process

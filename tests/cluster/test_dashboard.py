@@ -4,7 +4,7 @@ import re
 import pytest
 
 from raytrain.cluster import dashboard
-from raytrain.state.messages import WorkerResult
+from raytrain.messages import WorkerResult
 
 
 def shown(sweep, trials=dict):

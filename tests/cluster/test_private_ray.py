@@ -10,7 +10,7 @@ import ray
 
 from raytrain.cluster import connecting, ray_compat
 from raytrain.errors import RunError
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 from tests.support.clusters import kill_tree
 from tests.support.projects import finish
 from tests.support.running import rows

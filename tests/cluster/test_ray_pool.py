@@ -13,7 +13,7 @@ from raytrain.cluster.pool import worker_of
 from raytrain.cluster.worker import Ready
 from raytrain.config.schema import ScalingConfig
 from raytrain.errors import RunError
-from raytrain.state.messages import End, StartRequest, WorkerLost
+from raytrain.messages import End, StartRequest, WorkerLost
 
 
 class WorkerGroup:

@@ -7,7 +7,7 @@ from ray import tune
 from raytrain import train
 from raytrain.model.inference import evaluate
 from raytrain.state.state_file import write_state
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 from tests.support.running import TOY, contents, state_in, sweep_here, train_here
 
 SPACE = {"optim.lr": tune.loguniform(0.02, 0.1)}

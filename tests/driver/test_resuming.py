@@ -7,12 +7,12 @@ import pytest
 from ray import tune
 
 from raytrain.driver.trial_store import TrialStore
+from raytrain.driver.writer import StateWriter
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
 from raytrain.search.schedulers.forecast import FreezeThaw
-from raytrain.state.locking import locked
-from raytrain.state.storage import Folder
-from raytrain.state.writer import StateWriter
+from raytrain.storage.folder import Folder
+from raytrain.storage.locking import locked
 from raytrain.trainables.family.runner import FamilyRunner
 from tests.support.running import contents, rows, state_in, sweep_here, timeless, train_here
 from tests.support.steady import Steady
@@ -281,10 +281,10 @@ def test_a_disk_that_stays_full_ends_the_sweep(tmp_path, monkeypatch):
         write(folder, name, content)
 
     monkeypatch.setattr(Folder, "write", write_no_weights)
-    for name, value in (("_FAILING_SECONDS", 0), ("_LOCAL_GAP_SECONDS", 0), ("_LAST_SAVE_TRIES", 1)):
-        monkeypatch.setattr(f"raytrain.state.writer.{name}", value)
-    for name in ("_RETRY_SECONDS", "_RETRY_PAUSE_SECONDS"):
-        monkeypatch.setattr(f"raytrain.state.storage.{name}", 0)
+    for name, value in (("_FAILING_SECONDS", 0), ("_LOCAL_GAP_SECONDS", 0)):
+        monkeypatch.setattr(f"raytrain.driver.writer.{name}", value)
+    for name in ("LIMIT_SECONDS", "PAUSE_SECONDS"):
+        monkeypatch.setattr(f"raytrain.storage.retry.{name}", 0)
     with pytest.raises(RunError, match="No space left"):
         sweep_here(tmp_path, SPACE, trials=10**6)
     assert state_in(tmp_path).trials

@@ -10,9 +10,9 @@ from raytrain import Sweep
 from raytrain.cluster.pool import LocalPool
 from raytrain.driver import run
 from raytrain.errors import Failure, InputError
+from raytrain.messages import FirstRequest, TrainRequest, WorkerLost, WorkerResult
+from raytrain.messages import TestRequest as WinnerRequest
 from raytrain.search.search_queue import SearchQueue
-from raytrain.state.messages import Opening, TrainRequest, WorkerLost, WorkerResult
-from raytrain.state.messages import TestRequest as WinnerRequest
 from raytrain.trainables.family import runner
 from raytrain.trials import host
 from tests.support.projects import scores_in
@@ -96,7 +96,7 @@ def faults(monkeypatch):
     faults, post = SimpleNamespace(trouble=lambda request: None), LocalPool._post
 
     def posting(pool, slot, message):
-        if answer := isinstance(message, Opening | TrainRequest) and faults.trouble(message):
+        if answer := isinstance(message, FirstRequest | TrainRequest) and faults.trouble(message):
             return pool._put(slot, answer)
         return post(pool, slot, message)
 

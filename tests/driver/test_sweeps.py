@@ -12,13 +12,13 @@ from torch.utils.data import Subset
 
 from raytrain.driver.checking import Checks
 from raytrain.driver.trial_store import TrialStore
+from raytrain.driver.writer import StateWriter
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
-from raytrain.reporting.tracking.tracker import Tracker
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.searchers.registry import SEARCHES
-from raytrain.state.storage import Folder
-from raytrain.state.writer import StateWriter
+from raytrain.storage.folder import Folder
+from raytrain.tracking.tracker import Tracker
 from raytrain.trials.parents import Parents
 from tests.support.running import rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy

@@ -53,9 +53,9 @@ def test_a_decay_that_fresh_seeds_reject_does_not_stay_the_winner(tmp_path, conf
     state = sweep_here(
         tmp_path / "out", {"ema.decay": tune.choice([0.7, 0.9])}, config=config, trials=1, confirm=2
     )
-    assert not state.is_as_written(state.baseline)
+    assert not state.is_unchanged_baseline(state.baseline)
     state.confirmation.verdict = "baseline"
-    assert (state.winner().best, state.winner().weights) == (state.as_written(), state.written_weights())
+    assert (state.winner().best, state.winner().weights) == (state.baseline_best(), state.baseline_weights())
     assert "That is the baseline, with your own values: no trial held up against it." in verdict(state)
 
 

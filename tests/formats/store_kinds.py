@@ -15,9 +15,9 @@ import tempfile
 from pathlib import Path
 
 import raytrain
+from raytrain.driver.writer import StateWriter
 from raytrain.state.state_file import read_state
-from raytrain.state.storage import Folder
-from raytrain.state.writer import StateWriter
+from raytrain.storage.folder import Folder
 
 
 def evaluations(state):

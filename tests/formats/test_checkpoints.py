@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from raytrain.state.files import File
+from raytrain.storage.files import File
 from tests.support.driving import configured, finish
 
 STORED = Path(__file__).with_name("checkpoints")

@@ -12,8 +12,8 @@ import pytest
 
 import raytrain.report
 from raytrain.model.inference import evaluate
-from raytrain.state.files import is_intact
-from raytrain.state.tables import parquet_files
+from raytrain.reporting.tables import parquet_files
+from raytrain.storage.files import is_intact
 from tests.support.running import rows, state_in, timeless
 
 ARCHIVES = sorted(Path(__file__).parent.glob("kinds-*.tar.xz"))

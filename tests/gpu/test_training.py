@@ -12,9 +12,9 @@ from torch.utils.data import IterableDataset
 from raytrain import Family
 from raytrain.config.schema import ScalingConfig
 from raytrain.config.typed import plain
+from raytrain.messages import StartRequest, TestRequest
 from raytrain.model.devices import available_device
 from raytrain.model.terms import passes_of
-from raytrain.state.messages import StartRequest, TestRequest
 from raytrain.training.checksums import checksums
 from raytrain.training.distributed import Replicas
 from tests.support.driving import configured, finish, on_ranks, runner_on, trained

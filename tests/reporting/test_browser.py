@@ -17,10 +17,10 @@ from ray import tune
 from raytrain import report
 from raytrain.errors import Failure
 from raytrain.reporting.report_files import write_page, write_report
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import Axis
 from raytrain.state.trial import ConfigSegment
-from raytrain.state.trial_logs import TrialLogs
+from raytrain.storage.folder import Folder
+from raytrain.storage.trial_logs import TrialLogs
 from tests.reporting.browsing import (
     CHROMIUM,
     chart_in,

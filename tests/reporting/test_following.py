@@ -10,15 +10,15 @@ from ray import tune
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from raytrain import Sweep, report
+from raytrain.driver import writer
+from raytrain.messages import WorkerResult
 from raytrain.reporting import live
 from raytrain.reporting.progress import Progress
 from raytrain.reporting.status import estimate
 from raytrain.reporting.trial_folders import TrialFolders
-from raytrain.state import writer
-from raytrain.state.locking import locked
-from raytrain.state.messages import WorkerResult
-from raytrain.state.storage import Folder
-from raytrain.state.trial_logs import TrialLogs
+from raytrain.storage.folder import Folder
+from raytrain.storage.locking import locked
+from raytrain.storage.trial_logs import TrialLogs
 from raytrain.trials.output import Output
 from tests.reporting.recorded import RATES, by_rate, cut_short, page_of, recorded
 from tests.support.running import contents, rows, sweep_here, train_here, wait_until

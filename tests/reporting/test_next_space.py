@@ -12,7 +12,7 @@ from raytrain.driver.space_files import read_sweep
 from raytrain.reporting.advice.next_space import next_space
 from raytrain.reporting.advice.rules import Advice
 from raytrain.reporting.report_files import write_report
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 from tests.reporting.recorded import RATES, bowl, recorded
 from tests.support.running import TOY, job_of, run_here, state_in, sweep_here
 

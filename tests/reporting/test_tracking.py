@@ -15,11 +15,11 @@ from ray import tune
 
 from raytrain.config.schema import WandbConfig
 from raytrain.errors import InputError
-from raytrain.reporting.tracking import tracker as tracking
-from raytrain.reporting.tracking.destination import check_tracking, destination_of
-from raytrain.reporting.tracking.sync_state import SyncState
-from raytrain.reporting.tracking.tracker import Tracker
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
+from raytrain.tracking import tracker as tracking
+from raytrain.tracking.destination import check_tracking, destination_of
+from raytrain.tracking.sync_state import SyncState
+from raytrain.tracking.tracker import Tracker
 from tests.support.running import ROOT, TOY, rows, state_in, sweep_here, train_here, wait_until
 from tests.support.wandb_runs import Service, offline_runs, values
 

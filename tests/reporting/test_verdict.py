@@ -1,6 +1,6 @@
+from raytrain.reporting.summary import summary_of
 from raytrain.reporting.verdict import verdict
 from raytrain.state import sweep_state
-from raytrain.state.summary import summary_of
 from tests.reporting.recorded import RATES, bowl, cut_short, recorded
 
 

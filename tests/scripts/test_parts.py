@@ -12,7 +12,7 @@ from raytrain.errors import InputError
 from raytrain.search.dimensions import dimension_of
 from raytrain.search.typed_domains import parse_space
 from raytrain.state.objective import Objective
-from raytrain.state.trial_logs import Log
+from raytrain.storage.trial_logs import Log
 from raytrain.trainables.script.command import _for_hydra
 from raytrain.trainables.script.printed import Lines, Pattern
 from raytrain.trainables.script.reports import Reports

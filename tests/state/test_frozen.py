@@ -10,7 +10,7 @@ from torch import nn
 
 import raytrain
 from raytrain.model.inference import evaluate
-from raytrain.state.joining import joined
+from raytrain.reporting.joining import joined
 from tests.support.driving import assert_identical
 from tests.support.running import rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy

@@ -8,7 +8,7 @@ import tomllib
 import pytest
 import torch
 
-from raytrain.state.versions import RAYTRAIN_VERSION
+from raytrain.versions import RAYTRAIN_VERSION
 from tests.support.running import ROOT, TOY
 from tests.support.toy import Toy
 

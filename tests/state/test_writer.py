@@ -5,9 +5,10 @@ from concurrent.futures import wait
 import pytest
 from ray import tune
 
+from raytrain.driver import writer
 from raytrain.reporting.progress import Progress
-from raytrain.state import breaker, writer
-from raytrain.state.storage import Folder
+from raytrain.storage import breaker
+from raytrain.storage.folder import Folder
 from tests.support.running import rows, state_in, sweep_here
 
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3)}

@@ -15,14 +15,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from raytrain.config.loader import read_draft
+from raytrain.config.loader import read_raw_config
 from raytrain.config.schema import Config
 from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_overrides
+from raytrain.messages import StartRequest, TrainRequest, WorkerResult
 from raytrain.model.config import build_config, config_from
 from raytrain.model.splits import DatasetCache
 from raytrain.output import messages_into
-from raytrain.state.messages import StartRequest, TrainRequest, WorkerResult
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.protocol import Worker
 from raytrain.training.checkpoints import Checkpoint
@@ -44,10 +44,10 @@ ForkingPickler.register(Config, lambda config: (config_from, (plain(config),)))
 def configured(*overrides, family=None, config=TOY):
     """The toy's config, or that of a class in a test module. A later override wins."""
     named = [f"family={family.__module__}:{family.__name__}"] if family else []
-    draft = read_draft(config)
+    raw = read_raw_config(config)
     for override in [*named, *overrides]:
-        draft = draft.updated(parse_overrides([override]))
-    return build_config(draft)
+        raw = raw.updated(parse_overrides([override]))
+    return build_config(raw)
 
 
 def trained(config, steps=0, ranks=None):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain import Sweep
-from raytrain.config.loader import read_draft, shipped_file
+from raytrain.config.loader import read_raw_config, shipped_file
 from raytrain.config.yaml_text import parse_overrides
 from raytrain.driver.checking import Checks
 from raytrain.driver.jobs import single_job
@@ -19,7 +19,7 @@ from raytrain.driver.options import Options
 from raytrain.driver.run import run_job
 from raytrain.model.config import build_config
 from raytrain.state.state_file import read_state
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 from raytrain.trainables.family.trainable import FamilyTrainable
 from raytrain.trainables.protocol import Worker
 from tests.support.driving import LoneRunner
@@ -30,7 +30,7 @@ TOY_SPACE = ROOT / "tests/support/toy_space.py"
 
 
 def load_config(name, overrides=()):
-    return build_config(read_draft(name).updated(parse_overrides(overrides)))
+    return build_config(read_raw_config(name).updated(parse_overrides(overrides)))
 
 
 def sweep_here(out, space, *overrides, config=TOY, concurrency=1, confirm=None, budget_seconds=None, **sweep):

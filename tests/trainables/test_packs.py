@@ -11,8 +11,8 @@ from ray import tune
 from raytrain import Sweep
 from raytrain.driver.pack_limit import PackLimit
 from raytrain.errors import InputError
+from raytrain.messages import WorkerLost
 from raytrain.search.searchers.gp import GpSearch
-from raytrain.state.messages import WorkerLost
 from raytrain.state.trial import Trial
 from raytrain.training.loop import Trainer
 from tests.support.running import TOY, load_config, sweep_here

@@ -11,15 +11,15 @@ from raytrain.driver.dry_run import quote
 from raytrain.driver.jobs import sweep_job
 from raytrain.driver.options import Options
 from raytrain.errors import InputError
+from raytrain.messages import StartRequest, TestRequest
+from raytrain.reporting.summary import summary_of
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.space import Space
-from raytrain.state.export import ModelFiles
-from raytrain.state.files import File
-from raytrain.state.messages import StartRequest, TestRequest
 from raytrain.state.objective import Objective
-from raytrain.state.summary import summary_of
 from raytrain.state.sweep_state import SweepSpec
 from raytrain.state.trial import RAW, Evaluation
+from raytrain.storage.files import File
+from raytrain.storage.layout import ModelFiles
 from raytrain.trainables.protocol import Measurement, PreflightResult, Workload
 from tests.support.running import rows, run_here
 

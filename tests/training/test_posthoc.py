@@ -1,4 +1,4 @@
-"""Kept weights, and averages that are rebuilt from them."""
+"""Snapshots, and averages that are rebuilt from them."""
 
 import json
 
@@ -11,7 +11,7 @@ import raytrain
 from raytrain import Sweep, convert
 from raytrain.config.schema import EmaConfig
 from raytrain.model.inference import evaluate
-from raytrain.state.trial import Kept
+from raytrain.state.trial import SnapshotRef
 from raytrain.training.posthoc import Profiles, fit, gamma_of, width_of
 from raytrain.training.snapshots import History
 from tests.support.driving import configured, trained
@@ -85,7 +85,7 @@ def test_rebuilt_averages_agree_with_tracked_ones(path, name, errors):
     sets = {"raw": path, **{each: tracked(path, each) for each in POWERS}}
     wanted, residuals = tracked(path, name)[-1], []
     for count, reference in zip((4, 8, 16), errors, strict=True):
-        kept = [Kept(step, step, 0) for step in range(STEPS // count, STEPS + 1, STEPS // count)]
+        kept = [SnapshotRef(step, step, 0) for step in range(STEPS // count, STEPS + 1, STEPS // count)]
         history = History(
             configured(),
             EmaConfig(warmup=False),
@@ -158,7 +158,7 @@ def test_weights_that_cannot_be_had_are_refused(kept_run, tmp_path, capsys, flag
 
 def test_epochs_can_be_kept_and_can_start_the_average(tmp_path):
     train_here(tmp_path / "a", "train={epochs: 4, keep_every_epochs: 1}", "ema.start_epoch=3")
-    steps = [kept.step for kept in state_in(tmp_path / "a").trials[0].kept]
+    steps = [kept.step for kept in state_in(tmp_path / "a").trials[0].snapshots]
     train_here(tmp_path / "b", "train.epochs=4", f"ema.start_step={steps[1]}")
     assert len(steps) == 4 and rows(tmp_path / "a", "history") == rows(tmp_path / "b", "history")
     assert run(tmp_path / "a", "--weights", "raw", "--epoch", 2, "--out", tmp_path / "model") == 0
@@ -174,7 +174,12 @@ def test_snapshots_from_before_a_reset_are_left_out_of_the_fit():
             "ema_0.9": {"w": torch.tensor(2.0)},
         }
 
-    history = History(configured(), EmaConfig(), [Kept(10, 10, 0), Kept(20, 12, 1), Kept(30, 22, 1)], read)
+    history = History(
+        configured(),
+        EmaConfig(),
+        [SnapshotRef(10, 10, 0), SnapshotRef(20, 12, 1), SnapshotRef(30, 22, 1)],
+        read,
+    )
     assert history.average("ema_0.5").tensors["w"].isfinite()
 
 

@@ -9,7 +9,7 @@ import torch
 
 from raytrain.config.typed import plain
 from raytrain.errors import InputError
-from raytrain.state.messages import StartRequest, TestRequest, TrainRequest
+from raytrain.messages import StartRequest, TestRequest, TrainRequest
 from raytrain.training.checkpoints import Checkpoint
 from tests.support.driving import assert_identical, configured, counters_in, drive, finish, runner_on, trained
 from tests.support.habits import Bfloat, Tangled

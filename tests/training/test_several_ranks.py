@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.config.typed import plain
-from raytrain.state.messages import StartRequest
+from raytrain.messages import StartRequest
 from raytrain.training.reduction import adasum
 from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, runner_on, trained
 from tests.support.habits import Bfloat, Lazy, MixedShapes, Ragged, Tangled

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from raytrain.errors import InputError
+from raytrain.messages import TrainRequest, WorkerResult
 from raytrain.model.scoring import score
-from raytrain.state.messages import TrainRequest, WorkerResult
 from raytrain.state.trial import TIMERS
 from tests.support.driving import assert_identical, configured, drive, finish, trained
 from tests.support.habits import Bfloat, MixedShapes, Tangled

@@ -37,7 +37,7 @@ class Pdmp(Family):
     """Learns to reverse a process that moves points along lines or circles and turns at random times."""
 
     Config = PdmpConfig
-    objective = ("mmd", "min")
+    objective = ("cross_entropy", "min")
     default_loss_weights = {"kl": 0.0, "square": 0.0, "logistic": 0.0}
     DataConfig = PdmpDataConfig
     predict_reads_data = False

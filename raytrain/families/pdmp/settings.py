@@ -23,8 +23,8 @@ class FlowConfig:
     layers: int = 8
     width: int = 128
     embedding_width: int = 8
-    embedding_layers: int = 2
-    min_slope: float = 1e-3
+    embedding_layers: int = 3
+    min_slope: float = 1e-4
 
     def __post_init__(self) -> None:
         require_positive(

@@ -11,9 +11,9 @@ from raytrain.config.trees import flatten
 from raytrain.reporting.advice.revisions import choice_code, is_familys
 from raytrain.reporting.advice.rules import Advice
 from raytrain.reporting.equal_training import all_axes
-from raytrain.state.storage import Folder
+from raytrain.reporting.tables import swept_values
 from raytrain.state.sweep_state import SweepSpec, SweepState
-from raytrain.state.tables import swept_values
+from raytrain.storage.folder import Folder
 
 _LINE_LENGTH = 100
 

@@ -18,12 +18,12 @@ from raytrain.reporting.html.templates import rendered
 from raytrain.reporting.html.trials import trial_table
 from raytrain.reporting.recommendation import recommendation
 from raytrain.reporting.status import HEARTBEAT_SECONDS, ended_text, estimate, time_left_text
+from raytrain.reporting.tables import swept_values
 from raytrain.reporting.verdict import findings, tally, verdict
-from raytrain.state.files import read_checked
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import swept_values, values_in
 from raytrain.state.trial import Evaluation
+from raytrain.storage.files import read_checked
+from raytrain.storage.folder import Folder
 
 # The status in a word, and what introduces the command to go on.
 _STATUSES = {
@@ -119,11 +119,11 @@ def _winning_values(state: SweepState) -> _Values | None:
     columns: list[tuple[str, str, Evaluation | None, dict[str, Any]]] = [
         (winner.id, role_name(state, "winner"), winner.best, swept_values(state, winner))
     ]
-    if baseline and not state.is_as_written(winner):
-        own = values_in(state, baseline.segments[0]) | (
+    if baseline and not state.is_unchanged_baseline(winner):
+        own = state.swept_values_of(baseline.segments[0]) | (
             {DECAY: spec.config["ema"]["decay"]} if spec.decays else {}
         )
-        columns.append((baseline.id, "yours", state.as_written(), own))
+        columns.append((baseline.id, "yours", state.baseline_best(), own))
     rows = [
         (metric, [number(best and best.metrics.get(metric)) for _, _, best, _ in columns])
         for metric in spec.objective.metrics

@@ -8,11 +8,11 @@ from typing import Any
 from raytrain.formatting import number, setting
 from raytrain.reporting.html.charts.drawing import Json, best_first, role_name, roles, text, weight_set_lines
 from raytrain.reporting.status import status_word
-from raytrain.state.storage import Folder
-from raytrain.state.summary import COMMAND_FILE, CONFIG_FILE, TRIALS
+from raytrain.reporting.tables import swept_values
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import swept_values
 from raytrain.state.trial import Trial
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import COMMAND_FILE, CONFIG_FILE, TRIALS
 
 # For all trials together, and for each at least and at most.
 _LOG_CHARACTERS, _CURVE_POINTS = (1_000_000, 500, 8000), (15_000, 12, 300)

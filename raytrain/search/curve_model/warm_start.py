@@ -5,7 +5,6 @@ import numpy as np
 from raytrain.errors import require
 from raytrain.search.curve_model.curves import Curve, Rows, most_telling, rungs_for, scored
 from raytrain.state.sweep_state import SweepState, WarmStart
-from raytrain.state.tables import values_in
 
 
 def warm_start_from(state: SweepState, folder: str) -> WarmStart:
@@ -23,7 +22,7 @@ def warm_start_from(state: SweepState, folder: str) -> WarmStart:
         length and len(rows) > 1,
         f"warm_start needs a sweep with 2 or more scored trials, but {folder} is none",
     )
-    known = {trial.id: values_in(state, trial.segments[0]) for trial in state.trials if trial.id in rows}
+    known = {trial.id: state.swept_values_of(trial.segments[0]) for trial in state.trials if trial.id in rows}
     owners, times, scores = scored(rows)
     columns = owners.tolist(), np.round(times, 4).tolist(), np.round(scores, 4).tolist()
     return WarmStart(folder, [known[name] for name in rows], list(zip(*columns, strict=True)))

@@ -70,8 +70,8 @@ class ZoomSearch(SobolSearch):
         )
         room = np.minimum(np.sqrt(squares.min(axis=1)), 2 * len(dimensions) * to_wall)
         # A crowd around the early leader would keep a slow starter from ever being promoted.
-        standing = np.maximum(curve_ranks(curves), _EQUAL_SHARE ** len(dimensions) * len(trials))[placed]
-        return candidates[np.argmax(room / standing[squares.argmin(axis=1)])]
+        rank_key = np.maximum(curve_ranks(curves), _EQUAL_SHARE ** len(dimensions) * len(trials))[placed]
+        return candidates[np.argmax(room / rank_key[squares.argmin(axis=1)])]
 
     def _curve(self, trial: Trial) -> list[float]:
         """The lowest cost so far, at each evaluation under the trial's first settings."""

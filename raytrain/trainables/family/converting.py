@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from raytrain.config.loader import Draft, read_draft
+from raytrain.config.loader import RawConfig, read_raw_config
 from raytrain.config.schema import DECAY
 from raytrain.config.trees import flatten, within
 from raytrain.config.typed import plain
@@ -16,7 +16,7 @@ from raytrain.errors import InputError, require
 from raytrain.model.build import build_family
 from raytrain.model.config import build_config, config_from
 from raytrain.model.family import Family
-from raytrain.model.folder import Model, open_model, write_model
+from raytrain.model.folder import Model, open_model, unscored_summary, write_model
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import use_current_code
 from raytrain.model.members import method_of
@@ -24,11 +24,11 @@ from raytrain.model.scoring import objective_of
 from raytrain.model.splits import DatasetCache
 from raytrain.model.starting_weights import starting_weights
 from raytrain.output import logger, results
-from raytrain.state.downloads import download
 from raytrain.state.state_file import has_state
-from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, unscored_summary
 from raytrain.state.trial import RAW
+from raytrain.storage.downloads import download
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST
 from raytrain.trainables.family.run_weights import model_of_run
 
 
@@ -55,7 +55,7 @@ def convert(
     if folder.is_file():
         require(config, "a checkpoint needs --config, a YAML file or a built-in's name, to build its model")
         require(weights in (RAW, "ema"), "a checkpoint needs --weights raw, or --weights ema for its average")
-        write_model(target, _imported(Draft().anchor("", source), str(config), typed, str(weights)))
+        write_model(target, _imported(RawConfig().anchor("", source), str(config), typed, str(weights)))
     elif is_run:
         require(weights, f"name the run's weights with --weights, or give {folder / BEST} to export that")
         write_model(target, model_of_run(folder, typed, str(weights), step, epoch))
@@ -66,9 +66,9 @@ def convert(
 
 
 def _imported(path: Path, config_name: str, overrides: Mapping[str, Any], weights: str) -> Model:
-    draft = read_draft(config_name).updated(overrides).updated({"train.init_from": None})
-    use_current_code(str(draft.values.get("family")), draft.folder_of("family"))
-    config = build_config(draft)
+    raw = read_raw_config(config_name).updated(overrides).updated({"train.init_from": None})
+    use_current_code(str(raw.values.get("family")), raw.folder_of("family"))
+    config = build_config(raw)
     download([path])
     train = DatasetCache().load(config)["train"]
     family = build_family(config, train)

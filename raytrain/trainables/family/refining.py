@@ -4,14 +4,14 @@ import numpy as np
 
 from raytrain.config.schema import Config, EmaConfig
 from raytrain.data.batch_schedule import BatchSchedule
+from raytrain.messages import RefineRequest, WorkerResult
 from raytrain.model.build import dump_tensors, dump_weights, load_weights
 from raytrain.model.family import Family
 from raytrain.model.scoring import score
 from raytrain.model.splits import Splits
-from raytrain.state.files import File
-from raytrain.state.messages import RefineRequest, WorkerResult
 from raytrain.state.sweep_state import ScoredAverage
 from raytrain.state.trial import finite_or_none, set_name
+from raytrain.storage.files import File
 from raytrain.training import snapshots
 from raytrain.training.posthoc import POWER_PREFIX
 
@@ -26,15 +26,17 @@ def refine(
 ) -> None:
     """`result` gets every score, and the best weights if they stand better than the request asks."""
     ema, files = BatchSchedule(config, data["train"]).ema, {file.name: file for file in request.files}
-    history = snapshots.History(config, ema, request.kept, lambda kept: snapshots.from_file(files[kept.file]))
+    history = snapshots.History(
+        config, ema, request.snapshots, lambda kept: snapshots.from_file(files[kept.file])
+    )
     to_beat, result.found = request.to_beat, []
-    for name in dict.fromkeys([*history.tracked, *_candidates(ema, request.kept[-1].updates)]):
+    for name in dict.fromkeys([*history.tracked, *_candidates(ema, request.snapshots[-1].updates)]):
         average = history.average(name)
         load_weights(family, [dump_tensors(average.tensors)], f"the average {name}")
         metrics = finite_or_none(score(family, data["val"]))
         result.found.append(ScoredAverage(name, average.width, average.residual, metrics))
-        if (standing := request.objective.standing(metrics)) < to_beat:
-            to_beat, result.weights = standing, File(dump_weights(family))
+        if (rank_key := request.objective.rank_key(metrics)) < to_beat:
+            to_beat, result.weights = rank_key, File(dump_weights(family))
 
 
 def _candidates(ema: EmaConfig, updates: int) -> list[str]:

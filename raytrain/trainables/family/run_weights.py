@@ -19,12 +19,12 @@ from raytrain.model.members import set_step
 from raytrain.model.scoring import score
 from raytrain.model.splits import DatasetCache
 from raytrain.output import logger, results
-from raytrain.state.files import File, read_checked
 from raytrain.state.state_file import read_state
-from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, SUMMARY_FILE, epoch_notes
 from raytrain.state.sweep_state import ROUGH_RESIDUAL, SweepState
-from raytrain.state.trial import Kept, finite_or_none, set_decay
+from raytrain.state.trial import SnapshotRef, finite_or_none, set_decay
+from raytrain.storage.files import File, read_checked
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST, SUMMARY_FILE, epoch_notes
 from raytrain.training import snapshots
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import DistributedContext
@@ -52,13 +52,13 @@ def model_of_run(
     require(epoch is None or epoch_steps, "--epoch needs a split 'train' with a length: use --step")
     step = step if epoch is None else epoch * epoch_steps
 
-    kept, loaded = {each.step: each for each in trial.kept}, {}
+    kept, loaded = {each.step: each for each in trial.snapshots}, {}
     if trial.checkpoints and step not in kept:
         checkpoint = Checkpoint.from_file(_loaded(folder, state, trial.checkpoints[-1]))
         last = TrainingState(config_at(first, trial.step - 1), data["train"], DistributedContext())
         last.load(checkpoint)
         counters, loaded = last.counters, {"": snapshots.snapshot_of(last)}
-        kept.setdefault(counters.step, Kept(counters.step, counters.updates, last.resets, ""))
+        kept.setdefault(counters.step, SnapshotRef(counters.step, counters.updates, last.resets, ""))
     require(kept, f"{folder} has kept no weights of {trial.id} but its best, which are in {folder / BEST}")
     step, steps = max(kept) if step is None else step, sorted(kept)
     shown = steps if len(steps) <= _LISTED_STEPS else [*steps[:3], "...", *steps[-3:]]
@@ -96,7 +96,7 @@ def model_of_run(
 
 
 def _snapshot(
-    folder: Folder, state: SweepState, loaded: dict[str, snapshots.Snapshot], kept: Kept
+    folder: Folder, state: SweepState, loaded: dict[str, snapshots.Snapshot], kept: SnapshotRef
 ) -> snapshots.Snapshot:
     return loaded.get(kept.file) or snapshots.from_file(_loaded(folder, state, kept.file))
 

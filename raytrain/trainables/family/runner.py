@@ -10,6 +10,17 @@ import torch
 from raytrain.config.schema import Config, EvaluationGrid
 from raytrain.config.trees import Tree
 from raytrain.errors import Failure, require
+from raytrain.messages import (
+    CheckRequest,
+    PauseCheckRequest,
+    RefineRequest,
+    StartRequest,
+    StopRequest,
+    TestRequest,
+    TrainRequest,
+    WorkerRequest,
+    WorkerResult,
+)
 from raytrain.model.build import build_family, load_weights
 from raytrain.model.config import config_at
 from raytrain.model.devices import is_broken
@@ -20,22 +31,11 @@ from raytrain.model.scoring import add_figures, score
 from raytrain.model.splits import DatasetCache, Splits
 from raytrain.model.user_code import UserCode
 from raytrain.output import logger
-from raytrain.state.messages import (
-    CheckRequest,
-    PauseCheckRequest,
-    RefineRequest,
-    Request,
-    StartRequest,
-    StopRequest,
-    TestRequest,
-    TrainRequest,
-    WorkerResult,
-)
 from raytrain.state.trial import finite_or_none
 from raytrain.trainables.family.measure import best_pack_size
+from raytrain.trainables.family.pause_check import train_for_pause_check
 from raytrain.trainables.family.process import TrialProcess
 from raytrain.trainables.family.refining import refine
-from raytrain.trainables.family.rehearsal import rehearse
 from raytrain.trainables.protocol import PackFailure, Worker
 from raytrain.training.capture.captured_step import CaptureFailed, warn_of_eager
 from raytrain.training.capture.choice import choose_step, wants_capture
@@ -77,7 +77,7 @@ class FamilyRunner:
     def config_of(self, values: Tree) -> Config:
         return self._process.config_of(values, self._code, self._files)
 
-    def work(self, request: Request, result: WorkerResult) -> Iterator[None]:
+    def work(self, request: WorkerRequest, result: WorkerResult) -> Iterator[None]:
         if isinstance(request, StartRequest) and self._needs_stream(request):
             self._stream = OwnStream(self._distributed.device)
         turns = self._answer(request, result)
@@ -102,7 +102,7 @@ class FamilyRunner:
         with self._stream.current() if self._stream else nullcontext():
             return next(turns, False) is None
 
-    def _answer(self, request: Request, result: WorkerResult) -> Iterator[None]:
+    def _answer(self, request: WorkerRequest, result: WorkerResult) -> Iterator[None]:
         try:
             if self._is_relayed:
                 self._distributed.of_first(request)
@@ -158,14 +158,14 @@ class FamilyRunner:
         result.restart_with, result.failure = {"train.capture": False}, None
         self.release()
 
-    def _carry_out(self, request: Request, result: WorkerResult) -> Iterator[None]:
+    def _carry_out(self, request: WorkerRequest, result: WorkerResult) -> Iterator[None]:
         if isinstance(request, CheckRequest):
             self._process.load(self.config_of(request.config), self._files)
             result.found = request.check(self)
         elif isinstance(request, TestRequest):
             self._test(request, result)
         elif isinstance(request, RefineRequest):
-            config, family, data = self._untrained(request, step := request.kept[-1].step)
+            config, family, data = self._untrained(request, step := request.snapshots[-1].step)
             set_step(family.to(self._distributed.device), step)
             refine(request, config, family, data, result)
         elif isinstance(request, StopRequest):
@@ -179,7 +179,7 @@ class FamilyRunner:
                     return
             assert self.trainer and isinstance(request, TrainRequest)
             if isinstance(request, PauseCheckRequest):
-                rehearse(self.trainer, result)
+                train_for_pause_check(self.trainer, result)
             else:
                 yield from self.trainer.train(request, result)
 

@@ -14,7 +14,7 @@ from raytrain.model.family import Family
 from raytrain.model.lookup import BUILT_IN
 from raytrain.model.splits import DatasetCache
 from raytrain.output import logger, messages_into
-from raytrain.trainables.family import checks, dead_keys, gaming
+from raytrain.trainables.family import checks, dead_keys, objective_checks
 from raytrain.trainables.family.inspection import ConfigOf
 from raytrain.trainables.protocol import SweptKey, Values
 
@@ -42,7 +42,7 @@ def inspect_trials(
         # The built-in families never see the loss weights.
         if within(key, "loss_weights") and baseline["family"] not in BUILT_IN:
             configs = [config_of(baseline | {key: weight}) for weight in (0.5, 2.0)]
-            gaming.refuse_scaling_weight(key, metric, configs, data)
+            objective_checks.refuse_scaling_weight(key, metric, configs, data)
     deadline, unchecked = time.monotonic() + _PROBING_SECONDS, []
     for key, swept in keys.items():
         configs = [config_of(baseline | values) for values in swept.trials]
@@ -67,7 +67,7 @@ def inspect_trials(
             if reason:
                 logger.warning(f"{key} is swept, but has no effect: {reason}")
             elif not all(within(name, *_ONLY_IN_TRAINING) for name in changed):
-                gaming.warn_of_scaling(key, metric, [configs[0], configs[-1]], data)
+                objective_checks.warn_of_scaling(key, metric, [configs[0], configs[-1]], data)
     if unchecked:
         logger.info(f"To save time, the effects of {', '.join(unchecked)} are not checked before the sweep")
 

@@ -7,14 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from raytrain.config.loader import Draft, read_draft
+from raytrain.config.loader import RawConfig, read_raw_config
 from raytrain.config.optim import optim_for
 from raytrain.config.paths import files_under, input_paths
 from raytrain.config.schema import CHANGES, DECAY, Config, EmaConfig, EvaluationGrid
-from raytrain.config.trees import flatten, nest, value_at, within
+from raytrain.config.trees import Tree, flatten, value_at, within
 from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
 from raytrain.errors import require
+from raytrain.messages import CheckRequest, WorkerResult
 from raytrain.model.config import build_config, config_from, defaults_for
 from raytrain.model.devices import available_device
 from raytrain.model.family import loss_weights
@@ -24,14 +25,12 @@ from raytrain.model.optimizer_classes import arguments_for
 from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import user_code
 from raytrain.output import logger
-from raytrain.state.downloads import expire_downloads
-from raytrain.state.export import ModelFiles
-from raytrain.state.messages import CheckRequest, WorkerResult
 from raytrain.state.objective import Objective
-from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, CONFIG_FILE
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.storage.downloads import expire_downloads
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST, CONFIG_FILE, ModelFiles
 from raytrain.trainables.device import refuse_unusable_gpu
 from raytrain.trainables.family import changes
 from raytrain.trainables.family.inspection import (
@@ -74,7 +73,7 @@ class FamilyTrainable:
     """A `Trainable` that runs in the shared loop.
 
     `typed` comes from the command line. `fixed` and the swept values come from a file in `folder`.
-    A `draft` stands in for what `file` holds.
+    A `raw` stands in for what `file` holds.
     `extended` adds a sweep's constraints and further objectives to the config's. `begun` is what is resumed.
     """
 
@@ -88,21 +87,20 @@ class FamilyTrainable:
         checker: Checker,
         fixed: Values | None = None,
         folder: Path | None = None,
-        draft: Draft | None = None,
+        raw: RawConfig | None = None,
         extended: Callable[[Objective], Objective] = replace,
         begun: SweepSpec | None = None,
     ) -> None:
         self._extended = extended
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
-        draft = (draft or read_draft(file)).updated(fixed or {}, folder).updated(typed)
-        # These stay at their defaults, and out of the stored config, for as long as the run is resumed.
-        self._newer_keys = draft.gained_since(begun.config) if begun and not begun.script else []
-        self._draft = draft.without(self._newer_keys)
-        use_current_code(str(self._draft.values.get("family")), self._draft.folder_of("family"))
+        raw = (raw or read_raw_config(file)).updated(fixed or {}, folder).updated(typed)
+        self._old_defaults = begun.old_defaults if begun else {}
+        self._raw = raw.with_defaults(self._old_defaults)
+        use_current_code(str(self._raw.values.get("family")), self._raw.folder_of("family"))
         expire_downloads()
-        self._config = config = build_config(self._draft)
+        self._config = config = build_config(self._raw)
         self.baseline, self.scaling, self.wandb = flatten(plain(config)), config.scaling, config.wandb
-        self.derived_keys = [key for key, value in self._draft.values.items() if "${" in str(value)]
+        self.derived_keys = [key for key, value in self._raw.values.items() if "${" in str(value)]
         self._code, self._checker, self._checks_on_worker = user_code(config.family), checker, False
         # The tests of the built-in families show that they resume exactly.
         self.needs_pause_check = config.family not in BUILT_IN
@@ -119,13 +117,13 @@ class FamilyTrainable:
                 self._code = user_code(config.family, self._optimizer_modules)
 
     def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
-        return changes.conflicts(old, new, defaults_for(self._draft, self._config.family))
+        return changes.conflicts(old, new, defaults_for(self._raw, self._config.family))
 
     def _config_of(self, values: Values) -> Config:
         return config_from(self.baseline, values)
 
     def resolve(self, params: Values) -> Values:
-        self._note_optimizers(config := build_config(self._draft.updated(params, self._folder)))
+        self._note_optimizers(config := build_config(self._raw.updated(params, self._folder)))
         return flatten(plain(config))
 
     def value_of(self, key: str, values: Values) -> Any:
@@ -150,13 +148,13 @@ class FamilyTrainable:
     def preflight(self) -> PreflightResult:
         self._found = found = self._inspect()
         self._grid = EvaluationGrid(self._config.train, Fraction(found.eval_every_steps, found.total_steps))
-        stored = {key: value for key, value in self.baseline.items() if key not in self._newer_keys}
         spec = SweepSpec(
             "train",
-            nest(stored) if self._newer_keys else plain(self._config),
+            plain(self._config),
             found.objective,
             str(self._file),
             overrides=plain(self._overrides),
+            old_defaults=self._old_defaults,
             code_digest=self._code.digest(),
             **found.inputs,
         )
@@ -234,8 +232,8 @@ class FamilyTrainable:
     def places(self, state: SweepState, trial: Trial, folder: Folder) -> list[str]:
         return [f"Model:   {folder / BEST}"]
 
-    def export(self, state: SweepState, trial: Trial) -> ModelFiles:
-        return model_files(state, trial, self._code)
+    def export(self, config: Tree, summary: dict[str, Any]) -> ModelFiles:
+        return model_files(config, summary, self._code)
 
     def rerun_files(self, state: SweepState, trial: Trial) -> dict[str, bytes]:
         return {CONFIG_FILE: config_text(flatten(state.config_of(trial.segments[-1])))}

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from raytrain.config.trees import Tree
 from raytrain.errors import Failure, as_utf8, suggest
-from raytrain.state.files import ARCHIVE, File
-from raytrain.state.summary import FILES, LOG_FILE
-from raytrain.state.trial_logs import Log
+from raytrain.storage.files import ARCHIVE, File
+from raytrain.storage.layout import FILES, LOG_FILE
+from raytrain.storage.trial_logs import Log
 from raytrain.trainables.protocol import Worker
 from raytrain.trainables.script.printed import Lines, Pattern
 from raytrain.trainables.script.process import Process

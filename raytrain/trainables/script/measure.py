@@ -5,8 +5,8 @@ import time
 from raytrain.config.trees import Tree
 from raytrain.errors import Failure
 from raytrain.formatting import counted, duration, number
+from raytrain.messages import StartRequest, StopRequest, TrainRequest, WorkerRequest, WorkerResult
 from raytrain.output import logger
-from raytrain.state.messages import Request, StartRequest, StopRequest, TrainRequest, WorkerResult
 from raytrain.state.objective import Objective
 from raytrain.trainables.protocol import Measurement, Runner
 from raytrain.trainables.script.runner import DRY_RUN
@@ -17,7 +17,7 @@ _ENOUGH_SECONDS, _MOST_SECONDS = 20.0, 123.0
 
 def measure(config: Tree, objective: Objective, runner: Runner) -> Measurement | Failure:
     started, scores = time.monotonic(), []
-    request: Request = StartRequest(DRY_RUN, 1.0, config=config)
+    request: WorkerRequest = StartRequest(DRY_RUN, 1.0, config=config)
     while (result := _answer(runner, request)).is_running:
         seconds = time.monotonic() - started
         scores += [(result.evaluation.objective, seconds)] if result.evaluation else []
@@ -34,7 +34,7 @@ def measure(config: Tree, objective: Objective, runner: Runner) -> Measurement |
     return Measurement([line], seconds, seconds, is_whole=result.is_complete)
 
 
-def _answer(runner: Runner, request: Request) -> WorkerResult:
+def _answer(runner: Runner, request: WorkerRequest) -> WorkerResult:
     for _ in runner.work(request, result := WorkerResult()):
         continue
     for warning in filter(None, [*result.warnings, result.divergence]):

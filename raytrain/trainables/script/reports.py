@@ -89,10 +89,10 @@ class Reports:
     def _close(self) -> None:
         if not (self._is_open and (latest := self._latest)):
             return
-        metrics, standing, self._is_open = latest.metrics, self._objective.standing, False
+        metrics, rank_key, self._is_open = latest.metrics, self._objective.rank_key, False
         self._standing_values |= {name: metrics[name] for name in self._needed if name in metrics}
         metrics.update(self._standing_values)
-        if not self._waiting or standing(metrics) < standing(self._waiting.metrics):
+        if not self._waiting or rank_key(metrics) < rank_key(self._waiting.metrics):
             self._waiting = latest
         if self._count % 2 ** max((self._count // _PER_DOUBLING).bit_length() - 1, 0) == 0:
             self._flush()

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from raytrain.errors import Failure
 from raytrain.formatting import duration
-from raytrain.state.messages import (
+from raytrain.messages import (
     CheckRequest,
-    Request,
     StartRequest,
     StopRequest,
     TrainRequest,
+    WorkerRequest,
     WorkerResult,
 )
 from raytrain.trainables.protocol import Runner, Worker, Workload
@@ -42,7 +42,7 @@ class ScriptRunner:
         self._timed_until = 0.0
         self._may_warn = False
 
-    def work(self, request: Request, result: WorkerResult) -> Iterator[None]:
+    def work(self, request: WorkerRequest, result: WorkerResult) -> Iterator[None]:
         if isinstance(request, CheckRequest):
             result.found = request.check(self)
             return

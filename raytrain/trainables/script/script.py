@@ -20,7 +20,7 @@ from raytrain.config.typed import plain
 from raytrain.errors import require
 from raytrain.recording import REPORTS_VARIABLE
 from raytrain.state.objective import Objective
-from raytrain.state.summary import COMMAND_FILE
+from raytrain.storage.layout import COMMAND_FILE
 from raytrain.trainables.protocol import Worker
 from raytrain.trainables.script.command import Command, TrialValues
 

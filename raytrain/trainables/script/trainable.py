@@ -12,18 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.schema import ScalingConfig, WandbConfig
-from raytrain.config.trees import differences, flatten, nest, value_at, within
+from raytrain.config.trees import Tree, differences, flatten, nest, value_at, within
 from raytrain.config.typed import build, listed_conditions, plain
 from raytrain.errors import Failure, InputError, require, suggest
 from raytrain.formatting import settings
+from raytrain.messages import CheckRequest
 from raytrain.output import logger
-from raytrain.state.export import ModelFiles
-from raytrain.state.messages import CheckRequest
 from raytrain.state.objective import Objective
-from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, COMMAND_FILE, FILES, summary_of
 from raytrain.state.sweep_state import ScriptSpec, SweepSpec, SweepState
 from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST, COMMAND_FILE, FILES, ModelFiles
 from raytrain.trainables.protocol import Checker, Measurement, PreflightResult, SweptKey, Values, Workload
 from raytrain.trainables.script import sources
 from raytrain.trainables.script.command import Command
@@ -224,7 +223,7 @@ class ScriptTrainable:
         return None
 
     def places(self, state: SweepState, trial: Trial, folder: Folder) -> list[str]:
-        command = self.export(state, trial).summary["command"]
+        command = self.script.reproduction(state.config_of(trial.best_segment), trial.id)[0]
         # The words alone would not set `wandb.config`.
         if command and folder.has(f"{BEST}/{WANDB_CONFIG_FILE}"):
             command = shlex.join(["sh", str(folder / BEST / COMMAND_FILE)])
@@ -232,9 +231,9 @@ class ScriptTrainable:
         files = f"Files:   {folder / BEST}{'' if saved else ' (the trial saved no files of its own)'}"
         return [f"Command: {command}", files] if command else [files]
 
-    def export(self, state: SweepState, trial: Trial) -> ModelFiles:
-        command, files = self.script.reproduction(state.config_of(trial.best_segment), trial.id)
-        return ModelFiles(files, summary_of(state, trial) | {"command": command})
+    def export(self, config: Tree, summary: dict[str, Any]) -> ModelFiles:
+        command, files = self.script.reproduction(config, summary["trial_id"])
+        return ModelFiles(files, summary | {"command": command})
 
     def rerun_files(self, state: SweepState, trial: Trial) -> dict[str, bytes]:
         return self.script.reproduction(state.config_of(trial.segments[-1]), trial.id)[1]

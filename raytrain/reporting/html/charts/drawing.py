@@ -11,8 +11,8 @@ import numpy as np
 
 from raytrain.formatting import number, setting
 from raytrain.reporting.scales import Scale
+from raytrain.reporting.tables import shown_status
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import shown_status
 from raytrain.state.trial import RAW, Evaluation, Trial
 
 Json = dict[str, Any]
@@ -60,7 +60,7 @@ def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
 
 def best_first(state: SweepState) -> list[Trial]:
     """Unlike the ranking, this has every trial."""
-    return sorted(state.trials, key=lambda t: (t.objective is None, t.standing(state.spec.objective)))
+    return sorted(state.trials, key=lambda t: (t.objective is None, t.rank_key(state.spec.objective)))
 
 
 def in_front(state: SweepState) -> set[str]:

@@ -15,9 +15,9 @@ from raytrain.reporting.html.charts.drawing import (
     time_unit,
     titled,
 )
+from raytrain.reporting.tables import shown_status
 from raytrain.reporting.verdict import contender_name
 from raytrain.state.sweep_state import Confirmation, Refinement, SweepState
-from raytrain.state.tables import shown_status
 
 
 def fresh_seeds(state: SweepState, confirmation: Confirmation) -> Chart:

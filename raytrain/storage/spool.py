@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from raytrain.config.uris import copies_folder
-from raytrain.state.breaker import Breaker
-from raytrain.state.files import OUR_NAME
-from raytrain.state.storage import PIECE_BYTES, Content, Folder, Pieces, retried
+from raytrain.storage.breaker import Breaker
+from raytrain.storage.files import OUR_NAME
+from raytrain.storage.folder import PIECE_BYTES, Content, Folder, Pieces
+from raytrain.storage.retry import retried
 
 
 class Spool:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from raytrain.state.storage import Folder
-from raytrain.state.summary import LOG_FILE, TRIALS
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import LOG_FILE, TRIALS
 
 _HEAD_CHARACTERS, _TAIL_CHARACTERS = 2**16, 2**18
 # The most that a report shows of one log.

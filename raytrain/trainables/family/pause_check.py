@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from raytrain.data.containers import digest
 from raytrain.data.datasets import first_items
+from raytrain.messages import PauseCheckResult, WorkerResult
 from raytrain.model.scoring import score
-from raytrain.state.messages import Rehearsal, WorkerResult
 from raytrain.state.trial import RAW
 from raytrain.training.loop import Trainer
 from raytrain.training.records import means
@@ -15,7 +15,7 @@ _STEPS, _SCORED_ITEMS = 2, 8
 _CPU_TOLERANCE, _FULL_TOLERANCE, _HALF_TOLERANCE = 1e-6, 1e-3, 2e-2
 
 
-def rehearse(trainer: Trainer, result: WorkerResult) -> None:
+def train_for_pause_check(trainer: Trainer, result: WorkerResult) -> None:
     """A trainer at its start first trains, scores and saves. Any trainer then tells what follows."""
     counters = trainer.state.counters
     if trainer.schedule.total_steps <= 2 * _STEPS:
@@ -29,7 +29,7 @@ def rehearse(trainer: Trainer, result: WorkerResult) -> None:
     batches = digest([piece.batch for piece in trainer.loader.host_batches(counters.step)])
     tolerance = _FULL_TOLERANCE if trainer.config.train.precision == "fp32" else _HALF_TOLERANCE
     is_cpu = trainer.distributed.device.type == "cpu"
-    result.found = Rehearsal(
+    result.found = PauseCheckResult(
         numbers, trainer.distributed.gather(batches), _CPU_TOLERANCE if is_cpu else tolerance
     )
 

@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from raytrain.errors import require
-from raytrain.reporting.tracking.destination import Destination
-from raytrain.state.storage import Folder
+from raytrain.reporting.tables import shown_status
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import shown_status
 from raytrain.state.trial import Trial
+from raytrain.storage.folder import Folder
+from raytrain.tracking.destination import Destination
 
 SYNC_FILE = "wandb.json"
 FORMAT_VERSION = 1

@@ -5,24 +5,11 @@ from typing import Any
 
 from raytrain.config.schema import CHANGES
 from raytrain.config.trees import within
-from raytrain.state.objective import Objective
+from raytrain.reporting.tables import shown_status, swept_values
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import shown_status, swept_values
 from raytrain.state.trial import Trial, set_decay
-from raytrain.state.versions import versions
-
-FORMAT_VERSION = 1
-# A sweep's model folder, and what it holds.
-BEST = "best"
-# With several objectives, this has a model folder for each trial of the front.
-PARETO = "pareto"
-# The model folder of a post-hoc average that has beaten the winner.
-REFINED = "refined"
-SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
-# A folder for each trial.
-TRIALS = "trials"
-# What a script has written, what it has printed, and what runs it again.
-FILES, LOG_FILE, COMMAND_FILE = "files", "log.txt", "command.sh"
+from raytrain.storage.layout import SUMMARY_FORMAT, epoch_notes
+from raytrain.versions import versions
 
 
 def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
@@ -31,22 +18,22 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
     has_own_data = any(within(key, *spec.data_keys) for key in trial.best_segment.values)
     # Beside a full training's score, that of a shorter one would overstate the gain.
     is_ahead = trial.status == "completed" and baseline and baseline.status == "running"
-    tested, written, written_test = (
+    tested, own, baseline_test = (
         state.test_result_of(trial),
-        state.as_written(),
-        state.written_test_result(),
+        state.baseline_best(),
+        state.baseline_test_result(),
     )
     confirmation = None
     if (found := state.confirmation) and not _post_hoc(state, trial):
         contenders = [asdict(contender) for contender in found.contenders]
         confirmation = {"verdict": found.verdict, "seeds": found.seeds, "contenders": contenders}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": SUMMARY_FORMAT,
         "objective": best.objective,
         "metric": spec.objective.metric,
         "mode": spec.objective.mode,
-        "baseline_objective": written.objective if written and not is_ahead else None,
-        "baseline_test": written_test.test if written_test else None,
+        "baseline_objective": own.objective if own and not is_ahead else None,
+        "baseline_test": baseline_test.test if baseline_test else None,
         "trial_id": trial.id,
         "status": shown_status(state, trial),
         "step": best.step,
@@ -66,28 +53,6 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
             "notes": epoch_notes(best.step, trial.epoch_steps),
         },
     }
-
-
-def epoch_notes(step: int, epoch_steps: int) -> dict[str, int]:
-    """Published layouts name a checkpoint by its epoch."""
-    return {"epoch": -(-step // epoch_steps)} if epoch_steps else {}
-
-
-def unscored_summary(objective: Objective, parameter_count: int) -> dict[str, Any]:
-    """For weights that no trial has trained."""
-    unknown = [
-        "objective",
-        "baseline_objective",
-        "baseline_test",
-        "trial_id",
-        "status",
-        "ema_decay",
-        "post_hoc",
-    ]
-    unknown += ["val", "test", "confirmation", "pareto_front", "data_fingerprint"]
-    known = {"metric": objective.metric, "mode": objective.mode, "step": 0, "params": {}}
-    known |= {"parameter_count": parameter_count, "versions": versions()}
-    return {"format_version": FORMAT_VERSION} | known | dict.fromkeys(unknown)
 
 
 def _post_hoc(state: SweepState, trial: Trial) -> dict[str, Any] | None:

@@ -5,15 +5,16 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from raytrain.reporting.tracking.destination import Destination
-from raytrain.reporting.tracking.process import ClientProcess
-from raytrain.reporting.tracking.sync_state import SyncState
-from raytrain.state.files import read_checked
-from raytrain.state.storage import Folder
-from raytrain.state.summary import BEST, summary_of
+from raytrain.reporting.summary import summary_of
+from raytrain.reporting.tables import result_of, shown_status
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import result_of, shown_status
 from raytrain.state.trial import Evaluation, LogPoint, Numbers, Trial
+from raytrain.storage.files import read_checked
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST
+from raytrain.tracking.destination import Destination
+from raytrain.tracking.process import ClientProcess
+from raytrain.tracking.sync_state import SyncState
 
 # W&B shows 1 as failed, and 255 as killed.
 _EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255}

@@ -3,7 +3,6 @@
 import copy
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,9 +15,8 @@ from urllib.parse import unquote
 from pyarrow import ArrowException, fs
 
 from raytrain.config.uris import refuse_credentials
-from raytrain.errors import InputError, RunError, as_utf8, one_line, require
-from raytrain.formatting import duration
-from raytrain.output import logger
+from raytrain.errors import InputError, as_utf8, one_line, require
+from raytrain.storage.retry import StorageError, retried
 
 # A large file comes in pieces, so that it need not fit into memory.
 Content = bytes | Iterable[bytes]
@@ -26,30 +24,8 @@ PIECE_BYTES = 16 * 2**20
 PARTIAL_SUFFIX = ".partial"
 # An upload to an object store keeps its pieces in memory until it is flushed.
 _UNFLUSHED_BYTES = 64 * 2**20
-_RETRY_SECONDS, _RETRY_PAUSE_SECONDS = 60.0, 2.0
 # Google's client would retry each request for 15 minutes, deaf to Ctrl-C.
 _GCS_LIMIT = "retry_limit_seconds"
-
-
-class StorageError(RunError, OSError):
-    """The storage has kept failing."""
-
-
-def retried(action: Callable[[], Any], problem: str) -> Any:
-    """Wait out a failure of the storage, up to a limit. A missing file is none."""
-    deadline, limit = None, duration(_RETRY_SECONDS)
-    while True:
-        try:
-            return action()
-        except FileNotFoundError:
-            raise
-        except OSError as error:
-            if deadline is None:
-                deadline = time.monotonic() + _RETRY_SECONDS
-                logger.warning(f"{problem}: {one_line(error)}. Trying again for {limit}")
-            elif time.monotonic() > deadline:
-                raise StorageError(f"{problem}: {one_line(error)}. Gave up after {limit}") from error
-        time.sleep(_RETRY_PAUSE_SECONDS)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 from raytrain.errors import Failure
 from raytrain.formatting import duration
 from raytrain.output import logger
-from raytrain.state.files import File
-from raytrain.state.objective import BEST_POSSIBLE, WORST_POSSIBLE, Objective, Standing
-from raytrain.state.trial import Evaluation, Kept, LogPoint, Numbers
+from raytrain.state.objective import BEST_POSSIBLE, WORST_POSSIBLE, Objective, RankKey
+from raytrain.state.trial import Evaluation, LogPoint, Numbers, SnapshotRef
+from raytrain.storage.files import File
 
 
 @dataclass
@@ -24,10 +24,10 @@ class TrainRequest:
     # With the sweep's constraints and further objectives. None stands for the trainable's own.
     objective: Objective | None = None
     # An evaluation returns its best weights if they stand better than this.
-    to_beat: Standing = BEST_POSSIBLE
+    to_beat: RankKey = BEST_POSSIBLE
     # For the baseline, the same among the weight sets that the user's config has by itself.
-    written_sets: list[str] = field(default_factory=list)
-    written_to_beat: Standing = BEST_POSSIBLE
+    baseline_sets: list[str] = field(default_factory=list)
+    baseline_to_beat: RankKey = BEST_POSSIBLE
     # A worker may go on unasked until the evaluation of this number, where the scheduler decides.
     wait_at: float = 0
     is_baseline: bool = False
@@ -44,8 +44,8 @@ class TrainRequest:
         ):
             return None
         same = {each.name: getattr(self, each.name) for each in fields(TrainRequest)}
-        same["written_to_beat"] = min(self.written_to_beat, result.written_standing)
-        return replace(TrainRequest(**same), to_beat=min(self.to_beat, result.standing))
+        same["baseline_to_beat"] = min(self.baseline_to_beat, result.baseline_rank_key)
+        return replace(TrainRequest(**same), to_beat=min(self.to_beat, result.rank_key))
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class PauseCheckRequest(StartRequest):
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class PauseCheckResult:
     """What those steps have given."""
 
     numbers: dict[str, float]
@@ -93,7 +93,7 @@ class Rehearsal:
     batches: list[str | None]
     tolerance: float
 
-    def difference(self, other: "Rehearsal") -> str | None:
+    def difference(self, other: "PauseCheckResult") -> str | None:
         for name, value in self.numbers.items():
             theirs = other.numbers.get(name, math.nan)
             if math.isfinite(value) and not math.isclose(value, theirs, rel_tol=self.tolerance):
@@ -128,10 +128,10 @@ class RefineRequest:
 
     trial_id: str
     config: dict[str, Any]
-    kept: list[Kept]
+    snapshots: list[SnapshotRef]
     files: list[File]
     objective: Objective
-    to_beat: Standing
+    to_beat: RankKey
     data_checksum: str | None = None
 
 
@@ -154,9 +154,9 @@ class End:
 
 
 # The requests that begin a stretch: the time that one process spends on one trial.
-Opening = StartRequest | TestRequest | RefineRequest | CheckRequest
-Request = Opening | TrainRequest | StopRequest
-Message = Request | Halt | End
+FirstRequest = StartRequest | TestRequest | RefineRequest | CheckRequest
+WorkerRequest = FirstRequest | TrainRequest | StopRequest
+Message = WorkerRequest | Halt | End
 
 
 @dataclass
@@ -177,15 +177,15 @@ class WorkerResult:
     has_room: bool | None = None
     log_points: list[LogPoint] = field(default_factory=list)
     evaluation: Evaluation | None = None
-    standing: Standing = WORST_POSSIBLE
-    written_standing: Standing = WORST_POSSIBLE
+    rank_key: RankKey = WORST_POSSIBLE
+    baseline_rank_key: RankKey = WORST_POSSIBLE
     checkpoint: File | None = None
     weights: File | None = None
     # None where they are `weights`.
-    written_weights: File | None = None
+    baseline_weights: File | None = None
     # The file of a snapshot, and where the run stood.
     snapshot: File | None = None
-    kept: Kept | None = None
+    snapshot_ref: SnapshotRef | None = None
     figures: dict[str, File] = field(default_factory=dict)
     # Where a trial is a program that runs on between requests. It is still running, or has more to tell.
     is_running: bool = False
@@ -248,7 +248,7 @@ class WorkerResult:
                     show(message)
 
     def files(self) -> list[File]:
-        tensors = [self.checkpoint, self.weights, self.written_weights, self.snapshot]
+        tensors = [self.checkpoint, self.weights, self.baseline_weights, self.snapshot]
         return [*filter(None, tensors), *self.figures.values()]
 
 
@@ -278,7 +278,7 @@ class WorkerLost:
 
 
 @dataclass(frozen=True)
-class Silence:
+class Stalled:
     """A trial has been on its request for long. It is still at work, and its answer is yet to come."""
 
     seconds: float
@@ -289,4 +289,4 @@ class Silence:
         return f"has been silent for {duration(self.seconds)}{where}"
 
 
-Answer = WorkerResult | WorkerLost | Silence
+Answer = WorkerResult | WorkerLost | Stalled

@@ -11,7 +11,7 @@ import filelock
 
 from raytrain.errors import InputError, RunError
 from raytrain.output import logger
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 
 LOCK_FILE = ".lock"
 _BEAT_SECONDS = 4.0

@@ -9,58 +9,50 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
-from raytrain.errors import Failure, RunError
+from raytrain.errors import RunError
 from raytrain.output import logger
-from raytrain.state.export import Export, Exporter, export_front
-from raytrain.state.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
-from raytrain.state.spool import Spool
+from raytrain.reporting.outputs import Outputs
 from raytrain.state.state_file import write_state
-from raytrain.state.storage import PARTIAL_SUFFIX
-from raytrain.state.summary import BEST, REFINED, WEIGHTS_FILE
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.tables import parquet_files
-from raytrain.state.trial_logs import TrialLogs
+from raytrain.storage.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
+from raytrain.storage.folder import PARTIAL_SUFFIX
+from raytrain.storage.layout import BEST, WEIGHTS_FILE
+from raytrain.storage.retry import retried
+from raytrain.storage.spool import Spool
+from raytrain.storage.trial_logs import TrialLogs
 
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0
 # Saving the state takes at most about one part in this many of a core, however long the sweep grows.
 _GAP_PER_CPU_SECOND = 40
-# Likewise for the time that copying a large model to `best/` takes.
-_GAP_PER_EXPORT_SECOND = 10
-_LAST_SAVE_TRIES = 3
 # Training on without saving only adds to what would be lost.
 _FAILING_SECONDS = 600.0
 
 
 class StateWriter:
-    """Saves snapshots of the state on a thread of its own, and passes each on to the `listeners`.
-
-    `export` gives the files of `best/`.
-    """
+    """Saves snapshots of the state on a thread of its own, and passes each on to the `listeners`."""
 
     def __init__(
         self,
         spool: Spool,
-        export: Export,
+        outputs: Outputs,
+        logs: TrialLogs,
         listeners: Sequence[Callable[[SweepState], None]],
-        logs: TrialLogs | None = None,
     ) -> None:
         self.folder, self._spool, self._listeners = spool.folder, spool, listeners
-        self._logs = logs
-        self._export, self._exporter = export, Exporter(spool.folder, export, BEST)
+        self._outputs, self.logs = outputs, logs
         # The files that may be deleted once no state names them, and those that no saved state has seen yet.
         self._known: set[str] = set()
         self._adopted: set[str] = set()
         self._saved_files: set[str] = set()
         self._thread = ThreadPoolExecutor(1, "writer")
         self._saving: Future | None = None
-        self._next_save = self._next_deletion = self._next_export = self._state_cpu_seconds = 0.0
+        self._next_save = self._next_deletion = self._state_cpu_seconds = 0.0
         # What to do after the next save, and how much of it the save under way is good for.
         self._actions: list[Callable[[], None]] = []
         self._covered = 0
         self._gap_seconds = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
         self._is_stale = False
         self._failing_since: float | None = None
-        self._tables_are_behind = False
 
     def adopt(self, name: str) -> None:
         """A worker has written this file. A frozen one stays, since any worker may be about to name it."""
@@ -139,16 +131,17 @@ class StateWriter:
     def save_now(self, state: SweepState) -> None:
         """For when no worker is training. It also clears away what lost workers have left."""
         self._finish_saving()
-        for tries_left in reversed(range(_LAST_SAVE_TRIES)):
-            try:
-                # First, since they may be what fills the disk.
-                self._delete_partial_files()
-                self._save(self._snapshot(state), is_last=True)
-                return self._act(len(self._actions))
-            except OSError as error:
-                if not tries_left:
-                    raise self._refusal(error) from error
-                time.sleep(1)
+
+        def save() -> None:
+            # Partial files go first, since they may be what fills the disk.
+            self._delete_partial_files()
+            self._save(self._snapshot(state), is_last=True)
+
+        try:
+            retried(save, f"cannot write to {self.folder}")
+        except OSError as error:
+            raise self._refusal(error.__cause__ or error) from error
+        self._act(len(self._actions))
 
     def _delete_partial_files(self) -> None:
         for name in self.folder.names() + self._stored():
@@ -161,7 +154,7 @@ class StateWriter:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _refusal(self, error: OSError) -> RunError:
+    def _refusal(self, error: BaseException) -> RunError:
         return RunError(
             f"cannot write to {self.folder}: {error}. What was saved before is intact, "
             "and the same command goes on from there"
@@ -209,49 +202,21 @@ class StateWriter:
         for name in sorted(self._spool.waiting() & needed):
             self._spool.upload(name)
         # A trial that the state gives as ended never runs again, so its log must be there first.
-        if self._logs:
-            self._logs.flush(only_ended=True)
+        self.logs.flush(only_ended=True)
         started = time.thread_time()
         self._saved_files |= needed
         write_state(self.folder, state)
         self._saved_files = needed
-        self._write_tables(state, _LAST_SAVE_TRIES if is_last else 1)
+        self._outputs.write_tables(state, is_last)
         self._state_cpu_seconds = time.thread_time() - started
         if is_last:
             self._known = set(filter(OUR_NAME.search, self._stored()))
         self._delete(self._known - needed)
         self._known = {name for name in self._known if not name.startswith(f"{FROZEN}/")}
-        if is_last or time.monotonic() >= self._next_export:
-            began = time.monotonic()
-            self._exporter.update(state, state.winner())
-            # The front changes too often to be followed.
-            if state.spec.objective.others and state.status != "running":
-                export_front(self.folder, self._export, state)
-            if is_last and state.refinement:
-                Exporter(self.folder, self._export, REFINED).update(state, state.refined())
-            self._next_export = began + _GAP_PER_EXPORT_SECOND * (time.monotonic() - began)
-        else:
+        if not self._outputs.write_models(state, is_last):
             self._is_stale = True
         for listener in self._listeners:
             listener(state)
-
-    def _write_tables(self, state: SweepState, tries: int) -> None:
-        """They follow from the state and nothing reads them back, so a fault here is no reason to stop."""
-        try:
-            for name, content in parquet_files(state).items():
-                self.folder.write(name, content)
-        except Exception as error:
-            if error is self.folder.refusal:
-                raise
-            if tries > 1 and isinstance(error, OSError):
-                time.sleep(1)
-                return self._write_tables(state, tries - 1)
-            if not self._tables_are_behind:
-                reason = Failure.of(error).message
-                logger.warning(f"cannot write the tables to {self.folder}: {reason}. Each save tries again")
-            self._tables_are_behind = True
-        else:
-            self._tables_are_behind = False
 
     def _delete(self, names: set[str]) -> None:
         for name in names:

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from raytrain.state import breaker
-from raytrain.state.breaker import Breaker
+from raytrain.storage import breaker
+from raytrain.storage.breaker import Breaker
 from tests.support.running import wait_until
 
 

@@ -10,9 +10,9 @@ from contextlib import closing
 import pytest
 
 import raytrain
+from raytrain.driver import writer
 from raytrain.errors import InputError
-from raytrain.state import writer
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 from tests.support.clusters import kill_tree
 from tests.support.projects import Gate, make_project, scores_in, while_running
 from tests.support.running import ROOT, command, state_in, train_here

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field, replace
 
 from raytrain.config.trees import Tree
 from raytrain.errors import is_debugging
-from raytrain.state.messages import Opening, StartRequest, WorkerResult
-from raytrain.state.transfer import FileStore
+from raytrain.messages import FirstRequest, StartRequest, WorkerResult
 from raytrain.trainables.protocol import NodeFiles, Worker, Workload
 from raytrain.trials import child
 from raytrain.trials.parents import Parents, Start, StartFailed
 from raytrain.trials.process import Process
+from raytrain.trials.transfer import FileStore
 
 # For a child that is done to run its exit handlers, and then for what it has started to end.
 EXIT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Duty:
+class HostSpec:
     """What a host runs, and how."""
 
     workload: Workload
@@ -50,17 +50,17 @@ class Child:
         self.process.end(EXIT_SECONDS)
 
 
-class Nursery:
+class Launcher:
     """One thread calls its methods. `on_birth` gets each new child, and `is_busy` says if one has trials."""
 
     def __init__(
         self,
-        duty: Duty,
+        spec: HostSpec,
         parents: Parents,
         on_birth: Callable[[Child], None],
         is_busy: Callable[[Child], bool],
     ) -> None:
-        self._duty, self._parents, self._on_birth, self._is_busy = duty, parents, on_birth, is_busy
+        self._spec, self._parents, self._on_birth, self._is_busy = spec, parents, on_birth, is_busy
         self._packs: list[Child] = []
         # On a GPU, the next child makes its context ahead of time, as long as all trials leave room for that.
         self.spare: Child | None = None
@@ -69,12 +69,16 @@ class Nursery:
         self.debugged: set[str] | None = set() if is_debugging() else None
 
     def child_for(
-        self, request: Opening, output: list[int], watch: Callable[[Process | None], None], news: WorkerResult
+        self,
+        request: FirstRequest,
+        output: list[int],
+        watch: Callable[[Process | None], None],
+        news: WorkerResult,
     ) -> Child:
         """The last three are those of a `Start`. Raises as `Parents.child` does."""
-        duty, data = self._duty, self._parents.data_of(request.config)
+        spec, data = self._spec, self._parents.data_of(request.config)
         is_packed = isinstance(request, StartRequest) and request.is_packed
-        is_packed = is_packed and duty.workload.can_share(duty.worker)
+        is_packed = is_packed and spec.workload.can_share(spec.worker)
         self._end_unsuited(data, is_packed)
         if is_packed and (packs := [each for each in self._packs if not each.is_dead and each.data == data]):
             return packs[0]
@@ -85,7 +89,7 @@ class Nursery:
             self._packs.append(own)
         return own
 
-    def prepare_spare(self, request: Opening) -> None:
+    def prepare_spare(self, request: FirstRequest) -> None:
         if self.has_room and isinstance(request, StartRequest) and not (self.spare or self._packs):
             try:
                 self.spare = self._new_child(self._start(request))
@@ -107,10 +111,10 @@ class Nursery:
                 self._packs.remove(pack)
                 pack.end()
 
-    def _start(self, request: Opening) -> Start:
-        duty, debugged = self._duty, None if self.debugged is None else frozenset(self.debugged)
-        setup = child.Setup(replace(duty.worker, files=child.HostsFiles()), debugged)
-        return Start(duty.workload, setup, request.config, [], duty.files)
+    def _start(self, request: FirstRequest) -> Start:
+        spec, debugged = self._spec, None if self.debugged is None else frozenset(self.debugged)
+        setup = child.Setup(replace(spec.worker, files=child.HostsFiles()), debugged)
+        return Start(spec.workload, setup, request.config, [], spec.files)
 
     def _new_child(self, start: Start) -> Child:
         own = Child(self._parents.child(start), self._parents.data_of(start.config))

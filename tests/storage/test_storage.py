@@ -7,10 +7,10 @@ import pytest
 
 from raytrain.config.uris import path_for
 from raytrain.errors import InputError, RunError
-from raytrain.state import storage
-from raytrain.state.downloads import download, expire_downloads
-from raytrain.state.spool import open_spool
-from raytrain.state.storage import Folder
+from raytrain.storage import retry
+from raytrain.storage.downloads import download, expire_downloads
+from raytrain.storage.folder import Folder
+from raytrain.storage.spool import open_spool
 from tests.support.clusters import free_ports
 
 
@@ -107,13 +107,13 @@ class Unavailable:
     [(lambda f: f.read("a"), b"1"), (lambda f: f.has("a"), True), (lambda f: f.names(), ["a"])],
 )
 def test_remote_reads_outlast_an_outage_and_end_in_one_line(read, expected, monkeypatch, capsys):
-    monkeypatch.setattr(storage, "_RETRY_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(retry, "PAUSE_SECONDS", 0)
     folder = Folder("mock:///out")
     folder.write("a", b"1")
     folder._files = Unavailable(folder._files, failures=5)
     assert read(folder) == expected
     assert capsys.readouterr().err.count("cannot read from mock:///out: AWS Error") == 1
-    monkeypatch.setattr(storage, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(retry, "LIMIT_SECONDS", 0.01)
     folder._files.failures = 10**9
     with pytest.raises(RunError, match=r"503\). Gave up after"):
         read(folder)
@@ -125,8 +125,8 @@ def test_a_copy_of_a_uri_outlasts_outages_and_follows_deletions(tmp_path, monkey
         source.write(name, b"1")
     source._files = files = Unavailable(source._files, failures=3)
     system = SimpleNamespace(from_uri=lambda uri: (files, "pets"))
-    monkeypatch.setattr(storage.fs, "FileSystem", system)
-    monkeypatch.setattr(storage, "_RETRY_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("raytrain.storage.folder.fs.FileSystem", system)
+    monkeypatch.setattr(retry, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     download([copy := path_for("mock://host/pets")])
     source.delete("cow")

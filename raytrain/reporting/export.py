@@ -6,13 +6,17 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
+from raytrain.config.trees import Tree
 from raytrain.errors import RunError
-from raytrain.state.files import ARCHIVE, Damaged, checked
-from raytrain.state.joining import joined
-from raytrain.state.storage import PIECE_BYTES, Content, Folder
-from raytrain.state.summary import (
+from raytrain.reporting.joining import joined
+from raytrain.reporting.summary import summary_of
+from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial import Trial
+from raytrain.storage.files import ARCHIVE, Damaged, checked
+from raytrain.storage.folder import PIECE_BYTES, Content, Folder
+from raytrain.storage.layout import (
     CODE,
     CONFIG_FILE,
     FILES,
@@ -20,20 +24,12 @@ from raytrain.state.summary import (
     PARETO,
     SUMMARY_FILE,
     WEIGHTS_FILE,
-    summary_of,
+    ModelFiles,
+    as_json,
 )
-from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import Trial
 
-
-class ModelFiles(NamedTuple):
-    """What a model folder holds besides its weights."""
-
-    files: dict[str, bytes]
-    summary: dict[str, Any]
-
-
-Export = Callable[[SweepState, Trial], ModelFiles]
+# Gives a model folder's files from a trial's config and its summary.
+Export = Callable[[Tree, dict[str, Any]], ModelFiles]
 
 
 class Exporter:
@@ -49,7 +45,7 @@ class Exporter:
         if wanted == self._exported:
             return
         if winner and winner.weights:
-            model = self._export(state, winner)
+            model = self._export(state.config_of(winner.best_segment), summary_of(state, winner))
             if winner.weights.endswith(ARCHIVE):
                 self._unpack(winner.weights, model)
             elif not (self._exported == "unknown" and self._holds(model)):
@@ -112,10 +108,6 @@ class Exporter:
             is_same = self._folder.read(f"{self._name}/{SUMMARY_FILE}") == next(self._summary(model))
             return is_same and all(self._folder.has(f"{self._name}/{name}") for name in model.files)
         return False
-
-
-def as_json(summary: dict[str, Any]) -> bytes:
-    return json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n"
 
 
 def export_front(folder: Folder, export: Export, state: SweepState) -> None:

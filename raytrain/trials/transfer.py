@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Protocol, cast
 
 from raytrain.errors import one_line
-from raytrain.state.files import FROZEN, Damaged, File, checked, named
-from raytrain.state.messages import RefineRequest, Request, StartRequest, TestRequest, WorkerResult
+from raytrain.messages import RefineRequest, StartRequest, TestRequest, WorkerRequest, WorkerResult
+from raytrain.storage.files import FROZEN, Damaged, File, checked, named
 
 
 class FileStore(Protocol):
@@ -21,7 +21,7 @@ class FileStore(Protocol):
     def write(self, name: str, content: bytes) -> None: ...
 
 
-def files_of(request: Request) -> list[File]:
+def files_of(request: WorkerRequest) -> list[File]:
     if isinstance(request, StartRequest) and request.checkpoint:
         return request.checkpoint.with_needs()
     if isinstance(request, RefineRequest):
@@ -29,7 +29,7 @@ def files_of(request: Request) -> list[File]:
     return request.weights.with_needs() if isinstance(request, TestRequest) else []
 
 
-def load_files(request: Request, store: FileStore) -> WorkerResult | None:
+def load_files(request: WorkerRequest, store: FileStore) -> WorkerResult | None:
     """Fill in the contents that a request names. If that fails, gives the answer to the request."""
     try:
         for file in files_of(request):
@@ -41,7 +41,7 @@ def load_files(request: Request, store: FileStore) -> WorkerResult | None:
     return None
 
 
-def drop_contents(request: Request) -> None:
+def drop_contents(request: WorkerRequest) -> None:
     """A runner keeps some of these files for their names."""
     for file in files_of(request):
         file.content = None
@@ -52,7 +52,7 @@ def name_files(result: WorkerResult, trial_id: str) -> None:
     # With a name of its own for each write, deleting an unused file can never hit one that is written anew.
     stem = f"{trial_id}-{result.step or 'best'}-{uuid.uuid4().hex[:6]}"
     stems = f"weights/{stem}", f"weights/{stem}-0", f"weights/{stem}-all", f"checkpoints/{stem}"
-    files = result.weights, result.written_weights, result.snapshot, result.checkpoint
+    files = result.weights, result.baseline_weights, result.snapshot, result.checkpoint
     for own, file in zip(stems, files, strict=True):
         if file and (frozen := file.needs.get(FROZEN)) and not frozen.name:
             digest = hashlib.sha256(_content_of(frozen)).hexdigest()[:24]

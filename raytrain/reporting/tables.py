@@ -7,10 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain.config.schema import DECAY
-from raytrain.config.trees import flatten, value_at
 from raytrain.errors import as_utf8
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import HISTORY_COLUMNS, TIMERS, ConfigSegment, Status, Trial, set_decay
+from raytrain.state.trial import HISTORY_COLUMNS, TIMERS, Status, Trial, set_decay
 
 FORMAT_VERSION = 1
 
@@ -51,19 +50,9 @@ def shown_status(state: SweepState, trial: Trial) -> Status:
     return "stopped" if trial.status == "running" and state.status == "out_of_time" else trial.status
 
 
-def values_in(state: SweepState, segment: ConfigSegment) -> dict[str, Any]:
-    """Each swept key's value. None where the key was inactive."""
-    values = {key: segment.params.get(key) for key in state.spec.space}
-    for key, axis in state.spec.space.items():
-        # The trial is older than this key's place in the space.
-        if key not in segment.params and not axis.only_if:
-            values[key] = value_at(flatten(state.config_of(segment)), key)
-    return values
-
-
 def swept_values(state: SweepState, trial: Trial) -> dict[str, Any]:
     """The values at the trial's best evaluation, with those of keys that have since left the space."""
-    values = values_in(state, trial.best_segment) | trial.best_segment.params
+    values = state.swept_values_of(trial.best_segment) | trial.best_segment.params
     if state.spec.decays:
         values[DECAY] = _best_decay(trial)
     return values

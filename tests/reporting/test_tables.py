@@ -7,9 +7,8 @@ import pytest
 from ray import tune
 
 from raytrain.errors import Failure, InputError
-from raytrain.state import writer
-from raytrain.state.storage import Folder
-from raytrain.state.tables import parquet_files
+from raytrain.reporting.tables import parquet_files
+from raytrain.storage.folder import Folder
 from tests.support.running import rows, sweep_here
 from tests.support.toy import Toy
 
@@ -62,10 +61,12 @@ def test_a_fault_in_the_tables_warns_once_and_a_resume_mends_them(tmp_path, monk
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "parquet_files", broken)
+        patch.setattr("raytrain.reporting.outputs.parquet_files", broken)
+        patch.setattr("raytrain.storage.retry.LIMIT_SECONDS", 0)
+        patch.setattr("raytrain.storage.retry.PAUSE_SECONDS", 0)
         state = sweep_here(tmp_path, RATES)
     assert state.status == "finished"
     assert json.loads((tmp_path / "best/summary.json").read_text())["trial_id"] == state.winner().id
-    assert capsys.readouterr().err.count("Warning: cannot write the tables") == 1
+    assert capsys.readouterr().err.count("Each save tries again") == 1
     sweep_here(tmp_path, RATES)
     assert [row["trial_id"] for row in rows(tmp_path, "trials")] == ["t000", "t001"]

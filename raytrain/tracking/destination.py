@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from raytrain.config.schema import WandbConfig
 from raytrain.errors import InputError, require
-from raytrain.reporting.tracking.process import ClientProcess, TrackingError
+from raytrain.tracking.process import ClientProcess, TrackingError
 
 # The values of WANDB_MODE that keep a run off the network.
 _LOCAL_MODES = {"offline": "offline", "dryrun": "offline", "disabled": "disabled"}

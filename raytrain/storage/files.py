@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 
 # The roles in which one file needs another: for its frozen tensors, or for the state of a rollback.
 FROZEN, GOOD = "frozen", "good"

@@ -9,7 +9,7 @@ import filelock
 from raytrain.config.uris import copies_folder, uri_of
 from raytrain.formatting import counted
 from raytrain.output import logger
-from raytrain.state.storage import Folder
+from raytrain.storage.folder import Folder
 
 # Later trials use these copies as they are, and so need no storage that answers.
 _current: set[Path] = set()

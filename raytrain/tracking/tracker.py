@@ -11,12 +11,12 @@ from tempfile import TemporaryDirectory
 from raytrain.config.schema import WandbConfig
 from raytrain.formatting import counted
 from raytrain.output import logger
-from raytrain.reporting.tracking.destination import destination_of
-from raytrain.reporting.tracking.runs import Runs, group_of, offline_home
-from raytrain.reporting.tracking.sync_state import SyncState
 from raytrain.signals import handling_signals
-from raytrain.state.storage import Folder
 from raytrain.state.sweep_state import SweepState
+from raytrain.storage.folder import Folder
+from raytrain.tracking.destination import destination_of
+from raytrain.tracking.runs import Runs, group_of, offline_home
+from raytrain.tracking.sync_state import SyncState
 
 _CLOSE_SECONDS, _INTERRUPTED_CLOSE_SECONDS = 120.0, 5.0
 # The wait at the end grows with the winner: 4 bytes a parameter, at 1 MB/s.

@@ -5,15 +5,15 @@ import sys
 import pytest
 
 from raytrain.errors import InputError, RunError
-from raytrain.state import locking
-from raytrain.state.locking import LOCK_FILE, locked
-from raytrain.state.storage import Folder
+from raytrain.storage import locking
+from raytrain.storage.folder import Folder
+from raytrain.storage.locking import LOCK_FILE, locked
 from tests.support.running import wait_until
 
 _HOLDER = """
 import sys
-from raytrain.state.locking import locked
-from raytrain.state.storage import Folder
+from raytrain.storage.locking import locked
+from raytrain.storage.folder import Folder
 with locked(Folder(sys.argv[1])):
     print("locked", flush=True)
     input()

@@ -1,0 +1,55 @@
+"""Keeps the tables and the model folders in step with the state that was saved last."""
+
+import time
+
+from raytrain.errors import Failure
+from raytrain.output import logger
+from raytrain.reporting.export import Export, Exporter, export_front
+from raytrain.reporting.tables import parquet_files
+from raytrain.state.sweep_state import SweepState
+from raytrain.storage.folder import Folder
+from raytrain.storage.layout import BEST, REFINED
+from raytrain.storage.retry import retried
+
+# Copying a large model to `best/` takes at most about one part in this many of the time.
+_GAP_PER_EXPORT_SECOND = 10
+
+
+class Outputs:
+    def __init__(self, folder: Folder, export: Export) -> None:
+        self._folder, self._export, self._best = folder, export, Exporter(folder, export, BEST)
+        self._next_export = 0.0
+        self._has_warned = False
+
+    def write_tables(self, state: SweepState, is_last: bool) -> None:
+        """Nothing reads the tables back, so a fault here is no reason to stop the sweep."""
+
+        def write() -> None:
+            for name, content in parquet_files(state).items():
+                self._folder.write(name, content)
+
+        try:
+            retried(write, f"cannot write the tables to {self._folder}") if is_last else write()
+        except Exception as error:
+            if error is self._folder.refusal:
+                raise
+            if not self._has_warned:
+                reason = Failure.of(error).message
+                logger.warning(f"cannot write the tables to {self._folder}: {reason}. Each save tries again")
+            self._has_warned = True
+        else:
+            self._has_warned = False
+
+    def write_models(self, state: SweepState, is_last: bool) -> bool:
+        """Gives False if the work is put off until a later save."""
+        started = time.monotonic()
+        if started < self._next_export and not is_last:
+            return False
+        self._best.update(state, state.winner())
+        # A Pareto front changes too often to be followed while the sweep runs.
+        if state.spec.objective.others and state.status != "running":
+            export_front(self._folder, self._export, state)
+        if is_last and state.refinement:
+            Exporter(self._folder, self._export, REFINED).update(state, state.refined())
+        self._next_export = started + _GAP_PER_EXPORT_SECOND * (time.monotonic() - started)
+        return True

@@ -1,0 +1,124 @@
+"""Brings what an earlier release has stored into today's form. No other file knows an earlier format.
+
+Each step edits plain JSON values in place. It names no class or constant of the package, since those change.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+Stored = dict[str, Any]
+
+
+def migrate_sweep(state: Stored) -> None:
+    """The content of `sweep.json`."""
+    for step in _SWEEP_STEPS[state["format_version"] - 1 :]:
+        step(state)
+        state["format_version"] += 1
+
+
+def _sweep_1_to_2(state: Stored) -> None:
+    """Format 2 only has more fields. But `policy_published` has gained a key that this sweep lacks."""
+    spec = state["setup"]
+    _fill_in_pdmp_flow(spec["config"])
+    spec["old_defaults"] = {"ema.start_epoch": None}
+
+
+def _sweep_2_to_3(state: Stored) -> None:
+    _rename(state, setup="spec", state="status", repeats="seed_runs", final="test_result")
+    spec, refinement = state["spec"], state.get("refinement") or {}
+    for holder in filter(
+        None, [spec, state["test_result"], state.get("baseline_test"), refinement.get("result")]
+    ):
+        _rename(holder, stand_in="input_spec")
+    for trial in state["trials"] + state["seed_runs"]:
+        _rename(trial, phases="segments", origin="source_trial", kept="snapshots")
+        _rename(trial, written_weights="baseline_weights")
+        for segment in trial["segments"]:
+            _rename(segment, donor="parent_trial")
+        for evaluation in trial["evaluations"]:
+            _rename(evaluation, phase="segment")
+    if spec["search"] == "zoom":
+        spec["search"] = "gp"
+    _rename_early_terminate(spec)
+    _keep_pdmp_defaults(spec)
+
+
+_SWEEP_STEPS = [_sweep_1_to_2, _sweep_2_to_3]
+
+
+def _rename(holder: Stored, **new_names: str) -> None:
+    holder.update({new: holder.pop(old) for old, new in new_names.items() if old in holder})
+
+
+def _rename_early_terminate(spec: Stored) -> None:
+    """A W&B file's `early_terminate` was Tune's ASHA, and is now raytrain's."""
+    settings = (
+        r"AsyncHyperBandScheduler\(grace_period=(\d+), max_t=(\d+), reduction_factor=([\d.]+), time_attr"
+    )
+    is_from_wandb = (spec.get("space_file") or "").lower().endswith((".yaml", ".yml"))
+    if is_from_wandb and (found := re.match(settings, spec["scheduler"])):
+        spec["scheduler"] = f"early_terminate(first={found[1]}, last={found[2]}, eta={float(found[3]):g})"
+
+
+def _keep_pdmp_defaults(spec: Stored) -> None:
+    """`pdmp` now has the published flow by default, and the objective `cross_entropy`."""
+    if flow := _pdmp_flow(spec["config"]):
+        kept = {f"model.flow.{key}": flow[key] for key in ("embedding_layers", "min_slope")}
+        if _name_pdmp_objective(spec["config"], spec["objective"]["metric"]):
+            kept |= {"objective.metric": "mmd", "objective.mode": "min"}
+        spec["old_defaults"] = spec.get("old_defaults", {}) | kept
+
+
+def migrate_model_config(config: Stored, summary: Stored) -> None:
+    """The `config.yaml` of a model folder."""
+    _fill_in_pdmp_flow(config)
+    if _pdmp_flow(config):
+        _name_pdmp_objective(config, summary["metric"])
+
+
+def _pdmp_flow(config: Stored) -> Stored | None:
+    """The keys identify `pdmp`, since a user's subclass or copy of it has another name."""
+    model = config.get("model")
+    return (
+        model["flow"] if isinstance(model, dict) and {"process", "ratios", "flow"} <= model.keys() else None
+    )
+
+
+def _fill_in_pdmp_flow(config: Stored) -> None:
+    """The first release had no keys for these."""
+    if flow := _pdmp_flow(config):
+        flow.setdefault("embedding_layers", 2)
+        flow.setdefault("min_slope", 1e-3)
+
+
+def _name_pdmp_objective(config: Stored, metric: str) -> bool:
+    """Gives True if the config had left the objective to the family, whose choice was `mmd`."""
+    was_default = metric == "mmd" and not (config.get("objective") or {}).get("metric")
+    if was_default:
+        config["objective"] = {"metric": "mmd", "mode": "min"}
+    return was_default
+
+
+def migrate_checkpoint(version: int, metadata: Stored, tensors: Stored, encode: Callable[..., Any]) -> None:
+    """Format 1 has the moments of its own Adam and SGD by flat buffer, and fewer counters.
+
+    `encode` is that of `training/state_encoding.py`, which needs torch.
+    """
+    if version > 1:
+        return
+    torch_names = {"mean": "exp_avg", "square": "exp_avg_sq", "momentum": "momentum_buffer", "count": "step"}
+    optimizers: Stored = {}
+    for name in [name for name in tensors if name.removeprefix("good/").startswith("optimizer/")]:
+        *outer, model, dtype, kind = name.split("/")
+        # SGD has no count of its own.
+        if kind != "count" or f"optimizer/{model}/{dtype}/mean" in tensors:
+            own = optimizers.setdefault(model, {"state": {}})["state"].setdefault(f"{model}/{dtype}", {})
+            own[torch_names[kind]] = tensors[f"optimizer/{model}/{dtype}/{kind}"]
+            if outer != ["optimizer"]:
+                tensors[f"good/optimizer/{model}/state/{model}/{dtype}/{torch_names[kind]}"] = tensors[name]
+    metadata["optimizers"] = encode(optimizers, "optimizer", tensors)
+    counters, (scale, calm_steps) = metadata["counters"], metadata["loss_scale"]
+    sums, steps = counters.pop("term_sums"), counters.pop("term_steps")
+    counters["terms"] = {name: [total, steps] for name, total in sums.items()}
+    metadata["loss_scale"] = [scale, calm_steps, scale]

@@ -1,0 +1,30 @@
+"""The names in a sweep's folder, and in a model folder such as `best/`."""
+
+import json
+from typing import Any, NamedTuple
+
+# These are model folders: the winner's, one for each trial of a Pareto front, and a better post-hoc EMA's.
+BEST, PARETO, REFINED = "best", "pareto", "refined"
+# This has a folder for each trial.
+TRIALS = "trials"
+
+SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
+SUMMARY_FORMAT = 1
+# A script's model folder has what the script has written, what it has printed, and what runs it again.
+FILES, LOG_FILE, COMMAND_FILE = "files", "log.txt", "command.sh"
+
+
+class ModelFiles(NamedTuple):
+    """What a model folder holds besides its weights."""
+
+    files: dict[str, bytes]
+    summary: dict[str, Any]
+
+
+def as_json(summary: dict[str, Any]) -> bytes:
+    return json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def epoch_notes(step: int, epoch_steps: int) -> dict[str, int]:
+    """Published layouts name a checkpoint by its epoch."""
+    return {"epoch": -(-step // epoch_steps)} if epoch_steps else {}
