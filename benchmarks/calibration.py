@@ -8,8 +8,8 @@ from itertools import product
 from ray import tune
 
 from benchmarks.replay import CurveTrainable, replay
-from raytrain.driver.jobs import sweep_job
-from raytrain.driver.options import Options
+from raytrain.driver.plan import plan_sweep
+from raytrain.driver.request import Request
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import SweepSpec
@@ -39,7 +39,9 @@ def simulated(noise: str, seeds: int, seed: int, gain: float) -> str:
     spec = SweepSpec("train", {"seed": seed, "ema": {"decay": None}}, Objective("cost", "min"), "simulated")
     trainable = CurveTrainable({"seed": seed, "x": 0.0}, PreflightResult(spec, _EVALUATIONS, 1))
     space = Space(trainable, {"x": tune.uniform(0, 1), "ema.decay": tune.choice(_DECAYS)})
-    confirmation = replay(sweep_job(space, _TRIALS), scores, options=Options(confirm=seeds)).confirmation
+    confirmation = replay(
+        plan_sweep(space, Request(trials=_TRIALS)), scores, options=Request(confirm=seeds)
+    ).confirmation
     return confirmation.verdict if confirmation else "baseline"
 
 

@@ -23,9 +23,9 @@ from benchmarks.curve_sets import CURVES, ONE_KEY_FAMILIES
 from benchmarks.record_curves import config_of
 from benchmarks.replay import CurveTrainable, Done, replay
 from raytrain.config.loader import shipped_file
-from raytrain.driver.checking import Checks
-from raytrain.driver.jobs import sweep_job
-from raytrain.driver.options import Options
+from raytrain.driver.checks import Checks
+from raytrain.driver.plan import plan_sweep
+from raytrain.driver.request import Request
 from raytrain.search.space import Space
 from raytrain.state.trial import set_name
 from raytrain.trainables.family.trainable import FamilyTrainable
@@ -68,7 +68,7 @@ class Recording:
 @cache
 def _checked(family: str) -> tuple[PreflightResult, int]:
     """The family's run, and the steps of its warm-up."""
-    with Checks(Options(use_ray=False)) as checks:
+    with Checks(Request(no_ray=True)) as checks:
         trainable = FamilyTrainable(shipped_file(config_of(family), "configs", ".yaml", CURVES), {}, checks)
         return trainable.preflight(), trainable.warmup_steps({})
 
@@ -87,7 +87,7 @@ def raytrain_search(recording: Recording, seed: int, log: Log) -> None:
         log(value, seconds + recording.sets_scored[number - 1] * recording.seconds["scoring"])
         return value
 
-    replay(sweep_job(space, MAX_TRIALS, search="zoom"), best_of_all_decays)
+    replay(plan_sweep(space, Request(trials=MAX_TRIALS)), best_of_all_decays)
 
 
 def optuna_search(recording: Recording, seed: int, log: Log) -> None:

@@ -11,16 +11,16 @@ from typing import Any
 from raytrain.cluster.pool import Pool
 from raytrain.config.schema import ScalingConfig
 from raytrain.driver.controller import Controller
-from raytrain.driver.jobs import Job
-from raytrain.driver.options import Options
-from raytrain.driver.phases import train_all
-from raytrain.driver.stopping import StopCondition
-from raytrain.driver.trial_store import TrialStore
+from raytrain.driver.plan import Plan
+from raytrain.driver.recorder import Recorder
+from raytrain.driver.request import Request
+from raytrain.driver.run import train_all
 from raytrain.driver.writer import StateWriter
 from raytrain.messages import Answer, Message, TrainRequest, WorkerResult
 from raytrain.reporting.outputs import Outputs
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation
+from raytrain.stopping import StopCondition
 from raytrain.storage.files import File
 from raytrain.storage.folder import Folder
 from raytrain.storage.layout import ModelFiles
@@ -41,7 +41,9 @@ class Done(Exception):
 class CurveTrainable:
     """As much of a `Trainable` as a replay needs. Its settings are only names."""
 
-    is_script, has_baseline, scaling = False, True, ScalingConfig()
+    is_script = needs_pause_check = False
+    has_baseline = has_checkpoints = True
+    scaling = ScalingConfig()
     fixed_keys = derived_keys = ()
 
     def __init__(self, baseline: Values, run: PreflightResult, warmup_steps: int = 0) -> None:
@@ -66,7 +68,7 @@ class CurveTrainable:
 class CurvePool(Pool):
     """Answers each request with the trial's next evaluation, which takes one second of worker time."""
 
-    def __init__(self, job: Job, state: SweepState, curve: Curve, files: Spool | None) -> None:
+    def __init__(self, job: Plan, state: SweepState, curve: Curve, files: Spool | None) -> None:
         super().__init__(concurrency=None)
         self._run, self._state, self._curve, self._files = job.preflight, state, curve, files
         self._held, self._asked = {"replay": set()}, deque[tuple[str, str]]()
@@ -120,7 +122,7 @@ class _NoFiles(StateWriter):
 
 
 def replay(
-    job: Job, curve: Curve, state: SweepState | None = None, slots: int = 1, options: Options | None = None
+    job: Plan, curve: Curve, state: SweepState | None = None, slots: int = 1, options: Request | None = None
 ) -> SweepState:
     """Begin the job, or go on with `state`. With `options`, there are files, and so finalists."""
     state = state or SweepState("replay", job.spec)
@@ -128,9 +130,9 @@ def replay(
         tempfile.TemporaryDirectory() as out,
         closing(_NoFiles(spool := Spool(Folder(out), Folder(out)))) as writer,
     ):
-        pool, stop = CurvePool(job, state, curve, spool if options else None), StopCondition(0, None)
-        store = TrialStore(state, writer, TrialLogs(spool.folder), None, figures_at_end=False)
+        pool, stop = CurvePool(job, state, curve, spool if options else None), StopCondition(0)
+        recorder = Recorder(state, writer, job, figures_at_end=False)
         with suppress(Done):
-            controller = Controller(store, stop, lambda: pool, pack_size=slots)
-            train_all(controller, job.make_queue(state), state, stop, options or Options())
+            controller = Controller(recorder, stop, lambda: pool, pack_size=slots)
+            train_all(controller, job.make_queue(state), state, stop, options or Request())
     return state

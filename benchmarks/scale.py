@@ -153,7 +153,9 @@ def _simulate(trials: int) -> float:
         mock.patch.object(run, "_open_pool", open_pool),
         mock.patch.object(logger, "handlers", [logging.FileHandler(os.devnull)]),
     ):
-        Sweep(Path(__file__).with_name("mlp.yaml"), space, trials=trials, search="zoom").run(out=out)
+        Sweep(
+            Path(__file__).with_name("mlp.yaml"), space, trials=trials, search="sobol", scheduler="asha"
+        ).run(out=out)
         cluster, began, cpu_before = opened[0]
         cpu_seconds = time.process_time() - cpu_before - cluster.cpu_seconds
     # After the last trial has begun, a free slot may have nothing to take.

@@ -24,7 +24,8 @@ from threadpoolctl import threadpool_limits
 from benchmarks.curve_sets import EVALUATIONS, FIVE_KEYS, Task, one_key_tasks, read_set
 from benchmarks.peers import optuna_curves
 from benchmarks.replay import CurveTrainable, Done, replay
-from raytrain.driver.jobs import Job, sweep_job
+from raytrain.driver.plan import Plan, plan_sweep
+from raytrain.driver.request import Request
 from raytrain.search.curve_model.warm_start import warm_start_from
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
@@ -38,10 +39,10 @@ _RESAMPLES = 1000
 _RUN = PreflightResult(SweepSpec("train", {}, Objective("cost", "min"), "curves"), EVALUATIONS, 1)
 
 
-def job_for(task: Task, seed: int, trials: int, **search: Any) -> Job:
+def job_for(task: Task, seed: int, trials: int, **search: Any) -> Plan:
     baseline = task.values(task.baseline(seed)) | {"seed": _seed_for(task, seed)}
     domains = {f"x{k}": tune.randint(0, n) if n else tune.uniform(0, 1) for k, n in enumerate(task.levels)}
-    return sweep_job(Space(CurveTrainable(baseline, _RUN), domains), trials, **search)
+    return plan_sweep(Space(CurveTrainable(baseline, _RUN), domains), Request(trials=trials, **search))
 
 
 def sweep(
@@ -98,7 +99,8 @@ def _optuna(name: str, tasks: list[Task], task: Task, seed: int, trainings: int)
 
 METHODS: dict[str, Callable[..., list[float]]] = {
     "default": _ours,
-    "zoom-asha": partial(_ours, search="zoom", scheduler="asha"),
+    "sobol-asha": partial(_ours, search="sobol", scheduler="asha"),
+    "sobol-forecast": partial(_ours, search="sobol"),
     **{f"optuna-{name}": partial(_optuna, name) for name in optuna_curves.SETTINGS},
     "default-4-workers": partial(_ours, workers=4),
     "default-32-workers": partial(_ours, workers=32),
@@ -171,7 +173,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.set and not (options.set / "tasks.json").is_file():
         parser.error(f"{options.set} has no tasks.json")
     peers = [
-        "zoom-asha",
         "optuna-tpe-median",
         "optuna-tpe-halving",
         *["optuna-gp-halving"] * bool(options.set),

@@ -21,22 +21,19 @@ def _train(options: Namespace) -> None:
 
     warm_up(PRELOAD)
     from raytrain.config.yaml_text import parse_overrides
-    from raytrain.driver.checking import Checks
+    from raytrain.driver.checks import Checks
     from raytrain.driver.continuing import start_of
-    from raytrain.driver.earlier_sweeps import begun_in
-    from raytrain.driver.jobs import single_job
-    from raytrain.driver.options import Options
-    from raytrain.driver.run import run_job
+    from raytrain.driver.plan import plan_run
+    from raytrain.driver.request import Request
+    from raytrain.driver.run import run_plan
     from raytrain.trainables.family.trainable import FamilyTrainable
 
-    where = Options(
-        options.out, options.address, use_ray=not options.no_ray, accept_changes=options.accept_changes
-    )
-    file, raw, origin = start_of(options.config, where.out)
-    with Checks(where) as checks:
-        overrides, begun = parse_overrides(options.overrides), begun_in(where.out)
-        trainable = FamilyTrainable(file, overrides, checks, raw=raw, begun=begun)
-        run_job(single_job(trainable, origin), where, checks)
+    options.overrides = parse_overrides(options.overrides)
+    request = Request(**vars(options))
+    file, raw, origin = start_of(options.config, request.out)
+    with Checks(request) as checks:
+        trainable = FamilyTrainable(file, request.overrides, checks, raw=raw, stored=request.stored_spec)
+        run_plan(plan_run(trainable, origin), request, checks)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,22 @@
 """Search for the best values of a script or a config."""
 
+import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raytrain.command_line import Parser
+from raytrain.errors import InputError, require
 
+if TYPE_CHECKING:
+    from raytrain.driver.sweep import Sweep
+
+_NOT_FLAGS = ("file", "overrides", "space", "command", "objective", "constraint", "pattern", "baseline")
 _EXAMPLE = (
     "raytrain tune --space 'lr=loguniform(1e-4,1e-2)' --objective val_loss:min -- python train.py --lr={lr}"
 )
@@ -39,9 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--scheduler",
         metavar="NAME",
-        help="forecast (default with gp), asha, hyperband, median, pbt, pb2 or fifo",
+        help="forecast (default), asha, hyperband, median, pbt, pb2 or fifo",
     )
-    parser.add_argument("--search", metavar="NAME", help="gp (default), zoom, sobol, random, grid or tpe")
+    parser.add_argument("--search", metavar="NAME", help="gp (default), sobol, random, grid or tpe")
     parser.add_argument("--warm-start", metavar="DIR|URI", help="an earlier sweep to learn from")
     parser.add_argument("--time-budget", metavar="TIME", help="wall time in all, such as 90s, 45m or 2h")
     parser.add_argument(
@@ -54,27 +64,74 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--dry-run", action="store_true", help="check everything and estimate the cost")
     parser.add_argument("--config", help="the base config, in place of the one that SPACE names")
     words = list(sys.argv[1:] if arguments is None else arguments)
-    # Without --space, `--` only ends the flags.
-    has_command = "--" in words and any(
-        word.partition("=")[0] == "--space" for word in words[: words.index("--")]
-    )
-    return parser.run(partial(_tune, words), words, has_command)
+    return parser.run(partial(_tune, words), words, has_command="--" in words)
 
 
 def _tune(words: list[str], options: Namespace) -> None:
-    from raytrain.driver.typed_sweep import typed_sweep
+    if options.space and "=" in (options.file or ""):
+        # Without a SPACE, the parser has taken the first override for one.
+        options.overrides, options.file = [options.file, *options.overrides], None
+    flags = {name: value for name, value in vars(options).items() if name not in _NOT_FLAGS}
+    _with_goals(_sweep(options), options).run(*options.overrides, command_line=words, **flags)
 
-    flags = dict(vars(options))
-    given = {
-        name: flags.pop(name, None)
-        for name in ("file", "space", "command", "objective", "constraint", "pattern", "baseline")
-    }
-    overrides = flags.pop("overrides")
-    if given["space"] and "=" in (given["file"] or ""):
-        overrides, given["file"] = [given["file"], *overrides], None
-    sweep = typed_sweep(config=options.config, **given)
-    sweep._typed = words
-    sweep.run(*overrides, **flags)
+
+def _sweep(options: Namespace) -> "Sweep":
+    # These imports take a second, which `--help` does without.
+    from raytrain.driver.space_files import read_sweep
+    from raytrain.driver.sweep import Source, Sweep
+    from raytrain.search.typed_domains import parse_space
+
+    command = getattr(options, "command", None)
+    if options.file:
+        require(
+            not options.space, f"--space takes the place of a space file: give either it or {options.file}"
+        )
+        require(not command, f"a command after -- needs --space in place of {options.file}")
+        return read_sweep(options.file, options.config)
+    require(
+        options.space,
+        "give a SPACE, or --space KEY=DOMAIN with a command after -- (see `raytrain tune --help`)",
+    )
+    require(command or options.config, "--space needs a command after --, or a --config")
+    # A command in quotes arrives as one word.
+    if command and len(command) == 1 and not os.path.exists(command[0]):  # noqa: PTH110
+        command = command[0]
+    return Sweep(
+        options.config, parse_space(options.space), command=command, _source=Source(None, Path.cwd())
+    )
+
+
+def _with_goals(sweep: "Sweep", options: Namespace) -> "Sweep":
+    from raytrain.config.yaml_text import parse_overrides
+
+    baseline = options.baseline and {**(sweep.baseline or {}), **parse_overrides(options.baseline)}
+    return replace(
+        sweep,
+        objective=_objectives(options.objective) if options.objective else sweep.objective,
+        constraints=_constraints(options.constraint) if options.constraint else sweep.constraints,
+        pattern=sweep.pattern if options.pattern is None else options.pattern,
+        baseline=baseline or sweep.baseline,
+    )
+
+
+def _objectives(texts: list[str]) -> list[tuple[str, str]]:
+    for text in texts:
+        require(":" in text, f"--objective needs METRIC:min or METRIC:max, got '{text}'")
+    return [(metric, mode.lower()) for metric, _, mode in (text.rpartition(":") for text in texts)]
+
+
+def _constraints(texts: list[str]) -> dict[str, tuple[str, float]]:
+    found = {}
+    for text in texts:
+        try:
+            metric, relation, limit = (part.strip() for part in re.split("([<>]=?)", text))
+            require(metric not in found, "")
+            found[metric] = relation, float(limit)
+        except ValueError:
+            raise InputError(
+                f"--constraint needs one limit for each metric, in quotes, such as 'latency<=5'; got '{text}'"
+            ) from None
+    return found
 
 
 if __name__ == "__main__":

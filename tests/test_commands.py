@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from raytrain.__main__ import COMMANDS
-from raytrain.driver.stopping import parse_duration
+from raytrain.driver.request import Request
 from raytrain.errors import InputError
 from raytrain.model.lookup import BUILT_IN
 from tests.support.running import TOY, TOY_SPACE, state_in
@@ -157,13 +157,13 @@ def test_a_dry_run_quotes_the_time_that_the_steps_take(run):
     ("text", "seconds"), [("90s", 90), ("2h", 7200), ("1h30m", 5400), ("1.5 min", 90), (45, 45)]
 )
 def test_time_budgets(text, seconds):
-    assert parse_duration(text) == seconds
+    assert Request(time_budget=text).budget_seconds == seconds
 
 
 @pytest.mark.parametrize("text", ["", "h", "-1h", "0s", "2 hours ago"])
 def test_a_time_budget_that_is_not_one_is_refused(text):
-    with pytest.raises(InputError, match="time budget"):
-        parse_duration(text)
+    with pytest.raises(InputError, match="--time-budget"):
+        Request(time_budget=text)
 
 
 def test_a_file_that_would_start_a_sweep_in_every_process_that_imports_it_is_refused(run, tmp_path):

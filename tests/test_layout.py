@@ -35,7 +35,7 @@ LAYERS += [
     "config",
     "recording",
     "versions",
-    "signals",
+    "stopping",
     "seeds",
     "output",
     "formatting",
@@ -127,7 +127,7 @@ def test_the_search_uses_private_attributes_of_tune_only_in_its_adapter():
     found = {
         name for name, text in sources("search").items() if any(re.match("_[a-z]", u) for u in uses(text))
     }
-    assert found == {"search/tune_adapter/attributes", "search/tune_adapter/controller"}
+    assert found == {"search/tune_adapter/attributes", "search/tune_adapter/scheduler"}
 
 
 def test_omegaconf_and_wandb_are_used_through_their_public_names():
@@ -142,7 +142,7 @@ def test_omegaconf_and_wandb_are_used_through_their_public_names():
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("raytrain.driver.typed_sweep", {"torch"}),
+        ("raytrain.driver.space_files", {"torch"}),
         ("raytrain.cluster.backend, raytrain.trainables.family.workload", {"torch"}),
         ("raytrain.trials.forking", {"numpy", "psutil"}),
         ("raytrain.driver.writer, raytrain.config.loader", {"torch", "ray"}),

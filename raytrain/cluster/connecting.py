@@ -16,7 +16,7 @@ from raytrain.cluster import ray_compat
 from raytrain.cluster.ray_log import LOG_FILE, divert_loggers, log_file, stderr_into
 from raytrain.errors import Failure, InputError, RunError, require
 from raytrain.output import logger
-from raytrain.signals import handling_signals
+from raytrain.stopping import handling_signals
 from raytrain.storage.folder import Folder
 
 _DYING_SECONDS = 5.0

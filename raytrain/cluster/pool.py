@@ -7,8 +7,9 @@ import itertools
 import math
 import queue
 import time
+from collections.abc import Collection
 
-from raytrain.messages import Answer, End, FirstRequest, Message, WorkerResult
+from raytrain.messages import Answer, End, FirstRequest, Message, WorkerLost, WorkerResult
 from raytrain.trials.host import Host
 from raytrain.trials.launcher import HostSpec
 from raytrain.trials.parents import Parents
@@ -19,6 +20,10 @@ POLL_SECONDS = 0.2
 
 def worker_of(slot: str) -> str:
     return slot.rpartition("+")[0]
+
+
+# How long a host gets to say where the trials were that it has killed.
+_LAST_WORDS_SECONDS = 2.0
 
 
 class Pool:
@@ -72,6 +77,17 @@ class Pool:
 
     def _post(self, slot: str, message: Message) -> None:
         raise NotImplementedError
+
+    def abandon(self, slots: Collection[str]) -> dict[str, str]:
+        """Kill what these slots are on. Gives, where it can be had, how long each was silent and where."""
+        reasons: dict[str, str] = {}
+        for slot in slots:
+            self.send(slot, End())
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        while len(reasons) < len(slots) and time.monotonic() < deadline:
+            answers = self.receive(POLL_SECONDS)
+            reasons |= {slot: a.reason for slot, a in answers if slot in slots and isinstance(a, WorkerLost)}
+        return {slot: reasons.get(slot, "its worker does not answer") for slot in slots}
 
 
 class LocalPool(Pool):

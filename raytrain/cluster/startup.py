@@ -1,6 +1,5 @@
 """FirstRequest a pool of slots on a Ray cluster."""
 
-import math
 import os
 import pickle
 from collections.abc import Iterator
@@ -32,7 +31,7 @@ def ray_pool(
     trainable: Trainable,
     address: str | None,
     concurrency: int | None,
-    timeout_seconds: float | None,
+    timeout_seconds: float,
     spool: Spool,
 ) -> Iterator[RayPool]:
     scaling = trainable.scaling
@@ -62,7 +61,7 @@ def ray_pool(
             scaling,
             gpus,
             trainable.workload(),
-            timeout_seconds or math.inf,
+            timeout_seconds,
             Path.cwd(),
             name,
             probe,

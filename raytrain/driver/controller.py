@@ -3,19 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 
+from raytrain.cluster.pack_limit import PackLimit
 from raytrain.cluster.pool import POLL_SECONDS, Pool
-from raytrain.driver.asking import abandon
-from raytrain.driver.pack_limit import PackLimit
-from raytrain.driver.pausing import PauseCheck
+from raytrain.driver.checks import PauseCheck
+from raytrain.driver.recorder import Recorder
 from raytrain.driver.retries import TRIES_AFTER_DEATHS, Retries
-from raytrain.driver.stopping import StopCondition
-from raytrain.driver.trial_store import TrialStore
 from raytrain.errors import Failure, InputError, RunError
 from raytrain.messages import Answer, End, Halt, Stalled, WorkerLost, WorkerResult
 from raytrain.output import logger
 from raytrain.reporting.progress import Progress
 from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.trial import Trial
+from raytrain.stopping import StopCondition
 
 # The wall time is saved this often, also while no trial has news.
 _CLOCK_SECONDS = 15
@@ -27,16 +26,16 @@ class Controller:
 
     def __init__(
         self,
-        store: TrialStore,
+        recorder: Recorder,
         stop: StopCondition,
         pool: Callable[[], Pool],
         pack_size: int | None = 1,
         pause_check: PauseCheck | None = None,
     ) -> None:
         """`pool` is first called when there is work, so a finished sweep starts no cluster."""
-        self._store, self._stop, self._pool = store, stop, pool
-        self._state, self._writer = store.state, store.writer
-        self._progress = Progress(store.state)
+        self._recorder, self._stop, self._pool = recorder, stop, pool
+        self._state, self._writer = recorder.state, recorder.writer
+        self._progress = Progress(recorder.state)
         # The trial that each busy slot is on, and how many segments it had then.
         self._busy: dict[str, tuple[Trial, int]] = {}
         self._training: set[str] = set()
@@ -105,7 +104,7 @@ class Controller:
             # No trial goes on from a checkpoint before that is known to be right.
             if not (trial := self._queue.next_trial(self._training)) or (check and trial.checkpoints):
                 return
-            request = self._store.start_request(trial, self._queue.wait_at(trial))
+            request = self._recorder.start_request(trial, self._queue.wait_at(trial))
             request.is_packed = self._pack_limit.is_shared()
             self._busy[slot] = trial, len(trial.segments)
             self._training.add(trial.id)
@@ -137,7 +136,7 @@ class Controller:
                 self._named.add(trial.id)
                 logger.warning(f"{trial.id} {answer}\nIf it hangs, --trial-timeout would fail it")
         elif isinstance(answer, WorkerLost):
-            self._store.record_loss(trial, answer)
+            self._recorder.record_loss(trial, answer)
             self._lose(self._free(slot), answer)
         else:
             self._take_result(slot, answer)
@@ -145,11 +144,11 @@ class Controller:
     def _take_result(self, slot: str, result: WorkerResult) -> None:
         (trial, segments), pool = self._busy[slot], self._pool()
         self._has_results = True
-        self._store.receive(result)
+        self._recorder.receive(result)
         if self._state.spec.is_sweep:
             self._pack_limit.measured(result.pack_size)
-        self._store.record_time(trial, result)
-        self._store.record_output(trial, result)
+        self._recorder.record_time(trial, result)
+        self._recorder.record_output(trial, result)
         # The scheduler may have stopped or replaced the trial meanwhile.
         is_current = trial.status == "running" and len(trial.segments) == segments
         may_go_on = is_current and self._record(trial, result) and len(trial.segments) == segments
@@ -157,9 +156,9 @@ class Controller:
             if not may_go_on:
                 pool.send(slot, Halt())
         elif may_go_on and not self._stop.must_stop():
-            pool.send(slot, self._store.request(trial, self._queue.wait_at(trial)))
+            pool.send(slot, self._recorder.request(trial, self._queue.wait_at(trial)))
         elif result.is_running or (may_go_on and not result.checkpoint):
-            pool.send(slot, self._store.stop_request(trial))
+            pool.send(slot, self._recorder.stop_request(trial))
         else:
             self._free(slot)
             if is_current and not result.failure:
@@ -168,12 +167,12 @@ class Controller:
     def _record(self, trial: Trial, result: WorkerResult) -> bool:
         """Gives True if the trial can go on where it is."""
         if result.damaged_file:
-            self._store.drop_damaged(trial, result.damaged_file)
+            self._recorder.drop_damaged(trial, result.damaged_file)
             return False
         if result.restart_with:
-            self._store.restart_with(trial, result.restart_with)
+            self._recorder.restart_with(trial, result.restart_with)
             return False
-        if self._store.record_result(trial, result):
+        if self._recorder.record_result(trial, result):
             self._writer.changed()
             self._progress.evaluated(trial)
             self._queue.evaluated(trial, may_stop=not result.has_exited)
@@ -187,7 +186,7 @@ class Controller:
         if result.checkpoint:
             if not result.failure:
                 self._retries.saved(trial)
-            self._store.trim_checkpoints(trial, self._queue.pinned_checkpoint(trial))
+            self._recorder.trim_checkpoints(trial, self._queue.pinned_checkpoint(trial))
         return result.can_go_on and self._queue.may_train(trial) and not result.failure
 
     def _retry_or_fail(self, trial: Trial, failure: Failure, result: WorkerResult) -> None:
@@ -222,7 +221,7 @@ class Controller:
 
     def _abandon(self) -> None:
         """The grace period is over. These trials keep their last checkpoints."""
-        for slot, reason in abandon(self._pool(), list(self._busy)).items():
+        for slot, reason in self._pool().abandon(list(self._busy)).items():
             logger.warning(f"{self._free(slot).id} did not stop in time: {reason}")
         self._close_ended()
 
@@ -235,7 +234,7 @@ class Controller:
 
     def _close(self, trial: Trial) -> None:
         self._first_has_failed |= trial.status == "failed" and trial in self._state.trials[:_FIRST_FAILURES]
-        self._store.close(trial)
+        self._recorder.close(trial)
         self._writer.changed()
         if self._state.spec.is_sweep:
             # A trial that is printed as ended must survive a kill.
@@ -245,7 +244,7 @@ class Controller:
 
     def _announce(self, trial: Trial) -> None:
         if trial.failure:
-            self._store.show_traceback(trial.failure)
+            self._recorder.show_traceback(trial.failure)
         self._progress.ended(trial)
 
     def _stop_if_all_fail(self) -> None:

@@ -1,12 +1,13 @@
 """What a sweep will do, and what it will cost, from a few real steps on this machine."""
 
 import math
+import os
 
 from raytrain.config.trees import within
-from raytrain.driver.jobs import SweepJob
-from raytrain.driver.options import Options, allowed_cores
+from raytrain.driver.plan import SweepPlan
+from raytrain.driver.request import Request
 from raytrain.driver.resuming import check_resume
-from raytrain.driver.run import check_job, pack_size_for
+from raytrain.driver.run import output_folder
 from raytrain.formatting import counted, duration, size
 from raytrain.output import logger
 from raytrain.state.sweep_state import FINALISTS
@@ -17,16 +18,16 @@ _RAY_SECONDS, _COLD_SECONDS = 30.0, 5.0
 _RAY_BYTES = 1.2e9
 
 
-def preview(job: SweepJob) -> list[str]:
-    spec, length = job.spec, f" of {job.preflight.total_steps} steps" if job.preflight.total_steps else ""
-    baseline = ", the baseline included," if job.trainable.has_baseline else ""
+def preview(plan: SweepPlan) -> list[str]:
+    spec, length = plan.spec, f" of {plan.preflight.total_steps} steps" if plan.preflight.total_steps else ""
+    baseline = ", the baseline included," if plan.trainable.has_baseline else ""
     lines = [f"{counted(spec.trials, 'trial')}{length}{baseline} for {spec.objective}"]
     for key, axis in spec.space.items():
         needs = " and ".join(f"{other} is {' or '.join(map(str, v))}" for other, v in axis.only_if.items())
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
     if spec.decays:
         lines.append(f"  ema.decay: {spec.decays.text}, all tracked in every trial")
-    rules = job.scheduler.rules.explained(spec.rungs)
+    rules = plan.scheduler.rules().explained(spec.rungs)
     lines.append(f"Search: {spec.search}. Scheduler: {spec.scheduler.partition('(')[0]}; {rules}")
     if start := spec.warm_start:
         lines.append(f"Warm start: {counted(len(start.params), 'trial')} of {start.folder}")
@@ -38,49 +39,53 @@ def preview(job: SweepJob) -> list[str]:
     return lines
 
 
-def quote(job: SweepJob, options: Options) -> list[str]:
-    if check_resume(folder := check_job(job, options), job, options):
+def quote(plan: SweepPlan, request: Request) -> list[str]:
+    if check_resume(request.stored, folder := output_folder(plan, request), plan, request):
         logger.info(f"{folder} can be resumed. The figures below are those of the whole sweep")
-    spec, scaling = job.spec, job.trainable.scaling
-    trials = int(min(spec.trials, (job.space.size() or math.inf) + 1))
-    asked = pack_size_for(job.trainable, options)
-    sample = _measured(job, pack := min(asked or 1, trials))
-    if options.use_ray:
-        fitting = sample.gpus / (scaling.gpus_per_worker or 1) or allowed_cores() / scaling.cpus_per_worker
+    spec, scaling = plan.spec, plan.trainable.scaling
+    trials = int(min(spec.trials, (plan.space.size() or math.inf) + 1))
+    asked = request.pack_size(plan.trainable)
+    sample = _measured(plan, pack := min(asked or 1, trials))
+    if not request.no_ray:
+        fitting = sample.gpus / (scaling.gpus_per_worker or 1) or _allowed_cores() / scaling.cpus_per_worker
         workers = max(int(fitting // scaling.workers), 1)
     else:
-        workers = 1 if sample.gpus else math.ceil((options.concurrency or 1) / pack)
+        workers = 1 if sample.gpus else math.ceil((request.concurrency or 1) / pack)
     if not asked and sample.best_pack_size > 1:
-        pack = min(sample.best_pack_size, math.ceil(min(options.concurrency or trials, trials) / workers))
-        sample = _measured(job, pack)
-    slots = min(options.concurrency or pack * workers, trials)
-    slots = slots if options.use_ray else min(slots, pack * workers)
-    lines = [*preview(job), *sample.lines, _time_line(job, options, sample, trials, slots, pack)]
-    return lines + (_size_lines(job, options, sample, sample.sizes, trials, slots) if sample.sizes else [])
+        pack = min(sample.best_pack_size, math.ceil(min(request.concurrency or trials, trials) / workers))
+        sample = _measured(plan, pack)
+    slots = min(request.concurrency or pack * workers, trials)
+    slots = min(slots, pack * workers) if request.no_ray else slots
+    lines = [*preview(plan), *sample.lines, _time_line(plan, request, sample, trials, slots, pack)]
+    return lines + (_size_lines(plan, request, sample, sample.sizes, trials, slots) if sample.sizes else [])
 
 
-def _measured(job: SweepJob, pack: int) -> Measurement:
-    space = job.space
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _measured(plan: SweepPlan, pack: int) -> Measurement:
+    space = plan.space
     middle = space.at([0.5] * len(space.dimensions))
-    segment = space.baseline() if job.trainable.has_baseline else space.segment(middle)
-    return job.trainable.measure(segment, pack)
+    segment = space.baseline() if plan.trainable.has_baseline else space.segment(middle)
+    return plan.trainable.measure(segment, pack)
 
 
 def _time_line(
-    job: SweepJob, options: Options, sample: Measurement, trials: int, slots: int, pack: int
+    plan: SweepPlan, request: Request, sample: Measurement, trials: int, slots: int, pack: int
 ) -> str:
-    budget_seconds, total_steps = options.budget_seconds or math.inf, job.preflight.total_steps
+    budget_seconds, total_steps = request.budget_seconds, plan.preflight.total_steps
     if not total_steps:
-        seconds = min(sample.seconds * math.ceil((trials + options.extra_trainings) / slots), budget_seconds)
+        seconds = min(sample.seconds * math.ceil((trials + request.extra_trainings) / slots), budget_seconds)
         bound = "about" if sample.is_whole else "more than"
         return f"Time:   {bound} {duration(seconds)} if no trial is stopped early, {slots} at a time"
-    trainings = job.scheduler.rules.expected_trainings(job.spec.rungs or [], total_steps, trials)
-    trainings += options.extra_trainings
+    trainings = plan.scheduler.rules().expected_trainings(plan.spec.rungs or [], total_steps, trials)
+    trainings += request.extra_trainings
     parallel, full, packed = math.ceil(slots / pack), sample.seconds, sample.packed_seconds
     # The last trial to go the whole way leaves the other slots idle.
     seconds = max(full, packed * trainings / parallel + max(full - packed / parallel, 0) / 2)
-    seconds += _RAY_SECONDS * options.use_ray
-    if not job.trainable.scaling.reuse_workers:
+    seconds += 0 if request.no_ray else _RAY_SECONDS
+    if not plan.trainable.scaling.reuse_workers:
         seconds += _COLD_SECONDS * trials / parallel
     pace = f"{slots} at a time" + f" in packs of {pack}" * (pack > 1)
     return (
@@ -90,11 +95,11 @@ def _time_line(
 
 
 def _size_lines(
-    job: SweepJob, options: Options, sample: Measurement, sizes: Sizes, trials: int, slots: int
+    plan: SweepPlan, request: Request, sample: Measurement, sizes: Sizes, trials: int, slots: int
 ) -> list[str]:
-    scheduler = job.scheduler
+    scheduler = plan.scheduler
     paused = (
-        trials if scheduler.is_synchronous else scheduler.rules.paused_per_rung * len(job.spec.rungs or [])
+        trials if scheduler.is_synchronous else scheduler.rules().paused_per_rung * len(plan.spec.rungs or [])
     )
     # The two newest checkpoints, that of the last evaluation, and one that a clone may start from.
     per_trial = (4 if scheduler.mutated else 3) * sizes.checkpoint_bytes + sizes.weights_bytes
@@ -103,7 +108,7 @@ def _size_lines(
     lasting += sizes.weights_bytes + sizes.frozen_bytes
     disk = 2 * (min(trials, slots + paused) * per_trial + lasting)
     memory = f"{size(sizes.memory_bytes)} a worker"
-    if options.use_ray and not sample.gpus:
-        in_all = _RAY_BYTES + (slots * job.trainable.scaling.workers + 1) * sizes.memory_bytes
+    if not (request.no_ray or sample.gpus):
+        in_all = _RAY_BYTES + (slots * plan.trainable.scaling.workers + 1) * sizes.memory_bytes
         memory = f"about {size(in_all)} in all, {memory}"
     return [f"Memory: {memory}", f"Disk:   at most {size(disk)}, and {size(lasting)} at the end"]

@@ -1,21 +1,24 @@
 """Opening an output folder: a new state, or the stored one if its scores stay comparable."""
 
+import math
+import time
 import uuid
 from contextlib import suppress
 from datetime import date
+from pathlib import Path
 
 from raytrain.config.schema import DECAY
 from raytrain.config.trees import differences, flatten
-from raytrain.driver.jobs import Job, SweepJob
-from raytrain.driver.options import Options
-from raytrain.errors import Failure, InputError, require
+from raytrain.driver.plan import Plan, SweepPlan
+from raytrain.driver.request import Request
+from raytrain.errors import Failure, require
 from raytrain.formatting import counted
 from raytrain.model.user_code import UserCode, stored_code
 from raytrain.output import logger
 from raytrain.search.schedulers.rules import LISTED_RUNGS
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
-from raytrain.state.state_file import SPARE_FILE, has_state, read_state
+from raytrain.state.state_file import has_state, read_state
 from raytrain.state.sweep_state import SweepSpec, SweepState
 from raytrain.state.trial import Trial
 from raytrain.storage.folder import Folder
@@ -24,39 +27,25 @@ from raytrain.storage.layout import BEST, CODE, TRIALS
 _CODE_COPY = ".code"
 
 
-def refuse_foreign(folder: Folder) -> None:
-    try:
-        require(not folder.is_file(), f"--out must be a folder, but {folder} is a file")
-        names = [name for name in folder.names() if not name.startswith(".")]
-    except OSError as error:
-        raise InputError(f"cannot use {folder}: {error}") from error
-    if has_state(folder):
-        # Without a spare, it may be another program's file of the same name.
-        if not folder.has(SPARE_FILE):
-            read_state(folder)
-    else:
-        require(not names, f"{folder} holds files that are not a sweep's, such as {min(names, default='')}")
-
-
-def check_resume(folder: Folder, job: Job, options: Options) -> SweepState | None:
-    """The stored state, or None if there is none worth keeping. Refuses one that the job conflicts with."""
-    if not has_state(folder):
-        return None
+def check_resume(state: SweepState | None, folder: Folder, plan: Plan, request: Request) -> SweepState | None:
+    """The stored state, or None if there is none worth keeping. Refuses one that the plan conflicts with."""
     otherwise = "choose another --out"
-    if job.origin:
-        otherwise += f", or give {folder} in place of {job.origin.folder} to resume it as it was"
-    return _fit(read_state(folder), folder, job, options, otherwise)
+    if plan.origin:
+        otherwise += f", or give {folder} in place of {plan.origin.folder} to resume it as it was"
+    return _fit(state, folder, plan, request, otherwise) if state else None
 
 
-def _fit(state: SweepState, folder: Folder, job: Job, options: Options, otherwise: str) -> SweepState | None:
-    spec = job.spec
+def _fit(
+    state: SweepState, folder: Folder, plan: Plan, request: Request, otherwise: str
+) -> SweepState | None:
+    spec = plan.spec
     old, has_failed = state.spec, any(trial.status == "failed" for trial in state.trials)
     require(old.command == spec.command, f"{folder} belongs to `raytrain {old.command}`: use another --out")
     # A single run goes on after the bug that ended it is fixed.
     is_mended = has_failed and not spec.is_sweep
-    if old.code_digest != spec.code_digest and _has_same_code(folder, job.preflight.code):
+    if old.code_digest != spec.code_digest and _has_same_code(folder, plan.preflight.code):
         old.code_digest = spec.code_digest
-    conflicts, changes = job.trainable.conflicts(old, spec), _changed_content(old, spec, is_mended)
+    conflicts, changes = plan.trainable.conflicts(old, spec), _changed_content(old, spec, is_mended)
     # A winner that is trained further has only the first objective.
     was = old.objective if spec.is_sweep else Objective(old.objective.metric, old.objective.mode)
     if was != spec.objective:
@@ -71,7 +60,7 @@ def _fit(state: SweepState, folder: Folder, job: Job, options: Options, otherwis
         logger.info(f"{folder} holds no result yet, so the work starts afresh")
         return None
     require(
-        not conflicts and (options.accept_changes or not changes),
+        not conflicts and (request.accept_changes or not changes),
         f"{folder} was made with other settings, so the scores would not be comparable: "
         f"{'; '.join(conflicts + changes)}. Undo that, "
         f"{f'or {otherwise}' if conflicts else f'{otherwise}, or pass --accept-changes'}",
@@ -91,30 +80,41 @@ def _changed_content(old: SweepSpec, new: SweepSpec, may_edit_code: bool) -> lis
     return found
 
 
-def open_state(folder: Folder, job: Job, options: Options) -> SweepState:
-    spec = job.spec
-    if state := check_resume(folder, job, options):
+def open_state(folder: Folder, plan: Plan, request: Request) -> SweepState:
+    """Call with the folder locked. It is read anew, since another process may have used it until then."""
+    spec, stored = plan.spec, read_state(folder) if has_state(folder) else None
+    if spec.is_sweep:
+        _note_command(spec, request, str(folder))
+    if state := check_resume(stored, folder, plan, request):
         ended = counted(sum(trial.status != "running" for trial in state.trials), "trial")
         logger.info(f"Resuming {folder}: {ended} ended already" if spec.is_sweep else f"Resuming {folder}")
-    elif (origin := job.origin) and (
-        state := _fit(origin.as_single_run(spec), origin.folder, job, options, origin.advice)
+    elif (origin := plan.origin) and (
+        state := _fit(origin.as_single_run(spec), origin.folder, plan, request, origin.advice)
     ):
         logger.info(f"Training {origin.winner.id} of {origin.folder} further, from step {origin.winner.step}")
     else:
-        if has_state(folder):
+        if stored:
             folder.delete(TRIALS)
-        return SweepState(uuid.uuid4().hex[:8], spec)
+        return SweepState(uuid.uuid4().hex[:8], spec, started_at=time.time())
     for edit in _edits(state.spec, spec):
         logger.info(f"Applied: {edit}")
         state.edits.append(f"{date.today()}, after {counted(len(state.trials), 'trial')}: {edit}")
     state.spec, state.status, state.error, state.in_training = spec, "running", None, []
+    state.started_at = state.started_at or time.time()
     for trial in [] if spec.is_sweep else state.trials:
-        is_longer = trial.status == "completed" and trial.step < job.preflight.total_steps
+        is_longer = trial.status == "completed" and trial.step < plan.preflight.total_steps
         if trial.status == "failed" or is_longer:
             trial.status, trial.failure = "running", None
-    if options.retry_failed and isinstance(job, SweepJob):
-        _retry_failed(state, job.space)
+    if request.retry_failed and isinstance(plan, SweepPlan):
+        _retry_failed(state, plan.space)
     return state
+
+
+def _note_command(spec: SweepSpec, request: Request, out: str) -> None:
+    spec.confirm_command, spec.resume_command = request.confirm_command(out), request.resume_command(out)
+    spec.typed_in = None if request.command_line is None else str(Path.cwd())
+    spec.extra_trainings = request.extra_trainings
+    spec.budget_seconds = None if request.budget_seconds == math.inf else request.budget_seconds
 
 
 def _retry_failed(state: SweepState, space: Space) -> None:

@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 
 from raytrain.config.loader import shipped_file
-from raytrain.driver.sweep import Sweep
+from raytrain.driver.sweep import Source, Sweep
 from raytrain.errors import InputError, is_users_file, one_line, require
 from raytrain.model.importing import import_file
 
@@ -23,9 +23,7 @@ def read_sweep(name: str, config: str | None) -> Sweep:
 
         arguments = read_wandb_sweep(path, config)
         folder, routes = arguments.pop("folder", path.parent), arguments.pop("routes", None)
-        sweep = Sweep(**arguments)
-        sweep._place(path, folder, routes)
-        return sweep
+        return Sweep(**arguments, _source=Source(path, folder, routes))
     require(path.suffix == ".py", f"{path}: a search space is a Python file or a W&B sweep's YAML file")
     try:
         # Importing a training script would run it.

@@ -1,21 +1,16 @@
 """A sweep's queue: the searcher draws trials, and the scheduler stops, pauses and clones them."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from raytrain.errors import Failure
 from raytrain.output import logger
-from raytrain.search.curve_model.model import CurveModel
+from raytrain.search.schedulers.base import Clone, Decision, LiveTrial, Scheduler
 from raytrain.search.schedulers.cloning import cloned_segment
-from raytrain.search.schedulers.registry import SchedulerSpec
-from raytrain.search.schedulers.rules import EVALUATIONS, SECONDS, STEPS
 from raytrain.search.searchers.base import Exhausted, Searcher
 from raytrain.search.searchers.simple import GridSearch
 from raytrain.search.space import MAX_GRID_POINTS, Params, Space
 from raytrain.search.trial_queue import TrialQueue
-from raytrain.search.tune_adapter.controller import Clone, TuneAdapter
 from raytrain.state.sweep_state import Event, SweepState
 from raytrain.state.trial import ConfigSegment, Status, Trial
 
@@ -33,97 +28,102 @@ class SearchQueue(TrialQueue):
         state: SweepState,
         space: Space,
         searcher: Searcher,
-        scheduler: SchedulerSpec,
-        model: CurveModel | None = None,
+        scheduler: Scheduler,
         initial: Sequence[ConfigSegment] = (),
     ) -> None:
         super().__init__(state.trials)
         self._state, self._space, self._searcher, self._scheduler = state, space, searcher, scheduler
-        self._model, self._initial = model, initial
-        tune_searcher = getattr(searcher, "searcher", None)
-        self._adapter = TuneAdapter(scheduler, space.seed, tune_searcher, model, lambda: self.seconds_left())
+        self._model, self._initial, self._live = scheduler.run.model, initial, scheduler.trials
+        self._live.seconds_left = lambda: self.seconds_left()
+        # Every trial as the scheduler has seen it, also those that have ended.
+        self._seen: dict[str, LiveTrial] = {}
         # An audit ends a trial for a second time.
         self._concluded: set[str] = set()
         self._by_id = {trial.id: trial for trial in state.trials}
         self._by_identity = {space.identity(trial.segments[0]): trial for trial in state.trials}
-        self._reports: Counter[str] = Counter()
         self._is_exhausted = False
         self._replay()
         if not state.trials and space.trainable.has_baseline:
             self._add(space.baseline())
 
     def _replay(self) -> None:
-        """The state already holds what was decided. This only brings back the memory behind it."""
+        """The state already holds what was decided. A replay only brings back the memory behind it."""
         for event, trial_id in self._state.events:
             if event == "add":
                 self._searcher.recall(self._by_id[trial_id])
             self._tell(event, self._by_id[trial_id])
-        self._adapter.take_decisions()
+        self._live.to_stop.clear()
+        self._live.to_clone.clear()
         for trial in self.unfinished.values():
-            self._adapter.set_params(trial.id, trial.segments[-1].params)
+            self._seen[trial.id].params = trial.segments[-1].params
 
     def _log(self, event: Event, trial: Trial) -> None:
         self._state.events.append((event, trial.id))
         self._tell(event, trial)
 
     def _tell(self, event: Event, trial: Trial) -> None:
-        adapter = self._adapter
         if event == "add":
-            if self._model:
-                self._model.add(trial)
-            if not (trial.is_baseline and self._scheduler.is_synchronous):
-                adapter.add(trial.id, trial.segments[0].params, trial.is_baseline)
-        elif event == "no more":
-            adapter.expect_no_more()
-        elif event == "start":
-            adapter.start(trial.id)
-        elif event == "reminder":
-            adapter.remind(trial.id)
+            self._tell_added(trial)
         elif event in ("result", "last result"):
-            evaluation = trial.evaluations[self._reports[trial.id]]
-            self._reports[trial.id] += 1
-            result: dict[str, Any] = {
-                **{
-                    name: math.nan if v is None else v
-                    for name, v in evaluation.scores[evaluation.weights].items()
-                },
-                "objective": evaluation.objective,
-                "trial_id": trial.id,
-                EVALUATIONS: evaluation.number,
-                STEPS: evaluation.step,
-                SECONDS: evaluation.seconds,
-            }
-            self._searcher.observe(trial, result)
-            if self._model:
-                self._model.observe(trial.id, evaluation, is_last=event == "last result")
-            adapter.set_params(trial.id, trial.segments[evaluation.segment].params)
-            adapter.report(trial.id, result, is_last=event == "last result")
-            if trial.is_baseline and adapter.is_held(trial.id):
-                adapter.end(trial.id, has_failed=False)
+            self._tell_result(trial, is_last=event == "last result")
         elif event == "end":
-            is_first = trial.id not in self._concluded
-            status = "stopped" if is_first and trial.id in self._state.audited else trial.status
-            if self._model:
-                self._model.conclude(trial, status)
-            if is_first:
-                self._concluded.add(trial.id)
-                adapter.end(trial.id, has_failed=status != "stopped" and trial.objective is None)
-                self._searcher.conclude(trial)
+            self._tell_ended(trial)
+        elif event == "start":
+            self._live.set_status(self._seen[trial.id], "running")
+        elif event == "no more":
+            self._live.expects_more = False
+        elif event == "reminder" and trial.id in self._live.by_id:
+            self._scheduler.on_deadlock(self._seen[trial.id])
+
+    def _tell_added(self, trial: Trial) -> None:
+        if self._model:
+            self._model.add(trial)
+        live = LiveTrial(trial.id, len(self._seen), trial.segments[0].params, trial.is_baseline)
+        self._seen[trial.id] = live
+        self._live.add(live)
+        self._scheduler.on_add(live)
+
+    def _tell_result(self, trial: Trial, is_last: bool) -> None:
+        live = self._seen[trial.id]
+        live.evaluations.append(evaluation := trial.evaluations[len(live.evaluations)])
+        live.params = trial.segments[evaluation.segment].params
+        self._searcher.observe(trial, evaluation)
+        if self._model:
+            self._model.observe(trial.id, evaluation, is_last)
+        if trial.id not in self._live.by_id:
+            return
+        if self._scheduler.rungs and self._scheduler.run.can_pause:
+            # A trial pauses at each rung, and a "start" event follows if it goes on.
+            self._live.set_status(live, "paused" if self._scheduler.is_at_rung(live) else "running")
+        self._scheduler.on_result(live, is_last)
+
+    def _tell_ended(self, trial: Trial) -> None:
+        is_first = trial.id not in self._concluded
+        status = "stopped" if is_first and trial.id in self._state.audited else trial.status
+        if self._model:
+            self._model.conclude(trial, status)
+        if is_first:
+            self._concluded.add(trial.id)
+            self._live.remove(self._seen[trial.id])
+            self._live.has_finalist |= status == "completed" and not trial.is_baseline
+            self._scheduler.on_end(self._seen[trial.id], status)
+            self._searcher.conclude(trial)
 
     def remaining(self) -> int:
         return len(self.unfinished) + self._undrawn()
 
     def slots_needed(self) -> int:
-        return self.remaining() - self._adapter.reserve_count()
+        return self.remaining() - (0 if self._live.expects_more else len(self._scheduler.reserves()))
 
     def _undrawn(self) -> int:
         return 0 if self._is_exhausted else max(self._state.spec.trials - len(self._state.trials), 0)
 
     def may_train(self, trial: Trial) -> bool:
-        return trial.status == "running" and not self._adapter.is_held(trial.id)
+        return trial.status == "running" and not self._live.is_waiting(trial.id)
 
     def wait_at(self, trial: Trial) -> float:
-        return self._adapter.next_decision(trial.id)
+        live = self._live.by_id.get(trial.id)
+        return self._scheduler.next_decision(live) if live else math.inf
 
     def next_trial(self, training: Collection[str]) -> Trial | None:
         while self._scheduler.is_synchronous and self._draw(training):
@@ -132,7 +132,7 @@ class SearchQueue(TrialQueue):
         while True:
             if trial := super().next_trial(training):
                 return trial
-            chosen = self._adapter.choose()
+            chosen = live.id if (live := self._scheduler.next_trial()) else None
             self._follow_scheduler()
             if chosen is None and training and self._undrawn() and self._awaits_results():
                 return None
@@ -152,7 +152,7 @@ class SearchQueue(TrialQueue):
 
     def _close(self) -> bool:
         """Tell the scheduler, once, that no more trials are coming: at all, or until one has ended."""
-        if not self._adapter.expects_trials:
+        if not self._live.expects_more:
             return False
         # An event names a trial. This one names the last to be drawn.
         self._log("no more", self._state.trials[-1])
@@ -230,8 +230,12 @@ class SearchQueue(TrialQueue):
         """Without `may_stop`, the scheduler learns from the result, and cannot end this trial for it."""
         self._log("last result" if trial.is_at_end else "result", trial)
         super().evaluated(trial)
-        if self._adapter.review(trial.id):
-            self._log("start", trial)
+        if (live := self._live.by_id.get(trial.id)) and self._scheduler.is_at_rung(live):
+            decision = self._scheduler.decide(live)
+            if decision is Decision.CONTINUE and live.status == "paused":
+                self._log("start", trial)
+            elif decision is Decision.STOP or (decision is Decision.PAUSE and live.status != "paused"):
+                self._live.stop(live)
         self._follow_scheduler(None if may_stop else trial.id)
 
     def end(self, trial: Trial, status: Status, failure: Failure | None = None) -> None:
@@ -240,7 +244,8 @@ class SearchQueue(TrialQueue):
         self._follow_scheduler()
 
     def _follow_scheduler(self, spared: str | None = None) -> None:
-        stopped, clones = self._adapter.take_decisions()
+        stopped, self._live.to_stop = self._live.to_stop, []
+        clones, self._live.to_clone = self._live.to_clone, []
         for clone in clones:
             if clone.trial_id in self.unfinished:
                 self._clone(clone)
@@ -249,12 +254,12 @@ class SearchQueue(TrialQueue):
                 self.end(self._by_id[trial_id], "stopped")
 
     def _clone(self, clone: Clone) -> None:
-        trial, parent = self._by_id[clone.trial_id], self._by_id[clone.source.trial_id]
-        source = parent.evaluations[clone.source.evaluation_index]
+        trial, parent = self._by_id[clone.trial_id], self._by_id[clone.parent_id]
+        source = parent.evaluations[clone.evaluation_index]
         trial.segments.append(cloned_segment(self._space, parent, source, clone.params))
         trial.step, trial.checkpoints = source.step, [source.checkpoint] if source.checkpoint else []
         trial.snapshots = [each for each in parent.snapshots if each.step <= source.step]
-        self._adapter.set_params(trial.id, trial.segments[-1].params)
+        self._seen[trial.id].params = trial.segments[-1].params
 
     def reopen(self, trial: Trial) -> None:
         """Let a stopped trial run to its end. Without a checkpoint, it repeats the steps that it had done."""
@@ -263,5 +268,5 @@ class SearchQueue(TrialQueue):
         trial.status, trial.step = "running", trial.step if trial.checkpoints else 0
 
     def pinned_checkpoint(self, trial: Trial) -> str | None:
-        saved = self._adapter.pinned_checkpoint(trial.id)
-        return trial.evaluations[saved.evaluation_index].checkpoint if saved else None
+        index = self._scheduler.pinned_evaluation(trial.id)
+        return None if index is None else trial.evaluations[index].checkpoint

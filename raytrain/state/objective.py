@@ -3,15 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from raytrain.errors import InputError, suggest
+from raytrain.config.typed import is_number, plain
+from raytrain.errors import InputError, require, suggest
 from raytrain.formatting import setting
 
 Metrics = Mapping[str, float | None]
 # How far the constraints are missed, and then the first objective's cost. Lower is better.
 RankKey = tuple[float, float]
 BEST_POSSIBLE, WORST_POSSIBLE = (-math.inf, -math.inf), (math.inf, math.inf)
+RELATIONS = ("<=", "<", ">=", ">")
 
 
 @dataclass(frozen=True)
@@ -96,3 +98,35 @@ class Objective:
     def best_of(self, scores: Mapping[str, Metrics], names: Sequence[str] = ()) -> str:
         """The best of these weight sets, or of all."""
         return min(names or scores, key=lambda name: self.rank_key(scores[name]))
+
+
+def objectives_of(given: Any) -> list[Objective]:
+    """From one pair, or a list of them."""
+    is_list = isinstance(given, tuple | list) and given and isinstance(given[0], tuple | list)
+    found: list[Objective] = []
+    for pair in given if is_list else [given]:
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        require(is_pair, f'objective must be (metric, "min" or "max"), or a list of such, got {given!r}')
+        metric, mode = pair
+        require(
+            metric and isinstance(metric, str), f"the objective needs the name of a metric, got {metric!r}"
+        )
+        require(mode in ("min", "max"), f"the objective's mode must be min or max, got {mode!r}")
+        require(all(each.metric != metric for each in found), f"the objective names {metric} twice")
+        found.append(Objective(metric, mode))
+    return found
+
+
+def constraints_of(given: Any) -> list[Constraint]:
+    example = '{"latency": ("<=", 5)}'
+    require(isinstance(given, Mapping), f"constraints must be a dict such as {example}, got {given!r:.60}")
+    found = []
+    for metric, pair in plain(given).items():
+        is_valid = isinstance(pair, list) and len(pair) == 2 and pair[0] in RELATIONS and is_number(pair[1])
+        require(
+            is_valid and isinstance(metric, str) and math.isfinite(pair[1]),
+            f"the constraint on {metric} needs one of {', '.join(RELATIONS)} and a number, as in {example}, "
+            f"got {given[metric]!r:.60}",
+        )
+        found.append(Constraint(metric, pair[0], float(pair[1])))
+    return found

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import filelock
 
@@ -23,21 +23,19 @@ _PROBE_SECONDS = 0.5
 @contextmanager
 def locked(folder: Folder) -> Iterator[None]:
     busy = InputError(f"another raytrain process is writing to {folder}")
-    if folder.local:
-        folder.local.mkdir(parents=True, exist_ok=True)
-        # The system frees this lock when its holder dies, however that happens.
-        lock = filelock.FileLock(folder.local / LOCK_FILE, timeout=_PROBE_SECONDS)
+    with ExitStack() as stack:
         try:
-            lock.acquire()
+            if folder.local:
+                folder.local.mkdir(parents=True, exist_ok=True)
+                # The system frees this lock when its holder dies, however that happens.
+                stack.enter_context(filelock.FileLock(folder.local / LOCK_FILE, timeout=_PROBE_SECONDS))
+            else:
+                stack.enter_context(_leased(folder, busy))
         except filelock.Timeout:
             raise busy from None
-        try:
-            yield
-        finally:
-            lock.release()
-    else:
-        with _leased(folder, busy):
-            yield
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error}") from error
+        yield
 
 
 def is_in_use(folder: Folder) -> bool:

@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 from raytrain.config.schema import WandbConfig
 from raytrain.formatting import counted
 from raytrain.output import logger
-from raytrain.signals import handling_signals
 from raytrain.state.sweep_state import SweepState
+from raytrain.stopping import handling_signals
 from raytrain.storage.folder import Folder
 from raytrain.tracking.destination import destination_of
 from raytrain.tracking.runs import Runs, group_of, offline_home

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from ray import tune
 
-from raytrain.driver.trial_store import TrialStore
+from raytrain.driver.recorder import Recorder
 from raytrain.driver.writer import StateWriter
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
-from raytrain.search.schedulers.forecast import FreezeThaw
+from raytrain.search.schedulers.forecast import ForecastScheduler
 from raytrain.storage.folder import Folder
 from raytrain.storage.locking import locked
 from raytrain.trainables.family.runner import FamilyRunner
@@ -60,9 +60,9 @@ def test_more_trials_run_just_the_additional_ones(tmp_path, monkeypatch):
     sweep_here(tmp_path, SPACE, trials=8)
     before, trained = rows(tmp_path, "trials"), set()
     monkeypatch.setattr(
-        TrialStore,
+        Recorder,
         "start_request",
-        lambda *given, made=TrialStore.start_request: trained.add(given[1].id) or made(*given),
+        lambda *given, made=Recorder.start_request: trained.add(given[1].id) or made(*given),
     )
     sweep_here(tmp_path, SPACE, trials=12)
     assert trained == {"t008", "t009", "t010", "t011"}
@@ -225,13 +225,13 @@ def test_failures_that_ended_an_earlier_command_do_not_end_the_next(tmp_path, ch
 
 def test_an_exception_in_a_scheduler_leaves_a_state_that_resumes_exactly(tmp_path, monkeypatch):
     sweep_here(tmp_path / "whole", SPACE, trials=6)
-    decide = FreezeThaw.on_trial_result
+    decide = ForecastScheduler.decide
     with monkeypatch.context() as patch:
         patch.setattr(StateWriter, "save_when_due", save)
         patch.setattr(
-            FreezeThaw,
-            "on_trial_result",
-            lambda *given: 1 / 0 if given[2].trial_id == "t003" else decide(*given),
+            ForecastScheduler,
+            "decide",
+            lambda *given: 1 / 0 if given[1].id == "t003" else decide(*given),
         )
         with pytest.raises(ZeroDivisionError):
             sweep_here(tmp_path / "out", SPACE, trials=6)

@@ -10,8 +10,8 @@ from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 from torch.utils.data import Subset
 
-from raytrain.driver.checking import Checks
-from raytrain.driver.trial_store import TrialStore
+from raytrain.driver.checks import Checks
+from raytrain.driver.recorder import Recorder
 from raytrain.driver.writer import StateWriter
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
@@ -33,7 +33,7 @@ def summary(out):
 
 @pytest.mark.parametrize(
     ("scheduler", "search"),
-    sorted({(name, "zoom") for name in NAMES} | {("asha", name) for name in SEARCHES}),
+    sorted({(name, "sobol") for name in NAMES} | {("asha", name) for name in SEARCHES}),
 )
 def test_every_scheduler_and_search_exports_weights_that_reproduce_the_best_score(
     tmp_path, scheduler, search
@@ -130,14 +130,14 @@ def test_three_first_failures_alike_end_the_sweep_and_the_mended_one_starts_afre
 def test_a_clone_gets_its_parents_whole_state_and_uses_its_new_values_from_the_first_step(
     tmp_path, monkeypatch
 ):
-    handed, start_request = [], TrialStore.start_request
+    handed, start_request = [], Recorder.start_request
 
     def spy(store, trial, wait_at):
         if (request := start_request(store, trial, wait_at)).checkpoint:
             handed.append((trial.id, *request.checkpoint.name.removeprefix("checkpoints/").split("-")[:2]))
         return request
 
-    monkeypatch.setattr(TrialStore, "start_request", spy)
+    monkeypatch.setattr(Recorder, "start_request", spy)
     space = {**RATES, "loss_weights.size": tune.loguniform(0.01, 1), "ema.decay": tune.uniform(0.1, 0.9)}
     schedule = ["optim.schedule.name=step", "optim.schedule.period=1", "optim.schedule.gamma=0.9"]
     state = sweep_here(

@@ -10,7 +10,7 @@ from ray import tune
 import raytrain
 from benchmarks.replay import replay
 from raytrain import Sweep
-from raytrain.driver.options import Options
+from raytrain.driver.request import Request
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
 from raytrain.reporting.verdict import verdict
@@ -104,7 +104,7 @@ def test_a_constraint_that_is_missed_on_fresh_seeds_is_named():
         }
 
     job = job_for(RATES, trials=6, scheduler="fifo", constraints={"size": ("<=", 5)})
-    lines = verdict(replay(job, scores, options=Options(confirm=2)))
+    lines = verdict(replay(job, scores, options=Request(confirm=2)))
     assert "missed size <= 5 on 2 of 2 seeds" in " ".join(lines) and "keep your values" in lines[-1]
 
 
@@ -167,8 +167,8 @@ def test_an_audit_says_whether_a_better_trial_was_lost_and_the_sweep_still_grows
         return -1 if has_slow_starter and number == 9 and params["optim.lr"] == 1e-4 else bowl(params, number)
 
     job = job_for(RATES, trials=12, initial=[{"optim.lr": 0.1}, {"optim.lr": 0.03}, {"optim.lr": 1e-4}])
-    state = replay(job, curve, options=Options(audit=12))
+    state = replay(job, curve, options=Request(audit=12))
     (line,) = (line for line in verdict(state) if line.startswith("Audit"))
     assert ("had lost t003 with mse -1" if has_slow_starter else "lost no better one") in line
     job = job_for(RATES, trials=14)
-    assert len(replay(job, curve, reopened(state, job), options=Options()).trials) == 14
+    assert len(replay(job, curve, reopened(state, job), options=Request()).trials) == 14

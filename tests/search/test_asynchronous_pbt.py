@@ -11,7 +11,7 @@ from ray.tune.schedulers.pb2 import PB2
 from tests.support.curves import bowl, fates, job_for, play, reopened
 
 RATES = [0.001, 0.003, 0.01, 0.03, 0.1]
-LIMIT = "raytrain.search.tune_adapter.controller._CLONES_PER_CHECKPOINT"
+LIMIT = "raytrain.search.tune_adapter.scheduler._CLONES_PER_CHECKPOINT"
 
 
 def overfitting(params, number):
@@ -24,7 +24,7 @@ def pbt_job(trials=3, seed=1):
         "training_iteration", perturbation_interval=1, hyperparam_mutations={"optim.lr": RATES}
     )
     space = {"optim.lr": tune.choice([*RATES, 0.02, 0.05])}
-    return job_for(space, {"seed": seed}, trials=trials, scheduler=scheduler, search="zoom")
+    return job_for(space, {"seed": seed}, trials=trials, scheduler=scheduler, search="sobol")
 
 
 def most_clones_of_a_checkpoint(state):
@@ -50,7 +50,7 @@ def test_pb2_ends_too(monkeypatch):
         "training_iteration", perturbation_interval=2, hyperparam_bounds={"optim.lr": [1e-3, 0.1]}
     )
     job = job_for(
-        {"optim.lr": tune.uniform(1e-3, 0.1)}, {"seed": 2}, trials=3, scheduler=scheduler, search="zoom"
+        {"optim.lr": tune.uniform(1e-3, 0.1)}, {"seed": 2}, trials=3, scheduler=scheduler, search="sobol"
     )
     state = play(job, overfitting, evaluations=1000)
     assert ends(state) == {("completed", 36)}

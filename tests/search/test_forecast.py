@@ -7,15 +7,16 @@ import statistics
 
 import pytest
 from ray import tune
-from ray.tune.schedulers import TrialScheduler
 
 from benchmarks import search
 from benchmarks.curve_sets import FIVE_KEYS
 from benchmarks.replay import replay
 from raytrain import Sweep
-from raytrain.driver.stopping import StopCondition
+from raytrain.driver.plan import plan_sweep
+from raytrain.driver.request import Request
 from raytrain.errors import InputError
 from raytrain.state.sweep_state import SweepState
+from raytrain.stopping import StopCondition
 from tests.support.curves import bowl, fates, job_for, play, reopened
 from tests.support.running import TOY, job_of
 
@@ -32,11 +33,10 @@ def sgd_wins(params, number):
     )
 
 
-def test_the_defaults_are_the_model_and_its_scheduler_and_older_searches_keep_asha():
+def test_the_defaults_are_the_model_and_its_scheduler_whatever_the_search():
     job = job_for(RATES)
     assert (job.spec.search, job.spec.scheduler, job.spec.rungs) == ("gp", "forecast", [4, 12])
-    assert isinstance(job.scheduler.prototype, TrialScheduler)
-    assert job_for(RATES, search="zoom").spec.scheduler == "asha"
+    assert job_for(RATES, search="sobol").spec.scheduler == "forecast"
 
 
 def test_it_finds_the_best_option_and_its_conditional_key_and_keeps_away_from_divergence():
@@ -112,8 +112,9 @@ def test_the_leader_is_finished_before_the_time_budget_ends(monkeypatch, budget)
 
     monkeypatch.setattr(StopCondition, "seconds_left", lambda self: budget - len(spent))
     space = RATES | {f"loss_weights.x{n}": tune.uniform(0, 1) for n in range(5)}
-    job = search.sweep_job(
-        search.Space(search.CurveTrainable(dict.fromkeys(space, 1) | {"seed": 0}, search._RUN), space), 999
+    job = plan_sweep(
+        search.Space(search.CurveTrainable(dict.fromkeys(space, 1) | {"seed": 0}, search._RUN), space),
+        Request(trials=999),
     )
     leader = play(job, counted, evaluations=budget).ranking()[0]
     assert leader.status == "completed" and not leader.is_baseline
@@ -135,7 +136,7 @@ def test_the_model_follows_an_edited_space():
     assert len(state.trials) == 24 and state.ranking()[0].objective < 1 / 9 + 0.01
 
 
-@pytest.mark.parametrize("name", ["gp", "zoom", "grid"])
+@pytest.mark.parametrize("name", ["gp", "sobol", "grid"])
 def test_initial_points_come_after_the_baseline_once_each(name):
     space = {"optim.lr": tune.choice([0.1, 0.2, 0.3]), "model.width": tune.choice([4, 16])}
     initial = [{"optim": {"lr": 0.2}}, {"optim.lr": 0.01}, {"optim.lr": 0.1, "model.width": 4}]

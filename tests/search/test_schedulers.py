@@ -70,7 +70,7 @@ def test_a_diverged_trial_is_not_ranked_and_changes_no_other_decision():
     rates = [0.02, 0.3, 0.001, 0.04, 0.005, 0.03, 0.1]
 
     def outcomes(options):
-        job = job_for({"optim.lr": tune.grid_search(options)})
+        job = job_for({"optim.lr": tune.grid_search(options)}, scheduler="asha")
         state = play(job, lambda params, number: math.nan if params["optim.lr"] > 5 else bowl(params, number))
         return state, {t.segments[0].params["optim.lr"]: (t.status, t.step) for t in state.trials}
 
@@ -93,7 +93,7 @@ def test_trials_that_wait_for_one_that_diverges_still_end(name, number_of_troubl
 
 @pytest.mark.parametrize(
     ("scheduler", "search"),
-    [("asha", "zoom"), ("asha", "tpe"), ("median", "sobol"), ("hyperband", "zoom"), ("pbt", "random")],
+    [("asha", "sobol"), ("asha", "tpe"), ("median", "sobol"), ("hyperband", "sobol"), ("pbt", "random")],
 )
 def test_a_sweep_resumed_at_any_point_decides_as_an_undisturbed_one(scheduler, search):
     def job():

@@ -23,7 +23,7 @@ def rates(state):
     return [trial.segments[0].params["optim.lr"] for trial in state.trials]
 
 
-@pytest.mark.parametrize("search", ["zoom", "random", "sobol", "tpe", OptunaSearch()])
+@pytest.mark.parametrize("search", ["gp", "random", "sobol", "tpe", OptunaSearch()])
 def test_a_seed_decides_the_draws(search):
     def draws(seed):
         return rates(play(job_for(RATES, {"seed": seed}, trials=12, search=search)))[1:]
@@ -32,7 +32,7 @@ def test_a_seed_decides_the_draws(search):
     assert not set(draws(1)) & set(draws(2))
 
 
-@pytest.mark.parametrize("search", ["zoom", "random", "sobol", "grid", "tpe", OptunaSearch()])
+@pytest.mark.parametrize("search", ["gp", "random", "sobol", "grid", "tpe", OptunaSearch()])
 def test_twenty_trials_in_a_six_point_space_train_six_and_say_why(search, capsys):
     state = play(job_for(SIX_POINTS, trials=20, search=search), slots=2)
     points = [tuple(trial.segments[0].params.values()) for trial in state.trials]
@@ -70,7 +70,7 @@ def test_a_model_based_search_closes_in_on_the_optimum(search, sign):
     assert statistics.median(abs(math.log10(rate / 0.03)) for rate in rates(state)[20:]) < 0.55
 
 
-@pytest.mark.parametrize("search", ["zoom", "tpe", OptunaSearch(), ConcurrencyLimiter(OptunaSearch(), 1)])
+@pytest.mark.parametrize("search", ["sobol", "tpe", OptunaSearch(), ConcurrencyLimiter(OptunaSearch(), 1)])
 def test_added_trials_know_the_earlier_ones(search):
     def job(trials):
         # The default scheduler settles its waiting trials when a sweep ends.

@@ -4,8 +4,7 @@ import pytest
 from ray import tune
 from ray.tune import schedulers
 
-from raytrain.errors import RunError
-from raytrain.search.tune_adapter.attributes import asha_with_rungs, identity_of
+from raytrain.search.tune_adapter.attributes import identity_of
 from tests.support.curves import job_for, play
 from tests.support.running import sweep_here
 
@@ -62,5 +61,3 @@ def test_where_the_rungs_cannot_be_read_a_sweep_still_runs_and_resumes(tmp_path,
         "completed",
         "stopped",
     }
-    with pytest.raises(RunError, match="cannot set the rungs of early_terminate"):
-        asha_with_rungs([1, 3], 3)

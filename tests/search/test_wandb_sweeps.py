@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from raytrain.driver.options import Options
+from raytrain.driver.request import Request
 from raytrain.driver.space_files import read_sweep
 from raytrain.errors import InputError
 from raytrain.tune import main
@@ -22,7 +22,7 @@ def imported(tmp_path):
 
 
 def run(job, out):
-    run_here(job, Options(out, use_ray=False))
+    run_here(job, Request(out, no_ray=True))
     return state_in(out)
 
 

@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 from raytrain import Sweep
 from raytrain.config.loader import read_raw_config, shipped_file
 from raytrain.config.yaml_text import parse_overrides
-from raytrain.driver.checking import Checks
-from raytrain.driver.jobs import single_job
-from raytrain.driver.options import Options
-from raytrain.driver.run import run_job
+from raytrain.driver.checks import Checks
+from raytrain.driver.plan import plan_run
+from raytrain.driver.request import Request
+from raytrain.driver.run import run_plan
 from raytrain.model.config import build_config
 from raytrain.state.state_file import read_state
 from raytrain.storage.folder import Folder
@@ -42,9 +42,9 @@ def sweep_here(out, space, *overrides, config=TOY, concurrency=1, confirm=None, 
 
 def train_here(out, *overrides, config=TOY):
     """What `train --no-ray` does. Gives the summary."""
-    file, options = shipped_file(str(config), "configs", ".yaml", Path.cwd()), Options(out, use_ray=False)
+    file, options = shipped_file(str(config), "configs", ".yaml", Path.cwd()), Request(out, no_ray=True)
     with Checks(options) as checks:
-        return run_job(single_job(FamilyTrainable(file, parse_overrides(overrides), checks)), options, checks)
+        return run_plan(plan_run(FamilyTrainable(file, parse_overrides(overrides), checks)), options, checks)
 
 
 class ChecksInThisProcess:
@@ -63,12 +63,12 @@ def trainable_of(config, typed):
 
 
 def job_of(sweep, overrides=None):
-    return sweep._job(overrides or {}, ChecksInThisProcess())
+    return sweep._plan(sweep._request(overrides=overrides or {}), ChecksInThisProcess())
 
 
 def run_here(job, options):
     with Checks(options) as checks:
-        return run_job(job, options, checks)
+        return run_plan(job, options, checks)
 
 
 def printed_in(log):

@@ -9,7 +9,7 @@ import pytest
 from ray import tune
 
 from raytrain import Sweep
-from raytrain.driver.pack_limit import PackLimit
+from raytrain.cluster.pack_limit import PackLimit
 from raytrain.errors import InputError
 from raytrain.messages import WorkerLost
 from raytrain.search.searchers.gp import GpSearch

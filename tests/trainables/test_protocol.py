@@ -8,11 +8,10 @@ from ray import tune
 from raytrain.config.schema import ScalingConfig, WandbConfig
 from raytrain.config.trees import differences
 from raytrain.driver.dry_run import quote
-from raytrain.driver.jobs import sweep_job
-from raytrain.driver.options import Options
+from raytrain.driver.plan import plan_sweep
+from raytrain.driver.request import Request
 from raytrain.errors import InputError
 from raytrain.messages import StartRequest, TestRequest
-from raytrain.reporting.summary import summary_of
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
@@ -81,8 +80,8 @@ class Descent(Workload):
     def rerun_files(self, state, trial):
         return {}
 
-    def export(self, state, trial):
-        return ModelFiles({}, summary_of(state, trial))
+    def export(self, config, summary):
+        return ModelFiles({}, summary)
 
     def release(self):
         pass
@@ -107,12 +106,15 @@ class Descent(Workload):
 
 
 def job(trials=8, scheduler="asha", start=1.0):
-    return sweep_job(Space(Descent(start), {"stride": tune.uniform(0.02, 0.2)}), trials, scheduler)
+    return plan_sweep(
+        Space(Descent(start), {"stride": tune.uniform(0.02, 0.2)}),
+        Request(trials=trials, scheduler=scheduler),
+    )
 
 
 @pytest.mark.parametrize("scheduler", [name for name in NAMES if not name.startswith("pb")])
 def test_it_is_searched_paused_confirmed_and_exported(tmp_path, scheduler):
-    summary = run_here(job(scheduler=scheduler), Options(tmp_path, concurrency=2, confirm=2, use_ray=False))
+    summary = run_here(job(scheduler=scheduler), Request(tmp_path, concurrency=2, confirm=2, no_ray=True))
     stride = max(row["stride"] for row in rows(tmp_path, "trials"))
     assert summary["params"] == {"stride": stride}
     assert summary["objective"] == summary["test"]["loss"] == pytest.approx((1 - 2 * stride) ** (2 * STEPS))
@@ -121,7 +123,7 @@ def test_it_is_searched_paused_confirmed_and_exported(tmp_path, scheduler):
 
 
 def test_it_is_checked_quoted_grown_and_refused_when_it_has_changed(tmp_path):
-    options, first = Options(tmp_path, use_ray=False), job(4, "fifo")
+    options, first = Request(tmp_path, no_ray=True), job(4, "fifo")
     assert (min(first.trainable.checked), max(first.trainable.checked)) == (0.02, 0.2)
     assert "Time:   about 36 s, 1 at a time (4.0 full trainings of 9 s each)" in quote(first, options)
     run_here(first, options)

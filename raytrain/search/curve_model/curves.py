@@ -28,6 +28,11 @@ def rungs_for(evaluations: int, first: int = 1) -> list[int]:
     return [rung for power in range(evaluations.bit_length()) if (rung := first * REDUCTION**power) <= last]
 
 
+def is_longer_run(evaluations: int, known: int) -> bool:
+    """Whether a completed script shows a new length. One that stops itself early gives a wrong one."""
+    return evaluations > 1.5 * known
+
+
 @dataclass
 class Curve:
     """One trial's evaluations under its first settings."""

@@ -12,7 +12,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from raytrain import seeds
-from raytrain.search.curve_model.curves import Curve, Rows, most_telling, rungs_for, scored
+from raytrain.search.curve_model.curves import Curve, Rows, is_longer_run, most_telling, rungs_for, scored
 from raytrain.search.curve_model.features import Features
 from raytrain.search.curve_model.gaussian_process import (
     GaussianProcess,
@@ -31,8 +31,6 @@ from raytrain.state.trial import Evaluation, Trial
 _MOST_ROWS = 240
 _REFIT_GROWTH, _REFIT_ROWS, _FEWEST_ROWS = 1.2, 60, 5
 _MOST_PENDING = 128
-# A script that stops itself early gives a wrong length at first.
-_LONGER = 1.5
 # The searcher spreads trials evenly until this many have a score. A warm start adds one.
 _FIRST_TRIALS = 4
 _EARLIER_LEADERS = 2
@@ -70,6 +68,7 @@ class CurveModel:
     ) -> None:
         self._space, self._objective, self.features = space, objective, Features(space)
         self.length, self.rungs = length, rungs_for(length, first_rung)
+        self._learns_length = not length
         self.curves: dict[str, Curve] = {}
         self._places: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         # The trials that are under way and have no row yet.
@@ -129,7 +128,7 @@ class CurveModel:
         curve = self.curves[trial.id]
         curve.end(status, is_clone=len(trial.segments) > 1)
         self._pending.pop(trial.id, None)
-        if self._space.trainable.is_script and curve.is_complete and curve.reached > _LONGER * self.length:
+        if self._learns_length and curve.is_complete and is_longer_run(curve.reached, self.length):
             self.length, self.rungs = curve.reached, rungs_for(curve.reached)
             self._update(self.curves)
         self._update([trial.id])

@@ -1,10 +1,9 @@
-"""What a sweep needs of a scheduler beyond Tune's interface: where it decides, and what that costs."""
+"""Where a scheduler decides and what that costs, for people to read."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any, Protocol, runtime_checkable
 
 from raytrain.trainables.protocol import PreflightResult
 
@@ -12,6 +11,7 @@ from raytrain.trainables.protocol import PreflightResult
 EVALUATIONS, STEPS, SECONDS = "training_iteration", "step", "time_total_s"
 # Some schedulers decide at every evaluation, of which a run may have billions.
 LISTED_RUNGS = 10_000
+STOPS = "a trial that lags at {} is stopped for good; none pauses"
 
 
 @dataclass(frozen=True)
@@ -61,26 +61,3 @@ class Rules:
             # Some that got through are overtaken later, so more than the share get through.
             alive, reached = min(alive, alive * share + 1), rung
         return work + alive * (steps - reached) / steps
-
-
-@runtime_checkable
-class OwnScheduler(Protocol):
-    """What raytrain's own schedulers offer, besides being a Tune `TrialScheduler`."""
-
-    def rules(self) -> Rules: ...
-
-    def next_decision(self, trial: Any) -> float:
-        """The number of the next evaluation at which this trial may be paused or stopped, or any below."""
-        return 0
-
-    def review(self, tune_controller: Any, trial: Any) -> bool:
-        """After each result, but not in a replay. It may stop trials. True restarts a paused one."""
-        return False
-
-    def on_no_more_trials(self, tune_controller: Any) -> None:
-        """No further trial will be added: at all, or until one has ended."""
-        return
-
-    def reserves(self, tune_controller: Any) -> list[Any]:
-        """The paused trials that need no worker, as they go on only if one ahead of them goes wrong."""
-        return []

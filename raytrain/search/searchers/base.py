@@ -1,11 +1,10 @@
 """What to try next. A suggestion follows from the seed, its number and the trials so far."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from raytrain.search.space import Params, Space
 from raytrain.state.objective import Objective
-from raytrain.state.trial import Trial
+from raytrain.state.trial import Evaluation, Trial
 
 
 class Exhausted(Exception):
@@ -31,8 +30,8 @@ class Searcher:
     def recall(self, trial: Trial) -> None:
         """On resuming, a trial that an earlier process drew."""
 
-    def observe(self, trial: Trial, result: dict[str, Any]) -> None:
-        """An evaluation."""
+    def observe(self, trial: Trial, evaluation: Evaluation) -> None:
+        """The trial has a new evaluation."""
 
     def conclude(self, trial: Trial) -> None:
         """The trial has ended."""

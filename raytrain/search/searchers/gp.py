@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import scipy
-
-from raytrain import seeds
 from raytrain.search.curve_model.model import CurveModel
 from raytrain.search.searchers.base import Searcher
+from raytrain.search.searchers.simple import SobolPoints
 from raytrain.search.space import Params, Space
 from raytrain.state.objective import Objective
 from raytrain.state.trial import Trial
@@ -21,16 +19,14 @@ class GpSearch(Searcher):
         super().__init__(space, objective)
         self._model, keys = model, len(space.dimensions)
         self._opening = [*(units.tolist() for units in model.earlier_leaders), [0.5] * keys]
-        self._sobol = scipy.stats.qmc.Sobol(keys, rng=seeds.derive(self.seed, "sobol"))
+        self._sobol = SobolPoints(space)
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
         if proposal := self._model.proposal():
             return self.space.at(proposal.units.tolist())
         if draw < len(self._opening):
             return self.space.at(self._opening[draw])
-        if skipped := draw - len(self._opening) - self._sobol.num_generated:
-            self._sobol.fast_forward(skipped)
-        return self.space.at(self._sobol.random()[0].tolist())
+        return self._sobol.at(draw - len(self._opening))
 
     def reject(self, draw: int, twin: Trial) -> None:
         self._model.avoid_proposal()

@@ -10,14 +10,17 @@ from raytrain.search.searchers.base import Searcher
 from raytrain.search.searchers.gp import GpSearch
 from raytrain.search.searchers.simple import GridSearch, RandomSearch, SobolSearch
 from raytrain.search.searchers.tpe import TpeSearch
-from raytrain.search.searchers.tune_searcher import TuneSearcherAdapter
-from raytrain.search.searchers.zoom import ZoomSearch
 from raytrain.search.space import Space
+from raytrain.search.tune_adapter.searcher import TuneSearcherAdapter
 from raytrain.state.objective import Objective
 
 GP = "gp"
-_WITHOUT_MODEL: dict[str, type[Searcher]] = {"zoom": ZoomSearch, "sobol": SobolSearch, "random": RandomSearch}
-_WITHOUT_MODEL |= {"grid": GridSearch, "tpe": TpeSearch}
+_WITHOUT_MODEL: dict[str, type[Searcher]] = {
+    "sobol": SobolSearch,
+    "random": RandomSearch,
+    "grid": GridSearch,
+    "tpe": TpeSearch,
+}
 SEARCHES = (GP, *_WITHOUT_MODEL)
 
 

@@ -1,9 +1,10 @@
 """The searches that take no notice of results."""
 
 import random
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+
+import numpy as np
+import scipy
 
 from raytrain import seeds
 from raytrain.search.searchers.base import Exhausted, Searcher
@@ -21,30 +22,23 @@ class RandomSearch(Searcher):
 class SobolSearch(Searcher):
     def __init__(self, space: Space, objective: Objective) -> None:
         super().__init__(space, objective)
-        engine = _scipys_sobol if space.trainable.is_script else _torchs_sobol
-        self._engine, self._draw = engine(len(space.dimensions), self.seed)
+        self._points = SobolPoints(space)
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
-        engine = self._engine if draw >= self._engine.num_generated else self._engine.reset()
-        if skipped := draw - engine.num_generated:
+        return self._points.at(draw)
+
+
+class SobolPoints:
+    def __init__(self, space: Space) -> None:
+        # Given a generator, `seed` draws the same points as the `rng` that older releases of SciPy lack.
+        generator = np.random.default_rng(seeds.derive(space.seed, "sobol"))
+        self._space, self._engine = space, scipy.stats.qmc.Sobol(len(space.dimensions), seed=generator)
+
+    def at(self, number: int) -> Params:
+        engine = self._engine if number >= self._engine.num_generated else self._engine.reset()
+        if skipped := number - engine.num_generated:
             engine.fast_forward(skipped)
-        return self.space.at(self._draw()[0].tolist())
-
-
-def _torchs_sobol(dimensions: int, seed: int) -> tuple[Any, Callable]:
-    """SciPy scrambles in another way, which would change the trials of a stored sweep that grows."""
-    import torch
-
-    engine = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=seed)
-    return engine, partial(engine.draw, dtype=torch.float64)
-
-
-def _scipys_sobol(dimensions: int, seed: int) -> tuple[Any, Callable]:
-    """Spares the sweep of a script the import of torch."""
-    from scipy.stats import qmc
-
-    engine = qmc.Sobol(dimensions, rng=seeds.derive(seed, "sobol"))
-    return engine, engine.random
+        return self._space.at(engine.random()[0].tolist())
 
 
 class GridSearch(Searcher):

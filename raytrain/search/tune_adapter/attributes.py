@@ -8,8 +8,8 @@ from typing import Any
 import ray
 from ray.tune import schedulers as tune
 
-from raytrain.errors import InputError, RunError, require, suggest
-from raytrain.search.schedulers.rules import EVALUATIONS, SECONDS, STEPS, Rules
+from raytrain.errors import InputError, require, suggest
+from raytrain.search.schedulers.rules import EVALUATIONS, SECONDS, STEPS, STOPS, Rules
 from raytrain.state.objective import Objective
 
 # What tells two of Tune's schedulers apart. It is listed, so that an attribute which a later Ray adds does
@@ -18,11 +18,10 @@ _IDENTIFYING = """burn_in_period eta grace_period hard_stop log_config max_t max
 min_samples_required min_time_slice mode next_perturbation_sync perturbation_interval policy_file
 quantile_fraction reduction_factor require_attrs resample_probability s_max_1 stop_last_trials synch time_attr
 worst""".split()  # noqa: SIM905
-_STOPS = "a trial that lags at {} is stopped for good; none pauses"
 
 
 def rules_of(scheduler: Any) -> Rules:
-    """Buys the rungs in the preview and the report. Where a name is gone, they are unknown."""
+    """The rungs for the preview and the report. Where an attribute is gone, they are unknown."""
     try:
         return _rules_of(scheduler)
     except AttributeError:
@@ -34,7 +33,7 @@ def _rules_of(scheduler: Any) -> Rules:
         return Rules("decides by seconds of worker time, so its decisions cannot be repeated", SECONDS)
     if isinstance(scheduler, tune.ASHAScheduler):
         times = _asha_times(scheduler)
-        return Rules(_STOPS, scheduler._time_attr, times, [1 / scheduler._reduction_factor] * len(times))
+        return Rules(STOPS, scheduler._time_attr, times, [1 / scheduler._reduction_factor] * len(times))
     if isinstance(scheduler, tune.HyperBandScheduler):
         brackets = range(scheduler._s_max_1)
         starts = {bracket: scheduler._get_r0(bracket) for bracket in brackets}
@@ -44,7 +43,7 @@ def _rules_of(scheduler: Any) -> Rules:
         return Rules(text, scheduler._time_attr, sorted(times), bracket_sizes=sizes)
     if isinstance(scheduler, tune.MedianStoppingRule):
         first = math.ceil(scheduler._grace_period)
-        return Rules(_STOPS, scheduler._time_attr, range(first, sys.maxsize), [0.6])
+        return Rules(STOPS, scheduler._time_attr, range(first, sys.maxsize), [0.6])
     if isinstance(scheduler, tune.PopulationBasedTraining):
         interval = math.ceil(scheduler._perturbation_interval)
         first = max(interval, math.ceil(scheduler._burn_in_period))
@@ -63,7 +62,7 @@ def _is_rays(scheduler: Any) -> bool:
 
 
 def identity_of(scheduler: Any) -> str:
-    """Buys the refusal to resume with other settings. A setting whose name is gone shows as a change."""
+    """The class and its settings. A setting whose attribute is gone shows as a change."""
     values = {k.strip("_"): v for k, v in vars(scheduler).items() if isinstance(v, str | int | float) and v}
     if _is_rays(scheduler):
         values = {name: value for name, value in values.items() if name in _IDENTIFYING}
@@ -74,7 +73,7 @@ def identity_of(scheduler: Any) -> str:
 
 
 def set_objective(scheduler: Any, objective: Objective) -> None:
-    """Buys the refusal of settings that contradict the sweep. One whose name is gone goes unchecked."""
+    """Refuses settings that contradict the sweep. One whose attribute is gone goes unchecked."""
     name, metric, mode = type(scheduler).__name__, scheduler.metric, getattr(scheduler, "_mode", None)
     if isinstance(scheduler, tune.ResourceChangingScheduler):
         raise InputError(f"{name} cannot be used: every trial of a sweep has the same resources")
@@ -96,16 +95,7 @@ def prepare_mutations(scheduler: Any) -> dict[str, Any]:
     return getattr(scheduler, "_hyperparam_mutations", {})
 
 
-def asha_with_rungs(rungs: list[int], eta: float) -> Any:
-    """Tune multiplies up from the first rung, which misses the rungs that W&B has rounded down."""
-    scheduler = tune.ASHAScheduler(EVALUATIONS, None, None, rungs[-1], rungs[0], eta, stop_last_trials=False)
-    if rules_of(scheduler).times is None:
-        raise RunError(f"cannot set the rungs of early_terminate in Ray {ray.__version__}")
-    scheduler._brackets[0]._rungs = [(rung, {}) for rung in reversed(rungs)]
-    return scheduler
-
-
 def seed_searcher(searcher: Any, seed: int) -> None:
-    """Buys a repeatable `OptunaSearch()`. Without it, such a searcher needs a seed of its own."""
+    """Makes a plain `OptunaSearch()` repeatable. If the attribute goes, that needs a seed of its own."""
     if getattr(searcher, "_seed", 0) is None:
         searcher._seed = seed

@@ -3,7 +3,7 @@
 from typing import Any
 
 from raytrain.errors import require
-from raytrain.search.tune_adapter.attributes import asha_with_rungs
+from raytrain.search.schedulers.asha import EarlyTerminate
 from raytrain.search.wandb_sweeps.checks import Warn, count, finite, one_of, section
 
 # More evaluations than any run has.
@@ -22,7 +22,7 @@ def scheduler_for(rule: Any, warn: Warn) -> Any:
     require(isinstance(strict, bool), f"early_terminate.strict must be true or false, got {strict!r}")
     if not strict:
         warn("ignoring early_terminate.strict: trials are compared by their value at a rung, not their best")
-    return asha_with_rungs(_rungs(rule, eta, warn), eta)
+    return EarlyTerminate(_rungs(rule, eta, warn), eta)
 
 
 def _rungs(rule: dict[str, Any], eta: float, warn: Warn) -> list[int]:

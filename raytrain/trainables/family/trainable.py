@@ -74,7 +74,7 @@ class FamilyTrainable:
 
     `typed` comes from the command line. `fixed` and the swept values come from a file in `folder`.
     A `raw` stands in for what `file` holds.
-    `extended` adds a sweep's constraints and further objectives to the config's. `begun` is what is resumed.
+    `extended` adds a sweep's constraints and further objectives to the config's. `stored` is what is resumed.
     """
 
     is_script, has_baseline, has_checkpoints = False, True, True
@@ -89,12 +89,12 @@ class FamilyTrainable:
         folder: Path | None = None,
         raw: RawConfig | None = None,
         extended: Callable[[Objective], Objective] = replace,
-        begun: SweepSpec | None = None,
+        stored: SweepSpec | None = None,
     ) -> None:
         self._extended = extended
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
         raw = (raw or read_raw_config(file)).updated(fixed or {}, folder).updated(typed)
-        self._old_defaults = begun.old_defaults if begun else {}
+        self._old_defaults = stored.old_defaults if stored else {}
         self._raw = raw.with_defaults(self._old_defaults)
         use_current_code(str(self._raw.values.get("family")), self._raw.folder_of("family"))
         expire_downloads()

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain.config.trees import within
+from raytrain.driver.plan import Plan
 from raytrain.driver.writer import StateWriter
 from raytrain.errors import Failure, RunError
 from raytrain.messages import StartRequest, StopRequest, TrainRequest, WorkerLost, WorkerResult
 from raytrain.output import logger
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
-from raytrain.storage.trial_logs import TrialLogs
 
 # Short enough to answer Ctrl-C, and long enough to hide the round trip.
 _REQUEST_SECONDS = 1.0
@@ -20,24 +20,22 @@ _REQUEST_SECONDS = 1.0
 _CHECKPOINTS_PER_TRIAL = 2
 
 
-class TrialStore:
+class Recorder:
     """The only place where a worker's result enters the state."""
 
     def __init__(
         self,
         state: SweepState,
         writer: StateWriter,
-        logs: TrialLogs,
-        data_checksum: str | None,
+        plan: Plan,
         figures_at_end: bool,
-        has_checkpoints: bool = True,
         shown: Iterable[str] = (),
     ) -> None:
         """`shown` has the messages that the user has seen already."""
-        self.state, self.writer, self._logs = state, writer, logs
-        self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
-        self._shown, self._has_checkpoints = set(shown), has_checkpoints
-        self._may_pause = has_checkpoints
+        self.state, self.writer, self._logs = state, writer, writer.logs
+        self._data_checksum, self._figures_at_end = plan.preflight.data_checksum, figures_at_end
+        self._may_pause = self._has_checkpoints = plan.trainable.has_checkpoints
+        self._shown = set(shown)
         # Settings that workers have asked for. They hold for this command, and change no result.
         self._overrides: dict[str, Any] = {}
         # By trial, how many evaluations its present run has given, where each run replaces the last.

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from raytrain.cluster.pool import Pool
-from raytrain.driver.asking import LATE_SECONDS, ask
-from raytrain.driver.stopping import StopCondition
-from raytrain.driver.trial_store import TrialStore
+from raytrain.driver.checks import LATE_SECONDS, ask
+from raytrain.driver.recorder import Recorder
 from raytrain.messages import RefineRequest, TestRequest, WorkerResult
 from raytrain.output import logger
 from raytrain.state.sweep_state import Refinement, TestResult
 from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.stopping import StopCondition
 from raytrain.storage.files import File
 
 # With the time budget spent, a test also gets the time of this many evaluations.
@@ -22,13 +22,13 @@ _MOST_SNAPSHOTS = 16
 
 @dataclass(frozen=True)
 class Tester:
-    store: TrialStore
+    recorder: Recorder
     stop: StopCondition
     pool: Callable[[], Pool]
 
     def test_winner(self) -> None:
         """Weights that have been tested are not tested again. Only the winner's figures are drawn."""
-        state, winner = self.store.state, self.store.state.winner()
+        state, winner = self.recorder.state, self.recorder.state.winner()
         if winner and winner.weights and winner.best and not state.test_result_of(winner):
             request = self._request(winner, winner.best_segment, winner.weights, winner.best.step)
             state.test_result = self._tested("the winner", winner, request)
@@ -44,7 +44,7 @@ class Tester:
             state.baseline_test = self._tested("the baseline", state.trials[0], request)
 
     def refine_winner(self) -> None:
-        state, winner = self.store.state, self.store.state.winner()
+        state, winner = self.recorder.state, self.recorder.state.winner()
         if not winner or state.winners_refinement():
             return
         if not winner.snapshots:
@@ -54,7 +54,7 @@ class Tester:
         for file in files:
             file.needs = {role: shared.setdefault(needed.name, needed) for role, needed in file.needs.items()}
         objective, segment = state.spec.objective, winner.segments[-1]
-        config, checksum = state.config_of(segment), self.store.data_checksum(segment)
+        config, checksum = state.config_of(segment), self.recorder.data_checksum(segment)
         request = RefineRequest(
             winner.id, config, snapshots, files, objective, winner.rank_key(objective), checksum
         )
@@ -70,7 +70,7 @@ class Tester:
     def _request(
         self, trial: Trial, segment: ConfigSegment, weights: str, step: int, wants_figures: bool = True
     ) -> TestRequest:
-        state, checksum = self.store.state, self.store.data_checksum(segment)
+        state, checksum = self.recorder.state, self.recorder.data_checksum(segment)
         return TestRequest(
             trial.id, state.config_of(segment), state.file(weights), step, checksum, wants_figures
         )
@@ -80,7 +80,7 @@ class Tester:
         # Without a result, the next command tries again.
         if not answer or (answer.failure and (answer.val is None or answer.is_io_error)):
             return None
-        figures = self.store.figures(trial, answer)
+        figures = self.recorder.figures(trial, answer)
         return TestResult(request.weights.name, answer.test, figures, answer.input_spec, answer.val)
 
     def _answer(self, who: str, trial: Trial, request: TestRequest | RefineRequest) -> WorkerResult | None:
@@ -90,8 +90,8 @@ class Tester:
             if answer:
                 logger.warning(f"{who} was not tested: {answer.in_full}")
             return None
-        self.store.receive(answer)
-        self.store.record_output(trial, answer)
+        self.recorder.receive(answer)
+        self.recorder.record_output(trial, answer)
         if answer.damaged_file:
             logger.warning(f"{who} was not tested: {answer.damaged_file} is missing or damaged")
             return None

@@ -1,38 +1,36 @@
 """When to stop early: on Ctrl-C, on SIGTERM, or when the time budget is spent."""
 
 import math
-import re
+import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
-
-from raytrain.errors import require
 
 # How long trials have to save where they stand. One that is in a long evaluation keeps its last checkpoint.
 _GRACE_SECONDS = 10.0
-_UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_PART = r"(\d+\.?\d*|\.\d+)\s*(min|[smhd])\s*"
 
 
-def parse_duration(value: str | float, what: str = "the time budget") -> float:
-    """Seconds, from a number of them or from text such as 90s, 2h or 1h30m."""
-    if isinstance(value, str):
-        require(
-            re.fullmatch(f"({_PART})+", value),
-            f"{what} needs a unit, as in 90s, 45m or 2h; got '{value}'",
-        )
-        value = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in re.findall(_PART, value))
-    require(value > 0, f"{what} must be above 0, got {value}")
-    return value
+@contextmanager
+def handling_signals(handler: Any = None) -> Iterator[None]:
+    """Install `handler`, if given. Afterwards the earlier handlers are back, whoever has replaced them."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.getsignal(number))
+                signal.signal(number, handler or signal.getsignal(number))
+        yield
 
 
 class StopCondition:
     """The sweep's wall clock, and the time at which training must stop."""
 
     def __init__(
-        self, spent_seconds: float, budget_seconds: float | None, extra_grace_seconds: float = 0
+        self, spent_seconds: float, budget_seconds: float = math.inf, extra_grace_seconds: float = 0
     ) -> None:
         self._start = time.monotonic() - spent_seconds
-        self._stop = self._budget_end = self._start + (budget_seconds or math.inf)
+        self._stop = self._budget_end = self._start + budget_seconds
         self._grace_seconds = _GRACE_SECONDS + extra_grace_seconds
         self.is_interrupted = False
 

@@ -1,6 +1,7 @@
 """Runs a Ray Tune searcher object as one of ours."""
 
 import copy
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,15 +13,22 @@ from ray.tune.search import sample
 from raytrain import seeds
 from raytrain.errors import InputError, require
 from raytrain.search.dimensions import is_swept
+from raytrain.search.schedulers.rules import EVALUATIONS, SECONDS, STEPS
 from raytrain.search.searchers.base import Exhausted, Searcher
 from raytrain.search.space import Params, Space
 from raytrain.search.tune_adapter.attributes import seed_searcher
 from raytrain.state.objective import Objective
-from raytrain.state.trial import Trial
+from raytrain.state.trial import Evaluation, Trial
+
+
+def tune_result(trial_id: str, evaluation: Evaluation) -> dict[str, Any]:
+    metrics = {name: math.nan if value is None else value for name, value in evaluation.metrics.items()}
+    clocks = {EVALUATIONS: evaluation.number, STEPS: evaluation.step, SECONDS: evaluation.seconds}
+    return {**metrics, "objective": evaluation.objective, "trial_id": trial_id, **clocks}
 
 
 class TuneSearcherAdapter(Searcher):
-    """It has a state, which resuming rebuilds by asking it the same questions again."""
+    """Tune's searcher has a state, which a resume rebuilds by asking it the same questions again."""
 
     learns = True
 
@@ -79,9 +87,9 @@ class TuneSearcherAdapter(Searcher):
             self._asked.remove(trial.draw)
             self.searcher.on_trial_complete(str(trial.draw), None, error=True)
 
-    def observe(self, trial: Trial, result: dict[str, Any]) -> None:
+    def observe(self, trial: Trial, evaluation: Evaluation) -> None:
         if trial.draw in self._asked:
-            self.searcher.on_trial_result(str(trial.draw), result)
+            self.searcher.on_trial_result(str(trial.draw), tune_result(trial.id, evaluation))
 
     def conclude(self, trial: Trial) -> None:
         if trial.draw is not None and trial.draw in self._asked:

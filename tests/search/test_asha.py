@@ -11,7 +11,7 @@ RATES = {"optim.lr": tune.loguniform(1e-4, 1)}
 
 
 def listed(*rates):
-    return job_for({"optim.lr": tune.grid_search(list(rates))})
+    return job_for({"optim.lr": tune.grid_search(list(rates))}, scheduler="asha")
 
 
 def steps(state):

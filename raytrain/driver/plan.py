@@ -1,0 +1,197 @@
+"""From what a user has asked for to a checked plan, without starting any worker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from raytrain.driver.continuing import Origin
+from raytrain.driver.request import Request
+from raytrain.errors import InputError, require
+from raytrain.output import logger
+from raytrain.search.curve_model.curves import REDUCTION
+from raytrain.search.curve_model.model import CurveModel
+from raytrain.search.curve_model.warm_start import warm_start_from
+from raytrain.search.initial import initial_segments
+from raytrain.search.schedulers.base import Run, Scheduler
+from raytrain.search.schedulers.registry import FORECAST, NAMES, make_scheduler, name_of
+from raytrain.search.search_queue import SearchQueue
+from raytrain.search.searchers.base import Searcher
+from raytrain.search.searchers.registry import GP, SEARCHES, make_searcher
+from raytrain.search.space import Space
+from raytrain.search.trial_queue import TrialQueue
+from raytrain.state.objective import Objective
+from raytrain.state.state_file import has_state, read_state
+from raytrain.state.sweep_state import SweepSpec, SweepState, WarmStart
+from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.storage.folder import Folder
+from raytrain.trainables.protocol import PreflightResult, SweptKey, Trainable
+
+_DEFAULT_TRIALS = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to train, checked and ready. `make_queue` gives the trials that a state still lacks."""
+
+    trainable: Trainable
+    spec: SweepSpec
+    preflight: PreflightResult
+    make_queue: Callable[[SweepState], TrialQueue]
+    origin: Origin | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class SweepPlan(Plan):
+    space: Space
+    scheduler: Scheduler
+
+
+def plan_run(trainable: Trainable, origin: Origin | None = None) -> Plan:
+    """Training one config is a sweep of only the baseline."""
+    run = trainable.preflight()
+    trainable.check_trials([], {}, run.total_steps)
+    if origin and origin.winner.status == "completed":
+        key = "train.steps" if origin.config["train"]["steps"] else "train.epochs"
+        require(
+            run.total_steps > origin.winner.step,
+            f"{origin.winner.id} of {origin.folder} has completed its {origin.winner.step} steps: "
+            f"set {key} to a longer run",
+        )
+
+    def make_queue(state: SweepState) -> TrialQueue:
+        state.trials = state.trials or [Trial("t000", [ConfigSegment({}, {})], is_baseline=True)]
+        return TrialQueue(state.trials)
+
+    return Plan(trainable, run.spec, run, make_queue, origin=origin)
+
+
+def plan_sweep(
+    space: Space, request: Request, initial: Sequence[Mapping[str, Any]] = (), file: Path | None = None
+) -> SweepPlan:
+    """`initial` and `file` are the `Sweep`'s. By default, a resume keeps its search and its scheduler."""
+    space.check()
+    stored, trainable = request.stored_spec, space.trainable
+    search = request.search or _default_search(space, stored)
+    chosen = request.scheduler or (stored.scheduler if stored and stored.scheduler in NAMES else FORECAST)
+    warm_start = _warm_start(request, space, search)
+    first_trials = initial_segments(space, initial)
+    count = _trial_count(request.trials, space, search == "grid", first_trials)
+    preflight = trainable.preflight()
+    objective, length, first = preflight.spec.objective, preflight.evaluations, _first_rung(space, preflight)
+
+    def new_search() -> tuple[Searcher, Scheduler]:
+        has_model = search == GP or chosen == FORECAST
+        model = CurveModel(space, objective, length, first, warm_start) if has_model else None
+        searcher = make_searcher(search, space, objective, model)
+        run = Run(objective, length, first, trainable.has_checkpoints, model)
+        return searcher, make_scheduler(chosen, run, space, searcher)
+
+    # An unused pair shows what is wrong with the choice before anything is written.
+    _, scheduler = new_search()
+    _refuse_unsuited(search, chosen, objective)
+    rungs = (rules := scheduler.rules()).rungs(preflight)
+    keys = {key: _swept_key(space, key, key in scheduler.mutated) for key in space.dimensions}
+    samples = [segment.values for segment in space.samples]
+    trainable.check_trials(samples, keys, min(rungs or [preflight.total_steps]))
+    if rungs == [] and "{}" in rules.text:
+        logger.warning(
+            f"the scheduler's first decision would come after the last of the {length} evaluations, "
+            "so no trial is stopped early. Evaluate more often, or shorten the warm-up. "
+            "A W&B file's min_iter counts evaluations"
+        )
+    if scheduler.is_synchronous and request.search in (GP, "tpe"):
+        logger.warning(f"this scheduler needs all trials at once, so {search} has no results to learn from")
+
+    spec = replace(preflight.spec, command="tune", trials=count, scheduler=name_of(chosen), rungs=rungs)
+    spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
+    spec.search, spec.warm_start = search if isinstance(search, str) else type(search).__name__, warm_start
+    if rungs is not None:
+        spec.expected_trainings = rules.expected_trainings(rungs, preflight.total_steps, count)
+
+    def make_queue(state: SweepState) -> TrialQueue:
+        return SearchQueue(state, space, *new_search(), first_trials)
+
+    return SweepPlan(trainable, spec, preflight, make_queue, space, scheduler)
+
+
+def _first_rung(space: Space, preflight: PreflightResult) -> int:
+    """At about a ninth of the evaluations, but past the longest warm-up in the space."""
+    warmup = max(map(space.trainable.warmup_steps, [{}, *(segment.values for segment in space.samples)]))
+    ninth = round(preflight.evaluations / REDUCTION**2)
+    return min(max(ninth, warmup // preflight.eval_every_steps + 1), preflight.evaluations)
+
+
+def _warm_start(request: Request, space: Space, search: Any) -> WarmStart | None:
+    """A resume keeps what it has learned, also if the earlier sweep's folder has since changed or gone."""
+    given, learned = request.warm_start, request.stored.spec.warm_start if request.stored else None
+    if isinstance(given, WarmStart):
+        return given
+    folder = Folder(given) if given else None
+    if not folder or (learned and learned.folder == str(folder)):
+        return learned if search == GP else None
+    require(search == GP, f"only the search {GP} can learn from a warm_start")
+    try:
+        if learned and not has_state(folder):
+            logger.warning(f"{folder} holds no sweep, so the warm start stays that of {learned.folder}")
+            return learned
+        start = warm_start_from(read_state(folder), str(folder))
+    except (InputError, OSError) as error:
+        raise InputError(f"warm_start: {error}") from error
+    earlier = list(dict.fromkeys(key for params in start.params for key in params))
+    require(
+        space.dimensions.keys() & earlier,
+        f"warm_start: {folder} has swept {', '.join(earlier) or 'no key'}, and none of this space's keys",
+    )
+    if unknown := [key for key in space.dimensions if key not in earlier]:
+        logger.info(
+            f"{folder} has not swept {', '.join(unknown)}, so the warm start knows only the other keys"
+        )
+    return start
+
+
+def _swept_key(space: Space, key: str, is_mutated: bool) -> SweptKey:
+    for other, needs in space.conditions.items() if is_mutated else ():
+        require(key not in needs, f"the scheduler cannot mutate {key}: only_if makes {other} depend on it")
+    trials = []
+    for params in space.variations(key):
+        # Such a trial would fail alone, and say why.
+        with nullcontext() if is_mutated else suppress(Exception):
+            trials.append(space.segment(params).values)
+    return SweptKey(trials, is_mutated)
+
+
+def _default_search(space: Space, stored: SweepSpec | None) -> str:
+    if stored and stored.search in SEARCHES and (stored.search != "grid" or space.size()):
+        return stored.search
+    grids = [key for key in space.dimensions if isinstance(space.domains[key], dict)]
+    if grids and len(grids) == len(space.dimensions) and space.size():
+        return "grid"
+    if grids:
+        logger.warning(f"beside a range, the grid_search of {grids[0]} is drawn from like a choice")
+    return GP
+
+
+def _refuse_unsuited(search: Any, scheduler: Any, objective: Objective) -> None:
+    if objective.is_compound:
+        why = f"would follow {objective.metric} alone. With several objectives or constraints, use"
+        suited = (GP, "sobol", "random", "grid")
+        require(search in suited, f"this search {why} {', '.join(suited[:-1])} or {suited[-1]}")
+        require(scheduler in (FORECAST, "fifo"), f"this scheduler {why} {FORECAST} or fifo")
+
+
+def _trial_count(asked: int | None, space: Space, is_grid: bool, initial: list[ConfigSegment]) -> int:
+    given = [*([space.baseline()] if space.trainable.has_baseline else []), *initial]
+    given = list({space.identity(segment): segment for segment in given}.values())
+    if asked is not None:
+        require(type(asked) is int and asked > 0, f"trials must be a whole number above 0, got {asked!r}")
+        if asked < len(given):
+            logger.warning(f"{len(given) - asked} of the initial points are left out, as trials is {asked}")
+        return asked
+    if not is_grid:
+        return max(_DEFAULT_TRIALS, len(given))
+    space.grid()
+    points = {key: dimension.points() or [] for key, dimension in space.dimensions.items()}
+    beside = [s for s in given if any(s.params.get(key) not in values for key, values in points.items())]
+    return (space.size() or 0) + len(beside)

@@ -1,0 +1,182 @@
+"""The interface of a scheduler, and the trials as it sees them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from raytrain.search.curve_model.curves import is_longer_run, rungs_for
+from raytrain.search.curve_model.model import CurveModel
+from raytrain.search.schedulers.rules import EVALUATIONS, Rules
+from raytrain.search.space import Params
+from raytrain.state.objective import Objective
+from raytrain.state.trial import Evaluation, Status
+
+# A trial that is ready waits only for a worker, and a paused one also for the scheduler to choose it.
+LiveStatus = Literal["ready", "running", "paused"]
+
+
+class Decision(Enum):
+    CONTINUE = auto()
+    PAUSE = auto()
+    STOP = auto()
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the trials of a sweep have in common. Lengths and rungs count evaluations."""
+
+    objective: Objective
+    # A script's length is 0, since only a completed trial shows it.
+    length: int
+    first_rung: int
+    can_pause: bool
+    model: CurveModel | None = None
+
+
+@dataclass(eq=False)
+class LiveTrial:
+    """A trial as a scheduler sees it. In a replay, it has only what had happened by then."""
+
+    id: str
+    number: int
+    params: Params
+    is_baseline: bool
+    status: LiveStatus = "ready"
+    evaluations: list[Evaluation] = field(default_factory=list)
+
+    @property
+    def reached(self) -> int:
+        """The number of its last evaluation."""
+        return self.evaluations[-1].number if self.evaluations else 0
+
+    def has_just_reached(self, rung: int) -> bool:
+        """A script may skip numbers, so the first evaluation at or past a rung counts."""
+        before = self.evaluations[-2].number if self.evaluations[1:] else 0
+        return before < rung <= self.reached
+
+
+@dataclass(frozen=True)
+class Clone:
+    """A trial goes on with these values from the checkpoint that its parent took at one evaluation."""
+
+    trial_id: str
+    parent_id: str
+    evaluation_index: int
+    params: Params
+
+
+class LiveTrials:
+    """The trials that have not ended, and what the scheduler has asked to be done to them."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, LiveTrial] = {}
+        self._waiting: set[LiveTrial] = set()
+        # Whether the search may still add a trial, and whether one besides the baseline has completed.
+        self.expects_more = self.has_finalist = False
+        # The worker time that a trial can still get within the time budget.
+        self.seconds_left: Callable[[], float] = lambda: math.inf
+        # The search queue carries these out, and empties the lists.
+        self.to_stop: list[str] = []
+        self.to_clone: list[Clone] = []
+
+    def having(self, status: LiveStatus) -> list[LiveTrial]:
+        """In the order in which they were drawn."""
+        among = self.by_id.values() if status == "running" else sorted(self._waiting, key=lambda t: t.number)
+        return [trial for trial in among if trial.status == status]
+
+    def is_waiting(self, trial_id: str) -> bool:
+        return self.by_id.get(trial_id) in self._waiting
+
+    def add(self, trial: LiveTrial) -> None:
+        self.by_id[trial.id], self.expects_more = trial, True
+        self._waiting.add(trial)
+
+    def set_status(self, trial: LiveTrial, status: LiveStatus) -> None:
+        if trial.id in self.by_id:
+            trial.status = status
+            (self._waiting.discard if status == "running" else self._waiting.add)(trial)
+
+    def remove(self, trial: LiveTrial) -> None:
+        """A trial that has not ended then runs to its end."""
+        self.by_id.pop(trial.id, None)
+        self._waiting.discard(trial)
+
+    def stop(self, trial: LiveTrial) -> None:
+        self.to_stop.append(trial.id)
+        self.remove(trial)
+
+
+class Scheduler:
+    """Decides how far each trial trains. A subclass needs only `summary` and `decide`.
+
+    A resume replays the calls of `on_add`, `on_result` and `on_end`, so a scheduler keeps its memory there.
+    What `decide` and `next_trial` answer is stored instead, so they may be slow or depend on the clock.
+    """
+
+    # For the preview: a sentence, with {} for the rungs.
+    summary = "every trial runs to the end"
+    # Whether trials wait for each other, so that all must be drawn at once.
+    is_synchronous = False
+    # The swept keys that a clone may change.
+    mutated: list[str] = []
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.trials = run, LiveTrials()
+        self.length, self.learns_rungs = run.length, not run.length
+        self.rungs = rungs_for(run.length, run.first_rung)
+
+    def decide(self, trial: LiveTrial) -> Decision:
+        """For a trial at a rung, other than the baseline. If trials can pause, it counts as paused here.
+
+        PAUSE stops a trial that cannot pause.
+        """
+        return Decision.CONTINUE
+
+    def next_trial(self) -> LiveTrial | None:
+        """For a free worker. None asks the search for a new trial, which comes here as a ready one.
+
+        A paused trial that is never chosen or stopped goes on once there is nothing else to do.
+        """
+        return next(iter(self.trials.having("ready")), None)
+
+    def on_add(self, trial: LiveTrial) -> None:
+        """The search has drawn a trial."""
+
+    def on_result(self, trial: LiveTrial, is_last: bool) -> None:
+        """The trial has a new evaluation."""
+
+    def on_end(self, trial: LiveTrial, status: Status) -> None:
+        if self.learns_rungs and status == "completed" and is_longer_run(trial.reached, self.length):
+            self.length, self.rungs = trial.reached, rungs_for(trial.reached)
+
+    def on_deadlock(self, trial: LiveTrial) -> None:
+        """No trial runs, and the scheduler chooses none, although this one is paused."""
+
+    def reserves(self) -> list[LiveTrial]:
+        """The paused trials that need no worker, since they go on only if one ahead of them goes wrong."""
+        return []
+
+    def pinned_evaluation(self, trial_id: str) -> int | None:
+        """The index of an evaluation of this trial from whose checkpoint a clone may yet start."""
+        return None
+
+    def rules(self) -> Rules:
+        return Rules(self.summary, EVALUATIONS, None if self.learns_rungs else self.rungs)
+
+    def is_at_rung(self, trial: LiveTrial) -> bool:
+        return not trial.is_baseline and any(map(trial.has_just_reached, self.rungs))
+
+    def next_decision(self, trial: LiveTrial) -> float:
+        """The number of the trial's next evaluation that the scheduler may act on, or any below that."""
+        if self.learns_rungs:
+            return 0
+        later = (rung for rung in self.rungs if rung > trial.reached and not trial.is_baseline)
+        return next(later, math.inf)
+
+
+class Fifo(Scheduler):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.rungs, self.learns_rungs = [], False
