@@ -40,7 +40,7 @@ class Failure:
 
     message: str
     traceback: str = ""
-    # Equal for two exceptions of one type that were raised on the same line.
+    # The signature is equal for two exceptions of one type that were raised on the same line.
     signature: str = ""
     is_input_error: bool = False
 

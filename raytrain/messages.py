@@ -21,11 +21,11 @@ class TrainRequest:
     seconds: float
     save_at_end: bool = False
     figures_at_end: bool = False
-    # With the sweep's constraints and further objectives. None stands for the trainable's own.
+    # The objective has the sweep's constraints and further objectives. None stands for the trainable's own.
     objective: Objective | None = None
     # An evaluation returns its best weights if they stand better than this.
     to_beat: RankKey = BEST_POSSIBLE
-    # For the baseline, the same among the weight sets that the user's config has by itself.
+    # The baseline also returns the best weights among the weight sets that the user's config has by itself.
     baseline_sets: list[str] = field(default_factory=list)
     baseline_to_beat: RankKey = BEST_POSSIBLE
     # A worker may go on unasked until the evaluation of this number, where the scheduler decides.
@@ -67,11 +67,11 @@ class StartRequest(TrainRequest):
     # The swept values, for the log.
     params: dict[str, Any] = field(default_factory=dict)
     checkpoint: File | None = None
-    # What the data must sum to, where the driver has seen the same data.
+    # The data must have this checksum, if the checks have seen the same data.
     data_checksum: str | None = None
-    # Whether it may share a process with other trials, if all their steps are captured.
+    # A packed trial may share a process with other trials, if all their steps are captured.
     is_packed: bool = False
-    # Whether it would rather continue from its start than from a checkpoint that changes its course.
+    # An exact trial would rather continue from its start than from a checkpoint that changes its course.
     must_be_exact: bool = False
     rendezvous: Rendezvous | None = None
 
@@ -89,7 +89,7 @@ class PauseCheckResult:
     """What those steps have given."""
 
     numbers: dict[str, float]
-    # Each worker's digest of the batch that follows.
+    # Each worker gives a digest of the batch that follows.
     batches: list[str | None]
     tolerance: float
 
@@ -116,7 +116,7 @@ class TestRequest:
     trial_id: str
     config: dict[str, Any]
     weights: File
-    # Where the weights were evaluated, which settles the `train.changes` in force.
+    # The step at which the weights were evaluated settles which `train.changes` are in force.
     step: int = 0
     data_checksum: str | None = None
     wants_figures: bool = True
@@ -139,7 +139,7 @@ class RefineRequest:
 class CheckRequest:
     """Call a function of the trainable's own before any trial, where the data and the memory are."""
 
-    # It gets the runner.
+    # The function is called with the runner.
     check: Callable[[Any], Any]
     config: dict[str, Any]
     trial_id: str = "checks"
@@ -171,9 +171,9 @@ class WorkerResult:
     parameter_count: int = 0
     epoch_steps: int = 0
     peak_memory_bytes: int = 0
-    # How many such trials a worker should train at once, if that is known.
+    # A worker should train this many such trials at once. None means that this is not known.
     pack_size: int | None = None
-    # Whether the trial leaves room on its GPU for the next one's context, if that is known.
+    # A trial has room if the next one's CUDA context fits beside it. None means that this is not known.
     has_room: bool | None = None
     log_points: list[LogPoint] = field(default_factory=list)
     evaluation: Evaluation | None = None
@@ -181,33 +181,33 @@ class WorkerResult:
     baseline_rank_key: RankKey = WORST_POSSIBLE
     checkpoint: File | None = None
     weights: File | None = None
-    # None where they are `weights`.
+    # The baseline's weights are None where they are the same file as `weights`.
     baseline_weights: File | None = None
     # The file of a snapshot, and where the run stood.
     snapshot: File | None = None
     snapshot_ref: SnapshotRef | None = None
     figures: dict[str, File] = field(default_factory=dict)
-    # Where a trial is a program that runs on between requests. It is still running, or has more to tell.
+    # A script runs on between requests. It counts as running for as long as it has more to tell.
     is_running: bool = False
     has_exited: bool = False
     # The program's process, which is no descendant of the child.
     program_pid: int | None = None
-    # It has ended well, and its length is known only now.
+    # A script is complete once it has ended well, and only then is its length known.
     is_complete: bool = False
-    # Since it last printed or reported anything.
+    # A script has been silent since it last printed or reported anything.
     silent_seconds: float = 0.0
     # The evaluation that was told last, if more metrics have come since.
     amended: Evaluation | None = None
-    # From a test: the metrics on both splits.
+    # A test gives the metrics on both splits.
     val: Numbers | None = None
     test: Numbers | None = None
-    # Also the form of an item, if the model can be built from that alone.
+    # A test also gives the form of an item, if the model can be built from that alone.
     input_spec: Any = None
-    # From a check, what it has returned, and from a refinement, its scores.
+    # A check gives its function's value here, and a refinement its scores.
     found: Any = None
-    # What the trial has printed meanwhile, and the worker's own lines on it.
+    # The output is what the trial has printed meanwhile, with the worker's own lines on it.
     output: str = ""
-    # For the driver to show, each once.
+    # The driver shows each warning and each note once.
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # Why the trial can go no further, if so.
@@ -224,7 +224,7 @@ class WorkerResult:
     restart_with: dict[str, Any] = field(default_factory=dict)
     # A failure that leaves the training itself intact.
     figures_failure: Failure | None = None
-    # In place of all the above: the request names a file that is damaged, or the storage keeps failing.
+    # If the request names a damaged file or the storage keeps failing, the result holds nothing else.
     damaged_file: str | None = None
     storage_error: str | None = None
     # The worker has gone on unasked, and another result will follow.
@@ -257,14 +257,15 @@ class WorkerLost:
     """The trial's process is gone, and its request with it."""
 
     reason: str
-    # False where it only went down with another trial.
+    # A trial that only went down with another one has not failed.
     counts_as_failure: bool
     node: str = ""
-    # Where any trial of a pack may be the cause: the size to try next, and whether no size would do.
+    # If any trial of a pack may be the cause, this is the size to try next. If no size would do, it is
+    # lasting.
     pack_limit: int | None = None
     is_lasting: bool = False
     is_timeout: bool = False
-    # Where it was last seen, and what it had printed since its last result.
+    # The stack is where the trial was last seen, and the output what it had printed since its last result.
     stack: str = ""
     output: str = ""
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 logger = logging.getLogger("raytrain")
 # The answer goes to stdout, and progress to stderr.
 results = logger.getChild("results")
-# Each takes what it has drawn off the terminal, before a trial prints there.
+# Each eraser takes what it has drawn off the terminal, before a trial prints there.
 erasers: list[Callable[[], None]] = []
 
 

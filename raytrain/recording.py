@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain.errors import require
 
-# In the processes of a swept script, the file that takes its reports.
+# In the processes of a swept script, this variable names the file that takes its reports.
 REPORTS_VARIABLE = "RAYTRAIN_REPORTS"
 _open: list[dict[str, Any]] = []
 

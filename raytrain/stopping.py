@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-# How long trials have to save where they stand. One that is in a long evaluation keeps its last checkpoint.
+# Trials have this long to save where they stand. One that is in a long evaluation keeps its last checkpoint.
 _GRACE_SECONDS = 10.0
 
 
@@ -50,7 +50,8 @@ class StopCondition:
 
     def interrupt(self, number: int = 0, frame: Any = None) -> None:
         """A signal handler. The first signal asks for an orderly stop, and a second does not wait for it."""
-        # Never an exception: one raised at an arbitrary line could leave the state half updated.
+        # The handler raises nothing, since an exception at an arbitrary line could leave the state half
+        # updated.
         now = time.monotonic()
         is_repeat = self.is_interrupted and now > self._stop + 0.5
         self._stop = min(self._stop, now - self._grace_seconds if is_repeat else now)

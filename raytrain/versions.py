@@ -4,7 +4,8 @@ import platform
 from functools import cache
 from importlib.metadata import version
 
-# As in pyproject.toml. A copy that Ray has shipped to a node has no metadata to ask, or another release's.
+# The version repeats pyproject.toml's, since a copy that Ray has shipped to a node has no metadata to ask, or
+# another release's.
 RAYTRAIN_VERSION = "0.2.0"
 
 

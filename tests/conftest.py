@@ -52,3 +52,13 @@ def children(monkeypatch, tmp_path_factory):
     from tests.support.children import Children
 
     return Children(monkeypatch, tmp_path_factory.mktemp("tallies"))
+
+
+@pytest.fixture(autouse=True)
+def in_process(request, monkeypatch):
+    from tests.support.in_process import InProcessPool
+
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if "in_process" in marks and "forks" not in marks and "children" not in request.fixturenames:
+        for module in ("run", "checks"):
+            monkeypatch.setattr(f"raytrain.driver.{module}.LocalPool", InProcessPool)

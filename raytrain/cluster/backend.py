@@ -72,7 +72,7 @@ class RayBackend:
         return WorkerGroup(name, workers, lambda: serve(context, workers), scaling, self.events.put)
 
     def post(self, slot: str, message: Message) -> None:
-        """It goes to the worker's first rank."""
+        """The message goes to the worker's first rank."""
         self._context.broker.post.remote(worker_of(slot), range(1), pickle.dumps((slot, message)))
 
     def dismiss(self, worker: str) -> None:

@@ -15,9 +15,9 @@ Resources = dict[str, float]
 Nodes = Sequence[Resources]
 
 _ACCELERATOR = "accelerator_type:"
-# What a kind of node without a limit counts as.
+# A kind of node without a limit counts as this many nodes.
 _MOST_NODES = 1000
-# What Ray takes when a config leaves it out.
+# Ray takes this limit when a config leaves it out.
 _DEFAULT_MAX_WORKERS = 2
 
 
@@ -100,5 +100,5 @@ def _workers_on(node: Resources, need: Resources) -> int:
 def describe(resources: Resources) -> str:
     parts = [f"{resources.get('CPU', 0):g} CPU", f"{resources.get('GPU', 0):g} GPU"]
     kinds = [name.removeprefix(_ACCELERATOR) for name in resources if name.startswith(_ACCELERATOR)]
-    # What a placement group holds is listed under further names.
+    # Ray lists the resources of a placement group under further names.
     return ", ".join(parts) + "".join(f" ({kind})" for kind in kinds if "_group_" not in kind)

@@ -58,9 +58,9 @@ class Dashboard:
                 self._gauges[name] = Gauge(f"raytrain_{name}", text, ("sweep", "trial"))
         except Exception as error:
             self._warn(error)
-        # By trial. Entries are replaced whole, since another thread reads them.
+        # Each trial's entry is replaced whole, since another thread reads it.
         self._latest: dict[str, dict[str, float]] = {}
-        # Each remembers its CPU time at the last look.
+        # Each process object remembers its CPU time at the last look.
         self._processes: dict[int, psutil.Process] = {}
         threading.Thread(target=self._keep_current, daemon=True).start()
 

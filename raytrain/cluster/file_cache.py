@@ -65,7 +65,7 @@ class NodeFileCache(NodeFiles):
                 for name, (size, changed) in manifest.items():
                     self._fetch(path.parent / name, size, partial / name)
                     if is_project:
-                        # Any of its files may be the program.
+                        # Any file of a script's folder may be the program.
                         (partial / name).chmod(0o755)
                     os.utime(partial / name, (changed, changed))
                 partial.rename(copy)

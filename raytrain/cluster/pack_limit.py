@@ -15,7 +15,7 @@ class PackLimit:
 
     def __init__(self, size: int | None) -> None:
         self._size, self._is_measured = size, size is None
-        # Whether the trials of a worker may share a process.
+        # The trials of a worker may share a process until that has proved unsafe.
         self._may_share = True
         self._limits: list[tuple[Trial, int]] = []
 

@@ -14,7 +14,7 @@ from raytrain.trials.host import Host
 from raytrain.trials.launcher import HostSpec
 from raytrain.trials.parents import Parents
 
-# How long the driver waits for an answer before it looks at its clocks again.
+# The driver waits this long for an answer before it looks at its clocks again.
 POLL_SECONDS = 0.2
 
 
@@ -22,7 +22,7 @@ def worker_of(slot: str) -> str:
     return slot.rpartition("+")[0]
 
 
-# How long a host gets to say where the trials were that it has killed.
+# A host gets this long to say where the trials were that it has killed.
 _LAST_WORDS_SECONDS = 2.0
 
 

@@ -37,7 +37,7 @@ def train_env(start_timeout_seconds: int) -> dict[str, str]:
         # A lost node is handled like any other lost worker.
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
-        # It would put each printed line into the log twice.
+        # Train's patch of `print` would put each printed line into the log twice.
         "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
         "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",
         # A worker keeps the job's working folder.
@@ -114,7 +114,7 @@ def job_has_py_modules() -> bool:
 
 def autoscaler_config() -> dict[str, Any]:
     """Tells what a cluster can grow to, so a hopeless request is refused. The caller handles any error."""
-    # Some managed clusters report it.
+    # Some managed clusters report the autoscaler's config to Ray.
     if reported := ray._private.state.state.get_cluster_config():
         kinds = {
             number: {"resources": dict(group.resources), "max_workers": group.max_count}

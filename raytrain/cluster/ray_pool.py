@@ -39,11 +39,11 @@ class RayPool(Pool):
         super().__init__(concurrency)
         self._fills_packs, self._wait_seconds = fills_packs, wait_seconds
         self._backend, self._capacity, self._usual_groups = backend, capacity, groups
-        # With the time at which each was started.
+        # Each group maps to the time at which it was started.
         self._groups: dict[WorkerGroup, float] = {}
         self._leaving: list[WorkerGroup] = []
         self._group_of: dict[str, WorkerGroup] = {}
-        # Of each worker that has started.
+        # A worker's node is known once the worker has started.
         self._node_of: dict[str, str] = {}
         self._avoided: set[str] = set()
         self._wanted = self._failed_starts = self._room = 0
@@ -150,7 +150,7 @@ class RayPool(Pool):
 
     def _set_avoided(self, nodes: set[str]) -> None:
         self._avoided, self._next_survey = nodes, -math.inf
-        # They were asked for with other nodes in mind.
+        # The groups that still wait were asked for with other nodes in mind.
         for group in [group for group in self._groups if not self._has_started(group)]:
             self._release(group)
 

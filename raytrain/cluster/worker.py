@@ -36,7 +36,7 @@ from raytrain.trials.host import Host
 from raytrain.trials.launcher import HostSpec
 from raytrain.trials.parents import Parents, warm_up
 
-# How torch's collectives fail when another rank has died.
+# torch's collectives fail with these errors when another rank has died.
 _BROKEN_LINK = re.compile(r"Dist(Backend|Network)Error|RuntimeError: .*(gloo/transport|NCCL communicator)")
 _CAUSE_SECONDS = 5.0
 
@@ -91,10 +91,10 @@ class _Server:
         )
         self._host = Host(spec, parents, self._follow if rank else self._answer, self._open_others)
         self._dashboard = Dashboard(context.sweep, rank if self._size > 1 else None, self._host.trials)
-        # By slot, the request that the other ranks get once the first has read its checkpoint.
+        # The other ranks get a slot's request only once the first rank has read its checkpoint.
         self._unopened: dict[str, bytes] = {}
         self._trials: dict[str, str] = {}
-        # By slot, what has gone wrong on other ranks.
+        # Each slot collects what has gone wrong on its other ranks.
         self._causes: dict[str, queue.SimpleQueue[WorkerResult | WorkerLost]] = {}
         self._lock = threading.Lock()
 
@@ -183,7 +183,7 @@ def _prepare_ranks(rank: int, size: int) -> Any:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
     if rank:
         return None
-    # Only such a worker needs torch itself.
+    # Only a worker of a trial with several ranks needs torch itself.
     from torch.distributed import TCPStore
 
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

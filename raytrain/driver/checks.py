@@ -131,7 +131,7 @@ class Checks:
         return HostSpec(trainable.workload(), worker, NodeFiles(), None, timeout_seconds)
 
     def _borrow(self, trainable: Trainable) -> Pool:
-        # This loads Ray Train.
+        # This import loads Ray Train, which `--no-ray` does without.
         from raytrain.cluster.startup import ray_pool
 
         if not self._borrowed:
@@ -158,7 +158,7 @@ class PauseCheck:
         )
         self._recorder, self._setbacks = recorder, 0
         self._straight: PauseCheckResult | None = None
-        # What to ask next. None once the check is over.
+        # The controller sends this request next. It is None once the check is over.
         self.request: PauseCheckRequest | None = self._first
 
     def take(self, answer: WorkerResult | WorkerLost) -> None:

@@ -61,7 +61,7 @@ class Origin:
         return replace(self.winner, id="t000", segments=segments, is_baseline=True, status=status)
 
     def copy_files(self, state: SweepState, target: Folder) -> None:
-        """Those that `state` has taken over, and that an earlier command has not copied."""
+        """Copy the files that `state` has taken over, unless an earlier command has."""
         for name in sorted(state.files() & self._state.files()):
             try:
                 if not target.has(name):

@@ -46,7 +46,7 @@ class Controller:
         self._has_results = False
         self._named: set[str] = set()
         self._queue = TrialQueue([])
-        # In this process: failures that an earlier one has reported must not bar the way for good.
+        # Only a failure during this command counts, so that earlier failures do not bar a resume.
         self._first_has_failed = False
         self._mistake: Failure | None = None
 

@@ -14,7 +14,7 @@ from raytrain.output import logger
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 
-# Short enough to answer Ctrl-C, and long enough to hide the round trip.
+# A request is short enough to answer Ctrl-C, and long enough to hide the round trip.
 _REQUEST_SECONDS = 1.0
 # The older one stands in if the newest is damaged.
 _CHECKPOINTS_PER_TRIAL = 2
@@ -38,7 +38,7 @@ class Recorder:
         self._shown = set(shown)
         # Settings that workers have asked for. They hold for this command, and change no result.
         self._overrides: dict[str, Any] = {}
-        # By trial, how many evaluations its present run has given, where each run replaces the last.
+        # A script's new run replaces the evaluations of its last one, so this counts the new run's by trial.
         self._reported: dict[str, int] = {}
         # The ended trials that still have their weights.
         self._holders = [trial for trial in state.trials if trial.status != "running" and trial.weights]
@@ -61,7 +61,7 @@ class Recorder:
     def start_request(self, trial: Trial, wait_at: float) -> StartRequest:
         segment = trial.segments[-1]
         if not self._has_checkpoints:
-            # It begins anew, and its files will be those of this run, so its earlier scores count no more.
+            # The trial begins anew and will have the files of this run, so its earlier scores count no more.
             self._reported[trial.id], trial.step, trial.best_index, trial.weights = 0, 0, None, None
         elif not self._may_pause:
             trial.step = 0
@@ -173,7 +173,7 @@ class Recorder:
         return is_new
 
     def _place_of(self, trial: Trial, evaluation: Evaluation) -> int:
-        """Its index among the trial's evaluations, or -1 for a repeat of one that stands.
+        """The index among the trial's evaluations, or -1 for a repeat of one that is recorded.
 
         A trial without checkpoints replaces its evaluations one by one. The scheduler has seen those.
         """
@@ -228,7 +228,7 @@ class Recorder:
         # An audit has reopened some.
         holders = [other for other in self._holders if other.status != "running" and other is not trial]
         holders = sorted([*holders, trial], key=lambda each: (len(each.id), each.id))
-        # Only these can be finalists, so the cost does not grow with the sweep.
+        # Only the trials with weights can be finalists, so the cost does not grow with the sweep.
         rivals = replace(
             self.state,
             trials=[*filter(None, [self.state.baseline]), *(t for t in holders if not t.is_baseline)],

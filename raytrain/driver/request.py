@@ -27,22 +27,22 @@ class Request:
     out: str | Path | None = None
     overrides: Values = field(default_factory=dict)
     dry_run: bool = False
-    # These replace the `Sweep`'s own arguments.
+    # These flags replace the `Sweep`'s own arguments.
     config: str | Path | None = None
     trials: int | None = None
     scheduler: Any = None
     search: Any = None
     warm_start: str | Path | WarmStart | None = None
-    # These say where trials run, and for how long.
+    # These flags say where trials run, and for how long.
     address: str | None = None
     no_ray: bool = False
     concurrency: int | None = None
     time_budget: str | float | None = None
     trial_timeout: str | float | None = None
-    # These say what a resume may do.
+    # These flags say what a resume may do.
     retry_failed: bool = False
     accept_changes: bool = False
-    # These add work after the search.
+    # These flags add work after the search.
     audit: int | None = None
     confirm: int | None = None
     refine_ema: bool = False

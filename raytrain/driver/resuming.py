@@ -53,7 +53,7 @@ def _fit(
     if old.scheduler != spec.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")
     elif old.rungs is not None and spec.rungs not in (None, old.rungs[:LISTED_RUNGS]) and not conflicts:
-        # They lie past the longest warm-up in the space, so an edited range can move them.
+        # The rungs lie past the longest warm-up in the space, so an edited range can move them.
         conflicts.append(f"the scheduler's rungs were at steps {old.rungs}, now {spec.rungs}")
     has_results = any(trial.objective is not None or trial.checkpoints for trial in state.trials)
     if not has_results and (conflicts or changes or has_failed):
@@ -125,7 +125,7 @@ def _retry_failed(state: SweepState, space: Space) -> None:
         logger.warning(f"{', '.join(kept)} cannot run again, since other trials are clones of them")
     again = {trial.id for trial in failed} - parents
     for trial in state.trials:
-        # One that never began may have failed as its settings were worked out, and then has none.
+        # A trial that never began may have failed as its settings were worked out, and then has none.
         if trial.id in again and not (trial.total_steps or trial.is_baseline):
             try:
                 trial.segments = [space.segment(trial.segments[0].params, trial.segments[0].draw or 0)]

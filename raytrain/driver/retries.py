@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from raytrain.errors import Failure
 from raytrain.state.trial import Trial
 
-# How many tries in a row may end in an I/O error, or in a process's death, before they reach a checkpoint.
+# So many tries in a row may end in an I/O error, or in a process's death, before they reach a checkpoint.
 # Deaths get more, since they often come from outside and in bursts, and look just like the trial's own.
 TRIES, TRIES_AFTER_DEATHS = 3, 5
 _NODES_PER_TRIAL = 2
@@ -18,9 +18,9 @@ class Retries:
         self._setbacks: Counter[str] = Counter()
         self._furthest: dict[str, tuple[int, int]] = {}
         self._own_errors: set[str] = set()
-        # By node, the trials that have failed there in a row.
+        # Each node maps to the trials that have failed there in a row.
         self._failed_on: defaultdict[str, set[str]] = defaultdict(set)
-        # By trial, the nodes that it has been moved away from.
+        # Each trial maps to the nodes that it has been moved away from.
         self._left: defaultdict[str, list[str]] = defaultdict(list)
 
     def may_repeat(self, trial_id: str, tries: int = TRIES) -> bool:

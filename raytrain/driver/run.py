@@ -198,13 +198,13 @@ def _open_pool(
     trainable: Trainable, request: Request, spool: Spool, checks: Checks, stack: ExitStack
 ) -> Pool:
     if not request.no_ray:
-        # This loads Ray Train.
+        # This import loads Ray Train, which `--no-ray` does without.
         from raytrain.cluster.startup import ray_pool
 
         pool = ray_pool(trainable, request.address, request.concurrency, request.timeout_seconds, spool)
         return stack.enter_context(pool)
     if device := trainable.local_device():
-        # This loads torch, which a script does without.
+        # This import loads torch, which a script does without.
         from raytrain.trainables.device import show_local_device
 
         show_local_device(device != "cpu", trainable.scaling.gpus_per_worker)

@@ -18,7 +18,7 @@ _NO_SWEEP = (
 def read_sweep(name: str, config: str | None) -> Sweep:
     path = shipped_file(name, "search_spaces", ".py", Path.cwd())
     if path.suffix.lower() in (".yaml", ".yml"):
-        # This loads SciPy.
+        # This import loads SciPy, which only a W&B file needs so early.
         from raytrain.search.wandb_sweeps.sweep_file import read_wandb_sweep
 
         arguments = read_wandb_sweep(path, config)

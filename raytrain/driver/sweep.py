@@ -36,7 +36,7 @@ class Source(NamedTuple):
     file: Path | None
     # Relative paths start here.
     folder: Path
-    # How the keys of a W&B sweep file nest.
+    # A W&B sweep file gives a flat space, and the routes say how its keys nest.
     routes: Routes | None = None
 
 
@@ -79,7 +79,7 @@ class Sweep:
     constraints: Mapping[str, tuple[str, float]] | None = None
     initial: Sequence[Mapping[str, Any]] | None = None
     warm_start: str | Path | None = None
-    # By default, this is the file that calls the constructor.
+    # By default, the source is the file that calls the constructor.
     _source: Source = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:

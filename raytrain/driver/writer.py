@@ -47,7 +47,7 @@ class StateWriter:
         self._thread = ThreadPoolExecutor(1, "writer")
         self._saving: Future | None = None
         self._next_save = self._next_deletion = self._state_cpu_seconds = 0.0
-        # What to do after the next save, and how much of it the save under way is good for.
+        # The actions wait for the next save. The save under way is good for the first `_covered` of them.
         self._actions: list[Callable[[], None]] = []
         self._covered = 0
         self._gap_seconds = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
@@ -197,7 +197,7 @@ class StateWriter:
 
     def _save(self, state: SweepState, is_last: bool) -> None:
         needed = state.files()
-        # First, since that is the only way to make room on a full disk.
+        # Deleting comes first, since that is the only way to make room on a full disk.
         self._delete_unnamed(needed)
         for name in sorted(self._spool.waiting() & needed):
             self._spool.upload(name)

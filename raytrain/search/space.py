@@ -217,7 +217,7 @@ class Space:
         for key, dimension in self.dimensions.items():
             for value in dimension.extremes():
                 if not self._accepts({key: value}):
-                    # It may only be valid together with other swept values.
+                    # The value may only be valid together with other swept values.
                     self.segment(next(params for params in self.variations(key) if params[key] == value))
         if self._functions:
             self.segment(self.at([0.5] * len(self.dimensions)))

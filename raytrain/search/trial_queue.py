@@ -13,11 +13,11 @@ class TrialQueue:
 
     def __init__(self, trials: Iterable[Trial]) -> None:
         self.unfinished = {trial.id: trial for trial in trials if trial.status == "running"}
-        # For the controller, which empties it.
+        # The controller closes the trials in this list, and empties it.
         self.newly_ended: list[Trial] = []
-        # Set by the controller: the worker time that a trial can still get within the time budget.
+        # The controller sets this to the worker time that a trial can still get within the time budget.
         self.seconds_left: Callable[[], float] = lambda: math.inf
-        # Set by the controller: whether many trials can start at once on one worker.
+        # The controller sets this to whether many trials can start at once on one worker.
         self.is_packed: Callable[[], bool] = lambda: False
 
     def remaining(self) -> int:

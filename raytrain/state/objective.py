@@ -10,7 +10,7 @@ from raytrain.errors import InputError, require, suggest
 from raytrain.formatting import setting
 
 Metrics = Mapping[str, float | None]
-# How far the constraints are missed, and then the first objective's cost. Lower is better.
+# Scores rank by how far they miss the constraints, and then by the first objective's cost. Lower is better.
 RankKey = tuple[float, float]
 BEST_POSSIBLE, WORST_POSSIBLE = (-math.inf, -math.inf), (math.inf, math.inf)
 RELATIONS = ("<=", "<", ">=", ">")

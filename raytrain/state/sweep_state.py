@@ -15,11 +15,11 @@ from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Numbers, Snapsh
 from raytrain.storage.files import File
 
 FORMAT_VERSION = 3
-# How many of the best trials can be confirmed, and keep their weights for that.
+# This many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
 # The fewest that give a useful interval.
 CONFIRMING_SEEDS = 5
-# Beyond this, a rebuilt average only resembles the one that was asked for.
+# Beyond this residual, a rebuilt average only resembles the one that was asked for.
 ROUGH_RESIDUAL = 0.2
 
 SweepStatus = Literal["running", "interrupted", "out_of_time", "finished"]
@@ -30,7 +30,7 @@ Event = Literal["add", "no more", "start", "result", "reminder", "last result", 
 class Axis:
     """A swept key, as far as a report needs to know it."""
 
-    # For people, and as Python with `tune` imported. A function has no code.
+    # The text is for people, and the code is Python with `tune` imported. A function has no code.
     text: str
     code: str | None = None
     # The continuous part, if there is one.
@@ -51,7 +51,7 @@ class Contender:
     objectives: list[float | None]
     mean: float | None = None
     deviation: float | None = None
-    # How much better than the baseline it is on average, with the interval's ends.
+    # The gain is how much better than the baseline the finalist is on average.
     gain: float | None = None
     interval: list[float] | None = None
     # The weight sets that count, if decays are swept.
@@ -89,7 +89,7 @@ class ScoredAverage:
     weights: str
     # The standard deviation of its profile, as a share of the run.
     width: float
-    # Of the fit that has rebuilt it, or 0 if it was tracked.
+    # The residual is that of the fit which has rebuilt the average, or 0 if the average was tracked.
     residual: float
     val: Numbers
 
@@ -104,7 +104,7 @@ class Refinement:
 
     snapshot: SnapshotRef
     averages: list[ScoredAverage]
-    # Of the best one, if that has beaten the winner.
+    # The best average is tested only if it has beaten the winner.
     result: TestResult | None = None
 
     def best(self, objective: Objective) -> ScoredAverage:
@@ -115,7 +115,7 @@ class Refinement:
 class ScriptSpec:
     """Of a sweep over a command or a function."""
 
-    # With its placeholders. None for a function.
+    # The command still has its placeholders. A function has None.
     command: list[str] | None
     pattern: str | None
     has_baseline: bool
@@ -163,9 +163,9 @@ class SweepSpec:
     rungs: list[int] | None = field(default_factory=list)
     code_digest: str = ""
     data_fingerprint: str = ""
-    # Of the weights that `train.init_from` names.
+    # This digest is of the weights that `train.init_from` names.
     start_digest: str = ""
-    # By key, a digest of each file or folder that `model` names.
+    # Each key under `model` that names a file or a folder maps to its digest.
     file_digests: dict[str, str] = field(default_factory=dict)
     # The config keys that the data depends on.
     data_keys: list[str] = field(default_factory=list)
@@ -173,11 +173,13 @@ class SweepSpec:
     input_spec: Any = None
     script: ScriptSpec | None = None
     warm_start: WarmStart | None = None
-    # What the user would type to confirm this sweep's winner, or to resume it, and in which folder.
+    # The report offers these commands to confirm the winner and to resume, and says in which folder to type
+    # them.
     confirm_command: str | None = None
     resume_command: str | None = None
     typed_in: str | None = None
-    # For the time left: the work of the search and of what follows it in full trainings, and the budget.
+    # The time left follows from the budget and the work, in full trainings, of the search and of what follows
+    # it.
     expected_trainings: float | None = None
     extra_trainings: int = 0
     budget_seconds: float | None = None
@@ -207,18 +209,19 @@ class SweepState:
     status: SweepStatus = "running"
     trials: list[Trial] = field(default_factory=list)
     seed_runs: list[Trial] = field(default_factory=list)
-    # Each (event, trial id) that the scheduler and the searcher have seen. Resuming replays them.
+    # The events are all that the scheduler and the searcher have seen, each with a trial's id. A resume
+    # replays them.
     events: list[tuple[Event, str]] = field(default_factory=list)
     draws: int = 0
     # The trials that the scheduler had stopped, and that an audit has let go on.
     audited: list[str] = field(default_factory=list)
-    # What was changed between commands, a line each.
+    # Each edit is a line on what was changed between commands.
     edits: list[str] = field(default_factory=list)
     # The changes of code and data that the user has accepted, which old scores do not reflect.
     accepted_changes: list[str] = field(default_factory=list)
     # The trials that a worker is on. Any other that is running is paused.
     in_training: list[str] = field(default_factory=list)
-    # What has ended the last command early, unless that was the user.
+    # The error is what has ended the last command early, unless that was the user.
     error: str | None = None
     # A Unix time.
     started_at: float = 0.0
@@ -229,7 +232,7 @@ class SweepState:
     test_result: TestResult | None = None
     baseline_test: TestResult | None = None
     refinement: Refinement | None = None
-    # By a file's name, the other files that it needs, by their roles.
+    # Each file's name maps to the other files that it needs, by their roles.
     needs: dict[str, dict[str, str]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 

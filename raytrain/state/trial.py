@@ -10,7 +10,7 @@ from raytrain.formatting import number
 from raytrain.state.objective import WORST_POSSIBLE, Objective, RankKey
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
-# What a worker's time is split into.
+# A worker's time is split into these parts.
 TIMERS = ("setup", "data", "compute", "evaluation", "figures", "checkpoint")
 # The columns of the history table, beside the metrics and the loss terms.
 HISTORY_COLUMNS = {"trial_id": "string", "step": "int64", "weights": "string", "objective": "double"}
@@ -47,8 +47,8 @@ class Evaluation:
     objective: float
     # Learning rates, and means of the loss terms since the evaluation before.
     training: Numbers
-    # Added by the driver: an index into the trial's segments, its worker time so far, and
-    # the checkpoint that was taken here, which is deleted once nothing needs it.
+    # The driver adds an index into the trial's segments, the trial's worker time so far, and the checkpoint
+    # that was taken here, which is deleted once nothing needs it.
     segment: int = 0
     seconds: float = 0.0
     checkpoint: str | None = None
@@ -64,7 +64,7 @@ class LogPoint:
 
     step: int
     values: Numbers
-    # Added by the driver.
+    # The driver adds an index into the trial's segments.
     segment: int = 0
 
     @property
@@ -90,7 +90,7 @@ class SnapshotRef:
 
     step: int
     updates: int
-    # How often a NaN had set the weights back by then.
+    # A NaN had set the weights back this often by then.
     resets: int
     file: str = ""
 
@@ -105,7 +105,7 @@ class ConfigSegment:
     values: dict[str, Any]
     step: int = 0
     parent_trial: str | None = None
-    # Which of the searcher's suggestions this began as. It seeds `sample_from` functions.
+    # The draw is the number of the searcher's suggestion. It seeds `sample_from` functions.
     draw: int | None = None
 
 
@@ -116,7 +116,7 @@ class Trial:
     id: str
     segments: list[ConfigSegment]
     is_baseline: bool = False
-    # Set on a run that repeats this trial with a fresh seed.
+    # A run that repeats a trial with a fresh seed names that trial.
     source_trial: str | None = None
     status: Status = "running"
     step: int = 0
@@ -135,7 +135,7 @@ class Trial:
     # Files of the sweep's folder. The newest checkpoint is last; the weights are the best evaluation's.
     checkpoints: list[str] = field(default_factory=list)
     weights: str | None = None
-    # Of the baseline: the best among the weight sets that the user's config has by itself.
+    # The baseline also keeps the best among the weight sets that the user's config has by itself.
     baseline_weights: str | None = None
     snapshots: list[SnapshotRef] = field(default_factory=list)
     figures: dict[str, str] = field(default_factory=dict)
@@ -174,7 +174,7 @@ class Trial:
         return objective.rank_key(self.best.metrics) if self.best else WORST_POSSIBLE
 
     def best_among(self, objective: Objective, weight_sets: Sequence[str]) -> Evaluation | None:
-        """Its best evaluation, had it scored only these weight sets. An empty list stands for all."""
+        """The trial's best evaluation, had it scored only these weight sets. An empty list stands for all."""
         if self.objective is None or not weight_sets:
             return None if self.objective is None else self.best
         scores = ((e, name) for e in self.evaluations for name in weight_sets if name in e.scores)

@@ -21,11 +21,11 @@ class File:
     """A runner reads and fills `content`. A message between processes carries `name` in its place."""
 
     content: bytes | None = field(default=None, repr=False)
-    # By role. It is complete: what these files need in turn is listed too.
+    # The needed files are listed by role, and include those that they need in turn.
     needs: dict[str, "File"] = field(default_factory=dict)
     name: str = ""
     suffix: str = ".safetensors"
-    # In place of `content`: a file on the worker's disk, which stays there until its trial's slot is freed.
+    # A file on the worker's disk can stand in for `content`. It stays there until its trial's slot is freed.
     path: Path | None = None
 
     def with_needs(self) -> list["File"]:

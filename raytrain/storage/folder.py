@@ -55,7 +55,7 @@ class Folder:
     def __init__(self, location: str | Path, waits_for_storage: bool = False) -> None:
         text = str(location)
         self.local: Path | None = None
-        # Once set, this is raised in place of any change.
+        # Once a refusal is set, it is raised in place of any change.
         self.refusal: Exception | None = None
         if text.startswith("file://") or "://" not in text:
             path = unquote(text.removeprefix("file://")) if "://" in text else text

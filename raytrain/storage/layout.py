@@ -3,9 +3,9 @@
 import json
 from typing import Any, NamedTuple
 
-# These are model folders: the winner's, one for each trial of a Pareto front, and a better post-hoc EMA's.
+# The winner, each trial of a Pareto front and a better post-hoc EMA each get a model folder.
 BEST, PARETO, REFINED = "best", "pareto", "refined"
-# This has a folder for each trial.
+# Each trial has a folder in this one.
 TRIALS = "trials"
 
 SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"

@@ -60,7 +60,7 @@ class Spool:
         """Move a waiting file to the folder, unless another process has just done that."""
         with ExitStack() as stack:
             try:
-                # Once open, it can be read to its end whoever releases it.
+                # An open file can be read to its end, even if another process releases it.
                 file = stack.enter_context(self._path(name).open("rb"))
             except FileNotFoundError:
                 return

@@ -34,7 +34,7 @@ class PackFailure(Exception):
 class PreflightResult:
     """What is known of the baseline before any worker starts."""
 
-    # As for a single run. A sweep adds its space and its search.
+    # The spec is that of a single run. A sweep adds its space and its search.
     spec: SweepSpec
     total_steps: int
     eval_every_steps: int
@@ -51,7 +51,7 @@ class SweptKey:
     """Trials that differ only in one key, and in what follows from it."""
 
     trials: list[Values]
-    # Whether they may clone each other.
+    # A key is mutated if its trials may clone each other.
     is_mutated: bool = False
 
 
@@ -68,16 +68,16 @@ class Sizes:
 class Measurement:
     """What a trial costs on this machine. `gpus` counts the machine's, and is 0 if the trial uses none."""
 
-    # What was measured, for the dry run to print.
+    # The dry run prints these lines on what was measured.
     lines: list[str]
-    # Of a whole training: alone, and as its share of a full pack's time.
+    # A whole training takes so long alone, and so long as its share of a full pack's time.
     seconds: float
     packed_seconds: float
-    # False if the training was cut off, and so takes longer.
+    # A training that was cut off is not whole, and takes longer.
     is_whole: bool = True
     sizes: Sizes | None = None
     gpus: int = 0
-    # What a sweep chooses if the size is left open.
+    # A sweep chooses this size if the user leaves it open.
     best_pack_size: int = 1
 
 
@@ -134,11 +134,11 @@ class Workload:
 
     # The module that imports the packages which every such trial needs.
     preload: str
-    # Whether `load_code` and `load_data` have anything to do.
+    # Without these, `load_code` and `load_data` have nothing to do.
     runs_users_code = has_data = False
-    # Whether the terminal, or a Ray worker's log, shows what trials print.
+    # What an echoed trial prints also shows on the terminal, or in a Ray worker's log.
     is_echoed = False
-    # How long a trial may take to save when it is stopped, beyond a usual request.
+    # A trial that is stopped may take this long to save, beyond a usual request.
     stop_seconds = 0.0
 
     def load_code(self, worker: Worker, config: Tree) -> None:
@@ -169,7 +169,7 @@ class Workload:
 class Checker(Protocol):
     """Runs a trainable's checks before its job begins, each in a child."""
 
-    # Whether the job runs on other machines.
+    # On a cluster, the trials run on other machines than the driver.
     is_on_cluster: bool
 
     def answer(self, trainable: "Trainable", request: CheckRequest, on_worker: bool = False) -> WorkerResult:
@@ -179,13 +179,13 @@ class Checker(Protocol):
 class Trainable(Protocol):
     """Something that can be trained with other values, and reports scores as it goes."""
 
-    # For the search: a script's keys mean nothing to raytrain, and its length is known only at its end.
+    # A script's keys mean nothing to raytrain, so the search gives none of them a special role.
     is_script: bool
-    # Whether a trial leaves checkpoints, and weights that can be scored again.
+    # With checkpoints, a trial can pause, and its weights can be scored again.
     has_checkpoints: bool
-    # Whether the user's code may hold state that a checkpoint lacks.
+    # The check is needed where the user's code may hold state that a checkpoint lacks.
     needs_pause_check: bool
-    # Whether the first trial runs the user's own values.
+    # With a baseline, the first trial runs the user's own values.
     has_baseline: bool
     # Every setting of the baseline, `seed` among them.
     baseline: Values

@@ -45,7 +45,7 @@ def _asked(method: str, path: Path) -> Any:
 @dataclass(frozen=True)
 class Setup:
     worker: Worker = field(default_factory=Worker)
-    # With --pdb, the signatures of the failures that have been opened already.
+    # With --pdb, a failure whose signature is among these is not opened again.
     debugged: frozenset[str] | None = None
 
 

@@ -38,12 +38,14 @@ class Surroundings:
     folder: Path = field(default_factory=Path.cwd)
     search_path: list[str] = field(default_factory=lambda: list(sys.path))
     arguments: list[str] = field(default_factory=lambda: list(sys.argv))
+    # The host puts its copies of data there.
+    temporary_folder: str = field(default_factory=tempfile.gettempdir)
 
     def enter(self) -> None:
         os.environ.clear()
         os.environ.update(self.environment)
         os.chdir(self.folder)
-        sys.path[:], sys.argv[:], tempfile.tempdir = self.search_path, self.arguments, None
+        sys.path[:], sys.argv[:], tempfile.tempdir = self.search_path, self.arguments, self.temporary_folder
         importlib.invalidate_caches()
 
 
@@ -63,7 +65,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Fork:
-    """It comes with the child's channel, and the file for the child's stack."""
+    """This message comes with the child's channel, and the file for the child's stack."""
 
     # Importing torch leaves the heap full of holes, in which glibc takes long to find aligned memory.
     # A fork that a new thread makes has a heap of its own, and its steps on a CPU are a tenth quicker.
@@ -253,7 +255,7 @@ def _exit(status: int) -> NoReturn:
 
 
 def _kill_descendants() -> None:
-    """They are left only if the host has died, and a trial that hangs would not notice that."""
+    """Descendants are left only if the host has died, which a trial that hangs would not notice."""
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:

@@ -43,7 +43,7 @@ class _Stretch:
     request: FirstRequest
     output: Output
     child: Child | None = None
-    # Where the user's code runs for it: a parent that is loading, and then the child.
+    # The user's code runs in this process: first a parent that is loading, and then the child.
     process: Process | None = None
     is_busy: bool = True
     is_halted: bool = False

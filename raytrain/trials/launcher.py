@@ -14,7 +14,7 @@ from raytrain.trials.parents import Parents, Start, StartFailed
 from raytrain.trials.process import Process
 from raytrain.trials.transfer import FileStore
 
-# For a child that is done to run its exit handlers, and then for what it has started to end.
+# A child that is done gets this long for its exit handlers, and then again for what it has started to end.
 EXIT_SECONDS = 5.0
 
 
@@ -28,16 +28,16 @@ class HostSpec:
     # A check has no files to store.
     store: FileStore | None = None
     timeout_seconds: float = math.inf
-    # Whether the host prints its account of each trial, as a Ray worker does for the dashboard.
+    # A verbose host prints its account of each trial, as a Ray worker does for the dashboard.
     is_verbose: bool = False
 
 
 @dataclass(eq=False)
 class Child:
     process: Process
-    # What its data follows from.
+    # The child's data follows from these config values.
     data: Tree | None
-    # Whether trials may join it.
+    # Further trials may join a pack.
     is_pack: bool = False
     is_dead: bool = False
     # A large checkpoint blocks its sender until the child reads it.
@@ -65,7 +65,7 @@ class Launcher:
         # On a GPU, the next child makes its context ahead of time, as long as all trials leave room for that.
         self.spare: Child | None = None
         self.has_room: bool | None = None
-        # With --pdb, the signatures of the failures that have been opened.
+        # With --pdb, a failure whose signature is among these is not opened again.
         self.debugged: set[str] | None = set() if is_debugging() else None
 
     def child_for(

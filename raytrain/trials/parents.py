@@ -22,7 +22,7 @@ from raytrain.trials.process import Process, first_process
 _PROBE_SECONDS = 5.0
 # A parent's exit handlers may delete large temporary folders.
 _EXIT_SECONDS = 10.0
-# By the module that they have imported. They last as long as the first process.
+# These parents go by the module that they have imported, and last as long as the first process.
 _with_packages: dict[str, Process] = {}
 _packages_lock = threading.RLock()
 
@@ -50,9 +50,10 @@ class Start:
     # The descriptors that the user's code prints to, and what answers its questions about files.
     output: list[int]
     files: Any
-    # It is told of each process in which the user's code is about to run, so that a hang can be ended.
+    # The watcher is told of each process in which the user's code is about to run, so that a hang can be
+    # ended.
     watch: Callable[[Process | None], None] = lambda process: None
-    # It gets the warnings and the notes.
+    # The warnings and the notes go into this result.
     news: WorkerResult = field(default_factory=WorkerResult)
 
 
@@ -100,13 +101,13 @@ def _set_up(process: Process, module: str) -> None:
 
 
 class Parents:
-    """One sweep's, on one worker or in the driver. Several threads may ask for children."""
+    """The parents of one sweep, on one worker or in the driver. Several threads may ask for children."""
 
     def __init__(self, is_warm: bool = True) -> None:
         self._warmth = Warmth.DATA if is_warm else Warmth.NOTHING
         self._lock = threading.RLock()
         self._with_code: Process | None = None
-        # With the values of the keys that their data depends on.
+        # Each parent with data maps to the values of the keys that its data depends on.
         self._with_data: dict[Process, Tree] = {}
         self._data_keys: set[str] | None = None
 
@@ -116,7 +117,7 @@ class Parents:
         return None if keys is None else {k: v for k, v in flatten(config).items() if within(k, *keys)}
 
     def child(self, start: Start) -> Process:
-        """One that can use its device. Raises `StartFailed`, and `EOFError` if a watched process has died."""
+        """A child that can use its device. Raises `StartFailed`, and `EOFError` if a watched process dies."""
         while True:
             with self._lock:
                 parent, warmth = self._parent(start), self._warmth
@@ -170,7 +171,7 @@ class Parents:
     def _fork(self, parent: Process, start: Start) -> Process:
         # The user's code may set what holds for one thread only, so later forks keep the thread.
         process = parent.fork(wants_new_heap=parent in _with_packages.values())
-        # Those further down have the surroundings already, and what the user's code has made of them.
+        # The later parents have the surroundings already, and what the user's code has made of them.
         if parent is not self._with_code and parent not in self._with_data:
             _set_up(process, start.workload.preload)
         return process

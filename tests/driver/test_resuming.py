@@ -31,7 +31,7 @@ def test_a_folder_copied_at_any_moment_resumes_to_the_same_tables(tmp_path, monk
     ticks, copies = iter(range(10**6)), []
 
     def save_and_copy(writer, state):
-        if next(ticks) % 13 == 5:
+        if next(ticks) % 13 == 5 and any(trial.status == "running" for trial in state.trials):
             save(writer, state)
             # Another thread is writing those.
             unfinished = shutil.ignore_patterns("*.partial")

@@ -18,7 +18,6 @@ from raytrain.model.inference import evaluate
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.searchers.registry import SEARCHES
 from raytrain.storage.folder import Folder
-from raytrain.tracking.tracker import Tracker
 from raytrain.trials.parents import Parents
 from tests.support.running import rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
@@ -179,18 +178,20 @@ def files_at_each_save(monkeypatch, tmp_path):
 
     It leaves out the ended trials that may yet win, which keep one of each.
     """
-    counts, update = [], Tracker.update
+    counts, received, adopt = [], set(), StateWriter.adopt
 
-    def count(tracker, state):
+    def save_and_count(writer, state):
+        writer.once_saved(lambda: None)
+        writer.flush_actions(state)
         unfinished, out = sum(trial.status == "running" for trial in state.trials), Folder(tmp_path)
         kept = sum(trial.status != "running" and bool(trial.weights) for trial in state.trials)
         assert kept <= 5
-        counts.append((unfinished, len(out.names("checkpoints")) - kept, len(out.names("weights")) - kept))
-        update(tracker, state)
+        # Trials write while a save is under way, so a file counts from when the driver hears of it.
+        stored = (len(received.intersection(out.names(kind))) - kept for kind in ("checkpoints", "weights"))
+        counts.append((unfinished, *stored))
 
-    monkeypatch.setattr(Tracker, "update", count)
-    # Workers write while a save is under way, which would blur the count.
-    monkeypatch.setattr(StateWriter, "save_when_due", StateWriter.save_now)
+    monkeypatch.setattr(StateWriter, "adopt", lambda writer, name: (received.add(name), adopt(writer, name)))
+    monkeypatch.setattr(StateWriter, "save_when_due", save_and_count)
     return counts
 
 

@@ -17,7 +17,7 @@ _LAST_RUNG_SHARE = 2 / 3
 _KEPT_ROWS, _BEST_SHARE = 200, 0.4
 # The violation of the constraints, and then the cost of each objective. NaN where a script has not told.
 Costs = tuple[float, ...]
-# By trial id: times, from 0 at the first rung to 1 at the end, and the costs then.
+# Each trial's id maps to times, from 0 at the first rung to 1 at the end, and its costs then.
 Rows = dict[str, list[tuple[float, Costs]]]
 
 
@@ -59,7 +59,8 @@ class Curve:
         costs = (violation, objective.cost(evaluation.objective), *others)
         told = sum(name in metrics for name in objective.metrics)
         if told > self._told:
-            # What comes only at the end, such as a model's size, held from the start.
+            # A metric that comes only at the end, such as a model's size, is taken to have held from the
+            # start.
             self.costs = [
                 (violation, *np.where(np.isnan(c[1:]), costs[1:], c[1:]).tolist()) for c in self.costs
             ]

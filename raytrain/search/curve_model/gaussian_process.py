@@ -16,7 +16,8 @@ _SHARED, _SHARED_TIME, _DRIFT, _DRIFT_TIME, _NOISE = range(-5, 0)
 _PRIORS = [(1.0, 1.0), (1.0, 1.0), (0.05, 1.2), (1.5, 0.7), (0.003, 1.0)]
 _LENGTH_PER_ROOT_KEY = 0.35
 _LEVEL_VARIANCE = 0.1
-# Of the share of an earlier sweep's forecast that holds here. Its mean is 0, as that sweep may be unrelated.
+# This variance is of the share of an earlier sweep's forecast that holds here. The share's mean is 0, as that
+# sweep may be unrelated.
 _HINT_VARIANCE = 0.25
 _FIT_CALLS = 20
 
@@ -26,7 +27,7 @@ class Points:
     """Settings, a row each."""
 
     features: np.ndarray
-    # What an earlier sweep expects of them, or zeros.
+    # The hints are what an earlier sweep expects of the points, or zeros.
     hints: np.ndarray
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Points":
@@ -36,9 +37,9 @@ class Points:
 @dataclass(frozen=True)
 class Observations:
     trials: Points
-    # For each feature, the number of its key. The features of one key share a length scale.
+    # Each feature has the number of its key, since the features of one key share a length scale.
     keys: np.ndarray
-    # For each score: the row of its trial, and its time, from 0 at the first rung to 1 at the end.
+    # Each score has the row of its trial, and a time from 0 at the first rung to 1 at the end.
     owners: np.ndarray
     times: np.ndarray
     scores: np.ndarray

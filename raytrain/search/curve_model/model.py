@@ -27,7 +27,7 @@ from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import WarmStart
 from raytrain.state.trial import Evaluation, Trial
 
-# Beyond this, it forgets the trials that are neither among the best nor among the latest.
+# Beyond this many rows, the model forgets the trials that are neither among the best nor among the latest.
 _MOST_ROWS = 240
 _REFIT_GROWTH, _REFIT_ROWS, _FEWEST_ROWS = 1.2, 60, 5
 _MOST_PENDING = 128
@@ -41,7 +41,7 @@ class Forecast:
     """In normal scores, of which lower is better."""
 
     process: GaussianProcess
-    # By trial id, the mean and the deviation of its final score.
+    # Each trial's id maps to the mean and the deviation of its final score.
     finals: dict[str, tuple[float, float]]
     best_seen: float
     # The trial that has it.
@@ -50,7 +50,7 @@ class Forecast:
 
 @cache
 def _libraries() -> ThreadpoolController:
-    # It sees only libraries that are loaded, and SciPy loads its parts on first use.
+    # The controller sees only libraries that are loaded, and SciPy loads its parts on first use.
     import_module("scipy.linalg")
     return ThreadpoolController()
 
@@ -105,7 +105,7 @@ class CurveModel:
             return plain
         return Points(features, self._earlier.of_new(plain)[0] - self._earlier_level)
 
-    # What the search queue tells it.
+    # The search queue calls these methods.
 
     def add(self, trial: Trial) -> None:
         self.curves[trial.id], self._pending[trial.id] = Curve(), None
@@ -149,11 +149,11 @@ class CurveModel:
                 self._fit_rows, self._parameters = dict(self._rows), None
 
     def avoid_proposal(self) -> None:
-        """It has been tried already, though not by a trial that the model remembers."""
+        """The proposal has been tried already, though not by a trial that the model remembers."""
         self._avoided += [proposal.features for proposal in self._proposal if proposal]
         self._proposal = []
 
-    # What the searcher and the scheduler ask.
+    # The searcher and the scheduler call these methods.
 
     def _observations(self, rows: Rows) -> Observations:
         return Observations(self.points(self._features_of(rows)), self.features.keys, *scored(rows))

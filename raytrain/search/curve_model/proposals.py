@@ -22,7 +22,7 @@ _DISTANCE_PER_KEY, _MOST_KEYS, _SPREAD_TRIALS = 0.05, 5, 60
 class Proposal(NamedTuple):
     units: np.ndarray
     features: np.ndarray
-    # Of its final score. The deviation leaves out some of what a start would not reveal.
+    # These moments are of the final score. The deviation leaves out some of what a start would not reveal.
     mean: float
     deviation: float
 

@@ -73,7 +73,8 @@ class LiveTrials:
     def __init__(self) -> None:
         self.by_id: dict[str, LiveTrial] = {}
         self._waiting: set[LiveTrial] = set()
-        # Whether the search may still add a trial, and whether one besides the baseline has completed.
+        # The search may still add a trial while more are expected. A finalist is a completed trial besides
+        # the baseline.
         self.expects_more = self.has_finalist = False
         # The worker time that a trial can still get within the time budget.
         self.seconds_left: Callable[[], float] = lambda: math.inf
@@ -115,9 +116,9 @@ class Scheduler:
     What `decide` and `next_trial` answer is stored instead, so they may be slow or depend on the clock.
     """
 
-    # For the preview: a sentence, with {} for the rungs.
+    # The preview prints this sentence, with the rungs in place of any {}.
     summary = "every trial runs to the end"
-    # Whether trials wait for each other, so that all must be drawn at once.
+    # Under a synchronous scheduler, trials wait for each other, so all must be drawn at once.
     is_synchronous = False
     # The swept keys that a clone may change.
     mutated: list[str] = []

@@ -42,7 +42,7 @@ class _Outlook:
     # The paused trials that stay, best first, with the log of their expected improvement for their cost.
     paused: dict[LiveTrial, float]
     running: list[LiveTrial]
-    # What is left of the work that is allowed after the first rung. It may be negative.
+    # So much is left of the work that is allowed after the first rung. It may be negative.
     spare_trainings: float
     second_looks: int
 
@@ -63,7 +63,7 @@ class ForecastScheduler(Scheduler):
         super().__init__(run)
         assert run.model
         self._model, self._added = run.model, 0
-        # Of the ended trials: their evaluations after the first rung, and how many have any.
+        # These count the ended trials' evaluations after the first rung, and the ended trials that have any.
         self._ended_work = self._ended_second_looks = 0
 
     def rules(self) -> Rules:

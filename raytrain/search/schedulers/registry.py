@@ -28,5 +28,5 @@ def make_scheduler(given: Any, run: Run, space: Space, searcher: Searcher) -> Sc
 
 
 def name_of(given: Any) -> str:
-    """It differs between schedulers that would decide differently, so that a resume can refuse a change."""
+    """The name differs between schedulers that would decide differently, so a resume can refuse a change."""
     return str(given) if isinstance(given, str | EarlyTerminate) else identity_of(given)

@@ -21,13 +21,13 @@ class Rules:
     # A sentence, with {} for the rungs.
     text: str
     clock: str = EVALUATIONS
-    # When it decides, in rising order. None if that is unknown.
+    # The scheduler decides at these times, in rising order. None means that they are unknown.
     times: Sequence[float] | None = ()
-    # Of the trials at each rung, the share that goes on.
+    # At each rung, this share of the trials goes on.
     shares: Sequence[float] = ()
-    # How many trials each of Hyperband's brackets starts with.
+    # Each of Hyperband's brackets starts with so many trials.
     bracket_sizes: Sequence[int] = ()
-    # How many trials can be paused at one rung.
+    # At most this many trials are paused at one rung.
     paused_per_rung: float = 0
 
     def rungs(self, run: PreflightResult) -> list[int] | None:
@@ -58,6 +58,6 @@ class Rules:
         alive, work, reached = trials - 1.0, 1.0, 0
         for rung, share in zip(rungs, self.shares, strict=False):
             work += alive * (rung - reached) / steps
-            # Some that got through are overtaken later, so more than the share get through.
+            # Some trials that got through are overtaken later, so more than the share get through.
             alive, reached = min(alive, alive * share + 1), rung
         return work + alive * (steps - reached) / steps

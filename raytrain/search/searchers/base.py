@@ -14,7 +14,7 @@ class Exhausted(Exception):
 class Searcher:
     """Only `suggest` is needed. The other methods serve a searcher that keeps a state of its own."""
 
-    # Whether results change what it suggests.
+    # A searcher learns if results change what it suggests.
     learns = False
 
     def __init__(self, space: Space, objective: Objective) -> None:

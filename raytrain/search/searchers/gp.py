@@ -11,7 +11,7 @@ from raytrain.state.trial import Trial
 
 
 class GpSearch(Searcher):
-    """It opens with the best of an earlier sweep, if any, the middle of the ranges, and then Sobol points."""
+    """The opening has the best points of an earlier sweep, the middle of the ranges, and Sobol points."""
 
     learns = True
 

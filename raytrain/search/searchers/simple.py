@@ -44,7 +44,7 @@ class SobolPoints:
 class GridSearch(Searcher):
     def __init__(self, space: Space, objective: Objective) -> None:
         super().__init__(space, objective)
-        # From the start on each resume: the space may have changed, and what was tried is rejected.
+        # A resume walks the grid from its start, since the space may have changed. Tried points are rejected.
         self._points = space.grid()
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:

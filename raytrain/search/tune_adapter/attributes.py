@@ -12,8 +12,8 @@ from raytrain.errors import InputError, require, suggest
 from raytrain.search.schedulers.rules import EVALUATIONS, SECONDS, STEPS, STOPS, Rules
 from raytrain.state.objective import Objective
 
-# What tells two of Tune's schedulers apart. It is listed, so that an attribute which a later Ray adds does
-# not keep a stored sweep from resuming.
+# These settings tell two of Tune's schedulers apart. They are listed, so that an attribute which a later Ray
+# adds does not keep a stored sweep from resuming.
 _IDENTIFYING = """burn_in_period eta grace_period hard_stop log_config max_t max_t_attr metric metric_op
 min_samples_required min_time_slice mode next_perturbation_sync perturbation_interval policy_file
 quantile_fraction reduction_factor require_attrs resample_probability s_max_1 stop_last_trials synch time_attr
@@ -90,7 +90,7 @@ def set_objective(scheduler: Any, objective: Objective) -> None:
 def prepare_mutations(scheduler: Any) -> dict[str, Any]:
     """Gives what a scheduler mutates, so that it can be checked. Without it, every swept key is checked."""
     if isinstance(scheduler, tune.PopulationBasedTraining):
-        # It would write each clone's config into a folder of Tune's.
+        # PBT would write each clone's config into a folder of Tune's.
         scheduler._log_config = False
     return getattr(scheduler, "_hyperparam_mutations", {})
 

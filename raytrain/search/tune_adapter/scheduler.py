@@ -88,7 +88,7 @@ class _TrialProxy:
         self.last_result: dict[str, Any] = {}
         # The checkpoint that the scheduler last asked for, and may yet hand to another trial.
         self.pinned: _CheckpointRef | None = None
-        # Each checkpoint that this trial has become a clone of.
+        # The sources are the checkpoints that this trial has become a clone of.
         self.sources: list[_CheckpointRef] = []
         self.temporary_state = SimpleNamespace(saving_to=None)
         self.run_metadata = SimpleNamespace(

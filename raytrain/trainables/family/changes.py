@@ -4,7 +4,8 @@ from raytrain.config.schema import LENGTHS
 from raytrain.config.trees import Tree, differences, flatten, within
 from raytrain.state.sweep_state import SweepSpec
 
-# These change where and how fast a trial runs, not what it learns. Code and data are compared by content.
+# These keys change where and how fast a trial runs, not what it learns. Code and data are compared by
+# content.
 _FREE = ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", "ema.on_cpu"]
 _FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile", "train.init_from"]
 _FREE += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.accelerator_type"]

@@ -21,7 +21,7 @@ _PLAIN_FOR_HYDRA = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_/][\w./
 
 @dataclass(frozen=True)
 class TrialValues:
-    # By dotted key, and nested as the space is.
+    # The values come both by dotted key, and nested as the space is.
     flat: Mapping[str, Any]
     nested: Mapping[str, Any]
     seed: int
@@ -44,7 +44,7 @@ def _for_hydra(value: Any) -> str:
         return json.dumps(value)
     if _PLAIN_FOR_HYDRA.fullmatch(value):
         return value
-    # In its grammar, backslashes are doubled only before a quote.
+    # In Hydra's grammar, backslashes are doubled only before a quote.
     return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + found[2].replace("'", r"\'"), value) + "'"
 
 

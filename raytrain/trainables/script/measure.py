@@ -11,7 +11,7 @@ from raytrain.state.objective import Objective
 from raytrain.trainables.protocol import Measurement, Runner
 from raytrain.trainables.script.runner import DRY_RUN
 
-# It is stopped after this long with a score, or this long without one.
+# The script is stopped after the first time if it has a score, and after the second in any case.
 _ENOUGH_SECONDS, _MOST_SECONDS = 20.0, 123.0
 
 

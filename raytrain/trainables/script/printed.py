@@ -67,12 +67,13 @@ class Pattern:
         self._groups = dict(self._regex.groupindex)
         self._groups[metric] = self._groups.get(metric) or unnamed.pop()
         self._latest: tuple[float | None, float | None] = None, None
-        # What a progress bar shows at present, and for how many redraws it has.
+        # These hold what a progress bar shows at present, and for how many redraws it has.
         self._shown: tuple[Numbers, float | None] | None = None
         self._redraws = 0
         # The words before a match, by whether they speak of a test.
         self._wordings: dict[bool, str] = {}
-        # Until the objective is found: a line of each kind, and a match that held no number.
+        # Until the objective is found, a line of each kind and a match without a number are kept for the
+        # message.
         self._kinds: dict[str, str] = {}
         self._no_number: str | None = None
 

@@ -72,7 +72,7 @@ class Process:
         self._pipes = select.poll()
         for file in (*self._streams, self._status):
             self._pipes.register(file, select.POLLIN)
-        # Set once all of its processes have ended, and all of their output is read.
+        # The exit is set once all of the script's processes have ended, and all of their output is read.
         self.exit: Exit | None = None
 
     def read(self, timeout_seconds: float) -> None:

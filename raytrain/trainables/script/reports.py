@@ -40,7 +40,7 @@ class Reports:
         # The evaluation that was taken last, and how many metrics it had then.
         self._taken: Evaluation | None = None
         self._taken_count = 0
-        # By name, whether it was a number.
+        # Each reported name maps to whether its value was a number.
         self.names: dict[str, bool] = {}
         self.step, self.best = 0, math.nan
         self.divergence: str | None = None

@@ -18,7 +18,7 @@ from raytrain.trainables.protocol import Runner, Worker, Workload
 from raytrain.trainables.script.attempt import Attempt
 from raytrain.trainables.script.script import GRACE_SECONDS, Script
 
-# How long a turn takes while the script prints nothing.
+# A turn takes this long while the script prints nothing.
 _TURN_SECONDS = 0.1
 # A first trial that has no score by then says why, rather than hours later at its end.
 _PATIENCE_SECONDS = 120.0

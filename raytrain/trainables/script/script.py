@@ -25,26 +25,26 @@ from raytrain.trainables.protocol import Worker
 from raytrain.trainables.script.command import Command, TrialValues
 
 PARAMS_FILE, WANDB_CONFIG_FILE = "params.json", "wandb_config.yaml"
-# In a trial's scratch folder.
+# These names lie in a trial's scratch folder.
 TRIAL_DIR, REPORTS_FILE = "files", "reports"
 # Between SIGTERM and SIGKILL.
 GRACE_SECONDS = 30.0
 _HERE = Path(__file__).parent
 _STARTUP = str(_HERE / "startup")
-# They describe the worker, or a W&B run of the caller's. A script would take them for its own.
+# These variables describe the worker, or a W&B run of the caller's. A script would take them for its own.
 _NOT_INHERITED = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR"]
 _NOT_INHERITED += ["MASTER_PORT", "WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_RESUME"]
 
-# Where each key lies in the nested space.
+# Each key maps to its place in the nested space.
 Routes = dict[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class Function:
     pickled: bytes
-    # Of `seed` and `trial_dir`, those that it names as parameters.
+    # The function takes `seed` and `trial_dir` only if it names them as parameters.
     takes: list[str]
-    # Where the caller's program finds its modules.
+    # The function's process must find modules where the caller's program does.
     search_path: list[Path]
 
     @staticmethod
@@ -85,9 +85,10 @@ class Script:
     routes: Routes = field(default_factory=dict)
     # The swept keys that can only arrive through `wandb.config`.
     unpassed: list[str] = field(default_factory=list)
-    # By key, the values that other keys must have for it to be passed on.
+    # A key is passed on only if the other keys have the values that its condition lists.
     conditions: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
-    # By key, the tuples and dicts that the user has written. The state holds them as JSON does.
+    # The originals are the tuples and dicts that the user has written, since the state holds them as JSON
+    # does.
     originals: dict[str, list[Any]] = field(default_factory=dict)
     grace_seconds: float = field(default_factory=lambda: GRACE_SECONDS)
 
@@ -159,7 +160,7 @@ class Script:
             "set -e",
             'best=$(cd "$(dirname "$0")" && pwd)',
             f"cd {shlex.quote(str(self.folder))}",
-            # As in a trial: the same Python, `import raytrain`, and W&B without an account.
+            # A rerun gets what a trial has: the same Python, `import raytrain`, and W&B without an account.
             f'export PATH={shlex.quote(_python_folder())}:"$PATH"',
             f'export PYTHONPATH={shlex.quote(_STARTUP)}"${{PYTHONPATH:+:$PYTHONPATH}}"',
         ]

@@ -55,7 +55,7 @@ class Program:
     # The file that makes the `Sweep`.
     caller: Path | None = None
     conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    # By key, the values that are written out in the space or the baseline.
+    # Each key maps to the values that are written out in the space or the baseline.
     options: Mapping[str, list[Any]] = field(default_factory=dict)
 
 
@@ -143,7 +143,7 @@ class ScriptTrainable:
         spec = SweepSpec("train", nest(self.baseline), self.script.objective, name, code_digest=code.digest())
         spec.script = ScriptSpec(words, self.script.pattern, self.has_baseline, self._takes("seed"))
         spec.file_digests = digests
-        # How long a script runs is known only once it has ended.
+        # A script's length is known only once it has ended.
         return PreflightResult(spec, 0, 1, code)
 
     def _takes(self, name: str) -> bool:
