@@ -33,7 +33,7 @@ def supervise(command: list[str], grace_seconds: float, scratch: str) -> dict:
     except OSError as error:
         return {"error": error.strerror}
     main = process.pid
-    # In case this process is killed.
+    # The folder's name tells the runner which group to end if the supervisor is killed.
     with suppress(OSError):
         os.mkdir(f"{scratch}/group-{main}")  # noqa: PTH102
     status: dict = {}
