@@ -1,4 +1,4 @@
-"""YAML as people type and save it."""
+"""Reading YAML files and `KEY=VALUE` overrides, as people type and save them."""
 
 import re
 from collections.abc import Iterable
@@ -10,75 +10,69 @@ from yaml.reader import Reader, ReaderError
 
 from raytrain.errors import InputError, one_line, require
 
+# A larger file is most likely data or a checkpoint that was given in place of a config.
 MAX_FILE_BYTES = 1_000_000
-MAX_EXPANDED_NODES = 100_000
+# libyaml's composer is recursive, and deep nesting would crash the process.
 MAX_DEPTH = 50
-# Text pasted from a web page has these in its indentation or after a key, where YAML takes them for letters.
-_ODD_SPACE = re.compile(r"^ *(-|[\w.]+: *)?[\u00a0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
+# Text from a web page may have no-break spaces as indentation or after a key, which YAML reads as letters.
+_UNICODE_SPACE = re.compile(r"^ *(-|[\w.]+: *)?[\u00a0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
 
 _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Reads numbers as people mean them, keeps dates as text, and refuses duplicate keys and alias bombs."""
+    """Reads numbers as people mean them, keeps dates as text, and refuses duplicate keys."""
 
-    def construct_document(self, node: yaml.Node) -> Any:
-        _expanded(node, {})
-        return super().construct_document(node)
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        # PyYAML refuses a recursive alias only when it constructs depth first.
+        self.deep_construct = True
+        # Merging adds keys to a mapping, so each mapping is checked once, before its merge.
+        self._checked: set[yaml.MappingNode] = set()
 
-
-def _expanded(node: yaml.Node, known: dict[yaml.Node, tuple[int, int]]) -> tuple[int, int]:
-    """How many nodes and levels there are once aliases are expanded."""
-    if isinstance(node, yaml.ScalarNode):
-        return 1, 0
-    if node not in known:
-        known[node], children, seen = (0, 0), node.value, set()
-        if isinstance(node, yaml.MappingNode):
-            children = [child for pair in node.value for child in pair]
-            for number, (key, _) in enumerate(node.value):
-                if key.tag == f"{_TAG}merge":
-                    # Of several equal merge keys, PyYAML would silently keep the last.
-                    key.value = f"<<{number}"
-                elif key.tag == f"{_TAG}str":
-                    _require_at(key, key.value not in seen, f"found duplicate key {key.value}")
-                    seen.add(key.value)
-        parts = [_expanded(child, known) for child in children]
-        known[node] = 1 + sum(size for size, _ in parts), 1 + max((depth for _, depth in parts), default=0)
-    size, depth = known[node]
-    _require_at(node, size > 0, "recursive aliases are not supported")
-    _require_at(node, size <= MAX_EXPANDED_NODES, f"over the limit of {MAX_EXPANDED_NODES:,} nodes")
-    _require_at(node, depth <= MAX_DEPTH, f"nested deeper than the limit of {MAX_DEPTH} levels")
-    return size, depth
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        if node not in self._checked:
+            self._checked.add(node)
+            _check_keys(node)
+        super().flatten_mapping(node)
 
 
-def _require_at(node: yaml.Node, condition: bool, problem: str) -> None:
-    if not condition:
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+def _check_keys(node: yaml.MappingNode) -> None:
+    seen = set()
+    for number, (key, _) in enumerate(node.value):
+        if key.tag == f"{_TAG}merge":
+            # Merge keys get distinct names, since PyYAML would silently keep only the last.
+            key.value = f"<<{number}"
+        elif key.tag == f"{_TAG}str":
+            if key.value in seen:
+                problem = f"found duplicate key {key.value}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
 
 
-def _integer(loader: Any, node: yaml.ScalarNode) -> int | str:
-    """YAML 1.1 reads 010 as 8 and 1:30 as 90, which nobody means."""
+def _construct_int(loader: Any, node: yaml.ScalarNode) -> int | str:
+    """Reads 010 as 10 and 1:30 as text, where YAML 1.1 would read 8 and 90."""
     text = node.value.replace("_", "")
     if ":" in text:
         return node.value
     return int(text) if text.lstrip("+-").isdigit() else loader.construct_yaml_int(node)
 
 
-def _real(loader: Any, node: yaml.ScalarNode) -> float | str:
+def _construct_float(loader: Any, node: yaml.ScalarNode) -> float | str:
     return node.value if ":" in node.value else loader.construct_yaml_float(node)
 
 
-_Loader.add_constructor(f"{_TAG}int", _integer)
-_Loader.add_constructor(f"{_TAG}float", _real)
+_Loader.add_constructor(f"{_TAG}int", _construct_int)
+_Loader.add_constructor(f"{_TAG}float", _construct_float)
 _Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
-# How OmegaConf writes a path.
+# OmegaConf saves a path under this tag.
 _Loader.add_multi_constructor(
     f"{_TAG}python/object/apply:pathlib.", lambda loader, name, node: Path(*loader.construct_sequence(node))
 )
-# Numbers that YAML 1.1 would leave as text: 08, 1e-4, 1.5e3, -.5 and .5e3.
+# YAML 1.1 would leave numbers such as 08, 1e-4, 1.5e3, -.5 and .5e3 as text.
 _Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?0[0-9]+$"), list("-+0"))
-_REAL = r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+|\.[0-9]+([eE][-+]?[0-9]+)?)$"
-_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(_REAL), list("-+.0123456789"))
+_FLOAT = r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+|\.[0-9]+([eE][-+]?[0-9]+)?)$"
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(_FLOAT), list("-+.0123456789"))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -97,7 +91,7 @@ def parse_document(content: bytes, source: str) -> dict[str, Any]:
         require(error.encoding != "unicode", f"{source}: found the control character {error.character:#x}")
         line = content.count(b"\n", 0, error.position) + 1
         raise InputError(f"{source}, line {line}: not UTF-8 text; save the file as UTF-8") from error
-    if pasted := _ODD_SPACE.search(text):
+    if pasted := _UNICODE_SPACE.search(text):
         line = text.count("\n", 0, pasted.end()) + 1
         raise InputError(f"{source}, line {line}: found a no-break or wide space; YAML needs a plain one")
     document = _parse(text, source)
@@ -113,7 +107,7 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         require(key and equals, f"expected KEY=VALUE, got '{override}'")
         require(key not in values, f"the key '{key}' is given twice")
-        # In a shell argument, # and ": " are part of a name rather than YAML.
+        # In a shell argument, # and ": " belong to the value, and start no YAML comment or mapping.
         is_text = ("#" in text or ": " in text) and not text.startswith(("[", "{", "'", '"'))
         values[key] = text if is_text else _parse(text, override)
     return values
@@ -132,7 +126,9 @@ def _parse(text: str, source: str) -> Any:
         if problem.startswith("but "):
             problem = f"{error.context}, {problem}"
         found = "".join(text.splitlines()[line : line + 1])
-        if "\t" in found:
+        if "recursive" in problem:
+            problem = "recursive aliases are not supported"
+        elif "\t" in found:
             problem += " (YAML is indented with spaces, not tabs)"
         elif "alias" in f"{error.context} {problem}":
             problem += " (put text that starts with * in quotes)"

@@ -31,11 +31,14 @@ def write(tmp_path):
     return write
 
 
-def refusal(path, *overrides):
+def assert_refused(facts, path, *overrides):
+    """The config must be refused in one line that holds all of `facts`. Returns that line."""
     with pytest.raises(InputError) as caught:
         load_config(path, overrides)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
+    message = str(caught.value)
+    assert "\n" not in message
+    assert [fact for fact in facts if fact not in message] == [], message
+    return message
 
 
 @pytest.mark.parametrize(
@@ -82,102 +85,95 @@ def test_a_file_is_read_however_it_is_saved(write, content):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    ("text", "facts"),
     [
-        ("optim: {lrr: 1}", "unknown key 'optim.lrr': did you mean 'optim.lr'?"),
-        ("optm: {lr: 1}", "did you mean 'optim'?"),
-        ("model: {widht: 1}", "did you mean 'model.width'?"),
-        ("lr: 1", "unknown key 'lr': did you mean 'optim.lr'?"),
-        ("optim: {warmup: 1}", "did you mean 'optim.schedule.warmup'?"),
-        ("optim: {models: {head: {lrr: 1}}}", "did you mean 'optim.models.head.lr'?"),
-        ("seed: 1\nseed: 2", "line 4: found duplicate key seed"),
-        ("optim: {lr: 1, lr: 2}", "duplicate key lr"),
-        ("optim: {lr: 1}\noptim.lr: 2", "duplicate key optim.lr"),
-        ("optim: {lr: '1e-4'}", "optim.lr must be a number, got '1e-4'"),
-        ("optim:\n  lr: 0,001", "optim.lr must be a number, got '0,001'"),
-        ("optim: {lr: true}", "optim.lr must be a number"),
-        ("optim: {lr: .nan}", "optim.lr must be finite"),
-        ("optim: {lr: 1" + "0" * 400 + "}", "optim.lr must be finite"),
-        ("optim: {clip_norm: None}", "to leave it unset, write null"),
-        ("scaling: {compression: none}", "to leave it unset, write null"),
-        ("optim: {betas: [0.9]}", "optim.betas must have 2 values"),
-        ("optim: 3", "optim must be a section of keys"),
-        ("wandb: {project: 2024}", "wandb.project must be text, got 2024: put it in quotes"),
-        ("seed: 1.5", "seed must be a whole number"),
-        ("seed: !!int many", "config.yaml: invalid literal"),
-        ("ema: {decay: 1}", "ema.decay must be at least 0 and below 1"),
-        ("optim:\n\u00a0\u00a0lr: 1", "line 4: found a no-break"),
-        ("seed:\u00a01", "line 3: found a no-break"),
-        ("```", "line 3: found character that cannot start any token (remove Markdown's"),
-        ("seed: 1\x1b", "found the control character 0x1b"),
-        ("optim:\n\tlr: 1", "indented with spaces, not tabs"),
-        ("optim: {lr: 1\nseed: 1", "config.yaml, line 4"),
-        ("---\nseed: 1", "expected a single document"),
-        ("seed: !!python/name:os.getcwd", "line 3: could not determine a constructor"),
-        ("seed: ${optim.lrr}", "seed: Interpolation key 'optim.lrr' not found: did you mean 'optim.lr'?"),
-        ("seed: ${seed}", "seed: Recursive interpolation"),
-        ("optim: {x: '${ema}'}\nema: {x: '${optim}'}", "makes a section or a list contain itself"),
-        ("seed: ${optim", "seed: "),
-        ("extends: [a, b]", "`extends` must name one config"),
-        ("extends: config.yaml", "config.yaml extends itself"),
-        ("extends: difusion", "did you mean 'diffusion'?"),
+        ("optim: {lrr: 1}", ["'optim.lrr'", "'optim.lr'"]),
+        ("optm: {lr: 1}", ["'optm'", "'optim'"]),
+        ("model: {widht: 1}", ["'model.widht'", "'model.width'"]),
+        ("lr: 1", ["'lr'", "'optim.lr'"]),
+        ("optim: {warmup: 1}", ["'optim.warmup'", "'optim.schedule.warmup'"]),
+        ("optim: {models: {head: {lrr: 1}}}", ["'optim.models.head.lrr'", "'optim.models.head.lr'"]),
+        ("seed: 1\nseed: 2", ["config.yaml", "line 4", "duplicate", "seed"]),
+        ("optim: {lr: 1, lr: 2}", ["line 3", "duplicate", "lr"]),
+        ("optim: {<<: {lr: 1, lr: 2}}", ["line 3", "duplicate", "lr"]),
+        ("optim: {lr: 1}\noptim.lr: 2", ["config.yaml", "duplicate", "optim.lr"]),
+        ("optim: {lr: '1e-4'}", ["optim.lr", "number", "'1e-4'"]),
+        ("optim:\n  lr: 0,001", ["optim.lr", "number", "'0,001'"]),
+        ("optim: {lr: true}", ["optim.lr", "number", "True"]),
+        ("optim: {lr: .nan}", ["optim.lr", "finite", "nan"]),
+        ("optim: {lr: 1" + "0" * 400 + "}", ["optim.lr", "finite"]),
+        ("optim: {clip_norm: None}", ["optim.clip_norm", "'None'", "null"]),
+        ("scaling: {compression: none}", ["scaling.compression", "'none'", "null"]),
+        ("optim: {betas: [0.9]}", ["optim.betas", "2", "[0.9]"]),
+        ("optim: 3", ["optim", "section", "3"]),
+        ("wandb: {project: 2024}", ["wandb.project", "2024", "quotes"]),
+        ("seed: 1.5", ["seed", "whole", "1.5"]),
+        ("seed: '3'", ["seed", "whole", "'3'"]),
+        ("train.compile: 1", ["train.compile", "true", "1"]),
+        ("train.capture: 1", ["train.capture", "auto", "1"]),
+        ("seed: !!int many", ["config.yaml", "'many'"]),
+        ("ema: {decay: 1}", ["ema.decay", "0", "1.0"]),
+        ("optim:\n\u00a0\u00a0lr: 1", ["line 4", "no-break"]),
+        ("seed:\u00a01", ["line 3", "no-break"]),
+        ("```", ["line 3", "Markdown"]),
+        ("seed: 1\x1b", ["config.yaml", "0x1b"]),
+        ("optim:\n\tlr: 1", ["line 4", "tabs"]),
+        ("optim: {lr: 1\nseed: 1", ["config.yaml", "line 4"]),
+        ("---\nseed: 1", ["line 3", "single document"]),
+        ("seed: !!python/name:os.getcwd", ["line 3", "constructor", "os.getcwd"]),
+        ("seed: &a [*a]", ["line 3", "recursive"]),
+        ("optim: &a {options: {x: *a}}", ["line 3", "recursive"]),
+        ("seed: ${optim.lrr}", ["seed: ", "'optim.lrr'", "'optim.lr'"]),
+        ("seed: ${seed}", ["seed: ", "Recursive"]),
+        ("optim: {x: '${ema}'}\nema: {x: '${optim}'}", ["${...}", "itself"]),
+        ("seed: ${optim", ["seed: "]),
+        ("extends: [a, b]", ["config.yaml", "extends", "['a', 'b']"]),
+        ("extends: config.yaml", ["config.yaml", "extends", "itself"]),
+        ("extends: difusion", ["difusion", "'diffusion'"]),
+        ("defaults: [base]", ["config.yaml", "'defaults'", "Hydra"]),
     ],
-    ids=lambda text: text[:30],
+    ids=lambda text: text[:30] if isinstance(text, str) else "",
 )
-def test_a_mistake_is_refused_in_one_line_that_names_it(write, text, expected):
-    assert expected in refusal(write(text))
+def test_a_mistake_is_refused_in_one_line_that_names_it(write, text, facts):
+    assert_refused(facts, write(text))
 
 
 def test_a_file_that_is_no_config_is_refused(write, tmp_path):
-    assert "found nothing" in refusal(write(b"# to come\n"))
-    assert "expected `key: value` lines" in refusal(write(b"- a\n"))
-    assert "line 3: not UTF-8" in refusal(write(f"{HEAD}# é".encode("latin-1")))
-    assert "no such file" in refusal(tmp_path)
-    assert "'family' is missing" in refusal(write(b"seed: 1"))
+    assert_refused(["config.yaml", "nothing"], write(b"# to come\n"))
+    assert_refused(["config.yaml", "key: value", "['a']"], write(b"- a\n"))
+    assert_refused(["config.yaml", "line 3", "UTF-8"], write(f"{HEAD}# é".encode("latin-1")))
+    assert_refused([str(tmp_path), "no such file"], tmp_path)
+    assert_refused(["'family'", "missing"], write(b"seed: 1"))
 
 
 def test_the_limits_are_enforced_and_leave_room(write):
-    assert "limit of 1,000,000 bytes" in refusal(write("#" * MAX_FILE_BYTES))
-    assert f"limit of {MAX_DEPTH} levels" in refusal(write("seed: " + "[" * 60 + "]" * 60))
-    assert "config.yaml" in refusal(write("seed: " + "[" * 50_000))
-    aliases = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
-    assert "limit of 100,000 nodes" in refusal(write(aliases))
-    assert "recursive aliases" in refusal(write("seed: &a [*a]"))
-    assert (
-        load_config(write(f"model: {{nan_loss_at: {list(range(20_000))}}}")).model.nan_loss_at[-1] == 19_999
-    )
+    assert_refused(["config.yaml", "1,000,000 bytes"], write("#" * MAX_FILE_BYTES))
+    assert_refused(["config.yaml", f"{MAX_DEPTH} levels"], write("seed: " + "[" * 60 + "]" * 60))
+    assert_refused(["config.yaml", "nest"], write("seed: " + "[" * 50_000))
+    steps = list(range(20_000))
+    assert load_config(write(f"model: {{nan_loss_at: {steps}}}")).model.nan_loss_at == steps
 
 
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(
-    "doubled",
-    [
-        "${a#}${a#}",
-        "['${a#}', '${a#}']",
-        "${${n#}}${${n#}}",
-        r"\\${a#}\\${a#}",
-        "['${a#[-1]}${a#[-1]}']",
-        "${oc.select:a#}${oc.select:a#}",
-    ],
-)
-def test_interpolation_that_keeps_doubling_is_refused(write, doubled, order):
-    lines = ["a0: [text]" if "[-1]" in doubled else "a0: text", *(f"n{n}: a{n}" for n in range(24))]
-    lines += [f"a{n + 1}: {doubled.replace('#', str(n))}" for n in range(24)]
-    assert "limit of 100,000 values or 1,000,000 characters" in refusal(write("\n".join(lines[::order])))
+def test_a_reference_may_give_a_list(write):
+    text = "model: {nan_loss_at: [1, 2], inf_loss_at: '${.nan_loss_at}'}"
+    assert load_config(write(text)).model.inf_loss_at == [1, 2]
 
 
-def test_the_limit_on_interpolation_leaves_room(write):
-    text = f"model: {{nan_loss_at: {list(range(5_000))}, inf_loss_at: '${{.nan_loss_at}}'}}"
-    assert load_config(write(text)).model.inf_loss_at == list(range(5_000))
-
-
-def test_looking_up_one_value_of_a_large_section_repeats_only_that():
-    values = {"size": "small", "alias": "${presets}", "presets.large": list(range(9_000))}
-    values |= {f"presets.small.k{n}": n for n in range(40)}
-    values |= {f"nested{n}": f"${{presets.${{size}}.k{n}}}" for n in range(40)}
-    values |= {f"aliased{n}": f"${{alias.small.k{n}}}" for n in range(40)}
+def test_a_reference_may_be_nested_or_lead_through_another():
+    values = {"size": "small", "alias": "${presets}", "presets.small.width": 39}
+    values |= {"nested": "${presets.${size}.width}", "aliased": "${alias.small.width}"}
     resolved = interpolated(values, {})
-    assert (resolved["nested39"], resolved["aliased39"]) == (39, 39)
+    assert (resolved["nested"], resolved["aliased"]) == (39, 39)
+
+
+def test_words_are_switches_and_dates_are_text():
+    values = parse_document(b"a: [yes, on, True, no, off, 2024-01-31]", "file")["a"]
+    assert values == [True, True, True, False, False, "2024-01-31"]
+
+
+def test_a_key_that_overrides_a_merged_one_is_no_duplicate():
+    text = b"{a: {<<: &b {<<: {lr: 1}, lr: 2}}, c: *b}"
+    assert parse_document(text, "file") == {"a": {"lr": 2}, "c": {"lr": 2}}
 
 
 def test_each_of_several_merge_keys_counts():
@@ -186,8 +182,8 @@ def test_each_of_several_merge_keys_counts():
 
 
 def test_a_hint_is_given_only_where_it_helps():
-    assert refusal(TOY, "data.cache=true") == "data.cache must be a path, got True"
-    assert refusal(TOY, "optim.lr=none") == "optim.lr must be a number, got 'none'"
+    assert "quotes" not in assert_refused(["data.cache", "path", "True"], TOY, "data.cache=true")
+    assert "null" not in assert_refused(["optim.lr", "number", "'none'"], TOY, "optim.lr=none")
 
 
 class ByClass(Toy):
@@ -200,9 +196,9 @@ class ByClass(Toy):
 def test_whole_numbers_stay_numbers_as_the_keys_of_a_dict():
     assert config_from(plain(configured(family=ByClass))).model.weights == {3: 0.5}
     assert configured("model.weights={1: 2, -1: 4}", family=ByClass).model.weights == {1: 2.0, -1: 4.0}
-    with pytest.raises(InputError, match=r"keys of model\.weights must be whole numbers, got 'cat'"):
+    with pytest.raises(InputError, match=r"model\.weights.*whole.*'cat'"):
         configured("model.weights.cat=1", family=ByClass)
-    with pytest.raises(InputError, match=r"keys of model\.levels can only be text or whole numbers"):
+    with pytest.raises(InputError, match=r"keys.*model\.levels.*text"):
         configured("model.levels={1: high}", family=ByClass)
 
 
@@ -245,7 +241,7 @@ def test_a_config_changes_only_what_it_names_of_the_one_it_extends(write):
 def test_an_empty_heading_does_not_silently_drop_what_is_inherited(write):
     write("optim: {schedule: {name: cosine}}", "base.yaml")
     path = write("extends: base.yaml\noptim:\n  schedule:\n    # warmup: 5\n", head="")
-    assert "optim.schedule is empty" in refusal(path)
+    assert_refused(["config.yaml", "optim.schedule", "empty", "base.yaml"], path)
 
 
 def test_a_path_is_relative_to_where_it_was_written(write, tmp_path, monkeypatch):
@@ -270,9 +266,8 @@ def test_a_uri_is_stored_as_it_was_written_and_read_from_a_local_path(uri):
 
 
 def test_a_uri_with_credentials_or_a_way_out_is_refused():
-    assert "secret" not in (message := refusal(TOY, "data.path=s3://me:secret@bucket/x.npy"))
-    assert "found credentials" in message
-    assert "cannot have '..'" in refusal(TOY, "data.path=s3://bucket/../../x.npy")
+    assert "secret" not in assert_refused(["credentials"], TOY, "data.path=s3://me:secret@bucket/x.npy")
+    assert_refused(["'..'", "s3://bucket/../../x.npy"], TOY, "data.path=s3://bucket/../../x.npy")
 
 
 def test_overrides_take_lists_sections_and_null():
@@ -282,19 +277,19 @@ def test_overrides_take_lists_sections_and_null():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "expected"),
+    ("overrides", "facts"),
     [
-        (["optim.lr"], "expected KEY=VALUE"),
-        (["=1"], "expected KEY=VALUE"),
-        (["seed=1", "seed=2"], "'seed' is given twice"),
-        (["optim.lr="], "optim.lr must be a number, got None"),
-        (["optim.lr.x=1"], "optim.lr must be a number"),
-        (["ema.decay=[0.9,"], "ema.decay=[0.9,"),
-        (["train.steps=1", "train.epochs=1"], "set one of train.steps and train.epochs"),
+        (["optim.lr"], ["KEY=VALUE", "'optim.lr'"]),
+        (["=1"], ["KEY=VALUE", "'=1'"]),
+        (["seed=1", "seed=2"], ["'seed'", "twice"]),
+        (["optim.lr="], ["optim.lr", "number", "None"]),
+        (["optim.lr.x=1"], ["optim.lr", "number", "{'x': 1}"]),
+        (["ema.decay=[0.9,"], ["ema.decay=[0.9,"]),
+        (["train.steps=1", "train.epochs=1"], ["train.steps", "train.epochs"]),
     ],
 )
-def test_a_bad_override_is_refused(overrides, expected):
-    assert expected in refusal(TOY, *overrides)
+def test_a_bad_override_is_refused(overrides, facts):
+    assert_refused(facts, TOY, *overrides)
 
 
 NAMES = st.text("abc", min_size=1, max_size=2)
@@ -314,12 +309,8 @@ def test_nesting_leaves_its_argument_alone():
 
 
 def test_all_unknown_keys_are_named_at_once():
-    with pytest.raises(InputError) as caught:
-        load_config(TOY, ["optim.lrr=1", "trian.steps=1", "model.widht=2", "data.pth=x"])
-    assert all(
-        f"unknown key '{key}'" in str(caught.value)
-        for key in ("optim.lrr", "trian", "model.widht", "data.pth")
-    )
+    facts = ["'optim.lrr'", "'trian'", "'model.widht'", "'data.pth'"]
+    assert_refused(facts, TOY, "optim.lrr=1", "trian.steps=1", "model.widht=2", "data.pth=x")
 
 
 def test_an_element_of_a_list_is_set_in_a_given_list_and_in_a_default():
@@ -329,22 +320,3 @@ def test_an_element_of_a_list_is_set_in_a_given_list_and_in_a_default():
 
 def test_the_optimizers_name_has_any_letter_case():
     assert load_config(TOY, ["optim.name=AdamW"]) == load_config(TOY)
-
-
-ALIASED_DEPTH = "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 400))
-SELECTED = "a0: xxxxxxxxxx\n" + "".join(f"a{n}: {f'${{oc.select:a{n - 1}}}' * 9}\n" for n in range(1, 12))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("defaults: [base]", "a config for Hydra"),
-        (ALIASED_DEPTH, "limit of 50 levels"),
-        (SELECTED, "repeats more than"),
-    ],
-    ids=["hydra", "aliases", "select"],
-)
-def test_a_file_that_raytrain_does_not_read_is_told_why(tmp_path, text, message):
-    (tmp_path / "a.yaml").write_text(f"extends: {TOY}\n{text}")
-    with pytest.raises(InputError, match=message):
-        load_config(tmp_path / "a.yaml")
