@@ -1,4 +1,4 @@
-"""The files that a config names."""
+"""The files that a config names, and the files of a folder that are sent to other nodes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -8,25 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.trees import Tree
-from raytrain.config.typed import plain, taking
+from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
+from raytrain.errors import InputError
 
-# Each file's size and time of change in seconds, by its path relative to the named one's parent.
+# A manifest holds each file's size and mtime in seconds, by its path from the parent of the file or folder.
 Manifest = dict[str, tuple[int, int]]
 
 
 def input_paths(config: Any) -> dict[str, Path]:
-    """Every `Path` that is read, by dotted key. Those in a list have their position as a last part."""
+    """Every `Path` that a run reads, by dotted key. The key of a path in a list ends with its index."""
     return {".".join(map(str, route)): path for route, path in _paths(config, ())}
 
 
 def data_paths(config: Any) -> list[Path]:
-    """`data.path`, which a family may let be a list."""
+    """The paths in `data.path`, which a family may declare as a list."""
     return [path for _, path in _paths(config.data.path, ())]
 
 
 def with_paths_moved(config: Any, move: Callable[[Path], Path | None]) -> Tree:
-    """The config's values, with `move(path)` for each input that is no URI. None leaves a key as it is."""
+    """The config's values, with each local input replaced by `move(path)` unless that returns None."""
     tree = plain(config)
     for (*parents, name), path in _paths(config, ()):
         if not uri_of(path) and (moved := move(path)):
@@ -35,50 +36,74 @@ def with_paths_moved(config: Any, move: Callable[[Path], Path | None]) -> Tree:
 
 
 def _paths(value: Any, route: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Path]]:
-    # The cache is written, not read.
+    # `data.cache` is not an input, since each node writes its own.
     if isinstance(value, Path) and route != ("data", "cache"):
         yield route, value
-    for name, part in _parts(value).items():
+    for name, part in _children(value).items():
         yield from _paths(part, (*route, name))
 
 
-def _parts(value: Any) -> Mapping[Any, Any]:
-    """A section's `implied_paths()` gives, by unset field, the files that are read if they exist.
+def _children(value: Any) -> Mapping[Any, Any]:
+    """The entries of a section, a list or a dict.
 
-    They stay out of the config, where they would outlive the path that they were found beside.
+    A section's `implied_paths()` gives files to read for fields that are unset. These files stay out of the
+    config, since they would be wrong once the path that they lie beside has changed.
     """
     if is_dataclass(value):
-        parts = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
-        return parts | implied() if (implied := taking(getattr(value, "implied_paths", None))) else parts
+        children = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+        return children | getattr(value, "implied_paths", dict)()
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else {}
 
 
-def files_under(path: Path, is_left_out: Callable[[Path], bool] = lambda child: False) -> list[Path]:
-    """The file itself, or a folder's files in order, through links and without hidden ones."""
+def files_under(path: Path, is_excluded: Callable[[Path], bool] = lambda child: False) -> list[Path]:
+    """The file itself, or a folder's files in sorted order. Links are followed, and hidden files left out."""
     if not path.is_dir():
         return [path] if path.is_file() else []
-    children = sorted(c for c in path.iterdir() if not (c.name.startswith(".") or is_left_out(c)))
+    children = sorted(c for c in path.iterdir() if not (c.name.startswith(".") or is_excluded(c)))
     ancestors = {path.resolve(), *(parent.resolve() for parent in path.parents)}
     return [
         file
         for child in children
         if not (child.is_symlink() and child.resolve() in ancestors)
-        for file in files_under(child, is_left_out)
+        for file in files_under(child, is_excluded)
     ]
 
 
-def _is_no_source(path: Path) -> bool:
-    """In a script's folder: caches, logs, environments and the folders of sweeps."""
-    marks = ("pyvenv.cfg", "conda-meta", "sweep.json")
+def _is_generated(path: Path) -> bool:
+    """Whether `path` is a cache, W&B's logs, an environment or the output folder of a sweep."""
+    markers = ("pyvenv.cfg", "conda-meta", "sweep.json")
     return path.name in ("__pycache__", "wandb") or (
-        path.is_dir() and any((path / m).exists() for m in marks)
+        path.is_dir() and any((path / marker).exists() for marker in markers)
     )
 
 
+def _project_files(folder: Path) -> list[Path]:
+    """The files of a script's folder, without generated ones and those that its `.rayignore` names.
+
+    `.gitignore` is not read, since it usually names data, weights and built modules that the script needs.
+    """
+    from pathspec import GitIgnoreSpec
+
+    ignore_file = folder / ".rayignore"
+    patterns = ignore_file.read_text("utf-8-sig", "surrogateescape") if ignore_file.is_file() else ""
+    try:
+        ignored = GitIgnoreSpec.from_lines(patterns.splitlines())
+    except ValueError as error:
+        raise InputError(f"{ignore_file}: {error}") from error
+
+    def is_excluded(path: Path) -> bool:
+        name = path.relative_to(folder).as_posix()
+        return _is_generated(path) or ignored.match_file(f"{name}/" if path.is_dir() else name)
+
+    return files_under(folder, is_excluded)
+
+
 def manifest_of(path: Path, is_project: bool = False) -> Manifest:
-    facts = {
-        file: file.stat() for file in (files_under(path, _is_no_source) if is_project else files_under(path))
-    }
-    return {str(f.relative_to(path.parent)): (s.st_size, int(s.st_mtime)) for f, s in facts.items()}
+    """The manifest of a file or a folder. A project is the folder of a script."""
+    manifest = {}
+    for file in _project_files(path) if is_project else files_under(path):
+        stat = file.stat()
+        manifest[str(file.relative_to(path.parent))] = stat.st_size, int(stat.st_mtime)
+    return manifest
