@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-# Reading one of these is a way to read every field.
-_WHOLESALE = ("__dict__", "__reduce_ex__", "__getstate__")
+# Each of these attributes gives access to every field at once.
+_READS_ALL_FIELDS = ("__dict__", "__reduce_ex__", "__getstate__")
 
 
 def call_watched(function: Callable[[Any], Result], config: Any) -> tuple[Result, set[str]]:
-    """`function(config)`, and the dotted keys and whole sections that its result may depend on.
+    """Returns `function(config)`, and the dotted keys and whole sections that the result may depend on.
 
-    A section that the result keeps could be read later, so it counts as read. "" is the whole config.
+    A section that the result keeps counts as read, since it could be read later. "" is the whole config.
     """
     read: set[str] = set()
     watched = copy.deepcopy(config)
@@ -61,7 +61,7 @@ def _watching_class(cls: type, key: str, leaves: set[str], read: set[str]) -> ty
             read.add(_join(key, name))
         elif name == "__class__":
             return cls
-        elif name in _WHOLESALE:
+        elif name in _READS_ALL_FIELDS:
             read.add(key)
         return object.__getattribute__(self, name)
 

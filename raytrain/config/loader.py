@@ -1,4 +1,4 @@
-"""Reading config files, with those that they extend, and putting overrides on top."""
+"""Reading config files, following `extends`, and applying overrides."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,8 +13,9 @@ from raytrain.config.yaml_text import read_yaml
 from raytrain.errors import InputError, require, suggest
 
 # Setting one key of a pair replaces the other, so `train.epochs=3` works on a config that counts steps.
-_ALTERNATIVES = [("train.steps", "train.epochs"), ("train.eval_every_steps", "train.eval_every_epochs")]
-_ALTERNATIVES += [
+_ALTERNATIVES = [
+    ("train.steps", "train.epochs"),
+    ("train.eval_every_steps", "train.eval_every_epochs"),
     ("train.keep_every_steps", "train.keep_every_epochs"),
     ("ema.start_step", "ema.start_epoch"),
 ]
@@ -25,7 +26,7 @@ class RawConfig:
     """Config values by dotted key, not yet interpolated or checked."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    # Where each value was written, which is what its relative path is relative to.
+    # Each value remembers the folder of its file, since a relative path starts there.
     folders: dict[str, Path] = field(default_factory=dict)
 
     def updated(self, values: Mapping[str, Any], folder: Path | None = None) -> "RawConfig":
@@ -38,13 +39,13 @@ class RawConfig:
         return RawConfig(kept | new, self.folders | dict.fromkeys(new, folder or Path.cwd()))
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "RawConfig":
-        """`defaults` hold where the user has set no value, and so outrank the configs that raytrain ships."""
+        """Applies `defaults` to the keys that the user has not set, including those of a shipped config."""
         shipped = {file.parent for file in shipped_files("configs", ".yaml").values()}
         own = [key for key in self.values if self.folders[key] not in shipped]
         return self.updated({key: value for key, value in defaults.items() if key not in own})
 
     def folder_of(self, key: str) -> Path:
-        """An element of a list was written with that list, unless it was set by itself."""
+        """The folder where `key` was written. A list's element has the list's, unless it was set alone."""
         return self.folders.get(key) or (self.folder_of(key.rpartition(".")[0]) if key else Path.cwd())
 
     def anchor(self, key: str, path: str) -> Path:
@@ -78,16 +79,16 @@ def read_raw_config(
     path = shipped_file(str(name), "configs", ".yaml", folder or Path.cwd())
     require(path not in extended_by, f"{path} extends itself")
     document = read_yaml(path)
-    if marks := [key for key in ("defaults", "hydra", "_target_") if key in document]:
+    if hydra_keys := [key for key in ("defaults", "hydra", "_target_") if key in document]:
         raise InputError(
-            f"{path} has the key '{marks[0]}', so it is a config for Hydra, which raytrain does not read. "
-            "A raytrain config names a `family`, and builds on another file with `extends`"
+            f"{path} has the key '{hydra_keys[0]}', so it is a config for Hydra, which raytrain does not "
+            "read. A raytrain config names a `family`, and builds on another file with `extends`"
         )
     parent = document.pop("extends", None)
     require(isinstance(parent, str | None), f"{path}: `extends` must name one config, got {parent!r}")
-    _refuse_repeats(document, path)
+    _refuse_duplicate_keys(document, path)
     base = read_raw_config(parent, path.parent, (*extended_by, path)) if parent else RawConfig()
-    # A heading with nothing under it changes nothing.
+    # An empty top-level section is skipped, since it is usually a heading whose keys are commented out.
     sections = Config.__dataclass_fields__
     values = {k: v for k, v in flatten(document).items() if v is not None or k not in sections}
     for key in (key for key, value in values.items() if value is None):
@@ -99,12 +100,12 @@ def read_raw_config(
     return base.updated(values, path.parent)
 
 
-def _refuse_repeats(document: Tree, path: Path, prefix: str = "") -> None:
-    """The YAML reader sees repeats within one section, but not `optim.lr` beside `optim: {lr}`."""
+def _refuse_duplicate_keys(document: Tree, path: Path, prefix: str = "") -> None:
+    """Refuses `optim.lr` beside `optim: {lr}`, which the YAML reader takes for different keys."""
     seen: set[str] = set()
     for name, value in document.items():
         keys = set(flatten({name: value}, prefix))
         require(not keys & seen, f"{path}: found duplicate key {', '.join(keys & seen)}")
         seen |= keys
         if isinstance(value, dict):
-            _refuse_repeats(value, path, f"{prefix}{name}.")
+            _refuse_duplicate_keys(value, path, f"{prefix}{name}.")

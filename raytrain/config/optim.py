@@ -8,8 +8,8 @@ from raytrain.config.trees import Tree, flatten, nest
 from raytrain.config.typed import build, plain
 from raytrain.errors import require
 
-# The defaults of `betas`, `eps` and `momentum` are those of these optimizers. Any other keeps its own.
-_WITH_DEFAULTS = ("adam", "adamw", "sgd")
+# raytrain's defaults for `betas`, `eps` and `momentum` apply only to these optimizers. Others keep their own.
+_OPTIMIZERS_WITH_DEFAULTS = ("adam", "adamw", "sgd")
 _CLASS_ARGUMENTS = ("betas", "eps", "momentum")
 
 
@@ -24,9 +24,9 @@ class ScheduleConfig:
     period_growth: float = 1.0
     gamma: float = 1.0
     floor_fraction: float = 0.0
-    # Unset means the last fifth of the run.
+    # Without a value, the cooldown takes the last fifth of the run.
     cooldown: int | float | None = None
-    # In evaluations.
+    # The patience counts evaluations.
     patience: int = 1
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ class ScheduleConfig:
 
 @dataclass
 class GroupConfig:
-    """The parameters that fit both `match` and `ndim`, and what differs for them."""
+    """A parameter group, which holds the parameters that fit both `match` and `ndim`."""
 
     match: str | list[str] | None = None
     ndim: int | list[int] | None = None
@@ -82,7 +82,7 @@ class OptimConfig:
     weight_decay: float = 0.0
     clip_norm: float | None = None
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
-    # Per named model, the keys that differ.
+    # Each entry overrides `optim` keys for the model of that name.
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     groups: dict[str, GroupConfig] = field(default_factory=dict)
@@ -100,19 +100,21 @@ class OptimConfig:
             prefix = f"optim.groups.{name}"
             require(group.match or group.ndim not in (None, []), f"{prefix} needs `match` or `ndim`")
             require_not_negative(group, prefix, "lr_scale", "weight_decay")
-        for name, own in self.models.items():
+        for name, overrides in self.models.items():
             for key in ("models", "clip_scope"):
-                require(key not in own, f"optim.models.{name}.{key} cannot differ by model: set optim.{key}")
+                require(
+                    key not in overrides, f"optim.models.{name}.{key} cannot differ by model: set optim.{key}"
+                )
             require(
-                self.clip_scope == "model" or "clip_norm" not in own,
+                self.clip_scope == "model" or "clip_norm" not in overrides,
                 f"optim.models.{name}.clip_norm has no meaning with optim.clip_scope=global",
             )
 
 
 def with_class_defaults(values: Tree) -> Tree:
-    """The keys under `optim`, with those unset for which the optimizer's own default holds."""
+    """The keys under `optim`, with None for each argument that is left to the optimizer's own default."""
     name = str(values.get("name", OptimConfig.name)).lower().removeprefix("torch.optim.")
-    return values if name in _WITH_DEFAULTS else dict.fromkeys(_CLASS_ARGUMENTS) | values
+    return values if name in _OPTIMIZERS_WITH_DEFAULTS else dict.fromkeys(_CLASS_ARGUMENTS) | values
 
 
 def optim_for(optim: OptimConfig, model: str) -> OptimConfig:
@@ -120,10 +122,10 @@ def optim_for(optim: OptimConfig, model: str) -> OptimConfig:
     if model not in optim.models:
         return replace(optim, models={})
     shared, defaults = plain(optim), plain(OptimConfig())
-    own = shared.pop("models").get(model, {})
-    if str(own.get("name", optim.name)).lower() != optim.name.lower():
-        # Another class inherits neither the options nor the defaults.
+    overrides = shared.pop("models").get(model, {})
+    if str(overrides.get("name", optim.name)).lower() != optim.name.lower():
+        # A different optimizer inherits neither the options nor the defaults, which may not suit it.
         unset = [key for key in _CLASS_ARGUMENTS if shared[key] in (None, defaults[key])]
         shared = {key: value for key, value in shared.items() if key not in (*unset, "options")}
-    values = with_class_defaults(nest(flatten(shared) | flatten(own)))
+    values = with_class_defaults(nest(flatten(shared) | flatten(overrides)))
     return build(OptimConfig, values, f"optim.models.{model}")

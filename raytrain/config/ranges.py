@@ -1,4 +1,4 @@
-"""Checks that config dataclasses make of their own fields."""
+"""Range checks for the fields of config dataclasses."""
 
 from raytrain.errors import require
 

@@ -12,9 +12,9 @@ from raytrain.errors import require
 
 DECAY, CHANGES = "ema.decay", "train.changes"
 LENGTHS = ("train.steps", "train.epochs")
-# A GPU takes work from at most 32 queues at once.
+# A pack has at most 32 trials, since a GPU takes work from at most 32 queues at once.
 LARGEST_PACK = 32
-# Ranks wait for each other through evaluations and copies of data. A hang is for --trial-timeout to end.
+# The timeout is long, since ranks wait through evaluations and copies of data. --trial-timeout ends a hang.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
@@ -34,7 +34,7 @@ class DataConfig:
 
 @dataclass
 class HeldOutDataConfig(DataConfig):
-    """The shares of the data that go to validation and to testing."""
+    """Adds the fractions of the data that are held out for validation and for testing."""
 
     val_fraction: float = 0.1
     test_fraction: float = 0.1
@@ -52,7 +52,7 @@ class HeldOutDataConfig(DataConfig):
 
 @dataclass
 class Change:
-    """Values that are in force once `step` steps are done."""
+    """Config values that apply once `step` steps are done."""
 
     step: int
     values: dict[str, Any]
@@ -128,7 +128,7 @@ class EmaConfig:
         return replace(self, start_step=(self.start_epoch - 1) * epoch_steps, start_epoch=None)
 
     def decay_in_force(self, decay: float, updates: int) -> float:
-        """The decay of the newest averaging after `updates` updates. It is 0, a copy, until the start."""
+        """The EMA's decay after `updates` updates. It is 0 before the start, which copies the weights."""
         count = updates // self.every_steps - self.start_step // self.every_steps
         if count <= 0:
             return 0.0
@@ -146,7 +146,7 @@ class NanConfig:
 
 @dataclass
 class ObjectiveConfig:
-    """Unset means the family's own objective."""
+    """The metric to optimize. Without one, the family's own objective applies."""
 
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
@@ -159,7 +159,7 @@ class ObjectiveConfig:
 class ScalingConfig:
     workers: int = 1
     cpus_per_worker: float = 1.0
-    # Unset means one GPU where the cluster has any.
+    # Without a value, each worker gets one GPU if the cluster has any.
     gpus_per_worker: float | None = None
     accelerator_type: str | None = None
     scale_batch: bool = False
@@ -167,14 +167,14 @@ class ScalingConfig:
     reduction: Literal["mean", "adasum"] = "mean"
     compression: Literal["fp16", "bf16"] | None = None
     predivide: float | None = None
-    # How long to wait for a cluster that has no worker for us.
+    # A sweep waits this long for a cluster that has no room for any worker.
     wait_seconds: float = 1800.0
     reuse_workers: bool = True
     trials_per_worker: Literal["auto"] | int = "auto"
 
     @property
     def pack_size(self) -> int:
-        """With `auto`, this is where a sweep begins."""
+        """The number of trials per worker. With `auto`, a sweep starts at 1."""
         return 1 if self.trials_per_worker == "auto" else self.trials_per_worker
 
     @property
@@ -203,7 +203,7 @@ class ScalingConfig:
 
 @dataclass
 class WandbConfig:
-    # Unset means off, unless a project is named.
+    # Without a mode, W&B is off unless a project is named.
     mode: Literal["online", "offline", "disabled"] | None = None
     project: str | None = None
     entity: str | None = None
@@ -217,7 +217,7 @@ class Config:
     family: str
     train: TrainConfig
     seed: int = 0
-    # These two take their schemas from the family.
+    # The family gives the schemas of `model` and `data`.
     model: Any = None
     data: Any = None
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -240,13 +240,13 @@ class Config:
 
 @dataclass(frozen=True)
 class EvaluationGrid:
-    """A sweep's baseline: its `train` section, and the share of its run between two evaluations."""
+    """The `train` section of a sweep's baseline, and the fraction of its run between two evaluations."""
 
     train: TrainConfig
     share: Fraction
 
     def share_for(self, config: Config) -> Fraction | None:
-        """A run of as many epochs is evaluated at the same shares, however many steps its batches make it."""
+        """The baseline's fraction, if `config` has its length, so that batch sizes are compared evenly."""
         keys = ("steps", "epochs", "eval_every_steps", "eval_every_epochs")
         return (
             self.share

@@ -10,7 +10,7 @@ Tree = dict[str, Any]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Leaves by dotted key. A list is a leaf."""
+    """The tree's leaves by dotted key. A list is a leaf."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         # An empty dict among a family's keys is a value: without it, the family's default would return.
@@ -24,7 +24,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def nest(flat: Mapping[str, Any]) -> Tree:
     """The inverse of `flatten`. A later key wins over an earlier one that is its parent or its child.
 
-    A number in a key names an element, where an earlier key has put a list.
+    A number in a key is an index, if an earlier key has put a list there.
     """
     tree: Tree = {}
     for key, value in flat.items():
@@ -34,11 +34,11 @@ def nest(flat: Mapping[str, Any]) -> Tree:
             place: Any = element_index(node, parent, key) if isinstance(node, list) else parent
             inner = node[place] if isinstance(node, list) else node.get(place)
             is_kept = isinstance(inner, dict) or (isinstance(inner, list) and child.isdecimal())
-            # A list and what it holds are the caller's.
+            # A list and its elements are copied before they are changed, since they belong to the caller.
             is_shared = isinstance(inner, list) or isinstance(node, list)
             node[place] = (deepcopy(inner) if is_shared else inner) if is_kept else {}
             node = node[place]
-        # Later keys may go into an empty dict, which must not be the caller's.
+        # A dict is copied, since later keys may be added to it.
         place = element_index(node, name, key) if isinstance(node, list) else name
         node[place] = dict(value) if isinstance(value, dict) else value
     return tree
@@ -51,7 +51,7 @@ def element_index(elements: Sequence[Any], name: str, key: str) -> int:
 
 
 def value_at(flat: Mapping[str, Any], key: str) -> Any:
-    """A leaf, a section or an element of a list. None if there is none."""
+    """The leaf, section or list element at `key`, or None if there is none."""
     node: Any = nest({name: v for name, v in flat.items() if within(name, key) or within(key, name)})
     for name in key.split("."):
         if isinstance(node, list):

@@ -1,4 +1,4 @@
-"""FirstRequest users' array files. Nothing is unpickled, and every refusal names the file."""
+"""Reading users' array files. Nothing is unpickled, and every refusal names the file."""
 
 import zipfile
 import zlib
@@ -26,7 +26,7 @@ def checked_suffix(path: Path, content: str, suffixes: Collection[str]) -> str:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """The arrays of an npz file by name, or the one array of an npy file under the file's stem.
 
-    An array of Python objects is not read. An empty one stands in for it, which any use refuses.
+    An array of Python objects is replaced by an empty one, so that it is refused only if it is used.
     """
     try:
         loaded = np.load(path, allow_pickle=False)

@@ -10,25 +10,25 @@ from raytrain.data.datasets import Data, gives_ready_batches, is_indexed, is_sam
 from raytrain.data.orders import SamplerOrder, ShuffledOrder
 from raytrain.errors import InputError
 
-# Nine puts ASHA's rungs at a ninth and a third of the run.
+# Nine evaluations put ASHA's rungs at a ninth and a third of the run.
 _DEFAULT_EVALUATIONS = 9
 
 
 class BatchSchedule:
-    """The same on every rank, so ranks always take the same number of steps.
+    """A run's steps and evaluations, which are the same on every rank so that no rank waits for ever.
 
     With an `eval_share`, the run is evaluated after each such share of its steps, whatever the config says.
     """
 
     def __init__(self, config: Config, train: Data, eval_share: Fraction | None = None) -> None:
-        settings, scaling, cap = config.train, config.scaling, config.train.max_batches_per_epoch
+        settings, scaling, max_batches = config.train, config.scaling, config.train.max_batches_per_epoch
         self.batch_size = settings.batch_size * (scaling.workers if scaling.scale_batch else 1)
-        # None for a stream.
+        # A stream has no order, since it has no indices.
         self.order: ShuffledOrder | SamplerOrder | None = None
         if is_indexed(train):
-            self.order = ShuffledOrder(train, self.batch_size, settings.drop_last, cap, config.seed)
+            self.order = ShuffledOrder(train, self.batch_size, settings.drop_last, max_batches, config.seed)
         elif is_sampled(train):
-            self.order = SamplerOrder(train, cap, config.seed)
+            self.order = SamplerOrder(train, max_batches, config.seed)
         self.epoch_steps = self.order.steps_per_epoch if self.order else self._stream_steps(config, train)
         self.total_steps = settings.steps or self.steps_in(settings.epochs or 0, "train.epochs")
         self.eval_every_steps = (
@@ -44,13 +44,13 @@ class BatchSchedule:
         self._steps, self._evaluations = interval.as_integer_ratio()
 
     def _stream_steps(self, config: Config, train: Data) -> int | None:
-        cap, length = config.train.max_batches_per_epoch, length_of(train)
+        max_batches, length = config.train.max_batches_per_epoch, length_of(train)
         if length is None:
-            return cap
+            return max_batches
         size = 1 if isinstance(train, DataLoader) else self.batch_size
         size *= config.scaling.workers if gives_ready_batches(train) else 1
         batches = max(length // size if config.train.drop_last else math.ceil(length / size), 1)
-        return min(batches, cap or batches)
+        return min(batches, max_batches or batches)
 
     def steps_in(self, epochs: int, key: str) -> int:
         if epochs and not self.epoch_steps:
@@ -64,6 +64,7 @@ class BatchSchedule:
         return step > 0 and self.evaluation_number(step) > self.evaluation_number(step - 1)
 
     def keeps_at(self, step: int) -> bool:
+        """Whether a snapshot of the weights is kept after `step` steps."""
         every = self._keep_every_steps
         return bool(every and step) and (step % every == 0 or step == self.total_steps)
 

@@ -15,15 +15,15 @@ from raytrain.errors import InputError
 
 
 def mapped(batch: Any, function: Callable[[Any], Any]) -> Any:
-    """The same container with `function` of each part. Anything else comes back as it is."""
+    """A copy of the container with `function` applied to each entry. Any other value is returned as it is."""
     if isinstance(batch, MutableMapping):
-        twin = copy.copy(batch) if isinstance(batch, dict) or hasattr(batch, "__copy__") else dict(batch)
+        copied = copy.copy(batch) if isinstance(batch, dict) or hasattr(batch, "__copy__") else dict(batch)
         for name, part in batch.items():
-            twin[name] = function(part)
-        # A common way to give a dict attributes.
+            copied[name] = function(part)
+        # Some dicts are their own `__dict__` to allow attribute access, and the copy must be so too.
         if isinstance(batch, dict) and getattr(batch, "__dict__", None) is batch:
-            twin.__dict__ = twin  # type: ignore[assignment]
-        return twin
+            copied.__dict__ = copied  # type: ignore[assignment]
+        return copied
     if isinstance(batch, Mapping):
         return {name: function(part) for name, part in batch.items()}
     if is_dataclass(batch) and not isinstance(batch, type):
@@ -52,14 +52,14 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return batch
     if isinstance(batch, Tensor):
         return batch.to(device, non_blocking=True)
-    # Such as a tokenizer's output, a packed sequence or a batch of graphs.
+    # A tokenizer's output, a packed sequence and a batch of graphs know how to move themselves.
     if callable(getattr(type(batch), "to", None)):
         return batch.to(device)
     return mapped(batch, lambda part: to_device(part, device))
 
 
 def select_rows(batch: Any, rows: Tensor, size: int) -> Any:
-    """Rows of a batch of `size` items. Values without that first dimension pass through."""
+    """Selects `rows` from a batch of `size` items. Values without that first dimension pass through."""
     if isinstance(batch, Tensor):
         return batch[rows] if batch.ndim and len(batch) == size else batch
     if isinstance(batch, PackedSequence):
@@ -70,12 +70,12 @@ def select_rows(batch: Any, rows: Tensor, size: int) -> Any:
 
 
 def row_count(batch: Any) -> int:
-    """Of a batch that came ready-made: the length of its first array."""
+    """The number of items in a ready-made batch, which is taken to be the length of its first array."""
     return next((len(leaf) for leaf in leaves(batch) if getattr(leaf, "ndim", 0)), 1)
 
 
 def digest(batch: Any) -> str | None:
-    """Equal for batches with equal arrays, numbers and text. None if it holds none."""
+    """A hash of the batch's arrays, numbers and text, or None if it holds none of those."""
     parts = []
     for leaf in leaves(batch):
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided:

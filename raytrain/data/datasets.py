@@ -2,8 +2,8 @@
 
 A dataset may have three optional methods:
 
-- `get_batch(indices)` returns a whole batch, which spares collating item by item, unless a subclass
-  overrides `__getitem__` alone;
+- `get_batch(indices)` returns a whole batch, which is faster than collating items. It is not used if a
+  subclass overrides only `__getitem__`;
 - `collate(items)` replaces torch's default collation;
 - `item_shapes()` gives one hashable per item, and only items with equal ones share a batch.
 """
@@ -22,12 +22,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from raytrain.data.containers import row_count
 from raytrain.errors import require
 
-# A split; torch's Dataset type declares no length.
+# A split has the type Any, since torch's Dataset type declares no length.
 Data = Any
-# Whatever collating gives. To be divided by rows, its tensors must share their first dimension.
+# A batch is whatever collation returns. It can be split by rows if its tensors share their first dimension.
 Batch = Any
 
-_EMPTY = "a split gives no items: a stream must start again each time it is read"
+_NO_ITEMS = "a split gives no items: a stream must start again each time it is read"
 
 
 class Arrays(Dataset):
@@ -50,17 +50,17 @@ class Arrays(Dataset):
 
 
 def _rows(tensor: Tensor, indices: Tensor) -> Tensor:
-    # Several times as fast as tensor[indices]. The data may be on a GPU already.
+    # index_select is several times as fast as tensor[indices]. The data may be on a GPU already.
     return tensor.index_select(0, indices if tensor.is_cpu else indices.to(tensor.device))
 
 
 def is_indexed(data: Data) -> bool:
-    """Whether it is a map-style dataset."""
+    """Whether `data` is a map-style dataset."""
     return not isinstance(data, IterableDataset | DataLoader)
 
 
 def gives_ready_batches(data: Data) -> bool:
-    """Whether it is a loader whose batches cannot be put together from its parts."""
+    """Whether `data` is a loader whose batches cannot be rebuilt from its sampler and its dataset."""
     if not isinstance(data, DataLoader):
         return False
     owner = next(cls for cls in type(data).__mro__ if "__iter__" in vars(cls))
@@ -68,7 +68,7 @@ def gives_ready_batches(data: Data) -> bool:
 
 
 def is_sampled(data: Data) -> bool:
-    """Whether it is a loader that takes batches of indices from a map-style dataset."""
+    """Whether `data` is a loader that takes batches of indices from a map-style dataset."""
     return isinstance(data, DataLoader) and is_indexed(data.dataset) and not gives_ready_batches(data)
 
 
@@ -84,13 +84,13 @@ def length_of(data: Data) -> int | None:
 
 
 class _Items(list):
-    """Items that were taken from a split, and are collated as its own."""
+    """Items that were taken from a split, with that split's collate function."""
 
     collate: Callable[[list[Any]], Batch]
 
 
 def first_items(data: Data, count: int) -> Data:
-    """A few items as a map-style dataset. Of ready-made batches, a loader of the first."""
+    """The first `count` items as a map-style dataset, or a loader of one batch if batches come ready-made."""
     if is_indexed(data):
         return Subset(data, range(min(len(data), count)))
     if gives_ready_batches(data):
@@ -107,15 +107,15 @@ def first_items(data: Data, count: int) -> Data:
 
 
 def is_plain_tensors(data: Data) -> bool:
-    """Whether items are rows of tensors in memory, which no code of the user's touches."""
+    """Whether items are rows of tensors in memory, so that reading them runs none of the user's code."""
     while type(data) is Subset:
         data = data.dataset
     return type(data) in (Arrays, TensorDataset, Tensor)
 
 
 def batch_getter(data: Data) -> Callable[[Tensor], Batch] | None:
-    """A function from indices to a batch, where the dataset can do without collation."""
-    # Exact types: a subclass may transform items in __getitem__.
+    """A function from indices to a batch, or None if the dataset's items must be collated."""
+    # Types are compared exactly, since a subclass may transform items in __getitem__.
     if type(data) is TensorDataset:
         return lambda indices: [_rows(tensor, indices) for tensor in data.tensors]
     if type(data) is Tensor:
@@ -129,7 +129,7 @@ def batch_getter(data: Data) -> Callable[[Tensor], Batch] | None:
     for cls in type(data).__mro__:
         if "get_batch" in vars(cls):
             return data.get_batch
-        # An inherited or forwarded get_batch knows nothing of this __getitem__.
+        # An inherited or forwarded get_batch is not used, since it would bypass this __getitem__.
         if "__getitem__" in vars(cls):
             break
     return None
@@ -145,10 +145,10 @@ def collate(data: Data, items: list[Any]) -> Batch:
 
 def take(data: Data, indices: Tensor) -> Batch:
     """The batch of the items at `indices`. It shares no memory with the dataset."""
-    return _taker(data)(indices)
+    return _batch_reader(data)(indices)
 
 
-def _taker(data: Data) -> Callable[[Tensor], Batch]:
+def _batch_reader(data: Data) -> Callable[[Tensor], Batch]:
     return batch_getter(data) or (lambda indices: collate(data, [data[index] for index in indices.tolist()]))
 
 
@@ -178,18 +178,18 @@ def item_shapes(data: Data) -> list[Hashable] | None:
 
 
 def in_order(data: Data, batch_size: int) -> Iterator[tuple[Tensor, Batch]]:
-    """Every item exactly once, as (indices, batch). A loader keeps its own batches."""
+    """Yields every item exactly once, as (indices, batch). A loader keeps its own batch size."""
     if is_indexed(data):
-        taker = _taker(data)
+        read_batch = _batch_reader(data)
         for group in shape_groups(data):
             for start in range(0, len(group), batch_size):
                 indices = torch.tensor(group[start : start + batch_size])
-                yield indices, taker(indices)
+                yield indices, read_batch(indices)
         return
     taken = 0
     for size, batch in _counted_batches(data, batch_size):
         yield torch.arange(taken, taken := taken + size), batch
-    require(taken, _EMPTY)
+    require(taken, _NO_ITEMS)
 
 
 def _counted_batches(data: Data, batch_size: int) -> Iterator[tuple[int, Batch]]:
@@ -201,30 +201,30 @@ def _counted_batches(data: Data, batch_size: int) -> Iterator[tuple[int, Batch]]
         g for owner in owners if isinstance(g := getattr(owner, "generator", None), torch.Generator)
     ]
     with ExitStack() as stack:
-        # Each evaluation must get the same batches.
+        # The loader's generators are restored, so that each evaluation gets the same batches.
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())
         if gives_ready_batches(data):
             yield from ((row_count(batch), batch) for batch in data)
         else:
             loader = copy(data)
-            # Workers that the loader has kept from an earlier pass would not have this function.
+            # The copy starts new workers, since persistent ones would keep the old collate function.
             vars(loader)["persistent_workers"] = False
-            loader.collate_fn = partial(_counted, data.collate_fn)
+            loader.collate_fn = partial(_collate_and_count, data.collate_fn)
             yield from loader
 
 
-def _counted(collate_items: Callable[[list[Any]], Batch], items: list[Any]) -> tuple[int, Batch]:
+def _collate_and_count(collate_items: Callable[[list[Any]], Batch], items: list[Any]) -> tuple[int, Batch]:
     return len(items), collate_items(items)
 
 
 def item_chunks(data: Data, count: int) -> Iterator[Data]:
-    """A stream of items as map-style datasets of `count` each. Any other split is its own only chunk."""
+    """Cuts a stream into map-style datasets of `count` items. Any other split is yielded whole."""
     if not isinstance(data, IterableDataset):
         yield data
         return
     stream = iter(data)
-    require(items := _Items(islice(stream, count)), _EMPTY)
+    require(items := _Items(islice(stream, count)), _NO_ITEMS)
     while items:
         items.collate = partial(collate, data)
         yield items

@@ -1,4 +1,4 @@
-"""Numbers that take long to work out from a file. All processes of one user on a machine share them."""
+"""A cache of values that are slow to compute from a file, shared by a user's processes on one machine."""
 
 import hashlib
 import json
@@ -14,16 +14,17 @@ from raytrain.config.uris import copies_folder
 
 def cached_per_file(measure: Callable[[Path], Any], path: Path) -> Any:
     """`measure(path)` as JSON values. It runs again if the file or the function's source file has changed."""
-    facts, code = path.stat(), measure.__code__
+    stat, source = path.stat(), Path(measure.__code__.co_filename).read_bytes()
     key = [
         str(path.resolve()),
-        facts.st_size,
-        facts.st_mtime_ns,
-        facts.st_ctime_ns,
-        code.co_qualname,
-        Path(code.co_filename).read_bytes(),
+        stat.st_size,
+        stat.st_mtime_ns,
+        stat.st_ctime_ns,
+        measure.__qualname__,
+        source,
     ]
-    (folder := copies_folder() / "facts").mkdir(exist_ok=True)
+    folder = copies_folder() / "facts"
+    folder.mkdir(exist_ok=True)
     file = folder / hashlib.sha256(repr(key).encode()).hexdigest()
     with filelock.FileLock(file.with_suffix(".lock")):
         with suppress(FileNotFoundError, ValueError):

@@ -14,14 +14,15 @@ from raytrain.config.paths import files_under
 from raytrain.data.containers import leaves
 from raytrain.data.datasets import Data, batch_getter, first_items, is_plain_tensors, is_sampled, is_stream
 
+# A checksum samples fewer items of a lazy dataset, since each may be slow to read.
 _ITEMS_IN_MEMORY = 256
-_ITEMS = 8
-# Beyond this, files are told apart by name and size, and by the items of the checksum.
+_LAZY_ITEMS = 8
+# Files beyond this budget are compared by name and size only, since hashing them would delay each start.
 _HASHED_BYTES = 256 * 2**20
 
 
 def digest_of(paths: Iterable[Path], salt: str = "") -> str:
-    """Changes with the files at these paths, but not with where they lie."""
+    """A hash of the files at `paths`, which stays the same if they are moved."""
     digest = hashlib.sha256(salt.encode())
     budget = _HASHED_BYTES
     for path in paths:
@@ -35,30 +36,30 @@ def digest_of(paths: Iterable[Path], salt: str = "") -> str:
 
 
 def checksum_of(splits: Mapping[str, Data]) -> str:
-    """Sizes, and a sum over evenly spaced items that is rounded enough to agree between processors."""
+    """Each split's size and a sum over evenly spaced items, rounded so that different CPUs agree."""
     parts = []
     for name, data in sorted(splits.items()):
         if is_stream(data):
-            # Reading would move it on, and each rank may have items of its own.
+            # A stream is not read here, since that would advance it and each rank may have other items.
             parts.append(f"{name} stream")
             continue
         data = data.dataset if is_sampled(data) else data
         total = _sum_of_items(data)
-        # An augmentation with a generator of its own gives other items each time, which is no fault.
-        is_steady = is_plain_tensors(data) or total == _sum_of_items(data)
-        parts.append(f"{name} {len(data)} {total if is_steady else 'random'}")
+        # The sum is left out if it varies, as it does when an augmentation has its own generator.
+        is_deterministic = is_plain_tensors(data) or total == _sum_of_items(data)
+        parts.append(f"{name} {len(data)} {total if is_deterministic else 'random'}")
     return ", ".join(parts)
 
 
 def stream_checksum(splits: Mapping[str, Data]) -> str:
-    """A sum over the first items of each stream, which this moves on."""
+    """A sum over the first items of each stream, which advances the streams."""
     seeds.seed_globals(0)
-    streams = [first_items(data, _ITEMS) for _, data in sorted(splits.items()) if is_stream(data)]
+    streams = [first_items(data, _LAZY_ITEMS) for _, data in sorted(splits.items()) if is_stream(data)]
     return "".join(f" {sum(_magnitude(leaves(item)) for item in items):.5g}" for items in streams)
 
 
 def _sum_of_items(data: Data) -> str:
-    count = min(len(data), _ITEMS_IN_MEMORY if batch_getter(data) else _ITEMS)
+    count = min(len(data), _ITEMS_IN_MEMORY if batch_getter(data) else _LAZY_ITEMS)
     seeds.seed_globals(0)
     total = sum((1 + n / count) * _magnitude(data[n * len(data) // count]) for n in range(count))
     return f"{total:.5g}"

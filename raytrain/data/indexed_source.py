@@ -10,36 +10,39 @@ from raytrain import seeds
 from raytrain.config.schema import Config
 from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.datasets import Batch, Data, batch_getter, collate, is_plain_tensors
-from raytrain.data.pieces import Layout, Loaded, Shard, layout_of
+from raytrain.data.pieces import BatchLayout, LoadedBatch, Shard, layout_of
 
 
 class IndexedSource:
-    """Gives any step's batch, which follows from the seed and the step alone."""
+    """Loads the batch of any step, which depends only on the seed and the step.
+
+    With `keeps_whole`, a rank's batch is not split into micro-batches.
+    """
 
     def __init__(
-        self, config: Config, train: Data, schedule: BatchSchedule, shard: Shard, is_joined: bool
+        self, config: Config, train: Data, schedule: BatchSchedule, shard: Shard, keeps_whole: bool
     ) -> None:
         assert schedule.order
         self._config, self._schedule, self._order = config, schedule, schedule.order
-        self._train, self._shard, self._is_joined = train, shard, is_joined
+        self._train, self._shard, self._keeps_whole = train, shard, keeps_whole
         self._loader = train if isinstance(train, DataLoader) else None
         self._data: Data = train.dataset if isinstance(train, DataLoader) else train
         self._getter = batch_getter(train) if self._loader is None else None
         self.workers = getattr(self._loader, "num_workers", 0) or config.data.loader_workers
-        self._may_draw = not is_plain_tensors(train)
-        # A `DistributedSampler` has divided the items already.
+        self._may_augment = not is_plain_tensors(train)
+        # Ranks that get different indices have a `DistributedSampler`, which has sharded the items already.
         self.is_sharded = (
             self._loader is not None and len(set(shard.gather(repr(self._order.indices(0))))) > 1
         )
-        self._ahead: Iterator[tuple[int, list[Batch]] | None] | None = None
+        self._prefetched: Iterator[tuple[int, list[Batch]] | None] | None = None
         self._next_step = -1
 
-    def load(self, step: int) -> Loaded:
-        settings, own = self._config.data, self._loader
+    def load(self, step: int) -> LoadedBatch:
+        settings = self._config.data
         if not self.workers:
             return self.read(step)
-        if self._ahead is None or step != self._next_step:
-            # Workers then need not each run a sampler up to here.
+        if self._prefetched is None or step != self._next_step:
+            # The sampler is advanced before the fork, so that each loader worker need not replay it.
             self._order.indices(step)
             loader = DataLoader(
                 _NoneOnError(self),
@@ -47,45 +50,45 @@ class IndexedSource:
                 sampler=range(step, self._schedule.total_steps),
                 collate_fn=lambda loaded: loaded,
                 num_workers=self.workers,
-                prefetch_factor=getattr(own, "prefetch_factor", None) or settings.prefetch_batches,
-                worker_init_fn=getattr(own, "worker_init_fn", None),
+                prefetch_factor=getattr(self._loader, "prefetch_factor", None) or settings.prefetch_batches,
+                worker_init_fn=getattr(self._loader, "worker_init_fn", None),
                 pin_memory=self._shard.device.type != "cpu",
-                # A spawned worker could not import a family that was loaded from a file.
+                # Workers are forked, since a spawned one could not import a family that came from a file.
                 multiprocessing_context="fork",
             )
-            self._ahead = iter(loader)
+            self._prefetched = iter(loader)
         self._next_step = step + 1
-        loaded = next(self._ahead)
+        loaded = next(self._prefetched)
         return (self._layout(loaded[0]), loaded[1]) if loaded else self.read(step)
 
-    def read(self, step: int) -> Loaded:
+    def read(self, step: int) -> LoadedBatch:
         indices = self._order.indices(step)
         layout = self._layout(len(indices))
-        parts = [layout.rows] if self._is_joined else layout.pieces
+        parts = [layout.rows] if self._keeps_whole else layout.micro_batches
         return layout, [self._batch(indices, rows, step) for rows in parts]
 
-    def _layout(self, size: int) -> Layout:
+    def _layout(self, size: int) -> BatchLayout:
         full_size = self._schedule.batch_size if self._loader is None else self._loader.batch_size or size
         ranks = (0, 1) if self.is_sharded else (self._shard.rank, self._shard.size)
         return layout_of(size, full_size, self._config.train.micro_batches, *ranks)
 
     def _batch(self, indices: Any, rows: range, step: int) -> Batch:
-        own = indices if len(rows) == len(indices) else indices[rows.start : rows.stop]
+        chosen = indices if len(rows) == len(indices) else indices[rows.start : rows.stop]
         if self._getter:
-            if self._may_draw:
+            if self._may_augment:
                 self._seed_row(step, rows.start)
-            return self._getter(own)
+            return self._getter(chosen)
         if self._loader is not None and getattr(self._data, "__getitems__", None):
             self._seed_row(step, rows.start)
-            return collate(self._train, self._data.__getitems__(own))
+            return collate(self._train, self._data.__getitems__(chosen))
         items = []
-        for row, index in zip(rows, own if isinstance(own, list) else own.tolist(), strict=True):
+        for row, index in zip(rows, chosen if isinstance(chosen, list) else chosen.tolist(), strict=True):
             self._seed_row(step, row)
             items.append(self._data[index])
         return collate(self._train, items)
 
     def _seed_row(self, step: int, row: int) -> None:
-        """An item's augmentation then depends on neither the rank nor the loader worker."""
+        """Seeds by row, so that an item's augmentation depends on neither the rank nor the loader worker."""
         if self._loader is None:
             seed = seeds.derive(self._config.seed, "item", step * self._schedule.batch_size + row)
         else:
@@ -94,10 +97,13 @@ class IndexedSource:
 
 
 class _NoneOnError(Dataset):
-    """A loader worker's exception would arrive as text, so the step is loaded again to raise it properly."""
+    """Returns None for a step that fails in a loader worker, whose exception would arrive only as text.
+
+    The source then loads that step in its own process, which raises the real exception.
+    """
 
     def __init__(self, source: IndexedSource) -> None:
-        # Without a cycle, the loader's workers end with the trial.
+        # The reference is weak, since a cycle would keep the loader's workers alive after the trial.
         self._source = weakref.proxy(source)
 
     def __getitem__(self, step: int) -> tuple[int, list[Batch]] | None:

@@ -1,6 +1,6 @@
 """Keeping a lazy split's items on disk, so that they are read and prepared only once.
 
-A split is one file: its items, then where each starts and where the last ends.
+Each split is one file, which holds the items followed by a table of their offsets.
 """
 
 import hashlib
@@ -22,18 +22,18 @@ from raytrain.data.datasets import Batch, Data, batch_getter, collate, is_indexe
 from raytrain.data.item_bytes import item_from_bytes, item_to_bytes
 from raytrain.errors import InputError, require
 
-# Part of each file's name, so another format is simply another cache.
+# The version is hashed into each file's name, so a file of another format is never opened.
 _FORMAT_VERSION = 1
 _OFFSET = np.dtype("<i8")
 _PROBED_ITEMS = 16
 
 
 class Cached(Dataset):
-    """Stands for a dataset: items come from the file, and all else from the dataset."""
+    """Wraps a dataset. Items come from the cache file, and all other attributes from the dataset."""
 
     def __init__(self, source: Data, file: Path, offsets: np.ndarray) -> None:
         self._cached_source, self._cached_offsets = source, offsets
-        # Open from now on, so that emptying the cache does not end a run.
+        # The file stays open, so that emptying the cache does not end a run.
         self._cached_descriptor = os.open(file, os.O_RDONLY)
         weakref.finalize(self, os.close, self._cached_descriptor)
 
@@ -70,13 +70,18 @@ def is_lazy(data: Data) -> bool:
 
 
 def cached(data: Data, split: str, folder: Path, origin: str) -> Cached:
-    """`origin` describes what the items follow from. Of several processes, one writes and the others wait."""
+    """The cached form of `data`. If the file is missing, one process writes it while the others wait.
+
+    `origin` describes the code, files and settings that the items depend on.
+    """
     digest = hashlib.sha256(f"{_FORMAT_VERSION} {split} {len(data)} {origin}".encode())
     # Some items are part of the key too, as they may come from files or packages that `origin` misses.
     count = min(len(data), _PROBED_ITEMS)
     probed = [number * len(data) // count for number in range(count)]
-    for first, again in zip(_contents(data, split, probed), _contents(data, split, probed), strict=True):
-        _require_fixed(first == again, split)
+    for first, again in zip(
+        _serialized_items(data, split, probed), _serialized_items(data, split, probed), strict=True
+    ):
+        _require_deterministic(first == again, split)
         digest.update(first)
     file = folder / f"{split}-{digest.hexdigest()[:24]}.items"
     if (offsets := _read_offsets(file, len(data))) is None:
@@ -85,26 +90,26 @@ def cached(data: Data, split: str, folder: Path, origin: str) -> Cached:
             lock = FileLock(file.with_suffix(".lock")).acquire()
         with lock:
             if (offsets := _read_offsets(file, len(data))) is None:
-                offsets = _write(file, _contents(data, split, range(len(data))))
+                offsets = _write(file, _serialized_items(data, split, range(len(data))))
     return Cached(data, file, offsets)
 
 
-def _contents(data: Data, split: str, indices: list[int] | range) -> Iterator[bytes]:
-    # An augmentation that seldom acts still draws a number to decide.
+def _serialized_items(data: Data, split: str, indices: list[int] | range) -> Iterator[bytes]:
+    # The generators are compared, since an augmentation that seldom acts still draws a number each time.
     for index in indices:
         before = _generator_states()
         item = data[index]
-        _require_fixed(_generator_states() == before, split)
+        _require_deterministic(_generator_states() == before, split)
         yield item_to_bytes(item)
 
 
 def _generator_states() -> tuple:
-    """Changes with every draw from a global generator on the CPU."""
+    """The states of the global CPU generators of torch, `random` and NumPy."""
     _, words, *position = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), bytes(words), position  # type: ignore[arg-type]
 
 
-def _require_fixed(condition: bool, split: str) -> None:
+def _require_deterministic(condition: bool, split: str) -> None:
     require(
         condition,
         f"data.cache would freeze the split '{split}', whose items are random: "
@@ -113,7 +118,7 @@ def _require_fixed(condition: bool, split: str) -> None:
 
 
 def _read_offsets(file: Path, count: int) -> np.ndarray | None:
-    """None if the file is missing or not whole."""
+    """The file's table of offsets, or None if the file is missing or truncated."""
     table_start = (file.stat().st_size if file.is_file() else 0) - (count + 1) * _OFFSET.itemsize
     if table_start <= 0:
         return None
@@ -141,7 +146,7 @@ def _write(file: Path, contents: Iterator[bytes]) -> np.ndarray:
         return table
     finally:
         partial.unlink(missing_ok=True)
-        # On a full disk, closing fails as the write did.
+        # An error on closing is ignored, since on a full disk it would hide the write's error.
         with suppress(OSError):
             stream.close()
 

@@ -14,15 +14,17 @@ from raytrain import seeds
 from raytrain.data.datasets import Data, shape_groups
 from raytrain.errors import InputError, require
 
-# Up to here an epoch's order is listed, at 4 bytes an item. Beyond, each batch is worked out by itself.
-_LISTED_ITEMS = 2**25
+# A permutation in memory takes 4 bytes an item, so a larger dataset computes each batch's indices on demand.
+_MAX_ITEMS_IN_MEMORY = 2**25
 _FEISTEL_ROUNDS = 6
 
 
 class ShuffledOrder:
-    """Each item once an epoch, in an order that follows from the seed and the epoch."""
+    """Gives each item once per epoch, in an order that depends only on the seed and the epoch."""
 
-    def __init__(self, data: Data, batch_size: int, drop_last: bool, cap: int | None, seed: int) -> None:
+    def __init__(
+        self, data: Data, batch_size: int, drop_last: bool, max_batches: int | None, seed: int
+    ) -> None:
         self._size, self._drop_last, self._seed = batch_size, drop_last, seed
         self._groups = shape_groups(data)
         counts = [
@@ -33,23 +35,23 @@ class ShuffledOrder:
             f"train.drop_last leaves no batch: train.batch_size is {batch_size}, "
             f"but at most {max(map(len, self._groups))} items can share one",
         )
-        self.steps_per_epoch = min(sum(counts), cap or sum(counts))
+        self.steps_per_epoch = min(sum(counts), max_batches or sum(counts))
         self._epoch, self._shuffled = -1, torch.empty(0)
         self._batches: list[Tensor] = []
 
     def indices(self, step: int) -> Tensor:
         epoch, position = divmod(step, self.steps_per_epoch)
-        count, is_whole, start = len(self._groups[0]), len(self._groups) == 1, position * self._size
-        if is_whole and count > _LISTED_ITEMS:
+        count, has_one_shape, start = len(self._groups[0]), len(self._groups) == 1, position * self._size
+        if has_one_shape and count > _MAX_ITEMS_IN_MEMORY:
             positions = np.arange(start, min(start + self._size, count))
             return torch.from_numpy(permuted(positions, count, seeds.derive(self._seed, "order", epoch)))
         if epoch != self._epoch:
             self._epoch, rng = epoch, torch.Generator().manual_seed(seeds.derive(self._seed, "order", epoch))
-            if is_whole:
+            if has_one_shape:
                 self._shuffled = torch.randperm(count, generator=rng, dtype=torch.int32)
             else:
                 self._batches = self._by_shape(rng)
-        return self._shuffled[start : start + self._size].long() if is_whole else self._batches[position]
+        return self._shuffled[start : start + self._size].long() if has_one_shape else self._batches[position]
 
     def _by_shape(self, rng: torch.Generator) -> list[Tensor]:
         batches = [
@@ -62,7 +64,7 @@ class ShuffledOrder:
 
 
 def permuted(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Entries of a random permutation of `range(count)`: a Feistel network with cycle walking."""
+    """The entries at `positions` of a permutation of `range(count)`: a Feistel network with cycle walking."""
     bits = np.uint64(math.ceil(count.bit_length() / 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
     keys = np.random.SeedSequence(seed).generate_state(_FEISTEL_ROUNDS, np.uint64)
@@ -79,14 +81,14 @@ def permuted(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 class SamplerOrder:
-    """The batches of a loader's own sampler. A copy of it is run from the start, so any step can be found."""
+    """The batches of a loader's own sampler. To reach any step, a copy of it is replayed from the start."""
 
-    def __init__(self, loader: DataLoader, cap: int | None, seed: int) -> None:
-        self._loader, self._cap, self._seed = loader, cap, seed
+    def __init__(self, loader: DataLoader, max_batches: int | None, seed: int) -> None:
+        self._loader, self._max_batches, self._seed = loader, max_batches, seed
         try:
-            self.steps_per_epoch: int | None = min(len(loader), cap or len(loader))
+            self.steps_per_epoch: int | None = min(len(loader), max_batches or len(loader))
         except TypeError:
-            self.steps_per_epoch = cap
+            self.steps_per_epoch = max_batches
         self._batches: Iterator[list[Any]] = iter(())
         self._step: float = math.inf
         self._batch: list[Any] = []
@@ -111,14 +113,14 @@ class SamplerOrder:
             count = 0
             for count, batch in enumerate(sampler, 1):
                 yield batch.tolist() if hasattr(batch, "tolist") else list(batch)
-                if count == self._cap:
+                if count == self._max_batches:
                     break
             require(count, f"the sampler of the split 'train' gives no batch in epoch {epoch}")
             epoch += 1
 
 
 def set_epoch(epoch: int, *sources: Any) -> None:
-    """How a `DistributedSampler` and many streams learn that they should shuffle anew."""
+    """Calls `set_epoch` where it exists, since a `DistributedSampler` and many streams reshuffle by it."""
     for source in sources:
         if callable(method := getattr(source, "set_epoch", None)):
             method(epoch)

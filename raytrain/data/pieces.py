@@ -10,44 +10,43 @@ import torch
 
 @dataclass(frozen=True)
 class Shard:
-    """Which of a trial's workers this is, and where its batches go."""
+    """A worker's rank, the world size of its trial, and the device that its batches go to."""
 
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value. All ranks must ask."""
+        """Every rank's `value`. This is a collective call, so all ranks must make it."""
         return [value]
 
 
-class Layout(NamedTuple):
-    """One rank's part of a batch of `size` items."""
+class BatchLayout(NamedTuple):
+    """One rank's rows of a batch of `size` items, and the rows of each of its micro-batches."""
 
     size: int
     rows: range
-    pieces: list[range]
-    # A rank left empty by a short batch must still join the reduction: it repeats another's at weight 0.
-    is_counted: bool
+    micro_batches: list[range]
+    # A rank that a short batch leaves empty must still join the all-reduce, so it repeats rows at weight 0.
+    is_padding: bool
 
 
-# One batch for each piece of the layout, or a single one for all its rows.
-Loaded = tuple[Layout, list[Any]]
+# A source returns either one batch for each micro-batch of the layout, or a single batch of all its rows.
+LoadedBatch = tuple[BatchLayout, list[Any]]
 
 
 @lru_cache(maxsize=256)
-def layout_of(size: int, full_size: int, micro_batches: int, rank: int = 0, ranks: int = 1) -> Layout:
+def layout_of(size: int, full_size: int, micro_batches: int, rank: int = 0, ranks: int = 1) -> BatchLayout:
     by_rank = split_rows(range(size), ranks, full_size)
     rows = by_rank[rank % len(by_rank)]
-    return Layout(
-        size, rows, split_rows(rows, micro_batches, math.ceil(full_size / ranks)), rank < len(by_rank)
-    )
+    parts = split_rows(rows, micro_batches, math.ceil(full_size / ranks))
+    return BatchLayout(size, rows, parts, is_padding=rank >= len(by_rank))
 
 
 def split_rows(rows: range, parts: int, full_size: int) -> list[range]:
-    """At most `parts` even pieces, none larger than those of `full_size` rows.
+    """Splits `rows` evenly into at most `parts` ranges, none longer than it would be with `full_size` rows.
 
-    Within that limit no piece has a single row, which BatchNorm refuses.
+    A range of a single row is avoided where that limit allows, since BatchNorm refuses it.
     """
     needed = math.ceil(len(rows) / math.ceil(full_size / parts))
     count = min(parts, max(needed, len(rows) // 2))

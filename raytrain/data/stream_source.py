@@ -18,24 +18,24 @@ from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.containers import digest, leaves, row_count, select_rows
 from raytrain.data.datasets import Batch, Data, collate, gives_ready_batches
 from raytrain.data.orders import set_epoch
-from raytrain.data.pieces import Layout, Loaded, Shard, layout_of
+from raytrain.data.pieces import BatchLayout, LoadedBatch, Shard, layout_of
 from raytrain.errors import require
 from raytrain.output import logger
 
 
 @dataclass
 class Position:
-    """Where one rank's stream stands. A pass runs from its start to its end."""
+    """The position of one rank's stream, as a checkpoint stores it. A pass reads the whole stream once."""
 
     ranks: int
     loader_workers: int
     passes: int = 0
     batches: int = 0
-    # The stream is the same on every rank, so they take its batches in turn. None until that is known.
+    # Ranks take turns at a stream that is the same on all of them. This is None until the first batch.
     is_shared: bool | None = None
-    # From a stream that has `state_dict`.
+    # This is the loader's `state_dict`, if the stream has one.
     state: Any = None
-    # Of the batch that follows, to notice a resume that is not exact.
+    # The digest of the next batch shows whether a resume is exact.
     digest: str | None = None
 
 
@@ -45,53 +45,53 @@ class StreamSource:
     is_sharded = True
 
     def __init__(
-        self, config: Config, train: Data, schedule: BatchSchedule, shard: Shard, is_joined: bool
+        self, config: Config, train: Data, schedule: BatchSchedule, shard: Shard, keeps_whole: bool
     ) -> None:
-        self._config, self._train, self._shard, self._is_joined = config, train, shard, is_joined
+        self._config, self._train, self._shard, self._keeps_whole = config, train, shard, keeps_whole
         self._is_ready_made = gives_ready_batches(train)
         self._loader: Any = train if self._is_ready_made else self._item_loader(schedule.batch_size)
-        self._at = Position(shard.size, self._loader.num_workers)
+        self._position = Position(shard.size, self._loader.num_workers)
         self._batches: Iterator[Any] | None = None
-        # False once a resume has given another batch than the checkpoint expected.
+        # A resume is not exact if it gives a different batch from the one that the checkpoint expected.
         self.is_exact = True
-        # Read ahead for a checkpoint, with the position before it.
-        self._ahead: tuple[Position, tuple[int, list[Batch]]] | None = None
+        # A checkpoint reads one batch ahead for its digest. That batch waits here, with its position.
+        self._peeked: tuple[Position, tuple[int, list[Batch]]] | None = None
 
     def _item_loader(self, batch_size: int) -> DataLoader:
         train, settings = self._train, self._config.data
-        own = train if isinstance(train, DataLoader) else DataLoader(train, batch_size)
-        workers = own.num_workers or settings.loader_workers
+        template = train if isinstance(train, DataLoader) else DataLoader(train, batch_size)
+        workers = template.num_workers or settings.loader_workers
         arguments: dict[str, Any] = {
-            "batch_size": math.ceil((own.batch_size or 1) / self._shard.size),
-            "drop_last": own.drop_last if own is train else self._config.train.drop_last,
-            # Without a cycle, the loader's workers end with the trial.
+            "batch_size": math.ceil((template.batch_size or 1) / self._shard.size),
+            "drop_last": template.drop_last if template is train else self._config.train.drop_last,
+            # The reference is weak, since a cycle would keep the loader's workers alive after the trial.
             "collate_fn": partial(StreamSource._collate, weakref.proxy(self)),
             "num_workers": workers,
-            "prefetch_factor": (own.prefetch_factor or settings.prefetch_batches) if workers else None,
-            "worker_init_fn": own.worker_init_fn,
-            # Without workers, items may lie on the GPU already, and those cannot be pinned.
+            "prefetch_factor": (template.prefetch_factor or settings.prefetch_batches) if workers else None,
+            "worker_init_fn": template.worker_init_fn,
+            # Memory is pinned only with workers, since items may otherwise be on the GPU already.
             "pin_memory": workers > 0 and self._shard.device.type != "cpu",
             "multiprocessing_context": "fork" if workers else None,
         }
-        if not (hasattr(own, "state_dict") or hasattr(own.dataset, "state_dict")):
-            return DataLoader(own.dataset, **arguments)
+        if not (hasattr(template, "state_dict") or hasattr(template.dataset, "state_dict")):
+            return DataLoader(template.dataset, **arguments)
         from torchdata.stateful_dataloader import StatefulDataLoader
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*set_vital")
-            return StatefulDataLoader(own.dataset, **arguments)
+            return StatefulDataLoader(template.dataset, **arguments)
 
-    def _layout(self, size: int) -> Layout:
+    def _layout(self, size: int) -> BatchLayout:
         full_size = size if self._is_ready_made else self._loader.batch_size or size
         return layout_of(size, full_size, self._config.train.micro_batches)
 
     def _collate(self, items: list[Any]) -> tuple[int, list[Batch]]:
-        pieces = [range(len(items))] if self._is_joined else self._layout(len(items)).pieces
-        return len(items), [collate(self._train, items[piece.start : piece.stop]) for piece in pieces]
+        micro_batches = [range(len(items))] if self._keeps_whole else self._layout(len(items)).micro_batches
+        return len(items), [collate(self._train, items[rows.start : rows.stop]) for rows in micro_batches]
 
-    def _divided(self, batch: Batch) -> tuple[int, list[Batch]]:
-        pieces = self._layout(size := row_count(batch)).pieces
-        if self._is_joined or len(pieces) == 1:
+    def _split_ready_made(self, batch: Batch) -> tuple[int, list[Batch]]:
+        micro_batches = self._layout(size := row_count(batch)).micro_batches
+        if self._keeps_whole or len(micro_batches) == 1:
             return size, [batch]
         for leaf in leaves(batch):
             is_rows = isinstance(leaf, torch.Tensor) and leaf.shape[:1] in ((), (size,))
@@ -100,68 +100,74 @@ class StreamSource:
                 "train.micro_batches can divide a ready-made batch only if it is tensors with a row for each "
                 "item: let the stream give items, and collate them in a DataLoader",
             )
-        return size, [select_rows(batch, torch.arange(piece.start, piece.stop), size) for piece in pieces]
+        return size, [select_rows(batch, torch.arange(rows.start, rows.stop), size) for rows in micro_batches]
 
-    def load(self, step: int) -> Loaded:
-        """Steps must come in order."""
-        (size, batches), self._ahead = self._ahead[1] if self._ahead else self._own_batch(), None
+    def load(self, step: int) -> LoadedBatch:
+        """The next batch. A stream cannot seek to `step`, so steps must come in order."""
+        size, batches = self._peeked[1] if self._peeked else self._next_for_rank()
+        self._peeked = None
         return self._layout(size), batches
 
-    def _own_batch(self) -> tuple[int, list[Batch]]:
-        at, shard, first = self._at, self._shard, self._next()
-        if at.is_shared is None:
+    def _next_for_rank(self) -> tuple[int, list[Batch]]:
+        position, shard, first = self._position, self._shard, self._next()
+        if position.is_shared is None:
             digests = set(shard.gather(digest(first[1])))
-            at.is_shared = shard.size > 1 and len(digests) == 1 and None not in digests
-        return [first, *(self._next() for _ in range(shard.size - 1))][shard.rank] if at.is_shared else first
+            position.is_shared = shard.size > 1 and len(digests) == 1 and None not in digests
+        if not position.is_shared:
+            return first
+        one_for_each_rank = [first, *(self._next() for _ in range(shard.size - 1))]
+        return one_for_each_rank[shard.rank]
 
     def _next(self) -> tuple[int, list[Batch]]:
-        at = self._at
+        position = self._position
         while True:
             if self._batches is None:
                 self._batches = self._begin_pass()
-            self._seed(at.batches + 1)
+            self._seed(position.batches + 1)
             try:
                 batch = next(self._batches)
                 break
             except StopIteration:
-                again = ", although it gave some before: it must start again each time" if at.passes else ""
-                require(at.batches, f"the split 'train' gives no batch{again}")
-                self._batches, at.passes, at.batches = None, at.passes + 1, 0
-        at.batches += 1
-        return self._divided(batch) if self._is_ready_made else batch
+                hint = ", although it gave some before: it must start again each time"
+                require(
+                    position.batches, f"the split 'train' gives no batch{hint if position.passes else ''}"
+                )
+                self._batches, position.passes, position.batches = None, position.passes + 1, 0
+        position.batches += 1
+        return self._split_ready_made(batch) if self._is_ready_made else batch
 
     def _begin_pass(self) -> Iterator[Any]:
         self._seed(0)
-        set_epoch(self._at.passes, self._loader.dataset, self._loader.sampler)
+        set_epoch(self._position.passes, self._loader.dataset, self._loader.sampler)
         return iter(self._loader)
 
     def _seed(self, count: int) -> None:
-        """Alike on all ranks, which must agree on a shuffle in order to divide it."""
-        seeds.seed_globals(seeds.derive(self._config.seed, f"pass {self._at.passes}", count))
+        """Seeds all ranks alike, since they must agree on a shuffle in order to shard it."""
+        seeds.seed_globals(seeds.derive(self._config.seed, f"pass {self._position.passes}", count))
 
     def position(self) -> dict[str, Any]:
-        """All ranks must ask."""
-        if not self._ahead:
-            before = Position(**vars(self._at))
+        """The position for a checkpoint. This may be a collective call, so all ranks must make it."""
+        if not self._peeked:
+            before = Position(**vars(self._position))
             if self._batches is not None and hasattr(self._loader, "state_dict"):
                 before.state = deepcopy(self._loader.state_dict())
-            batch = self._own_batch()
-            before.digest, self._ahead = digest(batch[1]), (before, batch)
-        return vars(self._ahead[0])
+            batch = self._next_for_rank()
+            before.digest, self._peeked = digest(batch[1]), (before, batch)
+        return vars(self._peeked[0])
 
     def seek(self, positions: list[dict[str, Any]]) -> None:
-        """Go on from what `position` gave on each rank."""
-        saved, at = Position(**positions[self._shard.rank % len(positions)]), self._at
-        if (saved.ranks, saved.loader_workers) != (at.ranks, at.loader_workers):
-            at.passes = 1 + max(position["passes"] for position in positions)
+        """Resumes from the positions that the ranks saved."""
+        saved, position = Position(**positions[self._shard.rank % len(positions)]), self._position
+        if (saved.ranks, saved.loader_workers) != (position.ranks, position.loader_workers):
+            position.passes = 1 + max(other["passes"] for other in positions)
             logger.warning(
                 "a stream resumes exactly only with as many workers as before, so it starts a new pass"
             )
             return
-        at.passes, at.is_shared = saved.passes, saved.is_shared
+        position.passes, position.is_shared = saved.passes, saved.is_shared
         if saved.state is not None:
             self._loader.load_state_dict(saved.state)
-            self._batches, at.batches = self._begin_pass(), saved.batches
-        while at.batches < saved.batches and at.passes == saved.passes:
+            self._batches, position.batches = self._begin_pass(), saved.batches
+        while position.batches < saved.batches and position.passes == saved.passes:
             self._next()
         self.is_exact = self.position()["digest"] == saved.digest

@@ -1,1 +1,1 @@
-"""Files of points. Nothing here needs torch."""
+"""Readers for files of points. None of them imports torch."""

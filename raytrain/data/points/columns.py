@@ -13,7 +13,7 @@ def choose_columns(
 ) -> list[int]:
     """The positions of the `wanted` names, or else of all the columns in `non_numeric`.
 
-    That gives what each column holds in place of numbers, or None for a numeric one.
+    `non_numeric` maps each candidate's position to an example of its text, or to None if it holds numbers.
     """
     if wanted is None:
         wanted = [names[position] for position, found in non_numeric.items() if not found]
@@ -35,7 +35,7 @@ def _position(path: Path, names: list[str], name: str) -> int:
 
 
 def refuse_row_numbers(path: Path, columns: dict[str, np.ndarray]) -> None:
-    """An id column would be learned as one more coordinate."""
+    """Refuses a column of row numbers, since it would be learned as one more coordinate."""
     for name, values in columns.items():
         if len(values) > 2 and (np.diff(values, axis=0) == 1).all():
             others = [other for other in columns if other != name]

@@ -1,4 +1,4 @@
-"""Reading columns of numbers from a CSV file. What could be read in two ways is refused."""
+"""Reading columns of numbers from a CSV file. A file that could be read in two ways is refused."""
 
 import re
 from collections import Counter
@@ -12,24 +12,24 @@ from raytrain.data.points.csv_rows import SAMPLE_LINES, Row, read_rows
 from raytrain.errors import InputError, require
 
 _MISSING = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|-+|\?|#[A-Z].*", re.IGNORECASE)
-DROPPING = "to leave such rows out, set data.drop_missing=true"
+DROP_MISSING_HINT = "to leave such rows out, set data.drop_missing=true"
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 
 
 def read_csv(
-    path: Path, columns: list[str] | None, decimal: str | None, may_miss: bool = False
+    path: Path, columns: list[str] | None, decimal: str | None, allow_missing: bool = False
 ) -> dict[str, np.ndarray]:
     """The chosen columns by name. Those without a name are called column_1, column_2 and so on.
 
-    With `may_miss`, a missing value is NaN.
+    With `allow_missing`, a missing value is NaN.
     """
-    separator, rows, commented_names = read_rows(path, decimal)
+    delimiter, rows, commented_names = read_rows(path, decimal)
     header, rows = _header_and_body(path, rows, columns)
     width = len(rows[0].cells)
     if header is None and len(commented_names) == len(set(commented_names)) == width:
         header = commented_names
     names = [(header and header[index]) or f"column_{index + 1}" for index in range(width)]
-    candidates = [index for index in range(width) if not _is_filler(header, rows, index)]
+    candidates = [index for index in range(width) if not _is_index_or_empty(header, rows, index)]
     non_numeric = {index: _non_numeric_example(rows, index) for index in candidates}
     chosen = choose_columns(path, names, non_numeric, columns)
     if label := next(filter(_SUMMARY.fullmatch, rows[-1].cells), None):
@@ -41,12 +41,12 @@ def read_csv(
 
     cells = [row.cells[index] for row in rows for index in chosen]
     is_missing = np.array([not cell or bool(_MISSING.fullmatch(cell)) for cell in cells])
-    if is_missing.any() and not may_miss:
+    if is_missing.any() and not allow_missing:
         first = int(is_missing.argmax())
         found = repr(cells[first]) if cells[first] else "an empty cell"
-        raise InputError(f"{place_of(first)}: expected a number, found {found}: {DROPPING}")
+        raise InputError(f"{place_of(first)}: expected a number, found {found}: {DROP_MISSING_HINT}")
     cells = ["0" if missing else cell for cell, missing in zip(cells, is_missing, strict=True)]
-    numbers = parse_numbers(cells, decimal, separator != ";", place_of)
+    numbers = parse_numbers(cells, decimal, delimiter != ";", place_of)
     values = np.where(is_missing, np.nan, numbers).reshape(len(rows), -1)
     return {names[index]: column for index, column in zip(chosen, values.T, strict=True)}
 
@@ -58,8 +58,8 @@ def _non_numeric_example(rows: list[Row], index: int) -> str | None:
     return repr(text[:20]) if text else "empty cells"
 
 
-def _is_filler(header: list[str] | None, rows: list[Row], index: int) -> bool:
-    """An unnamed empty column, or the row labels that pandas and R write first."""
+def _is_index_or_empty(header: list[str] | None, rows: list[Row], index: int) -> bool:
+    """Whether a column is unnamed and empty, or holds the row labels that pandas and R write first."""
     if header and header[index] not in ("", "Unnamed: 0"):
         return False
     cells = [row.cells[index] for row in rows]
@@ -70,15 +70,15 @@ def _is_filler(header: list[str] | None, rows: list[Row], index: int) -> bool:
 def _header_and_body(
     path: Path, rows: list[Row], wanted: list[str] | None
 ) -> tuple[list[str] | None, list[Row]]:
-    """Both come out equally wide. Titles, a row of units and repeats of the header are dropped."""
+    """The header and the data rows, all of one width. Titles, units and repeated headers are dropped."""
     sample = [row for row in rows[:SAMPLE_LINES] if any(map(is_number, row.cells))]
-    require(sample, f"{path}: expected rows of numbers, found only text such as {rows[-1].shown()}")
+    require(sample, f"{path}: expected rows of numbers, found only text such as {rows[-1].excerpt()}")
     width = Counter(len(row.cells) for row in reversed(sample)).most_common(1)[0][0]
     sample = [row for row in sample if len(row.cells) == width]
     numeric = [index for index in range(width) if _mostly_numbers(sample, index)]
 
     def is_text(row: Row) -> bool:
-        """Whether the row cannot be a damaged point."""
+        """Whether the row is plain text, rather than a point with some bad or missing values."""
         cells = [cell for index in numeric if (cell := row.cell(index))]
         return not any(map(is_number, cells)) and not (cells and all(map(_MISSING.fullmatch, cells)))
 
@@ -109,20 +109,23 @@ def _header_and_body(
         require(
             _filled_width(sample) <= len(header.cells) and not any(header.cells[width:]),
             f"{path}, line {header.line}: expected a header of {width} names, like the rows below it, "
-            f"found {header.shown()}",
+            f"found {header.excerpt()}",
         )
     return [header.cell(index) for index in range(width)], body
 
 
 def _mostly_numbers(rows: list[Row], index: int) -> bool:
-    """Missing values count neither way, so that they are reported where they stand."""
+    """Whether most cells of a column are numbers. Missing values do not count, since they are found later."""
     cells = [row.cell(index) for row in rows[:SAMPLE_LINES]]
     cells = [cell for cell in cells if cell and not _MISSING.fullmatch(cell)]
     return 2 * sum(map(is_number, cells)) > len(cells)
 
 
 def _is_numbered_header(path: Path, rows: list[Row]) -> bool:
-    """pandas calls the columns of a bare array 0, 1, 2 and so on. People count from 1, or in years."""
+    """Whether a first row of consecutive integers is a header. A row that may be either is refused.
+
+    pandas names the columns of an array 0, 1, 2 and so on, and people count from 1 or in years.
+    """
     first = rows[0]
     names = first.cells if first.cells[0] else first.cells[1:]
     start = int(names[0]) if names[0].isdecimal() and len(names) > 1 else 0
@@ -134,7 +137,7 @@ def _is_numbered_header(path: Path, rows: list[Row]) -> bool:
     if start and not stands_out:
         return False
     raise InputError(
-        f"{path}, line {first.line}: found {first.shown()}, which may be column names or a point: "
+        f"{path}, line {first.line}: found {first.excerpt()}, which may be column names or a point: "
         "start the file with a header of words"
     )
 
@@ -152,6 +155,6 @@ def _equally_wide(path: Path, rows: list[Row], width: int, sample: list[Row]) ->
     for row in rows:
         if len(row.cells) < least or any(row.cells[width:]):
             raise InputError(
-                f"{path}, line {row.line}: expected {width} cells, found {len(row.cells)}: {row.shown()}"
+                f"{path}, line {row.line}: expected {width} cells, found {len(row.cells)}: {row.excerpt()}"
             )
     return [row if len(row.cells) == width else Row(row.line, [*map(row.cell, range(width))]) for row in rows]

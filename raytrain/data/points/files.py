@@ -6,7 +6,7 @@ import numpy as np
 
 from raytrain.data.array_files import checked_suffix, finite_float32, plain_arrays, read_arrays, require_keys
 from raytrain.data.points.columns import choose_columns, refuse_row_numbers
-from raytrain.data.points.csv_table import DROPPING, read_csv
+from raytrain.data.points.csv_table import DROP_MISSING_HINT, read_csv
 from raytrain.errors import InputError, require
 from raytrain.output import logger
 
@@ -31,23 +31,23 @@ def read_points(
     if columns is None and len(parts) > 1:
         refuse_row_numbers(path, parts)
     points = np.hstack(list(parts.values()))
-    is_whole = ~np.isnan(points).any(axis=1)
-    require(is_whole.any(), f"{path}: expected points, found a missing value in every row")
-    if not is_whole.all():
-        logger.warning(f"{path}: {(~is_whole).sum()} of {len(points)} rows lack a value and are left out")
-    return points[is_whole]
+    is_complete = ~np.isnan(points).any(axis=1)
+    require(is_complete.any(), f"{path}: expected points, found a missing value in every row")
+    if not is_complete.all():
+        logger.warning(f"{path}: {(~is_complete).sum()} of {len(points)} rows lack a value and are left out")
+    return points[is_complete]
 
 
-def _as_rows(path: Path, name: str, array: np.ndarray, may_miss: bool) -> np.ndarray:
+def _as_rows(path: Path, name: str, array: np.ndarray, allow_missing: bool) -> np.ndarray:
     is_missing = np.isnan(array) if array.dtype.kind == "f" else np.False_
-    if is_missing.any() and not may_miss:
+    if is_missing.any() and not allow_missing:
         first = tuple(np.argwhere(is_missing)[0].tolist())
         raise InputError(
             f"{path}: expected finite numbers in '{name}', found {is_missing.sum()} NaN, "
-            f"the first at {first}: {DROPPING}"
+            f"the first at {first}: {DROP_MISSING_HINT}"
         )
     finite_float32(path, f"'{name}'", np.where(is_missing, 0, array) if is_missing.any() else array)
-    # The published code keeps points as (points, 1, dim).
+    # Three dimensions are allowed, since the published PDMP code stores points as (points, 1, dim).
     require(
         array.ndim in (1, 2) or (array.ndim == 3 and 1 in array.shape[1:]),
         f"{path}: expected '{name}' to have shape (points, coordinates), found {array.shape}",
@@ -73,7 +73,7 @@ def _read_numpy(path: Path, columns: list[str] | None) -> dict[str, np.ndarray]:
     return {name: arrays[name] for name in columns or arrays}
 
 
-def _read_parquet(path: Path, columns: list[str] | None, may_miss: bool) -> dict[str, np.ndarray]:
+def _read_parquet(path: Path, columns: list[str] | None, allow_missing: bool) -> dict[str, np.ndarray]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -94,8 +94,8 @@ def _read_parquet(path: Path, columns: list[str] | None, may_miss: bool) -> dict
         name, column = table.column_names[position], table.column(position)
         require(not non_numeric[position], f"{path}: expected numbers in '{name}', found {column.type}")
         require(
-            may_miss or not column.null_count,
-            f"{path}: expected numbers in '{name}', found {column.null_count} missing: {DROPPING}",
+            allow_missing or not column.null_count,
+            f"{path}: expected numbers in '{name}', found {column.null_count} missing: {DROP_MISSING_HINT}",
         )
         try:
             named[name] = np.array(column.to_pylist(), dtype=np.float64)

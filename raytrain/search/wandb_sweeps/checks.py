@@ -11,7 +11,7 @@ Warn = Callable[[str], None]
 
 
 def section(value: Any, where: str, known: Collection[str]) -> dict[str, Any]:
-    """`value`, which must be a mapping with no unknown key."""
+    """Returns `value`, which must be a mapping with no unknown key."""
     require(isinstance(value, dict), f"{where} must be a section of keys, got {value!r:.60}")
     for name in value:
         require(name in known, f"{where} cannot have the key '{name}': {suggest(str(name), known)}")

@@ -14,17 +14,17 @@ from raytrain.formatting import setting
 from raytrain.search.dimensions import Dimension, Range, Unbounded
 from raytrain.state.sweep_state import Axis
 
-_EDGE = 1e-9
+_TOLERANCE = 1e-9
 
 
 def _sampler_code(expression: str) -> str:
-    """For a space file, which may have imported nothing but `tune`."""
+    """Code that draws `expression`. It imports `random` itself, since a space file may import only `tune`."""
     return f"tune.sample_from(lambda _: {expression})".replace("random.", '__import__("random").', 1)
 
 
 @dataclass(frozen=True)
 class Weighted(Dimension):
-    """Each probability is above 0, and they sum to 1."""
+    """A categorical distribution. Its probabilities are above 0 and sum to 1."""
 
     options: list[Any]
     probabilities: list[float]
@@ -60,9 +60,9 @@ class Rounded(Dimension):
 
     @property
     def multiples(self) -> Range:
-        # A bound midway between two multiples gives the outer one no share.
-        first = math.floor(self.source.low / self.step + 0.5 + _EDGE)
-        last = math.ceil(self.source.high / self.step - 0.5 - _EDGE)
+        # If a bound lies midway between two multiples, the outer one is left out, since it is never drawn.
+        first = math.floor(self.source.low / self.step + 0.5 + _TOLERANCE)
+        last = math.ceil(self.source.high / self.step - 0.5 - _TOLERANCE)
         low, high = round(first * self.step, 12), round(last * self.step, 12)
         return Range(low, high, self.source.log and low > 0, self.step)
 
@@ -84,14 +84,14 @@ class Rounded(Dimension):
         axis, source = self.multiples.axis(), self.source
         if source.log == axis.log:
             return axis
-        # A log range that rounds down to 0.
+        # A log range that rounds down to 0 needs a sampler, since Tune's log domains cannot hold 0.
         draw = f"10 ** random.uniform({math.log10(source.low)!r}, {math.log10(source.high)!r})"
         code = _sampler_code(f"round({draw} / {self.step!r}) * {self.step!r}")
         return replace(axis, text=f"{axis.text}, drawn on a log scale", code=code)
 
 
 def _unbounded_axis(dimension: Unbounded, name: str, function: str, *arguments: float) -> Axis:
-    """`function` is the one in `random` that draws from this distribution."""
+    """The axis of an unbounded distribution. `function` names its sampler in the `random` module."""
     low, high = map(setting, dimension.extremes())
     text, draw = f"{name} {arguments}, 98 % from {low} to {high}", f"random.{function}{arguments}"
     if step := dimension.step:
@@ -101,7 +101,7 @@ def _unbounded_axis(dimension: Unbounded, name: str, function: str, *arguments: 
 
 @dataclass(frozen=True)
 class LogNormal(Unbounded):
-    """`mu` and `sigma` describe ln x."""
+    """A log-normal distribution, where `mu` and `sigma` are the mean and standard deviation of ln x."""
 
     mu: float
     sigma: float

@@ -1,4 +1,4 @@
-"""The `parameters` of a W&B sweep file, as a space."""
+"""Reading the `parameters` of a W&B sweep file as a search space."""
 
 import math
 from typing import Any
@@ -11,9 +11,9 @@ from raytrain.search.space import MAX_GRID_POINTS
 from raytrain.search.wandb_sweeps.checks import Warn, finite, section
 from raytrain.search.wandb_sweeps.dimensions import Beta, LogNormal, Rounded, Weighted
 
-# Each distribution's keys, with their defaults. None means required.
+# These tables give each distribution's keys and their defaults. A key whose default is None is required.
 _BOUNDS = {"min": None, "max": None}
-_ROUNDABLE: dict[str, dict[str, Any]] = {
+_QUANTIZABLE: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["uniform", "log_uniform", "log_uniform_values"], _BOUNDS),
     **{name: {"mu": 0, "sigma": 1} for name in ("normal", "log_normal")},
     "beta": {"a": 1, "b": 1},
@@ -23,16 +23,16 @@ _KEYS: dict[str, dict[str, Any]] = {
     "categorical": {"values": None},
     "categorical_w_probabilities": {"values": None, "probabilities": None},
     **dict.fromkeys(["int_uniform", "inv_log_uniform", "inv_log_uniform_values"], _BOUNDS),
-    **_ROUNDABLE,
-    **{f"q_{name}": keys | {"q": 1} for name, keys in _ROUNDABLE.items()},
+    **_QUANTIZABLE,
+    **{f"q_{name}": keys | {"q": 1} for name, keys in _QUANTIZABLE.items()},
 }
-_ON_A_GRID = ("constant", "categorical", "int_uniform", "q_uniform")
-# e to a larger power is close to what a float cannot hold.
+_GRID_DISTRIBUTIONS = ("constant", "categorical", "int_uniform", "q_uniform")
+# Exponents are limited, since math.exp overflows just above 709.
 _MAX_EXPONENT = 700
 
 
 def read_parameters(parameters: Any, is_grid: bool, warn: Warn, prefix: str = "") -> dict[str, Any]:
-    """A dimension or a constant, by dotted key."""
+    """Each parameter as a dimension or a constant, by dotted key."""
     require(
         isinstance(parameters, dict) and parameters,
         f"{prefix}parameters must be a section with a config key for each, got {parameters!r:.60}",
@@ -62,7 +62,7 @@ def read_parameters(parameters: Any, is_grid: bool, warn: Warn, prefix: str = ""
 
 
 def routes_of(parameters: dict[str, Any], above: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
-    """By dotted key, the names that lead to it, in parameters that have been read."""
+    """For each dotted key, its path of nested names. `parameters` must have passed `read_parameters`."""
     routes: dict[str, tuple[str, ...]] = {}
     for name, entry in parameters.items():
         route = (*above, str(name))
@@ -71,13 +71,16 @@ def routes_of(parameters: dict[str, Any], above: tuple[str, ...] = ()) -> dict[s
 
 
 def _parameter(key: str, entry: dict[str, Any], is_grid: bool, warn: Warn) -> Any:
-    name = entry.get("distribution") or _inferred(key, entry, warn)
+    name = entry.get("distribution") or _infer_distribution(key, entry, warn)
     is_known = isinstance(name, str) and name in _KEYS
     require(is_known, f"{key}: unknown distribution {name!r}: {suggest(str(name), _KEYS)}")
     section(entry, f"{key} ({name})", ["distribution", *_KEYS[name]])
     for needed, default in _KEYS[name].items():
         require(needed in entry or default is not None, f"{key} ({name}) needs `{needed}`")
-    require(not is_grid or name in _ON_A_GRID, f"{key}: a grid takes {', '.join(_ON_A_GRID)}, but not {name}")
+    require(
+        not is_grid or name in _GRID_DISTRIBUTIONS,
+        f"{key}: a grid takes {', '.join(_GRID_DISTRIBUTIONS)}, but not {name}",
+    )
     if name == "constant":
         return entry["value"]
     if "values" in entry:
@@ -94,7 +97,7 @@ def _parameter(key: str, entry: dict[str, Any], is_grid: bool, warn: Warn) -> An
     return _rounded(key, source, step, warn) if step else source
 
 
-def _inferred(key: str, entry: dict[str, Any], warn: Warn) -> str:
+def _infer_distribution(key: str, entry: dict[str, Any], warn: Warn) -> str:
     if "value" in entry:
         return "constant"
     if "values" in entry:
@@ -116,17 +119,19 @@ def _choice(key: str, entry: dict[str, Any]) -> Dimension:
     require(isinstance(values, list) and values, f"{key}: values must be a list with an item, got {values!r}")
     if "probabilities" not in entry:
         return Choice(values)
-    shares = entry["probabilities"]
+    probabilities = entry["probabilities"]
     require(
-        isinstance(shares, list) and len(shares) == len(values),
-        f"{key}: probabilities must be a list of {len(values)} numbers, one for each value, got {shares!r}",
+        isinstance(probabilities, list) and len(probabilities) == len(values),
+        f"{key}: probabilities must be a list of {len(values)} numbers, one for each value, "
+        f"got {probabilities!r}",
     )
     require(
-        all(finite(share, f"{key}: a probability") >= 0 for share in shares) and abs(sum(shares) - 1) < 1e-6,
-        f"{key}: probabilities must be 0 or more and sum to 1, got {shares}",
+        all(finite(p, f"{key}: a probability") >= 0 for p in probabilities)
+        and abs(sum(probabilities) - 1) < 1e-6,
+        f"{key}: probabilities must be 0 or more and sum to 1, got {probabilities}",
     )
-    possible = [value for value, share in zip(values, shares, strict=True) if share]
-    return Weighted(possible, [share for share in shares if share])
+    possible = [value for value, p in zip(values, probabilities, strict=True) if p]
+    return Weighted(possible, [p for p in probabilities if p])
 
 
 def _unbounded(key: str, name: str, numbers: dict[str, float], step: float | None) -> Dimension:
@@ -135,11 +140,11 @@ def _unbounded(key: str, name: str, numbers: dict[str, float], step: float | Non
     elif name == "beta":
         dimension = Beta(numbers["a"], numbers["b"], step)
     else:
-        # No draw lies further out than 6 sigma.
+        # Checking 6 sigma is enough, since no draw lies further out.
         reach = abs(numbers["mu"]) + 6 * numbers["sigma"]
         require(reach <= _MAX_EXPONENT, f"{key}: mu and sigma describe ln x, so {numbers} overflows")
         dimension = LogNormal(numbers["mu"], numbers["sigma"], step)
-    _refuse_one_value(key, dimension.at(0), dimension.at(1), step)
+    _refuse_constant(key, dimension.at(0), dimension.at(1), step)
     return dimension
 
 
@@ -150,7 +155,7 @@ def _range(key: str, name: str, low: float, high: float, warn: Warn) -> Range:
         return Range(int(low), int(high), step=1)
     if name == "uniform":
         return Range(float(low), float(high))
-    # If ln(1/x) is uniform, so is ln x: the inverse differs in nothing.
+    # The inverse distribution needs no case of its own, since ln x is uniform whenever ln(1/x) is.
     if name.endswith("_values"):
         require(low > 0, f"{key}: a log range must start above 0, got min: {low}")
         return Range(float(low), float(high), log=True)
@@ -171,13 +176,13 @@ def _range(key: str, name: str, low: float, high: float, warn: Warn) -> Range:
 def _rounded(key: str, source: Range, step: float, warn: Warn) -> Rounded:
     dimension = Rounded(source, step)
     low, high = dimension.multiples.low, dimension.multiples.high
-    _refuse_one_value(key, low, high, step)
+    _refuse_constant(key, low, high, step)
     if outside := [end for end in (low, high) if not math.isclose(source.nearest(end), end, rel_tol=1e-3)]:
         warn(f"{key} can be {' or '.join(map(number, outside))}: rounding to q: {step} ignores min and max")
     return dimension
 
 
-def _refuse_one_value(key: str, low: float, high: float, step: float | None) -> None:
+def _refuse_constant(key: str, low: float, high: float, step: float | None) -> None:
     require(low < high or not step, f"{key}: every draw rounds to {low} with q: {step}; set a smaller q")
 
 
