@@ -14,5 +14,5 @@ def test_a_header_that_claims_more_than_the_file_holds_is_refused(tmp_path, rows
     np.lib.format.write_array_header_1_0(header, {"descr": "<f8", "fortran_order": False, "shape": (rows,)})
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as file:
         file.writestr("x.npy", header.getvalue())
-    with pytest.raises(InputError, match=r"a\.npz: expected an npy or npz file"):
+    with pytest.raises(InputError, match=r"a\.npz: .*npy or npz"):
         read_arrays(tmp_path / "a.npz")

@@ -59,7 +59,7 @@ def test_the_order_changes_with_the_epoch_and_the_seed():
 
 
 def test_drop_last_may_not_drop_everything():
-    with pytest.raises(InputError, match="at most 3 items can share one"):
+    with pytest.raises(InputError, match=r"train\.drop_last.*train\.batch_size.*\b4\b.*\b3 items"):
         plan_of([0, 0, 0, 1], steps=1, batch_size=4, drop_last=True)
 
 
@@ -100,8 +100,9 @@ def test_a_short_batch_leaves_batch_norm_no_lone_item():
 
 @pytest.mark.parametrize("family", [Lazy, LazyBatches])
 def test_augmentation_depends_on_neither_loader_workers_nor_a_resume(family):
-    here = finish(configured(family=family))
-    config = configured("data.loader_workers=2", "train.checkpoint_every_steps=5", family=family)
+    short = "train={steps: 18, eval_every_steps: 9}"
+    here = finish(configured(short, family=family))
+    config = configured(short, "data.loader_workers=2", "train.checkpoint_every_steps=5", family=family)
     ahead = finish(config, finish(config, until=10).last.checkpoint)
     assert_identical(ahead.state, here.state)
 
@@ -189,7 +190,7 @@ def test_item_shapes_must_cover_every_item():
         def item_shapes(self):
             return self[1:]
 
-    with pytest.raises(InputError, match="one shape for each of 3 items, got 2"):
+    with pytest.raises(InputError, match=r"Short\.item_shapes.*\b3 items.*\b2\b"):
         shape_groups(Short("abc"))
 
 

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -74,37 +72,38 @@ def test_columns_and_decimal_marks(content, options, expected, read):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "facts"),
     [
-        ("", "found none"),
-        ("x,y\n", "only text"),
-        (b"PK\x03\x04\0\0", "binary"),
-        ("NaN,NaN\n" + BODY, "line 1, column 'column_1': expected a number, found 'NaN'"),
-        ("x,y\n" + BODY + "inf,1\n", "line 5, column 'x': expected a number, found 'inf'"),
-        ("x,y\n#N/A,1\n" + BODY, "line 2, column 'x': expected a number, found '#N/A'"),
-        ("x,y\n1.5,\n" + BODY, "line 2, column 'y': expected a number, found an empty cell"),
-        ("x,y\n~1.5,~2.5\n" + BODY, "line 2, column 'x'"),
-        (BODY + "1e999,1\n", "NaN or infinite"),
-        (BODY + "1.5\n", "line 4: expected 2 cells, found 1"),
-        ("x,y\n1,5,2,25\n3,5,4,75", "expected a header of 4 names"),
-        ("x;y\n1,5;2,5\n3.5;4,5", "line 3, column 'x': expected a number with a decimal comma"),
-        ("1.234;2.345\n3.456;4.567", "set data.decimal"),
-        ("3,25\n4,75", "columns or decimals"),
-        ("2019,2020\n" + BODY, "column names or a point"),
-        ("0;1\n1;1\n1;0", "column names or a point"),
-        ("name,x,y\nOrly,1.5,2.5\nBari,3.5,4.5", "data.columns=[x,y]"),
-        ("name,x\nOrly,1.5\n#7 Bari,3.5\nGraz,4.5", "line 3: found '#7 Bari'"),
-        ("id,x\n1,1.5\n2,0.5\n3,4.5", "row numbers in 'id'"),
-        ("x,y\n" + BODY + "Total,7\n", "line 5: expected a point, found a 'Total' row"),
+        ("", ["rows", "none"]),
+        ("x,y\n", ["text", "x | y"]),
+        (b"PK\x03\x04\0\0", ["binary"]),
+        ("NaN,NaN\n" + BODY, ["line 1", "'column_1'", "'NaN'", "data.drop_missing"]),
+        ("x,y\n" + BODY + "inf,1\n", ["line 5", "'x'", "'inf'", "data.drop_missing"]),
+        ("x,y\n#N/A,1\n" + BODY, ["line 2", "'x'", "'#N/A'", "data.drop_missing"]),
+        ("x,y\n1.5,\n" + BODY, ["line 2", "'y'", "empty", "data.drop_missing"]),
+        ("x,y\n~1.5,~2.5\n" + BODY, ["line 2", "'x'", "'~1.5'"]),
+        (BODY + "1e999,1\n", ["'column_1'", "infinite"]),
+        (BODY + "1.5\n", ["line 4", "2 cells", "'1.5'"]),
+        ("x,y\n1,5,2,25\n3,5,4,75", ["line 1", "header", "4 names"]),
+        ("x;y\n1,5;2,5\n3.5;4,5", ["line 3", "'x'", "comma", "'3.5'"]),
+        ("1.234;2.345\n3.456;4.567", ["'1.234'", "data.decimal"]),
+        ("3,25\n4,75", ["'3,25'", "columns", "data.decimal"]),
+        ("2019,2020\n" + BODY, ["line 1", "2019 | 2020", "header"]),
+        ("0;1\n1;1\n1;0", ["line 1", "0 | 1", "header"]),
+        ("name,x,y\nOrly,1.5,2.5\nBari,3.5,4.5", ["'Orly'", "data.columns=[x,y]"]),
+        ("name,x\nOrly,1.5\n#7 Bari,3.5\nGraz,4.5", ["line 3", "'#7 Bari'"]),
+        ("id,x\n1,1.5\n2,0.5\n3,4.5", ["'id'", "data.columns=[x]"]),
+        ("x,y\n" + BODY + "Total,7\n", ["line 5", "'Total'"]),
     ],
 )
-def test_refusals_name_the_file_and_the_cause(content, message, read):
-    with pytest.raises(InputError, match=f"données.*{re.escape(message)}"):
+def test_refusals_name_the_file_and_the_cause(content, facts, read):
+    with pytest.raises(InputError, match="données") as caught:
         read(content)
+    assert [fact for fact in facts if fact not in str(caught.value)] == []
 
 
 def test_a_misspelt_column_gets_a_suggestion(read):
-    with pytest.raises(InputError, match="did you mean 'height'"):
+    with pytest.raises(InputError, match=r"'hieght'.*'height'"):
         read("width,height\n" + BODY, columns=["hieght"])
 
 
@@ -125,6 +124,6 @@ def test_a_table_is_read_right_or_called_ambiguous(shape, seed, marks, spelling,
     try:
         points = read("\n".join(lines))
     except InputError as error:
-        assert "set data.decimal" in str(error)
+        assert "data.decimal" in str(error)
         points = read("\n".join(lines), decimal="point" if decimal == "." else "comma")
     assert points == [list(map(float, row)) for row in cells]

@@ -1,4 +1,5 @@
 import os
+import re
 import resource
 from collections import namedtuple
 from pathlib import Path
@@ -19,7 +20,9 @@ from tests.support.driving import assert_identical, configured, finish, on_ranks
 from tests.support.habits import Lazy, RaggedSequences, Sequences
 from tests.support.toy import Toy
 
-ITEMS = 200
+ITEMS = 40
+# Twelve steps of eight items reach into a third epoch.
+SHORT = "train={steps: 12, eval_every_steps: 6}"
 
 
 class Scans(Dataset):
@@ -51,7 +54,7 @@ def scans(tmp_path):
     """Makes configs of lazily read data, with a cache."""
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(ITEMS + 42, 3)))
     data = f"data={{path: {tmp_path / 'x.npy'}, cache: {tmp_path / 'cache'}}}"
-    return lambda *overrides: configured(data, f"model.items={ITEMS}", *overrides, family=Scanner)
+    return lambda *overrides: configured(data, f"model.items={ITEMS}", SHORT, *overrides, family=Scanner)
 
 
 def reads_of_last_item(folder):
@@ -87,7 +90,7 @@ def test_an_edited_file_or_setting_gives_a_new_cache(scans, tmp_path):
     values[ITEMS - 1] = 7
     np.save(tmp_path / "x.npy", values)
     assert DatasetCache().load(scans())["train"][-1][0].tolist() == [7, 7, 7]
-    assert len(DatasetCache().load(scans("model.items=150"))["train"]) == 150
+    assert len(DatasetCache().load(scans("model.items=30"))["train"]) == 30
     assert len(stored(tmp_path)) == 3
 
 
@@ -141,7 +144,7 @@ def test_a_full_disk_is_named_and_leaves_no_file(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
     try:
-        with pytest.raises(InputError, match=r"data\.cache: cannot write to"):
+        with pytest.raises(InputError, match=rf"data\.cache.*write.*{re.escape(str(tmp_path))}"):
             cached([torch.zeros(1000)] * 200, "train", tmp_path, "")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -173,7 +176,7 @@ class SeldomRandom(Sequences):
 
 
 def test_random_items_are_never_frozen(tmp_path):
-    refusal = "data.cache would freeze the split 'train', whose items are random"
+    refusal = r"data\.cache.*'train'.*random"
     with pytest.raises(InputError, match=refusal):
         DatasetCache().load(configured(f"data.cache={tmp_path}", family=Lazy))
     for data in (OwnGenerator(), SeldomRandom()):
@@ -189,9 +192,9 @@ class Hoarder(Toy):
 
 
 def test_a_cache_that_could_never_be_used_again_is_refused(tmp_path):
-    with pytest.raises(InputError, match="load_data keeps the whole config"):
+    with pytest.raises(InputError, match=r"load_data.*whole config"):
         DatasetCache().load(configured(f"data.cache={tmp_path}", family=Hoarder))
-    with pytest.raises(InputError, match=r"data\.cache must lie outside data\.path"):
+    with pytest.raises(InputError, match=r"data\.cache.*outside.*data\.path"):
         DatasetCache().load(
             configured(f"data={{path: {tmp_path}, cache: {tmp_path}/cache}}", family=InFolder)
         )
@@ -232,5 +235,5 @@ def test_an_item_comes_back_with_its_types_and_values(item):
 
 @pytest.mark.parametrize("value", [Path(), np.array([None]), namedtuple("Pair", "x y")(1, 2)])
 def test_what_would_need_pickling_is_refused(value):
-    with pytest.raises(InputError, match=f"but an item holds {type(value).__name__}"):
+    with pytest.raises(InputError, match=rf"data\.cache.*{type(value).__name__}$"):
         item_to_bytes({"x": value})

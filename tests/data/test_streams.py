@@ -1,6 +1,7 @@
 """Streams, people's own loaders, huge datasets, and batches in other containers."""
 
 import random
+import re
 import tracemalloc
 from collections import OrderedDict, UserDict, defaultdict
 from dataclasses import dataclass
@@ -27,13 +28,15 @@ from raytrain.data.containers import leaves, select_rows, to_device
 from raytrain.data.datasets import in_order
 from raytrain.data.orders import ShuffledOrder, permuted
 from raytrain.model.inference import evaluate
+from raytrain.output import messages_into
+from raytrain.trainables.family.data_checks import check_loading
 from raytrain.training.state_encoding import decode, encode
 from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, trained
 from tests.support.habits import Augmented
 from tests.support.running import sweep_here, train_here
 from tests.support.toy import Toy
 
-SHORT = "train={steps: 16, eval_every_steps: 4, checkpoint_every_steps: 1}"
+SHORT = "train={steps: 16, eval_every_steps: 8}"
 
 
 class Items(IterableDataset):
@@ -140,6 +143,13 @@ def sourced(source, *overrides):
     return configured(SHORT, f"model.source={source}", *overrides, family=Sourced)
 
 
+def pause_at(step, source, *overrides, checkpoint=None, ranks=None):
+    """A run up to `step`. Checkpoints cost more than steps, so it takes no needless ones on the way."""
+    run = finish(sourced(source, f"train.checkpoint_every_steps={step}", *overrides), checkpoint, step, ranks)
+    assert run.last.step == step
+    return run
+
+
 def targets(config, steps, ranks=None):
     loader = trained(config, ranks=ranks).loader
     return [
@@ -180,32 +190,37 @@ def test_a_loaders_sampler_and_collate_function_are_used():
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("source", RESUMABLE)
 def test_it_resumes_exactly(source, workers):
-    config = sourced(source, f"data.loader_workers={workers}", "model.nan_loss_at=[]")
-    checkpoint, warnings = None, []
-    for until in (3, 7, 9, 16):
-        run = finish(config, checkpoint, until)
+    setting, checkpoint, warnings = f"data.loader_workers={workers}", None, []
+    for step in (3, 7, 9, 16):
+        run = pause_at(step, source, setting, checkpoint=checkpoint)
         checkpoint, warnings = run.last.checkpoint, warnings + run.warnings
-    assert_identical(run.state, finish(config).state)
+    # Only a stream of items has an order that depends on the number of loader workers.
+    same_order = [setting] if source in ("items", "shuffled", "endless", "loader of a stream") else []
+    assert_identical(run.state, trained(sourced(source, *same_order), 16).state.save().tensors)
     assert run.evaluations[-1].scores["raw"]["items"] == 21
     assert not [warning for warning in warnings if "resume" in warning]
 
 
 @pytest.mark.parametrize("source", RESUMABLE)
 def test_micro_batches_change_nothing(source):
-    whole, pieces = (finish(sourced(source, "optim.name=sgd", f"train.micro_batches={n}")) for n in (1, 3))
-    torch.testing.assert_close(pieces.state, whole.state)
-
-
-def test_what_cannot_be_right_is_said():
-    config = sourced("unrepeatable")
-    assert "does not resume exactly" in finish(config, finish(config, until=3).last.checkpoint).warnings[0]
-    ahead = sourced("undivided", "data.loader_workers=2")
-    assert (
-        "starts a new pass"
-        in finish(ahead, finish(sourced("undivided"), until=3).last.checkpoint).warnings[0]
+    whole, split = (
+        trained(sourced(source, "optim.name=sgd", f"train.micro_batches={n}"), 16) for n in (1, 3)
     )
-    assert "must start again" in drive(sourced("once")).last.failure.message
-    assert "'train' has no length" in drive(sourced("items", "train.epochs=2")).last.failure.message
+    torch.testing.assert_close(split.state.save().tensors, whole.state.save().tensors)
+
+
+def test_a_resume_that_cannot_be_exact_is_warned_of():
+    resumed = finish(sourced("unrepeatable"), pause_at(3, "unrepeatable").last.checkpoint, until=8)
+    assert "not resume exactly" in resumed.warnings[0]
+    with_workers = sourced("undivided", "data.loader_workers=2")
+    resumed = finish(with_workers, pause_at(3, "undivided").last.checkpoint, until=8)
+    assert re.search("workers.*new pass", resumed.warnings[0])
+
+
+def test_a_stream_that_does_not_restart_or_has_no_epochs_is_refused():
+    assert re.search("'train'.*start again", drive(sourced("once")).last.failure.message)
+    failure = drive(sourced("items", "train.epochs=2")).last.failure
+    assert re.search(r"train\.epochs.*'train'.*train\.max_batches_per_epoch", failure.message)
 
 
 class Peeking(Sourced):
@@ -230,7 +245,8 @@ def test_a_loader_for_validation_gives_the_same_batches_each_time():
 
 def test_a_ready_made_batch_without_rows_is_not_divided():
     SOURCES["lists"] = lambda data: DataLoader(Items([(data[:4][0], [0, 1, 2, 3])]), None)
-    assert "tensors with a row" in drive(sourced("lists", "train.micro_batches=2")).last.failure.message
+    failure = drive(sourced("lists", "train.micro_batches=2")).last.failure
+    assert re.search(r"train\.micro_batches.*ready-made.*\brow", failure.message)
 
 
 def test_loader_workers_end_with_their_trial():
@@ -246,8 +262,9 @@ def on_each_rank(ranks):
         for source in ("items", "by rank", "distributed", "loader", "loader of a stream")
     }
     runs = []
-    for config in (sourced("shuffled"), sourced("endless"), sourced("by rank"), sourced("distributed")):
-        (checkpoint, _) = ranks.gather(finish(config, until=9, ranks=ranks).last.checkpoint)
+    for source in ("shuffled", "endless", "by rank", "distributed"):
+        config = sourced(source)
+        checkpoint, _ = ranks.gather(pause_at(9, source, ranks=ranks).last.checkpoint)
         runs.append((finish(config, checkpoint, ranks=ranks), finish(config, ranks=ranks)))
     return seen, runs
 
@@ -267,9 +284,10 @@ def test_two_ranks_see_each_item_once_and_resume_exactly():
 
 @pytest.mark.parametrize("source", ["endless", "buckets"])
 def test_trials_start_from_the_same_place_whatever_ran_before(tmp_path, source):
-    named = f"family={__name__}:Sourced", f"model.source={source}"
-    state = sweep_here(tmp_path / "sweep", {"optim.lr": tune.loguniform(1e-3, 0.1)}, *named, trials=5)
+    named = f"family={__name__}:Sourced", f"model.source={source}", SHORT
+    state = sweep_here(tmp_path / "sweep", {"optim.lr": tune.loguniform(1e-3, 0.1)}, *named, trials=3)
     winner = state.winner()
+    assert not winner.is_baseline
     alone = train_here(tmp_path / "alone", *named, f"optim.lr={winner.segments[0].params['optim.lr']}")
     assert alone["objective"] == winner.objective == evaluate(tmp_path / "sweep/best", [], "val")["objective"]
 
@@ -354,49 +372,41 @@ class OwnGenerator(Augmented):
 SOURCES["own generator"] = OwnGenerator
 
 
-@pytest.mark.parametrize(
-    ("source", "workers", "is_warned"),
-    [("own generator", 2, True), ("own generator", 0, False), ("loader", 2, False)],
-)
-def test_a_generator_that_loader_workers_would_repeat_is_warned_of(
-    tmp_path, capsys, source, workers, is_warned
-):
-    train_here(
-        tmp_path,
-        f"family={__name__}:Sourced",
-        f"model.source={source}",
-        f"data.loader_workers={workers}",
-        "train.steps=1",
-    )
-    assert ("a generator of its own" in capsys.readouterr().err) == is_warned
-
-
 SOURCES["undivided, shuffled"] = lambda data: Shuffled(data, divides=False)
 
 
 @pytest.mark.parametrize(
-    ("source", "setting", "warning"),
+    ("source", "workers", "facts"),
     [
-        ("undivided, shuffled", "data.loader_workers=2", "does not divide itself"),
-        ("loader", "train.micro_batches=2", "gives batches of 6"),
+        ("own generator", 2, r"'train'.*generator.*data\.loader_workers"),
+        ("own generator", 0, None),
+        ("loader", 2, None),
+        ("undivided, shuffled", 2, "'train'.*get_worker_info"),
+    ],
+)
+def test_draws_and_items_that_loader_workers_would_repeat_are_warned_of(source, workers, facts):
+    config, warnings = sourced(source, f"data.loader_workers={workers}", "train.batch_size=6"), []
+    with messages_into(warnings):
+        check_loading(config, Sourced.load_data(config)["train"])
+    assert [bool(facts and re.search(facts, warning)) for warning in warnings] == ([True] if facts else [])
+
+
+@pytest.mark.parametrize(
+    ("source", "setting", "facts"),
+    [
+        ("loader", "train.micro_batches=2", r"train\.batch_size.*\b8\b.*DataLoader.*\b6\b"),
         ("items", "data.loader_workers=2", None),
     ],
 )
-def test_items_that_repeat_and_a_batch_size_that_is_not_used_are_warned_of(
-    tmp_path, capsys, source, setting, warning
+def test_training_warns_of_an_unused_batch_size_but_not_of_a_sound_stream(
+    tmp_path, capsys, source, setting, facts
 ):
-    train_here(
-        tmp_path,
-        f"family={__name__}:Sourced",
-        f"model.source={source}",
-        setting,
-        "train.steps=1",
-        "ema.decay=null",
-    )
+    named = f"family={__name__}:Sourced", f"model.source={source}"
+    train_here(tmp_path, *named, setting, "train.steps=1", "ema.decay=null")
     printed = capsys.readouterr().err
-    assert warning in printed if warning else "Warning" not in printed
+    assert re.search(facts, printed) if facts else "Warning" not in printed
 
 
 def test_a_last_batch_of_one_item_under_batch_norm_points_to_drop_last(tmp_path):
-    with pytest.raises(Exception, match=r"step 8 has a batch of one item.*train\.drop_last"):
+    with pytest.raises(Exception, match=r"step 8.*one item.*train\.drop_last"):
         train_here(tmp_path, "model.batch_norm=true", "train.batch_size=7")

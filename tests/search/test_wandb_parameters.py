@@ -120,17 +120,17 @@ def test_a_grid_steps_from_min_and_leaves_out_max():
     assert read("{distribution: q_uniform, min: 1, max: 30, q: 8}", True)[0].points() == [1, 9, 17, 25]
     dimension, [warning] = read("{distribution: q_uniform, min: 0.1, max: 0.4, q: 0.1}", True)
     assert dimension.points() == [0.1, 0.2, 0.3]
-    assert "leaves out 0.4" in warning
+    assert warning.startswith("x ") and "0.4" in warning
     assert list(read("{min: 1, max: 3}", True)[0].points()) == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
     ("entry", "expected"),
     [
-        ("{distribution: log_uniform, min: 1e-5, max: 0.1}", "x runs from 1.00001 to 1.10517"),
-        ("{distribution: log_uniform, min: 16, max: 512}", "use log_uniform_values"),
-        ("{distribution: inv_log_uniform, min: 0.1, max: 0.9}", "use inv_log_uniform_values"),
-        ("{min: 0, max: 1}", "only ever 0 or 1"),
+        ("{distribution: log_uniform, min: 1e-5, max: 0.1}", "1.00001 to 1.10517"),
+        ("{distribution: log_uniform, min: 16, max: 512}", " log_uniform_values"),
+        ("{distribution: inv_log_uniform, min: 0.1, max: 0.9}", "inv_log_uniform_values"),
+        ("{min: 0, max: 1}", "max: 1.0"),
         ("{distribution: q_uniform, min: 1, max: 32, q: 8}", "x can be 0"),
         ("{distribution: log_uniform, min: -9, max: -2}", None),
         ("{distribution: int_uniform, min: 0, max: 1}", None),
@@ -142,47 +142,48 @@ def test_a_likely_misunderstanding_gets_a_warning(entry, expected):
 
 
 @pytest.mark.parametrize(
-    ("entry", "expected"),
+    ("entry", "facts"),
     [
-        ("{distribution: log_uniform, min: 100, max: 10000}", "overflows"),
-        ("{distribution: log_normal, mu: 1000}", "overflows"),
-        ("{distribution: log_uniform_values, min: 0, max: 1}", "must start above 0"),
-        ("{distribution: q_log_uniform_values, min: 1e-5, max: 0.1}", "every draw rounds to 0"),
-        ("{distribution: q_log_normal, mu: -9}", "every draw rounds to 0"),
-        ("{distribution: loguniform, min: 1, max: 2}", "did you mean 'log_uniform'"),
-        ("{distribution: uniform, min: 0, max: 1, q: 0.1}", "cannot have the key 'q'"),
-        ("{distribution: int_uniform, min: 0.5, max: 3}", "whole bounds"),
-        ("{distribution: normal, sigma: 0}", "sigma must be above 0"),
-        ("{min: 0, max: 1, q: 0.1}", "needs a `distribution`"),
-        ("{min: 2, max: 1}", "min must be below max"),
-        ("{min: 1, max: 1}", "min must be below max"),
-        ("{min: 1}", "needs `max`"),
-        ("{min: '1e-4', max: 1}", "min must be a number"),
-        ("{min: 0, max: .inf}", "max must be a number"),
-        ("{valeus: [1]}", "did you mean 'values'"),
-        ("{value: 1, values: [1]}", "cannot have the key 'values'"),
-        ("{values: []}", "values must be a list"),
-        ("{values: 3}", "values must be a list"),
-        ("{values: [1, 2], probabilities: [1]}", "a list of 2 numbers"),
-        ("{values: [1, 2], probabilities: [0.5, 0.6]}", "sum to 1"),
-        ("{lr: {min: 0, max: 1}}", "needs a `parameters:` line"),
-        ("[1, 2]", "needs `value`, `values`"),
-        ("{parameters: {y: {value: 1}}}\nx.y: {value: 2}", "x.y is given twice"),
+        ("{distribution: log_uniform, min: 100, max: 10000}", ["overflow", "10000", "log_uniform_values"]),
+        ("{distribution: log_normal, mu: 1000}", ["overflow", "mu", "1000"]),
+        ("{distribution: log_uniform_values, min: 0, max: 1}", ["above 0", "min: 0"]),
+        ("{distribution: q_log_uniform_values, min: 1e-5, max: 0.1}", ["rounds to 0", "q: 1"]),
+        ("{distribution: q_log_normal, mu: -9}", ["rounds to 0", "q: 1"]),
+        ("{distribution: loguniform, min: 1, max: 2}", ["'loguniform'", "'log_uniform'"]),
+        ("{distribution: uniform, min: 0, max: 1, q: 0.1}", ["uniform", "'q'"]),
+        ("{distribution: int_uniform, min: 0.5, max: 3}", ["int_uniform", "whole", "0.5"]),
+        ("{distribution: normal, sigma: 0}", ["sigma", "above 0"]),
+        ("{min: 0, max: 1, q: 0.1}", ["q", "`distribution`"]),
+        ("{min: 2, max: 1}", ["min", "max", "2 and 1"]),
+        ("{min: 1, max: 1}", ["min", "max", "1 and 1"]),
+        ("{min: 1}", ["`max`"]),
+        ("{min: '1e-4', max: 1}", ["min", "number", "'1e-4'"]),
+        ("{min: 0, max: .inf}", ["max", "number", "inf"]),
+        ("{valeus: [1]}", ["'valeus'", "'values'"]),
+        ("{value: 1, values: [1]}", ["constant", "'values'"]),
+        ("{values: []}", ["values", "list", "[]"]),
+        ("{values: 3}", ["values", "list", "3"]),
+        ("{values: [1, 2], probabilities: [1]}", ["probabilities", "2", "[1]"]),
+        ("{values: [1, 2], probabilities: [0.5, 0.6]}", ["probabilities", "sum", "[0.5, 0.6]"]),
+        ("{lr: {min: 0, max: 1}}", ["'lr'", "`parameters:`"]),
+        ("[1, 2]", ["`values`", "[1, 2]"]),
+        ("{parameters: {y: {value: 1}}}\nx.y: {value: 2}", ["x.y", "twice"]),
     ],
 )
-def test_a_mistake_is_refused_by_its_key(entry, expected):
-    with pytest.raises(InputError, match=f"^x.*{expected}" if "twice" not in expected else expected):
+def test_a_mistake_is_refused_by_its_key(entry, facts):
+    with pytest.raises(InputError, match=r"^x\b") as caught:
         read(entry)
+    assert [fact for fact in facts if fact not in str(caught.value)] == []
 
 
 @pytest.mark.parametrize(
-    ("entry", "expected"),
+    ("entry", "fact"),
     [
-        ("{min: 0.0, max: 1.0}", "but not uniform"),
-        ("{values: [1, 2], probabilities: [0.5, 0.5]}", "but not categorical_w_probabilities"),
-        ("{distribution: q_uniform, min: 0, max: 1e12}", "over the limit"),
+        ("{min: 0.0, max: 1.0}", "grid.* uniform$"),
+        ("{values: [1, 2], probabilities: [0.5, 0.5]}", "grid.*categorical_w_probabilities"),
+        ("{distribution: q_uniform, min: 0, max: 1e12}", "1,000,000,000,000.*limit"),
     ],
 )
-def test_a_grid_refuses_what_it_cannot_list(entry, expected):
-    with pytest.raises(InputError, match=expected):
+def test_a_grid_refuses_what_it_cannot_list(entry, fact):
+    with pytest.raises(InputError, match=rf"^x\b.*{fact}"):
         read(entry, is_grid=True)
