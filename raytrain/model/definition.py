@@ -1,13 +1,13 @@
-"""Mistakes in a family's class that would otherwise surface in raytrain's own frames, or not at all."""
+"""Finding mistakes in a family's class that would otherwise surface in raytrain's frames, or not at all."""
 
 import inspect
 from collections.abc import Sequence
 from dataclasses import is_dataclass
 from difflib import get_close_matches
 
-from raytrain.errors import require
+from raytrain.errors import InputError, require
 from raytrain.model.family import Family
-from raytrain.model.members import METHODS, declared_stages, forward_arguments, method_of, named_models
+from raytrain.model.members import HOOKS, declared_stages, forward_arguments, method_of, named_models
 
 _METHODS = {
     "__init__": ("self", "config", "train"),
@@ -17,7 +17,7 @@ _METHODS = {
     "figures": ("self", "data", "rng"),
     "predict": ("self", "data", "rng", "out"),
 }
-# What takes the place of a method of Lightning's.
+# These are the ways to do what a method of Lightning's does.
 _IN_PLACE_OF = {
     "training_step": "return the loss terms from `forward`",
     "validation_step": "define `evaluate`",
@@ -30,41 +30,55 @@ _IN_PLACE_OF = {
     "lr_scheduler_step": "define `lr_factor`",
 }
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
-_HOOKS = ("on_train_", "on_validation_", "on_fit_", "on_before_", "on_after_")
+_CALLBACK_PREFIXES = ("on_train_", "on_validation_", "on_fit_", "on_before_", "on_after_")
+
+
+def refuse_misfits(family: Family) -> None:
+    """Refuses a hook that the loop cannot call, since the family would train otherwise than it is written."""
+    cls = type(family)
+    for name in _uncalled_methods(cls):
+        if name in HOOKS and not method_of(family, name):
+            raise InputError(
+                f"{cls.__name__}.{name} must take (self, {', '.join(HOOKS[name])}). "
+                "If raytrain is not meant to call it, rename or remove it"
+            )
+    arguments = forward_arguments(cls)
+    require(
+        arguments.get("step", True),
+        f"{cls.__name__}.forward would be given no step: remove that argument's default, or rename it",
+    )
+    staged = {model for models in (declared_stages(family) or {}).values() for model in models}
+    require(
+        "stage" in arguments or staged.isdisjoint(named_models(family)),
+        f"{cls.__name__}.forward must take (self, batch, stage), since the family has `stages`. "
+        "If those are not the updates of a step, rename them",
+    )
 
 
 def unused_members(family: Family) -> list[str]:
-    """A warning for each member that looks as if the loop would use it."""
-    cls, found = type(family), []
-    # A family may also inherit from `LightningModule`, which has dozens of empty hooks.
-    members = inspect.getmembers(cls, inspect.isfunction)
-    methods = {name: each for name, each in members if not each.__module__.startswith(_LIGHTNING)}
-    # The family's own code may call it.
-    for name in sorted(methods.keys() - {name for m in methods.values() for name in m.__code__.co_names}):
-        if name in METHODS and not method_of(family, name):
+    """A warning for each of Lightning's hooks and each misspelt hook, since the loop calls none of them."""
+    found = []
+    for name in _uncalled_methods(type(family)):
+        unused = f"{type(family).__name__}.{name} is not used"
+        if name in _IN_PLACE_OF or name.startswith(_CALLBACK_PREFIXES):
+            found.append(f"{unused}: {_IN_PLACE_OF.get(name, 'the loop has no callbacks')}")
+        elif name not in HOOKS and (meant := get_close_matches(name, HOOKS, 1, 0.92)):
+            found.append(f"{unused}: did you mean '{meant[0]}'?")
+    for name, child in family.named_children():
+        if hasattr(child, "configure_optimizers") and not method_of(family, "configure_optimizers"):
             found.append(
-                f"{cls.__name__}.{name} is not used: it must take (self, {', '.join(METHODS[name])})"
+                f"{name}.configure_optimizers is not used: only the family's own is, or else `optim`"
             )
-        elif name in _IN_PLACE_OF or name.startswith(_HOOKS):
-            found.append(
-                f"{cls.__name__}.{name} is not used: {_IN_PLACE_OF.get(name, 'the loop has no hooks')}"
-            )
-        elif name not in METHODS and (meant := get_close_matches(name, METHODS, 1, 0.92)):
-            found.append(f"{cls.__name__}.{name} is not used: did you mean '{meant[0]}'?")
-    if not method_of(family, "configure_optimizers"):
-        for name, child in family.named_children():
-            if hasattr(child, "configure_optimizers"):
-                found.append(
-                    f"{name}.configure_optimizers is not used: only the family's own is, or else `optim`"
-                )
-    arguments, stages = forward_arguments(cls), declared_stages(family) or {}
-    if arguments.get("step") is False:
-        found.append(f"{cls.__name__}.forward is given no step, since that argument has a default")
-    if "stage" not in arguments and named_models(family).keys() & {
-        n for names in stages.values() for n in names
-    }:
-        found.append(f"{cls.__name__}.stages is not used: forward must take (self, batch, stage)")
     return found
+
+
+def _uncalled_methods(family: type[Family]) -> list[str]:
+    """The methods that no method of the family names. The others may be helpers with any meaning."""
+    members = inspect.getmembers(family, inspect.isfunction)
+    # A family may also inherit from `LightningModule`, whose dozens of empty hooks are not the user's.
+    methods = {name: each for name, each in members if not each.__module__.startswith(_LIGHTNING)}
+    called = {name for method in methods.values() for name in method.__code__.co_names}
+    return sorted(methods.keys() - called)
 
 
 def check_definition(family: type[Family]) -> None:

@@ -1,4 +1,7 @@
-"""The optional members of a family. Each counts only in its own form, since the name may have another use."""
+"""A family's named models, stages and optional hooks.
+
+A member counts only if it has the documented form, since a child module or a helper may have the same name.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +17,7 @@ from raytrain.errors import require, suggest
 # Parameters that sit on the family itself rather than on a child form a model of this name.
 _ROOT_MODEL = "root"
 _STEP = "_raytrain_step"
-METHODS = {
+HOOKS = {
     "configure_optimizers": ("config",),
     "lr_factor": ("step", "total_steps"),
     "loss_counts": ("batch",),
@@ -24,7 +27,7 @@ METHODS = {
 
 
 def named_models(family: nn.Module) -> dict[str, dict[str, nn.Parameter]]:
-    """Trainable parameters by named model. A tied one belongs to the first model that has it."""
+    """Trainable parameters by named model. A tied parameter belongs to the first model that has it."""
     models: dict[str, dict[str, nn.Parameter]] = {}
     for name, parameter in family.named_parameters():
         require(not nn.parameter.is_lazy(parameter), f"{name} has no shape yet: give lazy layers their sizes")
@@ -35,9 +38,9 @@ def named_models(family: nn.Module) -> dict[str, dict[str, nn.Parameter]]:
 
 
 def method_of(family: nn.Module, name: str) -> Callable[..., Any] | None:
-    """One of `METHODS`, if the family's class defines it with those arguments."""
+    """The hook of that name, if the family's class defines it with the arguments in `HOOKS`."""
     is_routine = inspect.isroutine(getattr(type(family), name, None))
-    return taking(getattr(family, name), *METHODS[name]) if is_routine else None
+    return taking(getattr(family, name), *HOOKS[name]) if is_routine else None
 
 
 def forward_arguments(family: type[nn.Module]) -> dict[str, bool]:
@@ -67,7 +70,7 @@ def stage_arguments(family: nn.Module) -> list[dict[str, str]]:
 
 
 def stages_of(family: nn.Module) -> dict[str | None, list[str]]:
-    """The updates of a step in order, each with its named models. An ordinary family has one, None."""
+    """The updates of a step in order, each with its named models. A lone update is named None."""
     models, owner = named_models(family), type(family).__name__
     if not (stages := any(stage_arguments(family)) and declared_stages(family)):
         require(
@@ -102,6 +105,6 @@ def _with_step(family: nn.Module, positional: tuple, named: dict[str, Any]) -> t
 
 
 def set_step(family: nn.Module, step: int) -> None:
-    """How many steps are done."""
+    """Sets the count of finished steps that `forward` gets as `step`."""
     if (counter := family._buffers.get(_STEP)) is not None:
         counter.fill_(step)

@@ -29,7 +29,7 @@ _LEFT_OUT_OF_ORIGIN = ("family", "data.cache", "data.loader_workers", "data.pref
 
 
 class DatasetCache:
-    """Loads data again only when a key that `load_data` read has changed, or the family's class has."""
+    """Loads data again only when a key that `load_data` read has changed."""
 
     def __init__(self) -> None:
         # The config keys and sections that `load_data` read. "" is the whole config.
@@ -38,17 +38,15 @@ class DatasetCache:
         self.loads = 0
         self._values: dict[str, Any] | None = None
         self._splits: Splits = {}
-        self._family: type | None = None
 
     def load(self, config: Config) -> Splits:
-        if self._values != self._relevant(config) or self._family is not find_family(config.family):
+        if self._values != self._relevant(config):
             self.release()
             splits, self.keys = _load(config)
             _require_trainable(splits)
             self._splits = self._cached(config, splits) if config.data.cache else splits
             self.checksum, self.loads = checksum_of(self._splits), self.loads + 1
             self._values = self._relevant(config)
-            self._family = find_family(config.family)
         return self._splits
 
     def release(self) -> None:

@@ -13,7 +13,7 @@ from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.fingerprints import digest_of
 from raytrain.model.build import build_family
 from raytrain.model.config import config_at
-from raytrain.model.definition import unused_members
+from raytrain.model.definition import refuse_misfits, unused_members
 from raytrain.model.family import Family
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import BUILT_IN
@@ -46,11 +46,18 @@ class Inspection:
 
 
 def inspect_baseline(
-    baseline: Values, extended: Callable[[Objective], Objective], config_of: ConfigOf, data: DatasetCache
+    baseline: Values,
+    extended: Callable[[Objective], Objective],
+    config_of: ConfigOf,
+    data: DatasetCache,
+    is_resumed: bool = False,
 ) -> Inspection:
     config = config_of(baseline)
     train = data.load(config)["train"]
     family = build_family(config, train)
+    # A stored sweep may have begun with a hook ignored, and must go on as it began.
+    if not is_resumed:
+        refuse_misfits(family)
     schedule, objective = BatchSchedule(config, train), extended(objective_of(config, family))
     inputs: dict[str, Any] = {
         "start_digest": _weights_digest(config.train.init_from) if config.train.init_from else "",
@@ -82,8 +89,11 @@ def inspect_baseline(
 
 
 def _weights_digest(path: Path) -> str:
+    digest = hashlib.sha256()
     with weights_file(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()[:16]
 
 
 def _tell_of_start(config: Config, family: Family) -> None:
