@@ -1,7 +1,9 @@
 """What every family must do, the built-in ones and the one that `raytrain init` writes."""
 
+import io
 import json
 import math
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,14 +13,44 @@ import torch
 
 import raytrain
 import raytrain.init
+from raytrain.config.typed import plain
+from raytrain.data.containers import digest
+from raytrain.data.datasets import take
 from raytrain.errors import InputError
 from raytrain.model import inference
+from raytrain.model.build import build_family
+from raytrain.model.config import config_from
 from raytrain.model.family import loss_weights
 from raytrain.model.lookup import BUILT_IN, find_family
+from raytrain.model.scoring import score
+from raytrain.model.splits import DatasetCache
+from tests.model.shortcuts import finish_all
 from tests.support.driving import assert_identical, configured, finish, on_ranks, trained
 from tests.support.running import rows, state_in, train_here
 
-SHORT = "train={steps: 6, eval_every_steps: 3, checkpoint_every_steps: 2}"
+SHORT = "train={steps: 4, eval_every_steps: 4, checkpoint_every_steps: 2}"
+FIGURES = {
+    "diffusion": {"samples"},
+    "keypoints": {"reconstructions", "tracking"},
+    "pdmp": {"marginals", "samples"},
+    "flow": {"u", "v"},
+    "policy": {"actions", "rollouts"},
+    "scaffold": set(),
+}
+# Each variant is a family's name and its overrides. These overrides change the layers or the sampler.
+VARIANTS = [
+    *BUILT_IN,
+    "diffusion model.position_map=true",
+    "pdmp model.process=rhmc",
+    "pdmp model.process=bps",
+    "pdmp model.process=rhmc model.vae.enabled=true",
+    "pdmp model.process=diffusion",
+    "policy model.observation_widths=[8,4] model.layer_norm=true model.blocks=2 model.sampler.name=ancestral",
+]
+
+
+def tiny(name):
+    return Path(__file__).with_name(name) / "tiny.yaml"
 
 
 @dataclass
@@ -26,6 +58,7 @@ class Subject:
     name: str
     file: Path
     out: Path
+    printed: str
 
     def config(self, *overrides):
         return configured(*overrides, config=self.file)
@@ -35,12 +68,13 @@ class Subject:
 def subject(request, tmp_path_factory):
     """A family's small config, and the folder of one run of it."""
     folder, name = tmp_path_factory.mktemp(request.param), request.param
-    file = Path(__file__).with_name(name) / "tiny.yaml"
+    file = tiny(name)
     if name == "scaffold":
         assert raytrain.init.main([str(folder)]) == 0
         file = folder / "config.yaml"
-    train_here(folder / "out", "train={steps: 40, eval_every_steps: 10}", config=file)
-    return Subject(name, file, folder / "out")
+    with redirect_stdout(io.StringIO()) as printed:
+        train_here(folder / "out", "train={steps: 40, eval_every_steps: 10}", config=file)
+    return Subject(name, file, folder / "out", printed.getvalue())
 
 
 def test_the_loss_falls(subject):
@@ -67,7 +101,7 @@ def test_a_resume_is_exact(subject):
 
 def test_two_ranks_stay_equal(subject):
     config = subject.config("train={steps: 4, eval_every_steps: 4}")
-    first, second = on_ranks(2, finish, config)
+    first, second = (runs["run"] for runs in on_ranks(2, finish_all, {"run": config}))
     assert_identical(second.state, first.state)
     assert second.history == first.history and first.evaluations[-1].training["updates"] == 4
 
@@ -121,5 +155,52 @@ def test_predict_writes_files_or_says_that_there_is_none(subject, tmp_path):
 
 def test_the_winners_figures_are_drawn(subject):
     figures = state_in(subject.out).test_result.figures
-    assert bool(figures) == (subject.name != "scaffold")
+    assert figures.keys() == FIGURES[subject.name]
     assert all((subject.out / name).read_bytes().startswith(b"\x89PNG") for name in figures.values())
+
+
+def test_the_splits_ignore_the_seed(subject):
+    first, second = (DatasetCache().load(subject.config(f"seed={seed}")) for seed in (0, 5))
+    for name in first.keys() & {"train", "val", "test"}:
+        ours, theirs = (digest(take(data, torch.arange(len(data)))) for data in (first[name], second[name]))
+        assert ours and ours == theirs
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def variant(request):
+    """A trainer after three steps, and its parameters before them."""
+    name, *overrides = request.param.split()
+    trainer = trained(configured(*overrides, "optim.weight_decay=0", config=tiny(name)))
+    before = {name: parameter.clone() for name, parameter in trainer.state.family.named_parameters()}
+    for _ in range(3):
+        trainer.step()
+    return trainer, before
+
+
+def test_every_parameter_trains(variant):
+    trainer, before = variant
+    assert [name for name, now in trainer.state.family.named_parameters() if now.equal(before[name])] == []
+
+
+def test_a_score_follows_from_the_state_dict_alone(variant):
+    """The other model is built on made-up items, with another seed, batch size and loss weights."""
+    trainer, _ = variant
+    family, val = trainer.state.family, trainer.data["val"]
+    weights = {f"loss_weights.{term}": 9 for term in trainer.state.counters.terms}
+    config = config_from(plain(trainer.config), {"seed": 3, "train.batch_size": 3, **weights})
+    item = {name: torch.rand(value.shape) for name, value in trainer.data["train"][0].items()}
+    other = build_family(config, [item, item])
+    other.load_state_dict(family.state_dict())
+    assert other.objective == family.objective
+    assert score(family, val) == score(family, val) == score(other, val)
+    if type(family).__name__ == "Diffusion":
+        assert torch.equal(*(each.sample(2, torch.Generator().manual_seed(0)) for each in (family, other)))
+
+
+def test_the_verdict_shows_an_untrained_score_if_the_family_has_one(subject):
+    assert ("untrained model" in subject.printed) == (subject.name == "keypoints")
+    if subject.name != "keypoints":
+        return
+    scores = [m for e in state_in(subject.out).trials[0].evaluations for m in e.scores.values()]
+    (untrained,) = {each["untrained_translate_error"] for each in scores}
+    assert untrained == pytest.approx(scores[0]["constant_error"], rel=0.05)

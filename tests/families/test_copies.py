@@ -8,8 +8,9 @@ import torch
 
 import raytrain
 from raytrain.model.lookup import BUILT_IN
-from tests.support.driving import configured, finish
-from tests.support.running import ROOT, train_here
+from tests.model.shortcuts import model_folder, preflight
+from tests.support.driving import configured, finish, trained
+from tests.support.running import ROOT
 from tests.support.toy import Toy
 
 
@@ -20,9 +21,14 @@ def test_a_copy_trains_as_the_built_in_does_and_its_model_loads(tmp_path, monkey
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(ROOT / "raytrain/families" / name, f"my_{name}")
     short, config = "train={steps: 2, eval_every_steps: 2}", ROOT / f"tests/families/{name}/tiny.yaml"
-    copied = train_here("copy", short, f"family=my_{name}.family:{name.capitalize()}", config=config)
-    assert copied["val"] == train_here("built_in", short, config=config)["val"]
-    assert type(raytrain.load("copy/best")).__module__ == f"my_{name}.family"
+    copied = configured(short, f"family=my_{name}.family:{name.capitalize()}", config=config)
+    run = finish(copied)
+    assert run.history == finish(configured(short, config=config)).history
+    assert (
+        type(raytrain.load(model_folder("copy", copied, run.last.weights))).__module__ == f"my_{name}.family"
+    )
+    # The checks of a user's family are skipped for a built-in one.
+    preflight(short, f"family={copied.family}", config=config)
 
 
 class WithDataKeys(Toy):
@@ -59,7 +65,7 @@ def test_a_family_may_use_those_names_for_something_else():
 
 
 @pytest.mark.parametrize("weight", [-1, "1e-3"])
-def test_a_default_loss_weight_is_checked_as_the_configs_are(tmp_path, children, weight):
-    children.setattr(Toy, "default_loss_weights", {"size": weight})
-    with pytest.raises(ValueError, match="default_loss_weights must be numbers of 0 or more"):
-        train_here(tmp_path, "family=tests.support.toy:Toy")
+def test_a_default_loss_weight_is_checked_as_the_configs_are(monkeypatch, weight):
+    monkeypatch.setattr(Toy, "default_loss_weights", {"size": weight})
+    with pytest.raises(ValueError, match=f"default_loss_weights.*{weight}"):
+        trained(configured(family=Toy))

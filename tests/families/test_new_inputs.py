@@ -14,7 +14,8 @@ from raytrain.families.policy.family import Policy
 from raytrain.model import inference
 from raytrain.model.build import build_family
 from raytrain.model.scoring import score
-from tests.support.running import load_config, train_here
+from tests.model.shortcuts import model_folder
+from tests.support.running import load_config
 
 OWN_FAMILY = """
 import numpy as np, torch, raytrain
@@ -44,8 +45,7 @@ def trained(tmp_path_factory):
     @cache
     def train(name, *overrides):
         out, config = tmp_path_factory.mktemp(name) / "out", Path(__file__).with_name(name) / "tiny.yaml"
-        train_here(out, "train={steps: 1, eval_every_steps: 1}", *overrides, config=config)
-        return out / "best"
+        return model_folder(out, load_config(config, overrides))
 
     return train
 
@@ -134,8 +134,7 @@ def test_a_users_family_predicts_on_one_item_and_says_when_it_leaves_some_out(tm
     (tmp_path / "own.yaml").write_text("{family: 'own.py:Own', data: {path: ten.npy}, train: {steps: 1}}")
     for name, count in {"ten": 10, "one": 1, "whole": 1}.items():
         np.save(tmp_path / name, random(count, 1))
-    train_here(tmp_path / "out", config=tmp_path / "own.yaml")
-    model = tmp_path / "out/best"
+    model = model_folder(tmp_path / "model", load_config(tmp_path / "own.yaml"))
     assert len(np.load(predicted(model, tmp_path / "whole.npy") / "y.npy")) == 1
     assert "Warning" not in capsys.readouterr().err
     assert len(np.load(predicted(model, tmp_path / "ten.npy") / "y.npy")) == 2

@@ -13,6 +13,8 @@ from raytrain.errors import InputError
 from raytrain.model.folder import open_model
 from raytrain.model.inference import evaluate
 from raytrain.model.user_code import user_code
+from tests.model.shortcuts import model_folder
+from tests.support.driving import configured
 from tests.support.running import TOY, sweep_here, train_here
 
 SCALED = """
@@ -37,7 +39,9 @@ def project(tmp_path):
     shutil.copy(TOY.with_suffix(".py"), folder / "parts")
     shutil.copy(TOY.with_suffix(".py"), folder)
     (folder / "scaled.py").write_text(SCALED)
-    (folder / "toy.yaml").write_text(TOY.read_text() + "data: {path: x.npy}\n")
+    (folder / "toy.yaml").write_text(
+        TOY.read_text().replace("steps: 36", "steps: 4") + "data: {path: x.npy}\n"
+    )
     np.save(folder / "x.npy", np.random.default_rng(0).normal(0, 3, size=(92, 3)))
     yield folder
     for name in ("parts", "parts.toy"):
@@ -72,7 +76,8 @@ def test_a_familys_own_code_is_what_it_imports_from_beside_it(project):
 
 
 def test_code_that_was_edited_after_training_does_not_change_the_model(project):
-    summary = train_here(project / "out", config=project / "toy.yaml")
+    model_folder(project / "out/best", configured(config=project / "toy.yaml"))
+    summary = evaluate(project / "out/best", [], "val")
     (project / "toy.py").write_text("raise SystemExit('the edited code ran')")
     model = raytrain.load(project / "out/best")
     assert sys.modules[type(model).__module__].__file__.endswith("best/code/toy.py")
@@ -92,7 +97,7 @@ def test_other_data_can_be_scored_and_changed_data_is_pointed_out(project, capsy
 
 
 def test_loading_leaves_the_callers_random_state_alone(tmp_path):
-    train_here(tmp_path)
+    model_folder(tmp_path / "best", configured())
     torch.manual_seed(5)
     expected = torch.rand(1)
     torch.manual_seed(5)
@@ -102,12 +107,13 @@ def test_loading_leaves_the_callers_random_state_alone(tmp_path):
 
 def test_text_that_looks_like_a_number_or_an_interpolation_survives_export(tmp_path):
     for number, text in enumerate(["1e-4", "${seed}", "on"]):
-        train_here(tmp_path / str(number), f"model.only_while='{text.replace('$', chr(92) + '$')}'")
+        escaped = text.replace("$", r"\$")
+        model_folder(tmp_path / f"{number}/best", configured(f"model.only_while='{escaped}'"))
         assert raytrain.load(tmp_path / f"{number}/best").settings.only_while == text
 
 
 def test_damaged_weights_and_a_newer_format_are_refused(tmp_path):
-    train_here(tmp_path)
+    model_folder(tmp_path / "best", configured())
     weights, summary = tmp_path / "best/weights.safetensors", tmp_path / "best/summary.json"
     weights.write_bytes(weights.read_bytes()[:-1] + b"?")
     with pytest.raises(InputError, match=r"weights\.safetensors is damaged"):

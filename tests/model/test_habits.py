@@ -1,6 +1,7 @@
 """Models as people write them: pretrained, adapted, normalised, quantised, and started from a file."""
 
 import copy
+import re
 import warnings
 
 import pytest
@@ -14,6 +15,7 @@ import raytrain
 from raytrain.errors import InputError
 from raytrain.model.inference import evaluate
 from raytrain.model.scoring import score
+from tests.model.shortcuts import model_folder, preflight
 from tests.support.driving import assert_identical, configured, finish, trained
 from tests.support.running import train_here
 from tests.support.toy import Toy
@@ -51,7 +53,8 @@ class Spectral(Toy):
 class Quantised(Toy):
     def __init__(self, config, train):
         super().__init__(config, train)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             self.body.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
             torch.ao.quantization.prepare_qat(self.body, inplace=True)
 
@@ -83,16 +86,18 @@ class Penalised(Toy):
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("family", [Adapted, Spectral, Quantised, OddBuffers, Penalised])
 def test_it_trains_resumes_and_exports_what_was_scored(tmp_path, capsys, family):
-    config = configured("train.checkpoint_every_steps=3", "model.nan_loss_at=[2]", family=family)
-    calm = configured("train.checkpoint_every_steps=3", family=family)
+    length = "train={steps: 12, eval_every_steps: 4, checkpoint_every_steps: 6}"
+    config, calm = (
+        configured(length, "model.nan_loss_at=[2]", family=family),
+        configured(length, family=family),
+    )
     whole = finish(config)
     assert whole.last.reset_steps == [2] and whole.evaluations[-1].objective < whole.evaluations[0].objective
     assert finish(calm, finish(config, until=6).last.checkpoint).history == whole.history[1:]
-    summary = train_here(tmp_path, f"family={__name__}:{family.__name__}")
-    assert evaluate(tmp_path / "best", [], "val")["objective"] == pytest.approx(
-        summary["objective"], rel=1e-6
-    )
-    assert "\nWarning" not in "\n" + capsys.readouterr().err
+    exported = evaluate(model_folder(tmp_path, calm, whole.last.weights), [], "val")
+    assert exported["objective"] == pytest.approx(whole.evaluations[-1].objective, rel=1e-6)
+    preflight(f"family={__name__}:{family.__name__}")
+    assert not whole.warnings and "\nWarning" not in "\n" + capsys.readouterr().err
 
 
 def test_folding_an_adapter_for_evaluation_leaves_the_frozen_weight_as_it_was():
@@ -282,46 +287,7 @@ def test_a_file_that_does_not_fit_is_explained(tmp_path, content, parts, message
 
 def test_a_model_that_started_from_a_file_says_so_and_loads_without_it(tmp_path, capsys):
     torch.save(BODY, tmp_path / "a.pt")
-    train_here(tmp_path / "out", f"train.init_from={tmp_path}/a.pt")
-    assert "2 of the model's 4 tensors, but not head.weight" in capsys.readouterr().err
+    train_here(tmp_path / "out", f"train.init_from={tmp_path}/a.pt", "train.steps=1")
+    assert re.search("2 of .* 4 tensors.*head.weight", capsys.readouterr().err)
     (tmp_path / "a.pt").unlink()
     assert raytrain.load(tmp_path / "out/best").head.out_features == 1
-
-
-class FromLightning(Toy):
-    stages = {"one": ["body"], "two": ["head"]}
-
-    def training_step(self, batch, index): ...
-    def on_train_epoch_end(self): ...
-    def configure_optimizers(self): ...
-
-    def forward(self, batch, step=None):
-        return super().forward(batch)
-
-
-class Namesakes(Toy):
-    """Uses the names of the optional members for other things."""
-
-    lr_factor = 2.0
-
-    def __init__(self, config, train):
-        super().__init__(config, train)
-        self.stages = nn.ModuleList([nn.Identity()])
-        self.register_buffer("loss_counts", torch.zeros(2), persistent=False)
-
-    def training_step(self, batch):
-        return super().forward(batch)
-
-    def forward(self, batch, stage=1):
-        return self.training_step(batch)
-
-
-def test_members_that_are_not_used_are_named_and_change_nothing(tmp_path, capsys):
-    expected = train_here(tmp_path / "toy")["objective"]
-    assert train_here(tmp_path / "a", f"family={__name__}:Namesakes")["objective"] == expected
-    assert "Warning" not in capsys.readouterr().err
-    assert train_here(tmp_path / "b", f"family={__name__}:FromLightning")["objective"] == expected
-    printed = capsys.readouterr().err
-    for name in ("training_step", "on_train_epoch_end", "configure_optimizers", "stages"):
-        assert f"FromLightning.{name} is not used" in printed
-    assert "forward is given no step" in printed

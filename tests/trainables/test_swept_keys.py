@@ -1,5 +1,6 @@
 """Swept keys that would game the objective, that have no effect, or that change the length of a run."""
 
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -53,6 +54,7 @@ class OwnRate(Tunable):
 
 
 FAMILY = f"family={__name__}:Tunable"
+SHORT = "train={steps: 2, eval_every_steps: 1}", "ema.decay=null"
 RANGE = tune.uniform(0.01, 0.9)
 
 
@@ -65,25 +67,24 @@ def warnings_of(capsys, space, *overrides):
 @pytest.mark.parametrize("key", ["model.delta", "model.noise", "data.scale"])
 def test_a_key_that_changes_the_score_of_fixed_weights_is_named(capsys, key):
     (warning,) = warnings_of(capsys, {key: RANGE})
-    assert f"{key} changes the objective 'mse' of one and the same model" in warning
+    assert key in warning and "objective 'mse'" in warning
 
 
 @pytest.mark.parametrize(
     ("space", "reason"),
     [
-        ({"optim.momentum": RANGE}, "adamw does not use it"),
-        ({"optim.betas.1": RANGE, "optim.name": "sgd"}, "sgd does not use it"),
+        ({"optim.momentum": RANGE}, "adamw"),
+        ({"optim.betas.1": RANGE, "optim.name": "sgd"}, "sgd"),
         ({"optim.lr": RANGE, "optim.models": {"body": {"lr": 0.1}, "head": {"lr": 0.1}}}, "optim.models"),
-        ({"optim.schedule.gamma": RANGE}, "the schedule gives the same rates"),
-        ({"optim.lr": RANGE, "family": f"{__name__}:OwnRate"}, "configure_optimizers makes the same"),
-        ({"loss_weights.mse": RANGE}, "no other term of its update has a weight"),
-        ({"model.extra.dropuot": RANGE}, "Is it misspelt"),
+        ({"optim.schedule.gamma": RANGE}, "the schedule"),
+        ({"optim.lr": RANGE, "family": f"{__name__}:OwnRate"}, "configure_optimizers"),
+        ({"loss_weights.mse": RANGE}, "no other term"),
+        ({"model.extra.dropuot": RANGE}, "misspelt"),
     ],
 )
 def test_a_key_without_effect_is_named_before_the_sweep(capsys, space, reason):
     job_of(Sweep(TOY, {"family": FAMILY.partition("=")[2]} | space))
-    printed = capsys.readouterr().err
-    assert f"Warning: {next(iter(space))} is swept, but has no effect" in printed and reason in printed
+    assert re.search(f"Warning: {next(iter(space))} .*no effect.*{reason}", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,10 @@ def test_a_key_without_effect_is_named_before_the_sweep(capsys, space, reason):
         {"loss_weights.mse": RANGE, "loss_weights.size": tune.choice([1.0, 0.0, 0.0])},
         {"model.activation": tune.choice(["Tanh", "ReLU"]), "model.width": tune.choice([4, 10**6])},
         {"model.extra.dropout": RANGE, "train.batch_size": tune.choice([4, 32]), "seed": tune.randint(0, 9)},
+        # These three act only after the first steps.
+        {"optim.schedule.gamma": RANGE, "optim.schedule.name": "step", "optim.schedule.period": 20},
+        {"optim.clip_norm": tune.choice([50.0, 100.0])},
+        {"optim.eps": tune.loguniform(1e-8, 1e-3), "optim.name": "radam"},
         {
             "optim.betas.1": RANGE,
             "optim.clip_norm": tune.choice([None, 1.0]),
@@ -105,7 +110,7 @@ def test_sound_keys_get_no_warning(capsys, space):
 
 
 def test_trials_with_the_same_curve_name_the_keys_that_they_differ_in(tmp_path, capsys):
-    sweep_here(tmp_path, {"model.ignored": tune.grid_search([1, 2])}, FAMILY, scheduler="fifo")
+    sweep_here(tmp_path, {"model.ignored": tune.grid_search([1, 2])}, FAMILY, *SHORT, scheduler="fifo")
     printed, sentence = (
         capsys.readouterr(),
         "t000 and t001 gave the very same curve, so their values of model.ignored",
@@ -123,7 +128,7 @@ def test_batch_sizes_are_compared_at_equal_shares_of_their_runs(tmp_path):
 
 def test_an_element_of_a_list_is_swept(tmp_path):
     space = {"optim.betas": [0.8, 0.9], "optim.betas.1": tune.grid_search([0.5])}
-    state = sweep_here(tmp_path, space, scheduler="fifo")
+    state = sweep_here(tmp_path, space, *SHORT, scheduler="fifo")
     assert [trial.segments[0].params for trial in state.trials] == [
         {"optim.betas.1": 0.9},
         {"optim.betas.1": 0.5},
@@ -146,7 +151,7 @@ def test_a_domain_that_cannot_be_swept_is_explained(space, message):
 
 def test_optuna_chooses_among_tuples(tmp_path):
     space = {"optim.betas": tune.choice([(0.5, 0.9), (0.8, 0.9)])}
-    state = sweep_here(tmp_path, space, trials=3, search=OptunaSearch(), scheduler="fifo")
+    state = sweep_here(tmp_path, space, *SHORT, trials=3, search=OptunaSearch(), scheduler="fifo")
     assert sorted(trial.segments[0].params["optim.betas"] for trial in state.trials[1:]) == [
         [0.5, 0.9],
         [0.8, 0.9],

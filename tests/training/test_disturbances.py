@@ -2,7 +2,9 @@
 
 import os
 import random
+import re
 import resource
+import shutil
 import signal
 import time
 from contextlib import contextmanager
@@ -106,17 +108,24 @@ def test_sigterm_saves_where_the_run_stands(tmp_path, undisturbed):
     assert finished(tmp_path, *ENDLESS) == undisturbed
 
 
-@pytest.fixture
-def broken_off(tmp_path):
-    """A folder whose run raised at step 18, the command's overrides, and the undisturbed result."""
-    bug, out = tmp_path / "bug", tmp_path / "out"
+@pytest.fixture(scope="module")
+def first_broken_off(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("broken")
+    bug, out = folder / "bug", folder / "out"
     overrides = [*NOISY, "model.raise_at=18", "model.ballast_mb=1", f"model.only_while={bug}"]
     bug.touch()
     with pytest.raises(RunError, match="the toy broke"):
         train_here(out, *overrides)
     bug.unlink()
     assert saved_step(out) == 17
-    return out, overrides, finished(tmp_path / "undisturbed", *overrides)
+    return out, overrides, finished(folder / "undisturbed", *overrides)
+
+
+@pytest.fixture
+def broken_off(first_broken_off, tmp_path):
+    """A folder whose run raised at step 18, the command's overrides, and the undisturbed result."""
+    out, overrides, expected = first_broken_off
+    return shutil.copytree(out, tmp_path / "out"), overrides, expected
 
 
 def test_after_an_exception_the_run_goes_on_from_the_step_before(broken_off):
@@ -131,7 +140,7 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(broken_off, capsys):
     previous, newest = state_in(out).trials[0].checkpoints
     os.truncate(out / newest, 5000)
     assert finished(out, *overrides) == expected
-    assert f"{newest} is missing or damaged. t000 goes on from {previous}" in capsys.readouterr().err
+    assert re.search(f"{newest}.*damaged.*t000.*{previous}", capsys.readouterr().err)
 
 
 def test_a_full_disk_leaves_the_last_save_in_use(broken_off):
@@ -140,7 +149,7 @@ def test_a_full_disk_leaves_the_last_save_in_use(broken_off):
     # The kernel then refuses the rest of each checkpoint half-way through writing it.
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
     try:
-        with pytest.raises(RunError, match=r"cannot write to .* What was saved before is intact"):
+        with pytest.raises(RunError, match=r"cannot write.*intact"):
             train_here(out, *overrides)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -151,5 +160,8 @@ def test_a_full_disk_leaves_the_last_save_in_use(broken_off):
 def test_a_longer_run_goes_on_from_the_final_checkpoint_and_keeps_an_earlier_best(tmp_path):
     worsening = [*NOISY, "train.eval_every_steps=4", "objective={metric: mse, mode: max}"]
     train_here(tmp_path / "extended", *worsening, "train.steps=8")
-    assert finished(tmp_path / "extended", *worsening) == finished(tmp_path / "whole", *worsening)
+    extended, whole = (
+        finished(tmp_path / name, *worsening, "train.steps=16") for name in ("extended", "whole")
+    )
+    assert extended == whole
     assert state_in(tmp_path / "extended").trials[0].best.step == 4

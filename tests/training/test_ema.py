@@ -105,8 +105,8 @@ def test_a_slow_average_of_bf16_weights_keeps_up_with_float64():
 
 
 def test_training_is_the_same_however_often_it_is_evaluated_and_saved():
-    base = ("model={dropout: 0.3, batch_norm: true}",)
-    rare = finish(configured(*base, "train.eval_every_steps=36"))
+    base = "model={dropout: 0.3, batch_norm: true}", "train.steps=16"
+    rare = finish(configured(*base, "train.eval_every_steps=16"))
     often = finish(configured(*base, "train.eval_every_steps=2", "train.checkpoint_every_steps=1"))
     assert_identical(often.state, rare.state)
 

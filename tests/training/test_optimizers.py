@@ -1,6 +1,7 @@
 """Any optimizer, by config or the family's own: it trains as torch's does, and survives all the loop does."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -9,12 +10,13 @@ from torch import nn
 
 from raytrain.errors import InputError
 from raytrain.training.checkpoints import Checkpoint
+from tests.model.shortcuts import preflight
 from tests.support.driving import assert_identical, configured, finish, trained
 from tests.support.habits import Bfloat
 from tests.support.running import rows, sweep_here, train_here
 from tests.support.toy import Toy
 
-SHORT = "train={steps: 12, eval_every_steps: 4, checkpoint_every_steps: 1}"
+SHORT = "train={steps: 12, eval_every_steps: 4, checkpoint_every_steps: 6}"
 CLASSES = [name for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer"]
 
 
@@ -93,7 +95,8 @@ def test_each_class_resumes_exactly_and_rolls_back(name):
     resumed = finish(config, finish(config, until=6).last.checkpoint)
     assert resumed.last.checkpoint.content == finish(config).last.checkpoint.content
     if name != "LBFGS":
-        troubled = configured(SHORT, f"optim.name={name}", "model.nan_loss_at=[7]", family=Table)
+        trouble = "model.nan_loss_at=[7]", "train.checkpoint_every_steps=7"
+        troubled = configured(SHORT, f"optim.name={name}", *trouble, family=Table)
         assert_identical(finish(troubled, until=7).state, finish(config, until=4).state)
 
 
@@ -204,7 +207,8 @@ def test_a_clone_keeps_its_own_options_and_takes_the_state(tmp_path):
     [([f"family={__name__}:Scheduled"], "optim.lr"), ([GROUPED, "optim.name=NAdam"], "optim.betas.0")],
 )
 def test_a_winner_of_pbt_is_trained_again_from_its_config(tmp_path, overrides, key):
-    state = sweep_here(tmp_path / "a", {key: tune.uniform(0.01, 0.9)}, *overrides, trials=5, scheduler="pbt")
+    space, length = {key: tune.uniform(0.01, 0.9)}, "train={steps: 12, eval_every_steps: 4}"
+    state = sweep_here(tmp_path / "a", space, length, *overrides, trials=4, scheduler="pbt")
     assert any(len(trial.segments) > 1 for trial in state.trials)
     again = train_here(tmp_path / "b", config=tmp_path / "a/best/config.yaml")
     assert again["objective"] == pytest.approx(state.winner().objective, rel=1e-6)
@@ -214,7 +218,8 @@ def test_an_optimizer_beside_the_family_is_part_of_its_code(tmp_path):
     (tmp_path / "sign_descent.py").write_text("import torch\n\nclass Own(torch.optim.SGD):\n    pass\n")
     (tmp_path / "plain_toy.py").write_text("from tests.support.toy import Toy\n")
     names = {"optim.name": tune.grid_search(["sign_descent:Own", "RMSprop"])}
-    sweep_here(tmp_path / "out", names, f"family={tmp_path}/plain_toy.py:Toy", scheduler="fifo")
+    overrides = f"family={tmp_path}/plain_toy.py:Toy", "train={steps: 2, eval_every_steps: 2}"
+    sweep_here(tmp_path / "out", names, *overrides, scheduler="fifo")
     assert [row["status"] for row in rows(tmp_path / "out", "trials")] == ["completed"] * 3
     assert (tmp_path / "out/best/code/sign_descent.py").exists()
 
@@ -228,26 +233,31 @@ class WithScheduler(Toy):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("optim.name=adamww", "did you mean 'adamw'"),
-        ("optim.name=nowhere:Lion", "optim.name: no module named 'nowhere'"),
-        ("optim.options.amsgard=true", "did you mean 'optim.options.amsgrad'"),
-        ("optim={name: sgd, options: {nesterov: true}}", "cannot be made: Nesterov momentum requires"),
-        ("optim.groups.late={match: [body, haed]}", "late fits no trainable parameter with 'haed'"),
-        ("optim.groups.late={lr_scale: 2}", "needs `match` or `ndim`"),
+        ("optim.name=adamww", "'adamw'"),
+        ("optim.name=nowhere:Lion", "optim.name.*'nowhere'"),
+        ("optim.options.amsgard=true", "'optim.options.amsgrad'"),
+        ("optim={name: sgd, options: {nesterov: true}}", "sgd.*Nesterov"),
+        ("optim.groups.late={match: [body, haed]}", "late.*'haed'"),
+        ("optim.groups.late={lr_scale: 2}", "match.*ndim"),
         (
             "optim.groups={a: {ndim: 1, weight_decay: 0}, b: {match: head, weight_decay: 1}}",
-            "head.bias is in",
+            "head.bias.*weight_decay",
         ),
-        ("optim={clip_scope: global, models: {head: {clip_norm: 1}}}", "has no meaning with"),
-        ("optim.betas.2=0.5", "optim.betas.2: that list has 2 elements"),
-        ("optim.schedule.warmup=0.1", "set optim.schedule.unit=fraction"),
-        (f"family={__name__}:KeptScheduler", "makes a scheduler"),
-        (f"family={__name__}:WithScheduler", "A schedule goes into `lr_factor`"),
+        ("optim={clip_scope: global, models: {head: {clip_norm: 1}}}", "clip_scope"),
+        ("optim.betas.2=0.5", "optim.betas.2.* 2 "),
+        ("optim.schedule.warmup=0.1", "optim.schedule.unit=fraction"),
+        (f"family={__name__}:KeptScheduler", "scheduler.*lr_factor"),
+        (f"family={__name__}:WithScheduler", "must return.*lr_factor"),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_written(tmp_path, setting, message):
+def test_a_mistake_is_refused_before_training(setting, message):
     with pytest.raises(InputError, match=message):
-        train_here(tmp_path / "out", setting)
+        preflight(setting)
+
+
+def test_a_refused_run_writes_nothing(tmp_path):
+    with pytest.raises(InputError, match="haed"):
+        train_here(tmp_path / "out", "optim.groups.late={match: haed}")
     assert not (tmp_path / "out").exists()
 
 
@@ -268,17 +278,18 @@ class Absolute(Toy):
 
 
 @pytest.mark.parametrize(
-    ("family", "setting", "warning"),
+    ("family", "setting", "facts"),
     [
-        (Idle, "optim.weight_decay=0.1", "'target' gets no gradient, but weight decay shrinks it"),
-        (Own, "optim={name: sgd, clip_norm: 1}", "optim.name has no effect"),
-        (Absolute, "seed=1", "lr_factor is at most 0.0003"),
+        (Idle, "optim.weight_decay=0.1", "'target'.*weight decay"),
+        (Own, "optim={name: sgd, clip_norm: 1}", "optim.name.*configure_optimizers"),
+        (Absolute, "seed=1", "lr_factor.*0.0003"),
     ],
 )
-def test_a_likely_slip_gets_one_warning(tmp_path, capsys, family, setting, warning):
-    train_here(tmp_path, f"family={__name__}:{family.__name__}", setting, "train.steps=2", "ema.decay=null")
-    printed = capsys.readouterr().err
-    assert warning in printed and printed.count("Warning") == 1
+def test_a_likely_slip_gets_one_warning(capsys, family, setting, facts):
+    overrides = f"family={__name__}:{family.__name__}", setting, "train.steps=2"
+    preflight(*overrides)
+    (warning,) = capsys.readouterr().err.splitlines() + finish(configured(*overrides)).warnings
+    assert re.search(facts, warning)
 
 
 class Hoarding(torch.optim.SGD):

@@ -71,6 +71,11 @@ def tracked(path, name):
     return averages
 
 
+@pytest.fixture(scope="module")
+def sets(path):
+    return {"raw": path, **{each: tracked(path, each) for each in POWERS}}
+
+
 # The distance from the tracked average, as a share of that one's from the raw weights, in a reference run.
 @pytest.mark.parametrize(
     ("name", "errors"),
@@ -81,8 +86,7 @@ def tracked(path, name):
         ("ema_0.98", [0.64, 0.17, 0.052]),
     ],
 )
-def test_rebuilt_averages_agree_with_tracked_ones(path, name, errors):
-    sets = {"raw": path, **{each: tracked(path, each) for each in POWERS}}
+def test_rebuilt_averages_agree_with_tracked_ones(path, sets, name, errors):
     wanted, residuals = tracked(path, name)[-1], []
     for count, reference in zip((4, 8, 16), errors, strict=True):
         kept = [SnapshotRef(step, step, 0) for step in range(STEPS // count, STEPS + 1, STEPS // count)]
@@ -106,21 +110,31 @@ def kept_run(tmp_path_factory):
     return out
 
 
+@pytest.fixture(scope="module")
+def short_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("short") / "run"
+    train_here(out, "train={steps: 48, eval_every_steps: 48}", "ema={decay: [0.8, 0.95], warmup: false}")
+    return out
+
+
 @pytest.mark.parametrize("weights", ["raw", "0.8", "EMA_0.95"])
-def test_any_tracked_weights_of_a_kept_step_are_those_of_a_run_that_ends_there(kept_run, tmp_path, weights):
-    train_here(tmp_path / "short", "train.steps=48", "ema={decay: [0.8, 0.95], warmup: false}")
+def test_any_tracked_weights_of_a_kept_step_are_those_of_a_run_that_ends_there(
+    kept_run, short_run, tmp_path, weights
+):
     assert run(kept_run, "--weights", weights, "--step", 48, "--out", tmp_path / "kept") == 0
-    assert run(tmp_path / "short", "--weights", weights, "--out", tmp_path / "last") == 0
+    assert run(short_run, "--weights", weights, "--out", tmp_path / "last") == 0
     assert flat(tmp_path / "kept").equal(flat(tmp_path / "last"))
     name = weights.lower() if weights != "0.8" else "ema_0.8"
-    (row,) = (r for r in rows(tmp_path / "short", "history") if (r["step"], r["weights"]) == (48, name))
+    (row,) = (r for r in rows(short_run, "history") if (r["step"], r["weights"]) == (48, name))
     summary = json.loads((tmp_path / "kept/summary.json").read_text())
     assert (summary["objective"], summary["step"], summary["post_hoc"]) == (row["objective"], 48, None)
     assert evaluate(tmp_path / "kept", [], "val")["objective"] == row["objective"]
 
 
 def test_another_decay_is_rebuilt_scored_and_given_with_its_residual(kept_run, tmp_path, capsys):
-    train_here(tmp_path / "direct", "train.steps=200", "ema={decay: 0.97, warmup: false}")
+    train_here(
+        tmp_path / "direct", "train={steps: 200, eval_every_steps: 200}", "ema={decay: 0.97, warmup: false}"
+    )
     for name, source, weights in [
         ("a", kept_run, "0.97"),
         ("b", tmp_path / "direct", "0.97"),

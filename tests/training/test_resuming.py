@@ -45,7 +45,8 @@ def test_an_exception_saves_the_state_before_the_step_that_raised_it():
     broken = drive(configured(NOISY, "model.raise_at=11")).last
     assert broken.failure.message == "ZeroDivisionError: the toy broke"
     assert counters_in(broken.checkpoint)["step"] == 10
-    assert_identical(finish(configured(NOISY), broken.checkpoint).state, finish(configured(NOISY)).state)
+    resumed, whole = (finish(configured(NOISY), start, until=16) for start in (broken.checkpoint, None))
+    assert_identical(resumed.state, whole.state)
 
 
 class FailsLate(Toy):
@@ -76,7 +77,7 @@ def test_an_exception_within_an_update_saves_nothing(monkeypatch):
 def test_an_evaluation_that_failed_is_made_up_for(monkeypatch):
     config = configured(NOISY, SHORT, CHANGES)
     with monkeypatch.context() as patch:
-        patch.setattr("raytrain.training.loop.score", lambda *_: 1 / 0)
+        patch.setattr("raytrain.training.evaluation.score", lambda *_: 1 / 0)
         checkpoint = drive(config).last.checkpoint
     assert counters_in(checkpoint)["step"] == 4
     assert finish(config, checkpoint).history == finish(config).history

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from raytrain.config.typed import plain
 from raytrain.messages import StartRequest
 from raytrain.training.reduction import adasum
+from tests.model.shortcuts import finish_all, globals_unwatched
 from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, runner_on, trained
 from tests.support.habits import Bfloat, Lazy, MixedShapes, Ragged, Tangled
 from tests.support.toy import Toy
@@ -26,10 +27,6 @@ class Counting(Toy):
     def evaluate(self, data, rng):
         scored = torch.cat([y for _, y in self.batches(data, 4)])
         return super().evaluate(data, rng) | {"scored": len(scored), "distinct": len(scored.unique())}
-
-
-def finish_all(configs, ranks):
-    return {name: finish(config, ranks=ranks) for name, config in configs.items()}
 
 
 def assert_ranks_agree(runs):
@@ -156,14 +153,15 @@ def test_a_checkpoint_resumes_at_another_worker_count():
     torch.testing.assert_close(finish(config, on_three).state, finish(config).state)
 
 
-def resumed_and_not(config, checkpoint, ranks):
-    return finish(config, checkpoint, ranks=ranks), finish(config, ranks=ranks)
+def resumed_and_not(config, ranks):
+    with globals_unwatched():
+        checkpoint = ranks.of_first(finish(config, until=5, ranks=ranks).last.checkpoint)
+        return finish(config, checkpoint, ranks=ranks), finish(config, ranks=ranks)
 
 
 def test_two_ranks_resume_exactly_with_dropout_and_batch_norm():
     config = short("model={dropout: 0.2, batch_norm: true}", "train.checkpoint_every_steps=5")
-    checkpoint = on_ranks(2, finish, config, None, 5)[0].last.checkpoint
-    for resumed, undisturbed in on_ranks(2, resumed_and_not, config, checkpoint):
+    for resumed, undisturbed in on_ranks(2, resumed_and_not, config):
         assert_identical(resumed.state, undisturbed.state)
         assert resumed.history == undisturbed.history[1:]
 

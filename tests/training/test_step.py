@@ -16,6 +16,7 @@ from raytrain.errors import InputError
 from raytrain.model.inference import evaluate
 from raytrain.model.scoring import score
 from raytrain.training import loop
+from tests.model.shortcuts import finish_all, preflight
 from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, trained
 from tests.support.running import rows, train_here
 from tests.support.toy import Toy
@@ -109,14 +110,18 @@ def test_a_step_reads_nothing_back_and_runs_the_same_operations_also_after_a_nan
 
 
 def test_fp16_trains_at_a_loss_scale_below_one_and_keeps_it_through_a_rollback():
-    more = "train.precision=fp16", "loss_weights.mse=1e7", "train.steps=90", "model.nan_loss_at=[60]"
+    more = (
+        "train.precision=fp16",
+        "loss_weights.mse=1e7",
+        "train={steps: 90, eval_every_steps: 10}",
+        "model.nan_loss_at=[60]",
+    )
     run = finish(configured(*more))
     assert run.last.reset_steps == [60] and run.evaluations[-1].objective < run.evaluations[0].objective / 2
-    assert (
-        trained(configured(*more), 59).state.loss_scale.value
-        == trained(configured(*more), 60).state.loss_scale.value
-        < 1
-    )
+    trainer = trained(configured(*more), 59)
+    scale = trainer.state.loss_scale.value
+    trainer.step()
+    assert trainer.state.loss_scale.value == scale < 1
 
 
 class Delayed(Toy):
@@ -155,10 +160,10 @@ def test_each_stage_updates_only_its_models_and_may_sit_a_step_out(family):
 @pytest.mark.parametrize(
     ("stages", "message"),
     [
-        ({"a": ["body"], "b": ["haed"]}, "did you mean 'head'"),
-        ({"a": ["body"]}, "no stage of Delayed updates 'head'"),
-        ({"a": ["body"], "b": ["head"]}, "the stages a and b both return 'mse'"),
-        (["body", "head"], "must be a dict of lists"),
+        ({"a": ["body"], "b": ["haed"]}, "'haed'.*'head'"),
+        ({"a": ["body"]}, "Delayed.*'head'"),
+        ({"a": ["body"], "b": ["head"]}, "a and b.*'mse'"),
+        (["body", "head"], "Delayed.stages.*dict"),
     ],
 )
 def test_wrong_stages_are_explained(stages, message, monkeypatch):
@@ -197,7 +202,7 @@ class Counted(Padded):
 
 
 def test_a_counted_term_is_the_same_however_the_batch_is_divided():
-    more = SGD, "train.batch_size=27", "loss_weights.size=0.5"
+    more = SGD, "train={batch_size: 27, steps: 9, eval_every_steps: 3}", "loss_weights.size=0.5"
     whole, pieces = (finish(configured(*more, f"train.micro_batches={n}", family=Counted)) for n in (1, 27))
     torch.testing.assert_close(pieces.state, whole.state)
     torch.testing.assert_close(pieces.history, whole.history, rtol=1e-5, atol=1e-6)
@@ -207,9 +212,10 @@ def test_a_counted_term_is_the_same_however_the_batch_is_divided():
 
 
 @pytest.mark.parametrize(("family", "is_warned"), [(Padded, True), (Counted, False), (Toy, False)])
-def test_an_uncounted_mean_over_tokens_is_warned_of(tmp_path, capsys, family, is_warned):
-    train_here(tmp_path, f"family={__name__}:{family.__name__}", "train={steps: 1, micro_batches: 2}")
-    assert ("'mse' is no mean over items" in capsys.readouterr().err) == is_warned
+def test_an_uncounted_mean_over_tokens_is_warned_of(capsys, family, is_warned):
+    preflight(f"family={__name__}:{family.__name__}", "train.micro_batches=2")
+    printed = capsys.readouterr().err
+    assert ("'mse'" in printed, "loss_counts" in printed) == (is_warned, is_warned)
 
 
 class Checkpointed(Toy):
@@ -237,10 +243,6 @@ class Sparse(Toy):
         return super().forward((x + self.table((2 * x[:, 0]).long() % 5), y))
 
 
-def finish_all(configs, ranks):
-    return [finish(config, ranks=ranks) for config in configs]
-
-
 def test_two_ranks_train_these_as_one_does():
     more = SGD, "train={steps: 12, batch_size: 10, micro_batches: 2}", "loss_weights={}"
     configs = [
@@ -250,11 +252,11 @@ def test_two_ranks_train_these_as_one_does():
     configs += [configured(SGD, "train.steps=6", family=Checkpointed)]
     # The last batch leaves the ranks with different numbers of micro-batches.
     configs += [configured(*more, "model.items=39", "train.batch_size=16", family=Delayed)]
-    for first, second, alone in zip(
-        *on_ranks(2, finish_all, configs), finish_all(configs, None), strict=True
-    ):
-        assert_identical(first.state, second.state)
-        torch.testing.assert_close(first.state, alone.state)
+    configs = dict(enumerate(configs))
+    first, second = on_ranks(2, finish_all, configs)
+    for number, alone in finish_all(configs, None).items():
+        assert_identical(first[number].state, second[number].state)
+        torch.testing.assert_close(first[number].state, alone.state)
 
 
 class Logging(Toy):
@@ -292,5 +294,5 @@ def test_log_does_nothing_outside_and_names_a_value_that_is_no_number(monkeypatc
 
 
 def test_without_a_gpu_the_step_runs_as_it_is():
-    assert "it needs a GPU" in finish(configured("train.capture=true")).warnings[0]
-    assert not finish(configured()).warnings
+    assert "it needs a GPU" in finish(configured("train.capture=true"), until=4).warnings[0]
+    assert not finish(configured(), until=4).warnings

@@ -216,7 +216,8 @@ class NoTest(Toy):
 
 
 def test_training_never_scores_the_test_split():
-    assert finish(configured(family=NoTest)).history == finish(configured()).history
+    length = "train={steps: 8, eval_every_steps: 4}"
+    assert finish(configured(length, family=NoTest)).history == finish(configured(length)).history
 
 
 @pytest.mark.parametrize(

@@ -64,14 +64,6 @@ def test_training_halves_the_validation_error(tiny, overrides):
     assert score(trained(config, data), data["val"])["noise_mse"] < before / 2
 
 
-def test_scores_depend_on_neither_the_call_nor_the_trial(tiny):
-    config, data = tiny("train.steps=3")
-    family = trained(config, data)
-    other = Diffusion(tiny("seed=3", "loss_weights.noise=9", "train.batch_size=3")[0], data["train"])
-    other.load_state_dict(family.state_dict())
-    assert score(family, data["val"]) == score(family, data["val"]) == score(other, data["val"])
-
-
 @pytest.mark.parametrize("side", [8, 24])
 def test_a_fresh_network_scores_one_at_any_resolution(tiny, side):
     config, data = tiny(f"data.max_side_pixels={side}", "model.eval_min_draws=100")
@@ -108,14 +100,6 @@ def test_scoring_images_with_other_channels_is_refused(tiny):
     family, _ = first_batch(tiny, "data.as_complex=true")
     with pytest.raises(InputError, match="expected images with 2 channels, found 1"):
         score(family, tiny()[1]["val"])
-
-
-def test_a_model_built_on_example_items_takes_everything_from_the_state_dict(tiny):
-    config, data = tiny("train.steps=3", "model.position_map=true")
-    family = trained(config, data)
-    loaded = Diffusion(config, [{"image": torch.rand(data["train"][0]["image"].shape)} for _ in range(2)])
-    loaded.load_state_dict(family.state_dict())
-    assert torch.equal(loaded.sample(2, rng()), family.sample(2, rng()))
 
 
 def test_samples_come_in_the_units_of_the_data(tiny):

@@ -10,7 +10,7 @@ from raytrain.errors import InputError
 from raytrain.families.flow import family as family_module
 from raytrain.families.flow.family import Flow
 from raytrain.families.flow.network import Generator
-from raytrain.model.scoring import render_figures, score
+from raytrain.model.scoring import fixed_draws, score
 from raytrain.training.loop import Trainer
 from tests.support.running import load_config
 
@@ -87,13 +87,6 @@ def test_batches_stay_raw(tiny):
     torch.testing.assert_close(data.tensors, random_fields().tensors, rtol=0, atol=0)
 
 
-def test_a_model_built_without_its_data_reproduces_the_score(tiny):
-    data, stand_ins = random_fields(), random_fields(2)
-    flow, loaded = Flow(tiny(), data), Flow(tiny(), [stand_ins[0], stand_ins[1]])
-    loaded.load_state_dict(flow.state_dict())
-    assert score(loaded, data) == score(flow, data)
-
-
 def test_fields_of_another_size_are_refused(tiny):
     with pytest.raises(InputError, match=r"trained on \(16, 16\) cells at level 2, but got \(20, 16\)"):
         score(Flow(tiny(), random_fields()), random_fields(rows=5))
@@ -118,18 +111,18 @@ def test_predict_writes_netcdf_in_physical_units(tiny, folder, tmp_path, tested)
     assert saved.u_hat[0, 0] == 0
 
 
+def test_a_lone_simulation_gets_its_figures(tiny):
+    data = random_fields(1)
+    with fixed_draws(flow := Flow(tiny(), data)) as rng:
+        assert flow.figures(data, rng).keys() == {"u", "v"}
+
+
 def test_no_held_out_obstacle_is_trained_on_even_mirrored(tiny):
     data = Flow.load_data(tiny())
     outlines = [
         sdf.numpy().tobytes() for name in ("train", "val", "test") for sdf in data[name].tensors["sdf2"]
     ]
     assert len(set(outlines)) == len(outlines) == 720
-
-
-def test_figures(tiny):
-    data = random_fields(1)
-    headers = {name: png[:4] for name, png in render_figures(Flow(tiny(), data), data).items()}
-    assert headers == {"u": b"\x89PNG", "v": b"\x89PNG"}
 
 
 @pytest.mark.slow

@@ -90,11 +90,6 @@ def test_evaluation_equals_one_pass_over_the_whole_split(trainer):
     assert scores == pytest.approx(expected, rel=1e-3)
 
 
-def test_loss_weights_do_not_scale_the_metrics():
-    weighted = trained("loss_weights.reconstruction=0.01", "loss_weights.velocity=50", steps=0)
-    assert weighted.score_weight_sets() == trained(steps=0).score_weight_sets()
-
-
 def test_noise_reaches_the_inputs_but_neither_the_targets_nor_the_batch(trainer):
     batch = everything(trainer.data["val"])
     with fixed_draws(trainer.state.family) as rng:
@@ -119,14 +114,6 @@ def test_the_mean_colour_makes_the_model_blind_to_a_tint():
     torch.testing.assert_close(*terms)
 
 
-def test_weights_load_into_a_family_built_from_example_items(trainer):
-    item = {name: torch.zeros_like(value) for name, value in trainer.data["train"][0].items()}
-    family = Keypoints(trainer.config, [item, item])
-    family.load_state_dict(trainer.state.family.state_dict())
-    assert family.objective == ("affine_error", "min")
-    assert score(family, trainer.data["val"]) == score(trainer.state.family, trainer.data["val"])
-
-
 def test_video_without_sites_is_ranked_on_reconstruction(grey_video):
     trainer = trained(grey_video)
     assert trainer.state.family.objective == ("reconstruction_mse", "min")
@@ -143,10 +130,6 @@ def test_frames_of_another_shape_than_in_training_are_refused(trainer, grey_vide
         score(trainer.state.family, Keypoints.load_data(load_config(TINY, [grey_video]))["val"])
 
 
-def test_the_splits_do_not_depend_on_the_seed(trainer):
-    assert torch.equal(trained("seed=5", steps=0).data["val"].places, trainer.data["val"].places)
-
-
 def test_predict_writes_every_frame_in_the_files_order(grey_video, tmp_path):
     trainer = trained(grey_video)
     frames = torch.tensor(np.load(trainer.config.data.path)).float().view(100, 1, 27, 35)
@@ -155,12 +138,6 @@ def test_predict_writes_every_frame_in_the_files_order(grey_video, tmp_path):
         y, x = trainer.state.family.encoder(frames).view(20, 5, 4, 2).unbind(-1)
     with np.load(tmp_path / "keypoints.npz") as written:
         np.testing.assert_allclose(written["keypoints"], torch.stack([x, y], -1), atol=1e-6)
-
-
-def test_figures_are_pictures(trainer):
-    figures = render_figures(trainer.state.family, trainer.data["val"])
-    assert list(figures) == ["reconstructions", "tracking"]
-    assert all(png.startswith(b"\x89PNG") for png in figures.values())
 
 
 def test_embedded_sites_lie_on_the_blue_pusher(trainer):

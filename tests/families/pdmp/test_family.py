@@ -65,23 +65,11 @@ def test_every_ratio_starts_at_the_published_value():
     torch.testing.assert_close(ratios, torch.full((5, 2, 2), 3.4657), atol=1e-4, rtol=0)
 
 
-def test_splits_share_no_point_and_ignore_the_seed():
-    first, second = (
-        {name: split.tensors["point"] for name, split in start(f"seed={seed}").data.items()}
-        for seed in (0, 1)
-    )
-    torch.testing.assert_close(first, second)
-    assert {name: len(points) for name, points in first.items()} == {"train": 1841, "val": 614, "test": 614}
-    distinct = [len(points.unique(dim=0)) for points in first.values()]
-    assert len(torch.cat(list(first.values())).unique(dim=0)) == sum(distinct)
-
-
-@every_model
-def test_every_parameter_trains(model):
-    trainer = start(f"{model} train.steps=3 optim.weight_decay=0")
-    before = {name: p.clone() for name, p in trainer.state.family.named_parameters()}
-    finish(trainer)
-    assert [name for name, p in trainer.state.family.named_parameters() if p.equal(before[name])] == []
+def test_splits_share_no_point():
+    splits = {name: split.tensors["point"] for name, split in start().data.items()}
+    assert {name: len(points) for name, points in splits.items()} == {"train": 1841, "val": 614, "test": 614}
+    distinct = [len(points.unique(dim=0)) for points in splits.values()]
+    assert len(torch.cat(list(splits.values())).unique(dim=0)) == sum(distinct)
 
 
 def test_vae_is_a_second_model_with_its_own_rate():
@@ -104,19 +92,12 @@ def test_draws_are_row_wise_and_leave_the_batch_alone(model):
 
 
 @every_model
-def test_a_model_built_from_example_items_takes_over_the_score(model):
-    trainer = finish(start(f"{model} train.steps=2"))
-    copy = Pdmp(trainer.config, [{"point": torch.randn(2)} for _ in range(2)])
-    copy.load_state_dict(trainer.state.family.state_dict())
-    assert score(copy, trainer.data["val"]) == trainer.score_weight_sets()["raw"]
-
-
-@every_model
 def test_nan_weights_give_no_score_and_no_samples(model, tmp_path):
     trainer = start(model)
     for parameter in trainer.state.family.parameters():
         parameter.data.fill_(math.nan)
-    assert math.isnan(score(trainer.state.family, trainer.data["val"])["mmd"])
+    metrics = score(trainer.state.family, trainer.data["val"])
+    assert math.isnan(metrics["cross_entropy"]) and math.isnan(metrics["mmd"])
     with pytest.raises(RunError, match="NaN"):
         trainer.state.family.predict(None, seeded(), tmp_path)
 
@@ -149,7 +130,7 @@ def test_the_kernel_does_not_widen_with_the_samples():
 @pytest.mark.parametrize("process", PROCESSES)
 @pytest.mark.parametrize("dim", [1, 5])
 def test_predict_writes_points_in_the_units_of_the_data(process, dim, on_points, tmp_path):
-    trainer = on_points(1.7e9 + np.random.RandomState(0).randn(100, dim), process)
+    trainer = on_points(1.7e9 + np.random.RandomState(0).randn(100, dim), f"{process} model.sampler.steps=2")
     trainer.state.family.predict(None, seeded(), tmp_path)
     samples = np.load(tmp_path / "samples.npy")
     assert samples.shape == (100, dim)

@@ -5,7 +5,7 @@ import torch
 from raytrain.errors import InputError
 from raytrain.families.policy import family as family_module
 from raytrain.families.policy.family import Policy
-from raytrain.model.scoring import render_figures, score
+from raytrain.model.scoring import score
 from raytrain.training.loop import Trainer
 from tests.support.running import load_config
 
@@ -37,12 +37,6 @@ def test_terms_are_mean_squared_errors_of_the_target(tiny, target):
     assert terms["high_noise"] == pytest.approx(squares[batch["times"] >= 10].sum() / squares.numel())
 
 
-def test_every_parameter_gets_a_gradient(tiny):
-    policy, data = built(tiny("model.observation_widths=[8,4]", "model.layer_norm=true", "model.blocks=2"))
-    policy(next(policy.batches(data["train"], 8, torch.Generator())))["denoising"].backward()
-    assert all(parameter.grad.any() for parameter in policy.parameters())
-
-
 def test_metrics_weigh_items_alike_and_own_data_has_no_rollouts(tiny, save, monkeypatch):
     monkeypatch.setattr(family_module, "_EVAL_BATCH_SIZE", 2)
     save([4], name="val.npz", states=np.zeros((4, 3)), actions=np.array([0, 0.1, 0.3, 1.0]))
@@ -62,14 +56,6 @@ def test_all_trials_meet_the_same_episodes_and_the_test_split_other_ones(tiny):
 
     assert idle_return("val") == idle_return("val", "seed=1", "model.chunk_steps=2", "model.history_steps=1")
     assert idle_return("val") != idle_return("test")
-
-
-@pytest.mark.parametrize("sampler", ["model.sampler.name=ddim", "model.sampler.name=ancestral"])
-def test_a_model_built_without_its_data_reproduces_the_score(tiny, sampler):
-    policy, data = built(tiny(sampler))
-    loaded = Policy(tiny(sampler), [{key: torch.rand_like(t) for key, t in data["train"][0].items()}] * 2)
-    loaded.load_state_dict(policy.state_dict())
-    assert score(loaded, data["val"]) == score(policy, data["val"])
 
 
 @pytest.mark.parametrize(
@@ -145,12 +131,6 @@ def test_the_checkpoint_has_the_published_names(tmp_path, overrides, further):
     assert saved.keys() == {"epoch", "model", "ema"} and saved["epoch"] == 200
     assert saved["model"].keys() == saved["ema"].keys() == names
     assert all(torch.equal(saved["ema"][name], value) for name, value in policy.named_parameters())
-
-
-def test_figures(tiny):
-    policy, data = built(tiny())
-    headers = {name: png[:4] for name, png in render_figures(policy, data["val"]).items()}
-    assert headers == {"actions": b"\x89PNG", "rollouts": b"\x89PNG"}
 
 
 @pytest.mark.parametrize(

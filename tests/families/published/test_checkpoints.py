@@ -16,7 +16,8 @@ from raytrain.families.diffusion.settings import DiffusionConfig
 from raytrain.families.diffusion.unet import UNet
 from raytrain.families.pdmp import published as pdmp
 from raytrain.toolkit import InputError, read_checkpoint
-from tests.support.running import ROOT, load_config, train_here
+from tests.model.shortcuts import model_folder
+from tests.support.running import ROOT, load_config
 
 ZIGZAG, FLOW = "gmm_grid/model_24186237dc1b7e53_10.pt", "gmm_grid/model_61d30e4f275c9a47_10.pt"
 # The case, the weights, their file, and where the file has them.
@@ -150,12 +151,11 @@ def test_weights_that_the_file_lacks_are_not_replaced_by_others(cases, tmp_path,
     ],
 )
 def test_a_model_that_the_program_cannot_represent_is_refused(tmp_path, capsys, family, overrides, message):
-    short = "train={steps: 1, eval_every_steps: 1}"
-    train_here(tmp_path / "run", short, *overrides, config=ROOT / f"tests/families/{family}/tiny.yaml")
-    assert run(tmp_path / "run/best", "--out", tmp_path / "out") == 2
+    model_folder(tmp_path / "model", load_config(ROOT / f"tests/families/{family}/tiny.yaml", overrides))
+    assert run(tmp_path / "model", "--out", tmp_path / "out") == 2
     assert message in capsys.readouterr().err
     # Typing the setting would not make it true.
-    assert run(tmp_path / "run/best", message, "--out", tmp_path / "out") == 2
+    assert run(tmp_path / "model", message, "--out", tmp_path / "out") == 2
     assert not (tmp_path / "out").exists()
 
 
@@ -178,14 +178,12 @@ def test_a_model_that_the_program_cannot_represent_is_refused(tmp_path, capsys, 
 )
 def test_the_other_autoencoders_go_there_and_back(tmp_path, settings, names):
     config, overrides = ROOT / "tests/families/keypoints/tiny.yaml", [settings, "model.subtract_mean=false"]
-    train_here(tmp_path / "run", "train={steps: 2, eval_every_steps: 2}", *overrides, config=config)
-    assert run(tmp_path / "run/best", "--out", tmp_path / "out") == 0
+    model_folder(tmp_path / "model", load_config(config, overrides))
+    assert run(tmp_path / "model", "--out", tmp_path / "out") == 0
     file = tmp_path / "out/checkpoint_final.pth"
     assert names <= read_checkpoint(file)["model_state_dict"].keys()
     assert run(file, *overrides, "--config", config, "--weights", "raw", "--out", tmp_path / "again") == 0
-    torch.testing.assert_close(
-        *(raytrain.load(tmp_path / name).state_dict() for name in ("again", "run/best"))
-    )
+    torch.testing.assert_close(*(raytrain.load(tmp_path / name).state_dict() for name in ("again", "model")))
 
 
 class Runs:

@@ -20,9 +20,11 @@ from raytrain.families.keypoints.family import Keypoints
 from raytrain.families.keypoints.metrics import tracking_metrics
 from raytrain.families.policy.chunks import EMBEDDED
 from raytrain.families.policy.family import Policy
-from raytrain.model.inference import predict
+from raytrain.model.inference import evaluate, predict
 from raytrain.toolkit import InputError, read_arrays, read_points
-from tests.support.running import ROOT, load_config, train_here
+from tests.model.shortcuts import model_folder
+from tests.support.driving import finish
+from tests.support.running import ROOT, load_config
 
 RNG, PLAIN = np.random.default_rng(0), DiffusionDataConfig()
 SHORT = "train={steps: 2, eval_every_steps: 2}"
@@ -64,8 +66,10 @@ def test_a_folder_of_videos_of_any_lengths_trains_and_predicts(tmp_path):
     overrides = [f"data={{path: {folder}, sites_path: {tmp_path / 'sites.npy'}, max_side_pixels: 24}}"]
     last = keypoints_data(*overrides)["predict"][-1]
     assert last["frames"].shape == (3, 3, 16, 24) and last["sites"].tolist() == sites[101, :, ::-1].tolist()
-    assert train_here(tmp_path / "run", SHORT, *overrides, config="keypoints")["metric"] == "affine_error"
-    (file,) = predict(tmp_path / "run/best", [], tmp_path / "out")
+    model = model_folder(tmp_path / "model", load_config("keypoints", overrides))
+    scores = evaluate(model, [], "val")
+    assert scores["objective"] == scores["affine_error"] > 0
+    (file,) = predict(model, [], tmp_path / "out")
     assert np.isfinite(np.load(file)["keypoints"]).all(axis=(2, 3)).sum(axis=1).tolist() == [60, 44]
 
 
@@ -104,7 +108,9 @@ def test_raw_demonstrations_train_and_predict_as_scaled_ones_do(tmp_path):
     for name, values in {"raw": raw, "scaled": scaled}.items():
         np.savez(tmp_path / f"{name}.npz", **given | values)
         overrides = [f"data.path={tmp_path / name}.npz", f"data.normalize={name == 'raw'}".lower(), SHORT]
-        scores[name] = train_here(tmp_path / name, *overrides, config=tiny("policy"))["val"]
+        run = finish(config := load_config(tiny("policy"), overrides))
+        scores[name] = run.evaluations[-1].scores[run.evaluations[-1].weights]
+        model_folder(tmp_path / name / "best", config, run.last.weights)
         np.save(tmp_path / "few.npy", values["states"][:7])
         predict(tmp_path / name / "best", [f"data.path={tmp_path / 'few.npy'}"], tmp_path / f"from_{name}")
     assert scores["raw"] == pytest.approx(scores["scaled"], rel=0.01)

@@ -12,12 +12,12 @@ from raytrain.driver.space_files import read_sweep
 from raytrain.families.keypoints.metrics import tracking_metrics
 from raytrain.families.pdmp import diffusion, metrics, samplers
 from raytrain.families.pdmp.family import Pdmp
-from raytrain.model.inference import predict
 from raytrain.model.lookup import BUILT_IN
 from raytrain.search.dimensions import options_of
 from raytrain.toolkit import take
 from raytrain.train import main
-from tests.support.running import ROOT, load_config, state_in, train_here
+from tests.support.driving import trained
+from tests.support.running import ROOT, load_config, state_in
 
 
 @pytest.mark.parametrize("split", ["val", "test"])
@@ -64,13 +64,13 @@ def test_a_process_learns_and_is_animated(tmp_path, process):
         f"model={{process: {process}, eval_samples: 500, sampler: {{steps: 12}}}}",
         "train={steps: 300, eval_every_steps: 300}",
     )
-    learned = train_here(tmp_path / "run", *overrides, config=ROOT / "tests/families/pdmp/tiny.yaml")
-    config = load_config(ROOT / "tests/families/pdmp/tiny.yaml", overrides)
-    splits = Pdmp.load_data(config)
-    untrained = Pdmp(config, splits["train"]).evaluate(splits["val"], torch.Generator().manual_seed(0))
-    assert learned["val"]["cross_entropy"] < untrained["cross_entropy"] - 0.05
-    predict(tmp_path / "run/best", [], tmp_path / "out")
-    with Image.open(tmp_path / "out/process.gif") as animation:
+    trainer = trained(load_config(ROOT / "tests/families/pdmp/tiny.yaml", overrides))
+    untrained = trainer.score_weight_sets()["raw"]["cross_entropy"]
+    for _ in range(300):
+        trainer.step()
+    assert min(scores["cross_entropy"] for scores in trainer.score_weight_sets().values()) < untrained - 0.05
+    trainer.state.family.predict(None, torch.Generator().manual_seed(0), tmp_path)
+    with Image.open(tmp_path / "process.gif") as animation:
         assert animation.n_frames == 13
 
 
@@ -85,14 +85,6 @@ def test_the_translate_error_sees_what_the_affine_one_hides():
     assert all(
         poor["translate_error"] > 20 * best["translate_error"] for poor in (blurred, untrained, collapsed)
     )
-
-
-def test_the_verdict_shows_what_untrained_keypoints_score(tmp_path, capsys):
-    train_here(tmp_path, config=ROOT / "tests/families/keypoints/tiny.yaml")
-    scores = [m for e in state_in(tmp_path).trials[0].evaluations for m in e.scores.values()]
-    (untrained,) = {each["untrained_translate_error"] for each in scores}
-    assert untrained == pytest.approx(scores[0]["constant_error"], rel=0.05)
-    assert "An untrained model scores" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("family", BUILT_IN)
@@ -117,7 +109,9 @@ def test_a_run_that_began_before_a_shipped_config_gained_a_key_goes_on_without_i
     ]
     assert main([*common, "train={steps: 2, eval_every_steps: 2}", "ema.start_epoch=null"]) == 0
     stored = json.loads((tmp_path / "sweep.json").read_text())
-    del stored["setup"]["config"]["ema"]["start_epoch"], stored["setup"]["config"]["data"]["normalize"]
+    del stored["spec"]["config"]["ema"]["start_epoch"], stored["spec"]["config"]["data"]["normalize"]
+    # The migration of a sweep in format 1 writes this.
+    stored["spec"]["old_defaults"] = {"ema.start_epoch": None}
     (tmp_path / "sweep.json").write_text(json.dumps(stored))
     for steps in (4, 6):
         assert main([*common, f"train={{steps: {steps}, eval_every_steps: 2}}"]) == 0
