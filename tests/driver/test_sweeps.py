@@ -10,15 +10,14 @@ from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 from torch.utils.data import Subset
 
-from raytrain.driver.checking import Checks
-from raytrain.driver.trial_store import TrialStore
+from raytrain.driver.checks import Checks
+from raytrain.driver.recorder import Recorder
 from raytrain.driver.writer import StateWriter
 from raytrain.errors import InputError, RunError
 from raytrain.model.inference import evaluate
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.searchers.registry import SEARCHES
 from raytrain.storage.folder import Folder
-from raytrain.tracking.tracker import Tracker
 from raytrain.trials.parents import Parents
 from tests.support.running import rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
@@ -33,7 +32,7 @@ def summary(out):
 
 @pytest.mark.parametrize(
     ("scheduler", "search"),
-    sorted({(name, "zoom") for name in NAMES} | {("asha", name) for name in SEARCHES}),
+    sorted({(name, "sobol") for name in NAMES} | {("asha", name) for name in SEARCHES}),
 )
 def test_every_scheduler_and_search_exports_weights_that_reproduce_the_best_score(
     tmp_path, scheduler, search
@@ -130,14 +129,14 @@ def test_three_first_failures_alike_end_the_sweep_and_the_mended_one_starts_afre
 def test_a_clone_gets_its_parents_whole_state_and_uses_its_new_values_from_the_first_step(
     tmp_path, monkeypatch
 ):
-    handed, start_request = [], TrialStore.start_request
+    handed, start_request = [], Recorder.start_request
 
     def spy(store, trial, wait_at):
         if (request := start_request(store, trial, wait_at)).checkpoint:
             handed.append((trial.id, *request.checkpoint.name.removeprefix("checkpoints/").split("-")[:2]))
         return request
 
-    monkeypatch.setattr(TrialStore, "start_request", spy)
+    monkeypatch.setattr(Recorder, "start_request", spy)
     space = {**RATES, "loss_weights.size": tune.loguniform(0.01, 1), "ema.decay": tune.uniform(0.1, 0.9)}
     schedule = ["optim.schedule.name=step", "optim.schedule.period=1", "optim.schedule.gamma=0.9"]
     state = sweep_here(
@@ -179,18 +178,20 @@ def files_at_each_save(monkeypatch, tmp_path):
 
     It leaves out the ended trials that may yet win, which keep one of each.
     """
-    counts, update = [], Tracker.update
+    counts, received, adopt = [], set(), StateWriter.adopt
 
-    def count(tracker, state):
+    def save_and_count(writer, state):
+        writer.once_saved(lambda: None)
+        writer.flush_actions(state)
         unfinished, out = sum(trial.status == "running" for trial in state.trials), Folder(tmp_path)
         kept = sum(trial.status != "running" and bool(trial.weights) for trial in state.trials)
         assert kept <= 5
-        counts.append((unfinished, len(out.names("checkpoints")) - kept, len(out.names("weights")) - kept))
-        update(tracker, state)
+        # Trials write while a save is under way, so a file counts from when the driver hears of it.
+        stored = (len(received.intersection(out.names(kind))) - kept for kind in ("checkpoints", "weights"))
+        counts.append((unfinished, *stored))
 
-    monkeypatch.setattr(Tracker, "update", count)
-    # Workers write while a save is under way, which would blur the count.
-    monkeypatch.setattr(StateWriter, "save_when_due", StateWriter.save_now)
+    monkeypatch.setattr(StateWriter, "adopt", lambda writer, name: (received.add(name), adopt(writer, name)))
+    monkeypatch.setattr(StateWriter, "save_when_due", save_and_count)
     return counts
 
 

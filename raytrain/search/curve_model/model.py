@@ -12,7 +12,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from raytrain import seeds
-from raytrain.search.curve_model.curves import Curve, Rows, most_telling, rungs_for, scored
+from raytrain.search.curve_model.curves import Curve, Rows, is_longer_run, most_telling, rungs_for, scored
 from raytrain.search.curve_model.features import Features
 from raytrain.search.curve_model.gaussian_process import (
     GaussianProcess,
@@ -27,12 +27,10 @@ from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import WarmStart
 from raytrain.state.trial import Evaluation, Trial
 
-# Beyond this, it forgets the trials that are neither among the best nor among the latest.
+# Beyond this many rows, the model forgets the trials that are neither among the best nor among the latest.
 _MOST_ROWS = 240
 _REFIT_GROWTH, _REFIT_ROWS, _FEWEST_ROWS = 1.2, 60, 5
 _MOST_PENDING = 128
-# A script that stops itself early gives a wrong length at first.
-_LONGER = 1.5
 # The searcher spreads trials evenly until this many have a score. A warm start adds one.
 _FIRST_TRIALS = 4
 _EARLIER_LEADERS = 2
@@ -43,7 +41,7 @@ class Forecast:
     """In normal scores, of which lower is better."""
 
     process: GaussianProcess
-    # By trial id, the mean and the deviation of its final score.
+    # Each trial's id maps to the mean and the deviation of its final score.
     finals: dict[str, tuple[float, float]]
     best_seen: float
     # The trial that has it.
@@ -52,7 +50,7 @@ class Forecast:
 
 @cache
 def _libraries() -> ThreadpoolController:
-    # It sees only libraries that are loaded, and SciPy loads its parts on first use.
+    # The controller sees only libraries that are loaded, and SciPy loads its parts on first use.
     import_module("scipy.linalg")
     return ThreadpoolController()
 
@@ -70,6 +68,7 @@ class CurveModel:
     ) -> None:
         self._space, self._objective, self.features = space, objective, Features(space)
         self.length, self.rungs = length, rungs_for(length, first_rung)
+        self._learns_length = not length
         self.curves: dict[str, Curve] = {}
         self._places: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         # The trials that are under way and have no row yet.
@@ -106,7 +105,7 @@ class CurveModel:
             return plain
         return Points(features, self._earlier.of_new(plain)[0] - self._earlier_level)
 
-    # What the search queue tells it.
+    # The search queue calls these methods.
 
     def add(self, trial: Trial) -> None:
         self.curves[trial.id], self._pending[trial.id] = Curve(), None
@@ -129,7 +128,7 @@ class CurveModel:
         curve = self.curves[trial.id]
         curve.end(status, is_clone=len(trial.segments) > 1)
         self._pending.pop(trial.id, None)
-        if self._space.trainable.is_script and curve.is_complete and curve.reached > _LONGER * self.length:
+        if self._learns_length and curve.is_complete and is_longer_run(curve.reached, self.length):
             self.length, self.rungs = curve.reached, rungs_for(curve.reached)
             self._update(self.curves)
         self._update([trial.id])
@@ -150,11 +149,11 @@ class CurveModel:
                 self._fit_rows, self._parameters = dict(self._rows), None
 
     def avoid_proposal(self) -> None:
-        """It has been tried already, though not by a trial that the model remembers."""
+        """The proposal has been tried already, though not by a trial that the model remembers."""
         self._avoided += [proposal.features for proposal in self._proposal if proposal]
         self._proposal = []
 
-    # What the searcher and the scheduler ask.
+    # The searcher and the scheduler call these methods.
 
     def _observations(self, rows: Rows) -> Observations:
         return Observations(self.points(self._features_of(rows)), self.features.keys, *scored(rows))

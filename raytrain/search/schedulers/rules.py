@@ -1,10 +1,9 @@
-"""What a sweep needs of a scheduler beyond Tune's interface: where it decides, and what that costs."""
+"""Where a scheduler decides and what that costs, for people to read."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any, Protocol, runtime_checkable
 
 from raytrain.trainables.protocol import PreflightResult
 
@@ -12,6 +11,7 @@ from raytrain.trainables.protocol import PreflightResult
 EVALUATIONS, STEPS, SECONDS = "training_iteration", "step", "time_total_s"
 # Some schedulers decide at every evaluation, of which a run may have billions.
 LISTED_RUNGS = 10_000
+STOPS = "a trial that lags at {} is stopped for good; none pauses"
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Rules:
     # A sentence, with {} for the rungs.
     text: str
     clock: str = EVALUATIONS
-    # When it decides, in rising order. None if that is unknown.
+    # The scheduler decides at these times, in rising order. None means that they are unknown.
     times: Sequence[float] | None = ()
-    # Of the trials at each rung, the share that goes on.
+    # At each rung, this share of the trials goes on.
     shares: Sequence[float] = ()
-    # How many trials each of Hyperband's brackets starts with.
+    # Each of Hyperband's brackets starts with so many trials.
     bracket_sizes: Sequence[int] = ()
-    # How many trials can be paused at one rung.
+    # At most this many trials are paused at one rung.
     paused_per_rung: float = 0
 
     def rungs(self, run: PreflightResult) -> list[int] | None:
@@ -58,29 +58,6 @@ class Rules:
         alive, work, reached = trials - 1.0, 1.0, 0
         for rung, share in zip(rungs, self.shares, strict=False):
             work += alive * (rung - reached) / steps
-            # Some that got through are overtaken later, so more than the share get through.
+            # Some trials that got through are overtaken later, so more than the share get through.
             alive, reached = min(alive, alive * share + 1), rung
         return work + alive * (steps - reached) / steps
-
-
-@runtime_checkable
-class OwnScheduler(Protocol):
-    """What raytrain's own schedulers offer, besides being a Tune `TrialScheduler`."""
-
-    def rules(self) -> Rules: ...
-
-    def next_decision(self, trial: Any) -> float:
-        """The number of the next evaluation at which this trial may be paused or stopped, or any below."""
-        return 0
-
-    def review(self, tune_controller: Any, trial: Any) -> bool:
-        """After each result, but not in a replay. It may stop trials. True restarts a paused one."""
-        return False
-
-    def on_no_more_trials(self, tune_controller: Any) -> None:
-        """No further trial will be added: at all, or until one has ended."""
-        return
-
-    def reserves(self, tune_controller: Any) -> list[Any]:
-        """The paused trials that need no worker, as they go on only if one ahead of them goes wrong."""
-        return []

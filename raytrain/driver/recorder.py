@@ -6,41 +6,39 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain.config.trees import within
+from raytrain.driver.plan import Plan
 from raytrain.driver.writer import StateWriter
 from raytrain.errors import Failure, RunError
 from raytrain.messages import StartRequest, StopRequest, TrainRequest, WorkerLost, WorkerResult
 from raytrain.output import logger
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
-from raytrain.storage.trial_logs import TrialLogs
 
-# Short enough to answer Ctrl-C, and long enough to hide the round trip.
+# A request is short enough to answer Ctrl-C, and long enough to hide the round trip.
 _REQUEST_SECONDS = 1.0
 # The older one stands in if the newest is damaged.
 _CHECKPOINTS_PER_TRIAL = 2
 
 
-class TrialStore:
+class Recorder:
     """The only place where a worker's result enters the state."""
 
     def __init__(
         self,
         state: SweepState,
         writer: StateWriter,
-        logs: TrialLogs,
-        data_checksum: str | None,
+        plan: Plan,
         figures_at_end: bool,
-        has_checkpoints: bool = True,
         shown: Iterable[str] = (),
     ) -> None:
         """`shown` has the messages that the user has seen already."""
-        self.state, self.writer, self._logs = state, writer, logs
-        self._data_checksum, self._figures_at_end = data_checksum, figures_at_end
-        self._shown, self._has_checkpoints = set(shown), has_checkpoints
-        self._may_pause = has_checkpoints
+        self.state, self.writer, self._logs = state, writer, writer.logs
+        self._data_checksum, self._figures_at_end = plan.preflight.data_checksum, figures_at_end
+        self._may_pause = self._has_checkpoints = plan.trainable.has_checkpoints
+        self._shown = set(shown)
         # Settings that workers have asked for. They hold for this command, and change no result.
         self._overrides: dict[str, Any] = {}
-        # By trial, how many evaluations its present run has given, where each run replaces the last.
+        # A script's new run replaces the evaluations of its last one, so this counts the new run's by trial.
         self._reported: dict[str, int] = {}
         # The ended trials that still have their weights.
         self._holders = [trial for trial in state.trials if trial.status != "running" and trial.weights]
@@ -63,7 +61,7 @@ class TrialStore:
     def start_request(self, trial: Trial, wait_at: float) -> StartRequest:
         segment = trial.segments[-1]
         if not self._has_checkpoints:
-            # It begins anew, and its files will be those of this run, so its earlier scores count no more.
+            # The trial begins anew and will have the files of this run, so its earlier scores count no more.
             self._reported[trial.id], trial.step, trial.best_index, trial.weights = 0, 0, None, None
         elif not self._may_pause:
             trial.step = 0
@@ -175,7 +173,7 @@ class TrialStore:
         return is_new
 
     def _place_of(self, trial: Trial, evaluation: Evaluation) -> int:
-        """Its index among the trial's evaluations, or -1 for a repeat of one that stands.
+        """The index among the trial's evaluations, or -1 for a repeat of one that is recorded.
 
         A trial without checkpoints replaces its evaluations one by one. The scheduler has seen those.
         """
@@ -230,7 +228,7 @@ class TrialStore:
         # An audit has reopened some.
         holders = [other for other in self._holders if other.status != "running" and other is not trial]
         holders = sorted([*holders, trial], key=lambda each: (len(each.id), each.id))
-        # Only these can be finalists, so the cost does not grow with the sweep.
+        # Only the trials with weights can be finalists, so the cost does not grow with the sweep.
         rivals = replace(
             self.state,
             trials=[*filter(None, [self.state.baseline]), *(t for t in holders if not t.is_baseline)],
