@@ -27,7 +27,7 @@ from raytrain.storage.downloads import download
 
 
 def build_family(config: Config, train: Data) -> Family:
-    """For checks and inference. A frozen part that is cached may have stayed on a GPU after a training."""
+    """A family on one device, for checks and inference. The user's code may have put a part on a GPU."""
     family = build_for_training(config, train)
     return family.cpu() if len({parameter.device for parameter in family.parameters()}) > 1 else family
 
@@ -47,10 +47,10 @@ def build_for_training(config: Config, train: Data, attempt: int = 0) -> Family:
 
 def _construct(config: Config, train: Data, attempt: int) -> Family:
     family_class = find_family(config.family)
-    # A constructor may draw its weights on the GPU.
+    # The GPU's generator is seeded too, since a constructor may draw its weights there.
     seeds.seed_globals(seeds.derive(config.seed, "initial weights", attempt), available_gpu())
     with modes.noting_mode_calls() as calls:
-        # A constructor may edit the lists of its config.
+        # The constructor gets a copy, since it may edit the lists of its config.
         family = family_class(deepcopy(config), train)
     modes.start_training(family, calls)
     supply_step(family)

@@ -107,6 +107,6 @@ def load_renamed(
 
 
 def renamed_state_dict(module: nn.Module, names: Mapping[str, str]) -> dict[str, Tensor]:
-    """The reverse of `load_renamed`. They are copies, since saving a view would store all behind it."""
+    """The reverse of `load_renamed`. It copies the tensors, since saving a view stores its whole base."""
     own = module.state_dict()
     return {theirs: own[name].cpu().contiguous().clone() for name, theirs in names.items()}

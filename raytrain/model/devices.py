@@ -19,7 +19,7 @@ def available_gpu() -> torch.device | None:
 
 
 def available_device(scaling: ScalingConfig) -> torch.device:
-    """For a process outside Ray: a GPU if there is one and the config allows it."""
+    """The device of a process outside Ray: a GPU if there is one and the config allows it."""
     return (scaling.gpus_per_worker != 0 and available_gpu()) or torch.device("cpu")
 
 
@@ -27,8 +27,8 @@ def memory_bytes(gpu: torch.device) -> int:
     return torch.get_device_module(gpu).get_device_properties(gpu).total_memory
 
 
-def spare_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """They stay on a GPU that has plenty of room, and else go to the CPU."""
+def backup_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The copies stay on a GPU that has plenty of room, and else go to the CPU."""
     gpu = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     has_room = gpu and sum(tensor.nbytes for tensor in tensors) < _SPARE_SHARE * (
         memory_bytes(gpu) - torch.get_device_module(gpu).max_memory_allocated(gpu)

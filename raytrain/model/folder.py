@@ -47,7 +47,7 @@ from raytrain.versions import versions
 
 
 def unscored_summary(objective: Objective, parameter_count: int) -> dict[str, Any]:
-    """For weights that no trial has trained."""
+    """The summary of weights that no trial has trained."""
     unknown = [
         "objective",
         "baseline_objective",
@@ -92,7 +92,7 @@ def write_model(folder: Folder, model: Model) -> None:
     weights, code = dump_weights(model.family), user_code(model.config.family)
     files, summary = _described(flatten(plain(model.config)), model.summary, code)
     summary["internal"]["weights_sha256"] = hashlib.sha256(weights).hexdigest()
-    # The summary comes last: a folder that has it is whole.
+    # The summary is written last, so that a folder which has it is complete.
     for name, content in (files | {WEIGHTS_FILE: weights, SUMMARY_FILE: as_json(summary)}).items():
         folder.write(name, content)
 
@@ -109,7 +109,7 @@ def load(folder: str | Path) -> Family:
 def open_model(
     location: str | Path, overrides: Mapping[str, Any], afterwards: ExitStack | None = None
 ) -> Model:
-    """`afterwards` gets what gives the caller's own modules their names back."""
+    """Closing `afterwards` restores the caller's modules that the folder's code has displaced."""
     folder = Folder(location)
     summary = _read_summary(folder)
     internal = summary["internal"]
@@ -147,7 +147,7 @@ def open_model(
 
 
 def _give_names_back(displaced: dict[str, Any], copy: Path, original: Path) -> None:
-    """The copy stays last on the path, for what the model imports later."""
+    """Restores the displaced modules. The copy stays last on the path, for the model's later imports."""
     sys.path[:] = [*(entry for entry in sys.path if entry != str(copy)), str(copy)]
     unload_namesakes(original)
     put_back(displaced)

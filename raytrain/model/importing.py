@@ -15,7 +15,7 @@ from raytrain.errors import InputError, require
 from raytrain.model import user_modules
 from raytrain.output import logger, results
 
-# The user's files that are being run for their definitions.
+# These files of the user's are being imported just now.
 under_import: list[str] = []
 
 
@@ -27,7 +27,7 @@ def search_last(folder: Path) -> None:
 def import_file(path: Path) -> ModuleType:
     """Run a Python file as a module that can import the files beside it."""
     require(path.is_file(), f"no such file: {path}")
-    # Named after its path, since two projects may each have a `family.py`.
+    # The module is named after its path, since two projects may each have a `family.py`.
     name = f"{path.stem}_{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
     if name in sys.modules:
         return sys.modules[name]

@@ -22,7 +22,7 @@ def anchored(family: str, folder: Path) -> str:
     where, _, name = family.rpartition(":")
     if where.endswith(".py"):
         return f"{(folder / Path(where).expanduser()).resolve()}:{name}"
-    # A package beside the config. It comes last, so that it hides nothing that is installed.
+    # A package beside the config is searched last, so that it hides nothing that is installed.
     package = folder.resolve() / where.partition(".")[0]
     if where and (package.is_dir() or package.with_suffix(".py").is_file()):
         search_last(package.parent)
@@ -59,7 +59,7 @@ def find_family(family: str) -> type[Family]:
 
 
 def use_current_code(family: str, folder: Path) -> dict[str, ModuleType]:
-    """Have `family` stand for the files that are in its folder now. Gives the modules that gave way."""
+    """Makes `family` refer to the files now in its folder. Returns the modules that were unloaded."""
     where = family.rpartition(":")[0]
     root = (folder / Path(where).expanduser()).resolve().parent if where.endswith(".py") else folder.resolve()
     is_edited, namesakes = user_modules.unload_edited(), user_modules.unload_namesakes(root) if where else {}

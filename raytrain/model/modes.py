@@ -9,16 +9,20 @@ from unittest import mock
 
 from torch import nn
 
-from raytrain.model.devices import spare_copies
+from raytrain.model.devices import backup_copies
 
 
 @dataclass
 class ModeCalls:
-    """Why modules are in evaluation mode."""
+    """Who has put modules into evaluation mode.
 
-    # By a method of a model, or as a single layer. Otherwise it is a loader of weights that did it.
+    The modes alone cannot tell: a part from `from_pretrained`, which must train, looks exactly like one on
+    which the constructor has called `eval()`, which must not.
+    """
+
+    # A module's own method has switched these, or they were switched as single layers.
     chosen: set[nn.Module] = field(default_factory=set)
-    # Only as a part of something larger.
+    # These were switched only as a part of a larger module.
     inherited: set[nn.Module] = field(default_factory=set)
 
 
@@ -70,7 +74,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Parents must come before their children."""
+    """`modes` must list parents before their children, since `train` also switches the children."""
     for module, training in modes.items():
         if module.training != training:
             module.train(training)
@@ -78,13 +82,13 @@ def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
 
 @contextmanager
 def evaluation_mode(family: nn.Module) -> Iterator[None]:
-    """Afterwards, each module has its own mode again."""
+    """A context in evaluation mode, after which each module has its own mode again."""
     modes = {module: module.training for module in family.modules()}
     # Folding an adapter into a weight and out again would leave a rounding error there each time.
     acting = [module for module in modes if type(module).train is not nn.Module.train and module.training]
     layers = {layer for module in acting for layer in (module, *module.children())}
     weights = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
-    values = spare_copies(weights)
+    values = backup_copies(weights)
     family.eval()
     try:
         yield

@@ -56,7 +56,7 @@ def score(family: Family, data: Data) -> Metrics:
 
 
 def add_figures(family: Family, data: Data, result: WorkerResult) -> None:
-    """A figure that fails costs the trial nothing else."""
+    """Adds the figures to `result`, or their failure, which does not end the trial."""
     try:
         result.figures = {name: File(content) for name, content in render_figures(family, data).items()}
     except Exception as error:
@@ -77,6 +77,6 @@ def render_figures(family: Family, data: Data) -> dict[str, bytes]:
         figure.savefig(file, format="png", bbox_inches="tight")
         rendered[name] = file.getvalue()
         if pyplot := sys.modules.get("matplotlib.pyplot"):
-            # It would keep a user's figures alive for as long as the worker lives.
+            # pyplot would keep a user's figures alive for as long as the process lives.
             pyplot.close(figure)
     return rendered

@@ -24,7 +24,7 @@ from raytrain.versions import RAYTRAIN_VERSION
 Splits = dict[str, Data]
 
 _SPLITS = ("train", "val", "test", "predict")
-# These change no item. The family counts by its code, which a worker may hold in another place.
+# These keys change no item. The family counts by its code, which a worker may hold in another place.
 _LEFT_OUT_OF_ORIGIN = ("family", "data.cache", "data.loader_workers", "data.prefetch_batches")
 
 
@@ -32,7 +32,7 @@ class DatasetCache:
     """Loads data again only when a key that `load_data` read has changed."""
 
     def __init__(self) -> None:
-        # The config keys and sections that `load_data` read. "" is the whole config.
+        # `load_data` has read these keys and sections. "" stands for the whole config.
         self.keys: set[str] = set()
         self.checksum = ""
         self.loads = 0
@@ -86,7 +86,7 @@ class DatasetCache:
         return json.dumps([files, code, values], sort_keys=True)
 
     def fingerprint(self, config: Config) -> str:
-        """Changes with the data, but not with where it lies."""
+        """A digest that changes with the data, but not with where it lies."""
         sums = set()
         # A stream that starts differently each time is told apart by its files alone.
         for _ in range(2):

@@ -17,9 +17,9 @@ from raytrain.model import tensor_files
 from raytrain.model.tensor_files import Tensors
 from raytrain.storage.layout import WEIGHTS_FILE
 
-# What DDP and torch.compile put into names.
+# DDP and torch.compile put these prefixes into names.
 _WRAPPERS = re.compile(r"^module\.|(?<![^.])_orig_mod\.")
-# Where a script's checkpoint keeps the weights, beside its optimizer and its counters.
+# A script's checkpoint usually keeps the weights under one of these keys.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 
 
@@ -131,7 +131,7 @@ def _found(stored: Tensors, wanted: Tensors, part: str, source: str) -> Tensors:
 
     misfits = {prefix[:-1]: lacking(prefix[:-1]) for prefix in _prefixes(dotted) | {f".{part}."}}
     places = sorted(prefix for prefix, names in misfits.items() if not names)
-    # Of several places, that whose name ends as the part's does.
+    # If several places fit, one whose name ends as the part's does is preferred.
     alike = [place for place in places if f".{part}".endswith(place) or place.endswith(f".{part}")]
     places = [f".{part}"] if f".{part}" in places else [place for place in alike if place] or places
     if not places:

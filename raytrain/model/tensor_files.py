@@ -14,17 +14,17 @@ _SPARSE = ("sparse_coo", "sparse_csr", "sparse_csc")
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:
-    """Contiguous, and sharing memory with nothing, as a safetensors file needs it."""
+    """A contiguous copy that shares no memory, as a safetensors file needs it."""
     copy = tensor.detach().to("cpu", copy=True)
     return copy.contiguous() if copy.layout == torch.strided else copy
 
 
 def cpu_copies(tensors: Mapping[str, Tensor]) -> Tensors:
-    copies = dict(downloads(tensors))
+    copies = dict(each_cpu_copy(tensors))
     return {name: copies[name] for name in tensors}
 
 
-def downloads(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def each_cpu_copy(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """The `cpu_copy` of each, in any order. Small ones leave a GPU together, since each trip waits for it."""
     small: dict[tuple, Tensors] = {}
     for name, tensor in tensors.items():
@@ -40,7 +40,7 @@ def downloads(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
 
 
 def dense_parts(tensor: Tensor) -> Tensors:
-    """By what follows the tensor's name."""
+    """The tensors that safetensors can store in its place, by the suffix of their names."""
     if tensor.layout != torch.strided:
         entries, kind = tensor.to_sparse_coo().coalesce(), _MARK + str(tensor.layout).removeprefix("torch.")
         parts = {
@@ -80,6 +80,6 @@ def assign(live: Tensor, value: Tensor) -> None:
     """Copy in place. Some buffers change their size in training, as quantisation's observers do."""
     if live.shape != value.shape:
         live.data = live.new_empty(value.shape)
-    # Through `data`, torch does not count it as a change, as which a pack would take equal values.
+    # Writing through `data` keeps the tensor's version, so a pack does not take it for a change.
     with torch.no_grad():
         (live.data if live.layout == torch.strided else live).copy_(value)

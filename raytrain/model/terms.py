@@ -36,7 +36,7 @@ class Passes:
 
     items: int = _ITEMS_PER_DRAW
     precision: str = "fp32"
-    # Whether the terms are the same however a batch is divided. None until an evaluation has tried.
+    # The first evaluation finds out whether the terms are the same however a batch is divided.
     can_divide: bool | None = None
 
     def autocast(self, device: torch.device) -> AbstractContextManager:
@@ -45,7 +45,7 @@ class Passes:
 
 
 def device_of(module: nn.Module) -> torch.device:
-    # Not a method, since a user's family may well have a `device` or `_device` of its own.
+    # This is no method of `Family`, since a user's family may well have a `device` or `_device` of its own.
     return next(chain(module.parameters(), module.buffers())).device
 
 
@@ -93,7 +93,7 @@ def terms_of(family: nn.Module, batch: Batch) -> list[Any]:
         except RuntimeError as error:
             if torch.is_grad_enabled() or "grad" not in str(error):
                 raise
-        # A loss that differentiates, such as a gradient penalty.
+        # The call is repeated with gradients, since a loss such as a gradient penalty needs them.
         with torch.enable_grad():
             return family(batch, **arguments)
 
@@ -124,10 +124,10 @@ def split_terms(
 
     None on an error. `for_training` leaves out what is only logged, and what is random in any case.
     """
-    # Neighbours are often alike, as in a split that is sorted by length.
+    # The items are sampled, since neighbours are often alike, as in a split that is sorted by length.
     items = Subset(data, random.Random(0).sample(range(len(data)), min(len(data), 2 * size)))
     sizes, device = [size, size // 2 - 1, size] if for_training else [size, 1], device_of(family)
-    # Quantisation's observers go on learning in evaluation mode.
+    # The buffers are restored, since quantisation's observers go on learning in evaluation mode.
     stored = family.state_dict()
     buffers = {name: stored[name].clone() for name, _ in family.named_buffers() if name in stored}
     try:
@@ -182,7 +182,7 @@ def _means(
             n: v for n, v in logged.items() if with_logged and n not in taken and not n.startswith("train_")
         }
         for name, value in chain(*(terms.items() for terms in stages), own.items()):
-            # The mean of no elements is NaN.
+            # A piece without elements adds 0, since its mean is NaN.
             weight = float(counts.get(name, items))
             totals[name] += weight and weight * float(value.detach() if isinstance(value, Tensor) else value)
             weights[name] += weight

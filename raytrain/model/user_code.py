@@ -13,14 +13,14 @@ from raytrain.storage.folder import Folder
 
 @dataclass(frozen=True)
 class UserCode:
-    """Empty for a family that is built in or installed."""
+    """The source files of a user's family. A family that is built in or installed has none."""
 
     root: Path | None = None
-    # Contents by path relative to `root`.
+    # Each file's content is keyed by its path relative to `root`.
     files: dict[str, bytes] = field(default_factory=dict)
 
     def digest(self) -> str:
-        """Changes with what the code does, not with comments, layout or a space that it defines.
+        """A digest that changes with what the code does, but not with comments, layout or a search space.
 
         It can also change with the version of Python, as `ast.unparse` quotes f-strings in other ways.
         """
@@ -52,7 +52,7 @@ def stored_code(folder: Folder, inside: str) -> UserCode:
 
 
 def user_code(family: str, modules: Iterable[str] = ()) -> UserCode:
-    """Of a family that has been imported, with those of `modules` that lie beside it."""
+    """The code of a family that has been imported, with those of `modules` that lie beside it."""
     where = family.rpartition(":")[0]
     if not where:
         return UserCode()

@@ -102,7 +102,7 @@ def unload_edited() -> bool:
     edited = [
         _sources[name].file.parent for name, content in now.items() if content != _sources[name].content
     ]
-    # A module that imports an edited one holds parts of it. Those of other projects are left alone.
+    # The whole project is unloaded, since a module that imports an edited one holds parts of it.
     stale = [
         name for name, s in _sources.items() if any(_root(name, s.file) in (e, *e.parents) for e in edited)
     ]
@@ -150,7 +150,7 @@ def _files() -> dict[str, Path]:
 def _drop(names: list[str]) -> dict[str, ModuleType]:
     dropped = {name: sys.modules.pop(name) for name in names if name in sys.modules}
     for name in dropped:
-        # `from package import module` would still find it there.
+        # The package must forget the module too, or `from package import module` would still find it.
         with suppress(KeyError, AttributeError):
             delattr(sys.modules[name.rpartition(".")[0]], name.rpartition(".")[2])
     return dropped

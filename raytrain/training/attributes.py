@@ -29,7 +29,7 @@ from raytrain.training.plain_values import (
     GENERATORS,
     SCALARS,
     entry_of,
-    mark_of,
+    fingerprint_of,
     on_devices,
     set_attribute,
     set_state,
@@ -38,23 +38,23 @@ from raytrain.training.plain_values import (
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _HOOKS = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
-# These bound the time: for nesting, and for the objects in a list.
+# The search is bounded in its depth and in the objects of a list, so that it stays quick.
 _DEPTH, _MOST_OBJECTS = 5, 100
 # What a dataset or a module gathers beyond this size is a cache, and would swell every checkpoint.
 _LARGEST_SHARED_BYTES = 2**20
 # A tensor of the family's is read whole up to this size.
 _COMPARED_BYTES = 2**26
 
-# A checksum of the settings, what is lost, and by holder and name each value with how it is restored.
+# A checkpoint holds each changed value with how to restore it, what is lost, and a checksum of the settings.
 Saved = dict[str, Any]
 
 
 class Attributes:
-    """Of the family's modules, the datasets, the user's modules and classes, and the objects in those."""
+    """Watches the family's modules, the datasets, the user's modules and classes, and their objects."""
 
     def __init__(self, family: nn.Module, data: Mapping[str, Data], config: Config) -> None:
         paths, values = input_paths(config), flatten(plain(config))
-        # A file lies at another path on each node.
+        # Paths are left out, since a file lies at another path on each node.
         read = {
             k: v
             for k, v in values.items()
@@ -64,8 +64,8 @@ class Attributes:
         self._holders: dict[str, Any] = {}
         self._generators: dict[str, Any] = {}
         self._seen: set[int] = set()
-        self._marks: dict[tuple[int, int], tuple[Any, Any]] = {}
-        # A stream has a position of its own, from which it is read again.
+        self._fingerprints: dict[tuple[int, int], tuple[Any, Any]] = {}
+        # Streams are skipped, since each is restored from its own position.
         self._seen.update(id(getattr(each, "dataset", each)) for each in data.values() if is_stream(each))
         for name, split in data.items():
             self._visit(f"data[{name!r}]", split.dataset if isinstance(split, DataLoader) else split, _DEPTH)
@@ -77,23 +77,25 @@ class Attributes:
         self._of_family = self._holders.keys() - of_data
         for own in user_modules.loaded():
             self._add(f"{_name_of(own)}.py", own, _DEPTH)
-        # The values are kept beside their marks, so that no other object can take over their identity.
+        # The values are kept beside their fingerprints, so that no other object can take over their identity.
         self._start = {
-            name: {key: (value, self._mark(name, value)) for key, value in _attributes(holder)}
+            name: {key: (value, self._fingerprint(name, value)) for key, value in _attributes(holder)}
             for name, holder in self._holders.items()
         }
-        self._generator_marks = {name: self._mark(name, state_of(g)) for name, g in self._generators.items()}
+        self._generator_fingerprints = {
+            name: self._fingerprint(name, state_of(g)) for name, g in self._generators.items()
+        }
         self._structure = _structure_of(family)
 
-    def _mark(self, holder: str, value: Any) -> Any:
+    def _fingerprint(self, holder: str, value: Any) -> Any:
         compared_bytes = _COMPARED_BYTES if holder in self._of_family else _LARGEST_SHARED_BYTES
-        # Many modules may hold one object, such as their config.
-        if (key := (id(value), compared_bytes)) not in self._marks:
-            self._marks[key] = value, mark_of(value, compared_bytes, self._is_watched)
-        return self._marks[key][1]
+        # Fingerprints are cached, since many modules may hold one object, such as their config.
+        if (key := (id(value), compared_bytes)) not in self._fingerprints:
+            self._fingerprints[key] = value, fingerprint_of(value, compared_bytes, self._is_watched)
+        return self._fingerprints[key][1]
 
     def _is_watched(self, value: Any) -> bool:
-        """Whether its state is saved or compared in another place, or is none of a trial's."""
+        """Whether the value's state is watched in another place, or does not belong to a trial."""
         kinds = *GENERATORS, nn.Module, nn.Parameter, Dataset, DataLoader, type, ModuleType, FunctionType
         return isinstance(value, kinds) or _is_own(value)
 
@@ -121,10 +123,12 @@ class Attributes:
                     self._visit(f"{name}.{key}", part, depth - 1)
 
     def changed(self) -> Saved:
-        """Empty if nothing has changed. Under "lost", it may name what a checkpoint cannot hold."""
-        self._marks = {}
+        """What has changed since the start. The entry "lost" names what a checkpoint cannot hold."""
+        self._fingerprints = {}
         states = {name: state_of(each) for name, each in self._generators.items()}
-        drawn = {n: s for n, s in states.items() if self._mark(n, s) != self._generator_marks.get(n)}
+        drawn = {
+            n: s for n, s in states.items() if self._fingerprint(n, s) != self._generator_fingerprints.get(n)
+        }
         now, values = _structure_of(self._family), {}
         lost = next(
             (name for name in now | self._structure if now.get(name) != self._structure.get(name)), None
@@ -142,12 +146,16 @@ class Attributes:
     def _changed_in(self, name: str) -> tuple[dict[str, tuple[str, Any]], str | None]:
         holder, start = self._holders[name], self._start[name]
         limit = np.inf if name in self._of_family else _LARGEST_SHARED_BYTES
-        new = {k: v for k, v in _attributes(holder) if k not in start or self._mark(name, v) != start[k][1]}
+        new = {
+            k: v
+            for k, v in _attributes(holder)
+            if k not in start or self._fingerprint(name, v) != start[k][1]
+        }
         in_place = {key for key, value in new.items() if key in start and value is start[key][0]}
         entries = {k: entry for k, v in new.items() if (entry := entry_of(v, k in in_place, limit))}
         if not (unsaved := [key for key in new if key not in entries]):
             return entries, None
-        # A library's object may need all of its attributes or none, and the rehearsal judges it.
+        # A library's object may need all of its attributes or none, so the pause check decides.
         if not (isinstance(holder, ModuleType) or _is_own(holder)):
             return {}, None
         # An output or a cache by itself is made again, but an object that has been changed is not.
@@ -158,7 +166,7 @@ class Attributes:
     def restore(self, saved: Saved, device: torch.device) -> None:
         for name in saved["generators"].keys() & self._generators.keys():
             set_state(self._generators[name], saved["generators"][name])
-            del self._generator_marks[name]
+            del self._generator_fingerprints[name]
         for name in saved["values"].keys() & self._holders.keys():
             entries, start = saved["values"][name], self._start[name]
             # What is filled on first use may be a memo of settings, which a clone has changed.
@@ -167,7 +175,7 @@ class Attributes:
                 entries = _without_flags({key: entry for key, entry in entries.items() if key not in lazy})
             for key, (how, value) in entries.items():
                 set_attribute(self._holders[name], key, how, on_devices(value, device))
-                # It stays in every later checkpoint.
+                # Without a fingerprint the value counts as changed, so every later checkpoint holds it.
                 start[key] = vars(self._holders[name])[key], None
 
 

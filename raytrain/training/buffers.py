@@ -22,7 +22,7 @@ class Buffers:
         for name, value in stored.items():
             require(isinstance(value, Tensor), f"{name} in the state dict is no tensor: keep it in a buffer")
         self._family, self._names = family, set(stored)
-        # Looked up on each use, since a module may assign a new tensor to a buffer.
+        # Buffers are looked up on each use, since a module may assign a new tensor to a buffer.
         self._homes: dict[str, Any] = {
             name: (family.get_submodule(name.rpartition(".")[0])._buffers, name.rpartition(".")[2])
             for name, _ in family.named_buffers()
@@ -69,18 +69,18 @@ class Buffers:
         live = self.live()
         for group, shapes in self._averaged.items():
             pieces = averages[group].split([shape.numel() for shape in shapes.values()])
-            directions = _are_directions([live[name] for name in shapes])
-            parts = zip(shapes.items(), pieces, directions, strict=True)
+            unit_vectors = _are_unit_vectors([live[name] for name in shapes])
+            parts = zip(shapes.items(), pieces, unit_vectors, strict=True)
             self.write(
                 {
                     name: piece.view(shape)
-                    for (name, shape), piece, is_direction in parts
-                    if live[name].shape == shape and not is_direction
+                    for (name, shape), piece, is_unit_vector in parts
+                    if live[name].shape == shape and not is_unit_vector
                 }
             )
 
 
-class KeptBuffers:
+class BufferBackup:
     """The buffers as they were before the latest update, or before the first that was not finite."""
 
     def __init__(self, buffers: Buffers) -> None:
@@ -126,8 +126,8 @@ def _assign_all(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Non
 
 
 @torch.no_grad()
-def _are_directions(buffers: list[Tensor]) -> list[bool]:
-    """Unit vectors, such as spectral norm's. The average of such vectors is none."""
+def _are_unit_vectors(buffers: list[Tensor]) -> list[bool]:
+    """Finds unit vectors, whose average is too short. Hand-written spectral norms have no class to go by."""
     tolerance = max(1e-5, 2 * torch.finfo(buffers[0].dtype).eps)
     norms = torch.stack(torch._foreach_norm(buffers, dtype=torch.float64)).tolist()
     return [b.numel() > 1 and abs(norm - 1) < tolerance for b, norm in zip(buffers, norms, strict=True)]

@@ -17,7 +17,7 @@ from raytrain.storage.files import FROZEN, GOOD, File
 from raytrain.training.state_encoding import encode
 
 FORMAT_VERSION = 2
-# What comes before the name of a tensor of the rollback's state, and of one that no optimizer changes.
+# These prefixes mark the tensors of the rollback's state, and those that no optimizer changes.
 GOOD_PREFIX, UNTRAINED_PREFIX = "good/", "weights/other/"
 
 
@@ -26,9 +26,9 @@ class Checkpoint:
     """A copy of a `TrainingState` on the CPU."""
 
     tensors: Tensors
-    # JSON values: the counters, and what the tensors mean.
+    # The metadata are JSON values that hold the counters and say what the tensors mean.
     metadata: dict[str, Any]
-    # The file that it was read from, and the tensors of that one's frozen part.
+    # A checkpoint that was read keeps its file and its frozen tensors, so that they are not stored again.
     source: File | None = None
     frozen: Tensors = field(default_factory=dict)
 

@@ -6,9 +6,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-# This bounds the memory that a checksum needs.
+# A tensor is summed in parts, which bounds the memory that a checksum needs.
 _WORDS_AT_ONCE = 2**18
-# Less than this is cheaper to copy than to watch, and is not worth a file of its own.
+# Smaller tensors are cheaper to copy than to watch, and are not worth a file of their own.
 _LARGE_BYTES = 2**20
 
 Checksum = tuple[torch.Size, torch.dtype, int]
@@ -19,14 +19,14 @@ def is_large(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, Checksum]:
-    """The same on every device, since they are sums of integers. The tensors must be dense."""
+    """Checksums are integer sums, and so alike on every device. The tensors must be dense."""
     sums = torch.stack([_weighted_sum(tensor) for tensor in tensors.values()]).tolist() if tensors else []
     return {name: (t.shape, t.dtype, total) for (name, t), total in zip(tensors.items(), sums, strict=True)}
 
 
 def _weighted_sum(tensor: Tensor) -> Tensor:
     values = tensor.detach().resolve_conj().contiguous().reshape(-1)
-    # A single element counts as contiguous whatever its stride.
+    # The stride is set, since a single element counts as contiguous whatever its stride.
     content = values.as_strided(values.shape, (1,)).view(torch.uint8)
     total, factors = content.new_zeros((), dtype=torch.int64), _odd_factors(tensor.device)
     for part in content.split(8 * _WORDS_AT_ONCE):

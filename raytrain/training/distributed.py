@@ -22,7 +22,7 @@ class DistributedContext(Shard):
     """With more than one rank, torch's default process group must hold exactly these."""
 
     def join(self, rendezvous: Rendezvous) -> None:
-        """Make that group."""
+        """Makes the default process group."""
         store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=COLLECTIVE_TIMEOUT)
         dist.init_process_group(
             rendezvous.backend,
@@ -32,7 +32,7 @@ class DistributedContext(Shard):
             timeout=COLLECTIVE_TIMEOUT,
         )
 
-    def of_first(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         dist.broadcast_object_list(values := [value])
         return values[0]
 
@@ -52,7 +52,7 @@ class DistributedContext(Shard):
             dist.all_gather_object(values, value)
         return values
 
-    def copy_from_first(self, tensors: list[Tensor]) -> None:
+    def broadcast_tensors(self, tensors: list[Tensor]) -> None:
         if self.size > 1:
             for tensor in (tensor.detach() for tensor in tensors):
                 on_device = tensor.to(self.device).contiguous()
@@ -64,7 +64,7 @@ class _Exchange:
     """Stands for a batch in a pass that only has DDP exchange the gradients which are there."""
 
 
-class _Calling(nn.Module):
+class _FamilyWrapper(nn.Module):
     def __init__(self, family: nn.Module) -> None:
         super().__init__()
         self.family = family
@@ -88,7 +88,7 @@ class _Calling(nn.Module):
 
 @cache
 def _gloo_group(world: Any) -> Any:
-    """One for each default group, since a group lives as long as the process."""
+    """A gloo group is made once for each default group, since it lives as long as the process."""
     return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
@@ -103,13 +103,13 @@ class Replicas:
         # NCCL cannot exchange sparse gradients, and gloo can, also on a GPU.
         group = _gloo_group(dist.group.WORLD) if has_sparse and dist.get_backend() != "gloo" else None
         self.module = DistributedDataParallel(
-            _Calling(family), process_group=group, find_unused_parameters=True
+            _FamilyWrapper(family), process_group=group, find_unused_parameters=True
         )
         if scaling.reduction == "adasum":
             self.module.register_comm_hook((scaling, group), adasum_hook)
         elif scaling.compression or scaling.predivide:
             self.module.register_comm_hook((scaling, group), mean_hook)
-        # None until the first backward pass.
+        # Reentrant checkpointing shows only in the graph of the first backward pass.
         self._is_reentrant: bool | None = None
         self._has_unsent = False
 
@@ -149,7 +149,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 class Deadline:
-    """Passes for all ranks after the same step."""
+    """A time limit that passes for all ranks after the same step."""
 
     def __init__(self, distributed: DistributedContext, seconds: float) -> None:
         self._distributed, self._end = distributed, time.monotonic() + seconds
@@ -160,6 +160,6 @@ class Deadline:
         self._steps += 1
         if self._distributed.size > 1 and self._steps < self._next_vote:
             return False
-        # A vote waits for every device, so they grow rarer. That overruns the time by at most a quarter.
+        # A vote waits for every device, so votes grow rarer. The time is overrun by at most a quarter.
         self._next_vote = self._steps + self._steps // 4
         return self._distributed.any(time.monotonic() > self._end)

@@ -38,7 +38,7 @@ class EMA:
 
     def __init__(self, config: EmaConfig, values: Mapping[str, Tensor]) -> None:
         self._config = config
-        # A row for each decay, so that one operation moves them all.
+        # Each decay has a row, so that one operation moves them all.
         self._rows = {
             name: value.to("cpu" if config.on_cpu else value.device).repeat(len(config.decays), 1)
             for name, value in values.items()
@@ -56,7 +56,7 @@ class EMA:
     def prepare(self, updates: int) -> None:
         """Set the shares that the next `update` moves by."""
         shares = [[1 - self._config.decay_in_force(decay, updates)] for decay in self.by_decay]
-        # After the warm-up they stay as they are, and need no upload.
+        # After the warm-up the shares are constant, and need no upload.
         for own in self._shares.values() if shares != self._prepared else ():
             own.copy_(torch.tensor(shares, dtype=own.dtype), non_blocking=True)
         self._prepared = shares
@@ -66,7 +66,7 @@ class EMA:
         for name, value in values.items():
             rows = self._rows[name]
             if name.startswith("buffers/"):
-                # The step that halted may have left NaN there, which a share of 0 would let through.
+                # A halted step may have left NaN in a buffer, which a share of 0 would let through.
                 value = value.masked_fill(halted.bool(), 0)
             shares = self._shares[rows.dtype]
             rows.lerp_(value.to(rows.device), shares.addcmul(shares, halted, value=-1).to(rows.device))

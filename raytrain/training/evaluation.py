@@ -26,7 +26,7 @@ def score_weight_sets(
     """
     # BatchNorm sees other items on each rank, so the first rank's statistics count as the model's.
     averaged = [tensor for name, tensor in state.ema.state().items() if "/buffers/" in name]
-    distributed.copy_from_first([*state.params.buffers.dense().values(), *averaged])
+    distributed.broadcast_tensors([*state.params.buffers.dense().values(), *averaged])
     representatives = {RAW: RAW} | state.ema.representatives(state.counters.updates)
     if only:
         representatives = {name: name for name in only}

@@ -28,7 +28,7 @@ class FlatBuffer:
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
         self.parameters, self._layouts, offset = parameters, [], 0
         for parameter in parameters.values():
-            # Keeps a layout such as channels-last.
+            # The strides are kept, so that a layout such as channels-last survives.
             self._layouts.append((parameter.shape, torch.empty_like(parameter).stride(), offset))
             offset += parameter.numel() + -parameter.numel() % _ALIGN_ELEMENTS
         self.values = next(iter(parameters.values())).new_zeros(offset)
@@ -38,7 +38,7 @@ class FlatBuffer:
         # Small updates would round away in half precision, so they go to a float32 copy.
         self.has_copy = self.values.element_size() < 4
         self.master = at_least_float32(as_real(self.values))
-        # What an optimizer updates for each parameter.
+        # An optimizer updates these tensors, which are the parameters or their float32 copies.
         self.masters: Tensors = dict(parameters)
         if self.has_copy:
             self.masters = dict(zip(parameters, self.views(self.master), strict=True))
@@ -75,7 +75,7 @@ class FlatParams:
         self.flats = {name: flat for flats in self.models.values() for name, flat in flats.items()}
         self._frozen = {name: p for name, p in family.named_parameters() if not p.requires_grad}
         self.buffers = Buffers(family)
-        # Names and shapes in order, before any training: what a checkpoint's flat tensors mean.
+        # The names and shapes before any training say what a checkpoint's flat tensors mean.
         self.layout = {name: list(tensor.shape) for name, tensor in family.state_dict().items()}
 
     def untrained(self) -> Tensors:

@@ -27,7 +27,7 @@ class FlatGradients:
         self._values.zero_()
 
     def collect(self) -> list[Tensor]:
-        """After backward: the tensors that the optimizer will read."""
+        """Call after the backward pass. Returns the tensors that the optimizer will read."""
         self._flat.relink()
         self._relink()
         if self._flat.has_copy:
@@ -43,8 +43,8 @@ class FlatGradients:
                 parameter.grad = view
 
 
-class LooseGradients:
-    """As autograd leaves them: None for a parameter that a step does not use, and perhaps sparse."""
+class SeparateGradients:
+    """Gradients as autograd leaves them: None for an unused parameter, and perhaps sparse."""
 
     def __init__(self, flat: FlatBuffer) -> None:
         self._flat = flat
@@ -64,12 +64,12 @@ class LooseGradients:
         return found
 
 
-Gradients = FlatGradients | LooseGradients
+Gradients = FlatGradients | SeparateGradients
 
 
 def squared_norm(gradients: list[Tensor]) -> Tensor:
     first = gradients[0]
     if len(gradients) == 1 and first.ndim == 1 and len(first) <= _DOT_ELEMENTS and not first.is_complex():
-        # Several times as fast on a CPU.
+        # On a CPU, a dot product is several times as fast as a norm.
         return first.dot(first).float()
     return torch.nn.utils.get_total_norm(gradients).float().square()

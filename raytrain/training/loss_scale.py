@@ -5,30 +5,30 @@ _GROWTH_INTERVAL_STEPS = 2000
 
 
 class LossScale:
-    """Halved on an overflow and doubled after a calm stretch, as by torch's `GradScaler`."""
+    """The scale is halved on an overflow and doubled after many steps without one, as in `GradScaler`."""
 
     def __init__(self, is_on: bool) -> None:
-        self.is_on, self._calm_steps = is_on, 0
+        self.is_on, self._steps_since_overflow = is_on, 0
         self.value = self._last_good = _START if is_on else 1.0
 
     @property
     def steps_to_growth(self) -> int:
-        return _GROWTH_INTERVAL_STEPS - self._calm_steps
+        return _GROWTH_INTERVAL_STEPS - self._steps_since_overflow
 
     def succeed(self) -> None:
         self._last_good = self.value
-        self._calm_steps += self.is_on
+        self._steps_since_overflow += self.is_on
         if not self.steps_to_growth:
-            self.value, self._calm_steps = self.value * 2, 0
+            self.value, self._steps_since_overflow = self.value * 2, 0
 
     def back_off(self) -> bool:
-        """Whether a smaller scale is left to try. If not, the scale was not the cause, and goes back."""
+        """Halves the scale. At its least it was not the cause, so it is restored and the result is False."""
         has_smaller = self.is_on and self.value > _LEAST
-        self.value, self._calm_steps = self.value / 2 if has_smaller else self._last_good, 0
+        self.value, self._steps_since_overflow = self.value / 2 if has_smaller else self._last_good, 0
         return has_smaller
 
     def state(self) -> list[float]:
-        return [self.value, self._calm_steps, self._last_good]
+        return [self.value, self._steps_since_overflow, self._last_good]
 
     def load(self, state: list[float]) -> None:
-        self.value, self._calm_steps, self._last_good = state[0], int(state[1]), state[2]
+        self.value, self._steps_since_overflow, self._last_good = state[0], int(state[1]), state[2]

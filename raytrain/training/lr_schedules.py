@@ -18,7 +18,7 @@ _PLATEAU_THRESHOLD = 1e-4
 
 
 class RateFactors:
-    """By named model, what its rates are multiplied by."""
+    """The factors by which each named model's learning rates are multiplied."""
 
     def __init__(self, config: Config, family: Family, run: BatchSchedule) -> None:
         self._own, self._run, scaling = method_of(family, "lr_factor"), run, config.scaling
@@ -29,7 +29,7 @@ class RateFactors:
         self.needs_costs = any(schedule.name == "plateau" for schedule in self._schedules.values())
 
     def at(self, step: int, start: int = 0, costs: Sequence[float] = ()) -> dict[str, float]:
-        """For the update that follows `step` finished steps, in a schedule that began at `start`."""
+        """The factors after `step` finished steps, in a schedule that began at `start`."""
         step, total, per_epoch = (
             max(step - start, 0),
             self._run.total_steps - start,

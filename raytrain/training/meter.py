@@ -14,7 +14,7 @@ from raytrain.model.devices import memory_bytes
 from raytrain.state.trial import TIMERS
 
 _GARBAGE_SHARE = 1 / 16
-# By GPU, the bytes that were left after the last collection.
+# The last garbage collection left this many bytes reserved on each GPU.
 _in_use: Counter[torch.device] = Counter()
 
 
@@ -48,7 +48,7 @@ def peak_memory_bytes(device: torch.device) -> int:
 def free_memory(device: torch.device) -> None:
     """Give back what earlier models and steps have left on a GPU, if that may be much.
 
-    It takes half a second, in which every trial of a pack stands still.
+    Freeing takes half a second, in which every trial of a pack stands still.
     """
     if device.type != "cpu":
         gpu = torch.get_device_module(device)

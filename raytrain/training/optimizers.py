@@ -18,7 +18,7 @@ from raytrain.model.optimizer_classes import arguments_for, fits, groups_for, op
 from raytrain.output import logger
 from raytrain.training.flat_params import FlatBuffer, FlatParams
 
-# These have kernels that can skip an update on the device, and treat each element alike.
+# These classes have fused kernels that can skip an update on the device, and treat each element alike.
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _NOT_FUSED_WITH = ("fused", "foreach", "differentiable", "dampening")
 
@@ -38,7 +38,7 @@ class Optimizer:
         self.skips_on_device = type(inner) in _FUSED and all(
             group.get("fused") and not group.get("dampening") for group in inner.param_groups
         )
-        # What a fused kernel divides the gradients by in the next update.
+        # A fused kernel divides the gradients by this in the next update.
         self.divisor: Tensor | None = None
         self._rates: list[Tensor] = []
         if self.skips_on_device:
@@ -58,7 +58,7 @@ class Optimizer:
     def set_rates(self, factors: Mapping[str, float]) -> None:
         """Scale each group's own rate by the factor of its model."""
         for number, (group, model) in enumerate(zip(self.inner.param_groups, self.group_models, strict=True)):
-            # Some optimizers find a rate by themselves.
+            # The rate is None in an optimizer that finds one by itself.
             if model and (rate := self.settings[number].get("lr")) is not None:
                 rate = rate * factors[model]
                 group["lr"] = self._rates[number].fill_(rate) if self._rates else rate
@@ -66,7 +66,7 @@ class Optimizer:
     def step(self, halted: Tensor, closure: Callable[[], Tensor]) -> None:
         """Changes nothing if `halted` is 1."""
         if self.skips_on_device:
-            # How `torch.amp.GradScaler` tells a fused optimizer.
+            # A fused optimizer reads these two attributes, which `GradScaler` would set.
             self.inner.found_inf, self.inner.grad_scale, self.divisor = halted, self.divisor, None
             self.inner.step()
         elif not halted.item():
@@ -102,7 +102,7 @@ class Optimizer:
         ]
         parts = state["state"].items()
         named = {self.names[key]: part for key, part in parts if isinstance(key, int)}
-        # Some keep a counter there, under a name.
+        # Some optimizers keep a counter in their state, under a name.
         others = {key: part for key, part in parts if not isinstance(key, int)}
         return state | {"state": named, "other state": others, "param_groups": groups}
 
@@ -128,7 +128,7 @@ class Optimizer:
             tensor = tensors[numbers[name]]
             loaded = self.inner.state[tensor]
             for key in (key for key, value in part.items() if isinstance(value, Tensor) and key in loaded):
-                # torch has cast it to the parameter's dtype. A fused kernel also needs the same layout.
+                # torch has cast the state to the parameter's dtype, and a fused kernel needs its layout.
                 like = tensor if loaded[key].shape == tensor.shape and tensor.ndim else loaded[key]
                 if (loaded[key].dtype, loaded[key].stride()) != (part[key].dtype, like.stride()):
                     loaded[key] = torch.empty_like(like, dtype=part[key].dtype).copy_(part[key])
@@ -199,7 +199,7 @@ def _configured(optim: OptimConfig, flats: dict[str, FlatBuffer]) -> torch.optim
     ]
     if cls in _FUSED and not any(key in arguments for key in _NOT_FUSED_WITH):
         if not optim.groups:
-            # One tensor for many: on a small model, most of an update's time goes into their handling.
+            # The optimizer gets flat buffers, since a small model's update is mostly per-tensor overhead.
             groups = [{"params": [flat.master for flat in flats.values()]}]
         arguments["fused"] = not any(tensor.is_complex() for group in groups for tensor in group["params"])
     try:
@@ -223,7 +223,7 @@ def _own_optimizers(where: str, made: Any, family: Family, params: FlatParams) -
                 known.issuperset(group["params"]),
                 f"{where} optimizes a tensor that is no parameter of the family",
             )
-            # A torch scheduler leaves this behind, and has changed the rate.
+            # A torch scheduler leaves `initial_lr` behind, and has changed the rate.
             require(
                 "initial_lr" not in group,
                 f"{where} makes a scheduler: put that into `lr_factor` or optim.schedule",

@@ -19,21 +19,21 @@ from raytrain.training.checksums import checksums
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 SCALARS = (bool, int, float, str, bytes, type(None))
 _COLLECTIONS = (list, tuple, set, deque)
-# In one attribute. A larger one is not saved, and is compared only by its length.
+# An attribute with more values is not saved, and is compared only by its length.
 _MOST_VALUES = 100_000
 # Any other object counts as this many values, and is compared only up to this size.
 _OBJECT_VALUES, _PICKLED_BYTES = 1000, 2**16
 _ON_GPU = "is a tensor on the GPU"
 
 
-def mark_of(value: Any, compared_bytes: int, is_watched: Callable[[Any], bool]) -> Any:
-    """It changes with the value. A larger array gives a sample, and a tensor torch's count of writes.
+def fingerprint_of(value: Any, compared_bytes: int, is_watched: Callable[[Any], bool]) -> Any:
+    """A fingerprint changes with the value. A large array is sampled, and a large tensor gives its version.
 
     The insides of an object that `is_watched` elsewhere are left out.
     """
     budget = _MOST_VALUES
 
-    def mark(value: Any, depth: int) -> Any:
+    def fingerprint(value: Any, depth: int) -> Any:
         nonlocal budget
         if isinstance(value, (*SCALARS, np.generic)):
             return type(value), value if value == value else "nan"
@@ -49,17 +49,19 @@ def mark_of(value: Any, compared_bytes: int, is_watched: Callable[[Any], bool]) 
             return value.shape, zlib.crc32(value.flat[:: value.nbytes // compared_bytes + 1].tobytes())
         if not isinstance(value, (dict, *_COLLECTIONS)):
             budget -= _OBJECT_VALUES
-            return id(value), budget > 0 and not is_watched(value) and _pickled_mark(value, is_watched)
+            return id(value), budget > 0 and not is_watched(value) and _pickled_checksum(value, is_watched)
         if not depth or len(value) > budget:
             return len(value), id(value)
         budget -= len(value)
-        return [mark(part, depth - 1) for part in (dict.items(value) if isinstance(value, dict) else value)]
+        return [
+            fingerprint(part, depth - 1) for part in (dict.items(value) if isinstance(value, dict) else value)
+        ]
 
-    return mark(value, 8)
+    return fingerprint(value, 8)
 
 
-def _pickled_mark(value: Any, is_watched: Callable[[Any], bool]) -> int | None:
-    """Of a library's small object, such as a scaler or an iterator. A file or a tokenizer has none."""
+def _pickled_checksum(value: Any, is_watched: Callable[[Any], bool]) -> int | None:
+    """A checksum of a library's small object, such as a scaler. A file or a tokenizer has none."""
     file = io.BytesIO()
 
     class Pickler(pickle.Pickler):
@@ -67,7 +69,7 @@ def _pickled_mark(value: Any, is_watched: Callable[[Any], bool]) -> int | None:
             if file.tell() > _PICKLED_BYTES or getattr(part, "nbytes", 0) > _PICKLED_BYTES:
                 raise OverflowError
             if isinstance(part, Tensor):
-                return repr(mark_of(part, _PICKLED_BYTES, is_watched))
+                return repr(fingerprint_of(part, _PICKLED_BYTES, is_watched))
             return id(part) if is_watched(part) else None
 
     with suppress(Exception), warnings.catch_warnings():
@@ -80,7 +82,7 @@ def _pickled_mark(value: Any, is_watched: Callable[[Any], bool]) -> int | None:
 
 
 def entry_of(value: Any, is_same_object: bool, limit_bytes: float) -> tuple[str, Any] | None:
-    """None if a checkpoint cannot hold it. What was changed in place is restored in place."""
+    """How to restore the value, and a copy of it. None if a checkpoint cannot hold it."""
     is_in_place = is_same_object and isinstance(value, dict | list | set | deque | Tensor | np.ndarray)
     sizes: list[int] = []
     try:
@@ -121,7 +123,7 @@ def on_devices(value: Any, device: torch.device) -> Any:
 
 
 def set_attribute(holder: Any, key: str, how: str, value: Any) -> None:
-    """Another attribute may refer to an object that is restored in place."""
+    """What was changed in place is restored in place, since another attribute may refer to it."""
     old = vars(holder).get(key) if how == "in place" else None
     if isinstance(old, Tensor) and old.shape == value.shape:
         old.detach().copy_(value)

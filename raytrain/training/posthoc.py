@@ -14,7 +14,7 @@ from raytrain.errors import InputError, require
 from raytrain.state.trial import RAW, set_decay, set_name
 
 POWER_PREFIX = "sigma_rel="
-# The width of a uniform profile.
+# No profile is wider than the uniform one.
 _WIDEST = 12**-0.5
 # Neighbouring updates of a longer run are pooled.
 _MOST_BINS = 20_000
@@ -46,7 +46,7 @@ def gamma_of(sigma_rel: float) -> float:
 
 
 class Profiles:
-    """Of one run's averages, up to its `updates`. A decay follows the run's warm-up, start and interval."""
+    """The profiles of one run's averages. A decay follows the run's warm-up, start and interval."""
 
     def __init__(self, ema: EmaConfig, updates: int) -> None:
         self._updates = updates
@@ -63,13 +63,13 @@ class Profiles:
             decays = np.zeros(updates)
         else:
             decays = np.where(self._is_due, self._limits.clip(max=decay), 1)[:updates]
-        # What is left at the end of all that came up to each update.
+        # At the end, this share of the average stems from each update and those before it.
         left = np.append(np.cumprod(decays[::-1])[::-1], np.ones(1 + self._updates - updates))
         return np.diff(left, prepend=0)
 
 
 def width_of(profile: np.ndarray) -> float:
-    """Its standard deviation, as a share of the run."""
+    """The profile's standard deviation, as a share of the run."""
     times = np.linspace(0, 1, len(profile))
     return float(np.sqrt(profile @ (times - profile @ times) ** 2))
 
@@ -77,12 +77,12 @@ def width_of(profile: np.ndarray) -> float:
 @dataclass(frozen=True)
 class Fit:
     coefficients: list[float]
-    # The norm of what the fit misses, as a share of the wanted profile's.
+    # The residual is the norm of what the fit misses, as a share of the wanted profile's norm.
     residual: float
 
 
 def fit(wanted: np.ndarray, kept: Iterable[np.ndarray]) -> Fit:
-    """By least squares. The coefficients add up to 1."""
+    """A least-squares fit whose coefficients add up to 1."""
     starts = np.arange(0, len(wanted), -(-len(wanted) // _MOST_BINS))
     target, basis = np.add.reduceat(wanted, starts), np.array([np.add.reduceat(p, starts) for p in kept]).T
     coefficients = np.linalg.lstsq(basis, target, rcond=_LEAST_SINGULAR_SHARE)[0]

@@ -13,35 +13,35 @@ from raytrain.training.state import Counters, Sums
 
 @dataclass
 class Record:
-    """Of one update. `numbers` has the unweighted terms, the squared gradient norm and the logged tensors."""
+    """One update's `numbers`: the unweighted terms, the squared gradient norm and the logged tensors."""
 
     terms: list[str]
     logged: list[str]
     numbers: Tensor
-    # What was logged as Python numbers.
+    # Values that were logged as Python numbers never go to the device.
     plain: dict[str, float] = field(default_factory=dict)
 
 
-# A step's records, each with its numbers on the host.
+# Once a step is read, each of its records comes with its numbers on the host.
 Read = list[tuple[Record, list[float]]]
 
 
 def read(steps: list[list[Record]]) -> list[Read]:
-    """Waits for the device once."""
+    """Fetches the numbers of all the steps together, so that the host waits for the device only once."""
     tensors = [record.numbers for records in steps for record in records]
     numbers = iter((torch.cat(tensors) if len(tensors) > 1 else tensors[0]).tolist() if tensors else ())
     return [[(record, list(islice(numbers, len(record.numbers)))) for record in records] for records in steps]
 
 
 def count(step: Read, weights: Mapping[str, float], counters: Counters) -> str | None:
-    """Add one step to the counters. Gives what was not finite, if anything."""
+    """Adds one step to the counters. Returns "loss" or "gradient" if that was not finite."""
     terms: list[tuple[str, float]] = []
     logged: list[tuple[str, float]] = []
     square = 0.0
     for record, values in step:
         own, (own_square, *others) = values[: len(record.terms)], values[len(record.terms) :]
         if not all(map(math.isfinite, [*own, own_square])):
-            # The update of an earlier stage stands.
+            # An earlier stage's update has been applied, so it counts.
             counters.updates += bool(terms)
             return "gradient" if all(map(math.isfinite, own)) else "loss"
         terms += zip(record.terms, own, strict=True)

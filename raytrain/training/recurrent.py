@@ -52,7 +52,7 @@ def _leave(module: nn.Module, arguments: Any, result: Any) -> None:
 
 def use_torchs_dropout(family: nn.Module) -> None:
     for module in family.modules():
-        # A frozen module may be shared with an earlier trial.
+        # A cached frozen module has the hooks already if the family is built a second time.
         is_done = _enter in module._forward_pre_hooks.values()
         if isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1 and not is_done:
             module.register_forward_pre_hook(_enter)

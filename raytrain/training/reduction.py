@@ -10,7 +10,7 @@ from raytrain.config.schema import ScalingConfig
 from raytrain.training.buffers import at_least_float32
 
 _WIRE_TYPES: dict[str | None, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# The settings, and the process group or None for the default one.
+# A hook gets the settings and the process group, where None is the default group.
 _State = tuple[ScalingConfig, Any]
 
 

@@ -21,7 +21,7 @@ class Saver:
         self._frozen_file = source.needs.get(FROZEN) if source else None
         frozen = checkpoint.frozen if checkpoint and self._frozen_file else _untrained(state)
         self._checksums = checksums(frozen) if is_large(frozen) else {}
-        # The checkpoint of the state that a rollback returns to, with its count of updates.
+        # A rollback returns to the state in this checkpoint, which has had this many updates.
         self._good: tuple[File, int] | None = None
         if checkpoint and source and checkpoint.metadata["decays"] == state.decays:
             counters = state.counters
@@ -54,7 +54,7 @@ class Saver:
         self._good = None
 
     def _frozen(self, state: TrainingState) -> tuple[set[str], dict[str, File]]:
-        """The names that the frozen file stands for just now, and that file."""
+        """The names of the tensors that still equal those in the file of frozen tensors, and that file."""
         live = {n: t for n, t in _untrained(state).items() if n in self._checksums} if self._checksums else {}
         same = {name: live[name] for name, now in checksums(live).items() if now == self._checksums[name]}
         if not self._frozen_file:

@@ -15,7 +15,7 @@ from raytrain.storage.files import File
 from raytrain.training.posthoc import Profiles, fit, width_of
 from raytrain.training.state import TrainingState
 
-# The tensors of each weight set.
+# A snapshot maps each weight set's name to its tensors.
 Snapshot = dict[str, Tensors]
 
 
@@ -34,7 +34,7 @@ def to_bytes(snapshot: Snapshot) -> bytes:
 
 
 def from_file(file: File) -> Snapshot:
-    """With the frozen tensors, if the file's needs are loaded."""
+    """The snapshot includes the frozen tensors if the files that it needs are loaded."""
     frozen = [tensor_files.from_bytes(needed.content) for needed in file.needs.values() if needed.content]
     snapshot: Snapshot = {}
     for key, tensor in tensor_files.from_bytes(file.content or b"").items():
@@ -47,7 +47,7 @@ def from_file(file: File) -> Snapshot:
 class Average:
     tensors: Tensors
     width: float
-    # 0 if the run has tracked it.
+    # The residual is 0 for an average that the run has tracked.
     residual: float
 
 
@@ -58,10 +58,10 @@ class History:
         self, config: Config, ema: EmaConfig, kept: list[SnapshotRef], read: Callable[[SnapshotRef], Snapshot]
     ) -> None:
         self._config, self._read, self._last, self.tracked = config, read, kept[-1], read(kept[-1])
-        # After a reset, the run has left the path of the earlier ones.
+        # Snapshots from before a NaN reset are left out, since the run has left their path.
         self._kept = [each for each in kept if each.resets == self._last.resets]
         raw = self.tracked[RAW]
-        # What is alike in all sets is not averaged, as a counter or a frozen layer.
+        # A tensor that is equal in all weight sets, such as a counter, is not averaged.
         self._averaged = [
             name
             for name, tensor in raw.items()

@@ -15,7 +15,7 @@ from raytrain.model.family import Family
 from raytrain.model.members import stages_of
 from raytrain.training.distributed import DistributedContext, Replicas
 from raytrain.training.flat_params import FlatParams
-from raytrain.training.gradients import FlatGradients, Gradients, LooseGradients
+from raytrain.training.gradients import FlatGradients, Gradients, SeparateGradients
 from raytrain.training.optimizers import Optimizer, has_flat_gradients
 
 
@@ -25,7 +25,7 @@ class ClipScope:
 
     limit: float | None
     gradients: list[Gradients]
-    # Their optimizers, if those can divide them in passing.
+    # Fused optimizers divide the gradients within their update, which saves a kernel.
     dividing: list[Optimizer]
 
     def divide(self, tensors: list[Tensor], divisor: Tensor) -> None:
@@ -70,12 +70,12 @@ class Stage:
         self.forward: Any = None
         self.replicas: Replicas | None = None
 
-    def alone(self) -> AbstractContextManager:
+    def others_frozen(self) -> AbstractContextManager:
         """A context in which the other models are frozen."""
-        return self._others_frozen() if self._idle else nullcontext()
+        return self._freezing_idle() if self._idle else nullcontext()
 
     @contextmanager
-    def _others_frozen(self) -> Iterator[None]:
+    def _freezing_idle(self) -> Iterator[None]:
         try:
             for parameter in self._idle:
                 parameter.requires_grad_(False)
@@ -111,17 +111,17 @@ def make_stages(
 ) -> list[Stage]:
     gradients: dict[str, list[Gradients]] = {}
     for model, flats in params.models.items():
-        kind = FlatGradients if has_flat_gradients(config, family, model) else LooseGradients
+        kind = FlatGradients if has_flat_gradients(config, family, model) else SeparateGradients
         gradients[model] = [kind(flat) for flat in flats.values()]
     for module in family.modules() if ranks.size > 1 else ():
-        # Its gradient is added to a dense one, so DDP must not expect a sparse one.
+        # A sparse embedding's gradient is added to a dense one, so DDP must not expect it sparse.
         if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.weight.grad is not None:
             module.sparse = False
     stages: list[Stage] = []
     for name, models in stages_of(family).items():
         stage = Stage(name, models, config, params, gradients, optimizers)
         if ranks.size > 1:
-            with stage.alone():
+            with stage.others_frozen():
                 twin = next((other.replicas for other in stages if other.models == models), None)
                 stage.replicas = twin or Replicas(family, config.scaling)
         forward: Any = stage.replicas.module if stage.replicas else family

@@ -1,4 +1,4 @@
-"""What one rank changes as it trains, and how that is saved, loaded, rolled back and begun anew."""
+"""What one rank changes as it trains, and how that is saved, loaded, rolled back and reinitialised."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,7 +14,7 @@ from raytrain.data.datasets import Data
 from raytrain.errors import require
 from raytrain.model.build import build_for_training
 from raytrain.model.members import set_step
-from raytrain.model.tensor_files import Tensors, assign, cpu_copies, downloads
+from raytrain.model.tensor_files import Tensors, assign, cpu_copies, each_cpu_copy
 from raytrain.state.trial import set_decay, set_name
 from raytrain.training.checkpoints import GOOD_PREFIX, UNTRAINED_PREFIX, Checkpoint
 from raytrain.training.checksums import Checksum, checksums, is_large
@@ -27,7 +27,7 @@ from raytrain.training.recurrent import use_torchs_dropout
 from raytrain.training.stages import make_stages
 from raytrain.training.state_encoding import decode, encode
 
-# By name, a sum and how many values it has.
+# Each name has a running sum and a count of its values.
 Sums = dict[str, list[float]]
 
 
@@ -36,16 +36,16 @@ class Counters:
     # A step spends one batch, whether or not its update is kept. Only `updates` goes back on a reset.
     step: int = 0
     updates: int = 0
-    # Of the state that a rollback returns to.
+    # The "good" state, to which a rollback returns, has had this many updates.
     good_updates: int = 0
-    # The step of the last `reinit`.
+    # The learning rate schedule starts again at the step of each `reinit`.
     schedule_start: int = 0
     reset_steps: list[int] = field(default_factory=list)
     evaluated_step: int = 0
-    # The terms since the last evaluation, and all that is logged since the last log point.
+    # The terms are summed since the last evaluation, and the logged values since the last log point.
     terms: Sums = field(default_factory=dict)
     logged: Sums = field(default_factory=dict)
-    # For a `plateau` schedule: the raw weights' cost at each evaluation.
+    # A `plateau` schedule needs the raw weights' cost at each evaluation.
     costs: list[float] = field(default_factory=list)
 
 
@@ -62,19 +62,19 @@ class TrainingState:
         self.parameter_count = sum(parameter.numel() for parameter in self.family.parameters())
         self.optimizers = make_optimizers(config, self.family, self.params)
         self.stages = make_stages(config, self.family, self.params, self.optimizers, distributed)
-        # DDP has copied the first rank's weights.
+        # The master weights are refreshed, since DDP has overwritten the model with the first rank's.
         self.params.copy_from_model()
         self.ema = EMA(config.ema, self.params.averaged_values())
         self.loss_scale = LossScale(config.train.precision == "fp16")
         self.counters = Counters()
-        # What `reinit` returns the optimizers to.
+        # The policy `reinit` returns the optimizers to their state at the start.
         self._fresh_tensors: Tensors = {}
         self._fresh = self._packed_optimizers(self._fresh_tensors) if config.nan.policy == "reinit" else None
         self._fresh_tensors = cpu_copies(self._fresh_tensors)
         self._good: Tensors = {}
         self._good_optimizers: Any = None
         self._good_checksums: dict[str, Checksum] = {}
-        # The step at which the state was marked as good. Until the next, a checkpoint shares those copies.
+        # A checkpoint at the step of `mark_good` shares its copies, which saves a second download.
         self._good_step: int | None = None
         self.mark_good()
         # The state of step 0 is never stored, since building the family gives it again.
@@ -92,7 +92,7 @@ class TrainingState:
         values = None if decay is None else self.ema.by_decay[decay]
         set_step(self.family, self.counters.step)
         with ExitStack() as stack:
-            # Switching there and back would leave a rounding error, so the weights are put back.
+            # The weights are restored from a copy, since an optimizer's eval() and train() round them.
             stack.enter_context(
                 self.params.replaced_by(self.params.averaged_values() if switching else values)
             )
@@ -106,16 +106,16 @@ class TrainingState:
         if self._config.nan.policy == "rollback":
             live = self._tensors()
             self._good_optimizers = self._packed_optimizers(live)
-            # One at a time, so that there are never two whole copies.
+            # Tensors are replaced one at a time, so that there are never two whole copies.
             for name in self._good.keys() - live.keys():
                 del self._good[name]
             unchanged = self._unchanged_since_good()
-            self._good.update(downloads({name: t for name, t in live.items() if name not in unchanged}))
+            self._good.update(each_cpu_copy({name: t for name, t in live.items() if name not in unchanged}))
             self._good_step = self.counters.step
             self.counters.good_updates, self._good_is_start = self.counters.updates, False
 
     def _unchanged_since_good(self) -> set[str]:
-        """Of the tensors that no optimizer has. A frozen backbone would take long to leave a GPU."""
+        """Untrained tensors that need no new copy, since a frozen backbone is slow to leave a GPU."""
         untrained = self.params.untrained().items()
         dense = {UNTRAINED_PREFIX + name: t for name, t in untrained if t.layout == torch.strided}
         before, self._good_checksums = self._good_checksums, checksums(dense) if is_large(dense) else {}
@@ -131,7 +131,7 @@ class TrainingState:
         ).state_dict()
         for name, tensor in self.family.state_dict(keep_vars=True).items():
             assign(tensor, fresh[name])
-        self._distributed.copy_from_first(list(self.family.state_dict().values()))
+        self._distributed.broadcast_tensors(list(self.family.state_dict().values()))
         self.params.copy_from_model()
         self._load_optimizers(self._fresh, self._fresh_tensors)
         self.ema.restart(self.params.averaged_values())
@@ -144,14 +144,14 @@ class TrainingState:
 
     @property
     def has_other_good(self) -> bool:
-        """Whether a checkpoint needs a second state, for a rollback. After `mark_good` they are one."""
+        """Whether a checkpoint needs a second state, for a rollback. After `mark_good` it does not."""
         has_moved_on = self.counters.good_updates != self.counters.updates
         return bool(self._good) and has_moved_on and not self._good_is_start
 
     def save(
         self, without: Collection[str] = (), with_good: bool = True, of_ranks: Mapping[str, Any] | None = None
     ) -> Checkpoint:
-        """`of_ranks` has, by name, lists with further state of each rank."""
+        """`of_ranks` names further state, such as stream positions, as lists with an entry for each rank."""
         self.params.buffers.refuse_new()
         tensors = {name: tensor for name, tensor in self._tensors().items() if name not in without}
         metadata = {
@@ -201,7 +201,7 @@ class TrainingState:
         return tensors
 
     def _tensors(self) -> Tensors:
-        """All but the optimizers', which come and go."""
+        """The weights and the EMAs. The optimizers' tensors are left out, since they appear only later."""
         return {f"weights/{name}": tensor for name, tensor in self.params.state().items()} | self.ema.state()
 
     def _packed_optimizers(self, tensors: Tensors) -> Any:

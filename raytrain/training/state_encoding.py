@@ -15,7 +15,7 @@ _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 
 def encode(value: Any, name: str, tensors: Tensors) -> Any:
-    """Adds the tensors, under names that start with `name`."""
+    """The value as JSON values. Its tensors are added to `tensors`, under names that start with `name`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Tensor):
@@ -46,7 +46,7 @@ def encode(value: Any, name: str, tensors: Tensors) -> Any:
 
 
 def decode(encoded: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """With copies of the tensors."""
+    """The reverse of `encode`. The value gets copies of the tensors."""
     if not isinstance(encoded, dict):
         return encoded
     ((kind, content),) = encoded.items()

@@ -1,4 +1,4 @@
-"""One training step as work for the device. Nothing here reads a value back, or decides by one.
+"""One training step as work for the device. Nothing here reads a value back from it.
 
 A loss or a gradient that is not finite sets `halted`, and from then on updates are skipped on the device.
 The loop reads the records later, and goes back to that step. Only an optimizer without a fused kernel
@@ -20,7 +20,7 @@ from raytrain.model.members import method_of, set_step
 from raytrain.model.tensor_files import Tensors
 from raytrain.model.terms import check_logged, check_terms, counts_in, passes_of
 from raytrain.recording import recorded
-from raytrain.training.buffers import KeptBuffers
+from raytrain.training.buffers import BufferBackup
 from raytrain.training.distributed import DistributedContext
 from raytrain.training.gradients import squared_norm
 from raytrain.training.records import Record
@@ -30,7 +30,7 @@ from raytrain.training.state import TrainingState
 
 class Step:
     is_captured = False
-    # How many steps are queued before another trial of the pack gets its turn.
+    # A trial queues this many steps before another trial of its pack gets a turn.
     steps_per_turn = 1
 
     def __init__(self, config: Config, state: TrainingState, distributed: DistributedContext) -> None:
@@ -44,8 +44,8 @@ class Step:
         self.weights: dict[str, float] = {}
         self._weights: Tensors = {}
         self._terms: dict[str | None, list[str]] = {}
-        self._buffers = KeptBuffers(state.params.buffers)
-        # Of the step that is under way.
+        self._buffers = BufferBackup(state.params.buffers)
+        # These three belong to the step that is under way.
         self._pieces: list[Piece] = []
         self._records: list[Record] = []
         self.has_updated = False
@@ -68,9 +68,9 @@ class Step:
         for optimizer in self._state.optimizers.values():
             optimizer.set_rates(factors)
 
-    def run(self, averages: bool) -> list[Record]:
+    def run(self, updates_ema: bool) -> list[Record]:
         pieces, self._pieces = self._pieces, []
-        return self.compute(pieces, averages)
+        return self.compute(pieces, updates_ema)
 
     def verify(self) -> None:
         """Raise if the steps so far cannot be trusted, which only replayed ones may not be."""
@@ -78,23 +78,23 @@ class Step:
     def forget(self) -> None:
         """Call after a reset, which gives the optimizers other tensors."""
 
-    def compute(self, pieces: list[Piece], averages: bool) -> list[Record]:
+    def compute(self, pieces: list[Piece], updates_ema: bool) -> list[Record]:
         self._records, self.has_updated = [], False
         counts = self._count_shares(pieces)
         for stage in self._state.stages:
             self._buffers.keep(self.halted)
-            with stage.alone(), _tf32() if self._uses_tf32 else nullcontext():
+            with stage.others_frozen(), _tf32() if self._uses_tf32 else nullcontext():
                 self._update(stage, pieces, counts)
-        if averages:
+        if updates_ema:
             self._state.ema.update(self._state.params.averaged_values(), self.halted)
         return self._records
 
     def tensors(self) -> list[Tensor]:
-        """Its own that `run` writes to."""
+        """The step's own tensors that `run` writes to."""
         return [self.halted, *self._buffers.flats.values()]
 
     def undo(self) -> None:
-        """Go on after a halt. The forward pass that caused it has changed BatchNorm's statistics."""
+        """Clears `halted`, and restores the buffers that the bad forward pass has changed."""
         self._buffers.restore()
         self.halted.zero_()
 
@@ -128,7 +128,7 @@ class Step:
         on_device = {name: value for name, value in logged.items() if isinstance(value, Tensor)}
         numbers = torch.stack([*terms.values(), square, *on_device.values()])
         checked = numbers[: len(terms) + 1] if on_device else numbers
-        # What is not finite gives NaN when taken from itself, and NaN counts as true.
+        # x - x is NaN exactly if x is not finite, and `any` counts NaN as true.
         self.halted.logical_or_((checked - checked).any())
         plain = {name: value for name, value in logged.items() if name not in on_device}
         self._records.append(Record(list(terms), list(on_device), numbers, plain))
@@ -163,7 +163,7 @@ class Step:
                 require(
                     trained, f"no term of {list(terms)} depends on a parameter of {' or '.join(stage.models)}"
                 )
-                # DDP averages over ranks, whose shares may differ.
+                # The factors undo DDP's plain mean, since the ranks' shares of the batch may differ.
                 factors = [
                     _product(self._weights[name], counted.get(name, share), distributed.size, self._scale)
                     for name in trained
@@ -171,7 +171,7 @@ class Step:
                 stage.backward(list(trained.values()), factors)
             for name in self._terms[stage.name]:
                 part = _product(self._scalar(terms[name]), counted.get(name, share))
-                # The mean of no elements is NaN.
+                # A piece without elements adds 0, since its mean is NaN.
                 part = part.where(counted[name] > 0, 0) if name in counted else part
                 totals[name] = totals[name] + part if name in totals else part
             check_logged(values)
@@ -234,7 +234,7 @@ def refuse_unknown_terms(config: Config, terms: Mapping[str, Any], counted: Mapp
 
 @contextmanager
 def _tf32() -> Iterator[None]:
-    """Unlike autocast, this must hold in the backward pass too."""
+    """Unlike autocast, TF32 must be on in the backward pass too."""
     with ExitStack() as stack:
         try:
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _NOISE_BANDS = {"low_noise": (0, 100), "mid_noise": (100, 400), "high_noise": (400, LEVELS)}
 _STATISTICS_IMAGES = 256
 _FIGURE_IMAGES = 8
-# Bounds the memory of evaluation and sampling, whatever the size of the images.
+# This limit bounds the memory of evaluation and sampling, whatever the size of the images.
 _PIXELS_PER_PASS = 2**16
 # On a GPU, a small pass is all launch overhead, so an evaluation runs this many as one.
 _JOINED_PASSES = {"cpu": 1, "gpu": 8}
@@ -101,7 +101,7 @@ class Diffusion(Family):
             for chunk in draws.split(per_pass * _JOINED_PASSES["cpu" if images.is_cpu else "gpu"]):
                 rows, repeats = chunk.T
                 time = times[indices[rows], repeats].to(device)
-                # Drawn pass by pass, so that every device scores on the same noise.
+                # The noise is drawn pass by pass, so that every device scores on the same noise.
                 drawn = [
                     torch.randn(len(part), *images.shape[1:], generator=rng) for part in rows.split(per_pass)
                 ]
@@ -112,7 +112,7 @@ class Diffusion(Family):
         for name, (first, end) in _NOISE_BANDS.items():
             parts[f"{name}_mse"] = errors[(times >= first) & (times < end)]
         means = {name: float(part.mean()) for name, part in parts.items() if part.numel()}
-        # A factor gained counts the same at any time, so this ranks models alike by noise and by image error.
+        # A geometric mean weighs all times alike, so noise and image errors give the same ranking.
         return means | {"geometric_mse": float(errors.log().mean().exp())}
 
     @torch.no_grad()

@@ -33,7 +33,7 @@ def files_by_split(data: DiffusionDataConfig) -> dict[str, list[Path]]:
 
 
 def _by_entry(path: Path, data: DiffusionDataConfig) -> dict[str, list[Path]]:
-    """By entries named like `train.npy` or `multicoil_val/`. Without any, everything is for training."""
+    """Finds the splits by entries named like `train.npy` or `multicoil_val/`. The default is `train`."""
     files = _files(path, data)
     if not path.is_dir():
         return {"train": files}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 LEVELS = 1000
-# The time of data without noise.
+# Data without noise has this time.
 CLEAN = -1
 
 

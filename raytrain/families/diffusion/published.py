@@ -23,7 +23,7 @@ from .unet import CHANNELS_PER_HEAD, Attention, UNet
 _HYDRA_CONFIG = Path(".hydra/config.yaml")
 _NEEDED = {"norm_groups": 32, "patch_pixels": 1, "target": "noise", "position_map": False}
 _SIZES = {"num_channels": "width", "channel_mult": "multipliers", "num_res_blocks": "blocks_per_level"}
-# The published network's switches, as this one has them.
+# This network equals the published one with these switches.
 _FIXED = {
     "attention_resolutions": "16",
     "learn_sigma": False,
@@ -82,7 +82,7 @@ def write(unet: UNet, settings: DiffusionConfig, out: Path, notes: dict[str, Any
     params |= {theirs: getattr(settings, key) for theirs, key in _SIZES.items()}
     arch = {"name": "dense", "params": params | {"dropout": settings.dropout, "var_type": "fixedsmall"}}
     (out / _HYDRA_CONFIG).parent.mkdir()
-    # Its loader reads the first for raw weights, and its training writes the second.
+    # The published loader reads the first key for raw weights, and its training writes the second.
     (out / _HYDRA_CONFIG).write_text(
         yaml.safe_dump({"arch": arch}) + yaml.safe_dump({"diffmodels": {"arch": arch}})
     )

@@ -60,7 +60,7 @@ class Slices(Dataset):
         self.stacks = stacks
         self.preprocessing = preprocessing
         self.starts = [0, *accumulate(len(stack) for stack in stacks)]
-        # Per image, its tensor at each factor. While this is empty, items are read from their files.
+        # Each image has a tensor for each factor. While the list is empty, items are read from their files.
         self.kept: list[tuple[Tensor, ...]] = []
 
     def __len__(self) -> int:

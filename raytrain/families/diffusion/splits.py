@@ -13,7 +13,7 @@ from .stacks import Stack
 _MAX_HELD_OUT_IMAGES = 256
 _MIN_FILES_FOR_TEST = 5
 _MIN_IMAGES_FOR_BLOCKS = 20
-# Where the held-out blocks are centred, as shares of a stretch of one file.
+# The held-out blocks are centred at these shares of a stretch of one file.
 _BLOCKS = ((0.25, "val"), (0.65, "test"), (0.85, "val"))
 _MAX_STRETCHES = 8
 _MAX_BLOCK_IMAGES = 16

@@ -20,7 +20,7 @@ class Stack:
     rows: range
     shape: tuple[int, int, int]
     gain: float = 1.0
-    # So many images in a row show the same place, as the volumes of a series do.
+    # This many images in a row show the same place, as the volumes of a series do.
     repeats: int = 1
 
     def __post_init__(self) -> None:

@@ -13,7 +13,7 @@ from raytrain.toolkit import Arrays, Data, read_arrays, require
 
 from .netcdf import read_simulation
 
-# Made by scripts/pack_flow.py: differences along x, in units of RESOLUTION.
+# scripts/pack_flow.py stores the fields as differences along x, in units of RESOLUTION.
 PACK = Path(__file__).parent / "data" / "channel.npz"
 RESOLUTION = 1 / 256
 _HELD_OUT = 40

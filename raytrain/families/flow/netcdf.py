@@ -12,7 +12,7 @@ from raytrain.toolkit import InputError, finite_float32, import_extra, open_hdf5
 from .settings import LEVELS
 
 _FIELDS = ("SDF", "u", "v")
-# What NetCDF leaves in floats that were never written.
+# NetCDF leaves this value in floats that were never written.
 _UNWRITTEN = 9.969209968386869e36
 
 

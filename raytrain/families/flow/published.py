@@ -20,7 +20,7 @@ from .network import Generator
 from .scaling import Scaling
 from .settings import FlowConfig
 
-# By level, the least and the greatest SDF, u and v.
+# Each level has the least and the greatest SDF, u and v.
 _LIMITS = [
     [(-0.3051, 3.0999), (-0.0269, 1.2862), (-0.4921, 0.5025)],
     [(-0.3072, 3.1055), (-0.1085, 1.2862), (-0.4922, 0.5025)],

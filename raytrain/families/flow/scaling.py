@@ -28,7 +28,7 @@ class Scaling(nn.Module):
 
     @classmethod
     def fitted(cls, statistics: list[Tensor], standardize: bool) -> "Scaling":
-        """To mean 0 and standard deviation 1, or else to [-1, 1], given each batch's `field_statistics`."""
+        """A scaling to mean 0 and deviation 1, or else to [-1, 1], from each batch's `field_statistics`."""
         low, high, means, squares = torch.cat(statistics, dim=1)
         if not standardize:
             return cls.min_max(low.amin(0), high.amax(0))

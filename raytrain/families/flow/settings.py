@@ -5,7 +5,7 @@ from typing import Literal
 
 from raytrain.toolkit import require, require_not_negative, require_positive
 
-# Coarse to fine. Each has twice the height and width of the one before.
+# The levels go from coarse to fine. Each has twice the height and width of the one before.
 LEVELS = (0, 1, 2)
 
 

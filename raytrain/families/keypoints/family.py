@@ -119,7 +119,7 @@ class Keypoints(Family):
             "velocity_mse": float(velocity_loss(points)),
         }
         if sites:
-            # One fit over the whole split: fits per batch would flatter the result.
+            # The fit covers the whole split, since fits per batch would flatter the result.
             metrics |= tracking_metrics(points[:, 0], torch.cat(sites).cpu())
         return metrics
 
@@ -143,7 +143,7 @@ class Keypoints(Family):
         sequences, row = sequence.unique(return_inverse=True)
         frames, column = (start[:, None] + torch.arange(SNIPPET_FRAMES)).unique(return_inverse=True)
         keypoints = tracks.new_full((len(sequences), len(frames), *tracks.shape[2:]), torch.nan)
-        # One frame of the snippets at a time, since writes that collide have no defined order.
+        # The snippets' frames are written in turn, since writes that collide have no defined order.
         for offset in range(SNIPPET_FRAMES):
             keypoints[row, column[:, offset]] = tracks[:, offset]
         np.savez(out / "keypoints.npz", keypoints=keypoints.flip(-1).numpy())

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 FITS = ("original", "translate", "scale_translate", "affine")
-# It lies apart from the family's own file, where a pack would take it for state that trials share.
+# This cache is not in the family's file, where a pack would take it for state that trials share.
 _UNTRAINED: WeakKeyDictionary[Any, dict[str, dict[str, float]]] = WeakKeyDictionary()
 
 
 def untrained_scores(split: Any) -> dict[str, dict[str, float]]:
-    """Those that are known for this split, by the model's settings."""
+    """The untrained scores that are known for this split, by the model's settings."""
     return _UNTRAINED.setdefault(split, {})
 
 

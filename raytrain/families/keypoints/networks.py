@@ -19,7 +19,7 @@ _LOWEST_EXPONENT = -20.0
 
 def soft_argmax(maps: Tensor, temperature: Tensor | float = 1.0) -> Tensor:
     """The expected position under each map's softmax: (B, K, H, W) to (B, K, 2)."""
-    # In float32 under autocast too: bfloat16 cannot tell neighbouring pixels of a large map apart.
+    # The softmax stays in float32, since bfloat16 cannot tell neighbouring pixels of a large map apart.
     weights = (maps.float().flatten(2) / temperature).softmax(-1).unflatten(2, maps.shape[2:])
     y = (weights.sum(3) * _grid(maps.shape[2], maps)).sum(2)
     x = (weights.sum(2) * _grid(maps.shape[3], maps)).sum(2)
@@ -100,7 +100,7 @@ _PUBLISHED = {
 
 
 def with_published_sizes(settings: KeypointsConfig) -> KeypointsConfig:
-    """Where the config leaves them unset. DSAE's decoder has no widths."""
+    """The config's sizes, or else the published ones. DSAE's decoder has no widths."""
     published = _PUBLISHED[settings.architecture]
     return replace(
         settings,

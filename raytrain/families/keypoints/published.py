@@ -117,7 +117,7 @@ def _keynet_widths(encoder: int, decoder: int) -> dict[str, list[int]]:
 
 
 def _their_settings(settings: KeypointsConfig) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of the encoder and of the decoder."""
+    """The published settings of the encoder and of the decoder."""
     inner, outer = list(settings.encoder_widths or []), list(settings.decoder_widths or [])
     encoder: dict[str, Any] = {"n_coordinates": settings.keypoints, "batch_norm": True}
     encoder |= {

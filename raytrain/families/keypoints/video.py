@@ -27,7 +27,7 @@ from .video_files import SUFFIXES, decode, video_files
 
 SNIPPET_FRAMES = 3
 
-# Axes: Sequences, Frames, Channels, Height, Width.
+# The letters stand for Sequences, Frames, Channels, Height, Width.
 _LAYOUTS = ("SFHWC", "SFCHW", "SFHW", "FHWC", "FCHW", "FHW")
 _AXIS_NAMES = {"S": "sequences", "F": "frames", "C": "channels", "H": "height", "W": "width"}
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -48,7 +48,7 @@ class Video:
     """(sequences, frames, sites, 2) in (y, x) order, and NaN where hidden."""
 
     def frames(self) -> dict[int, range]:
-        """By sequence. Only video files differ in length."""
+        """The length of each sequence. Only video files differ in length."""
         lengths = (
             map(len, self.pixels) if isinstance(self.pixels, list) else [self.sizes["F"]] * self.sizes["S"]
         )

@@ -14,7 +14,7 @@ _LAST_ANGLE = 0.99 * math.pi / 2
 
 
 def scales(t: Tensor, horizon: float) -> tuple[Tensor, Tensor]:
-    """Of the signal and of the noise, each (points, 1)."""
+    """The scales of the signal and of the noise, each (points, 1)."""
     angle = (t[:, None] / horizon + _OFFSET) / (1 + _OFFSET) * _LAST_ANGLE
     return angle.cos(), angle.sin()
 
@@ -38,7 +38,7 @@ def sample(
     for now in range(len(times) - 1):
         clean = ((x - noises[now] * predict_noise(x, times[now, None])) / signals[now]).clamp(-limit, limit)
         noise = (x - signals[now] * clean) / noises[now]
-        # The share of the next step's noise that is carried over.
+        # This share of the next step's noise is carried over.
         kept = signals[now] * noises[now + 1] / (signals[now + 1] * noises[now])
         fresh = torch.randn(x.shape, generator=rng).to(x)
         x = signals[now + 1] * clean + noises[now + 1] * (kept * noise + (1 - kept**2).sqrt() * fresh)

@@ -29,7 +29,7 @@ _MAX_DEVIATIONS = 6.0
 _MIN_POINTS = 20
 _ANIMATED_POINTS, _FRAMES = 2000, 25
 _HELD_OUT_SHARE = 0.2
-# The MMD's cost grows with the square of this.
+# The MMD's cost grows with the square of the held-out points.
 _MAX_HELD_OUT = 10_000
 
 
@@ -53,11 +53,11 @@ class Pdmp(Family):
         self._scaling_on_cpu: tuple[Tensor, Tensor] | None = None
         self.register_load_state_dict_post_hook(_forget_scaling)
         points = _all_points(train).double()
-        # In float64, since map coordinates and timestamps vary little beside their size.
+        # The statistics are in float64, since map coordinates and timestamps vary little beside their size.
         is_standardized = self.settings.standardize
         self.register_buffer("mean", points.mean(0) if is_standardized else torch.zeros_like(points[0]))
         self.register_buffer("std", points.std(0) if is_standardized else torch.ones_like(points[0]))
-        # The published limit on samples, widened where it would cut off real points.
+        # The published limit on samples is widened where it would cut off real points.
         farthest = self._standardised(points).abs().amax(0)
         self.register_buffer("max_deviations", farthest.clamp(min=_MAX_DEVIATIONS))
         dim = points.shape[1]
@@ -87,7 +87,7 @@ class Pdmp(Family):
             drawn["fresh_v"] = torch.randn(start.shape, generator=rng)
         if settings.vae.enabled:
             drawn["latent_noise"] = torch.randn(len(start), settings.vae.latents, generator=rng)
-        # Last, because how much it draws depends on the other rows.
+        # The process runs last, because how much it draws depends on the other rows.
         drawn["x"], drawn["v"] = self._forward_process(start, drawn["t"], rng)
         return drawn
 
@@ -129,7 +129,7 @@ class Pdmp(Family):
         real = _all_points(data).numpy()
         figures = {"marginals": marginals({"held out": real, "generated": generated})}
         if real.shape[1] > 1:
-            # As many of each, so that they look equally dense.
+            # Both sets get as many points, so that they look equally dense.
             count = min(len(real), len(generated))
             figures["samples"] = scatter({"held out": real[:count], "generated": generated[:count]})
         return figures

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-# Keeps w^2 and its mean within float32: an infinite term spoils the sum even at weight 0.
+# The limit keeps w^2 within float32, since an infinite term spoils the sum even at weight 0.
 _MAX_LOG_RATIO = 30.0
 
 

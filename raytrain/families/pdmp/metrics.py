@@ -8,9 +8,9 @@ from scipy.special import digamma, gammaln
 from scipy.stats import wasserstein_distance
 from torch import Tensor
 
-# With fewer, the noise of the estimate hides a slight blur.
+# With fewer neighbours, the noise of the estimate hides a slight blur.
 _NEIGHBOURS = 32
-# Where a generated point is a real one.
+# A distance has this floor, since a generated point may equal a real one.
 _LEAST_DISTANCE = 1e-6
 _DIRECTIONS = 16
 _CLUSTERS, _POINTS_PER_CLUSTER, _ROUNDS = 100, 20, 5

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-_PAIRS_PER_CHUNK = 1 << 17  # fits the CPU's cache
+# A chunk of this size fits the CPU's cache.
+_PAIRS_PER_CHUNK = 1 << 17
 
 
 def mean_squared_distance(points: Tensor) -> float:
-    """Over all pairs of different rows."""
+    """The mean over all pairs of different rows."""
     return 2 * float(points.var(0).sum())
 
 

@@ -28,7 +28,7 @@ _FLOW = {"flow.embedding_layers": 3, "flow.min_slope": 1e-4, "vae.enabled": Fals
 _RATIO_SIZES = {"nblocks": "blocks", "nunits": "width", "time_emb_size": "time_features"}
 _FLOW_SIZES = {"transforms": "transforms", "hidden_width": "width", "hidden_depth": "layers"}
 _FLOW_SIZES |= {"time_emb_size": "embedding_width", "x_emb_size": "embedding_width"}
-# In the published order, on which the hash depends. None is a size.
+# The keys are in the published order, on which the hash depends. None stands for a size.
 _MLP = {"act": "silu", "dropout_rate": 0.0, "group_norm": True, "nblocks": None, "nunits": None}
 _MLP |= {
     "skip_connection": True,
@@ -39,7 +39,7 @@ _MLP |= {
 }
 _NSF = {"transforms": None, "hidden_width": None, "hidden_depth": None, "time_emb_type": "learnable"}
 _NSF |= {"time_emb_size": None, "x_emb_size": None, "x_emb_type": "mlp", "model_type": "NSF"}
-# Patterns of own names, and theirs.
+# Each pattern of raytrain's names maps to the published name.
 _LAYERS = {
     r"^time\.": "time_mlp.",
     r"^position\.": "x_mlp.",
@@ -54,7 +54,7 @@ _LAYERS = {
     r"^flow\.base\.scale": "flow.base._1",
     r"^flow\.": "normalizing_flow_model.",
 }
-# A layer's second name, which is the only one that an average has.
+# A published layer has a second name, which is the only one that an average has.
 _ALIASES = {"time_mlp.0.": "time_emb.", "x_mlp.0.": "x_emb.", "inblock.0.": "linear_in."}
 _ALIASES |= {"inblock.1.": "group_norm_in.", "mlp_1.2.": "group_norm1.", "mlp_2.2.": "group_norm2."}
 _SCORES = ("wass", "mmd", "precision", "recall", "density", "coverage", "f_1_pr", "f_1_dc", "fid", "fig")

@@ -12,7 +12,7 @@ from .processes import dot, random_signs, reflect, rotate
 
 # All points share one time t, of shape (1,).
 Ratios = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> (points, 2, dim)
-# Is given the points after each step.
+# A trace is given the points after each step.
 Trace = Callable[[Tensor], object]
 
 

@@ -78,7 +78,7 @@ class PdmpConfig:
                 not self.vae.enabled, f"model.vae.enabled needs model.process=rhmc or bps, got {self.process}"
             )
         else:
-            # Here, so that a missing package is named before Ray starts.
+            # The import is tried here, so that a missing package is named before Ray starts.
             import_extra("zuko", "zuko")
 
 

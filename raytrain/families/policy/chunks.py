@@ -30,7 +30,7 @@ class Chunks(Dataset):
         self.source, self.is_raw = source, False
         self.history = torch.arange(1 - model.history_steps, 1)
         self.chunk = torch.arange(model.chunk_steps)
-        # Items carry these, since wrappers such as Subset pass on nothing else.
+        # Items carry the limits, since wrappers such as Subset pass on nothing else.
         self.limits = limits.tensors() if limits else {}
 
         trajectory = torch.repeat_interleave(source.lengths)

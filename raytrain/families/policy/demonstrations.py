@@ -11,7 +11,7 @@ from raytrain.toolkit import finite_float32, read_arrays, require, require_keys
 
 from .normalization import Normalization, scale
 
-# Leaves room for the rounding of float16 files.
+# The limit leaves room for the rounding of float16 files.
 _MAX_ACTION = 1.002
 
 

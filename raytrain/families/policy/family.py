@@ -58,7 +58,7 @@ class Policy(Family):
         self.history_shape, self.chunk_shape = item["observations"].shape, item["actions"].shape
         self.process = Process(self.settings.denoising_steps, self.settings.target == "noise")
         self.network = DenoisingMlp(self.settings, self.history_shape.numel(), self.chunk_shape.numel())
-        # Only names the exported checkpoint.
+        # The count of epochs only names the exported checkpoint.
         items_seen = (config.train.steps or 1) * config.train.batch_size
         epochs = config.train.epochs or math.ceil(items_seen / len(train))
         self.register_buffer("planned_epochs", torch.tensor(epochs))
@@ -170,7 +170,7 @@ class Policy(Family):
         return {"epoch": epoch}
 
     def export_checkpoint(self, out: Path, notes: dict[str, Any], config: toolkit.Config) -> None:
-        # DPPO would load the others without complaint, and take their output for noise.
+        # DPPO would load other targets' weights silently, and take their output for noise.
         require_settings("the published program", {"target": "noise"}, self.settings)
         published.write(self.network, out, notes["epoch"])
         if limits := Normalization.among(dict(self.named_buffers())):
@@ -214,7 +214,7 @@ class Policy(Family):
         def sample(histories: np.ndarray) -> np.ndarray:
             return actor.sample(torch.from_numpy(histories), rng).cpu().numpy()
 
-        # Taken from the data, so that all trials meet the same episodes and the test split meets other ones.
+        # The seed comes from the data, so all trials meet the same episodes and the test split others.
         first_seed = zlib.crc32(data[0]["observations"][-1].numpy().tobytes())
         return run_episodes(self.env, self.settings, normalization, sample, first_seed)
 

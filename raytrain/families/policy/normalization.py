@@ -58,7 +58,7 @@ class Normalization:
         return {name: torch.from_numpy(limit) for name, limit in asdict(self).items()}
 
     def agrees_with(self, other: "Normalization") -> bool:
-        # Loose enough for a copy in float16.
+        # The tolerance is loose enough for a copy in float16.
         return all(
             own.shape == given.shape and np.allclose(own, given, rtol=1e-3)
             for own, given in zip(astuple(self), astuple(other), strict=True)

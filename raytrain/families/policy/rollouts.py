@@ -12,7 +12,7 @@ from raytrain.toolkit import InputError, import_extra, require
 from .normalization import Normalization, scale
 from .settings import PolicyConfig, RolloutConfig
 
-# Scaled (B, history, observation) to scaled (B, chunk, action).
+# A policy maps scaled (B, history, observation) to scaled (B, chunk, action).
 Sampler = Callable[[np.ndarray], np.ndarray]
 
 

@@ -92,7 +92,7 @@ class PolicyDataConfig(HeldOutDataConfig):
         require_positive(self, "data", "max_trajectories")
 
     def implied_paths(self) -> dict[str, Path]:
-        # By the name alone, since a worker asks before it has the files. A folder holds its own limits.
+        # Only the name is used, since a worker asks before it has the files. A folder holds its own limits.
         if self.path and self.path.suffix.lower() in NUMPY_SUFFIXES and not self.normalization_path:
             return {"normalization_path": self.path.with_name(NORMALIZATION_FILE)}
         return {}

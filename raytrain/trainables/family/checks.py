@@ -33,7 +33,7 @@ _CHANGEABLE = ("optim", "loss_weights", DECAY, "model", "train.batch_size")
 
 @contextmanager
 def _warning_of_failure(method: str) -> Iterator[None]:
-    """It may only mean that the family needs a GPU, so the work goes on."""
+    """Turns a failure into a warning, since it may only mean that the family needs a GPU."""
     try:
         yield
     except Exception as error:
@@ -43,7 +43,7 @@ def _warning_of_failure(method: str) -> Iterator[None]:
 
 
 def probe_batch(config: Config, train: Data) -> Any:
-    """Two items."""
+    """A batch of two items."""
     if is_indexed(train):
         return take(train, ShuffledOrder(train, 2, False, None, config.seed).indices(0))
     return next(in_order(first_items(train, 2), 2))[1]
@@ -102,7 +102,7 @@ def check_means(config: Config, train: Data, family: Family) -> None:
 
 
 def check_optimizers(config: Config, family: Family) -> None:
-    """Make them once, unless they are the plain ones: that takes seconds, as it imports torch's compiler."""
+    """Builds the optimizers once, to find mistakes in their options, groups or `configure_optimizers`."""
     settings = [optim_for(config.optim, model) for model in named_models(family)]
     is_plain = all(
         each.name in ("adam", "adamw", "sgd") and not (each.options or each.groups) for each in settings

@@ -111,7 +111,7 @@ def _export(model: Model, target: Folder) -> None:
     summary, family = model.summary, model.family
     notes = {"epoch": model.config.train.epochs or 1, "step": summary["step"]}
     notes |= {"ema_decay": summary["ema_decay"]} | summary["internal"].get("notes", {})
-    # A refusal then leaves nothing behind.
+    # The files are staged, so that a refusal leaves nothing behind.
     with TemporaryDirectory() as staged:
         if export := method_of(family, "export_checkpoint"):
             export(Path(staged), notes, model.config)

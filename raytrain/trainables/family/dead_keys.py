@@ -1,4 +1,7 @@
-"""Finding a swept key that has no effect, as far as that can be known before any trial."""
+"""Finding a swept key that has no effect, as far as that can be known before any trial.
+
+Training a few steps would not show it: clipping, a late decay or RAdam's `eps` may act only later.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,14 +41,14 @@ def why_optim_is_dead(key: str, configs: Sequence[Config], data: DatasetCache, f
 
 
 def _updates(config: Config, data: DatasetCache, family: Family) -> list[Any]:
-    """All that `optim` settles."""
+    """The learning rates, clipping limits and optimizers' arguments that follow from `optim`."""
     run, models = BatchSchedule(config, data.load(config)["train"]), named_models(family)
     factors, settings = RateFactors(config, family, run), {m: optim_for(config.optim, m) for m in models}
     steps = {
         *range(min(run.total_steps, _SAMPLED_STEPS)),
         *range(0, run.total_steps, run.total_steps // _SAMPLED_STEPS + 1),
     }
-    # Costs that never fall, for a `plateau` schedule.
+    # The costs never fall, so that a `plateau` schedule acts.
     found: list[Any] = [factors.at(step, 0, [1.0] * min(step, _SAMPLED_STEPS)) for step in sorted(steps)]
     limits = [each.clip_norm for each in settings.values()]
     found += [limits, config.optim.clip_scope if any(limits) and len(limits) > 1 else None]
@@ -69,7 +72,7 @@ def _updates(config: Config, data: DatasetCache, family: Family) -> list[Any]:
 def why_weight_is_dead(
     key: str, configs: Sequence[Config], family: Family, terms: list[list[str]]
 ) -> str | None:
-    """`terms` has the names of each stage's."""
+    """`terms` lists the names of each stage's loss terms."""
     term = key.removeprefix("loss_weights.")
     stages = [
         (names, models)
@@ -91,7 +94,7 @@ def why_weight_is_dead(
 
 
 def why_new_key_is_dead(configs: Sequence[Config], data: DatasetCache) -> str | None:
-    """For a key that the config lacks, which only a dict can take."""
+    """Compares a first step under each value of a key that the config lacks, as an entry of a dict may."""
     if len({_first_step(config, data) for config in configs}) > 1:
         return None
     return "the config has no such key, and the model computes the same with each value. Is it misspelt?"

@@ -28,7 +28,7 @@ from raytrain.trainables.family.data_checks import check_loading
 from raytrain.trainables.protocol import Values
 from raytrain.training.lr_schedules import RateFactors
 
-# Gives a config whose paths hold in the process at hand.
+# Such a function gives a config whose paths are valid in the calling process.
 ConfigOf = Callable[[Tree], Config]
 _LEAST_PEAK_FACTOR = 0.11
 
@@ -41,7 +41,7 @@ class Inspection:
     own_warmup_steps: int
     objective: Objective
     data_checksum: str
-    # The fields of the `SweepSpec` that describe the data and the files.
+    # These fields of the `SweepSpec` describe the data and the files.
     inputs: dict[str, Any]
 
 
@@ -108,7 +108,7 @@ def _tell_of_start(config: Config, family: Family) -> None:
 
 
 def _own_warmup(family: Family, total_steps: int) -> int:
-    """Where the family's own schedule peaks."""
+    """The step at which the family's own schedule peaks."""
     factor = method_of(family, "lr_factor") or (lambda step, total: 1)
     peak = max(range(0, total_steps, total_steps // 1000 + 1), key=lambda step: factor(step, total_steps))
     if (highest := float(factor(peak, total_steps))) < _LEAST_PEAK_FACTOR:

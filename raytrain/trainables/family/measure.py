@@ -73,7 +73,7 @@ class TimedPack:
         self._shared = SharedCaptures()
 
     def step_seconds(self, size: int) -> float:
-        """Per trial, in a new pack of this size."""
+        """The seconds of one trial's step, in a new pack of this size."""
         self.trainers, self._streams = [], []
         try:
             for _ in range(size):

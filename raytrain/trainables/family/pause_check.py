@@ -16,7 +16,7 @@ _CPU_TOLERANCE, _FULL_TOLERANCE, _HALF_TOLERANCE = 1e-6, 1e-3, 2e-2
 
 
 def train_for_pause_check(trainer: Trainer, result: WorkerResult) -> None:
-    """A trainer at its start first trains, scores and saves. Any trainer then tells what follows."""
+    """A new trainer first trains, scores and saves. New or resumed, it then reports the steps that follow."""
     counters = trainer.state.counters
     if trainer.schedule.total_steps <= 2 * _STEPS:
         return
@@ -25,7 +25,7 @@ def train_for_pause_check(trainer: Trainer, result: WorkerResult) -> None:
         trainer.save(result)
     counters.terms = {}
     numbers = _train_and_score(trainer) | {f"the term '{n}'": v for n, v in means(counters.terms).items()}
-    # A large batch of other items gives almost the same loss.
+    # The batches are compared too, since a large batch of other items gives almost the same loss.
     batches = digest([piece.batch for piece in trainer.loader.host_batches(counters.step)])
     tolerance = _FULL_TOLERANCE if trainer.config.train.precision == "fp32" else _HALF_TOLERANCE
     is_cpu = trainer.distributed.device.type == "cpu"

@@ -30,7 +30,7 @@ _PARALLEL_ELEMENTS = 2**17
 
 
 class TrialProcess:
-    """It trains one trial, or a pack.
+    """The process that trains one trial, or a pack.
 
     A replayed step runs no Python. A constructor, `evaluate` and a dataset still do, so a pack lasts only as
     long as its process stays as its parent has left it.
@@ -38,7 +38,7 @@ class TrialProcess:
 
     def __init__(self) -> None:
         self.data, self.captures = DatasetCache(), SharedCaptures()
-        # The trials that are loaded now, by their runner's identity, and how many there have been.
+        # The loaded trials are keyed by their runner's identity. The count includes those that have ended.
         self.trainers: dict[int, Trainer] = {}
         self.trial_count = 0
         self._shared: dict[str, Any] = {}
@@ -64,7 +64,7 @@ class TrialProcess:
             (torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device)).cpu()
 
     def config_of(self, values: Tree, code: UserCode, files: NodeFiles) -> Config:
-        """With paths that hold on this node, which may share no disk with the driver."""
+        """The config with paths that are valid on this node, which may share no disk with the driver."""
         if root := code.root and files.code_root(code):
             user_modules.pin(root, code.files)
             values = values | {"family": relocate(values["family"], root)}
@@ -111,7 +111,7 @@ class TrialProcess:
 @cache
 def this_process() -> TrialProcess:
     use_all_queues()
-    # Without this, asking whether there is a GPU would start CUDA in a parent.
+    # Without this variable, asking whether there is a GPU would start CUDA in a parent.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     return TrialProcess()
 

@@ -37,12 +37,12 @@ _LISTED_STEPS = 12
 def model_of_run(
     folder: Folder, overrides: Mapping[str, Any], weights: str, step: int | None, epoch: int | None
 ) -> Model:
-    """Of a sweep, the winner's. It is scored on the validation split."""
+    """The run's model, or that of a sweep's winner, scored on the validation split."""
     name, state = weight_set_named(weights), read_state(folder)
     require(not state.spec.script, f"{folder} swept a script, whose files are in {folder / BEST}")
     if not (trial := state.winner()):
         raise InputError(f"{folder} has no winner whose weights could be converted")
-    # That finds the family's code as it was, also if the original has changed or gone.
+    # Opening the best model finds the family's code as it was, also if the original has changed or gone.
     family_name = open_model(str(folder / BEST), overrides).config.family
     values = {"family": family_name, "train.init_from": None, **overrides}
     first = config_from(state.config_of(trial.segments[-1]), values)

@@ -63,7 +63,7 @@ class FamilyRunner:
         self._files, self._code, self._grid = worker.files, code or UserCode(), grid
         self._process, self._meter = process or TrialProcess(), Meter()
         self._stream: OwnStream | None = None
-        # Whether the first rank passes each request on to the others.
+        # With several workers, the first rank passes each request on to the others.
         self._is_relayed = False
 
     @property
@@ -98,17 +98,17 @@ class FamilyRunner:
         return is_lone_gpu and wants_capture(request.config["train"].get("capture", "auto"))
 
     def _take_turn(self, turns: Iterator[None]) -> bool:
-        """False if it was the last."""
+        """Runs the trial until it yields. Returns False once the request is done."""
         with self._stream.current() if self._stream else nullcontext():
             return next(turns, False) is None
 
     def _answer(self, request: WorkerRequest, result: WorkerResult) -> Iterator[None]:
         try:
             if self._is_relayed:
-                self._distributed.of_first(request)
+                self._distributed.broadcast(request)
             yield from self._carry_out(request, result)
             while self._is_relayed and self._distributed.rank:
-                yield from self._carry_out(self._distributed.of_first(None), WorkerResult())
+                yield from self._carry_out(self._distributed.broadcast(None), WorkerResult())
         except PackFailure:
             raise
         except CaptureFailed as error:
@@ -210,7 +210,7 @@ class FamilyRunner:
         make_step = partial(choose_step, self._stream, process.captures, is_packed and self.data.loads)
         trainer = Trainer(config, data, self._distributed, self._meter, checkpoint, share, make_step)
         if self._stream:
-            # The others may use data that was loaded to the GPU on this stream.
+            # The pack's other trials may use data that was loaded to the GPU on this stream.
             self._stream.stream.synchronize()
         process.trainers[id(self)] = trainer
         process.require_independence()
@@ -236,7 +236,7 @@ class FamilyRunner:
                     trainer.save(result, is_alone=True)
 
     def _untrained(self, request: TestRequest | RefineRequest, step: int) -> tuple[Config, Family, Splits]:
-        """For finished weights of that step."""
+        """The config, a new family and the data, for scoring weights of that step."""
         config, data = self._inputs(request, step - 1)
         config.train.init_from = None
         return config, build_family(config, data["train"]), data

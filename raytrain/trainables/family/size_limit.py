@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_module
 
 
 class TooLarge(BaseException):
-    """No `Exception`, since it has to pass through the user's constructor."""
+    """This is no `Exception`, since no handler in the user's constructor may catch it."""
 
 
 @contextmanager

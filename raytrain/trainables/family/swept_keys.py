@@ -1,4 +1,4 @@
-"""Checking before any trial that each swept key is valid, has an effect, and cannot game the objective."""
+"""Checking before any trial that each swept key is valid, has an effect, and does not scale the objective."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,9 +18,9 @@ from raytrain.trainables.family import checks, dead_keys, objective_checks
 from raytrain.trainables.family.inspection import ConfigOf
 from raytrain.trainables.protocol import SweptKey, Values
 
-# Warnings are not worth more than this before the first trial.
+# The checks that only warn may delay the first trial by this long.
 _PROBING_SECONDS = 30.0
-# These can reach the score only through the weights.
+# These keys can reach the score only through the weights.
 _ONLY_IN_TRAINING = ["optim", "ema", "seed", "nan", "scaling", "loss_weights", "train.precision"]
 _ONLY_IN_TRAINING += ["train.init_from", "train.steps", "train.epochs"]
 
@@ -35,7 +35,7 @@ def inspect_trials(
 ) -> None:
     base = config_of(baseline)
     family = cache(lambda: build_family(base, data.load(base)["train"]))
-    # Swept or derived, a key that varies shows in the samples.
+    # The samples show every key that varies, whether it is swept or derived.
     for key, value in {key: value for values in samples[::-1] for key, value in values.items()}.items():
         if within(key, "optim.models", "loss_weights"):
             checks.probe_terms(config_of(baseline | {key: value}), data)

@@ -31,7 +31,7 @@ class FamilyWorkload(Workload):
     preload, runs_users_code, is_echoed = PRELOAD, True, True
 
     def load_code(self, worker: Worker, config: Tree) -> None:
-        # As on Ray. A library's OpenMP pool that has had several threads hangs in a forked process.
+        # Ray sets this variable too. An OpenMP pool that has had several threads hangs after a fork.
         os.environ.setdefault("OMP_NUM_THREADS", str(worker.threads))
         _process().config_of(config, self.code, worker.files)
 

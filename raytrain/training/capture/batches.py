@@ -29,7 +29,7 @@ class Batches:
             else isinstance(part, bool | int | float | str | None)
             for part in parts
         )
-        # All but the values in the tensors. None if a graph cannot take such batches.
+        # The form is everything but the tensors' values. It is None if a graph cannot take the batches.
         self.form = repr([(_form(piece.batch), piece.share) for piece in pieces]) if is_plain else None
         # torch copies a list of tensors with one kernel if they have one dtype.
         self._by_dtype: dict[torch.dtype, list[Tensor]] = {}
@@ -40,7 +40,7 @@ class Batches:
         return [Piece(_rebuilt(piece.batch, function), piece.share) for piece in self.pieces]
 
     def fill_from(self, other: "Batches") -> None:
-        """`other` has the same form."""
+        """Copies the values of batches that have the same form."""
         for dtype, tensors in self._by_dtype.items():
             torch._foreach_copy_(tensors, other._by_dtype[dtype])
 

@@ -18,7 +18,7 @@ from raytrain.config.schema import Config
 from raytrain.data.batch_loader import BatchLoader
 from raytrain.data.containers import leaves
 from raytrain.errors import one_line
-from raytrain.model.devices import generators_kept, spare_copies
+from raytrain.model.devices import backup_copies, generators_kept
 from raytrain.model.family import own_draw
 from raytrain.model.tensor_files import cpu_copy
 from raytrain.output import logger
@@ -54,9 +54,9 @@ class CaptureFailed(Exception):
 class Proof:
     """What is known of the step of all trials that differ only in the optimizers, EMAs and loss weights."""
 
-    # By the form of its batches, the step that a replay was found to match.
+    # For each form of batches, this is the trace that a replay was found to match.
     traces: dict[str | None, Trace] = field(default_factory=dict)
-    # The steps after which some trial has traced again.
+    # After each of these steps, some trial has traced again, so no other needs to.
     checked_steps: set[int] = field(default_factory=set)
     obstacle: str | None = None
     has_small_kernels: bool | None = None
@@ -75,7 +75,7 @@ class _Variant:
     """The steps whose batches have one form. Each batch is copied into `inputs`."""
 
     inputs: Batches
-    averages: bool
+    updates_ema: bool
     # The first such step makes the optimizers' state and the caches of libraries.
     is_warm: bool = False
     graph: Any = None
@@ -89,7 +89,7 @@ def warn_of_eager(reason: str) -> None:
 
 @contextmanager
 def _failing_as(reason: str) -> Iterator[None]:
-    """Code that trains well may not bear being watched. If the fault is its own, that will show again."""
+    """Sound code may fail only under tracing. A fault of its own will show again in eager steps."""
     try:
         yield
     except Exception as error:
@@ -130,7 +130,7 @@ class CapturedStep(Step):
             return
         if changed := first_change(self._python_state, self._read_python_state()):
             self._refuse_replays(f"{changed} has changed, which a replay does not see")
-            # Nothing was replayed since an evaluation changed it, so new graphs put that right.
+            # No step was replayed since the change, so capturing new graphs is enough.
             return self.forget()
         proof, step = self._proof, self._state.counters.step
         if self._has_replayed and step not in proof.checked_steps:
@@ -168,11 +168,11 @@ class CapturedStep(Step):
         with _failing_as("its attributes cannot be read"):
             return python_state(self._state.family, self._addresses)
 
-    def run(self, averages: bool) -> list[Record]:
+    def run(self, updates_ema: bool) -> list[Record]:
         self._steps_run += 1
         if self._python_state is None:
-            return super().run(averages)
-        if variant := self._variant(averages):
+            return super().run(updates_ema)
+        if variant := self._variant(updates_ema):
             if not variant.is_warm:
                 return self._warm_up(variant)
             if variant.inputs.form not in self._proof.traces:
@@ -181,28 +181,28 @@ class CapturedStep(Step):
                 variant.graph.replay()
                 self._has_replayed = True
                 return [Record(r.terms, r.logged, r.numbers.clone(), r.plain) for r in variant.records]
-        return self.compute(self._batches.rebuilt(Tensor.clone), averages)
+        return self.compute(self._batches.rebuilt(Tensor.clone), updates_ema)
 
-    def _variant(self, averages: bool) -> _Variant | None:
-        """With the step's batches in it. None if this step gets no graph."""
+    def _variant(self, updates_ema: bool) -> _Variant | None:
+        """The variant for this step, filled with its batches. None if the step gets no graph."""
         batches = self._batches
         if self._proof.obstacle:
             self._give_up_for(self._proof.obstacle)
-        elif variant := self._variants.get((batches.form, averages)):
+        elif variant := self._variants.get((batches.form, updates_ema)):
             variant.inputs.fill_from(batches)
             return variant
         elif not batches.form:
             self._give_up_for("its batches hold other things than dense tensors, numbers and text")
         elif len(self._variants) < _MOST_GRAPHS:
             inputs = Batches(batches.rebuilt(Tensor.clone), batches.items)
-            return self._variants.setdefault((batches.form, averages), _Variant(inputs, averages))
+            return self._variants.setdefault((batches.form, updates_ema), _Variant(inputs, updates_ema))
         elif self._steps_run > _PATIENCE_STEPS and not any(each.graph for each in self._variants.values()):
             self._give_up_for("its batches keep changing in shape, or in the values beside their tensors")
         return None
 
     def _compute(self, variant: _Variant) -> list[Record]:
-        # A family may add to its batch, or take from it.
-        return self.compute(variant.inputs.rebuilt(lambda tensor: tensor), variant.averages)
+        # The containers are rebuilt, since a family may add to its batch or take from it.
+        return self.compute(variant.inputs.rebuilt(lambda tensor: tensor), variant.updates_ema)
 
     def _warm_up(self, variant: _Variant) -> list[Record]:
         # Under a trace, torch avoids some waits that a capture would meet.
@@ -226,7 +226,7 @@ class CapturedStep(Step):
     def _check(self, variant: _Variant) -> str | None:
         """A new trace shows changes that `python_state` cannot see, as of the clock or in a library."""
         tensors = self._tensors(variant)
-        before = spare_copies(tensors)
+        before = backup_copies(tensors)
         _, trace, writes = self._traced(variant)
         write([*writes.tensors, *tensors], [*writes.before, *before])
         return trace.obstacle or self._proof.traces[variant.inputs.form].difference(trace)
@@ -234,7 +234,7 @@ class CapturedStep(Step):
     def _prove(self, variant: _Variant) -> list[Record]:
         """Runs the step eagerly. From the same state, it then traces it again and replays it."""
         tensors = self._tensors(variant)
-        # The GPU may have no room for copies of the whole state.
+        # The copies go to the CPU, since the GPU may have no room for a second state.
         before = list(map(cpu_copy, tensors))
         records, trace, writes = self._traced(variant)
         # While updates are skipped, there would be nothing to compare.
@@ -286,7 +286,7 @@ class CapturedStep(Step):
             with generators_kept(self._device), ExitStack() as stack:
                 for optimizer in self._state.optimizers.values():
                     for group in optimizer.inner.param_groups:
-                        # Adam refuses to be captured without this, although its fused kernel is the same.
+                        # Adam refuses to be captured without this flag, which changes no kernel.
                         stack.enter_context(mock.patch.dict(group, capturable=self._device.type == "cuda"))
                 variant.graph, variant.records = self._own.capture(lambda: self._compute(variant))
         except RuntimeError as error:

@@ -9,7 +9,7 @@ from raytrain.training.distributed import DistributedContext
 from raytrain.training.state import TrainingState
 from raytrain.training.step import Step
 
-# Capturing has run on a GPU with this version, and on none before it.
+# Capturing has run on a GPU with this version of torch, and with none before it.
 _OLDEST_TRIED_TORCH = "2.11"
 
 

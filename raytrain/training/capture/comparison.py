@@ -8,7 +8,7 @@ from raytrain.training.records import Record
 # Some kernels add in a changing order, and Adam enlarges that where a gradient is nearly 0.
 _NUMBERS_TOLERANCE, _MOVEMENT_TOLERANCE = 1e-3, 0.05
 
-# The tensors that a step may write to, as it has left them, and its records.
+# An outcome has the tensors that a step may write to, as it has left them, and its records.
 Outcome = tuple[list[Tensor], list[Record]]
 
 

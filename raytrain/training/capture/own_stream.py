@@ -17,7 +17,7 @@ _idle_streams: defaultdict[int, list[Any]] = defaultdict(list)
 
 
 class OwnStream:
-    """It lets the steps of several trials run on one GPU at once, and a graph needs one to be captured on."""
+    """Separate streams let several trials run on one GPU at once, and capturing a graph needs one."""
 
     # After a failed capture, torch's allocators may still refer to that graph in any later capture.
     can_capture = True
@@ -70,7 +70,7 @@ class OwnStream:
             raise
 
     def drop_graphs(self) -> None:
-        """They go together, since destroying one frees the cuBLAS workspace that the others use."""
+        """All graphs go together, since destroying one frees the cuBLAS workspace that the others use."""
         self._graphs.clear()
         self._pool = self._gpu.graph_pool_handle()
 

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from raytrain.errors import is_users_file
 
 PARTLY_READ = "the size of an attribute"
-# These bound the time: for nesting, for a container, for an attribute and for an array.
+# Reading is bounded for nesting, a container, an attribute and an array, so that it stays quick.
 _DEPTH, _MOST_ENTRIES, _MOST_MARKS, _COMPARED_BYTES = 6, 1000, 10_000, 2**16
 # The globals of an installed package are read only for counters, since they lead to very much else.
 _INSTALLED_DEPTH = 1
@@ -31,7 +31,7 @@ _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, itertools.count,
 _CACHED: Any = type(cache(id))
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
-# By a name that a user would know, values that can be compared.
+# A state maps names that a user would know to values that can be compared.
 State = dict[str, tuple]
 
 
@@ -120,7 +120,7 @@ def state_of(owners: Mapping[str, Any], of_tensor: Callable[[Tensor], Any], dept
 def _parts(value: Any) -> Any:
     # The `values` of another mapping may read files or import modules.
     if isinstance(value, dict):
-        # The keys of an ordered one may be the running numbers of hooks, which differ between equal families.
+        # An OrderedDict's keys may be the running numbers of hooks, which differ between equal families.
         is_plain = type(value) is not OrderedDict and len(value) <= _MOST_ENTRIES
         return [*dict.values(value), *dict.keys(value)] if is_plain else dict.values(value)
     if isinstance(value, list | tuple | set | deque):

@@ -30,7 +30,7 @@ def is_worth_capturing(state: list[Tensor], schedule: BatchSchedule, scaling: Sc
 
 
 def has_small_kernels(graph: Any, kernels: int, device: torch.device, scaling: ScalingConfig) -> bool:
-    """It replays the graph, so the caller must put the state back."""
+    """Times replays of the graph, so the caller must put the state back."""
     gpu, times = torch.get_device_module(device), []
     for _ in range(_TIMED_REPLAYS):
         gpu.synchronize(device)

@@ -30,12 +30,12 @@ _aten = torch.ops.aten
 
 @dataclass
 class Trace:
-    # Each operation that the model's own code has called, with its arguments, and that line of the code.
+    # Only the model's own operations are listed, each with its arguments and its line of code.
     # The gradients follow from these, and the optimizers' operations differ with a trial's settings.
     operations: list[tuple[str, str]] = field(default_factory=list)
-    # The first thing in the whole step that a graph cannot hold, with its line.
+    # The obstacle is the first thing in the whole step that a graph cannot hold, with its line.
     obstacle: str | None = None
-    # About how many kernels the whole step launches.
+    # The whole step launches about this many kernels.
     kernels: int = 0
 
     def difference(self, other: "Trace") -> str | None:
@@ -70,7 +70,7 @@ class _Operations(TorchDispatchMode):
     def __init__(self, trace: Trace, addresses: dict[int, int]) -> None:
         super().__init__()
         self._trace, self._addresses, self.writes = trace, addresses, Writes()
-        # By address, after how many of the model's operations a storage was made.
+        # The storage at each address was made after this many of the model's operations.
         self._made: dict[int, int] = {}
 
     def __torch_dispatch__(self, function: Any, types: Any, positional: Any = (), named: Any = None) -> Any:

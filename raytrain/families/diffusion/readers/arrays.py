@@ -54,7 +54,7 @@ def _mapped(path: Path) -> np.ndarray:
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, OSError, EOFError):
-        # The plain reader words the refusal.
+        # A file that cannot be mapped is left to `read_arrays`, which explains the fault.
         return read_arrays(path)[path.stem]
     require(isinstance(loaded, np.ndarray), f"{path}: expected one array, found an npz archive: rename it")
     return loaded

@@ -14,14 +14,14 @@ from ..stacks import as_channels
 from .hdf5 import shape_of, values_of
 
 SENSITIVITY_SUFFIX = "_sensmap.h5"
-# The orders in which sensitivity maps may hold the axes (slices, coils, H, W).
+# Sensitivity maps may hold the axes (slices, coils, H, W) in any of these orders.
 _COILS_SECOND, _COILS_LAST, _COILS_FIRST = (0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 2, 3)
 # Right maps explain nearly all of the coils' images, and unrelated ones one part in the number of coils.
 _LEAST_EXPLAINED = 0.7
 
 
 def coil_images(kspace: np.ndarray) -> np.ndarray:
-    """By the centred orthonormal inverse FFT."""
+    """Images from k-space, by the centred orthonormal inverse FFT."""
     axes = (-2, -1)
     return np.fft.fftshift(np.fft.ifft2(np.fft.ifftshift(kspace, axes), norm="ortho"), axes)
 
@@ -62,12 +62,12 @@ def maps_for(volumes: list[Path], candidates: list[Path], has_views: bool) -> di
 class Combination:
     path: Path
     maps: Path
-    # For each axis of the maps, which of (slices, coils, H, W) it is.
+    # The order says which of (slices, coils, H, W) each axis of the maps is.
     order: tuple[int, ...]
     is_transposed: bool
 
     def slices(self, rows: slice) -> np.ndarray:
-        # One slice at a time, since all coils of a volume can take gigabytes.
+        # Slices are read one at a time, since all coils of a volume can take gigabytes.
         return as_channels(
             np.concatenate([combine_coils(*self._at(n)) for n in range(rows.start, rows.stop)])
         )

@@ -13,12 +13,12 @@ from .coils import combination
 from .hdf5 import shape_of, values_of
 
 SUFFIXES = (".h5", ".hdf5")
-# In order of preference: only the first keeps the phase.
+# The first key is preferred, since only it keeps the phase.
 _RECONSTRUCTIONS = ("reconstruction_mvue", "reconstruction_rss", "reconstruction_esc")
 
 
 def lacks_image(path: Path, data: DiffusionDataConfig) -> bool:
-    """As fastMRI's masked test scans do. With views, the published program also skips all such files."""
+    """fastMRI's masked test scans have no image. With views, the published program skips all such files."""
     with open_hdf5(path) as file:
         return bool("mask" in file or data.views) and not any(key in file for key in _RECONSTRUCTIONS)
 

@@ -18,7 +18,7 @@ def read(path: Path, data: DiffusionDataConfig) -> Stack:
 
 
 def _is_deep_colour(stored: ImageFile.ImageFile) -> bool:
-    """Pillow would cut these to 8 bits."""
+    """Pillow would cut such a picture's colour channels to 8 bits."""
     how = stored.tile[0].args if stored.tile else None
     is_deep_ppm = stored.format == "PPM" and isinstance(how, tuple) and how[-1] > 255
     return stored.mode in ("RGB", "RGBA") and (is_deep_ppm or bool(re.search(r"[AB];16", str(how))))
