@@ -37,9 +37,10 @@ FIGURES = {
     "policy": {"actions", "rollouts"},
     "scaffold": set(),
 }
-# Each variant is a family's name and its overrides. These overrides change the layers or the sampler.
+# Each variant is a family's name and its overrides. Together they reach every kind of layer and sampler.
 VARIANTS = [
-    *BUILT_IN,
+    *(name for name in BUILT_IN if name != "flow"),
+    "flow loss_weights.l1_level0=1 loss_weights.l1_level1=1",
     "diffusion model.position_map=true",
     "pdmp model.process=rhmc",
     "pdmp model.process=bps",

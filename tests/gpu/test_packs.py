@@ -6,6 +6,7 @@ import os
 import re
 import time
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.utils.data import TensorDataset
 from raytrain import Sweep
 from raytrain.config.schema import ScalingConfig
 from raytrain.data.batch_loader import BatchLoader
-from raytrain.driver.options import Options
+from raytrain.driver.request import Request
 from raytrain.model.lookup import BUILT_IN
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.family.workload import FamilyWorkload
@@ -251,7 +252,8 @@ def test_between_rungs_a_pack_scores_only_the_leader_while_that_sets_records(tmp
 def test_no_two_trials_share_a_stream():
     streams = [OwnStream(GPU.device) for _ in range(40)]
     assert len({own.stream.cuda_stream for own in streams}) == 40
-    assert Options(concurrency=64, use_ray=False).pack_size(ScalingConfig(), has_gpu=True) == 32
+    on_gpu = SimpleNamespace(scaling=ScalingConfig(), local_device=lambda: "cuda")
+    assert Request(concurrency=64, no_ray=True).pack_size(on_gpu) == 32
 
 
 @pytest.fixture

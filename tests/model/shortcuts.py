@@ -11,12 +11,14 @@ from raytrain.model.folder import Model, unscored_summary, write_model
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.scoring import objective_of
 from raytrain.storage.folder import Folder
-from tests.support.driving import finish, trained
-from tests.support.running import TOY, trainable_of
+from tests.support.driving import TOY, finish, trained
 
 
 def preflight(*overrides, config=TOY):
     """Runs the checks that come before any training."""
+    # Each rank of `finish_all` imports this module, and would spend seconds on Ray Tune.
+    from tests.support.running import trainable_of
+
     return trainable_of(config, parse_overrides(overrides)).preflight()
 
 

@@ -63,6 +63,7 @@ print(model.head.weight.sum().item())
     assert float(printed.stdout or "nan") == expected, printed.stderr
 
 
+@pytest.mark.in_process
 def test_a_family_that_keeps_a_statistic_outside_its_buffers_is_built_from_its_real_data(project):
     summary = train_here(project / "out", f"family={project}/scaled.py:Scaled", config=project / "toy.yaml")
     assert json.loads((project / "out/best/summary.json").read_text())["internal"]["stand_in"] is None
@@ -84,6 +85,7 @@ def test_code_that_was_edited_after_training_does_not_change_the_model(project):
     assert evaluate(project / "out/best", [], "val")["objective"] == summary["objective"]
 
 
+@pytest.mark.in_process
 def test_other_data_can_be_scored_and_changed_data_is_pointed_out(project, capsys):
     summary = train_here(project / "out", config=project / "toy.yaml")
     np.save(project / "x.npy", np.ones((92, 3)))
@@ -123,6 +125,7 @@ def test_damaged_weights_and_a_newer_format_are_refused(tmp_path):
         raytrain.load(tmp_path / "best")
 
 
+@pytest.mark.in_process
 def test_a_winner_that_needs_its_data_gets_it_although_the_baseline_does_not(project):
     code = SCALED.replace(".std())", ".std()) if config.model.width > 8 else 1.0")
     (project / "scaled.py").write_text(code)
@@ -140,6 +143,7 @@ def test_a_winner_that_needs_its_data_gets_it_although_the_baseline_does_not(pro
     assert evaluate(project / "out/best", [], "val")["objective"] == state.winner().objective
 
 
+@pytest.mark.in_process
 def test_a_model_has_the_changes_that_were_in_force_at_its_best_step(tmp_path):
     changes = "[{step: 4, values: {model.dropout: 0.01}}, {step: 36, values: {model.dropout: 0.9}}]"
     train_here(tmp_path, f"train.changes={changes}")

@@ -285,6 +285,7 @@ def test_a_file_that_does_not_fit_is_explained(tmp_path, content, parts, message
         trained(configured(f"train={{init_from: {tmp_path}/a.pt, init_parts: {parts}}}", family=Twins))
 
 
+@pytest.mark.in_process
 def test_a_model_that_started_from_a_file_says_so_and_loads_without_it(tmp_path, capsys):
     torch.save(BODY, tmp_path / "a.pt")
     train_here(tmp_path / "out", f"train.init_from={tmp_path}/a.pt", "train.steps=1")

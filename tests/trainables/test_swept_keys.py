@@ -15,6 +15,8 @@ from raytrain.errors import InputError
 from tests.support.running import TOY, job_of, sweep_here
 from tests.support.toy import Toy
 
+pytestmark = pytest.mark.in_process
+
 
 class Tunable(Toy):
     @dataclass
@@ -95,7 +97,7 @@ def test_a_key_without_effect_is_named_before_the_sweep(capsys, space, reason):
         {"model.activation": tune.choice(["Tanh", "ReLU"]), "model.width": tune.choice([4, 10**6])},
         {"model.extra.dropout": RANGE, "train.batch_size": tune.choice([4, 32]), "seed": tune.randint(0, 9)},
         # These three act only after the first steps.
-        {"optim.schedule.gamma": RANGE, "optim.schedule.name": "step", "optim.schedule.period": 20},
+        {"optim.schedule.cooldown": tune.randint(2, 20), "optim.schedule.name": "wsd"},
         {"optim.clip_norm": tune.choice([50.0, 100.0])},
         {"optim.eps": tune.loguniform(1e-8, 1e-3), "optim.name": "radam"},
         {

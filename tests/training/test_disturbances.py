@@ -128,6 +128,7 @@ def broken_off(first_broken_off, tmp_path):
     return shutil.copytree(out, tmp_path / "out"), overrides, expected
 
 
+@pytest.mark.in_process
 def test_after_an_exception_the_run_goes_on_from_the_step_before(broken_off):
     out, overrides, expected = broken_off
     assert finished(out, *overrides) == expected
@@ -157,6 +158,7 @@ def test_a_full_disk_leaves_the_last_save_in_use(broken_off):
     assert finished(out, *overrides) == expected
 
 
+@pytest.mark.in_process
 def test_a_longer_run_goes_on_from_the_final_checkpoint_and_keeps_an_earlier_best(tmp_path):
     worsening = [*NOISY, "train.eval_every_steps=4", "objective={metric: mse, mode: max}"]
     train_here(tmp_path / "extended", *worsening, "train.steps=8")

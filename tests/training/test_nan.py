@@ -80,6 +80,7 @@ def test_past_the_cap_a_run_diverges_and_saves_nothing(overrides, reason):
     assert (last.divergence, last.checkpoint, last.weights, last.failure) == (reason, None, None, None)
 
 
+@pytest.mark.in_process
 def test_train_exits_with_1_when_it_diverges(tmp_path, capsys):
     from raytrain.train import main
 

@@ -206,6 +206,7 @@ def test_a_clone_keeps_its_own_options_and_takes_the_state(tmp_path):
     ("overrides", "key"),
     [([f"family={__name__}:Scheduled"], "optim.lr"), ([GROUPED, "optim.name=NAdam"], "optim.betas.0")],
 )
+@pytest.mark.in_process
 def test_a_winner_of_pbt_is_trained_again_from_its_config(tmp_path, overrides, key):
     space, length = {key: tune.uniform(0.01, 0.9)}, "train={steps: 12, eval_every_steps: 4}"
     state = sweep_here(tmp_path / "a", space, length, *overrides, trials=4, scheduler="pbt")

@@ -17,6 +17,8 @@ from raytrain.training.snapshots import History
 from tests.support.driving import configured, trained
 from tests.support.running import TOY, rows, state_in, timeless, train_here
 
+pytestmark = pytest.mark.in_process
+
 STEPS, POWERS = 2048, ["sigma_rel=0.05", "sigma_rel=0.1"]
 
 

@@ -155,7 +155,7 @@ def test_a_checkpoint_resumes_at_another_worker_count():
 
 def resumed_and_not(config, ranks):
     with globals_unwatched():
-        checkpoint = ranks.of_first(finish(config, until=5, ranks=ranks).last.checkpoint)
+        checkpoint = ranks.broadcast(finish(config, until=5, ranks=ranks).last.checkpoint)
         return finish(config, checkpoint, ranks=ranks), finish(config, ranks=ranks)
 
 

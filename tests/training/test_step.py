@@ -18,7 +18,6 @@ from raytrain.model.scoring import score
 from raytrain.training import loop
 from tests.model.shortcuts import finish_all, preflight
 from tests.support.driving import assert_identical, configured, drive, finish, on_ranks, trained
-from tests.support.running import rows, train_here
 from tests.support.toy import Toy
 
 SGD = "optim={name: sgd, lr: 0.1, momentum: 0.5, clip_norm: 1}"
@@ -102,7 +101,7 @@ def test_a_step_reads_nothing_back_and_runs_the_same_operations_also_after_a_nan
         pieces = trainer.loader.micro_batches(step)
         trainer._step.prepare(step, trainer._factors_at(step))
         with Tracing() as trace:
-            trainer._step.compute(pieces, averages=True)
+            trainer._step.compute(pieces, updates_ema=True)
         traces.append(trace.calls)
     assert traces[0] == traces[1]
     assert traces[1] == traces[2] and trainer._step.halted == 1
@@ -265,7 +264,11 @@ class Logging(Toy):
         return super().forward(batch)
 
 
+@pytest.mark.in_process
 def test_loss_rate_norm_and_logged_values_are_means_since_the_last_point(tmp_path):
+    # The ranks above import this module, and would each spend seconds on Ray Tune.
+    from tests.support.running import rows, train_here
+
     more = (
         "train={log_every_steps: 2, eval_every_steps: 18}",
         "loss_weights.size=0.5",

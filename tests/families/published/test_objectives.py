@@ -65,10 +65,11 @@ def test_a_process_learns_and_is_animated(tmp_path, process):
         "train={steps: 300, eval_every_steps: 300}",
     )
     trainer = trained(load_config(ROOT / "tests/families/pdmp/tiny.yaml", overrides))
-    untrained = trainer.score_weight_sets()["raw"]["cross_entropy"]
+    untrained = trainer.state.family.evaluate(trainer.data["val"], torch.Generator().manual_seed(0))
     for _ in range(300):
         trainer.step()
-    assert min(scores["cross_entropy"] for scores in trainer.score_weight_sets().values()) < untrained - 0.05
+    learned = min(scores["cross_entropy"] for scores in trainer.score_weight_sets().values())
+    assert learned < untrained["cross_entropy"] - 0.05
     trainer.state.family.predict(None, torch.Generator().manual_seed(0), tmp_path)
     with Image.open(tmp_path / "process.gif") as animation:
         assert animation.n_frames == 13
@@ -89,7 +90,7 @@ def test_the_translate_error_sees_what_the_affine_one_hides():
 
 @pytest.mark.parametrize("family", BUILT_IN)
 def test_a_published_space_includes_the_published_values(family):
-    config, space = load_config(f"{family}_published"), read_sweep(f"{family}_published", None)._space
+    config, space = load_config(f"{family}_published"), read_sweep(f"{family}_published", None).space
     assert space["optim.lr"].lower < config.optim.lr < space["optim.lr"].upper
     assert set(config.ema.decays) <= set(options_of(space["ema.decay"]))
     for key in (key for key in space if key.startswith("loss_weights")):
@@ -99,10 +100,12 @@ def test_a_published_space_includes_the_published_values(family):
         ) == off or swept.lower < weight < swept.upper
 
 
+@pytest.mark.in_process
 def test_a_run_that_began_before_a_shipped_config_gained_a_key_goes_on_without_it(tmp_path):
     common = [
         "policy_published",
         "model={width: 8, rollout: {episodes: 0}}",
+        "data.max_trajectories=10",
         "--no-ray",
         "--out",
         str(tmp_path),
