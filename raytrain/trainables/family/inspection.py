@@ -13,7 +13,7 @@ from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.data.fingerprints import digest_of
 from raytrain.model.build import build_family
 from raytrain.model.config import config_at
-from raytrain.model.definition import unused_members
+from raytrain.model.definition import refuse_misfits, unused_members
 from raytrain.model.family import Family
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import BUILT_IN
@@ -28,7 +28,7 @@ from raytrain.trainables.family.data_checks import check_loading
 from raytrain.trainables.protocol import Values
 from raytrain.training.lr_schedules import RateFactors
 
-# Gives a config whose paths hold in the process at hand.
+# Such a function gives a config whose paths are valid in the calling process.
 ConfigOf = Callable[[Tree], Config]
 _LEAST_PEAK_FACTOR = 0.11
 
@@ -41,16 +41,23 @@ class Inspection:
     own_warmup_steps: int
     objective: Objective
     data_checksum: str
-    # The fields of the `SweepSpec` that describe the data and the files.
+    # These fields of the `SweepSpec` describe the data and the files.
     inputs: dict[str, Any]
 
 
 def inspect_baseline(
-    baseline: Values, extended: Callable[[Objective], Objective], config_of: ConfigOf, data: DatasetCache
+    baseline: Values,
+    extended: Callable[[Objective], Objective],
+    config_of: ConfigOf,
+    data: DatasetCache,
+    is_resumed: bool = False,
 ) -> Inspection:
     config = config_of(baseline)
     train = data.load(config)["train"]
     family = build_family(config, train)
+    # A stored sweep may have begun with a hook ignored, and must go on as it began.
+    if not is_resumed:
+        refuse_misfits(family)
     schedule, objective = BatchSchedule(config, train), extended(objective_of(config, family))
     inputs: dict[str, Any] = {
         "start_digest": _weights_digest(config.train.init_from) if config.train.init_from else "",
@@ -82,8 +89,11 @@ def inspect_baseline(
 
 
 def _weights_digest(path: Path) -> str:
+    digest = hashlib.sha256()
     with weights_file(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()[:16]
 
 
 def _tell_of_start(config: Config, family: Family) -> None:
@@ -98,7 +108,7 @@ def _tell_of_start(config: Config, family: Family) -> None:
 
 
 def _own_warmup(family: Family, total_steps: int) -> int:
-    """Where the family's own schedule peaks."""
+    """The step at which the family's own schedule peaks."""
     factor = method_of(family, "lr_factor") or (lambda step, total: 1)
     peak = max(range(0, total_steps, total_steps // 1000 + 1), key=lambda step: factor(step, total_steps))
     if (highest := float(factor(peak, total_steps))) < _LEAST_PEAK_FACTOR:

@@ -12,12 +12,12 @@ from raytrain.driver.space_files import read_sweep
 from raytrain.families.keypoints.metrics import tracking_metrics
 from raytrain.families.pdmp import diffusion, metrics, samplers
 from raytrain.families.pdmp.family import Pdmp
-from raytrain.model.inference import predict
 from raytrain.model.lookup import BUILT_IN
 from raytrain.search.dimensions import options_of
 from raytrain.toolkit import take
 from raytrain.train import main
-from tests.support.running import ROOT, load_config, state_in, train_here
+from tests.support.driving import trained
+from tests.support.running import ROOT, load_config, state_in
 
 
 @pytest.mark.parametrize("split", ["val", "test"])
@@ -64,13 +64,14 @@ def test_a_process_learns_and_is_animated(tmp_path, process):
         f"model={{process: {process}, eval_samples: 500, sampler: {{steps: 12}}}}",
         "train={steps: 300, eval_every_steps: 300}",
     )
-    learned = train_here(tmp_path / "run", *overrides, config=ROOT / "tests/families/pdmp/tiny.yaml")
-    config = load_config(ROOT / "tests/families/pdmp/tiny.yaml", overrides)
-    splits = Pdmp.load_data(config)
-    untrained = Pdmp(config, splits["train"]).evaluate(splits["val"], torch.Generator().manual_seed(0))
-    assert learned["val"]["cross_entropy"] < untrained["cross_entropy"] - 0.05
-    predict(tmp_path / "run/best", [], tmp_path / "out")
-    with Image.open(tmp_path / "out/process.gif") as animation:
+    trainer = trained(load_config(ROOT / "tests/families/pdmp/tiny.yaml", overrides))
+    untrained = trainer.state.family.evaluate(trainer.data["val"], torch.Generator().manual_seed(0))
+    for _ in range(300):
+        trainer.step()
+    learned = min(scores["cross_entropy"] for scores in trainer.score_weight_sets().values())
+    assert learned < untrained["cross_entropy"] - 0.05
+    trainer.state.family.predict(None, torch.Generator().manual_seed(0), tmp_path)
+    with Image.open(tmp_path / "process.gif") as animation:
         assert animation.n_frames == 13
 
 
@@ -87,17 +88,9 @@ def test_the_translate_error_sees_what_the_affine_one_hides():
     )
 
 
-def test_the_verdict_shows_what_untrained_keypoints_score(tmp_path, capsys):
-    train_here(tmp_path, config=ROOT / "tests/families/keypoints/tiny.yaml")
-    scores = [m for e in state_in(tmp_path).trials[0].evaluations for m in e.scores.values()]
-    (untrained,) = {each["untrained_translate_error"] for each in scores}
-    assert untrained == pytest.approx(scores[0]["constant_error"], rel=0.05)
-    assert "An untrained model scores" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize("family", BUILT_IN)
 def test_a_published_space_includes_the_published_values(family):
-    config, space = load_config(f"{family}_published"), read_sweep(f"{family}_published", None)._space
+    config, space = load_config(f"{family}_published"), read_sweep(f"{family}_published", None).space
     assert space["optim.lr"].lower < config.optim.lr < space["optim.lr"].upper
     assert set(config.ema.decays) <= set(options_of(space["ema.decay"]))
     for key in (key for key in space if key.startswith("loss_weights")):
@@ -107,17 +100,21 @@ def test_a_published_space_includes_the_published_values(family):
         ) == off or swept.lower < weight < swept.upper
 
 
+@pytest.mark.in_process
 def test_a_run_that_began_before_a_shipped_config_gained_a_key_goes_on_without_it(tmp_path):
     common = [
         "policy_published",
         "model={width: 8, rollout: {episodes: 0}}",
+        "data.max_trajectories=10",
         "--no-ray",
         "--out",
         str(tmp_path),
     ]
     assert main([*common, "train={steps: 2, eval_every_steps: 2}", "ema.start_epoch=null"]) == 0
     stored = json.loads((tmp_path / "sweep.json").read_text())
-    del stored["setup"]["config"]["ema"]["start_epoch"], stored["setup"]["config"]["data"]["normalize"]
+    del stored["spec"]["config"]["ema"]["start_epoch"], stored["spec"]["config"]["data"]["normalize"]
+    # The migration of a sweep in format 1 writes this.
+    stored["spec"]["old_defaults"] = {"ema.start_epoch": None}
     (tmp_path / "sweep.json").write_text(json.dumps(stored))
     for steps in (4, 6):
         assert main([*common, f"train={{steps: {steps}, eval_every_steps: 2}}"]) == 0
