@@ -20,15 +20,15 @@ setup-examples: setup
 	$(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 model.safetensors config.json \
 		tokenizer.json tokenizer_config.json special_tokens_map.json vocab.txt
 
-# The oldest Ray, torch and OmegaConf that pyproject.toml admits, beside Hydra, under another Python.
-# This one quotes f-strings unlike 3.11, which changes the digest of a family's code.
+# Every dependency at its lower bound in pyproject.toml, beside Hydra and an old protobuf and pandas.
 setup-oldest: $(OLDEST)/ready
 
-$(OLDEST)/ready: pyproject.toml constraints.txt
-	micromamba create --yes --quiet --prefix $(OLDEST) --override-channels --channel conda-forge python=3.12.1 pytorch-cpu=2.6 pip
-	grep -Ev '^(ray|torch|omegaconf|numpy)==' constraints.txt >$(OLDEST)/constraints.txt
+$(OLDEST)/ready: pyproject.toml
+	micromamba create --yes --quiet --prefix $(OLDEST) --override-channels --channel conda-forge \
+		python=3.10 pytorch-cpu=2.6 numpy=1.26.0 pip
+	grep -Eo '"[a-z][^"]*>=[0-9.]+' pyproject.toml | sed -E 's/"//; s/(\[.*\])?>=/==/' >$(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --constraint $(OLDEST)/constraints.txt \
-		--editable '.[all]' ray==2.57.0 'omegaconf==2.3.*' hydra-core hypothesis pytest pytest-xdist
+		--editable '.[all]' 'protobuf==4.*' 'pandas==2.0.*' hydra-core hypothesis playwright pytest pytest-xdist
 	touch $@
 
 sweep: setup

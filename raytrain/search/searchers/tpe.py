@@ -1,5 +1,6 @@
-"""Optuna's TPE, after an even spread of first points."""
+"""Optuna's TPE, after startup trials from a Sobol sequence."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,19 +10,27 @@ from raytrain.search.searchers.simple import SobolSearch
 from raytrain.search.space import Params
 from raytrain.state.trial import Trial
 
-_FIRST_POINTS = 8
+_STARTUP_TRIALS = 8
 
 
 class TpeSearch(SobolSearch):
     learns = True
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
-        if sum(trial.status != "running" for trial in trials) < _FIRST_POINTS:
+        if sum(trial.status != "running" for trial in trials) < _STARTUP_TRIALS:
             return super().suggest(draw, trials)
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(seed=seeds.derive(self.seed, "tpe", draw), n_startup_trials=0)
+        with warnings.catch_warnings():
+            # Optuna 4 calls the last two arguments experimental. They are the defaults of Optuna 5.
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            sampler = optuna.samplers.TPESampler(
+                seed=seeds.derive(self.seed, "tpe", draw),
+                n_startup_trials=0,
+                multivariate=True,
+                constant_liar=True,
+            )
         study = optuna.create_study(sampler=sampler)
         distributions: dict[str, Any] = {
             key: optuna.distributions.CategoricalDistribution([(n + 0.5) / count for n in range(count)])
@@ -37,13 +46,13 @@ class TpeSearch(SobolSearch):
                 k: unit for k, unit in self.space.positions(known).items() if k in known and unit is not None
             }
             cost = self.objective.cost(trial.objective)
-            # TPE ranks a pruned trial by how far it came, then by its value; one with no value comes last.
-            reached = {trial.evaluations[-1].number: cost} if trial.objective is not None else {}
+            # TPE ranks pruned trials by their last step and then their value. Those without one come last.
+            intermediate = {trial.evaluations[-1].number: cost} if trial.objective is not None else {}
             study.add_trial(
                 optuna.trial.create_trial(
                     state=optuna_states.get(trial.status, states.PRUNED),
                     value=cost if trial.status == "completed" else None,
-                    intermediate_values=reached,
+                    intermediate_values=intermediate,
                     params=params,
                     distributions={key: distributions[key] for key in params},
                 )
@@ -53,5 +62,6 @@ class TpeSearch(SobolSearch):
 
 
 def _category_count(dimension: Dimension) -> int:
+    """The count is 0 unless the dimension is a choice among plain values."""
     is_plain = isinstance(dimension, Choice) and not any(isinstance(o, Dimension) for o in dimension.options)
     return len(dimension.options) if isinstance(dimension, Choice) and is_plain else 0
