@@ -1,7 +1,7 @@
-"""The only code that touches W&B's client. It runs as a script, and answers one JSON request per line.
+"""The only code that touches W&B's client. This file runs as a script, and answers JSON lines.
 
 The client prints, hooks `sys.exit` and, in an outage, blocks the interpreter's exit.
-In a process of its own it can be silenced and killed.
+So it gets a process of its own, which can be silenced and killed.
 """
 
 import json
@@ -20,7 +20,7 @@ _SETTINGS: dict[str, Any] = {
     "silent": True,
     "console": "off",
     "symlink": False,
-    # These would describe this process, which trains nothing.
+    # Git details and system metrics are off, since they would describe this process and not the trial.
     "disable_git": True,
     "save_code": False,
     "x_disable_meta": True,
@@ -36,16 +36,16 @@ class Client:
         self._runs: dict[str, wandb.Run] = {}
 
     def read_settings(self) -> dict[str, Any]:
-        """What W&B's own settings say. Nothing is asked of the user or the server."""
+        """Read the mode and look for an API key, without asking the user or the server."""
         mode = wandb.setup().settings.mode
         # `login` looks for no key when offline, and unless silent it asks the server for the user's name.
-        # It also rewrites the user's settings files, so it is led away from them now that they are read.
+        # `login` also rewrites the user's settings files, so it is given other paths once those are read.
         nowhere = os.devnull
         wandb.setup(wandb.Settings(mode="online", silent=True, settings_system=nowhere, root_dir=nowhere))
         return {"has_key": wandb.login(verify=False, prompt=False, relogin=False), "mode": mode}
 
     def open(self, run_id: str, config: dict[str, Any], known_points: int, **identity: Any) -> int:
-        """The index of the first point to send."""
+        """Start or resume a run, and return the index of the first point to send."""
         run = wandb.init(id=run_id, config=config, settings=wandb.Settings(**_SETTINGS), **identity)
         self._runs[run_id] = run
         run.define_metric("step")
@@ -59,7 +59,7 @@ class Client:
     def log(
         self, run_id: str, first: int, points: list[dict], figures: dict[str, str], summary: dict[str, Any]
     ) -> None:
-        """W&B's own step is a point's index. Ours can go back, in a clone, and W&B would drop such points."""
+        """W&B's step is the point's index, since a clone's training step goes back and W&B drops those."""
         run = self._runs[run_id]
         images = {name: wandb.Image(path) for name, path in figures.items()}
         may_be_skipped = run.resumed and first == 0
@@ -90,7 +90,7 @@ def _serve() -> None:
         except Exception as error:
             answer = {"error": " ".join(str(error).split()) or type(error).__name__}
         print(json.dumps(answer), file=answers)
-    # Runs that are still open have lost their driver.
+    # Runs that are still open count as failed, since their driver has ended.
     wandb.teardown(exit_code=1)
 
 

@@ -4,18 +4,21 @@ import os
 import re
 from contextlib import closing
 from dataclasses import dataclass
+from importlib.metadata import version
 
 from raytrain.config.schema import WandbConfig
 from raytrain.errors import InputError, require
 from raytrain.tracking.process import ClientProcess, TrackingError
 
-# The values of WANDB_MODE that keep a run off the network.
+# The client needs settings that older releases lack. A script's own calls work with those too.
+_LEAST_WANDB = "0.32"
+# These values of WANDB_MODE keep a run off the network.
 _LOCAL_MODES = {"offline": "offline", "dryrun": "offline", "disabled": "disabled"}
 
 
 @dataclass(frozen=True)
 class Destination:
-    """Where runs go. The fields are arguments of `wandb.init`."""
+    """The arguments of `wandb.init` that say where runs go."""
 
     mode: str
     project: str
@@ -42,6 +45,11 @@ def check_tracking(config: WandbConfig) -> None:
     )
     for tag in config.tags:
         require(0 < len(tag) <= 64, f"each of wandb.tags must have 1 to 64 characters, got '{tag}'")
+    require(
+        _release(installed := version("wandb")) >= _release(_LEAST_WANDB),
+        f"tracking needs wandb {_LEAST_WANDB} or newer, and {installed} is installed: "
+        "run `pip install --upgrade wandb`, or else set wandb.mode=disabled",
+    )
     if destination.mode == "offline":
         return
     try:
@@ -57,3 +65,7 @@ def check_tracking(config: WandbConfig) -> None:
         found["has_key"],
         "W&B has no API key: run `wandb login` or set WANDB_API_KEY, or else set wandb.mode=offline",
     )
+
+
+def _release(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]

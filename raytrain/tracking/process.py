@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-# Inherited from an enclosing W&B run or agent, these would put every trial into that one's run.
-_FOREIGN = ("WANDB_SERVICE", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_LAUNCH")
+# These variables of an enclosing W&B run or agent are dropped, since they would put every trial in its run.
+_NOT_INHERITED = ("WANDB_SERVICE", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_LAUNCH")
 
 
 class TrackingError(Exception):
@@ -17,23 +17,23 @@ class TrackingError(Exception):
 
 
 class ClientProcess:
-    """Runs `client.py`. `defaults` are environment variables, for where the user has not set them."""
+    """Runs `client.py`. `defaults` are environment variables, which the user's own override."""
 
     def __init__(self, **defaults: str) -> None:
-        inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("client.py"))],
+            [sys.executable, str(Path(__file__).with_name("client.py"))],
             env={"WANDB_ERROR_REPORTING": "false", **defaults, **inherited},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            # Out of reach of Ctrl-C, after which there are still runs to finish.
+            # Ctrl-C must not reach the client, which still has runs to finish afterwards.
             start_new_session=True,
         )
 
     def call(self, method: str, **arguments: Any) -> Any:
-        """A method of `client.Client`. Blocks until it answers or is killed."""
+        """Call a method of `client.Client`, and block until the client answers or is killed."""
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
         try:
@@ -46,7 +46,7 @@ class ClientProcess:
         return answer["value"]
 
     def kill(self) -> None:
-        """Safe from any thread. The service that W&B's client starts ends with its parent."""
+        """Any thread may call this. W&B's service process ends with the client that started it."""
         self._process.kill()
         self._process.wait()
 

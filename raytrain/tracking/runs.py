@@ -16,7 +16,7 @@ from raytrain.tracking.destination import Destination
 from raytrain.tracking.process import ClientProcess
 from raytrain.tracking.sync_state import SyncState
 
-# W&B shows 1 as failed, and 255 as killed.
+# W&B shows exit code 1 as failed, and 255 as killed.
 _EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255}
 
 
@@ -38,29 +38,29 @@ class Runs:
     ) -> None:
         self._destination, self._tags, self._folder = destination, tags, folder
         self._synced, self._scratch = synced, scratch
-        # Online, W&B's local files are of no use later: what it lacks is sent again from the state.
+        # An online run's local files are temporary, since whatever W&B lacks is sent again from the state.
         self._home = offline_home(folder) if destination.mode == "offline" else scratch
         # An offline artifact waits in the data folder until it is synced.
         self.client = ClientProcess(WANDB_DATA_DIR=str(self._home / "wandb"))
         self._open: dict[str, _OpenRun] = {}
 
-    def send(self, state: SweepState, is_last: bool, refused: set[str]) -> None:
-        """A trial that fails joins `refused`. Those go last, so that one bad run holds up no other."""
+    def send(self, state: SweepState, is_last: bool, failed_ids: set[str]) -> None:
+        """A trial whose run fails joins `failed_ids` and is sent last, so that it holds up no other."""
         winner = self._synced.pending_winner(state) if is_last else None
-        # An open run is finished at the end, also if it has no news.
+        # Every open run is due, since it must be finished at the end even if nothing has changed.
         due = {trial.id for trial in self._synced.pending_trials(state)} | self._open.keys()
         current = [winner if winner and trial.id == winner.id else trial for trial in state.trials]
         trials = [trial for trial in current if trial.id in due or trial is winner]
-        for trial in sorted(trials, key=lambda trial: (trial.id in refused, trial is winner)):
-            refused.add(trial.id)
+        for trial in sorted(trials, key=lambda trial: (trial.id in failed_ids, trial is winner)):
+            failed_ids.add(trial.id)
             self._update(state, trial, is_last)
             if trial is winner:
                 self._upload(state, trial)
                 self._finish(state, trial, trial.weights)
-            # A trial that keeps its weights may yet win, and then its run takes the artifact.
+            # A trial that keeps its weights may still win, so its run stays open for the artifact.
             elif is_last or (trial.status != "running" and not trial.weights):
                 self._finish(state, trial)
-            refused.remove(trial.id)
+            failed_ids.remove(trial.id)
 
     def _update(self, state: SweepState, trial: Trial, is_last: bool) -> None:
         run = self._open.get(trial.id) or self._start(state, trial)
@@ -72,7 +72,7 @@ class Runs:
         if not (points or status != run.status or is_last):
             return
         figures = {f"figures/{name}": file for name, file in trial.figures.items() if file not in run.figures}
-        # W&B would keep the last point's objective. The table has the best.
+        # The summary is set explicitly, since W&B would keep the last objective and not the best.
         self._log(state, trial, points, figures, result_of(state, trial))
         run.points += len(points)
         run.status, run.figures = status, tuple(trial.figures.values())
@@ -99,7 +99,7 @@ class Runs:
     ) -> None:
         paths = {}
         for number, (name, file) in enumerate(figures.items()):
-            # If it is gone, a newer figure has replaced it, and a later state names that one.
+            # A missing figure is skipped, since a later state names the newer one that has replaced it.
             if content := read_checked(self._folder, file):
                 Folder(self._scratch).write(f"{number}.png", content)
                 paths[name] = str(self._scratch / f"{number}.png")
@@ -107,9 +107,9 @@ class Runs:
         self.client.call("log", run_id=run_id, first=first, points=points, figures=paths, summary=summary)
 
     def _upload(self, state: SweepState, winner: Trial) -> None:
-        facts, result = summary_of(state, winner), state.test_result_of(winner)
+        summary, result = summary_of(state, winner), state.test_result_of(winner)
         figures = {f"winner/{name}": file for name, file in result.figures.items()} if result else {}
-        self._log(state, winner, [], figures, {f"test/{k}": v for k, v in (facts["test"] or {}).items()})
+        self._log(state, winner, [], figures, {f"test/{k}": v for k, v in (summary["test"] or {}).items()})
         if not self._folder.local:
             for name in self._folder.names(BEST, recursive=True):
                 Folder(self._scratch).write(name, self._folder.pieces(name))
@@ -118,7 +118,7 @@ class Runs:
             run_id=_run_id(state, winner),
             name=f"best-{state.id}",
             folder=str((self._folder.local or self._scratch) / BEST),
-            metadata={key: facts[key] for key in ("trial_id", "metric", "objective", "step", "params")},
+            metadata={key: summary[key] for key in ("trial_id", "metric", "objective", "step", "params")},
         )
 
     def _finish(self, state: SweepState, trial: Trial, uploaded: str | None = None) -> None:
@@ -129,7 +129,7 @@ class Runs:
 
 
 def offline_home(folder: Folder) -> Path:
-    """Where `wandb/` is made. W&B can only write to a local disk."""
+    """The folder that holds `wandb/` is always local, since W&B cannot write to a bucket."""
     return folder.local or Path(os.environ.get("WANDB_DIR", ".")).resolve()
 
 

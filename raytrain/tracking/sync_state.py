@@ -24,33 +24,32 @@ class SyncState:
         stored = _read(folder)
         if not stored.items() >= self._owner.items():
             stored = {}
-        # By trial: its count of points and its status, when its run was last finished.
+        # Each trial's entry has its count of points and its status from when its run was last finished.
         self._runs: dict[str, dict[str, Any]] = stored.get("runs", {})
-        # The weights that went into the artifact.
-        self._uploaded: str | None = stored.get("uploaded")
+        self._uploaded_weights: str | None = stored.get("uploaded")
 
     def add(self, state: SweepState, trial: Trial, uploaded: str | None) -> None:
-        """The trial's run has been finished, with these weights as its artifact if any."""
+        """Record that the trial's run is finished. `uploaded` names the weights of its artifact."""
         self._runs[trial.id] = _progress(state, trial)
-        self._uploaded = uploaded or self._uploaded
+        self._uploaded_weights = uploaded or self._uploaded_weights
         content = {"format_version": FORMAT_VERSION, **self._owner}
-        content |= {"runs": self._runs, "uploaded": self._uploaded}
+        content |= {"runs": self._runs, "uploaded": self._uploaded_weights}
         self._folder.write(SYNC_FILE, json.dumps(content).encode())
 
     def points_of(self, trial: Trial) -> int:
         return self._runs[trial.id]["points"] if trial.id in self._runs else 0
 
     def pending_trials(self, state: SweepState) -> list[Trial]:
-        begun = [trial for trial in state.trials if trial.step or trial.status != "running"]
-        return [trial for trial in begun if self._runs.get(trial.id) != _progress(state, trial)]
+        started = [trial for trial in state.trials if trial.step or trial.status != "running"]
+        return [trial for trial in started if self._runs.get(trial.id) != _progress(state, trial)]
 
     def pending_winner(self, state: SweepState) -> Trial | None:
         winner = state.winner() if state.status in ("finished", "out_of_time") else None
-        return winner if winner and winner.weights != self._uploaded else None
+        return winner if winner and winner.weights != self._uploaded_weights else None
 
 
 def _read(folder: Folder) -> dict[str, Any]:
-    """Empty if the file is missing or damaged. Each run is then sent again, under its own id."""
+    """A missing or damaged file counts as empty, since each run can be sent again under its own id."""
     try:
         stored = json.loads(folder.read(SYNC_FILE))
         version = int(stored["format_version"])

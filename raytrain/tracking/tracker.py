@@ -1,4 +1,4 @@
-"""Weights & Biases, fed from saved states by a thread that nothing else waits for."""
+"""Sends saved states to Weights & Biases from a thread, so that training never waits for it."""
 
 import shlex
 import signal
@@ -19,14 +19,14 @@ from raytrain.tracking.runs import Runs, group_of, offline_home
 from raytrain.tracking.sync_state import SyncState
 
 _CLOSE_SECONDS, _INTERRUPTED_CLOSE_SECONDS = 120.0, 5.0
-# The wait at the end grows with the winner: 4 bytes a parameter, at 1 MB/s.
+# The wait at the end allows for uploading the winner, with 4 bytes a parameter at 1 MB/s.
 _UPLOAD_SECONDS_PER_PARAMETER = 4e-6
 _RETRY_SECONDS = 30.0
 _SILENT_WAIT_SECONDS = 5.0
 
 
 class Tracker:
-    """Sends a sweep to W&B, if its config asks for that. It tries again after any error."""
+    """Sends a sweep to W&B, if its config asks for that, and tries again after any error."""
 
     def __init__(self, config: WandbConfig, folder: Folder, state: SweepState) -> None:
         destination = destination_of(config)
@@ -37,9 +37,9 @@ class Tracker:
         self._synced = SyncState(folder, state.id, destination)
         self._saved: SweepState | None = None
         self._runs: Runs | None = None
-        self._trouble: str | None = None
-        self._refused: set[str] = set()
-        self._has_news, self._is_closing, self._is_abandoned = (threading.Event() for _ in range(3))
+        self._last_error: str | None = None
+        self._failed_ids: set[str] = set()
+        self._wake_up, self._is_closing, self._is_abandoned = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
         self._thread.start()
         where = f"W&B: project {destination.project}, group {group_of(state)}"
@@ -48,18 +48,18 @@ class Tracker:
         logger.info(where)
 
     def update(self, state: SweepState) -> None:
-        """Called from the writer's thread with each snapshot that has been saved."""
+        """The writer's thread calls this with each state that it has saved."""
         if self.is_on:
             self._saved = state
-            self._has_news.set()
+            self._wake_up.set()
 
     def close(self) -> None:
-        """Called once, after the last save."""
+        """Wait for the last saved state to be sent, and warn of whatever W&B still lacks."""
         if not self.is_on:
             return
         self._is_closing.set()
-        self._has_news.set()
-        # While a sweep runs, its signals only set a flag.
+        self._wake_up.set()
+        # The sweep's own handler only sets a flag, so the default one is needed for Ctrl-C to end the wait.
         with suppress(KeyboardInterrupt), handling_signals(signal.default_int_handler):
             self._wait()
         self._is_abandoned.set()
@@ -67,7 +67,7 @@ class Tracker:
             runs.client.kill()
         self._thread.join(1)
         if unsent := self._unsent():
-            reason = self._trouble or "there was no time left"
+            reason = self._last_error or "there was no time left"
             logger.warning(f"W&B lacks {unsent} ({reason}). Run again with --out {self._folder} to send that")
 
     def _wait(self) -> None:
@@ -97,34 +97,34 @@ class Tracker:
         with TemporaryDirectory(prefix="raytrain-wandb-", ignore_cleanup_errors=True) as scratch:
             is_last = False
             while not (is_last or self._is_abandoned.is_set()):
-                self._has_news.wait()
-                self._has_news.clear()
+                self._wake_up.wait()
+                self._wake_up.clear()
                 is_last = self._is_closing.is_set()
                 try:
                     self._send(Path(scratch), is_last)
                 except Exception as error:
-                    # A new client resumes each run from what has arrived, so no point is lost with this one.
+                    # Ending the client loses no point, since the next one resumes each run from what W&B has.
                     self._end_client(0)
                     if self._is_abandoned.is_set():
                         return
-                    if not (self._trouble or self._is_closing.is_set()):
+                    if not (self._last_error or self._is_closing.is_set()):
                         logger.warning(
                             f"W&B does not work, and will be tried again. Training goes on: {error}"
                         )
-                    self._trouble = str(error)
+                    self._last_error = str(error)
                     self._is_closing.wait(_RETRY_SECONDS)
-                    self._has_news.set()
+                    self._wake_up.set()
             self._end_client(_INTERRUPTED_CLOSE_SECONDS)
 
     def _send(self, scratch: Path, is_last: bool) -> None:
         if not (state := self._saved):
             return
-        # The client is slow to start, so that begins as soon as there are trials to come.
+        # The client is slow to start, so it is started as soon as any trial is expected.
         if not self._runs and (self._unsent() or len(state.trials) < state.spec.trials):
             self._runs = Runs(self._destination, self._tags, self._folder, self._synced, scratch)
         if self._runs and not self._is_abandoned.is_set():
-            self._runs.send(state, is_last, self._refused)
-            self._trouble = None
+            self._runs.send(state, is_last, self._failed_ids)
+            self._last_error = None
 
     def _end_client(self, wait_seconds: float) -> None:
         if runs := self._runs:

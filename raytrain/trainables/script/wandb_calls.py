@@ -1,27 +1,31 @@
-"""In a script's own process: what it logs to W&B is reported to the sweep too, and its run stays offline."""
+"""Runs in a script's own process: reports its W&B calls to the sweep, and keeps its run offline.
 
-import sys
-from functools import wraps
+The script may have an older Python and an older wandb than raytrain has.
+"""
+
+from functools import lru_cache, wraps
 from typing import Any
 
 from raytrain.recording import report
 
-_READERS = ("__getitem__", "__getattr__", "get", "items", "as_dict", "_as_dict")
+# Attributes, `dict(config)` and `as_dict` all read through `__getitem__`.
+_CONFIG_READERS = ("__getitem__", "get", "items", "_as_dict")
+_once: Any = lru_cache(maxsize=None)
 
 
 def adapt(wandb: Any) -> None:
-    init = wandb.init
+    run_class = wandb.sdk.wandb_run.Run
+    init, log = wandb.init, run_class.log
 
     @wraps(init)
     def offline_init(*arguments: Any, **named: Any) -> Any:
         # A disabled run would let the script overwrite the swept values.
-        run = init(*arguments, **named | {"mode": "offline"})
-        _report_reading(type(run.config))
-        _report_summaries(type(run.summary))
+        run = init(*arguments, **{**named, "mode": "offline"})
+        # The config is wrapped only now, since `init` reads it too.
+        for name in _CONFIG_READERS:
+            _wrap_config_reader(type(run.config), name)
+        _wrap_summary(type(run.summary))
         return run
-
-    run_class = getattr(wandb, "Run", None) or wandb.wandb_run.Run
-    log = run_class.log
 
     @wraps(log)
     def reporting_log(run: Any, data: Any, step: Any = None, *arguments: Any, **named: Any) -> Any:
@@ -32,33 +36,29 @@ def adapt(wandb: Any) -> None:
     wandb.init, run_class.log = offline_init, reporting_log
 
 
-def _report_reading(config_class: Any) -> None:
-    """Many scripts only record their own arguments in the config, and a swept value would not reach them."""
-    names = [
-        name
-        for name in _READERS
-        if name in vars(config_class) and not hasattr(vars(config_class)[name], "__wrapped__")
-    ]
-    originals = {name: getattr(config_class, name) for name in names}
+@_once
+def _wrap_config_reader(config_class: Any, name: str) -> None:
+    """Many scripts only record their own arguments in the config, so a swept value would not reach them."""
+    read = getattr(config_class, name)
 
-    def reporting(method: Any) -> Any:
-        @wraps(method)
-        def read(*arguments: Any, **named: Any) -> Any:
-            if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in ("wandb", "raytrain"):
-                report({}, kind="config")
-                for name, original in originals.items():
-                    setattr(config_class, name, original)
-            return method(*arguments, **named)
+    @wraps(read)
+    def reporting_read(config: Any, *arguments: Any) -> Any:
+        value = read(config, *arguments)
+        # W&B keeps its own records under this key.
+        if arguments[:1] != ("_wandb",):
+            _report_config_read()
+        return value
 
-        return read
-
-    for name, original in originals.items():
-        setattr(config_class, name, reporting(original))
+    setattr(config_class, name, reporting_read)
 
 
-def _report_summaries(summary_class: Any) -> None:
-    if "update" in vars(summary_class):
-        return
+@_once
+def _report_config_read() -> None:
+    report({}, kind="config")
+
+
+@_once
+def _wrap_summary(summary_class: Any) -> None:
     update = summary_class.update
 
     def reporting_update(summary: Any, values: Any) -> None:

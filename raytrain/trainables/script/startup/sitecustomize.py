@@ -7,17 +7,17 @@ import os
 import sys
 from importlib.machinery import PathFinder
 
-# pathlib would add to the start of every script.
+# pathlib is avoided, since importing it would slow the start of every script.
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
 
 
-class _Raytrain:
+class _RaytrainFinder:
     @staticmethod
     def find_spec(name, path=None, target=None):
         return PathFinder.find_spec(name, [_HERE.rsplit(os.sep, 4)[0]]) if name == "raytrain" else None
 
 
-class _Wandb:
+class _WandbFinder:
     @classmethod
     def find_spec(cls, name, path=None, target=None):
         if name != "wandb":
@@ -28,7 +28,7 @@ class _Wandb:
             if finder is not cls and hasattr(finder, "find_spec")
         )
         spec = next(filter(None, found), None)
-        # A folder of W&B's logs is no package.
+        # A folder of W&B's logs named `wandb` is found too, but has no loader.
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
@@ -42,11 +42,11 @@ class _Wandb:
         return spec
 
 
-sys.meta_path.insert(0, _Wandb)
-sys.meta_path.append(_Raytrain)
-# This file hides any other of its name.
-_hidden = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != _HERE])
-if _hidden:
+sys.meta_path.insert(0, _WandbFinder)
+sys.meta_path.append(_RaytrainFinder)
+# This file shadows the environment's own `sitecustomize`, so that one is run from here.
+_shadowed = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != _HERE])
+if _shadowed:
     import importlib.util
 
-    _hidden.loader.exec_module(importlib.util.module_from_spec(_hidden))
+    _shadowed.loader.exec_module(importlib.util.module_from_spec(_shadowed))
