@@ -1,4 +1,4 @@
-"""Trials side by side after equally long training, since one that was stopped is worse by being shorter."""
+"""Compares trials after equally long training, since a stopped trial scores worse just by being shorter."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +15,9 @@ class Point:
     """A trial in a comparison."""
 
     trial: Trial
-    # By swept key. None where the key was inactive.
+    # A swept key's value is None if the key was inactive.
     values: dict[str, Any]
-    # The best one up to the comparison. None for a trial that diverged before it.
+    # This is the best evaluation up to the comparison, or None if the trial diverged before it.
     evaluation: Evaluation | None
 
     @property
@@ -51,7 +51,7 @@ def all_axes(state: SweepState) -> dict[str, Axis]:
 
 
 def starting_values(state: SweepState) -> dict[str, dict[str, Any]]:
-    """By trial id, the values that it was drawn with."""
+    """The values that each trial was sampled with, by its id."""
     return {trial.id: state.swept_values_of(trial.segments[0]) for trial in state.trials}
 
 
@@ -64,7 +64,7 @@ def key_scales(state: SweepState) -> dict[str, Scale]:
 
 
 def comparisons(state: SweepState) -> list[Comparison]:
-    """Up to two: at the last evaluation that all trials reached, and among those that ran to the end.
+    """Compare all trials at the last evaluation that they reached, and the completed ones at the end.
 
     A clone's score is partly its parent's, so a population is only compared before the first cloning.
     """
@@ -103,7 +103,7 @@ def cloned_from(state: SweepState, segment: ConfigSegment) -> tuple[Trial, Evalu
 
 
 def ancestry(state: SweepState, trial: Trial) -> list[tuple[Trial, Evaluation]]:
-    """The evaluations of the line that holds a trial's best weights, through its parents, oldest first."""
+    """The evaluations that led to a trial's best weights, with those of its parents, oldest first."""
     line: list[tuple[Trial, Evaluation]] = []
     index, until = trial.best.segment if trial.best else 0, float("inf")
     while True:

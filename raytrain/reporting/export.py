@@ -1,4 +1,4 @@
-"""Writes a trial's model folder, such as `best/`. Its weights pass through in pieces."""
+"""Writes a trial's model folder, such as `best/`. The weights are streamed, since they may be large."""
 
 import hashlib
 import json
@@ -28,32 +28,33 @@ from raytrain.storage.layout import (
     as_json,
 )
 
-# Gives a model folder's files from a trial's config and its summary.
+# An `Export` makes a model folder's files from a trial's config and its summary.
 Export = Callable[[Tree, dict[str, Any]], ModelFiles]
 
 
 class Exporter:
     def __init__(self, folder: Folder, export: Export, name: str) -> None:
         self._folder, self._export, self._name = folder, export, name
-        # What the model folder holds, as far as this process knows.
+        # The last export's weights and summary are kept, so that an unchanged winner is not written again.
         self._exported: Any = "unknown"
         self._weights: str | None = None
         self._digest = ""
 
     def update(self, state: SweepState, winner: Trial | None) -> None:
-        wanted = winner and (winner.weights, summary_of(state, winner))
+        summary = summary_of(state, winner) if winner else {}
+        wanted = winner and (winner.weights, summary)
         if wanted == self._exported:
             return
         if winner and winner.weights:
-            model = self._export(state.config_of(winner.best_segment), summary_of(state, winner))
+            model = self._export(state.config_of(winner.best_segment), summary)
             if winner.weights.endswith(ARCHIVE):
                 self._unpack(winner.weights, model)
-            elif not (self._exported == "unknown" and self._holds(model)):
+            elif not (self._exported == "unknown" and self._is_exported(model)):
                 self._write(state, winner.weights, model)
-        # A script that runs again has no files meanwhile, and those of its earlier run are better than none.
+        # A script's folder is kept while its trial runs again, since the earlier files are better than none.
         elif not self._folder.has(f"{self._name}/{LOG_FILE}"):
-            ours = {f"{self._name}/{name}" for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE)}
-            for name in ours if set(self._folder.names(self._name)) - ours else [self._name]:
+            own_files = {f"{self._name}/{name}" for name in (SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE)}
+            for name in own_files if set(self._folder.names(self._name)) - own_files else [self._name]:
                 self._folder.delete(name)
         self._exported, self._weights = wanted, winner.weights if winner else None
 
@@ -63,7 +64,7 @@ class Exporter:
             self._weights = None
             sources = [checked(f.name, self._folder.pieces(f.name)) for f in state.file(weights).with_needs()]
             files[WEIGHTS_FILE] = self._hashed(joined(sources) if len(sources) > 1 else sources[0])
-        # The summary comes last: a folder that has it is whole.
+        # The summary is written last, so that a folder that has one is complete.
         files[SUMMARY_FILE] = self._summary(model)
         self._exported = "partly"
         try:
@@ -72,7 +73,7 @@ class Exporter:
             raise RunError(f"the winner's weights are missing or damaged: {error}") from None
 
     def _unpack(self, archive_name: str, model: ModelFiles) -> None:
-        """A script's files, unless they are there already."""
+        """Unpack a script's files, unless the folder has them already."""
         summary, stored = model.summary | {"internal": {"archive": archive_name}}, None
         with suppress(FileNotFoundError, ValueError, KeyError):
             stored = json.loads(self._folder.read(f"{self._name}/{SUMMARY_FILE}"))["internal"]["archive"]
@@ -96,12 +97,12 @@ class Exporter:
         self._digest = digest.hexdigest()
 
     def _summary(self, model: ModelFiles) -> Iterator[bytes]:
-        """A generator, since the digest is known only once the weights are written."""
+        """This is a generator, since the digest is known only once the weights are written."""
         summary = model.summary | {"internal": model.summary["internal"] | {"weights_sha256": self._digest}}
         yield as_json(summary)
 
-    def _holds(self, model: ModelFiles) -> bool:
-        """Whether an earlier process has exported this model already. The user may have edited its config."""
+    def _is_exported(self, model: ModelFiles) -> bool:
+        """A model that an earlier command exported is kept, since the user may have edited its config."""
         with suppress(FileNotFoundError):
             for _ in self._hashed(self._folder.pieces(f"{self._name}/{WEIGHTS_FILE}")):
                 continue

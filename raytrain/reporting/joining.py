@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 
-class _Tensors:
+class _Reader:
     """A safetensors file, read from front to back."""
 
     def __init__(self, pieces: Iterable[bytes]) -> None:
@@ -27,22 +27,22 @@ class _Tensors:
             yield bytes(piece)
 
     def finish(self) -> None:
-        """The checksum is compared at the end."""
+        """Read to the end, since the file's checksum is verified there."""
         for _ in self._pieces:
             continue
 
-    def entries(self) -> Iterator[tuple[float, str, int, "_Tensors"]]:
-        """The bytes per element, the name and the size of each tensor, in the order of their data."""
+    def entries(self) -> Iterator[tuple[float, str, int, "_Reader"]]:
+        """Yield each tensor's bytes per element, name and size, in the order of the file's data."""
         for name, entry in sorted(self.header.items(), key=lambda item: item[1]["data_offsets"]):
             size = entry["data_offsets"][1] - entry["data_offsets"][0]
             yield size / math.prod(entry["shape"]) if size else math.inf, name, size, self
 
 
 def joined(files: list[Iterator[bytes]]) -> Iterator[bytes]:
-    """One safetensors file with the tensors of several. Of two with one name, the later file's counts."""
-    sources = [_Tensors(pieces) for pieces in files]
+    """Yield one safetensors file with the tensors of several. If names clash, the later file wins."""
+    sources = [_Reader(pieces) for pieces in files]
     owners = {name: source for source in sources for name in source.header}
-    # Wide elements come first, as in each source, so that all are aligned.
+    # Tensors with wide elements come first, as in each source, so that all are aligned.
     order = list(heapq.merge(*(source.entries() for source in sources), key=lambda entry: -entry[0]))
     header, offset = {"__metadata__": sources[-1].metadata}, 0
     for _, name, size, source in order:

@@ -17,27 +17,26 @@ from raytrain.storage.folder import Folder
 from raytrain.storage.trial_logs import TrialLogs
 
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 2.0, 15.0
-# So the page takes about 1% of a core, however large it grows.
+# The wait after a page grows with its cost, so that the page takes about 1% of a core.
 _GAP_PER_CPU_SECOND = 100
-# What is left over follows at the next update, or the next resume.
+# An update of the trials' folders stops after this long, and leaves the rest to the next one.
 _FOLDER_SECONDS = 5.0
 
 
 class LiveReport:
-    """All that it writes follows from the state or is a log, so no fault of it stops the sweep."""
+    """Writes only logs and what is derived from the state, so a failure warns and the sweep goes on."""
 
     def __init__(self, folder: Folder, state: SweepState, rerun_files: RerunFiles) -> None:
         self.logs = TrialLogs(folder)
         self._folder, self._folders = folder, TrialFolders(folder, rerun_files)
         self._gap_seconds = _LOCAL_GAP_SECONDS if folder.local else _REMOTE_GAP_SECONDS
         self._saved: SweepState | None = None
-        # The state on the page, when it was written, and how long the next has to wait.
-        self._shown: SweepState | None = None
-        self._shown_at, self._page_gap_seconds = -math.inf, 0.0
+        self._page_state: SweepState | None = None
+        self._page_written_at, self._page_gap_seconds = -math.inf, 0.0
         self._failing: set[str] = set()
-        self._has_news, self._is_closing = threading.Event(), threading.Event()
+        self._wake_up, self._is_closing = threading.Event(), threading.Event()
         if state.spec.is_sweep:
-            # On the other thread, this import could run into a fork of loader workers.
+            # The page is imported here, since an import on the other thread could coincide with a fork.
             import_module("raytrain.reporting.html.page")
         self._thread = threading.Thread(target=self._work, name="report", daemon=True)
         self._thread.start()
@@ -52,20 +51,20 @@ class LiveReport:
         self.close()
 
     def update(self, state: SweepState) -> None:
-        """Called with each snapshot that has been saved."""
+        """The writer's thread calls this with each state that it has saved."""
         is_milestone = _stage(state) != _stage(self._saved)
         self._saved = state
         if is_milestone:
-            self._has_news.set()
+            self._wake_up.set()
 
     def stop(self) -> None:
         """End the thread."""
         self._is_closing.set()
-        self._has_news.set()
+        self._wake_up.set()
         self._thread.join()
 
     def close(self, with_report: bool = True) -> None:
-        """Write what is outstanding, once."""
+        """Write whatever is outstanding. A second call does nothing."""
         self.stop()
         state, self._saved = self._saved, None
         if not state:
@@ -77,8 +76,8 @@ class LiveReport:
 
     def _work(self) -> None:
         while True:
-            self._has_news.wait(self._gap_seconds)
-            self._has_news.clear()
+            self._wake_up.wait(self._gap_seconds)
+            self._wake_up.clear()
             if self._is_closing.is_set():
                 return
             if state := self._saved:
@@ -87,8 +86,8 @@ class LiveReport:
                     self._write_page(state)
 
     def _is_page_due(self, state: SweepState) -> bool:
-        gap = max(self._page_gap_seconds, HEARTBEAT_SECONDS if state is self._shown else 0)
-        return time.monotonic() >= self._shown_at + gap or _stage(state) != _stage(self._shown)
+        gap = max(self._page_gap_seconds, HEARTBEAT_SECONDS if state is self._page_state else 0)
+        return time.monotonic() >= self._page_written_at + gap or _stage(state) != _stage(self._page_state)
 
     def _write_trials(self, state: SweepState, seconds: float) -> None:
         self._attempt("the trials' logs", self.logs.flush)
@@ -100,9 +99,9 @@ class LiveReport:
             "the report", lambda: write_page(state, self._folder, self.logs, self._page_gap_seconds)
         )
         wanted = max(self._gap_seconds, _GAP_PER_CPU_SECOND * (time.thread_time() - started))
-        # The page knows only the last gap, and takes a much longer silence for a crash.
+        # The gap at most doubles, since an open page takes a much longer silence for a crash.
         self._page_gap_seconds = min(wanted, 2 * max(self._page_gap_seconds, HEARTBEAT_SECONDS))
-        self._shown, self._shown_at = state, time.monotonic()
+        self._page_state, self._page_written_at = state, time.monotonic()
 
     def _attempt(self, what: str, write: Callable[[], object]) -> None:
         try:
@@ -116,5 +115,5 @@ class LiveReport:
 
 
 def _stage(state: SweepState | None) -> int:
-    """The start and the first score are shown at once."""
+    """The stage rises at the sweep's start and at its first score, which the page shows at once."""
     return 1 + any(trial.evaluations for trial in state.trials) if state else 0

@@ -11,7 +11,7 @@ from raytrain.storage.folder import Folder
 from raytrain.storage.layout import BEST, REFINED
 from raytrain.storage.retry import retried
 
-# Copying a large model to `best/` takes at most about one part in this many of the time.
+# Exports are spaced out, so that copying a large model to `best/` takes at most a tenth of the time.
 _GAP_PER_EXPORT_SECOND = 10
 
 
@@ -22,7 +22,7 @@ class Outputs:
         self._has_warned = False
 
     def write_tables(self, state: SweepState, is_last: bool) -> None:
-        """Nothing reads the tables back, so a fault here is no reason to stop the sweep."""
+        """A failure only warns, since the sweep never reads the tables back."""
 
         def write() -> None:
             for name, content in parquet_files(state).items():
@@ -41,12 +41,12 @@ class Outputs:
             self._has_warned = False
 
     def write_models(self, state: SweepState, is_last: bool) -> bool:
-        """Gives False if the work is put off until a later save."""
+        """Return False if the export is put off until a later save."""
         started = time.monotonic()
         if started < self._next_export and not is_last:
             return False
         self._best.update(state, state.winner())
-        # A Pareto front changes too often to be followed while the sweep runs.
+        # The Pareto front is exported only at the end, since it changes often while the sweep runs.
         if state.spec.objective.others and state.status != "running":
             export_front(self._folder, self._export, state)
         if is_last and state.refinement:

@@ -14,7 +14,7 @@ from rich.text import Text
 from raytrain.formatting import duration, number, setting, settings
 from raytrain.output import erasers, logger
 from raytrain.reporting.status import ended_text, status_word, time_left_text
-from raytrain.reporting.verdict import curve_of, same_curve
+from raytrain.reporting.verdict import EqualCurves
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Numbers, Trial
 
@@ -25,12 +25,11 @@ _COLOURS = {"running": "cyan", "completed": "green", "diverged": "red", "failed"
 
 
 class Progress:
-    """Tells of trials as they go. It is silent where the logger drops INFO."""
+    """Prints the trials' progress, unless the logger drops INFO messages."""
 
     def __init__(self, state: SweepState) -> None:
         self._state = state
-        self._by_curve: dict[str, Trial] = {}
-        self._dead_keys: set[tuple[str, ...]] = set()
+        self._equal_curves = EqualCurves()
         self._console = console = Console(stderr=True)
         self._live, self._drawing = self._new_live(), threading.Lock()
         can_redraw = console.is_terminal and not console.is_dumb_terminal
@@ -49,14 +48,8 @@ class Progress:
     def ended(self, trial: Trial) -> None:
         if not self._state.spec.is_sweep:
             return
-        if (
-            not trial.source_trial
-            and (twin := self._by_curve.setdefault(curve_of(trial) or trial.id, trial)) is not trial
-        ):
-            keys, sentence = same_curve(twin, trial)
-            if keys not in self._dead_keys:
-                self._dead_keys.add(keys)
-                logger.warning(sentence)
+        if not trial.source_trial and (sentence := self._equal_curves.add(trial)):
+            logger.warning(sentence)
         if trial.failure:
             params = settings(trial.segments[-1].params)
             logger.info(f"{trial.id} {trial.status} at step {trial.step} ({params}): {trial.failure.message}")
@@ -93,7 +86,7 @@ class Progress:
                 self._live.stop()
 
     def _erase(self) -> None:
-        """The next frame draws the table again, below what has been printed."""
+        """Clear the table before a message is printed. The next frame draws it again below that."""
         with self._drawing:
             if self._live.is_started:
                 self._live.stop()

@@ -44,15 +44,15 @@ def _after_confirming(state: SweepState, confirmation: Confirmation) -> str:
     if not state.baseline:
         return "use the new values. To learn what they gain over yours, sweep with a baseline."
     if confirmation.contenders[0].mean is None:
-        cause = setbacks(state, confirmation.contenders[0])
+        cause = missing_scores_text(state, confirmation.contenders[0])
         if any(run.status == "failed" and run.source_trial == state.baseline.id for run in state.seed_runs):
             return f"yours {cause}. To find out, run the same command with --retry-failed."
         return f"use the new values, since yours {cause}."
     return "to find out, let the seed change your training, and sweep again with --confirm."
 
 
-def setbacks(state: SweepState, contender: Contender) -> str:
-    """Why it has no score on some seeds."""
+def missing_scores_text(state: SweepState, contender: Contender) -> str:
+    """Say why a finalist or the baseline has no score on some seeds."""
     runs = {run.id: run for run in state.seed_runs}
     seeds = state.confirmation.seeds if state.confirmation else []
     lost = [

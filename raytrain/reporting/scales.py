@@ -1,4 +1,4 @@
-"""Where a swept key's values lie along an axis, be they numbers, "off", text or lists."""
+"""Maps a swept key's values to positions along an axis, whether they are numbers, text or lists."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from raytrain.config.typed import is_number
 from raytrain.formatting import setting
 from raytrain.state.sweep_state import Axis
 
-# Listed numbers that span this ratio are taken to be meant on a log scale.
+# A list of numbers that spans this ratio gets a log scale.
 _LOG_RATIO = 4
 _SLOT_WIDTH = 0.2
 _MAX_TICKS = 6
@@ -24,42 +24,37 @@ class Scale:
         listed = [option for option in axis.options if is_number(option) and option > 0]
         is_spread = axis.low is None and len(listed) > 1 and max(listed) >= _LOG_RATIO * min(listed)
         self.is_log = key != DECAY and (axis.log or is_spread)
-        self.numbers = sorted({value for value in known if self.holds(value)})
-        self._slots = {repr(value): value for value in known if not self.holds(value)}
+        self.numbers = sorted({value for value in known if self.is_numeric(value)})
+        self._slots = {repr(value): value for value in known if not self.is_numeric(value)}
         width = _SLOT_WIDTH if self.numbers else 1 / max(len(self._slots) - 1, 1)
         start = -width * len(self._slots) if self.numbers else 0
-        self._places = {name: start + width * index for index, name in enumerate(self._slots)}
-        self._number_places: dict[float, float] = {}
+        self._slot_positions = {name: start + width * index for index, name in enumerate(self._slots)}
 
-    def holds(self, value: Any) -> bool:
-        """Whether this is a number that the scale has a place for."""
+    def is_numeric(self, value: Any) -> bool:
+        """Whether this is a number that the scale has a position for."""
         return is_number(value) and (value < 1 if self.key == DECAY else value > 0 or not self.is_log)
 
-    def stretch(self, value: float) -> float:
-        """To the units in which the key is sampled evenly."""
+    def transform(self, value: float) -> float:
+        """Convert a value to the units in which the key is sampled uniformly."""
         if self.key == DECAY:
             return -math.log10(1 - value)
         return math.log10(value) if self.is_log else value
 
-    def unstretch(self, stretched: float) -> float:
+    def inverse_transform(self, transformed: float) -> float:
         if self.key == DECAY:
-            return 1 - 10**-stretched
-        return 10**stretched if self.is_log else stretched
+            return 1 - 10**-transformed
+        return 10**transformed if self.is_log else transformed
 
-    def place(self, value: Any) -> float:
-        # The statistics ask for the same ones many times.
-        if type(value) is float and value in self._number_places:
-            return self._number_places[value]
-        if not self.holds(value):
-            return self._places[repr(value)]
-        low, high = self.stretch(self.numbers[0]), self.stretch(self.numbers[-1])
-        self._number_places[value] = (self.stretch(value) - low) / (high - low) if high > low else 0.5
-        return self._number_places[value]
+    def position(self, value: Any) -> float:
+        if not self.is_numeric(value):
+            return self._slot_positions[repr(value)]
+        low, high = self.transform(self.numbers[0]), self.transform(self.numbers[-1])
+        return (self.transform(value) - low) / (high - low) if high > low else 0.5
 
     def ticks(self) -> dict[float, str]:
-        """Labels by place."""
-        ticks = {self._places[name]: self.label(value) for name, value in self._slots.items()}
-        return ticks | {self.place(value): self.label(value) for value in self._round_numbers()}
+        """The ticks' labels by their positions."""
+        ticks = {self._slot_positions[name]: self.label(value) for name, value in self._slots.items()}
+        return ticks | {self.position(value): self.label(value) for value in self._round_numbers()}
 
     def label(self, value: Any) -> str:
         if value is None:
@@ -71,9 +66,9 @@ class Scale:
             return self.numbers
         low, high = self.numbers[0], self.numbers[-1]
         if self.key == DECAY:
-            ticks = [round(1 - gap, 12) for gap in log_ticks(1 - high, 1 - low)]
+            ticks = [round(1 - gap, 12) for gap in _log_ticks(1 - high, 1 - low)]
         else:
-            ticks = log_ticks(low, high) if self.is_log else []
+            ticks = _log_ticks(low, high) if self.is_log else []
         if len(ticks) < 3:
             unit = 10.0 ** math.floor(math.log10((high - low) / _MAX_TICKS))
             step = next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) < _MAX_TICKS)
@@ -81,10 +76,10 @@ class Scale:
             ticks = [step * multiple for multiple in multiples]
         if self.axis.integer:
             return [round(tick) for tick in ticks if math.isclose(tick, round(tick))]
-        return [tick for tick in ticks if self.holds(tick)]
+        return [tick for tick in ticks if self.is_numeric(tick)]
 
 
-def log_ticks(low: float, high: float) -> list[float]:
+def _log_ticks(low: float, high: float) -> list[float]:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for digits in ((1, 2, 5), (1, 3), (1,)):
         ticks = [float(f"{digit}e{power}") for power in powers for digit in digits]

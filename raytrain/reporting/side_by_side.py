@@ -12,9 +12,9 @@ from raytrain.reporting.tables import swept_values
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
-# By the name that each goes by.
+# Sweeps are keyed by the names that the page shows.
 Sweeps = Mapping[str, SweepState]
-# A label, and a cell for each sweep.
+# A row has a label, and a cell for each sweep.
 Row = tuple[str, list[str]]
 
 
@@ -95,14 +95,14 @@ def _fresh_seeds(state: SweepState) -> str | None:
 
 
 def _advice(state: SweepState, winner: Trial) -> str | None:
-    """Its own report has the command."""
+    """The recommendation loses its command here, since the sweep's own report has that."""
     if not state.spec.is_sweep:
         return None
     return recommendation(state, winner).removeprefix("Recommendation: ").partition(" To find out")[0]
 
 
 def winning_values(sweeps: Sweeps) -> list[Row]:
-    """Of every key that any of them has swept. In another, that is the config's value."""
+    """Every swept key gets a row. A sweep that did not sweep the key shows its config's value."""
     keys = dict.fromkeys(key for state in sweeps.values() for key in all_axes(state))
     values = [
         flatten(state.config_of(winner.best_segment)) | swept_values(state, winner)

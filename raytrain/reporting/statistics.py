@@ -11,38 +11,46 @@ from raytrain.reporting.equal_training import Comparison
 from raytrain.reporting.scales import Scale
 from raytrain.state.objective import Objective
 
-# A fit needs this many more trials than it has terms. With many trials, its curves have a higher degree.
-_SPARE_TRIALS, _MANY_TRIALS = 5, 24
+# A fit needs this many residual degrees of freedom.
+_MIN_DEGREES_OF_FREEDOM = 5
+# From this many trials on, the fitted polynomials have a higher degree.
+_MANY_TRIALS = 24
 _IMPORTANCE_TRIALS = 12
 # A key has no effect if the F test's p-value is above the first, and the 95% interval for the most that
 # the key moves a trial stays below the second, as a share of the ranking.
-_NO_EFFECT_CHANCE, _NO_EFFECT_SHARE = 0.1, 0.1
+_NO_EFFECT_P_VALUE, _NO_EFFECT_SHARE = 0.1, 0.1
 
 
 def ranks(values: Sequence[float]) -> np.ndarray:
-    """From 0 for the lowest to 1 for the highest. Equal values share a rank."""
+    """Ranks run from 0 for the lowest value to 1 for the highest, and equal values share one."""
     return (stats.rankdata(values) - 1) / max(len(values) - 1, 1)
 
 
-def correlation(places: Sequence[float], costs: Sequence[float]) -> tuple[float, float]:
-    """Spearman's, and its one-sided p-value for costs that fall as places rise."""
-    if len(set(places)) < 2 or len(set(costs)) < 2:
+def correlation(positions: Sequence[float], costs: Sequence[float]) -> tuple[float, float]:
+    """Spearman's correlation, and its one-sided p-value for costs that fall as positions rise."""
+    if len(set(positions)) < 2 or len(set(costs)) < 2:
         return 0.0, 0.5
-    return tuple(stats.spearmanr(places, costs, alternative="less"))
+    return tuple(stats.spearmanr(positions, costs, alternative="less"))
 
 
-def descends_to_the_end(places: Sequence[float], costs: Sequence[float], chance: float) -> bool:
-    """Whether costs fall as places rise, and do not turn up again in the last quarter."""
-    if correlation(places, costs)[1] > chance:
+def enrichment_p_value(inside: Sequence[bool], outside: Sequence[bool]) -> float:
+    """Fisher's exact test that bad outcomes, which are True, are more frequent inside than outside."""
+    table = [[sum(group), len(group) - sum(group)] for group in (inside, outside)]
+    return stats.fisher_exact(table, alternative="greater").pvalue
+
+
+def descends_to_the_end(positions: Sequence[float], costs: Sequence[float], p_value: float) -> bool:
+    """Whether costs fall as positions rise, and do not turn up again in the last quarter."""
+    if correlation(positions, costs)[1] > p_value:
         return False
-    ordered, quarter = ranks(costs)[np.argsort(places, kind="stable")[::-1]], max(len(costs) // 4, 2)
+    ordered, quarter = ranks(costs)[np.argsort(positions, kind="stable")[::-1]], max(len(costs) // 4, 2)
     # Where many trials share the last place, they all count as the end.
-    quarter = max(quarter, list(places).count(max(places)))
+    quarter = max(quarter, list(positions).count(max(positions)))
     return bool(ordered[:quarter].mean() < ordered[quarter : 2 * quarter].mean())
 
 
 def has_no_effect(key: str, scales: dict[str, Scale], rows: list[dict[str, Any]], costs: list[float]) -> bool:
-    """From a least-squares fit of the rank to a curve for each key. False if the trials cannot tell."""
+    """Test the key in a least-squares fit of rank to a curve per key. Too few trials give False."""
     own = _curve_terms(scales[key], [row[key] for row in rows], degree=2)
     best, degree = rows[int(np.argmin(costs))], 3 if len(rows) >= _MANY_TRIALS else 2
     others = [
@@ -50,8 +58,8 @@ def has_no_effect(key: str, scales: dict[str, Scale], rows: list[dict[str, Any]]
         for other in sorted(scales.keys() - {key})
     ]
     rest = np.column_stack([np.ones(len(rows)), *others])
-    spare = len(rows) - np.linalg.matrix_rank(rest) - own.shape[1]
-    if not own.size or spare < _SPARE_TRIALS:
+    freedom = len(rows) - np.linalg.matrix_rank(rest) - own.shape[1]
+    if not own.size or freedom < _MIN_DEGREES_OF_FREEDOM:
         return False
     # What the other keys explain is taken out of both sides (Frisch-Waugh).
     both = np.column_stack([own, ranks(costs)])
@@ -62,31 +70,31 @@ def has_no_effect(key: str, scales: dict[str, Scale], rows: list[dict[str, Any]]
     inverse = np.linalg.inv(unexplained.T @ unexplained)
     slopes = inverse @ unexplained.T @ rank
     fitted = unexplained @ slopes
-    variance = max(np.sum((rank - fitted) ** 2) / spare, 1e-12)
-    chance = stats.f.sf(np.sum(fitted**2) / own.shape[1] / variance, own.shape[1], spare)
+    variance = max(np.sum((rank - fitted) ** 2) / freedom, 1e-12)
+    p_value = stats.f.sf(np.sum(fitted**2) / own.shape[1] / variance, own.shape[1], freedom)
     levels = np.unique(own.round(1), axis=0)
     gaps = np.array([a - b for a, b in itertools.combinations_with_replacement(levels, 2)])
     errors = np.sqrt(variance * np.einsum("ij,jk,ik->i", gaps, inverse, gaps).clip(0))
-    at_most = np.max(np.abs(gaps @ slopes) + stats.t.ppf(0.975, spare) * errors)
-    return bool(chance > _NO_EFFECT_CHANCE and at_most < _NO_EFFECT_SHARE)
+    upper_bound = np.max(np.abs(gaps @ slopes) + stats.t.ppf(0.975, freedom) * errors)
+    return bool(p_value > _NO_EFFECT_P_VALUE and upper_bound < _NO_EFFECT_SHARE)
 
 
 def trials_needed(comparison: Comparison, scales: dict[str, Scale]) -> int:
-    """Enough to fit every curve, and to tell the noise from what is left."""
+    """The number of trials that can fit every key's curve and still estimate the noise."""
     terms = sum(curve.shape[1] for curve in _curves(comparison, scales, degree=2).values())
-    return max(_IMPORTANCE_TRIALS, 1 + terms + _SPARE_TRIALS)
+    return max(_IMPORTANCE_TRIALS, 1 + terms + _MIN_DEGREES_OF_FREEDOM)
 
 
 def importances(objective: Objective, comparison: Comparison, scales: dict[str, Scale]) -> dict[str, float]:
-    """The share of the variance in rank that each key alone explains, largest first. Empty if all tie."""
+    """The share of the variance in rank that each key alone explains, largest first. A tie gives none."""
     rank = ranks([objective.cost(point.objective) for point in comparison.points])
     if len(set(rank)) == 1:
         return {}
     has_room = len(rank) >= max(_MANY_TRIALS, trials_needed(comparison, scales) + 2 * len(scales))
     curves = _curves(comparison, scales, degree=4 if has_room else 2)
-    noise = _unexplained(curves.values(), rank)
+    noise = _residual_variance(curves.values(), rank)
     effects = {
-        key: max(_unexplained((curves[other] for other in curves if other != key), rank) - noise, 0.0)
+        key: max(_residual_variance((curves[other] for other in curves if other != key), rank) - noise, 0.0)
         for key in curves
     }
     total = max(noise + sum(effects.values()), 1e-12)
@@ -97,7 +105,7 @@ def _curves(comparison: Comparison, scales: dict[str, Scale], degree: int) -> di
     curves = {}
     for key, scale in scales.items():
         values = [point.values[key] for point in comparison.points]
-        # That a key is inactive is the effect of the key that its condition names.
+        # Trials in which the key is inactive are left out, since its condition's key explains those.
         active = [n for n, value in enumerate(values) if value is not None or not scale.axis.only_if]
         terms = _curve_terms(scale, [values[n] for n in active], degree)
         curves[key] = np.zeros((len(values), terms.shape[1]))
@@ -105,7 +113,7 @@ def _curves(comparison: Comparison, scales: dict[str, Scale], degree: int) -> di
     return curves
 
 
-def _unexplained(curves: Iterable[np.ndarray], rank: np.ndarray) -> float:
+def _residual_variance(curves: Iterable[np.ndarray], rank: np.ndarray) -> float:
     """The variance that a least-squares fit leaves, corrected for the number of its terms."""
     terms = np.column_stack([np.ones(len(rank)), *curves])
     slopes, _, independent, _ = np.linalg.lstsq(terms, rank, rcond=None)
@@ -113,13 +121,15 @@ def _unexplained(curves: Iterable[np.ndarray], rank: np.ndarray) -> float:
 
 
 def _curve_terms(scale: Scale, values: list[Any], degree: int, corner: Any = None) -> np.ndarray:
-    """(trials, terms): powers of a number's place, and an indicator for each other value but one."""
-    places = np.array([scale.place(value) for value in values])
-    is_numeric = (places >= 0) & bool(scale.numbers)
-    powers = range(1, min(degree, len(set(places[is_numeric])) - 1) + 1)
-    slots = sorted(set(places[~is_numeric]))[0 if is_numeric.any() else 1 :]
-    terms = [is_numeric * (2 * places - 1) ** power for power in powers] + [places == slot for slot in slots]
-    if scale.holds(corner):
-        # Ranks fall to the best value and rise from it in a V, which no polynomial follows.
-        terms.append(is_numeric * abs(places - scale.place(corner)))
+    """The design matrix (trials, terms) has powers of a number's position, and dummies for other values."""
+    positions = np.array([scale.position(value) for value in values])
+    is_numeric = (positions >= 0) & bool(scale.numbers)
+    powers = range(1, min(degree, len(set(positions[is_numeric])) - 1) + 1)
+    slots = sorted(set(positions[~is_numeric]))[0 if is_numeric.any() else 1 :]
+    terms = [is_numeric * (2 * positions - 1) ** power for power in powers] + [
+        positions == slot for slot in slots
+    ]
+    if scale.is_numeric(corner):
+        # Ranks form a V around the best value, which needs a term of its own beside the polynomial.
+        terms.append(is_numeric * abs(positions - scale.position(corner)))
     return np.array(terms, float).reshape(len(terms), len(values)).T

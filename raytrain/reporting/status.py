@@ -10,7 +10,7 @@ from raytrain.state.trial import Trial
 
 # A running sweep writes its page at least this often, unless the page is very large.
 HEARTBEAT_SECONDS = 30.0
-# Where the rungs are unknown: the share of its length that a trial trains, and what that guess weighs.
+# Without known rungs, a trial is assumed to train this share of its steps. That prior weighs as 5 trials.
 _USUAL_SHARE, _PRIOR_TRIALS = 0.35, 5
 
 
@@ -21,9 +21,9 @@ class Estimate:
 
 
 def estimate(state: SweepState) -> Estimate | None:
-    """From the work that is done and the work that is expected, both in full trainings.
+    """Compare the work that is done with the work that is expected, both counted in full trainings.
 
-    None until that can be told: a script's length is known only once a trial has completed.
+    The result is None at first, since a script's length is known only once a trial has completed.
     """
     spec, length = state.spec, max((trial.total_steps for trial in state.trials), default=0)
     if not length:
@@ -65,7 +65,7 @@ def _is_past_rungs(state: SweepState, trial: Trial) -> bool:
 
 
 def status_word(state: SweepState, trial: Trial) -> str:
-    """The tables call every unfinished trial running."""
+    """Tell a paused trial from a running one, which the tables do not."""
     if (status := shown_status(state, trial)) != "running":
         return status
     return "running" if state.status == "running" and trial.id in state.in_training else "paused"
@@ -83,7 +83,7 @@ def time_left_text(state: SweepState) -> str | None:
     found = estimate(state)
     if not found or found.seconds_left < 1:
         return None
-    # More digits would claim more than is known.
+    # Seconds are dropped from a longer time, since the estimate is rough.
     is_minutes = 120 <= found.seconds_left < 7200
     return (
         f"about {f'{found.seconds_left / 60:.0f} min' if is_minutes else duration(found.seconds_left)} left"

@@ -16,13 +16,10 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
     spec, best, baseline = state.spec, trial.best, state.baseline
     assert best
     has_own_data = any(within(key, *spec.data_keys) for key in trial.best_segment.values)
-    # Beside a full training's score, that of a shorter one would overstate the gain.
+    # An unfinished baseline's score is left out, since it would overstate a completed trial's gain.
     is_ahead = trial.status == "completed" and baseline and baseline.status == "running"
-    tested, own, baseline_test = (
-        state.test_result_of(trial),
-        state.baseline_best(),
-        state.baseline_test_result(),
-    )
+    tested = state.test_result_of(trial)
+    baseline_best, baseline_test = state.baseline_best(), state.baseline_test_result()
     confirmation = None
     if (found := state.confirmation) and not _post_hoc(state, trial):
         contenders = [asdict(contender) for contender in found.contenders]
@@ -32,7 +29,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "objective": best.objective,
         "metric": spec.objective.metric,
         "mode": spec.objective.mode,
-        "baseline_objective": own.objective if own and not is_ahead else None,
+        "baseline_objective": baseline_best.objective if baseline_best and not is_ahead else None,
         "baseline_test": baseline_test.test if baseline_test else None,
         "trial_id": trial.id,
         "status": shown_status(state, trial),
@@ -43,11 +40,11 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "val": best.scores[best.weights],
         "test": tested.test if tested else None,
         "confirmation": confirmation,
-        "pareto_front": [_point(state, each) for each in state.pareto_front()] or None,
+        "pareto_front": [_front_entry(state, each) for each in state.pareto_front()] or None,
         "parameter_count": trial.parameter_count,
         "versions": versions(),
         "data_fingerprint": None if has_own_data else spec.data_fingerprint,
-        # What only loading needs. It is no part of the public format.
+        # Only `raytrain.load` reads this entry, so it is no part of the public format.
         "internal": {
             "stand_in": _input_spec(state, trial),
             "notes": epoch_notes(best.step, trial.epoch_steps),
@@ -63,7 +60,7 @@ def _post_hoc(state: SweepState, trial: Trial) -> dict[str, Any] | None:
     return {"weights": best.weights, "residual": best.residual}
 
 
-def _point(state: SweepState, trial: Trial) -> dict[str, Any]:
+def _front_entry(state: SweepState, trial: Trial) -> dict[str, Any]:
     return {
         "trial_id": trial.id,
         "params": swept_values(state, trial),
@@ -72,7 +69,7 @@ def _point(state: SweepState, trial: Trial) -> dict[str, Any]:
 
 
 def _input_spec(state: SweepState, trial: Trial) -> Any:
-    """The form of an item, if it is proved that this very model can be built from that alone."""
+    """The shapes of a data item are given only if this very model is known to build from them alone."""
     if tested := state.test_result_of(trial):
         return tested.input_spec
     keys = ("model", CHANGES, *state.spec.data_keys)

@@ -31,22 +31,18 @@ _TRIAL_COLUMNS = {
 }
 _TRAINING_COLUMNS = {"trial_id": "string", "step": "int64", "clones": "int64"}
 _TRAINING_COLUMNS |= {"loss": "double", "effective_lr": "double", "grad_norm": "double"}
-# A script has no EMA or rate that raytrain knows of, so those names are left to it.
+# A script may use these names itself, since raytrain knows neither its EMA nor its learning rate.
 _OWN_TRIAL_COLUMNS = _TRIAL_COLUMNS.keys() - {"ema_decay"}
 _OWN_HISTORY_COLUMNS = HISTORY_COLUMNS.keys() - {"lr", "effective_lr"}
 
 
-def _apart(values: dict[str, Any], taken: set[str], prefix: str) -> dict[str, Any]:
-    """A script's keys and metrics may have the names of the tables' own columns."""
-    return (
-        values
-        if taken.isdisjoint(values)
-        else {f"{prefix}.{k}" if k in taken else k: v for k, v in values.items()}
-    )
+def _without_clashes(values: dict[str, Any], taken: set[str], prefix: str) -> dict[str, Any]:
+    """A script's key or metric gets the prefix if one of the table's own columns has its name."""
+    return {f"{prefix}.{name}" if name in taken else name: value for name, value in values.items()}
 
 
 def shown_status(state: SweepState, trial: Trial) -> Status:
-    """The time budget stops a trial, although a larger budget lets it go on."""
+    """A trial that ran out of time shows as stopped, although a larger budget would resume it."""
     return "stopped" if trial.status == "running" and state.status == "out_of_time" else trial.status
 
 
@@ -72,7 +68,7 @@ def result_of(state: SweepState, trial: Trial) -> dict[str, Any]:
     }
 
 
-def further_results(state: SweepState, trial: Trial, front: set[str]) -> dict[str, Any]:
+def _compound_results(state: SweepState, trial: Trial, front: set[str]) -> dict[str, Any]:
     """The columns that constraints and further objectives add. `front` has the ids on the Pareto front."""
     objective = state.spec.objective
     metrics = trial.best.metrics if trial.best and trial.objective is not None else {}
@@ -100,8 +96,8 @@ def _trial_rows(state: SweepState) -> list[dict[str, Any]]:
         rows.append(
             result_of(state, trial)
             | effort
-            | further_results(state, trial, front)
-            | _apart(swept_values(state, trial), _OWN_TRIAL_COLUMNS, "params")
+            | _compound_results(state, trial, front)
+            | _without_clashes(swept_values(state, trial), _OWN_TRIAL_COLUMNS, "params")
         )
     return rows
 
@@ -112,7 +108,7 @@ def _history_rows(state: SweepState) -> list[dict[str, Any]]:
         {"trial_id": trial.id, "step": evaluation.step, "weights": weights, "objective": metrics[metric]}
         | {"clones": evaluation.segment}
         | evaluation.training
-        | _apart(metrics, _OWN_HISTORY_COLUMNS, "logged")
+        | _without_clashes(metrics, _OWN_HISTORY_COLUMNS, "logged")
         for trial in state.trials
         for evaluation in trial.evaluations
         for weights, metrics in evaluation.scores.items()
@@ -149,6 +145,6 @@ def _column(values: list[Any], kind: str | None) -> pa.Array:
             return pa.array(values, kind)
     except (pa.ArrowException, OverflowError, UnicodeError):
         pass
-    # Values of several types, whole sections, integers beyond 64 bits, or text that is not UTF-8.
+    # The column becomes text, since Arrow cannot hold mixed types, huge integers or invalid UTF-8.
     texts = [value if isinstance(value, str | None) else json.dumps(value) for value in values]
     return pa.array([text and as_utf8(text) for text in texts])

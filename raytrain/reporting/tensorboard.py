@@ -1,4 +1,4 @@
-"""A trial's scores and losses as a TensorBoard event file. It follows from the state, and only grows."""
+"""A trial's scores and losses as a TensorBoard event file, which is derived from the state."""
 
 import io
 from collections.abc import Iterator
@@ -18,16 +18,16 @@ EVENTS_FILE = "events.out.tfevents.raytrain"
 
 
 class EventFile:
-    """Keeps the records that it has made, since their checksums are slow."""
+    """Caches the records that it has made, since their checksums are slow to compute."""
 
     def __init__(self) -> None:
-        # By the identity of an evaluation or a point, which is kept alive here.
+        # Each entry holds on to its evaluation or point, so that the `id` in its key is not reused.
         self._records: dict[int, tuple[Evaluation | LogPoint, bytes]] = {}
 
     def records(self, state: SweepState, trial: Trial) -> list[bytes]:
         records, seconds = list(_header(state, trial)), 0.0
         for point in trial.history():
-            # So TensorBoard's relative time is the trial's worker time.
+            # Events are stamped with the trial's worker time, which TensorBoard shows as relative time.
             seconds = point.seconds if isinstance(point, Evaluation) else seconds
             if id(point) not in self._records:
                 event = Event(wall_time=state.started_at + seconds, step=point.step)
@@ -40,7 +40,7 @@ class EventFile:
 
 
 def records_in(content: bytes) -> Iterator[bytes]:
-    """Without a last one that a kill has cut short."""
+    """Split an event file into records, and drop a last one that a kill has cut short."""
     start = 0
     while (end := start + 16 + int.from_bytes(content[start : start + 8], "little")) <= len(content):
         yield content[start:end]
@@ -57,7 +57,7 @@ def _header(state: SweepState, trial: Trial) -> Iterator[bytes]:
             session.session_start_info.hparams[as_utf8(key)].string_value = as_utf8(str(value))
     event = Event(wall_time=state.started_at)
     data = event.summary.value.add(tag=metadata.SESSION_START_INFO_TAG).metadata.plugin_data
-    # Otherwise the keys' order differs from process to process, and a resume would add the record again.
+    # The keys need a fixed order, since a resume would otherwise add the record a second time.
     data.plugin_name, data.content = metadata.PLUGIN_NAME, session.SerializeToString(deterministic=True)
     yield _record(event)
 

@@ -13,12 +13,12 @@ from raytrain.storage.folder import PARTIAL_SUFFIX, Folder
 from raytrain.storage.layout import TRIALS
 
 RerunFiles = Callable[[SweepState, Trial], dict[str, bytes]]
-# A kill may have come before the files of the trials that ended last were complete.
-_DOUBTFUL_TRIALS = 100
+# A resume checks the trials that ended last again, since a kill may have left their files incomplete.
+_RECHECKED_TRIALS = 100
 
 
 @dataclass
-class _Written:
+class _Contents:
     segments: int = 0
     progress: tuple[object, ...] = ()
     events: EventFile = field(default_factory=EventFile)
@@ -27,17 +27,17 @@ class _Written:
 class TrialFolders:
     def __init__(self, folder: Folder, rerun_files: RerunFiles) -> None:
         self._folder, self._rerun_files = folder, rerun_files
-        self._written: dict[str, _Written] | None = None
+        self._written: dict[str, _Contents] | None = None
 
     def update(self, state: SweepState, seconds: float = math.inf) -> None:
-        """Newest trials first, for at most about that long."""
+        """Write the newest trials first, and stop after about `seconds`."""
         deadline = time.monotonic() + seconds
         if self._written is None:
             self._written = self._written_before(state)
         for trial in reversed(state.trials + state.seed_runs):
             if time.monotonic() > deadline:
                 return
-            written = self._written.setdefault(trial.id, _Written())
+            written = self._written.setdefault(trial.id, _Contents())
             if written.segments != len(trial.segments):
                 for name, content in self._rerun_files(state, trial).items():
                     self._folder.write(_name(trial, name), content)
@@ -48,21 +48,21 @@ class TrialFolders:
                 if trial.status != "running":
                     written.events = EventFile()
 
-    def _written_before(self, state: SweepState) -> dict[str, _Written]:
-        """By earlier commands. This also clears away what a kill has left half written."""
+    def _written_before(self, state: SweepState) -> dict[str, _Contents]:
+        """Find what earlier commands wrote, and delete what a kill has left half written."""
         names = set(self._folder.names(TRIALS, recursive=True))
         for name in names:
             if name.endswith(PARTIAL_SUFFIX):
                 self._folder.delete(name)
-        doubtful = set([trial_id for event, trial_id in state.events if event == "end"][-_DOUBTFUL_TRIALS:])
+        rechecked = set([trial_id for event, trial_id in state.events if event == "end"][-_RECHECKED_TRIALS:])
         return {
-            trial.id: _Written(len(trial.segments), _progress(trial))
+            trial.id: _Contents(len(trial.segments), _progress(trial))
             for trial in state.trials
-            if trial.status != "running" and trial.id not in doubtful and _name(trial, EVENTS_FILE) in names
+            if trial.status != "running" and trial.id not in rechecked and _name(trial, EVENTS_FILE) in names
         }
 
     def _add_events(self, name: str, records: list[bytes]) -> None:
-        """TensorBoard reads on from where it was. A step that comes again replaces the earlier one there."""
+        """Records are only appended, since TensorBoard reads on from where it was."""
         content = b""
         with suppress(FileNotFoundError):
             content = self._folder.read_once(name)
@@ -71,7 +71,7 @@ class TrialFolders:
         if not (new := b"".join(record for record in records if record not in known)):
             return
         if stored and self._folder.local:
-            # It keeps the file open, and would not notice a replacement.
+            # TensorBoard keeps a local file open, and would not notice if it were replaced.
             with (self._folder.local / name).open("r+b") as file:
                 file.seek(len(whole))
                 file.write(new)

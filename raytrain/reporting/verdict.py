@@ -1,24 +1,24 @@
-"""The answer in a few sentences, for the terminal and the top of the report."""
+"""A sweep's result in a few sentences, for the terminal and the top of the report."""
 
 import math
 from collections import Counter
 
 from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
-from raytrain.reporting.recommendation import recommendation, setbacks
+from raytrain.reporting.recommendation import missing_scores_text, recommendation
 from raytrain.reporting.status import status_word
 from raytrain.reporting.tables import swept_values
 from raytrain.state.sweep_state import Confirmation, Contender, SweepState
 from raytrain.state.trial import Numbers, Trial
 
 # Another device, or another number of threads, may move a score by this share.
-_ROUNDING = 1e-3
-_MANY_FAILED = 1 / 4
-_DEAD_KEYS, _SHOWN_FRONT = 3, 6
+_SCORE_TOLERANCE = 1e-3
+_MANY_FAILED_SHARE = 1 / 4
+_SHOWN_EQUAL_CURVES, _SHOWN_FRONT = 3, 6
 
 
 def verdict(state: SweepState) -> list[str]:
-    """The first line names the winner, and a sweep's last says what to do."""
+    """The first line names the winner, and a sweep's last line says what to do."""
     winner = state.winner()
     if not winner or not winner.best:
         return [
@@ -36,11 +36,11 @@ def why_no_winner(state: SweepState) -> str:
     scored = [trial for trial in state.trials if trial.objective is not None]
     if not (scored and objective.constraints) or state.ranking():
         return tally(state)
-    nearest = min(scored, key=lambda trial: trial.rank_key(objective))
-    return f"{tally(state)}, and none has {objective.limits}. The nearest is {_point(state, nearest)}"
+    nearest = _trial_with_scores(state, min(scored, key=lambda trial: trial.rank_key(objective)))
+    return f"{tally(state)}, and none has {objective.limits}. The nearest is {nearest}"
 
 
-def _point(state: SweepState, trial: Trial) -> str:
+def _trial_with_scores(state: SweepState, trial: Trial) -> str:
     metrics = trial.best.metrics if trial.best else {}
     return f"{trial.id} with {_scores(state, metrics)}"
 
@@ -76,15 +76,12 @@ def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> li
         lines.append(f"An untrained model scores {number(untrained)}.")
     lines += _on_test_split(state, winner)
     lines += _confirmation(state, state.confirmation) if state.confirmation else []
-    return lines + _front(state) + _audit(state) + _refinement(state) + _doubts(state, winner)
+    return lines + _front(state) + _audit(state) + _refinement(state) + _caveats(state, winner)
 
 
 def _on_test_split(state: SweepState, winner: Trial) -> list[str]:
-    result, own, objective = (
-        state.test_result_of(winner),
-        state.baseline_test_result(),
-        state.spec.objective,
-    )
+    objective = state.spec.objective
+    result, own = state.test_result_of(winner), state.baseline_test_result()
     if not (result and result.test):
         return []
     line = f"On the test split: {_scores(state, result.test)}"
@@ -101,7 +98,7 @@ def _front(state: SweepState) -> list[str]:
         return []
     shown = front if len(front) <= _SHOWN_FRONT else [*front[: _SHOWN_FRONT - 1], front[-1]]
     more = f", and {len(front) - len(shown)} more between the last two" if shown != front else ""
-    return [f"Pareto front: {'; '.join(_point(state, trial) for trial in shown)}{more}."]
+    return [f"Pareto front: {'; '.join(_trial_with_scores(state, trial) for trial in shown)}{more}."]
 
 
 def _audit(state: SweepState) -> list[str]:
@@ -114,12 +111,16 @@ def _audit(state: SweepState) -> list[str]:
     lost = [trial for trial in [*ranking[:1], *state.pareto_front()[1:]] if trial in ended]
     if not lost:
         rank = next((n for n, trial in enumerate(ranking, 1) if trial in ended), None)
-        best = f" The best of them, {_point(state, ranking[rank - 1])}, has rank {rank}." if rank else ""
+        best = (
+            f" The best of them, {_trial_with_scores(state, ranking[rank - 1])}, has rank {rank}."
+            if rank
+            else ""
+        )
         return [f"{done}, and early stopping had lost no better one among them.{best}"]
     rival = next((trial for trial in ranking if trial not in ended), None)
-    against = f", against {_point(state, rival)}" if rival and lost[0] is ranking[0] else ""
+    against = f", against {_trial_with_scores(state, rival)}" if rival and lost[0] is ranking[0] else ""
     return [
-        f"{done}, and early stopping had lost {_point(state, lost[0])}{against}. "
+        f"{done}, and early stopping had lost {_trial_with_scores(state, lost[0])}{against}. "
         "Others may be lost too, which a larger --audit or --scheduler fifo would show."
     ]
 
@@ -144,10 +145,12 @@ def _rescored(state: SweepState, winner: Trial) -> float | None:
         return None
     again = result.val.get(state.spec.objective.metric)
     again = math.nan if again is None else again
-    return None if math.isclose(again, winner.best.objective, rel_tol=_ROUNDING, abs_tol=1e-9) else again
+    return (
+        None if math.isclose(again, winner.best.objective, rel_tol=_SCORE_TOLERANCE, abs_tol=1e-9) else again
+    )
 
 
-def _doubts(state: SweepState, winner: Trial) -> list[str]:
+def _caveats(state: SweepState, winner: Trial) -> list[str]:
     lines = []
     if (again := _rescored(state, winner)) is not None:
         lines.append(
@@ -157,43 +160,46 @@ def _doubts(state: SweepState, winner: Trial) -> list[str]:
     if state.has_ended and not (state.spec.script or state.test_result_of(winner)):
         lines.append(f"{winner.id} has not been scored again in a clean state. The same command tries again.")
     failed = sum(trial.status == "failed" for trial in state.trials)
-    if state.spec.is_sweep and failed >= _MANY_FAILED * len(state.trials):
+    if state.spec.is_sweep and failed >= _MANY_FAILED_SHARE * len(state.trials):
         lines.append(
             f"{failed} of {len(state.trials)} trials failed, so much of the search was lost. "
             "Once the cause is mended, resume with --retry-failed."
         )
-    lines += _without_effect(state)
+    lines += list(filter(None, map(EqualCurves().add, state.trials)))[:_SHOWN_EQUAL_CURVES]
     if state.accepted_changes:
         lines.append(f"Earlier and later scores may not be comparable: {'; '.join(state.accepted_changes)}.")
     return lines
 
 
-def _without_effect(state: SweepState) -> list[str]:
-    first: dict[str, Trial] = {}
-    found: dict[tuple[str, ...], str] = {}
-    for trial in state.trials:
-        if (twin := first.setdefault(curve_of(trial) or trial.id, trial)) is not trial:
-            found.setdefault(*same_curve(twin, trial))
-    return list(found.values())[:_DEAD_KEYS]
+class EqualCurves:
+    """Finds swept keys that have no effect, from completed trials whose curves are identical."""
+
+    def __init__(self) -> None:
+        self._first_by_curve: dict[str, Trial] = {}
+        self._reported: set[str] = set()
+
+    def add(self, trial: Trial) -> str | None:
+        """Return a warning if the trial repeats an earlier curve, but only once for the same keys."""
+        if not (curve := _curve_signature(trial)):
+            return None
+        first = self._first_by_curve.setdefault(curve, trial)
+        if first is trial:
+            return None
+        keys = " and ".join(differences(first.segments[0].params, trial.segments[0].params))
+        if keys in self._reported:
+            return None
+        self._reported.add(keys)
+        pair = f"{first.id} and {trial.id}"
+        return f"{pair} gave the very same curve, so their values of {keys} made no difference."
 
 
-def curve_of(trial: Trial) -> str | None:
-    """Equal for two completed trials that have trained alike."""
+def _curve_signature(trial: Trial) -> str | None:
     if trial.status != "completed" or len(trial.segments) > 1:
         return None
     losses = [[v for name, v in e.training.items() if name.startswith("train_")] for e in trial.evaluations]
     scores = [evaluation.objective for evaluation in trial.evaluations]
-    # Without losses, one or two equal scores may be chance, as with an accuracy.
+    # Scores alone need three distinct values, since an accuracy can repeat by chance.
     return repr([losses, scores]) if any(losses) or len(set(scores)) > 2 else None
-
-
-def same_curve(first: Trial, second: Trial) -> tuple[tuple[str, ...], str]:
-    """The keys that two such trials show to have no effect, and a sentence on that."""
-    keys = tuple(differences(first.segments[0].params, second.segments[0].params))
-    return keys, (
-        f"{first.id} and {second.id} gave the very same curve, so their values of {' and '.join(keys)} "
-        "made no difference."
-    )
 
 
 def tally(state: SweepState) -> str:
@@ -265,9 +271,9 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
             line = f"{seeds}: a tie with the baseline (gain {gain}, {interval})."
     spreads = [
         f"{contender_name(confirmation, c)} {number(c.mean)} ± {number(c.deviation, 2)}"
-        + (f" (it {setbacks(state, c)})" if None in c.objectives else "")
+        + (f" (it {missing_scores_text(state, c)})" if None in c.objectives else "")
         if c.mean is not None
-        else f"{contender_name(confirmation, c)} {setbacks(state, c)}"
+        else f"{contender_name(confirmation, c)} {missing_scores_text(state, c)}"
         for c in confirmation.contenders
     ]
     if (leader := next(iter(state.finalists()), None)) and confirmation.chosen in [
@@ -276,14 +282,14 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
         line += f" {leader.id} was ahead of {confirmation.chosen} in the search, but not on these seeds."
     lines = [line, f"Mean ± standard deviation: {', '.join(spreads)}."]
     if is_seedless:
-        cure = "Pass {seed} to your script, or let your function take `seed`"
-        cure = cure if state.spec.script else "If your code sets a seed, remove that"
-        lines.append(f"The seeds changed no score, so luck is not ruled out. {cure}.")
+        remedy = "Pass {seed} to your script, or let your function take `seed`"
+        remedy = remedy if state.spec.script else "If your code sets a seed, remove that"
+        lines.append(f"The seeds changed no score, so luck is not ruled out. {remedy}.")
     return lines
 
 
 def contender_name(confirmation: Confirmation, contender: Contender) -> str:
-    """The baseline may contend twice: as it is written, and with a swept decay."""
+    """The name may add the weights, since the baseline can compete with its own decay and a swept one."""
     first = next(each for each in confirmation.contenders if each.trial_id == contender.trial_id)
     return (
         contender.trial_id if contender is first else f"{contender.trial_id} with {contender.weight_sets[0]}"

@@ -131,8 +131,8 @@ def test_a_sweep_can_be_drawn_at_any_moment(tmp_path_factory, evaluations, mode)
 
 def test_off_has_a_slot_beside_a_log_scale():
     scale = Scale("optim.weight_decay", Axis("", low=0.01, high=1.0, log=True, options=[0.0]), [None, 0.1])
-    assert scale.place(0.1) == pytest.approx(0.5)
-    assert scale.place(0.0) < scale.place(None) < scale.place(0.01)
+    assert scale.position(0.1) == pytest.approx(0.5)
+    assert scale.position(0.0) < scale.position(None) < scale.position(0.01)
     assert list(scale.ticks().values()) == ["0", "unset", "0.01", "0.03", "0.1", "0.3", "1"]
 
 

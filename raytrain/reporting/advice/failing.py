@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from statistics import median_high
 from typing import Any
 
-from scipy.stats import hypergeom
-
 from raytrain.config.typed import is_number
 from raytrain.reporting.equal_training import starting_values
+from raytrain.reporting.statistics import enrichment_p_value
 from raytrain.state.sweep_state import Axis, SweepState
 from raytrain.state.trial import Trial
 
-# The one-sided p-value at most with which failures would gather at one end of a range by chance.
-_CHANCE = 0.02
+# Failures at one end of a range count only below this one-sided p-value.
+_P_VALUE = 0.02
 
 
 @dataclass(frozen=True)
@@ -24,14 +23,14 @@ class Cause:
     key: str
     trials: list[Trial]
     values: list[Any]
-    # For a range: the nearest value that has worked. None for listed values.
-    last_sound: float | None = None
+    # A range has a nearest value that worked, and a list has none.
+    last_working: float | None = None
 
 
 def causes(state: SweepState) -> Iterator[Cause]:
     """The key that explains most failures comes first, so that none is blamed for those of another."""
     values, space = starting_values(state), dict(state.spec.space)
-    # A trial that was stopped before most failures come has not shown its values to be sound.
+    # A trial that was stopped before most failures come is left out, since it might have failed later.
     usual_step = median_high([trial.step for trial in state.trials if trial.status == "failed"] or [0])
     trials = [
         trial
@@ -57,11 +56,11 @@ def causes(state: SweepState) -> Iterator[Cause]:
 
 def _evidence(cause: Cause) -> tuple[int, int]:
     return len(cause.trials), sum(
-        _names(trial, value) for trial in cause.trials for value in cause.values[:10]
+        _is_named_in_error(trial, value) for trial in cause.trials for value in cause.values[:10]
     )
 
 
-def _names(trial: Trial, value: Any) -> bool:
+def _is_named_in_error(trial: Trial, value: Any) -> bool:
     """Only text counts, since a number in a message may be an exit status or a line."""
     message = trial.failure.message if trial.failure else ""
     return isinstance(value, str) and bool(re.search(rf"\b{re.escape(value)}\b", message))
@@ -72,7 +71,11 @@ def _listed(key: str, axis: Axis, runs: list[tuple[Any, Trial]]) -> Cause | None
     options, failed = [], []
     for option in axis.options:
         own = [trial for value, trial in runs if value == option]
-        if own and all(trial.status == "failed" for trial in own) and (own[1:] or _names(own[0], option)):
+        if (
+            own
+            and all(trial.status == "failed" for trial in own)
+            and (own[1:] or _is_named_in_error(own[0], option))
+        ):
             options.append(option)
             failed += own
     return Cause(key, failed, options) if options and len(failed) < len(runs) else None
@@ -82,13 +85,10 @@ def _ends(key: str, axis: Axis, runs: list[tuple[Any, Trial]]) -> Iterator[Cause
     if axis.low is None:
         return
     numbers = [(value, trial) for value, trial in runs if is_number(value) and value not in axis.options]
-    sound = [value for value, trial in numbers if not trial.failure]
-    for sign, edge in [(1, max(sound)), (-1, min(sound))] if sound else []:
+    working = [value for value, trial in numbers if not trial.failure]
+    for sign, edge in [(1, max(working)), (-1, min(working))] if working else []:
         beyond = [(value, trial) for value, trial in numbers if sign * (value - edge) > 0]
-        count = len(beyond)
+        within = [bool(trial.failure) for value, trial in numbers if sign * (value - edge) <= 0]
         has_failures = sum(trial.status == "failed" for _, trial in beyond) > 1
-        if (
-            has_failures
-            and hypergeom.sf(count - 1, len(numbers), len(numbers) - len(sound), count) <= _CHANCE
-        ):
+        if has_failures and enrichment_p_value([True] * len(beyond), within) <= _P_VALUE:
             yield Cause(key, [trial for _, trial in beyond], sorted(value for value, _ in beyond), edge)

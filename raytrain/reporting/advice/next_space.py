@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain.config.schema import DECAY
 from raytrain.config.trees import flatten
-from raytrain.reporting.advice.revisions import choice_code, is_familys
+from raytrain.reporting.advice.revisions import choice_code, is_family_key
 from raytrain.reporting.advice.rules import Advice
 from raytrain.reporting.equal_training import all_axes
 from raytrain.reporting.tables import swept_values
@@ -19,65 +19,65 @@ _LINE_LENGTH = 100
 
 
 def next_space(state: SweepState, advice: list[Advice]) -> str | None:
-    """None if the advice changes nothing, or for a script, whose folder is that of its own space."""
+    """The result is None if the advice changes nothing, and for a script, which runs beside its space."""
     if (spec := state.spec).script:
         return None
     changes = {piece.key: piece for piece in advice if piece.code}
     pinned = {key for key, piece in changes.items() if piece.kind == "no difference"}
     if all(key in pinned or not axis.code for key, axis in spec.space.items()):
-        # Something has to be left to sweep.
+        # No key is fixed if that would leave nothing to sweep.
         changes = {key: piece for key, piece in changes.items() if key not in pinned}
     if not changes:
         return None
     entries, notes = _entries(state)
     for key, piece in changes.items():
         entries[key] = _pinned(state, key) if key in pinned else str(piece.code)
-        is_guess = piece.kind == "edge" and is_familys(key)
+        is_guess = piece.kind == "edge" and is_family_key(key)
         notes[key] = f"{piece.text} Check that your family accepts these values." if is_guess else piece.text
     lines = [*_imports(spec), "", "sweep = Sweep(", f"    config={spec.config_file!r},", "    space={"]
     for key, code in entries.items():
         lines += [*_comment(notes.get(key, ""), 8), f"        {key!r}: {code},"]
     lines += ["    },", *_arguments(state), ")", ""]
-    return _signed("\n".join(lines))
+    return _with_checksum("\n".join(lines))
 
 
-def is_users(state: SweepState, folder: Folder, name: str) -> bool:
+def is_user_owned(state: SweepState, folder: Folder, name: str) -> bool:
     """Whether the user has edited this file, or started the sweep from it."""
     if not folder.has(name):
         return False
     is_in_use = folder.local is not None and state.spec.space_file == str(folder.local / name)
     text = folder.read(name).decode(errors="replace")
-    return is_in_use or _signed(text.partition("\n")[2]) != text
+    return is_in_use or _with_checksum(text.partition("\n")[2]) != text
 
 
-def _signed(body: str) -> str:
+def _with_checksum(body: str) -> str:
     header = "# Written by raytrain, which replaces this file until you edit it."
     return f"{header} Checksum {zlib.crc32(body.encode()):08x}\n{body}"
 
 
 def _pinned(state: SweepState, key: str) -> str:
-    """The winner's value. A key with a condition has to stay a swept one."""
+    """The code that fixes a key at the winner's value. A conditional key stays a choice of one."""
     winner = state.winner()
     assert winner
     value = swept_values(state, winner)[key]
     is_conditional = state.spec.space[key].only_if
     if value is None and is_conditional:
         value = flatten(state.spec.config).get(key)
-    value = _anchored(state, key, value)
+    value = _with_absolute_path(state, key, value)
     return choice_code([value]) if is_conditional else repr(value)
 
 
 def _entries(state: SweepState) -> tuple[dict[str, str], dict[str, str]]:
     """The present space as code by key, and comments by key."""
     resolved = flatten(state.spec.config)
-    # The resolved value has absolute paths, but an interpolation has to go on following the swept keys.
+    # Resolved values have absolute paths. An interpolation is kept, since it must follow the swept keys.
     entries = {
         key: repr(value if "${" in repr(value) else resolved.get(key, value))
         for key, value in state.spec.overrides.items()
     }
     notes = {}
     for key, axis in all_axes(state).items():
-        options = [_anchored(state, key, option) for option in axis.options]
+        options = [_with_absolute_path(state, key, option) for option in axis.options]
         if axis.code:
             entries[key] = axis.code if options == axis.options else choice_code(options)
         else:
@@ -86,14 +86,14 @@ def _entries(state: SweepState) -> tuple[dict[str, str], dict[str, str]]:
     return entries, notes
 
 
-def _anchored(state: SweepState, key: str, value: Any) -> Any:
-    """A swept path is relative to the file of its space, and this file lies elsewhere."""
+def _with_absolute_path(state: SweepState, key: str, value: Any) -> Any:
+    """A swept path is made absolute, since it is relative to a space file in another folder."""
     if not isinstance(value, str) or "${" in value:
         return value
     own = flatten(state.spec.config).get(key)
     firsts = [trial.segments[0] for trial in state.trials]
-    became = {s.params[key]: s.values.get(key, own) for s in firsts if isinstance(s.params.get(key), str)}
-    paths = {typed: path for typed, path in became.items() if path != typed and str(path).startswith("/")}
+    resolved = {s.params[key]: s.values.get(key, own) for s in firsts if isinstance(s.params.get(key), str)}
+    paths = {typed: path for typed, path in resolved.items() if path != typed and str(path).startswith("/")}
     folder = Path(state.spec.space_file or state.spec.config_file).parent
     return paths.get(value, str(folder / Path(value).expanduser())) if paths else value
 
@@ -113,14 +113,17 @@ def _arguments(state: SweepState) -> list[str]:
     if spec.search != "grid" or spec.trials < grid_size:
         lines.append(f"    trials={spec.trials},")
     for argument, name in (("scheduler", spec.scheduler), ("search", spec.search)):
-        # An object is recorded by its class.
+        # A scheduler or searcher object is stored only by its class's name, so it cannot be rebuilt.
         if name.isalnum() and name.islower():
             lines.append(f"    {argument}={name!r},")
         else:
             note = f"The {argument} was {name}. Copy it from your own space, or the default is used."
             lines += _comment(note, 4)
     conditions = {
-        key: {other: [_anchored(state, other, v) for v in values] for other, values in axis.only_if.items()}
+        key: {
+            other: [_with_absolute_path(state, other, v) for v in values]
+            for other, values in axis.only_if.items()
+        }
         for key, axis in spec.space.items()
         if axis.only_if
     }

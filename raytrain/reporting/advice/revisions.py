@@ -1,4 +1,4 @@
-"""New ranges for swept keys, as Python with `tune` imported. They hold only values that the key can take."""
+"""New ranges for swept keys, as Python code that uses `tune`. They hold only valid values."""
 
 import ast
 import math
@@ -30,7 +30,7 @@ def choice_code(options: list[Any]) -> str:
 
 
 def ends(axis: Axis) -> tuple[float, float] | None:
-    """Of an axis with one range, or with three or more listed numbers."""
+    """The lowest and highest value of an axis that has one range, or three or more listed numbers."""
     if axis.low is not None and axis.high is not None:
         return (axis.low, axis.high) if len(_range_calls(ast.parse(axis.code or ""))) == 1 else None
     listed = _listed(axis)
@@ -38,23 +38,23 @@ def ends(axis: Axis) -> tuple[float, float] | None:
 
 
 def extended(spec: SweepSpec, axis: Axis, scale: Scale, upward: bool, best: float) -> Revision | None:
-    """A range moves by half its width, or a decade at most. A list gains a value. None if it cannot."""
+    """Move a range by half its width and at most a decade, or add a value to a list, where possible."""
     if axis.low is None or axis.high is None:
         return _with_one_more(spec, axis, scale, upward)
     edge, far = (axis.high, axis.low) if upward else (axis.low, axis.high)
-    half = (scale.stretch(edge) - scale.stretch(far)) / 2
+    half = (scale.transform(edge) - scale.transform(far)) / 2
     half = min(max(half, -1), 1) if scale.is_log else half
     # The baseline can win from outside the range.
     start = max(edge, best) if upward else min(edge, best)
-    outer = _valid_towards(spec, axis, scale, start, scale.unstretch(scale.stretch(start) + half))
+    outer = _valid_towards(spec, axis, scale, start, scale.inverse_transform(scale.transform(start) + half))
     if outer is None:
         return None
-    inner = _rounded(axis, scale, scale.unstretch(scale.stretch(far) + half))
+    inner = _rounded(axis, scale, scale.inverse_transform(scale.transform(far) + half))
     return _with_ends(axis, *sorted((inner, outer)))
 
 
 def limited(axis: Axis, limit: float, is_upper: bool = True) -> Revision | None:
-    """Without the values beyond `limit`."""
+    """Drop the values beyond `limit`."""
     if _is_list(axis):
         beyond = [o for o in axis.options if is_number(o) and (o > limit if is_upper else o < limit)]
         return without(axis, beyond)
@@ -65,7 +65,7 @@ def limited(axis: Axis, limit: float, is_upper: bool = True) -> Revision | None:
 
 
 def without(axis: Axis, values: list[Any]) -> Revision | None:
-    """Without these listed values. A range beside them stays."""
+    """Drop these listed values, and keep any range beside them."""
     kept = [option for option in axis.options if option not in values]
     if _is_list(axis):
         return _with_options(kept) if 0 < len(kept) < len(axis.options) else None
@@ -75,35 +75,35 @@ def without(axis: Axis, values: list[Any]) -> Revision | None:
     return Revision(f"tune.choice([{', '.join([*map(repr, kept), code])}])" if kept else code, "the rest")
 
 
-def is_familys(key: str) -> bool:
+def is_family_key(key: str) -> bool:
     """Only the family knows which values such a key can take, and a report never imports it."""
     return within(key, "model", "data")
 
 
 def _with_one_more(spec: SweepSpec, axis: Axis, scale: Scale, upward: bool) -> Revision | None:
-    listed = [value for value in _listed(axis) if scale.holds(value)]
+    listed = [value for value in _listed(axis) if scale.is_numeric(value)]
     edge = listed[-1 if upward else 0]
     if scale.key == DECAY:
         stride = math.log10(_DECAY_GAP_RATIO) * (1 if upward else -1)
     else:
-        stride = scale.stretch(edge) - scale.stretch(listed[-2 if upward else 1])
-    new = _valid_towards(spec, axis, scale, edge, scale.unstretch(scale.stretch(edge) + stride))
+        stride = scale.transform(edge) - scale.transform(listed[-2 if upward else 1])
+    new = _valid_towards(spec, axis, scale, edge, scale.inverse_transform(scale.transform(edge) + stride))
     return None if new is None else _with_options([*axis.options, new] if upward else [new, *axis.options])
 
 
 def _valid_towards(spec: SweepSpec, axis: Axis, scale: Scale, edge: float, wanted: float) -> float | None:
-    """`wanted`, or else a valid value between it and `edge`."""
+    """Return `wanted` if it is valid, or else a valid value between it and `edge`."""
     for halvings in range(6):
         value = _rounded(axis, scale, edge + (wanted - edge) / 2**halvings)
         is_beyond = (value - edge) * (wanted - edge) > 0
-        if is_beyond and scale.holds(value) and _is_valid(spec, scale.key, edge, value):
+        if is_beyond and scale.is_numeric(value) and _is_valid(spec, scale.key, edge, value):
             return value
     return None
 
 
 def _is_valid(spec: SweepSpec, key: str, edge: float, value: float) -> bool:
-    if spec.script or is_familys(key):
-        # What has been positive may have to be, and what has been at most 1 may be a probability.
+    if spec.script or is_family_key(key):
+        # The key's limits are unknown, so a value keeps its sign, and a possible probability stays below 1.
         keeps_sign = value * edge > 0
         return keeps_sign and not (isinstance(edge, float) and 0 < edge <= 1 <= value)
     if within(key, "optim.models"):
@@ -120,7 +120,7 @@ def _rounded(axis: Axis, scale: Scale, value: float) -> float:
         return round(round(value / step) * step, 12)
     if axis.integer or (_is_list(axis) and all(isinstance(option, int) for option in _listed(axis))):
         return round(value)
-    # Near 1, as for a momentum, it is the distance from 1 that needs the digits.
+    # A value near 1, such as a momentum, is rounded by its distance from 1.
     if scale.key == DECAY or 0.9 < value < 1:
         return round(1 - float(f"{1 - value:.2g}"), 15)
     width = 0 if scale.is_log else scale.numbers[-1] - scale.numbers[0]

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median_high
 from typing import Any, Literal
 
-from scipy.stats import hypergeom
-
 from raytrain.config.schema import DECAY, LENGTHS, EmaConfig
 from raytrain.config.trees import flatten
 from raytrain.config.typed import build, is_number
@@ -20,13 +18,13 @@ from raytrain.state.sweep_state import Axis, SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial, set_name
 
 # A trend needs this many trials. A trend, or divergence, needs a one-sided p-value of at most this.
-_MIN_TRIALS, _CHANCE = 8, 0.02
-# The outer share of a range that is its edge, and how much more often than overall trials may go wrong there.
+_MIN_TRIALS, _P_VALUE = 8, 0.02
+# This outer share of a range is its edge, where trials may fail this many times as often as overall.
 _EDGE_SHARE, _RISK_RATIO = 0.15, 1.5
-# From where divergence starts, at least this many trials and this share of them had trouble.
-_TROUBLED_TRIALS, _TROUBLED_ABOVE = 2, 0.75
-# Below it lie at least this many trials, and at most this share of them had trouble.
-_TRIALS_BELOW, _TROUBLED_BELOW = 3, 0.1
+# From the onset of divergence up, at least this many trials and this share of them are unstable.
+_UNSTABLE_TRIALS, _UNSTABLE_ABOVE = 2, 0.75
+# Below the onset lie at least this many trials, and at most this share of them are unstable.
+_TRIALS_BELOW, _UNSTABLE_BELOW = 3, 0.1
 # An EMA decay has to beat all other weights by this share of the score, in this share of the leading trials.
 _DECAY_GAIN, _AGREEING_SHARE = 0.001, 0.75
 # The winner has to have gained this share of its score after this share of its steps.
@@ -40,7 +38,7 @@ class Advice:
     kind: Literal["failure", "divergence", "edge", "no difference", "still improving"]
     key: str
     finding: str
-    # What to do, for people and as the key's entry in the next space. The entry may be unknown.
+    # The action is for people. The code is the key's entry in the next space, if one can be written.
     action: str
     code: str | None = None
 
@@ -50,14 +48,14 @@ class Advice:
 
 
 def advise(state: SweepState) -> list[Advice]:
-    """At most one piece for each key."""
+    """Each key gets at most one piece of advice."""
     winner = state.winner()
     if not winner or not state.spec.is_sweep or _why_silent(state):
         return []
     by_key: dict[str, Advice] = {}
     for advice in _Rules(state, winner).findings():
         by_key.setdefault(advice.key, advice)
-    # Another key's condition names this key's values, which therefore have to stay.
+    # A key that a condition depends on keeps its range, since the condition names its values.
     named = {other for axis in state.spec.space.values() for other in axis.only_if}
     return [replace(advice, code=None) if key in named else advice for key, advice in by_key.items()]
 
@@ -106,16 +104,16 @@ class _Rules:
     def _failures(self) -> Iterator[Advice]:
         for cause in failing.causes(self._state):
             axis, count = self._state.spec.space[cause.key], counted(len(cause.trials), "trial")
-            if cause.last_sound is None:
+            if cause.last_working is None:
                 values, action = " or ".join(map(setting, cause.values)), "Leave that out, or mend the cause."
                 revision = revisions.without(axis, cause.values)
             else:
-                is_upper = cause.values[0] > cause.last_sound
+                is_upper = cause.values[0] > cause.last_working
                 values = (
                     f"{setting(cause.values[0 if is_upper else -1], 3)} or {'more' if is_upper else 'less'}"
                 )
-                action = f"Stay at or {'below' if is_upper else 'above'} {setting(cause.last_sound, 3)}."
-                revision = revisions.limited(axis, cause.last_sound, is_upper)
+                action = f"Stay at or {'below' if is_upper else 'above'} {setting(cause.last_working, 3)}."
+                revision = revisions.limited(axis, cause.last_working, is_upper)
             fate = (
                 "failed" if all(trial.status == "failed" for trial in cause.trials) else "failed or diverged"
             )
@@ -125,25 +123,24 @@ class _Rules:
     def _divergence(self, key: str) -> Iterator[Advice]:
         rates = {trial_id: values[key] for trial_id, values in self._values.items()}
         trials = [t for t in self._state.trials if len(t.segments) == 1 and is_number(rates[t.id])]
-        if not (troubles := [min([t.step, *t.reset_steps]) for t in trials if _is_troubled(t)]):
+        if not (unstable_steps := [min([t.step, *t.reset_steps]) for t in trials if _is_unstable(t)]):
             return
-        # A trial that was stopped before most troubles begin has not shown its learning rate to be sound.
-        long_enough = median_high(troubles)
+        # A trial that was stopped before most divergence begins is left out, since it might have diverged.
+        long_enough = median_high(unstable_steps)
         runs = [
-            (rates[t.id], _is_troubled(t))
+            (rates[t.id], _is_unstable(t))
             for t in trials
-            if _is_troubled(t) or t.status == "completed" or (t.status != "failed" and t.step >= long_enough)
+            if _is_unstable(t) or t.status == "completed" or (t.status != "failed" and t.step >= long_enough)
         ]
-        onsets = sorted({rate for rate, is_troubled in runs if is_troubled}, reverse=True)
+        onsets = sorted({rate for rate, is_unstable in runs if is_unstable}, reverse=True)
         onset = max(onsets, key=lambda cut: sum(1 if bad else -1 for rate, bad in runs if rate >= cut))
         above, below = ([bad for rate, bad in runs if (rate >= onset) == side] for side in (True, False))
-        # Fisher's one-sided test.
-        chance = hypergeom.sf(sum(above) - 1, len(runs), sum(above + below), len(above))
-        if chance > _CHANCE or sum(above) < _TROUBLED_TRIALS or len(below) < _TRIALS_BELOW:
+        p_value = statistics.enrichment_p_value(above, below)
+        if p_value > _P_VALUE or sum(above) < _UNSTABLE_TRIALS or len(below) < _TRIALS_BELOW:
             return
         winning = [t.segments[e.segment].params.get(key) for t, e in ancestry(self._state, self._winner)]
         has_won_above = any(rate is not None and rate >= onset for rate in winning)
-        if fmean(above) < _TROUBLED_ABOVE or fmean(below) > _TROUBLED_BELOW or has_won_above:
+        if fmean(above) < _UNSTABLE_ABOVE or fmean(below) > _UNSTABLE_BELOW or has_won_above:
             return
         highest = max(rate for rate, bad in runs if rate < onset and not bad)
         revision = revisions.limited(self._state.spec.space[key], highest)
@@ -157,41 +154,43 @@ class _Rules:
     def _edge(self, key: str) -> Iterator[Advice]:
         axis, scale = self._state.spec.space[key], self._scales[key]
         ends, best = revisions.ends(axis), self._values[self._winner.id][key]
-        if not ends or not scale.holds(best):
+        if not ends or not scale.is_numeric(best):
             return
-        low, high = (scale.place(end) if scale.holds(end) else 0 for end in ends)
-        upward = scale.place(best) > (low + high) / 2
+        low, high = (scale.position(end) if scale.is_numeric(end) else 0 for end in ends)
+        upward = scale.position(best) > (low + high) / 2
         edge, sign = (ends[1], 1) if upward else (ends[0], -1)
-        # With "off" among the options, what lies below the range has been tried.
-        if not scale.holds(edge) or any(is_number(o) and sign * (o - edge) > 0 for o in axis.options):
+        # A listed value beyond the edge, such as 0 for "off", means that this side has been tried.
+        if not scale.is_numeric(edge) or any(is_number(o) and sign * (o - edge) > 0 for o in axis.options):
             return
         margin = 0 if axis.low is None else _EDGE_SHARE * (high - low)
-        if sign * (scale.place(edge) - scale.place(best)) > margin:
+        if sign * (scale.position(edge) - scale.position(best)) > margin:
             return
         widest = self._comparisons[0]
-        places, costs = self._along(key, sign, widest.points)
-        if len(places) < _MIN_TRIALS or not statistics.descends_to_the_end(places, costs, _CHANCE):
+        positions, costs = self._along(key, sign, widest.points)
+        if len(positions) < _MIN_TRIALS or not statistics.descends_to_the_end(positions, costs, _P_VALUE):
             return
-        # Values that only start fast lead at the first rung, and may be all that a scheduler lets through.
+        # The trend must hold at full length too, since values that only start fast lead at the first rung.
         if statistics.correlation(*self._along(key, sign, self._comparisons[-1].scored))[0] >= 0:
             return
         revision = revisions.extended(self._state.spec, axis, scale, upward, best)
         if revision and not self._is_risky(key, best, sign):
             finding = (
                 f"The best {key}, {setting(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
-                f"its range, and scores improve towards it ({len(places)} trials, {widest.when})."
+                f"its range, and scores improve towards it ({len(positions)} trials, {widest.when})."
             )
             yield Advice("edge", key, finding, f"Try {revision.text}.", revision.code)
 
     def _along(self, key: str, sign: int, points: list[Point]) -> tuple[list[float], list[float]]:
         """The key's numbers, rising towards the edge, and their trials' costs."""
-        held = [point for point in points if self._scales[key].holds(point.values[key])]
-        return [sign * point.values[key] for point in held], [self._cost(point.objective) for point in held]
+        numeric = [point for point in points if self._scales[key].is_numeric(point.values[key])]
+        return [sign * point.values[key] for point in numeric], [
+            self._cost(point.objective) for point in numeric
+        ]
 
     def _is_risky(self, key: str, best: float, sign: int) -> bool:
         """Whether trials go wrong from the winner's value outwards."""
         runs = [
-            (sign * (value - best) >= 0, _is_troubled(trial) or trial.status == "failed")
+            (sign * (value - best) >= 0, _is_unstable(trial) or trial.status == "failed")
             for trial in self._state.trials
             if is_number(value := self._values[trial.id][key])
         ]
@@ -201,12 +200,12 @@ class _Rules:
         return fmean(outer) > _RISK_RATIO * fmean(is_bad for _, is_bad in runs)
 
     def _no_difference(self, key: str) -> Iterator[Advice]:
-        """It has to hold at full length, as a key such as the weight decay acts late."""
+        """The key must have no effect at full length either, since one such as weight decay acts late."""
         axis, best = self._state.spec.space[key], self._values[self._winner.id][key]
         if axis.only_if and best is None:
             return
         for comparison in self._comparisons:
-            points = [point for point in comparison.points if _offers(axis, point.values[key])]
+            points = [point for point in comparison.points if _is_in_space(axis, point.values[key])]
             if sum(point.evaluation is not None for point in points) < _MIN_TRIALS:
                 return
             costs = [self._cost(point.objective) for point in points]
@@ -236,7 +235,7 @@ class _Rules:
             agreeing = [trial for trial in leaders if trial.best and self._prefers(trial.best, name, names)]
             if self._winner not in agreeing or len(agreeing) < max(2, len(leaders) * _AGREEING_SHARE):
                 continue
-            # One evaluation can be luck.
+            # A neighbouring evaluation must agree, since a single one can be luck.
             if not any(self._prefers(evaluation, name, names) for evaluation in beside_best):
                 continue
             listed = replace(axis, code=revisions.choice_code(axis.options))
@@ -265,10 +264,10 @@ class _Rules:
         earlier = [e for e in curve if e.step <= _EARLY_SHARE * curve[-1].step] or curve[:1]
         costs = [self._cost(evaluation.objective) for evaluation in curve]
         before = min(earlier, key=lambda evaluation: self._cost(evaluation.objective))
-        # Three stretches of the curve's end, each a tenth of it, must each be better than the one before.
+        # Each of the curve's last three tenths must be better on average than the one before it.
         length = max(len(curve) // 10, 1)
-        stretches = [fmean(costs[len(costs) - (n + 1) * length :][:length]) for n in range(4)]
-        is_steady = all(later < sooner for later, sooner in itertools.pairwise(stretches))
+        tenths = [fmean(costs[len(costs) - (n + 1) * length :][:length]) for n in range(4)]
+        is_steady = all(later < sooner for later, sooner in itertools.pairwise(tenths))
         if not is_steady or self._cost(before.objective) - costs[-1] <= _LATE_GAIN * abs(costs[-1]):
             return
         key, longer = lengths[0][0], 2 * lengths[0][1]
@@ -279,12 +278,12 @@ class _Rules:
         yield Advice("still improving", key, finding, f"Try {key}={longer}.", repr(longer))
 
 
-def _offers(axis: Axis, value: Any) -> bool:
+def _is_in_space(axis: Axis, value: Any) -> bool:
     """Whether the space can give this value. The baseline's may lie far outside it."""
     if value in axis.options or not is_number(value):
         return value in axis.options
     return not axis.options if axis.low is None or axis.high is None else axis.low <= value <= axis.high
 
 
-def _is_troubled(trial: Trial) -> bool:
+def _is_unstable(trial: Trial) -> bool:
     return trial.status == "diverged" or bool(trial.reset_steps)

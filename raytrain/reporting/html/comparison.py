@@ -13,7 +13,7 @@ from raytrain.reporting.html.charts.drawing import (
     hover,
     scatter,
     time_unit,
-    titled,
+    titled_axis,
 )
 from raytrain.reporting.html.sections import Section
 from raytrain.reporting.html.templates import rendered
@@ -54,7 +54,11 @@ def _charts(sweeps: Sweeps, colours: dict[str, str]) -> list[Chart]:
         ]
         ends = [points[-1][1] for points in lines.values() if points]
         axis = ObjectiveAxis(next(iter(sweeps.values())), (y for trace in data for y in trace["y"]), ends)
-        layout = {"xaxis": titled(x_title, rangemode="tozero"), "yaxis": axis.layout(), "showlegend": True}
+        layout = {
+            "xaxis": titled_axis(x_title, rangemode="tozero"),
+            "yaxis": axis.layout(),
+            "showlegend": True,
+        }
         return Chart(title, data, layout, 380)
 
     unit, divisor = time_unit(max(sum(sum(t.seconds.values()) for t in s.trials) for s in sweeps.values()))

@@ -2,7 +2,6 @@
 
 import base64
 import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -24,8 +23,9 @@ from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Evaluation
 from raytrain.storage.files import read_checked
 from raytrain.storage.folder import Folder
+from raytrain.storage.trial_logs import TrialLogs
 
-# The status in a word, and what introduces the command to go on.
+# Each status has a badge, and words that introduce the command to resume.
 _STATUSES = {
     "running": ("Running", "The command to resume it, should it stop"),
     "interrupted": ("Interrupted", "To resume it"),
@@ -38,7 +38,7 @@ _MAX_TRIALS_WITH_FIGURES = 3
 @dataclass(frozen=True)
 class NextSpace:
     source: str
-    # None if the folder's file does not hold this source.
+    # The command is None if `next_space.py` was left alone and so does not hold this source.
     command: str | None
 
 
@@ -51,14 +51,14 @@ class _Status:
     time_left: str | None
     resume_words: str
     resume_command: str
-    # When the next page is due, and after how long without one the sweep is taken for dead.
+    # The next page is due after the gap. After the silence, the page takes the sweep for dead.
     gap_seconds: float
     silence_seconds: float
 
 
 @dataclass(frozen=True)
 class _Values:
-    # A trial's id and title for each column.
+    # Each column's heading has a trial's id and a title.
     headings: list[tuple[str, str]]
     rows: list[tuple[str, list[str]]]
 
@@ -66,7 +66,7 @@ class _Values:
 def render(
     state: SweepState,
     folder: Folder,
-    logs: Mapping[str, str],
+    logs: TrialLogs,
     gap_seconds: float,
     advice: list[Advice],
     next_space: NextSpace | None,
@@ -89,7 +89,7 @@ def render(
         key_sections=key_sections(state),
         time_sections=time_section(state),
         figures=_figures(state, folder),
-        table=trial_table(state, folder, logs),
+        table=trial_table(state, folder, logs.ends(trial.id for trial in state.trials)),
         trial_ids={trial.id for trial in state.trials},
         failures=_failures(state),
         axes=all_axes(state),
@@ -112,7 +112,7 @@ def _status(state: SweepState, gap_seconds: float) -> _Status:
 
 
 def _winning_values(state: SweepState) -> _Values | None:
-    """Beside the user's own, as they are written."""
+    """The winner's values, beside the baseline's as the user wrote them."""
     spec, winner, baseline = state.spec, state.winner(), state.baseline
     if not (winner and winner.best and spec.is_sweep):
         return None
@@ -147,14 +147,14 @@ def _figures(state: SweepState, folder: Folder) -> list[tuple[str, str]]:
     found = []
     for source, figures in sources.items():
         for name, file in figures.items():
-            # A running sweep may have just replaced it.
+            # A figure may be missing, since a running sweep replaces them.
             if content := read_checked(folder, file):
                 found.append((f"{name} ({source})", base64.b64encode(content).decode()))
     return found
 
 
 def _failures(state: SweepState) -> list[tuple[Failure, list[str]]]:
-    """Each message once, with the trials that had it at the same place. The most frequent come first."""
+    """Group the trials by their error's message and place, and put the most frequent error first."""
     found: dict[tuple[str, str], tuple[Failure, list[str]]] = {}
     for trial in state.trials + state.seed_runs:
         if failure := trial.failure:

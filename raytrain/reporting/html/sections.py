@@ -12,12 +12,12 @@ from raytrain.reporting.equal_training import (
     key_scales,
 )
 from raytrain.reporting.html.charts import curves, parameters, totals
-from raytrain.reporting.html.charts.drawing import CROWD, Chart, role_name
+from raytrain.reporting.html.charts.drawing import MANY_TRIALS, Chart, role_name
 from raytrain.reporting.scales import Scale
 from raytrain.reporting.statistics import importances, trials_needed
 from raytrain.state.sweep_state import SweepState
 
-# Beyond this, the keys go by their importance, and some charts leave the rest out.
+# With more keys than this, they are sorted by importance, and some charts show only the first.
 _MANY_KEYS = 8
 
 
@@ -28,7 +28,7 @@ class Section:
     name: str
     title: str
     note: str
-    # Charts that stand side by side, by the heading above them.
+    # Each row has a heading, and charts that stand side by side.
     rows: list[tuple[str, list[Chart]]] = field(default_factory=list)
 
 
@@ -59,7 +59,9 @@ def key_sections(state: SweepState) -> Iterator[Section]:
         yield Section("lineage", "Lineage", note, [("", [curves.lineage(state)]), ("", schedules)])
     if scales and compared:
         widest = compared[0]
-        varied = {k: s for k, s in scales.items() if len({s.place(p.values[k]) for p in widest.points}) > 1}
+        varied = {
+            k: s for k, s in scales.items() if len({s.position(p.values[k]) for p in widest.points}) > 1
+        }
         has_several = len(varied) > 1 and len(widest.scored) > 1
         needed = trials_needed(widest, varied) if has_several else 0
         is_enough = has_several and len(widest.points) >= needed
@@ -128,7 +130,7 @@ def _parallel(state: SweepState, comparison: Comparison, scales: list[Scale]) ->
     note += f" These are {_MANY_KEYS} of the {len(scales)} parameters." if len(scales) > _MANY_KEYS else ""
     note += (
         " It shows the best trials, a sample of the others, and the chosen one."
-        if len(state.trials) >= CROWD
+        if len(state.trials) >= MANY_TRIALS
         else ""
     )
     chart = parameters.parallel_coordinates(state, comparison, scales[:_MANY_KEYS])

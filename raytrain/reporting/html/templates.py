@@ -6,9 +6,20 @@ from typing import Any
 
 import jinja2
 
+# Autoescaping keeps a user's text from ever containing this tag.
+_PLOTLY_TAG = b'<script id="plotly">'
+
 
 def rendered(template: str, **values: Any) -> bytes:
-    return _environment().get_template(template).render(values).encode(errors="backslashreplace")
+    page = _environment().get_template(template).render(values).encode(errors="backslashreplace")
+    # Plotly's megabytes bypass Jinja, which would copy and encode them for every page.
+    before, tag, after = page.partition(_PLOTLY_TAG)
+    return b"".join([before, tag, _plotly(), after])
+
+
+@cache
+def _plotly() -> bytes:
+    return (files("plotly") / "package_data/plotly.min.js").read_bytes()
 
 
 @cache
@@ -21,5 +32,4 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.globals["plotly"] = (files("plotly") / "package_data/plotly.min.js").read_text("utf-8")
     return environment

@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytrain.formatting import number, setting
-from raytrain.reporting.html.charts.drawing import Json, best_first, role_name, roles, text, weight_set_lines
+from raytrain.reporting.html.charts.drawing import (
+    Json,
+    best_first,
+    escaped,
+    role_name,
+    roles,
+    weight_set_lines,
+)
 from raytrain.reporting.status import status_word
 from raytrain.reporting.tables import swept_values
 from raytrain.state.sweep_state import SweepState
@@ -14,7 +21,7 @@ from raytrain.state.trial import Trial
 from raytrain.storage.folder import Folder
 from raytrain.storage.layout import COMMAND_FILE, CONFIG_FILE, TRIALS
 
-# For all trials together, and for each at least and at most.
+# Each budget has a total for all trials, and a least and a most for one, so that the page stays small.
 _LOG_CHARACTERS, _CURVE_POINTS = (1_000_000, 500, 8000), (15_000, 12, 300)
 _MAX_METRICS = 20
 
@@ -37,7 +44,7 @@ def trial_table(state: SweepState, folder: Folder, logs: Mapping[str, str]) -> J
                 "id": trial.id,
                 "role": role[trial.id],
                 "cells": [cell for _, cell in cells],
-                "more": _more(state, folder, trial),
+                "details": _details(state, folder, trial),
                 "curves": _curves(state, trial, point_count),
                 "log": log
                 if len(log) < log_length
@@ -54,7 +61,7 @@ def _share(trials: int, total: int, least: int, most: int) -> int:
 
 
 def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
-    """By column. A script's keys may have the names of other columns."""
+    """Cells are pairs and not a dict, since a script's key may have the name of another column."""
     spec, best, values = (
         state.spec,
         trial.best if trial.objective is not None else None,
@@ -63,7 +70,7 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
     cells = [("status", status_word(state, trial)), (spec.objective.metric, number(trial.objective))]
     cells += [(name, number(best and best.metrics.get(name))) for name in spec.objective.metrics[1:]]
     cells += [(key, setting(values[key])) for key in spec.space]
-    # Of a script, raytrain knows no weight sets and no resets.
+    # A script has no weight sets and no NaN resets that raytrain knows of.
     cells += [] if spec.script else [("weights", number(trial.best and trial.best.weights))]
     cells += [("best step", number(trial.best and trial.best.step)), ("step", number(trial.step))]
     cells += [] if spec.script else [("NaN resets", number(len(trial.reset_steps)))]
@@ -71,8 +78,8 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
     return [*cells, ("seconds", number(float(seconds), 3) if seconds < 100 else f"{seconds:.0f}")]
 
 
-def _more(state: SweepState, folder: Folder, trial: Trial) -> list[tuple[str, str]]:
-    """What only the panel shows."""
+def _details(state: SweepState, folder: Folder, trial: Trial) -> list[tuple[str, str]]:
+    """The rows that the chosen trial's panel has beyond the table's."""
     metrics = trial.best.metrics if trial.best else {}
     facts = [
         (name, number(value)) for name, value in metrics.items() if name not in state.spec.objective.metrics
@@ -102,4 +109,4 @@ def _thinned(points: Sequence[Any], count: int) -> list[Any]:
 
 def _series(name: str, points: list[tuple[int, float | None]], line: Json) -> list[Any]:
     values = [None if value is None else float(f"{value:.6g}") for _, value in points]
-    return [text(name), [step for step, _ in points], values, line]
+    return [escaped(name), [step for step, _ in points], values, line]

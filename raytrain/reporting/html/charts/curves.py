@@ -6,7 +6,15 @@ import math
 from raytrain.formatting import number
 from raytrain.reporting.equal_training import ancestry, cloned_from, has_clones
 from raytrain.reporting.html.charts import drawing
-from raytrain.reporting.html.charts.drawing import COLOURS, Chart, Mark, ObjectiveAxis, hover, scatter, titled
+from raytrain.reporting.html.charts.drawing import (
+    COLOURS,
+    Chart,
+    Mark,
+    ObjectiveAxis,
+    hover,
+    scatter,
+    titled_axis,
+)
 from raytrain.reporting.scales import Scale
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Evaluation, Trial
@@ -25,10 +33,10 @@ _MARKS = {
 
 def learning_curves(state: SweepState) -> Chart:
     winner, role = state.winner(), drawing.roles(state, not has_clones(state))
-    drawn, count = drawing.in_front(state), sum(len(trial.evaluations) for trial in state.trials)
+    drawn, count = drawing.drawn_trial_ids(state), sum(len(trial.evaluations) for trial in state.trials)
     kept = [t.best.objective for t in state.trials if t.best and (t is winner or t.is_baseline)]
-    sound = [trial for trial in state.ranking() or state.trials if trial.id in drawn]
-    axis = ObjectiveAxis(state, (e.objective for t in sound for e in t.evaluations), kept)
+    ranked = [trial for trial in state.ranking() or state.trials if trial.id in drawn]
+    axis = ObjectiveAxis(state, (e.objective for t in ranked for e in t.evaluations), kept)
     data, stride = [], math.ceil(count / _POINT_BUDGET)
     if others := [trial for trial in state.trials if trial.id not in drawn]:
         points = [point for trial in others for point in _curve(state, trial, stride, with_values=False)]
@@ -60,10 +68,8 @@ def learning_curves(state: SweepState) -> Chart:
     for name, points in _events([trial for trial in state.trials if trial.id in drawn], axis).items():
         data.append(scatter(name, points, "markers", marker=_MARKS[name], cliponaxis=False))
     rungs = state.spec.rungs if state.spec.rungs and len(state.spec.rungs) <= _MAX_RUNG_LINES else []
-    dotted = {"color": "#8b95a5", "width": 1.2, "dash": "dot"}
-    upright = {"type": "line", "y0": 0, "y1": 1, "yref": "paper", "line": dotted, "layer": "below"}
-    shapes = [upright | {"x0": step, "x1": step} for step in rungs]
-    layout = {"xaxis": titled("step", rangemode="tozero"), "yaxis": axis.layout(), "shapes": shapes}
+    shapes = [drawing.vertical_line(step) for step in rungs]
+    layout = {"xaxis": titled_axis("step", rangemode="tozero"), "yaxis": axis.layout(), "shapes": shapes}
     title = f"{len(drawn)} of {len(state.trials)} trials: the best, and a sample" if others else "Every trial"
     return Chart(title, data, layout | {"showlegend": True}, 420)
 
@@ -110,7 +116,7 @@ def weight_sets(state: SweepState, trial: Trial) -> Chart:
         points = [(step, score, hover(f"{name}, step {step}: {number(score)}")) for step, score in scores]
         data.append(scatter(name, points, "lines+markers", line=line, marker={"size": 4}))
     axis = ObjectiveAxis(state, (y for trace in data for y in trace["y"]))
-    layout = {"xaxis": titled("step", rangemode="tozero"), "yaxis": axis.layout(), "showlegend": True}
+    layout = {"xaxis": titled_axis("step", rangemode="tozero"), "yaxis": axis.layout(), "showlegend": True}
     return Chart(f"{trial.id}: raw and averaged weights", data, layout, 420)
 
 
@@ -121,13 +127,13 @@ def lineage(state: SweepState) -> Chart:
         runs += [(0, lanes[t.id], t.id, t.id), (t.step, lanes[t.id], t.id, t.id), _GAP]
     links: list[Mark] = []
     clones: list[Mark] = []
-    lean = max(trial.step for trial in state.trials) / 40
+    offset = max(trial.step for trial in state.trials) / 40
     for trial in state.trials:
         for segment in trial.segments:
             if segment.parent_trial:
                 words = f"{trial.id} becomes {segment.parent_trial} at step {segment.step}"
                 clones.append(
-                    (segment.step + lean, lanes[trial.id], hover(words, values=segment.params), trial.id)
+                    (segment.step + offset, lanes[trial.id], hover(words, values=segment.params), trial.id)
                 )
                 links += [(segment.step, lanes[segment.parent_trial], None), clones[-1][:3], _GAP]
     data = [
@@ -140,12 +146,12 @@ def lineage(state: SweepState) -> Chart:
         step = 0
         for trial, e in ancestry(state, winner):
             is_cloned_here = step and step == trial.segments[e.segment].step
-            path.append((step + (lean if is_cloned_here else 0.0), lanes[trial.id], None))
+            path.append((step + (offset if is_cloned_here else 0.0), lanes[trial.id], None))
             path.append((step := e.step, lanes[trial.id], _score(trial, e)))
         data.append(scatter("winner's line", path, "lines", line={"color": COLOURS["winner"], "width": 3.5}))
     named = list(lanes)[:: math.ceil(len(lanes) / 32)]
     axis = {"tickvals": [lanes[name] for name in named], "ticktext": [hover(name) for name in named]}
-    layout = {"xaxis": titled("step"), "yaxis": axis | {"autorange": "reversed", "showgrid": False}}
+    layout = {"xaxis": titled_axis("step"), "yaxis": axis | {"autorange": "reversed", "showgrid": False}}
     return Chart("Who took whose weights", data, layout | {"showlegend": True}, 140 + 18 * len(named))
 
 
@@ -159,7 +165,7 @@ def schedule(state: SweepState, scale: Scale) -> Chart:
             value = segment.params.get(scale.key)
             words = hover(f"{trial.id}: {scale.label(value)}")
             start = max(points[-1][0] if points else 0, segment.step)
-            points += [(step, scale.place(value), words, trial.id) for step in (start, evaluation.step)]
+            points += [(step, scale.position(value), words, trial.id) for step in (start, evaluation.step)]
         return [*points, _GAP]
 
     others = [p for trial in state.trials for p in stairs([(trial, e) for e in trial.evaluations])]
@@ -167,4 +173,6 @@ def schedule(state: SweepState, scale: Scale) -> Chart:
     if winner := state.winner():
         line, path = {"color": COLOURS["winner"], "width": 3}, stairs(ancestry(state, winner))
         data.append(scatter("winner's line", (point[:3] for point in path), "lines", line=line))
-    return Chart(f"{scale.key} over time", data, {"xaxis": titled("step"), "yaxis": drawing.key_axis(scale)})
+    return Chart(
+        f"{scale.key} over time", data, {"xaxis": titled_axis("step"), "yaxis": drawing.key_axis(scale)}
+    )

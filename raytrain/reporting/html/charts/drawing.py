@@ -16,10 +16,10 @@ from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial
 
 Json = dict[str, Any]
-# x, y, the hover text, and the trial that a click chooses, if any. One without x and y breaks a line.
+# A mark has x, y, a hover text, and maybe the trial that a click chooses. One without x and y breaks a line.
 Mark = tuple[Any, Any, str | None] | tuple[Any, Any, str | None, str]
 
-# In drawing order: what matters most lies on top. A CSS variable follows the light or dark theme.
+# Roles are drawn in this order, so the winner lies on top. A CSS variable follows the light or dark theme.
 COLOURS = {
     "stopped": "#949fae",
     "failed": "#c2506e",
@@ -31,14 +31,14 @@ COLOURS = {
 }
 SERIES = ["#3b7dd8", "#2a9d8f", "#9467bd", "#d1608f", "#7a9a01", "#8c564b", "#17becf", "#a3acb9"]
 # From this many trials on, marks are smaller, and only some lines are drawn.
-CROWD, _LEADERS, _SAMPLED = 60, 10, 20
+MANY_TRIALS, _LEADERS, _SAMPLED = 60, 10, 20
 _LABEL_LENGTH, _HOVER_LENGTH, _HOVER_VALUES = 28, 80, 6
 _LOG_RATIO, _MAX_DECADES = 5, 4
 
 
 @dataclass(frozen=True)
 class Chart:
-    """What `Plotly.newPlot` takes, under a title and with a height in pixels."""
+    """Plotly's data and layout, with a title and a height in pixels."""
 
     title: str
     data: list[Json]
@@ -46,27 +46,27 @@ class Chart:
     height: int = 300
 
 
-def text(value: str, length: int = _HOVER_LENGTH) -> str:
-    """Plotly reads tags and entities in labels, so a user's words pass through here."""
+def escaped(value: str, length: int = _HOVER_LENGTH) -> str:
+    """Shorten and escape a user's words, since Plotly reads tags and entities in labels."""
     return html.escape(value if len(value) <= length else f"{value[: length - 1]}…", quote=False)
 
 
 def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
-    """Many values would hide the chart. The trial's panel has them."""
+    """Values are listed only if they are few, since a long hover text would hide the chart."""
     shown = values if values and len(values) <= _HOVER_VALUES else {}
     settings = [f"{key} = {setting(value)}" for key, value in shown.items() if value is not None]
-    return "<br>".join(map(text, [*lines, *settings]))
+    return "<br>".join(map(escaped, [*lines, *settings]))
 
 
 def best_first(state: SweepState) -> list[Trial]:
-    """Unlike the ranking, this has every trial."""
+    """Sort every trial, including those that the ranking leaves out."""
     return sorted(state.trials, key=lambda t: (t.objective is None, t.rank_key(state.spec.objective)))
 
 
-def in_front(state: SweepState) -> set[str]:
+def drawn_trial_ids(state: SweepState) -> set[str]:
     """The trials whose lines are drawn: the best, the newest that run, and an even sample of the others."""
     ordered = best_first(state)
-    if len(ordered) < CROWD:
+    if len(ordered) < MANY_TRIALS:
         return {trial.id for trial in ordered}
     running = [trial for trial in state.trials if trial.status == "running"][-_SAMPLED:]
     sample = ordered[_LEADERS :: math.ceil(len(ordered) / _SAMPLED)]
@@ -104,7 +104,7 @@ def score_text(evaluation: Evaluation) -> str:
 
 def scatter(name: str, points: Iterable[Mark], mode: str, **style: Any) -> Json:
     x, y, hovers, *trials = [list(column) for column in zip_longest(*points)] or ([], [], [])
-    trace = {"type": "scatter", "name": text(name), "mode": mode, "x": _short(x), "y": _short(y)}
+    trace = {"type": "scatter", "name": escaped(name), "mode": mode, "x": _rounded(x), "y": _rounded(y)}
     return (
         trace
         | {"hovertext": hovers, "hoverinfo": "text"}
@@ -113,7 +113,7 @@ def scatter(name: str, points: Iterable[Mark], mode: str, **style: Any) -> Json:
     )
 
 
-def _short(values: list[Any]) -> list[Any]:
+def _rounded(values: list[Any]) -> list[Any]:
     return [float(f"{value:.7g}") if isinstance(value, float) else value for value in values]
 
 
@@ -121,18 +121,31 @@ def time_unit(seconds: float) -> tuple[str, int]:
     return ("hours", 3600) if seconds > 7200 else ("minutes", 60) if seconds > 600 else ("seconds", 1)
 
 
-def titled(title: str, **more: Any) -> Json:
-    return {"title": {"text": text(title)}} | more
+def titled_axis(title: str, **more: Any) -> Json:
+    return {"title": {"text": escaped(title)}} | more
 
 
-def ticks_of(scale: Scale) -> Json:
-    ticks = scale.ticks()
-    return {"tickvals": list(ticks), "ticktext": [text(label, _LABEL_LENGTH) for label in ticks.values()]}
+def vertical_line(x: float) -> Json:
+    dotted = {"color": "#8b95a5", "width": 1.2, "dash": "dot"}
+    return {
+        "type": "line",
+        "x0": x,
+        "x1": x,
+        "y0": 0,
+        "y1": 1,
+        "yref": "paper",
+        "line": dotted,
+        "layer": "below",
+    }
 
 
 def key_axis(scale: Scale) -> Json:
-    places = [*scale.ticks(), *([0, 1] if scale.numbers else [])]
-    return titled(scale.key, range=[min(places) - 0.08, max(places) + 0.08], **ticks_of(scale))
+    ticks = scale.ticks()
+    positions = [*ticks, *([0, 1] if scale.numbers else [])]
+    labels = [escaped(label, _LABEL_LENGTH) for label in ticks.values()]
+    return titled_axis(
+        scale.key, range=[min(positions) - 0.08, max(positions) + 0.08], tickvals=list(ticks), ticktext=labels
+    )
 
 
 class ObjectiveAxis:
@@ -149,11 +162,11 @@ class ObjectiveAxis:
         self.low, self.high = float(min([inside.min(), *kept])), float(max([inside.max(), *kept]))
         self.is_log = bool(can_be_log and self.high > _LOG_RATIO * self.low)
 
-    def stretch(self, value: float) -> float:
+    def transform(self, value: float) -> float:
         return math.log10(value) if self.is_log else value
 
     def clip(self, value: float | None) -> float:
-        """What is too bad to show, or has no value, goes just outside the worst value that is shown."""
+        """Put a missing or far worse value just beyond the worst one that is shown."""
         cost = self._objective.cost
         if value is not None and cost(value) <= max(cost(self.low), cost(self.high)):
             return value
@@ -162,11 +175,11 @@ class ObjectiveAxis:
         return 10**edge if self.is_log else edge
 
     def layout(self) -> Json:
-        # Plotly chooses the ticks, since the reader can change the range. With more, it labels each digit.
+        # Plotly chooses the ticks, since the reader can zoom. With a higher `nticks` it labels every digit.
         kind = {"type": "log", "nticks": 3} if self.is_log else {}
-        return titled(self._objective.metric, tickformat="~g", range=self._padded(0.12), **kind)
+        return titled_axis(self._objective.metric, tickformat="~g", range=self._padded(0.12), **kind)
 
     def _padded(self, share: float) -> list[float]:
-        low, high = self.stretch(self.low), self.stretch(self.high)
+        low, high = self.transform(self.low), self.transform(self.high)
         margin = share * (high - low or abs(high) or 1)
         return [low - margin, high + margin]

@@ -6,21 +6,21 @@ from raytrain.reporting.equal_training import Comparison, Point, has_clones, sta
 from raytrain.reporting.html.charts import drawing
 from raytrain.reporting.html.charts.drawing import (
     COLOURS,
-    CROWD,
+    MANY_TRIALS,
     Chart,
     Json,
     Mark,
+    escaped,
     hover,
     key_axis,
     scatter,
-    text,
 )
 from raytrain.reporting.scales import Scale
 from raytrain.reporting.statistics import ranks
 from raytrain.state.sweep_state import Axis, SweepState
 from raytrain.state.trial import set_decay
 
-# From the worst to the best. All show on a light and on a dark page.
+# The shades run from the worst to the best, and all show on both a light and a dark page.
 _SHADES = ["#e3c84f", "#9cc576", "#45b3a5", "#2f8fd0", "#4053e8"]
 _SHAPES = {"winner": ("star", 15), "baseline": ("diamond", 10)}
 
@@ -30,9 +30,9 @@ def heading(comparison: Comparison) -> str:
 
 
 def against_keys(state: SweepState, comparison: Comparison, scales: list[Scale]) -> list[Chart]:
-    # A clone did not win with the values that it began with.
+    # A population has no star for its winner, since a clone did not win with the values that it began with.
     role, values = drawing.roles(state, not has_clones(state)), starting_values(state)
-    dot = ("circle", 4 if len(comparison.points) >= CROWD else 9)
+    dot = ("circle", 4 if len(comparison.points) >= MANY_TRIALS else 9)
     kept = [p.evaluation.objective for p in comparison.points if p.evaluation and p.trial.is_baseline]
     axis = drawing.ObjectiveAxis(state, (point.objective for point in comparison.points), kept)
     outwards = "triangle-up" if state.spec.objective.mode == "min" else "triangle-down"
@@ -40,19 +40,20 @@ def against_keys(state: SweepState, comparison: Comparison, scales: list[Scale])
     failed = [
         Point(t, values[t.id], None) for t in state.trials if t.status == "failed" and t.id not in compared
     ]
-    # By role and symbol, each point with its height and its words.
+    # Points are grouped by role and symbol, since each such pair is one trace.
     groups: dict[tuple[str, str], list[tuple[Point, float, str]]] = {}
     for point in sorted(comparison.points + failed, key=lambda p: list(COLOURS).index(role[p.trial.id])):
         height, shape = axis.clip(point.objective), _SHAPES.get(role[point.trial.id], dot)[0]
         symbol = "x" if point.trial.failure else shape if height == point.objective else outwards
-        words = _described(point, with_values=len(comparison.points) < CROWD)
+        words = _hover_text(point, with_values=len(comparison.points) < MANY_TRIALS)
         groups.setdefault((role[point.trial.id], symbol), []).append((point, height, words))
 
     def chart(scale: Scale) -> Chart:
         data = []
         for (name, symbol), points in groups.items():
             marks = [
-                (round(scale.place(p.values[scale.key]), 4), y, words, p.trial.id) for p, y, words in points
+                (round(scale.position(p.values[scale.key]), 4), y, words, p.trial.id)
+                for p, y, words in points
             ]
             marker = {"color": COLOURS[name], "symbol": symbol, "size": _SHAPES.get(name, dot)[1]}
             data.append(scatter(name, marks, "markers", marker=marker))
@@ -62,13 +63,13 @@ def against_keys(state: SweepState, comparison: Comparison, scales: list[Scale])
     return list(map(chart, scales))
 
 
-def _described(point: Point, with_values: bool = True) -> str:
+def _hover_text(point: Point, with_values: bool = True) -> str:
     score = drawing.score_text(point.evaluation) if point.evaluation else point.trial.status
     return hover(f"{point.trial.id}: {score}", values=point.values if with_values else None)
 
 
 def learning_rate_and_decay(state: SweepState, comparison: Comparison, rate: Scale) -> Chart | None:
-    """Each trial scores all of its weight sets, which makes a column. None if there is no EMA."""
+    """A trial's weight sets make one column. Without an EMA there is no chart."""
     metric = state.spec.objective.metric
     cells = [
         (point, set_decay(name), score, name == point.evaluation.weights)
@@ -83,15 +84,16 @@ def learning_rate_and_decay(state: SweepState, comparison: Comparison, rate: Sca
     scale, marks, best = Scale(DECAY, Axis(""), decays), list[Mark](), list[Mark]()
     for point, decay, score, is_best in cells:
         words = hover(f"{point.trial.id}, decay {scale.label(decay)}: {number(score)}")
-        marks.append((rate.place(point.values[rate.key]), scale.place(decay), words, point.trial.id))
+        marks.append((rate.position(point.values[rate.key]), scale.position(decay), words, point.trial.id))
         best += marks[-1:] if is_best else []
-    size = 6 if len(comparison.points) >= CROWD else 15
+    size = 6 if len(comparison.points) >= MANY_TRIALS else 15
     marker = _shaded(state, [score for _, _, score, _ in cells]) | {"size": size, "symbol": "square"}
     dot = {"size": size / 2.5, "color": "white", "line": {"color": "black", "width": size / 15}}
     data = [scatter("", marks, "markers", marker=marker), scatter("", best, "markers", marker=dot)]
     if lost := [point for point in comparison.points if not point.evaluation]:
         crosses = [
-            (rate.place(p.values[rate.key]), scale.place(decays[0]), _described(p), p.trial.id) for p in lost
+            (rate.position(p.values[rate.key]), scale.position(decays[0]), _hover_text(p), p.trial.id)
+            for p in lost
         ]
         marker = {"symbol": "x", "color": COLOURS["diverged"], "size": size / 1.5}
         data.append(scatter("", crosses, "markers", marker=marker))
@@ -105,7 +107,7 @@ def _shaded(state: SweepState, scores: list[float]) -> Json:
     shares = [0, 0.25, 0.5, 0.75, 1]
     labels = [number(ordered[round(share * (len(ordered) - 1))], 4) for share in shares]
     bar: Json = {"tickvals": shares, "ticktext": labels, "thickness": 10, "outlinewidth": 0}
-    bar["title"] = {"text": text(objective.metric), "side": "right"}
+    bar["title"] = {"text": escaped(objective.metric), "side": "right"}
     colours = ranks([-objective.cost(score) for score in scores]).round(4).tolist()
     return {
         "color": colours,
@@ -118,7 +120,7 @@ def _shaded(state: SweepState, scores: list[float]) -> Json:
 
 def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list[Scale]) -> Chart:
     """The axes lie one below the other, so that they fit a narrow screen."""
-    objective, drawn = state.spec.objective, drawing.in_front(state)
+    objective, drawn = state.spec.objective, drawing.drawn_trial_ids(state)
     points = sorted(comparison.scored, key=lambda point: -objective.cost(point.objective))
     spans = [key_axis(scale)["range"] for scale in scales]
 
@@ -130,15 +132,15 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list
     for point, rank in zip(
         points, ranks([-objective.cost(p.objective) for p in points]).tolist(), strict=True
     ):
-        places = [
+        positions = [
             0.07 + 0.86 * rank,
-            *(across(n, s.place(point.values[s.key])) for n, s in enumerate(scales)),
+            *(across(n, s.position(point.values[s.key])) for n, s in enumerate(scales)),
         ]
         shade = _SHADES[round(rank * (len(_SHADES) - 1))] if point.trial.id in drawn else None
         shade = COLOURS["winner"] if role[point.trial.id] == "winner" else shade
-        words = _described(point, with_values=False)
+        words = _hover_text(point, with_values=False)
         lines[shade] += [
-            *((x, row, words, point.trial.id) for row, x in enumerate(places)),
+            *((x, row, words, point.trial.id) for row, x in enumerate(positions)),
             (None, None, None),
         ]
     data = [
@@ -156,7 +158,9 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list
     shares = (0, 0.5, 1)
     ticks = [(0.07 + 0.86 * s, 0, number(points[round(s * (len(points) - 1))].objective)) for s in shares]
     ticks += [
-        (across(n, x), n + 1, text(label, 16)) for n, s in enumerate(scales) for x, label in s.ticks().items()
+        (across(n, x), n + 1, escaped(label, 16))
+        for n, s in enumerate(scales)
+        for x, label in s.ticks().items()
     ]
     names = [f"{objective.metric}, by rank", *(scale.key for scale in scales)]
     label: Json = {"showarrow": False, "bgcolor": "--card", "opacity": 0.9}
@@ -166,7 +170,7 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list
     ]
     notes += [
         label
-        | {"x": 0, "y": row, "text": text(name, 48), "xanchor": "left", "yanchor": "bottom", "yshift": 4}
+        | {"x": 0, "y": row, "text": escaped(name, 48), "xanchor": "left", "yanchor": "bottom", "yshift": 4}
         for row, name in enumerate(names)
     ]
     xaxis = {"visible": False, "range": [0, 1], "fixedrange": True}
@@ -183,6 +187,6 @@ def importance_bars(comparison: Comparison, shares: dict[str, float]) -> Chart:
     rows, lengths = list(range(len(shares))), list(shares.values())
     trace: Json = {"type": "bar", "orientation": "h", "x": lengths, "y": rows, "hoverinfo": "skip"}
     trace |= {"text": [f"{share:.0%}" for share in lengths], "marker": {"color": COLOURS["completed"]}}
-    xaxis = drawing.titled("share of the variance in rank", range=[0, 1], tickformat=".0%")
-    yaxis = {"tickvals": rows, "ticktext": [text(key) for key in shares], "autorange": "reversed"}
+    xaxis = drawing.titled_axis("share of the variance in rank", range=[0, 1], tickformat=".0%")
+    yaxis = {"tickvals": rows, "ticktext": [escaped(key) for key in shares], "autorange": "reversed"}
     return Chart(heading(comparison), [trace], {"xaxis": xaxis, "yaxis": yaxis}, 80 + 32 * len(shares))

@@ -5,15 +5,16 @@ from collections import Counter, defaultdict
 from raytrain.formatting import counted, duration, number
 from raytrain.reporting.html.charts.drawing import (
     COLOURS,
-    CROWD,
+    MANY_TRIALS,
     SERIES,
     Chart,
+    escaped,
     hover,
     roles,
     scatter,
-    text,
     time_unit,
-    titled,
+    titled_axis,
+    vertical_line,
 )
 from raytrain.reporting.tables import shown_status
 from raytrain.reporting.verdict import contender_name
@@ -24,7 +25,7 @@ def fresh_seeds(state: SweepState, confirmation: Confirmation) -> Chart:
     role, data, names = roles(state), [], []
     for row, contender in enumerate(confirmation.contenders):
         name, own = contender_name(confirmation, contender), role[contender.trial_id]
-        names.append(text(f"{name} ({own})" if own in ("winner", "baseline") else name))
+        names.append(escaped(f"{name} ({own})" if own in ("winner", "baseline") else name))
         runs = [
             (objective, row, hover(f"{name}, seed {seed}: {number(objective)}"), contender.trial_id)
             for seed, objective in zip(confirmation.seeds, contender.objectives, strict=True)
@@ -35,7 +36,7 @@ def fresh_seeds(state: SweepState, confirmation: Confirmation) -> Chart:
         bar = {"symbol": "line-ns", "size": 18, "line": {"color": colour, "width": 2.5}}
         data.append(scatter(name, mean, "markers", marker=bar))
     rows = {"tickvals": list(range(len(names))), "ticktext": names, "range": [len(names) - 0.5, -0.5]}
-    layout = {"xaxis": titled(state.spec.objective.metric, exponentformat="e"), "yaxis": rows}
+    layout = {"xaxis": titled_axis(state.spec.objective.metric, exponentformat="e"), "yaxis": rows}
     return Chart("", data, layout, 70 + 36 * len(names))
 
 
@@ -56,7 +57,7 @@ def trade_off(state: SweepState, other: str) -> Chart:
     for name, colour in COLOURS.items():
         if own := [trial_id for trial_id in points if role[trial_id] == name]:
             symbols = ["circle" if trial_id in ranked else "circle-open" for trial_id in own]
-            marker = {"color": colour, "size": 9 if len(points) < CROWD else 5, "symbol": symbols}
+            marker = {"color": colour, "size": 9 if len(points) < MANY_TRIALS else 5, "symbol": symbols}
             data.append(scatter(name, map(points.__getitem__, own), "markers", marker=marker))
     if front:
         rings = {"symbol": "circle-open", "size": 16, "color": COLOURS["winner"]}
@@ -65,20 +66,10 @@ def trade_off(state: SweepState, other: str) -> Chart:
         data.insert(
             0, scatter("front", [points[trial.id][:3] for trial in front], mode, marker=rings, line=line)
         )
-    limits = [
-        {
-            "type": "line",
-            "yref": "paper",
-            "x0": c.limit,
-            "x1": c.limit,
-            "y0": 0,
-            "y1": 1,
-            "line": {"dash": "dot", "color": "gray"},
-        }
-        for c in objective.constraints
-        if c.metric == other
-    ]
-    return Chart("", data, {"xaxis": titled(other), "yaxis": titled(objective.metric), "shapes": limits}, 340)
+    limits = [vertical_line(each.limit) for each in objective.constraints if each.metric == other]
+    return Chart(
+        "", data, {"xaxis": titled_axis(other), "yaxis": titled_axis(objective.metric), "shapes": limits}, 340
+    )
 
 
 def post_hoc(state: SweepState, refinement: Refinement) -> Chart:
@@ -99,8 +90,8 @@ def post_hoc(state: SweepState, refinement: Refinement) -> Chart:
     }
     line = {"color": COLOURS["stopped"], "width": 1}
     axes = {
-        "xaxis": titled("width of the average, as a share of the run (sigma_rel)"),
-        "yaxis": titled(metric),
+        "xaxis": titled_axis("width of the average, as a share of the run (sigma_rel)"),
+        "yaxis": titled_axis(metric),
     }
     return Chart("", [scatter("averages", points, "markers+lines", marker=marker, line=line)], axes, 320)
 
@@ -120,7 +111,7 @@ def time_spent(state: SweepState) -> Chart:
         {
             "type": "bar",
             "orientation": "h",
-            "name": text(f"{timer} {totals[timer] / total:.0%}"),
+            "name": escaped(f"{timer} {totals[timer] / total:.0%}"),
             "y": [f"{group} ({counted(count, 'run')})" for group, count in counts.items()],
             "x": [seconds[timer][group] / divisor for group in counts],
             "hovertext": [hover(f"{timer}: {duration(seconds[timer][group])}") for group in counts],
@@ -130,6 +121,6 @@ def time_spent(state: SweepState) -> Chart:
         for index, timer in enumerate(sorted(totals, key=lambda timer: -totals[timer]))
         if totals[timer]
     ]
-    axes = {"xaxis": titled(f"worker time in {unit}"), "yaxis": {"autorange": "reversed"}}
+    axes = {"xaxis": titled_axis(f"worker time in {unit}"), "yaxis": {"autorange": "reversed"}}
     layout = axes | {"barmode": "stack", "showlegend": True, "legend": {"traceorder": "normal"}}
     return Chart("", data, layout, 110 + 36 * len(counts))

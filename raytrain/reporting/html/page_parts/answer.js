@@ -1,4 +1,4 @@
-// This copy of the page was loaded by refresh.js. It hands over its content, and stops before Plotly is read.
+// In the hidden frame of refresh.js, the page only hands over its content, and stops before Plotly is parsed.
 if (window.name === "raytrain-refresh") {
   const content = { title: document.title, main: document.querySelector("main").outerHTML };
   parent.postMessage(content, location.protocol === "file:" ? "*" : location.origin);

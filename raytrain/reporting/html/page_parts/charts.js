@@ -1,34 +1,34 @@
 // Each `.chart` is drawn from the JSON in its figure, once it comes near the screen.
 const dark = matchMedia("(prefers-color-scheme: dark)");
-// On a touch screen, a swipe has to scroll the page.
+// Zooming is off on a touch screen, since a swipe has to scroll the page.
 const touch = matchMedia("(pointer: coarse)");
 const near = new Set();
-const drawnAs = new WeakMap();
+const lastDrawn = new WeakMap();
 let highlighted = null;
 let drawing = Promise.resolve();
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
-const nearness = new IntersectionObserver(
+const viewportObserver = new IntersectionObserver(
   (entries) => {
     for (const { target, isIntersecting } of entries) isIntersecting ? near.add(target) : near.delete(target);
-    drawNear();
+    drawVisible();
   },
   { rootMargin: "400px" },
 );
 
 function drawCharts() {
-  for (const chart of document.querySelectorAll(".chart")) nearness.observe(chart);
-  drawNear();
+  for (const chart of document.querySelectorAll(".chart")) viewportObserver.observe(chart);
+  drawVisible();
 }
 
 function highlight(trial) {
   highlighted = trial;
-  drawNear();
+  drawVisible();
 }
 
-// One chart at a time, so that the page can be read and scrolled meanwhile.
-function drawNear() {
+// Charts are drawn one at a time, so that the page can be read and scrolled meanwhile.
+function drawVisible() {
   document.body.ariaBusy = true;
   const round = (drawing = drawing.then(async () => {
     for (const chart of near) {
@@ -46,18 +46,18 @@ async function draw(chart) {
   }
   const source = chart.closest("figure").querySelector(":scope > script").textContent;
   const wanted = [source, highlighted, dark.matches, chart.clientWidth, chart.clientHeight];
-  const before = drawnAs.get(chart);
+  const before = lastDrawn.get(chart);
   if (before?.every((part, index) => part === wanted[index])) return;
-  drawnAs.set(chart, wanted);
+  lastDrawn.set(chart, wanted);
   const { data, layout } = JSON.parse(source, (key, value) =>
     key.endsWith("color") && typeof value === "string" && value.startsWith("--") ? colour(value) : value,
   );
-  // Plotly remembers a hidden trace by its `uid`, which has to be fit for a CSS class.
+  // Plotly remembers a hidden trace by its `uid`, which must be valid as a CSS class.
   for (const [name, traces] of Map.groupBy(data, (trace) => trace.legendgroup ?? trace.name ?? "")) {
     const safe = [...name].map((letter) => letter.codePointAt(0)).join("_");
     traces.forEach((trace, index) => (trace.uid = `u${safe}-${index}`));
   }
-  const marks = data.flatMap(marksOf);
+  const marks = data.flatMap(highlightTrace);
   if (marks.length) data.forEach((trace) => (trace.opacity = 0.45 * (trace.opacity ?? 1)));
   const size = { width: chart.clientWidth, height: chart.clientHeight };
   // With an unchanged `uirevision`, Plotly keeps the reader's zoom and hidden traces.
@@ -76,8 +76,8 @@ async function draw(chart) {
   await new Promise((resolve) => setTimeout(resolve));
 }
 
-// The highlighted trial's part of a trace, as a trace of its own. Its points name it in `customdata`.
-function marksOf(trace) {
+// The highlighted trial's points, which name it in `customdata`, are drawn again as a trace of their own.
+function highlightTrace(trace) {
   if (!highlighted || !trace.customdata?.includes(highlighted)) return [];
   const own = (values) => values.filter((_, index) => trace.customdata[index] === highlighted);
   const color = colour("--chosen");
@@ -116,5 +116,5 @@ function template() {
   };
 }
 
-dark.addEventListener("change", drawNear);
-addEventListener("resize", drawNear);
+dark.addEventListener("change", drawVisible);
+addEventListener("resize", drawVisible);

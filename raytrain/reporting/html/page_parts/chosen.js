@@ -1,4 +1,4 @@
-// The chosen trial: marked in the table and the charts, and shown in a panel. The address names it.
+// The chosen trial is marked in the table and the charts, and shown in a panel. The URL's hash names it.
 let chosen = location.hash.slice(1) || null;
 
 function choose(id) {
@@ -16,13 +16,13 @@ function showChosen() {
   const isAtEnd = !log || panel.dataset.shown !== chosen || log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
   panel.hidden = !trial;
   panel.dataset.shown = chosen;
-  morphChildren(panel, trial ? [topOf(trial), bodyOf(trial)] : []);
+  morphChildren(panel, trial ? [panelHeader(trial), panelBody(trial)] : []);
   if (isAtEnd) panel.querySelector(".log")?.scrollTo(0, 1e9);
   highlight(trial?.id ?? null);
   drawCharts();
 }
 
-function topOf({ cells: [name, status] }) {
+function panelHeader({ cells: [name, status] }) {
   const buttons = [
     element("button", { "data-move": -1, "aria-label": "The trial above" }, "↑"),
     element("button", { "data-move": 1, "aria-label": "The trial below" }, "↓"),
@@ -32,8 +32,8 @@ function topOf({ cells: [name, status] }) {
   return element("header", { class: "controls" }, title, element("span", {}, ...buttons));
 }
 
-function bodyOf(trial) {
-  const facts = [...table.columns.map((name, column) => [name, trial.cells[column]]), ...trial.more];
+function panelBody(trial) {
+  const facts = [...table.columns.map((name, column) => [name, trial.cells[column]]), ...trial.details];
   const pairs = facts.map(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
   const failure = table.failures[trial.failure];
   const text = (title, content, kind) =>
@@ -66,7 +66,7 @@ function figureOf({ title, series }) {
 }
 
 function move(from, rows) {
-  const trials = listed();
+  const trials = listedTrials();
   const next = trials[trials.findIndex(({ id }) => id === from) + rows];
   if (next) choose(next.id);
 }

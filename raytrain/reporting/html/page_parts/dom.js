@@ -8,8 +8,8 @@ function element(tag, attributes = {}, ...children) {
   return made;
 }
 
-// Makes `old` like `fresh` in place, so that scrolling, the focus and open details stay as they are.
-// What is marked `data-kept` belongs to another script.
+// `old` is updated in place to match `fresh`, so that scrolling, the focus and open details stay as they are.
+// An element marked `data-kept` is skipped, since another script fills it.
 function morph(old, fresh) {
   if (!(old instanceof Element)) {
     if (old.data !== fresh.data) old.data = fresh.data;
@@ -33,7 +33,7 @@ function morphChildren(parent, children) {
     return old ?? fresh;
   });
   for (const node of [...unused.values()].flat()) node.remove();
-  // A node that is moved loses its scrolling and the focus, so text gives way to elements.
+  // Text nodes are moved in preference to elements, since a moved element loses its scrolling and the focus.
   let next = parent.firstChild;
   for (const node of wanted) {
     while (next instanceof Text && node instanceof Element && node.parentNode === parent) next = next.nextSibling;

@@ -24,7 +24,7 @@ function showSilence() {
   }
 }
 
-// Over a network, only a page that has changed is loaded.
+// A served page is loaded again only if it has changed, since it has several megabytes.
 async function mayHaveChanged() {
   if (!location.protocol.startsWith("http")) return true;
   const answer = await fetch(location.href, { method: "HEAD", cache: "no-store" }).catch(() => null);
@@ -38,7 +38,7 @@ async function poll() {
   const { status, gap } = document.querySelector("#status").dataset;
   const seconds = status === "running" ? Math.min(gap / 2, IDLE_POLL_SECONDS) : IDLE_POLL_SECONDS;
   nextPoll = Date.now() + 1000 * seconds;
-  // A frame that is still there has not answered: the file is gone, or slow to come.
+  // A frame that is still there has not answered, because the file is gone or slow to load.
   if (frame) showSilence();
   if (frame && !frame.dataset.loaded) return;
   if (!(await mayHaveChanged())) return showSilence();

@@ -1,4 +1,4 @@
-// The table of trials. It shows one page at a time, so that a thousand stay quick.
+// The table of trials shows one page at a time, so that it stays quick with a thousand trials.
 const PAGE_ROWS = 15;
 const collator = new Intl.Collator("en", { numeric: true });
 const view = { column: null, direction: 1, filter: "", page: 0 };
@@ -19,7 +19,7 @@ function compareCells(a, b) {
   return view.direction * (kind(a) ? collator.compare(a, b) : a - b);
 }
 
-function listed() {
+function listedTrials() {
   const words = view.filter.toLowerCase().split(/\s+/);
   const textOf = ({ cells, failure }) =>
     [...cells.map((cell, column) => `${table.columns[column]}=${cell}`), table.failures[failure]].join("\n").toLowerCase();
@@ -30,7 +30,7 @@ function listed() {
 
 function showTable() {
   const root = document.querySelector("#table");
-  const trials = listed();
+  const trials = listedTrials();
   const lastPage = Math.max(Math.ceil(trials.length / PAGE_ROWS) - 1, 0);
   view.page = Math.max(Math.min(view.page, lastPage), 0);
   const start = view.page * PAGE_ROWS;
@@ -59,7 +59,7 @@ function row({ id, role, cells: [name, ...cells] }, isTabStop) {
 }
 
 function turnTo(id) {
-  const index = listed().findIndex((trial) => trial.id === id);
+  const index = listedTrials().findIndex((trial) => trial.id === id);
   if (index >= 0) view.page = Math.floor(index / PAGE_ROWS);
   showTable();
 }
