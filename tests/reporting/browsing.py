@@ -7,6 +7,8 @@ from playwright.sync_api import sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 _FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+# Without a GPU, Chromium would emulate one. Its own pages and spare renderers cost as much as a report.
+_FLAGS += ["--disable-gpu", "--disable-software-rasterizer", "--disable-site-isolation-trials"]
 
 
 @contextmanager

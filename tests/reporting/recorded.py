@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import cache
 
 from ray import tune
 
@@ -35,6 +36,11 @@ def settled(share):
     return math.exp(-12 * share)
 
 
+@cache
+def _toy(*overrides):
+    return trainable_of(TOY, dict(overrides))
+
+
 def recorded(space, cost, trials=16, *, stop=False, curve=settled, noise=0.01, seed=0, mode="min", **more):
     """`cost` takes the swept values, and gives None for a trial that diverges.
 
@@ -43,7 +49,7 @@ def recorded(space, cost, trials=16, *, stop=False, curve=settled, noise=0.01, s
     """
     head_start = more.pop("head_start", lambda params: 0)
     by_decay, overrides = more.pop("by_decay", lambda decay: 0), more.pop("overrides", {})
-    searched, rng = Space(trainable_of(TOY, overrides), space, **more), random.Random(seed)
+    searched, rng = Space(_toy(*overrides.items()), space, **more), random.Random(seed)
     spec = SweepSpec(
         "tune", nest(searched.trainable.baseline), Objective("mse", mode), str(TOY), None, overrides
     )

@@ -234,7 +234,9 @@ def test_labels_stay_apart_after_a_double_click(browser, tmp_path):
         assert len(tops) > 1 and min(b - a for a, b in pairwise(tops)) > 14
         ranges.append(chart.evaluate("(chart) => chart.layout.yaxis.range[1]"))
         chart.locator(".nsewdrag").dblclick(position={"x": 12, "y": 200}, force=True, delay=20)
-        page.wait_for_timeout(1000)
+        has_moved = "([chart, top]) => chart.layout.yaxis.range[1] !== top"
+        page.wait_for_function(has_moved, arg=[chart.element_handle(), ranges[-1]])
+        settle(page)
     assert ranges[1] > 9 > ranges[0]
 
 

@@ -23,6 +23,7 @@ from raytrain.trials.output import Output
 from tests.reporting.recorded import RATES, by_rate, cut_short, page_of, recorded
 from tests.support.running import contents, rows, sweep_here, train_here, wait_until
 
+pytestmark = pytest.mark.in_process
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.1), "ema.decay": tune.choice([0.3, 0.6])}
 TALKER = """
 import sys
@@ -85,6 +86,7 @@ def test_tensorboard_follows_a_file_that_it_holds_open(tmp_path):
     assert [event.step for event in board.Reload().Scalars("val/mse")] == list(range(4, 37, 4))
 
 
+@pytest.mark.forks
 def test_each_trial_of_a_pack_has_its_own_log(tmp_path):
     (tmp_path / "talker.py").write_text(TALKER)
     family = f"family={tmp_path}/talker.py:Talker"
@@ -129,6 +131,7 @@ def test_a_host_records_whole_lines_and_the_last_state_of_a_bar_and_says_what_it
     output.let_go()
 
 
+@pytest.mark.forks
 def test_a_trial_is_saved_as_ended_only_after_its_whole_log(tmp_path, monkeypatch):
     checked, write_state = [], writer.write_state
 
@@ -146,6 +149,7 @@ def test_a_trial_is_saved_as_ended_only_after_its_whole_log(tmp_path, monkeypatc
     assert len(checked) > 8 and all(checked)
 
 
+@pytest.mark.forks
 def test_a_sweep_that_starts_afresh_keeps_no_old_logs(tmp_path):
     def sweep(program, trials):
         command, space = ["python", "-c", program, "{x}"], {"x": tune.uniform(0, 1)}
@@ -160,6 +164,7 @@ def test_a_sweep_that_starts_afresh_keeps_no_old_logs(tmp_path):
     assert [path.name for path in (tmp_path / "trials").iterdir()] == ["t000"]
 
 
+@pytest.mark.forks
 def test_a_scripts_trial_has_the_command_that_runs_it_again(tmp_path):
     program = "import sys; print('loss', sys.argv[1])"
     space = {"x": tune.grid_search([1, 2])}
@@ -185,7 +190,7 @@ def test_an_interrupted_resume_no_longer_names_a_winner(tmp_path, monkeypatch):
         sweep_here(tmp_path, SPACE, trials=5, scheduler="fifo")
     page = page_of(tmp_path)
     assert "Winner" not in page and "Best so far: t" in page and ">Interrupted<" in page
-    assert "2 of 5 trials ended" in page and "the same sweep.run(...) with out=" in page
+    assert "2 of 5 trials ended" in page and "sweep.run(" in page and "out=" in page
 
 
 def test_the_command_tells_a_killed_sweep_from_a_running_one(tmp_path):

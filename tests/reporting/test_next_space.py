@@ -1,3 +1,4 @@
+import runpy
 import shutil
 import sys
 from dataclasses import replace
@@ -6,39 +7,33 @@ import numpy as np
 import pytest
 from ray import tune
 
-from raytrain.config.yaml_text import parse_overrides
-from raytrain.driver.options import Options
-from raytrain.driver.space_files import read_sweep
 from raytrain.reporting.advice.next_space import next_space
 from raytrain.reporting.advice.rules import Advice
 from raytrain.reporting.report_files import write_report
 from raytrain.storage.folder import Folder
+from raytrain.tune import main
 from tests.reporting.recorded import RATES, bowl, recorded
-from tests.support.running import TOY, job_of, run_here, state_in, sweep_here
+from tests.support.running import TOY, job_of, state_in, sweep_here
 
+pytestmark = pytest.mark.in_process
 LONGER = [Advice("still improving", "train.steps", "Still\nimproving.", "Train longer.", "40")]
-
-
-def prepared(file, *overrides):
-    return job_of(read_sweep(str(file), None), parse_overrides(overrides))
 
 
 def following(state, advice, folder):
     folder.mkdir(exist_ok=True)
     (folder / "next_space.py").write_text(next_space(state, advice))
-    return prepared(folder / "next_space.py")
+    return job_of(runpy.run_path(str(folder / "next_space.py"))["sweep"])
 
 
 def at_edge(rate=1.0):
     return recorded(RATES, lambda values: bowl(values["optim.lr"], rate))
 
 
-@pytest.mark.slow
 def test_a_real_sweeps_next_space_runs_and_no_longer_diverges(tmp_path, capsys):
     space = {"optim.lr": tune.loguniform(1e-3, 1e5)}
     first = sweep_here(tmp_path / "first", space, "optim.name=sgd", trials=12, scheduler="fifo")
     assert "Advice: Divergence starts at" in capsys.readouterr().out
-    run_here(prepared(tmp_path / "first/next_space.py"), Options(tmp_path / "second", use_ray=False))
+    assert not main([f"{tmp_path}/first/next_space.py", "--no-ray", f"--out={tmp_path}/second"])
     second = state_in(tmp_path / "second")
     assert second.spec.config == first.spec.config
     assert [trial.status for trial in second.trials] == ["completed"] * 12
@@ -66,7 +61,7 @@ sweep = Sweep("toy.yaml", space, trials=2, scheduler="median", search="tpe", obj
               only_if={"optim.momentum": {"optim.name": "sgd"}}, track_decays=False)
 """)
     monkeypatch.chdir(tmp_path)
-    run_here(prepared(project / "space.py", "data.cache=cache", "seed=3"), Options("out", use_ray=False))
+    assert not main([f"{project}/space.py", "data.cache=cache", "seed=3", "--no-ray", "--out=out"])
     monkeypatch.chdir("/")
     state = state_in(tmp_path / "out")
     old, new = state.spec, following(state, LONGER, tmp_path / "elsewhere").spec

@@ -28,15 +28,18 @@ from raytrain.storage.locking import locked
 from tests.reporting.recorded import RATES, SPACE, by_rate, cut_short, page_of, recorded, with_more_keys
 from tests.support.running import state_in, sweep_here, train_here
 
+pytestmark = pytest.mark.in_process
+
 
 def sections_in(folder):
     return re.findall(r'<section id="(\w+)"', page_of(folder))
 
 
-@pytest.fixture(scope="module")
-def population(tmp_path_factory):
-    out = tmp_path_factory.mktemp("population") / "out"
-    sweep_here(out, SPACE, scheduler="pbt", trials=6, confirm=2)
+@pytest.fixture
+def population(tmp_path_factory, in_process):
+    """The first test that asks for this sweep runs it, and the others only read it."""
+    if not (out := tmp_path_factory.getbasetemp() / "population").exists():
+        sweep_here(out, SPACE, scheduler="pbt", trials=6, confirm=2)
     return out
 
 

@@ -1,7 +1,9 @@
+import pytest
 from ray import tune
 
 from tests.support.running import sweep_here
 
+pytestmark = pytest.mark.in_process
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3), "model.only_while": tune.choice(["[/red]"])}
 
 

@@ -8,6 +8,7 @@ from ray import tune
 
 from tests.support.running import ROOT, rows, sweep_here
 
+pytestmark = pytest.mark.in_process
 TRIALS = """trial_id status is_baseline step objective best_step ema_decay nan_resets error parameter_count
 seconds setup_seconds data_seconds compute_seconds evaluation_seconds figures_seconds checkpoint_seconds
 items_per_second peak_memory_bytes"""
@@ -20,10 +21,11 @@ CONFIRMATION = "verdict seeds contenders"
 CONTENDER = "trial_id objectives mean deviation gain interval weight_sets"
 
 
-@pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    out = tmp_path_factory.mktemp("names") / "out"
-    sweep_here(out, {"optim.lr": tune.choice([0.03])}, trials=2, scheduler="fifo", confirm=2)
+@pytest.fixture
+def out(tmp_path_factory, in_process):
+    """The first test that asks for this sweep runs it, and the others only read it."""
+    if not (out := tmp_path_factory.getbasetemp() / "names").exists():
+        sweep_here(out, {"optim.lr": tune.choice([0.03])}, trials=2, scheduler="fifo", confirm=2)
     return out
 
 

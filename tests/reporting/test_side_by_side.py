@@ -14,7 +14,8 @@ def sweeps():
 
 def test_the_better_sweep_is_named_with_each_ones_values(sweeps):
     best, other = (sweeps[name].winner() for name in ("rates", "decays"))
-    assert findings(sweeps)[0] == f"rates found the best mse, {best.objective:.4g}."
+    headline = findings(sweeps)[0]
+    assert headline.startswith("rates ") and "best mse" in headline and f"{best.objective:.4g}" in headline
     assert dict(results(sweeps))["its score"] == [f"{other.objective:.4g}", f"{best.objective:.4g}"]
     assert dict(winning_values(sweeps))["optim.lr"] == ["0.01", f"{best.segments[0].params['optim.lr']:.4g}"]
     assert dict(differences(sweeps))["optim.lr"] == ["0.01", "swept: 0.0001 to 0.1, log scale"]

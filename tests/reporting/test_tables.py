@@ -12,6 +12,7 @@ from raytrain.storage.folder import Folder
 from tests.support.running import rows, sweep_here
 from tests.support.toy import Toy
 
+pytestmark = pytest.mark.in_process
 RATES = {"optim.lr": tune.grid_search([0.01, 0.1])}
 LATIN_1 = os.fsdecode(b"caf\xe9.png")
 ESCAPED = r"caf\udce9.png"
@@ -44,7 +45,7 @@ def test_a_file_name_that_is_not_utf8_fails_only_its_trial(tmp_path):
     assert [row["error"] for row in rows(tmp_path, "trials")] == expected
     assert state.trials[1].failure.traceback.endswith(ESCAPED)
 
-    # As an earlier version has stored it.
+    # A stored sweep may hold the message unescaped.
     state.trials[1].failure = Failure(f"ValueError: cannot decode {LATIN_1}")
     (tmp_path / "trials.parquet").write_bytes(parquet_files(state)["trials.parquet"])
     assert [row["error"] for row in rows(tmp_path, "trials")] == expected

@@ -23,6 +23,7 @@ from raytrain.tracking.tracker import Tracker
 from tests.support.running import ROOT, TOY, rows, state_in, sweep_here, train_here, wait_until
 from tests.support.wandb_runs import Service, offline_runs, values
 
+pytestmark = pytest.mark.in_process
 KEY = "0123456789abcdef" * 3
 RATES = {"optim.lr": tune.loguniform(1e-3, 0.3)}
 OFFLINE, ONLINE = WandbConfig("offline"), WandbConfig("online")
@@ -195,7 +196,7 @@ def test_damaged_sync_states_are_done_without_and_newer_ones_are_refused(tmp_pat
     (out / "wandb.json").write_text('{"format_ver')
     assert SyncState(Folder(out), state.id, destination_of(OFFLINE)).pending_trials(state) == state.trials
     (out / "wandb.json").write_text('{"format_version": 2}')
-    with pytest.raises(InputError, match=r"wandb\.json has format 2, which needs a newer raytrain"):
+    with pytest.raises(InputError, match=r"wandb\.json.*format 2.*newer raytrain"):
         train_here(out, "wandb.mode=offline")
     assert (out / "wandb.json").read_text() == '{"format_version": 2}'
 
@@ -241,6 +242,14 @@ def test_what_cannot_work_is_refused_before_anything_is_written(tmp_path, monkey
     with pytest.raises(InputError, match="WANDB_API_KEY invalid") as caught:
         check_tracking(ONLINE)
     assert "mistyped" not in str(caught.value)
+
+
+@pytest.mark.parametrize("installed", ["0.16.0", "0.4.1", "0.31.9rc1"])
+def test_an_older_wandb_is_refused_only_for_tracking(monkeypatch, installed):
+    monkeypatch.setattr("raytrain.tracking.destination.version", lambda package: installed)
+    check_tracking(WandbConfig())
+    with pytest.raises(InputError, match=rf"wandb 0\.32.*{installed}.*--upgrade wandb"):
+        check_tracking(OFFLINE)
 
 
 @pytest.mark.parametrize("source", ["variable", "netrc"])

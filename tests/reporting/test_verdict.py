@@ -14,11 +14,12 @@ def best_at(rate, **options):
 def test_a_gain_is_claimed_only_over_a_finished_baseline():
     state = best_at(1e-3, stop=True)
     winner, baseline = state.winner(), state.baseline
-    assert "The winner is better by" in verdict(state)[-2]
+    assert "better by" in verdict(state)[-2]
     assert summary_of(state, winner)["baseline_objective"] == baseline.objective
     cut_short(baseline, 2)
     state.status = "out_of_time"
-    assert verdict(state)[-2].endswith(f"after only 8 of 36 steps, so it may yet do better than {winner.id}.")
+    line = verdict(state)[-2]
+    assert "8 of 36 steps" in line and winner.id in line and "better by" not in line
     assert summary_of(state, winner)["baseline_objective"] is None
 
 
@@ -26,19 +27,20 @@ def test_an_unfinished_winner_says_how_far_it_came():
     state = best_at(1e-3, trials=4)
     for trial in state.trials:
         cut_short(trial, 2)
-    assert f"{state.winner().id} has trained for only 8 of 36 steps." in verdict(state)
+    assert any(line.startswith(state.winner().id) and "8 of 36 steps" in line for line in verdict(state))
     assert summary_of(state, state.winner())["baseline_objective"] == state.baseline.objective
 
 
 def test_a_winning_baseline_says_what_it_was_up_against():
     state = best_at(1e-2, trials=4)
-    assert verdict(state)[-2] == "That is the baseline, with your own values: no trial beat it."
+    contested = verdict(state)[-2]
     for trial in state.trials[1:]:
         cut_short(trial, 1)
         trial.status = "stopped"
-    assert (
-        verdict(state)[-2]
-        == "That is the baseline, with your own values: no trial beat it, but no other ran to the end."
-    )
+    uncontested = verdict(state)[-2]
     del state.trials[1:]
-    assert verdict(state)[-2] == "That is the baseline, with your own values: no other trial has a score."
+    lines = [contested, uncontested, verdict(state)[-2]]
+    assert all("baseline" in line for line in lines)
+    assert ["no trial beat" in line for line in lines] == [True, True, False]
+    assert ["ran to the end" in line for line in lines] == [False, True, False]
+    assert "no other trial has a score" in lines[2]

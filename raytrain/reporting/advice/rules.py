@@ -183,9 +183,8 @@ class _Rules:
     def _along(self, key: str, sign: int, points: list[Point]) -> tuple[list[float], list[float]]:
         """The key's numbers, rising towards the edge, and their trials' costs."""
         numeric = [point for point in points if self._scales[key].is_numeric(point.values[key])]
-        return [sign * point.values[key] for point in numeric], [
-            self._cost(point.objective) for point in numeric
-        ]
+        costs = [self._cost(point.objective) for point in numeric]
+        return [sign * point.values[key] for point in numeric], costs
 
     def _is_risky(self, key: str, best: float, sign: int) -> bool:
         """Whether trials go wrong from the winner's value outwards."""
