@@ -29,6 +29,8 @@ class Scale:
         width = _SLOT_WIDTH if self.numbers else 1 / max(len(self._slots) - 1, 1)
         start = -width * len(self._slots) if self.numbers else 0
         self._slot_positions = {name: start + width * index for index, name in enumerate(self._slots)}
+        # The positions of numbers are cached, since each key's fit asks for those of all other keys.
+        self._number_positions: dict[float, float] = {}
 
     def is_numeric(self, value: Any) -> bool:
         """Whether this is a number that the scale has a position for."""
@@ -46,10 +48,13 @@ class Scale:
         return 10**transformed if self.is_log else transformed
 
     def position(self, value: Any) -> float:
+        if type(value) is float and value in self._number_positions:
+            return self._number_positions[value]
         if not self.is_numeric(value):
             return self._slot_positions[repr(value)]
         low, high = self.transform(self.numbers[0]), self.transform(self.numbers[-1])
-        return (self.transform(value) - low) / (high - low) if high > low else 0.5
+        self._number_positions[value] = (self.transform(value) - low) / (high - low) if high > low else 0.5
+        return self._number_positions[value]
 
     def ticks(self) -> dict[float, str]:
         """The ticks' labels by their positions."""

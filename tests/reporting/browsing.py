@@ -7,7 +7,7 @@ from playwright.sync_api import sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 _FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-# Without a GPU, Chromium would emulate one. Its own pages and spare renderers cost as much as a report.
+# Emulating a GPU and starting more renderers would cost time, and change nothing on the page.
 _FLAGS += ["--disable-gpu", "--disable-software-rasterizer", "--disable-site-isolation-trials"]
 
 
@@ -17,16 +17,22 @@ def chromium():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
 
 
-def opened(browser, report, **device):
-    """The page once its charts are drawn, and a list that collects errors, dialogs and network requests."""
+def new_tab(browser, **device):
+    """A page, and a list that collects its errors, dialogs and network requests."""
     page, troubles = browser.new_page(**{"viewport": {"width": 1240, "height": 1000}} | device), []
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
     page.on("pageerror", lambda error: troubles.append(str(error)))
     page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: request.url.startswith("http") and troubles.append(request.url))
+    return page, troubles
+
+
+def opened(tab, report):
+    """The tab, once it has drawn the report's charts."""
+    page, _ = tab
     page.goto(report.as_uri())
     settle(page)
-    return page, troubles
+    return tab
 
 
 def settle(page):

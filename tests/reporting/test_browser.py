@@ -4,7 +4,6 @@ import json
 import re
 import signal
 from dataclasses import replace
-from datetime import datetime, timedelta
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
@@ -26,6 +25,7 @@ from tests.reporting.browsing import (
     chart_in,
     chromium,
     highlighted,
+    new_tab,
     opened,
     place_of,
     settle,
@@ -55,12 +55,28 @@ def browser():
         yield launched
 
 
-@pytest.fixture(autouse=True)
-def pages_closed(browser):
-    """They would go on polling."""
-    yield
-    for context in browser.contexts:
-        context.close()
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    """A new window costs several times as much as loading a report in a warm one."""
+    return new_tab(browser)
+
+
+@pytest.fixture
+def tab(shared_tab, tmp_path):
+    page, troubles = shared_tab
+    troubles.clear()
+    yield shared_tab
+    # An open report would go on polling. Another local file keeps the renderer warm.
+    (tmp_path / "empty.html").touch()
+    page.goto((tmp_path / "empty.html").as_uri())
+
+
+@pytest.fixture
+def phone(browser):
+    screen = {"width": 390, "height": 800}
+    page, troubles = new_tab(browser, viewport=screen, has_touch=True, is_mobile=True, color_scheme="dark")
+    yield page, troubles
+    page.context.close()
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +88,7 @@ def crowded(tmp_path_factory):
     return state, folder / "report.html"
 
 
-def test_a_running_sweep_is_followed_from_its_first_score_to_its_verdict(browser, tmp_path):
+def test_a_running_sweep_is_followed_from_its_first_score_to_its_verdict(tab, tmp_path):
     (tmp_path / "gated.py").write_text(GATED)
     out, words = tmp_path / "out", ["--space", "lr=uniform(0,1)", "--objective", "loss:min", "--no-ray"]
     words += ["--baseline", "lr=0.9", "--trials", "5", "--scheduler", "fifo", "--out", "out"]
@@ -80,7 +96,7 @@ def test_a_running_sweep_is_followed_from_its_first_score_to_its_verdict(browser
     process = start("tune", *words, cwd=tmp_path)
     try:
         wait_until((out / "report.html").exists)
-        page, troubles = opened(browser, out / "report.html")
+        page, troubles = opened(tab, out / "report.html")
         page.evaluate("window.isSamePage = true")
         expect(page.locator("#status")).to_contain_text(re.compile(r"Running.*1 of 5 trials ended", re.S))
         expect(page.locator("#verdict h2")).to_contain_text("Best so far")
@@ -133,7 +149,7 @@ def test_a_running_sweep_is_followed_from_its_first_score_to_its_verdict(browser
     assert troubles == []
 
 
-def test_a_served_page_is_loaded_only_when_it_has_changed_and_keeps_a_hidden_trace(browser, tmp_path):
+def test_a_served_page_is_loaded_only_when_it_has_changed_and_keeps_a_hidden_trace(tab, tmp_path):
     class Handler(SimpleHTTPRequestHandler):
         def log_request(self, *details):
             asked.append(self.command)
@@ -148,7 +164,7 @@ def test_a_served_page_is_loaded_only_when_it_has_changed_and_keeps_a_hidden_tra
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         Thread(target=server.serve_forever, daemon=True).start()
-        page = browser.new_page()
+        page, _ = tab
         page.goto(f"http://127.0.0.1:{server.server_port}/report.html")
         chart = chart_in(page, "curves")
         chart.locator(".traces:has-text('completed') .legendtoggle").click()
@@ -159,24 +175,23 @@ def test_a_served_page_is_loaded_only_when_it_has_changed_and_keeps_a_hidden_tra
             "completed"
         ]
         assert asked.count("GET") <= 3
-        page.close()
         server.shutdown()
 
 
-def test_a_page_without_news_says_so_and_gives_the_command(browser, tmp_path):
+def test_a_page_without_news_says_so_and_gives_the_command(tab, tmp_path):
     state = recorded(RATES, by_rate, 3)
     state.status, state.spec.resume_command = "running", "python -m raytrain.tune space.py --out here"
     write_report(state, Folder(tmp_path))
-    page, _ = opened(browser, tmp_path / "report.html")
+    page, _ = opened(tab, tmp_path / "report.html")
     assert page.inner_text(".badge") == "Running" and page.is_hidden("#silence")
-    page.clock.set_system_time(datetime.now() + timedelta(minutes=5))
+    page.evaluate("const now = Date.now; Date.now = () => now() + 5 * 60_000")
     expect(page.locator(".badge")).to_have_text("No news")
     assert page.is_visible("#silence") and page.inner_text("#resume code") == state.spec.resume_command
 
 
-def test_a_trial_is_chosen_in_a_chart_or_the_table_and_marked_everywhere(browser, crowded):
+def test_a_trial_is_chosen_in_a_chart_or_the_table_and_marked_everywhere(tab, crowded):
     state, file = crowded
-    page, troubles = opened(browser, file)
+    page, troubles = opened(tab, file)
     curves = chart_in(page, "curves")
     lines = curves.evaluate("(chart) => chart.data.filter((t) => !t.visible).flatMap((t) => t.customdata)")
     assert 10 < len(set(lines)) < 40
@@ -203,9 +218,9 @@ def test_a_trial_is_chosen_in_a_chart_or_the_table_and_marked_everywhere(browser
     assert troubles == []
 
 
-def test_the_keyboard_reaches_every_trial(browser, crowded):
+def test_the_keyboard_reaches_every_trial(tab, crowded):
     state, file = crowded
-    page, troubles = opened(browser, file)
+    page, troubles = opened(tab, file)
     page.focus("#table thead button >> nth=-1")
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
@@ -222,12 +237,12 @@ def test_the_keyboard_reaches_every_trial(browser, crowded):
     assert troubles == []
 
 
-def test_labels_stay_apart_after_a_double_click(browser, tmp_path):
+def test_labels_stay_apart_after_a_double_click(tab, tmp_path):
     state = recorded(
         RATES, lambda v: 1e9 if v["optim.lr"] > 0.05 else 0, 12, curve=lambda x: 30 * (1 - x) ** 4
     )
     write_report(state, Folder(tmp_path))
-    page, _ = opened(browser, tmp_path / "report.html")
+    page, _ = opened(tab, tmp_path / "report.html")
     chart, ranges = chart_in(page, "curves"), []
     for _ in range(2):
         tops = sorted(label.bounding_box()["y"] for label in chart.locator(".ytick text").all())
@@ -240,10 +255,9 @@ def test_labels_stay_apart_after_a_double_click(browser, tmp_path):
     assert ranges[1] > 9 > ranges[0]
 
 
-def test_fifty_keys_fit_a_dark_phone_and_a_swipe_scrolls(browser, tmp_path):
+def test_fifty_keys_fit_a_dark_phone_and_a_swipe_scrolls(phone, tmp_path):
     write_report(with_more_keys(recorded(SPACE, by_rate, 120, stop=True), 48), Folder(tmp_path))
-    phone = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
-    page, troubles = opened(browser, tmp_path / "report.html", color_scheme="dark", **phone)
+    page, troubles = opened(phone, tmp_path / "report.html")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert page.locator("#verdict table").bounding_box()["y"] < 600
     assert page.locator(".js-plotly-plot").count() < 4 < 100 < page.locator(".chart").count()
@@ -282,7 +296,7 @@ def test_fifty_keys_fit_a_dark_phone_and_a_swipe_scrolls(browser, tmp_path):
     assert troubles == []
 
 
-def test_users_words_stay_text_and_the_table_sorts(browser, tmp_path):
+def test_users_words_stay_text_and_the_table_sorts(tab, tmp_path):
     state, key = recorded(RATES, by_rate, 12), "model.<i>name</i>"
     state.spec.space[key] = Axis(", ".join(MARKUP), f"tune.choice({MARKUP!r})", options=MARKUP)
     for index, trial in enumerate(state.trials):
@@ -290,7 +304,7 @@ def test_users_words_stay_text_and_the_table_sorts(browser, tmp_path):
         trial.failure = trial.failure and Failure(MARKUP[0], MARKUP[1])
         Folder(tmp_path).write(f"trials/{trial.id}/log.txt", "\n".join(MARKUP).encode())
     write_report(state, Folder(tmp_path))
-    page, troubles = opened(browser, tmp_path / "report.html")
+    page, troubles = opened(tab, tmp_path / "report.html")
     page.mouse.move(*place_of(chart_in(page, "keys"), "t000"))
     expect(page.locator("#keys .hovertext")).to_contain_text(key)
     for section in ("keys", "parallel", "importance"):
@@ -309,12 +323,21 @@ def test_users_words_stay_text_and_the_table_sorts(browser, tmp_path):
     assert troubles == []
 
 
-def test_a_comparison_draws_a_line_for_each_sweep(browser, tmp_path):
+def test_every_chart_is_drawn(tab, tmp_path):
+    write_report(recorded(SPACE, by_rate, 14, stop=True), Folder(tmp_path))
+    page, troubles = opened(tab, tmp_path / "report.html")
+    for section in ("curves", "keys", "decay", "parallel", "importance", "time"):
+        chart_in(page, section)
+    marks = page.evaluate("[...document.querySelectorAll('.chart')].map((c) => !!c.querySelector('.point'))")
+    assert len(marks) >= 10 and all(marks) and troubles == []
+
+
+def test_a_comparison_draws_a_line_for_each_sweep(tab, tmp_path):
     for name, space in (("<b>wide", RATES), ("narrow", {"optim.lr": tune.loguniform(1e-4, 1e-3)})):
         Folder(tmp_path / name).write("sweep.json", recorded(space, by_rate, 8).to_json())
     assert not report.main(
         [str(tmp_path / "<b>wide"), str(tmp_path / "narrow"), f"--out={tmp_path}/both.html"]
     )
-    page, troubles = opened(browser, tmp_path / "both.html")
+    page, troubles = opened(tab, tmp_path / "both.html")
     assert chart_in(page, "progress").locator(".legendtext").all_text_contents() == ["<b>wide", "narrow"]
     assert page.inner_text("#verdict h2").startswith("<b>wide found the best mse") and troubles == []

@@ -13,6 +13,7 @@ from raytrain.reporting.report_files import write_report
 from raytrain.storage.folder import Folder
 from raytrain.tune import main
 from tests.reporting.recorded import RATES, bowl, recorded
+from tests.support.curves import job_for, play
 from tests.support.running import TOY, job_of, state_in, sweep_here
 
 pytestmark = pytest.mark.in_process
@@ -29,9 +30,11 @@ def at_edge(rate=1.0):
     return recorded(RATES, lambda values: bowl(values["optim.lr"], rate))
 
 
+@pytest.mark.slow
 def test_a_real_sweeps_next_space_runs_and_no_longer_diverges(tmp_path, capsys):
     space = {"optim.lr": tune.loguniform(1e-3, 1e5)}
-    first = sweep_here(tmp_path / "first", space, "optim.name=sgd", trials=12, scheduler="fifo")
+    settings = ["optim.name=sgd", "train.eval_every_steps=36"]
+    first = sweep_here(tmp_path / "first", space, *settings, trials=12, scheduler="fifo")
     assert "Advice: Divergence starts at" in capsys.readouterr().out
     assert not main([f"{tmp_path}/first/next_space.py", "--no-ray", f"--out={tmp_path}/second"])
     second = state_in(tmp_path / "second")
@@ -94,7 +97,7 @@ def test_functions_and_objects_are_named_and_the_file_still_runs(tmp_path):
 
 
 def test_a_grid_grows_with_its_options(tmp_path):
-    state = sweep_here(tmp_path / "out", {"optim.lr": tune.grid_search([0.01, 0.02])})
+    state = play(job_for({"optim.lr": tune.grid_search([0.01, 0.02])}))
     wider = Advice("edge", "optim.lr", "", "", "tune.choice([0.01, 0.02, 0.04])")
     spec = following(state, [wider], tmp_path).spec
     assert (spec.search, spec.trials) == ("grid", 3)

@@ -86,11 +86,11 @@ def test_a_folder_that_is_no_sweep_is_refused(tmp_path, capsys):
 
 def test_a_report_that_cannot_be_written_fails_the_command_but_not_the_sweep(tmp_path, capsys):
     space = {"optim.lr": tune.loguniform(1e-3, 0.3)}
-    sweep_here(tmp_path, space, trials=2, scheduler="fifo")
+    sweep_here(tmp_path, space, "train.steps=4", trials=2, scheduler="fifo")
     (tmp_path / "report.html").unlink()
     (tmp_path / "report.html").mkdir()
     capsys.readouterr()
-    sweep_here(tmp_path, space, trials=2, scheduler="fifo")
+    sweep_here(tmp_path, space, "train.steps=4", trials=2, scheduler="fifo")
     printed = capsys.readouterr()
     assert "Warning: cannot write the report" in printed.err and "Winner: t00" in printed.out
     assert report.main([str(tmp_path)]) == 1

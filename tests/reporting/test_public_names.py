@@ -25,7 +25,9 @@ CONTENDER = "trial_id objectives mean deviation gain interval weight_sets"
 def out(tmp_path_factory, in_process):
     """The first test that asks for this sweep runs it, and the others only read it."""
     if not (out := tmp_path_factory.getbasetemp() / "names").exists():
-        sweep_here(out, {"optim.lr": tune.choice([0.03])}, trials=2, scheduler="fifo", confirm=2)
+        sweep_here(
+            out, {"optim.lr": tune.choice([0.03])}, "train.steps=8", trials=2, scheduler="fifo", confirm=2
+        )
     return out
 
 

@@ -13,6 +13,8 @@ from tests.support.running import rows, sweep_here
 from tests.support.toy import Toy
 
 pytestmark = pytest.mark.in_process
+# These tests need a trial's row, and hardly any training.
+BRIEF = "train.steps=4"
 RATES = {"optim.lr": tune.grid_search([0.01, 0.1])}
 LATIN_1 = os.fsdecode(b"caf\xe9.png")
 ESCAPED = r"caf\udce9.png"
@@ -32,7 +34,7 @@ class Unreadable(Toy):
 def test_a_swept_integer_beyond_64_bits_is_kept_exactly(tmp_path, capsys):
     out = tmp_path / "modèle"
     for _ in ("run", "resume"):
-        sweep_here(out, {"model.raise_at": tune.grid_search([10**6, 2**70])}, scheduler="fifo")
+        sweep_here(out, {"model.raise_at": tune.grid_search([10**6, 2**70])}, BRIEF, scheduler="fifo")
     assert {row["model.raise_at"] for row in rows(out, "trials")} == {None, "1000000", str(2**70)}
     warnings = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
     assert all("same curve" in line for line in warnings)
@@ -40,7 +42,7 @@ def test_a_swept_integer_beyond_64_bits_is_kept_exactly(tmp_path, capsys):
 
 def test_a_file_name_that_is_not_utf8_fails_only_its_trial(tmp_path):
     for _ in ("run", "resume"):
-        state = sweep_here(tmp_path, RATES, f"family={__name__}:Unreadable")
+        state = sweep_here(tmp_path, RATES, BRIEF, f"family={__name__}:Unreadable")
     expected = [None, f"ValueError: cannot decode {ESCAPED}"]
     assert [row["error"] for row in rows(tmp_path, "trials")] == expected
     assert state.trials[1].failure.traceback.endswith(ESCAPED)
@@ -65,9 +67,9 @@ def test_a_fault_in_the_tables_warns_once_and_a_resume_mends_them(tmp_path, monk
         patch.setattr("raytrain.reporting.outputs.parquet_files", broken)
         patch.setattr("raytrain.storage.retry.LIMIT_SECONDS", 0)
         patch.setattr("raytrain.storage.retry.PAUSE_SECONDS", 0)
-        state = sweep_here(tmp_path, RATES)
+        state = sweep_here(tmp_path, RATES, BRIEF)
     assert state.status == "finished"
     assert json.loads((tmp_path / "best/summary.json").read_text())["trial_id"] == state.winner().id
     assert capsys.readouterr().err.count("Each save tries again") == 1
-    sweep_here(tmp_path, RATES)
+    sweep_here(tmp_path, RATES, BRIEF)
     assert [row["trial_id"] for row in rows(tmp_path, "trials")] == ["t000", "t001"]
