@@ -20,7 +20,7 @@ def cached_per_file(measure: Callable[[Path], Any], path: Path) -> Any:
         facts.st_size,
         facts.st_mtime_ns,
         facts.st_ctime_ns,
-        code.co_qualname,
+        measure.__qualname__,
         Path(code.co_filename).read_bytes(),
     ]
     (folder := copies_folder() / "facts").mkdir(exist_ok=True)

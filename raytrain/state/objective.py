@@ -41,7 +41,7 @@ class Objective:
 
     metric: str
     mode: str
-    others: list["Objective"] = field(default_factory=list)
+    others: "list[Objective]" = field(default_factory=list)
     constraints: list[Constraint] = field(default_factory=list)
 
     def __str__(self) -> str:

@@ -42,7 +42,7 @@ def is_in_use(folder: Folder) -> bool:
     """Whether a live process holds the lock. On an object store, telling takes some seconds."""
     if folder.local:
         try:
-            with filelock.FileLock(folder.local / LOCK_FILE, blocking=False):
+            with filelock.FileLock(folder.local / LOCK_FILE, timeout=0):
                 return False
         except filelock.Timeout:
             return True

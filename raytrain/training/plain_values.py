@@ -70,7 +70,8 @@ def _pickled_mark(value: Any, is_watched: Callable[[Any], bool]) -> int | None:
                 return repr(mark_of(part, _PICKLED_BYTES, is_watched))
             return id(part) if is_watched(part) else None
 
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         # With the memo, the bytes would depend on which equal parts are one object.
         (pickler := Pickler(file, protocol=3)).fast = True
         pickler.dump(value)

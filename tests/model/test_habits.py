@@ -51,7 +51,8 @@ class Spectral(Toy):
 class Quantised(Toy):
     def __init__(self, config, train):
         super().__init__(config, train)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             self.body.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
             torch.ao.quantization.prepare_qat(self.body, inplace=True)
 

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import tomllib
 
 import pytest
 import torch
@@ -38,7 +37,7 @@ class Lazy(Toy):
 
 
 def test_the_version_is_that_of_the_package():
-    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == RAYTRAIN_VERSION
+    assert f'\nversion = "{RAYTRAIN_VERSION}"\n' in (ROOT / "pyproject.toml").read_text()
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """Moving fields between physical units and the network's range, and the obstacle mask."""
 
-from typing import Self
-
 import torch
 from torch import Tensor, nn
 
@@ -25,11 +23,11 @@ class Scaling(nn.Module):
         self.register_buffer("spread", torch.where(spread > 0, spread, 1).float().view(-1, 1, 1))
 
     @classmethod
-    def min_max(cls, low: Tensor, high: Tensor) -> Self:
+    def min_max(cls, low: Tensor, high: Tensor) -> "Scaling":
         return cls((high + low) / 2, (high - low) / 2)
 
     @classmethod
-    def fitted(cls, statistics: list[Tensor], standardize: bool) -> Self:
+    def fitted(cls, statistics: list[Tensor], standardize: bool) -> "Scaling":
         """To mean 0 and standard deviation 1, or else to [-1, 1], given each batch's `field_statistics`."""
         low, high, means, squares = torch.cat(statistics, dim=1)
         if not standardize:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ class Normalization:
     action_max: np.ndarray
 
     @classmethod
-    def read(cls, path: Path, observation_size: int, action_size: int | None) -> Self:
+    def read(cls, path: Path, observation_size: int, action_size: int | None) -> "Normalization":
         arrays = read_arrays(path)
         require_keys(path, arrays, *(field.name for field in fields(cls)))
         limits = []
@@ -44,13 +43,13 @@ class Normalization:
         return cls(*limits)
 
     @classmethod
-    def zeros(cls, observation_size: int, action_size: int) -> Self:
+    def zeros(cls, observation_size: int, action_size: int) -> "Normalization":
         """Unknown limits, for a place that must hold tensors."""
         sizes = (observation_size, observation_size, action_size, action_size)
         return cls(*(np.zeros(size, np.float32) for size in sizes))
 
     @classmethod
-    def among(cls, tensors: Mapping[str, Tensor]) -> Self | None:
+    def among(cls, tensors: Mapping[str, Tensor]) -> "Normalization | None":
         """The limits among an item's or a model's tensors. None if they are absent or unknown."""
         limits = [tensors[field.name].cpu().numpy() for field in fields(cls) if field.name in tensors]
         return cls(*limits) if any(limit.any() for limit in limits) else None
@@ -58,7 +57,7 @@ class Normalization:
     def tensors(self) -> dict[str, Tensor]:
         return {name: torch.from_numpy(limit) for name, limit in asdict(self).items()}
 
-    def agrees_with(self, other: Self) -> bool:
+    def agrees_with(self, other: "Normalization") -> bool:
         # Loose enough for a copy in float16.
         return all(
             own.shape == given.shape and np.allclose(own, given, rtol=1e-3)

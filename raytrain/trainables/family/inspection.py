@@ -82,8 +82,11 @@ def inspect_baseline(
 
 
 def _weights_digest(path: Path) -> str:
+    digest = hashlib.sha256()
     with weights_file(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        while piece := file.read(2**20):
+            digest.update(piece)
+    return digest.hexdigest()[:16]
 
 
 def _tell_of_start(config: Config, family: Family) -> None:

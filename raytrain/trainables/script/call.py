@@ -13,6 +13,8 @@ from raytrain.recording import report
 def main(file: str) -> None:
     folders, pickled, params, named, metric = pickle.loads(Path(file).read_bytes())
     del sys.argv[1:]
+    # This file's neighbours must not hide the user's modules of the same names.
+    sys.path[:] = [folder for folder in sys.path if folder != str(Path(__file__).resolve().parent)]
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
     # A function that is stopped can then save in a `finally`.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -143,7 +143,7 @@ class Script:
         )
         call = list(map(str, moved)), self.program.pickled, values.nested, named, self.objective.metric
         (scratch / "call").write_bytes(pickle.dumps(call))
-        return [sys.executable, "-P", str(_HERE / "call.py"), str(scratch / "call")]
+        return [sys.executable, str(_HERE / "call.py"), str(scratch / "call")]
 
     def reproduction(self, config: Tree, trial_id: str) -> tuple[str | None, dict[str, bytes]]:
         """The trial's command for a shell, and the files with which it can be run again."""
