@@ -28,15 +28,18 @@ from raytrain.storage.locking import locked
 from tests.reporting.recorded import RATES, SPACE, by_rate, cut_short, page_of, recorded, with_more_keys
 from tests.support.running import state_in, sweep_here, train_here
 
+pytestmark = pytest.mark.in_process
+
 
 def sections_in(folder):
     return re.findall(r'<section id="(\w+)"', page_of(folder))
 
 
-@pytest.fixture(scope="module")
-def population(tmp_path_factory):
-    out = tmp_path_factory.mktemp("population") / "out"
-    sweep_here(out, SPACE, scheduler="pbt", trials=6, confirm=2)
+@pytest.fixture
+def population(tmp_path_factory, in_process):
+    """The first test that asks for this sweep runs it, and the others only read it."""
+    if not (out := tmp_path_factory.getbasetemp() / "population").exists():
+        sweep_here(out, SPACE, scheduler="pbt", trials=6, confirm=2)
     return out
 
 
@@ -83,11 +86,11 @@ def test_a_folder_that_is_no_sweep_is_refused(tmp_path, capsys):
 
 def test_a_report_that_cannot_be_written_fails_the_command_but_not_the_sweep(tmp_path, capsys):
     space = {"optim.lr": tune.loguniform(1e-3, 0.3)}
-    sweep_here(tmp_path, space, trials=2, scheduler="fifo")
+    sweep_here(tmp_path, space, "train.steps=4", trials=2, scheduler="fifo")
     (tmp_path / "report.html").unlink()
     (tmp_path / "report.html").mkdir()
     capsys.readouterr()
-    sweep_here(tmp_path, space, trials=2, scheduler="fifo")
+    sweep_here(tmp_path, space, "train.steps=4", trials=2, scheduler="fifo")
     printed = capsys.readouterr()
     assert "Warning: cannot write the report" in printed.err and "Winner: t00" in printed.out
     assert report.main([str(tmp_path)]) == 1
@@ -131,8 +134,8 @@ def test_a_sweep_can_be_drawn_at_any_moment(tmp_path_factory, evaluations, mode)
 
 def test_off_has_a_slot_beside_a_log_scale():
     scale = Scale("optim.weight_decay", Axis("", low=0.01, high=1.0, log=True, options=[0.0]), [None, 0.1])
-    assert scale.place(0.1) == pytest.approx(0.5)
-    assert scale.place(0.0) < scale.place(None) < scale.place(0.01)
+    assert scale.position(0.1) == pytest.approx(0.5)
+    assert scale.position(0.0) < scale.position(None) < scale.position(0.01)
     assert list(scale.ticks().values()) == ["0", "unset", "0.01", "0.03", "0.1", "0.3", "1"]
 
 
