@@ -192,7 +192,7 @@ def test_steps_that_were_replayed_after_a_late_change_are_trained_again(
         return mse * getattr(self, "weight", 1) * int(os.environ["STEADY_WEIGHT"])
 
     monkeypatch.setenv("STEADY_WEIGHT", "1")
-    monkeypatch.setattr("raytrain.driver.trial_store._REQUEST_SECONDS", 0)
+    monkeypatch.setattr("raytrain.driver.recorder._REQUEST_SECONDS", 0)
     children.setattr(Steady, "lr_factor", lr_factor)
     children.setattr(Steady, "habit", habit)
     settings = "family=tests.support.steady:Steady", "train={eval_every_steps: 12, drop_last: true}"
