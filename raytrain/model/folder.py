@@ -76,9 +76,9 @@ def config_text(values: dict[str, Any]) -> bytes:
 
 
 def _described(values: dict[str, Any], summary: dict[str, Any], code: UserCode) -> ModelFiles:
-    summary["internal"]["code_root"] = code.root and str(code.root)
+    internal = summary["internal"] | {"code_root": code.root and str(code.root)}
     copies = {f"{CODE}/{name}": content for name, content in code.files.items()}
-    return ModelFiles({CONFIG_FILE: config_text(values), **copies}, summary)
+    return ModelFiles({CONFIG_FILE: config_text(values), **copies}, summary | {"internal": internal})
 
 
 @dataclass
