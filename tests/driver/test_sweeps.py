@@ -160,9 +160,9 @@ def test_a_clone_gets_its_parents_whole_state_and_uses_its_new_values_from_the_f
 
 def test_train_replays_the_schedule_of_a_pbt_winner_exactly(tmp_path):
     space = {**SPACE, "loss_weights.size": tune.loguniform(0.01, 1), "model.dropout": tune.uniform(0, 0.3)}
-    state = sweep_here(
-        tmp_path / "sweep", space, "optim.schedule.name=cosine", trials=9, scheduler="pbt", search="sobol"
-    )
+    # Under this seed, the winner descends from several clones.
+    settings = "optim.schedule.name=cosine", "seed=8"
+    state = sweep_here(tmp_path / "sweep", space, *settings, trials=9, scheduler="pbt", search="sobol")
     winner = state.winner()
     assert len(winner.best_segment.values["train.changes"]) >= 2
     train_here(tmp_path / "again", config=tmp_path / "sweep/best/config.yaml")

@@ -34,7 +34,8 @@ class Unreadable(Toy):
 def test_a_swept_integer_beyond_64_bits_is_kept_exactly(tmp_path, capsys):
     out = tmp_path / "modèle"
     for _ in ("run", "resume"):
-        sweep_here(out, {"model.raise_at": tune.grid_search([10**6, 2**70])}, BRIEF, scheduler="fifo")
+        space = {"model.raise_at": tune.grid_search([10**6, 2**70])}
+        sweep_here(out, space, BRIEF, "ema.decay=0.3", scheduler="fifo")
     assert {row["model.raise_at"] for row in rows(out, "trials")} == {None, "1000000", str(2**70)}
     warnings = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
     assert all("same curve" in line for line in warnings)

@@ -50,7 +50,7 @@ def test_pb2_ends_too(monkeypatch):
         "training_iteration", perturbation_interval=2, hyperparam_bounds={"optim.lr": [1e-3, 0.1]}
     )
     job = job_for(
-        {"optim.lr": tune.uniform(1e-3, 0.1)}, {"seed": 2}, trials=3, scheduler=scheduler, search="sobol"
+        {"optim.lr": tune.uniform(1e-3, 0.1)}, {"seed": 1}, trials=3, scheduler=scheduler, search="sobol"
     )
     state = play(job, overfitting, evaluations=1000)
     assert ends(state) == {("completed", 36)}

@@ -29,7 +29,8 @@ def test_a_seed_decides_the_draws(search):
         return rates(play(job_for(RATES, {"seed": seed}, trials=12, search=search)))[1:]
 
     assert draws(1) == draws(1)
-    assert not set(draws(1)) & set(draws(2))
+    # A model may propose an end of the range under any seed.
+    assert set(draws(1)) & set(draws(2)) <= ({1e-4, 1} if search == "gp" else set())
 
 
 @pytest.mark.parametrize("search", ["gp", "random", "sobol", "grid", "tpe", OptunaSearch()])

@@ -17,7 +17,7 @@ class TpeSearch(SobolSearch):
     learns = True
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
-        if sum(trial.status != "running" for trial in trials) < _STARTUP_TRIALS:
+        if sum(not _is_pending(trial) for trial in trials) < _STARTUP_TRIALS:
             return super().suggest(draw, trials)
         import optuna
 
@@ -39,7 +39,6 @@ class TpeSearch(SobolSearch):
             for key, dimension in self.space.dimensions.items()
         }
         states = optuna.trial.TrialState
-        optuna_states = {"completed": states.COMPLETE, "running": states.RUNNING}
         for trial in trials:
             known = trial.segments[0].params
             params = {
@@ -48,9 +47,10 @@ class TpeSearch(SobolSearch):
             cost = self.objective.cost(trial.objective)
             # TPE ranks pruned trials by their last step and then their value. Those without one come last.
             intermediate = {trial.evaluations[-1].number: cost} if trial.objective is not None else {}
+            ended = states.COMPLETE if trial.status == "completed" else states.PRUNED
             study.add_trial(
                 optuna.trial.create_trial(
-                    state=optuna_states.get(trial.status, states.PRUNED),
+                    state=states.RUNNING if _is_pending(trial) else ended,
                     value=cost if trial.status == "completed" else None,
                     intermediate_values=intermediate,
                     params=params,
@@ -59,6 +59,11 @@ class TpeSearch(SobolSearch):
             )
         asked = study.ask(distributions).params
         return self.space.at([asked[key] for key in self.space.dimensions])
+
+
+def _is_pending(trial: Trial) -> bool:
+    """A paused trial counts by its score so far, since TPE avoids pending trials as if they were poor."""
+    return trial.status == "running" and trial.objective is None
 
 
 def _category_count(dimension: Dimension) -> int:
