@@ -1,7 +1,7 @@
 """Checks raytrain on this machine's GPU, and times it beside Optuna with a plain loop.
 
     python -m benchmarks.gpu --short    # what `make gpu-check` runs: it ends within 8 minutes
-    python -m benchmarks.gpu            # with four times the trials, and whole ones for the peer
+    python -m benchmarks.gpu            # with three families, four times the trials, and whole ones for the peer
 
 Each part is a process with a time limit, and the folder that is printed keeps its log and its sweep.
 Without a GPU, either form is a rehearsal on a tiny scale, whose figures mean nothing.
@@ -42,9 +42,11 @@ class Scale:
     overrides: tuple[str, ...] = ()
     transformer: tuple[str, ...] = _LARGE
     tests: tuple[str, ...] = ("-n", "8")
+    main_job: tuple[str, ...] = ()
 
 
-SHORT = Scale(470, 120)
+# On an H100, one family's sweep and its peer take half of the time.
+SHORT = Scale(470, 140, families=("diffusion",), main_job=("--trials", "3"))
 FULL = Scale(7200, 1200, trials=256, peer_evaluations=9)
 REHEARSAL = Scale(
     900,
@@ -109,8 +111,10 @@ class Check:
 
 def check_correctness(check: Check) -> None:
     """The tests also fork trials on the device, and make a capture fail, and a kernel."""
-    if ended := check.run("tests", "pytest", "-q", *check.scale.tests, "tests/gpu"):
-        check.say(f"tests: {ended[1]}")
+    # If the time runs out, the log still has each test that ended, and the stack of one that hangs.
+    flags = "-v", "-o", "faulthandler_timeout=60", *check.scale.tests
+    if ended := check.run("tests", "pytest", *flags, "tests/gpu"):
+        check.say(f"tests: {ended[1].strip('= ')}")
 
 
 def sweep_rows(check: Check, family: str) -> Iterator[tuple[str, str, float, float]]:
@@ -128,8 +132,6 @@ def sweep_rows(check: Check, family: str) -> Iterator[tuple[str, str, float, flo
 
 
 def rows(check: Check) -> Iterator[tuple[str, str, float, float]]:
-    for family in check.scale.families:
-        yield from sweep_rows(check, family)
     steps = {
         "`diffusion`": ["configs/diffusion.yaml"],
         "a transformer": [*_TRANSFORMER, *check.scale.transformer],
@@ -137,6 +139,8 @@ def rows(check: Check) -> Iterator[tuple[str, str, float, float]]:
     for number, (name, settings) in enumerate(steps.items()):
         if ended := check.run(f"step-{number}", "benchmarks.gpu_step", *settings):
             yield f"One step of {name}", "The plain loop", *json.loads(ended[1])
+    for family in check.scale.families:
+        yield from sweep_rows(check, family)
 
 
 def main() -> None:
@@ -152,8 +156,8 @@ def main() -> None:
     device = torch.cuda.get_device_name() if has_gpu else "No GPU, so this is a rehearsal"
     check.say(f"{device}. {os.cpu_count()} cores, torch {torch.__version__}. Writing to {check.folder}")
     check_correctness(check)
-    if seconds := check.sweep("main", "diffusion"):
-        check.say(f"The main job, with its default settings: {seconds:.0f} s")
+    if seconds := check.sweep("main", "diffusion", *check.scale.main_job):
+        check.say(f"The main job, with {' '.join(check.scale.main_job) or 'its defaults'}: {seconds:.0f} s")
     check.say("\n| Work | Peer | raytrain, s | The peer, s | Ratio |\n|---|---|---|---|---|")
     for work, peer, ours, theirs in rows(check):
         check.say(f"| {work} | {peer} | {ours:.4g} | {theirs:.4g} | {theirs / ours:.2f}x |")
