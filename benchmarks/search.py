@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 from ray import tune
+from ray.tune.search.optuna import OptunaSearch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.curve_sets import EVALUATIONS, FIVE_KEYS, Task, one_key_tasks, read_set
@@ -99,8 +100,11 @@ def _optuna(name: str, tasks: list[Task], task: Task, seed: int, trainings: int)
 
 METHODS: dict[str, Callable[..., list[float]]] = {
     "default": _ours,
-    "sobol-asha": partial(_ours, search="sobol", scheduler="asha"),
-    "sobol-forecast": partial(_ours, search="sobol"),
+    **{
+        f"{name}-{scheduler}": partial(_ours, search=search, scheduler=scheduler)
+        for name, search in (("sobol", "sobol"), ("OptunaSearch", OptunaSearch()))
+        for scheduler in ("asha", "forecast")
+    },
     **{f"optuna-{name}": partial(_optuna, name) for name in optuna_curves.SETTINGS},
     "default-4-workers": partial(_ours, workers=4),
     "default-32-workers": partial(_ours, workers=32),

@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--scheduler",
         metavar="NAME",
-        help="forecast (default), asha, hyperband, median, pbt, pb2 or fifo",
+        help="forecast (default with gp), asha, hyperband, median, pbt, pb2 or fifo",
     )
     parser.add_argument("--search", metavar="NAME", help="gp (default), sobol, random, grid or tpe")
     parser.add_argument("--warm-start", metavar="DIR|URI", help="an earlier sweep to learn from")

@@ -74,12 +74,12 @@ def plan_sweep(
     space.check()
     stored, trainable = request.stored_spec, space.trainable
     search = request.search or _default_search(space, stored)
-    chosen = request.scheduler or (stored.scheduler if stored and stored.scheduler in NAMES else FORECAST)
     warm_start = _warm_start(request, space, search)
     first_trials = initial_segments(space, initial)
     count = _trial_count(request.trials, space, search == "grid", first_trials)
     preflight = trainable.preflight()
     objective, length, first = preflight.spec.objective, preflight.evaluations, _first_rung(space, preflight)
+    chosen = request.scheduler or _default_scheduler(search, objective, stored)
 
     def new_search() -> tuple[Searcher, Scheduler]:
         has_model = search == GP or chosen == FORECAST
@@ -171,6 +171,13 @@ def _default_search(space: Space, stored: SweepSpec | None) -> str:
     if grids:
         logger.warning(f"beside a range, the grid_search of {grids[0]} is drawn from like a choice")
     return GP
+
+
+def _default_scheduler(search: Any, objective: Objective, stored: SweepSpec | None) -> str:
+    """Searches other than `gp` find better models under ASHA: docs/benchmarks.md has the figures."""
+    if stored and stored.scheduler in NAMES:
+        return stored.scheduler
+    return FORECAST if search == GP or objective.is_compound else "asha"
 
 
 def _refuse_unsuited(search: Any, scheduler: Any, objective: Objective) -> None:

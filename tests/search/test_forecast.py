@@ -33,10 +33,10 @@ def sgd_wins(params, number):
     )
 
 
-def test_the_defaults_are_the_model_and_its_scheduler_whatever_the_search():
+def test_the_defaults_are_the_model_and_its_scheduler_and_other_searches_have_asha():
     job = job_for(RATES)
     assert (job.spec.search, job.spec.scheduler, job.spec.rungs) == ("gp", "forecast", [4, 12])
-    assert job_for(RATES, search="sobol").spec.scheduler == "forecast"
+    assert job_for(RATES, search="sobol").spec.scheduler == "asha"
 
 
 def test_it_finds_the_best_option_and_its_conditional_key_and_keeps_away_from_divergence():
