@@ -1,7 +1,7 @@
 """Checks raytrain on this machine's GPU, and times it beside Optuna with a plain loop.
 
     python -m benchmarks.gpu --short    # what `make gpu-check` runs: it ends within 8 minutes
-    python -m benchmarks.gpu            # with three families, four times the trials, and whole ones for the peer
+    python -m benchmarks.gpu            # three families, four times the trials, and whole ones for the peer
 
 Each part is a process with a time limit, and the folder that is printed keeps its log and its sweep.
 Without a GPU, either form is a rehearsal on a tiny scale, whose figures mean nothing.

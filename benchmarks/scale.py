@@ -106,7 +106,7 @@ class Cluster:
         elif isinstance(message, TrainRequest):
             self._train(name, _Slot(message, self._slots[name].step, self._slots[name].lr))
         elif isinstance(message, End):
-            del self._slots[name]
+            self._slots.pop(name, None)
         else:
             self.events.put((name, WorkerResult()))
 
@@ -122,7 +122,7 @@ class Cluster:
         evaluation = Evaluation(
             slot.step, slot.step // _STEPS, {RAW: {"mse": loss}}, RAW, loss, {"lr": slot.lr}
         )
-        result = WorkerResult(slot.step, _TOTAL_STEPS, evaluation=evaluation, standing=(0, loss), node="node")
+        result = WorkerResult(slot.step, _TOTAL_STEPS, evaluation=evaluation, rank_key=(0, loss), node="node")
         result.seconds, result.checkpoint = {"compute": _SECONDS}, self._file("checkpoints", slot)
         result.weights = self._file("weights", slot) if (0, loss) < slot.request.to_beat else None
         following = None if slot.is_halted else slot.request.following(result)

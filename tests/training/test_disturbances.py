@@ -144,7 +144,8 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(broken_off, capsys):
     assert re.search(f"{newest}.*damaged.*t000.*{previous}", capsys.readouterr().err)
 
 
-def test_a_full_disk_leaves_the_last_save_in_use(broken_off):
+def test_a_full_disk_leaves_the_last_save_in_use(broken_off, monkeypatch):
+    monkeypatch.setattr("raytrain.storage.retry.LIMIT_SECONDS", 0)
     out, overrides, expected = broken_off
     before, limits = set((out / "checkpoints").iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
     # The kernel then refuses the rest of each checkpoint half-way through writing it.
