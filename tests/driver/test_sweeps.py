@@ -176,7 +176,7 @@ def test_train_replays_the_schedule_of_a_pbt_winner_exactly(tmp_path):
 def files_at_each_save(monkeypatch, tmp_path):
     """Makes saves as frequent as they can be, and counts the checkpoints and weights on disk after each.
 
-    It leaves out the ended trials that may yet win, which keep one of each.
+    It leaves out the ended trials that may yet win, which keep one of each, and the pause check's checkpoint.
     """
     counts, received, adopt = [], set(), StateWriter.adopt
 
@@ -187,8 +187,10 @@ def files_at_each_save(monkeypatch, tmp_path):
         kept = sum(trial.status != "running" and bool(trial.weights) for trial in state.trials)
         assert kept <= 5
         # Trials write while a save is under way, so a file counts from when the driver hears of it.
-        stored = (len(received.intersection(out.names(kind))) - kept for kind in ("checkpoints", "weights"))
-        counts.append((unfinished, *stored))
+        checkpoints, weights = (received.intersection(out.names(kind)) for kind in ("checkpoints", "weights"))
+        of_checks = sum("checks-" in name for name in checkpoints)
+        assert of_checks <= 1
+        counts.append((unfinished, len(checkpoints) - of_checks - kept, len(weights) - kept))
 
     monkeypatch.setattr(StateWriter, "adopt", lambda writer, name: (received.add(name), adopt(writer, name)))
     monkeypatch.setattr(StateWriter, "save_when_due", save_and_count)
@@ -225,6 +227,7 @@ def test_disk_use_does_not_grow_with_the_trials(tmp_path, files_at_each_save):
     assert all(weights <= unfinished for unfinished, _, weights in files_at_each_save)
     assert len(files_at_each_save) > 5
     assert files_at_each_save[-1] == (0, 0, 0)
+    assert not list(tmp_path.glob("checkpoints/checks-*"))
 
 
 def test_the_time_budget_stops_trials_where_they_stand_and_a_larger_one_goes_on(tmp_path, capsys):

@@ -95,8 +95,8 @@ def in_a_closure():
 
 
 def counting(self, mse):
-    self.calls += 1
-    return mse * (1 + (self.calls > 20))
+    self.count = getattr(self, "count", 0) + 1
+    return mse * (1 + (self.count > 20))
 
 
 def in_a_global(self, mse):
@@ -127,7 +127,7 @@ def logging_the_time(self, mse):
 @pytest.mark.parametrize(
     ("habit", "reason"),
     [
-        (counting, "it changes calls of Steady"),
+        (counting, "it changes count of Steady"),
         (in_a_global, "it changes"),
         (in_a_closure(), "it changes habit of class Steady"),
         (lambda self, mse: mse * (next(COUNTER) >= 0), "it changes"),

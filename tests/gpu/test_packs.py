@@ -183,8 +183,13 @@ class TrainsAGlobal(Steady):
 
 
 class ChangesItsData(Steady):
+    def __init__(self, config, train):
+        super().__init__(config, train)
+        self.limit = 10 * config.optim.lr
+
     def evaluate(self, data, rng):
-        data.tensors[1].view(-1).mul_(0.9)
+        # A pack scores fewer weight sets, so the change must not depend on the number of calls.
+        data.tensors[1].view(-1).clamp_(max=self.limit)
         return super().evaluate(data, rng)
 
 

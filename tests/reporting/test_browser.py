@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -244,7 +245,9 @@ def test_labels_stay_apart_after_a_double_click(tab, tmp_path):
     write_report(state, Folder(tmp_path))
     page, _ = opened(tab, tmp_path / "report.html")
     chart, ranges = chart_in(page, "curves"), []
-    for _ in range(2):
+    for minute in range(2):
+        # Plotly tells a double click by the clock, and a busy machine would click too slowly.
+        page.clock.set_fixed_time(time.time() + 60 * minute)
         tops = sorted(label.bounding_box()["y"] for label in chart.locator(".ytick text").all())
         assert len(tops) > 1 and min(b - a for a, b in pairwise(tops)) > 14
         ranges.append(chart.evaluate("(chart) => chart.layout.yaxis.range[1]"))

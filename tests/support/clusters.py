@@ -32,7 +32,7 @@ def free_ports(count):
 
 def fetch(url, token):
     """None while nothing answers."""
-    request = urllib.request.WorkerRequest(url, headers={"Authorization": f"Bearer {token}"})
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
     with suppress(OSError), _DIRECT.open(request, timeout=30) as response:
         return response.read().decode()
 

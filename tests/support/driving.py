@@ -1,5 +1,6 @@
 """Driving the training loop directly, in this process or on several ranks without Ray."""
 
+import faulthandler
 import math
 import multiprocessing
 import os
@@ -139,6 +140,7 @@ def on_ranks(size, function, *arguments, backend="gloo", devices=None):
 
 
 def _serve(folder, ranks, backend, function, arguments):
+    faulthandler.dump_traceback_later(_TIMEOUT_SECONDS - 2)
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     torch.set_num_threads(1)
     if ranks.device.type == "cuda":
@@ -150,4 +152,5 @@ def _serve(folder, ranks, backend, function, arguments):
     (folder / str(ranks.rank)).write_bytes(pickle.dumps(function(*arguments, ranks=ranks)))
     if ranks.size > 1:
         dist.barrier()
-        dist.destroy_process_group()
+        # A trial's process ends so too. Destroying a gloo group can hang under older versions of torch.
+        os._exit(0)
