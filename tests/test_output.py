@@ -8,6 +8,8 @@ from ray import tune
 from raytrain.formatting import retyped
 from tests.support.running import sweep_here, train_here
 
+pytestmark = pytest.mark.in_process
+
 # It draws a warning.
 SPACE = {"optim.lr": tune.grid_search([0.1, 0.2]), "model.width": tune.randint(2, 9)}
 

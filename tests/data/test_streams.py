@@ -36,6 +36,8 @@ from tests.support.habits import Augmented
 from tests.support.running import sweep_here, train_here
 from tests.support.toy import Toy
 
+pytestmark = pytest.mark.in_process
+
 SHORT = "train={steps: 16, eval_every_steps: 8}"
 
 

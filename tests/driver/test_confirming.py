@@ -15,6 +15,8 @@ from raytrain.state.sweep_state import Contender
 from tests.support.running import TOY, rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
 
+pytestmark = pytest.mark.in_process
+
 LOWEST = Objective("mse", "min")
 
 

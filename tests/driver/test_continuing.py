@@ -10,6 +10,8 @@ from raytrain.state.state_file import write_state
 from raytrain.storage.folder import Folder
 from tests.support.running import TOY, contents, state_in, sweep_here, train_here
 
+pytestmark = pytest.mark.in_process
+
 SPACE = {"optim.lr": tune.loguniform(0.02, 0.1)}
 SETTINGS = ["optim.schedule.name=constant", "model.dropout=0.2", "train.eval_every_steps=6"]
 

@@ -17,6 +17,8 @@ from raytrain.trainables.family.runner import FamilyRunner
 from tests.support.running import contents, rows, state_in, sweep_here, timeless, train_here
 from tests.support.steady import Steady
 
+pytestmark = pytest.mark.in_process
+
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3), "ema.decay": tune.choice([0.3, 0.6])}
 
 

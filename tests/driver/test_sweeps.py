@@ -22,6 +22,8 @@ from raytrain.trials.parents import Parents
 from tests.support.running import rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
 
+pytestmark = pytest.mark.in_process
+
 RATES = {"optim.lr": tune.loguniform(1e-3, 0.3)}
 SPACE = {**RATES, "ema.decay": tune.choice([0.3, 0.6])}
 

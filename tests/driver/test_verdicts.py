@@ -19,6 +19,8 @@ from tests.support.curves import bowl, job_for, reopened
 from tests.support.running import TOY, rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
 
+pytestmark = pytest.mark.in_process
+
 RATES = {"optim.lr": tune.loguniform(1e-3, 0.3)}
 
 

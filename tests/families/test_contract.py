@@ -28,6 +28,8 @@ from tests.model.shortcuts import finish_all
 from tests.support.driving import assert_identical, configured, finish, on_ranks, trained
 from tests.support.running import rows, state_in, train_here
 
+pytestmark = pytest.mark.in_process
+
 SHORT = "train={steps: 4, eval_every_steps: 4, checkpoint_every_steps: 2}"
 FIGURES = {
     "diffusion": {"samples"},

@@ -15,6 +15,8 @@ from tests.support.driving import assert_identical
 from tests.support.running import rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
 
+pytestmark = pytest.mark.in_process
+
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3)}
 BACKBONE_BYTES = 4 * 3 * 2**17
 

@@ -11,6 +11,8 @@ from raytrain.storage import breaker
 from raytrain.storage.folder import Folder
 from tests.support.running import rows, state_in, sweep_here
 
+pytestmark = pytest.mark.in_process
+
 SPACE = {"optim.lr": tune.loguniform(1e-3, 0.3)}
 
 
