@@ -9,6 +9,5 @@ sweep = Sweep(
         "loss_weights.kl": tune.choice([0.0, tune.loguniform(1e-2, 10)]),
         "ema.decay": tune.choice([0.9, 0.99]),
     },
-    # The MMD does not see blurring.
     trials=16,
 )

@@ -48,7 +48,7 @@ class Sweep:
         config: A config file, relative to the file that makes this `Sweep`, or a built-in's name.
         space: Ray Tune domains by dotted key. A plain value holds for every trial.
         trials: How many to train, the baseline included. By default 16, or a whole grid.
-        scheduler: forecast (the default), asha, hyperband, median, pbt, pb2, fifo, or one of Tune's.
+        scheduler: forecast (the default with gp), asha, hyperband, median, pbt, pb2, fifo, or one of Tune's.
         search: gp (the default), sobol, random, grid or tpe, or a Ray Tune searcher.
         objective: A metric and "min" or "max", in place of the family's own. A script needs it.
             A list of such pairs gives a Pareto front, and the first chooses the winner.

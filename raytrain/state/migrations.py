@@ -1,4 +1,4 @@
-"""Brings what an earlier release has stored into today's form. No other file knows an earlier format.
+"""Brings what an earlier release has stored into today's form.
 
 Each step edits plain JSON values in place. It names no class or constant of the package, since those change.
 """
@@ -9,6 +9,10 @@ from typing import Any
 
 Stored = dict[str, Any]
 
+# The first release's `pdmp` had these keys for its flow, and no keys for these values.
+_FIRST_FLOW_KEYS = {"transforms", "layers", "width", "embedding_width"}
+_FIRST_FLOW_DEFAULTS = {"embedding_layers": 2, "min_slope": 1e-3}
+
 
 def migrate_sweep(state: Stored) -> None:
     """The content of `sweep.json`."""
@@ -18,10 +22,7 @@ def migrate_sweep(state: Stored) -> None:
 
 
 def _sweep_1_to_2(state: Stored) -> None:
-    """Format 2 only has more fields. But `policy_published` has gained a key that this sweep lacks."""
-    spec = state["setup"]
-    _fill_in_pdmp_flow(spec["config"])
-    spec["old_defaults"] = {"ema.start_epoch": None}
+    """Format 2 only has more fields."""
 
 
 def _sweep_2_to_3(state: Stored) -> None:
@@ -40,6 +41,11 @@ def _sweep_2_to_3(state: Stored) -> None:
             _rename(evaluation, phase="segment")
     if spec["search"] == "zoom":
         spec["search"] = "gp"
+    if spec.get("script"):
+        spec["script"].pop("takes_seed", None)
+    elif "start_epoch" not in spec["config"]["ema"]:
+        # `policy_published` has gained this key since the first release, and a resume did not add it.
+        spec["old_defaults"] = {"ema.start_epoch": None}
     _rename_early_terminate(spec)
     _keep_pdmp_defaults(spec)
 
@@ -63,8 +69,9 @@ def _rename_early_terminate(spec: Stored) -> None:
 
 def _keep_pdmp_defaults(spec: Stored) -> None:
     """`pdmp` now has the published flow by default, and the objective `cross_entropy`."""
+    _fill_in_pdmp_flow(spec["config"])
     if flow := _pdmp_flow(spec["config"]):
-        kept = {f"model.flow.{key}": flow[key] for key in ("embedding_layers", "min_slope")}
+        kept = {f"model.flow.{key}": flow[key] for key in _FIRST_FLOW_DEFAULTS if key in flow}
         if _name_pdmp_objective(spec["config"], spec["objective"]["metric"]):
             kept |= {"objective.metric": "mmd", "objective.mode": "min"}
         spec["old_defaults"] = spec.get("old_defaults", {}) | kept
@@ -80,16 +87,13 @@ def migrate_model_config(config: Stored, summary: Stored) -> None:
 def _pdmp_flow(config: Stored) -> Stored | None:
     """The keys identify `pdmp`, since a user's subclass or copy of it has another name."""
     model = config.get("model")
-    return (
-        model["flow"] if isinstance(model, dict) and {"process", "ratios", "flow"} <= model.keys() else None
-    )
+    flow = model.get("flow") if isinstance(model, dict) and {"process", "ratios"} <= model.keys() else None
+    return flow if isinstance(flow, dict) else None
 
 
 def _fill_in_pdmp_flow(config: Stored) -> None:
-    """The first release had no keys for these."""
-    if flow := _pdmp_flow(config):
-        flow.setdefault("embedding_layers", 2)
-        flow.setdefault("min_slope", 1e-3)
+    if (flow := _pdmp_flow(config)) and flow.keys() == _FIRST_FLOW_KEYS:
+        flow.update(_FIRST_FLOW_DEFAULTS)
 
 
 def _name_pdmp_objective(config: Stored, metric: str) -> bool:

@@ -119,7 +119,6 @@ class ScriptSpec:
     command: list[str] | None
     pattern: str | None
     has_baseline: bool
-    takes_seed: bool = False
 
     def described(self) -> dict[str, str]:
         return {

@@ -296,3 +296,8 @@ def test_an_edited_range_that_moves_the_rungs_is_refused(tmp_path):
     sweep_here(tmp_path, {"ema.start_step": tune.randint(0, 7)}, trials=2)
     with pytest.raises(InputError, match=r"rungs were at steps \[8, 24\], now \[4, 12\]"):
         sweep_here(tmp_path, {"ema.start_step": tune.randint(0, 3)}, trials=4)
+
+
+def test_the_familys_own_objective_may_be_named_or_left_out(tmp_path):
+    sweep_here(tmp_path, SPACE, trials=2, objective=("mse", "min"))
+    assert len(sweep_here(tmp_path, SPACE, trials=3).trials) == 3

@@ -1,6 +1,7 @@
 """The steps for stored things that no stored folder has."""
 
 import json
+from copy import copy
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,10 @@ def test_a_key_that_a_shipped_config_has_gained_stays_out_of_an_earlier_sweep(ve
     assert (
         read_raw_config("policy_published").with_defaults(defaults).values["ema.start_epoch"] == start_epoch
     )
+
+
+@pytest.mark.parametrize("flow", [True, {"layers": 3, "embedding_layers": 1}])
+def test_an_edited_copy_of_pdmp_keeps_its_own_keys(flow):
+    config = plain(load_config("pdmp"))
+    config["model"]["flow"] = copy(flow)
+    assert migrated(2, config=config)["config"]["model"]["flow"] == flow

@@ -63,9 +63,12 @@ def test_a_finished_sweep_grows(stored):
     assert (spec.search, spec.scheduler) == (began.search, began.scheduler)
 
 
-def test_a_pdmp_flow_of_format_1_keeps_its_shallower_network(tmp_path, capsys):
-    """`pdmp_published` has since gained a layer and another slope."""
+@pytest.mark.parametrize("saved_as", [1, 2])
+def test_a_pdmp_flow_of_format_1_keeps_its_shallower_network(tmp_path, capsys, saved_as):
+    """`pdmp_published` has since gained a layer and another slope. A resume by 0.2 added neither key."""
     out = shutil.copytree(Path(__file__).with_name("pdmp_flow"), tmp_path / "out")
+    state = json.loads((out / "sweep.json").read_text())
+    (out / "sweep.json").write_text(json.dumps(state | {"format_version": saved_as}))
     stored = json.loads((out / "best/summary.json").read_text())
     assert evaluate(out / "best", [], "val")["mmd"] == pytest.approx(stored["objective"], rel=1e-4)
     model = "model={process: rhmc, flow: {transforms: 1, layers: 1, width: 8}, "

@@ -1,21 +1,18 @@
 """Members that look like hooks: misfits, Lightning's hooks, and namesakes."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
+from ray import tune
 from torch import nn
 
-from raytrain.config.trees import flatten
-from raytrain.config.typed import plain
+import raytrain.train
 from raytrain.errors import InputError
-from raytrain.model.config import config_from
 from raytrain.model.inference import evaluate, predict
-from raytrain.model.splits import DatasetCache
-from raytrain.trainables.family.inspection import inspect_baseline
 from tests.model.shortcuts import model_folder, preflight
 from tests.support.driving import configured, finish
+from tests.support.running import sweep_here
 from tests.support.toy import Toy
 
 
@@ -64,9 +61,15 @@ class AllMisfits(WithoutConfig, WithoutTotal, WithoutBatch, WithoutStage, Option
         (out / "done").touch()
 
 
-def test_a_stored_sweep_with_misfits_goes_on_without_them():
-    baseline = flatten(plain(configured(family=AllMisfits)))
-    assert inspect_baseline(baseline, replace, config_from, DatasetCache(), is_resumed=True)
+@pytest.mark.in_process
+def test_a_stored_sweep_with_misfits_goes_on_without_them(tmp_path, monkeypatch):
+    out, rates = tmp_path / "sweep", {"optim.lr": tune.loguniform(1e-3, 0.1)}
+    family = f"family={__name__}:AllMisfits"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("raytrain.trainables.family.inspection.refuse_misfits", lambda family: None)
+        sweep_here(out, rates, family, trials=2)
+    assert len(sweep_here(out, rates, family, trials=3).trials) == 3
+    assert raytrain.train.main([str(out), "train.steps=40", "--no-ray", "--out", str(tmp_path / "on")]) == 0
     assert history_of(AllMisfits) == history_of(Toy)
 
 

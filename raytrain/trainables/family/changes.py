@@ -5,8 +5,9 @@ from raytrain.config.trees import Tree, differences, flatten, within
 from raytrain.state.sweep_state import SweepSpec
 
 # These keys change where and how fast a trial runs, not what it learns. Code and data are compared by
-# content.
-_FREE = ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", "ema.on_cpu"]
+# content, and so is the objective, which a config may name or leave to its family.
+_FREE = ["objective"]
+_FREE += ["wandb", "data.cache", "data.loader_workers", "data.prefetch_batches", "ema.on_cpu"]
 _FREE += ["train.checkpoint_every_steps", "train.figures_every_steps", "train.compile", "train.init_from"]
 _FREE += ["scaling.cpus_per_worker", "scaling.gpus_per_worker", "scaling.accelerator_type"]
 _FREE += ["scaling.wait_seconds", "scaling.reuse_workers", "train.log_every_steps", "train.capture"]

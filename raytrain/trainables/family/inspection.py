@@ -48,9 +48,9 @@ class Inspection:
 def inspect_baseline(
     baseline: Values,
     extended: Callable[[Objective], Objective],
+    is_resumed: bool,
     config_of: ConfigOf,
     data: DatasetCache,
-    is_resumed: bool = False,
 ) -> Inspection:
     config = config_of(baseline)
     train = data.load(config)["train"]

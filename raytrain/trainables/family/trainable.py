@@ -73,7 +73,7 @@ class FamilyTrainable:
     """A `Trainable` that runs in the shared loop.
 
     `typed` comes from the command line. `fixed` and the swept values come from a file in `folder`.
-    A `raw` stands in for what `file` holds.
+    A `raw` is the config of a stored trial, and stands in for what `file` holds.
     `extended` adds a sweep's constraints and further objectives to the config's. `stored` is what is resumed.
     """
 
@@ -91,7 +91,7 @@ class FamilyTrainable:
         extended: Callable[[Objective], Objective] = replace,
         stored: SweepSpec | None = None,
     ) -> None:
-        self._extended = extended
+        self._extended, self._is_resumed = extended, bool(stored or raw)
         self._file, self._folder, self._overrides = file, folder, (fixed or {}) | flatten(typed)
         raw = (raw or read_raw_config(file)).updated(fixed or {}, folder).updated(typed)
         self._old_defaults = stored.old_defaults if stored else {}
@@ -164,7 +164,7 @@ class FamilyTrainable:
 
     def _inspect(self) -> Inspection:
         """On this machine if it can be, since bad input is then refused before a worker is paid for."""
-        check = partial(inspect_baseline, self.baseline, self._extended)
+        check = partial(inspect_baseline, self.baseline, self._extended, self._is_resumed)
         if not self._checker.is_on_cluster:
             return self._check(check)
         reason = self._missing_input()

@@ -141,7 +141,7 @@ class ScriptTrainable:
             code, digests = sources.function_code(runs, self._program.caller), {}
             name, words = getattr(getattr(runs, "func", runs), "__name__", "function").strip("<>"), None
         spec = SweepSpec("train", nest(self.baseline), self.script.objective, name, code_digest=code.digest())
-        spec.script = ScriptSpec(words, self.script.pattern, self.has_baseline, self._takes("seed"))
+        spec.script = ScriptSpec(words, self.script.pattern, self.has_baseline)
         spec.file_digests = digests
         # A script's length is known only once it has ended.
         return PreflightResult(spec, 0, 1, code)
