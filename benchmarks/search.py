@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optuna
 from ray import tune
 from ray.tune.search.optuna import OptunaSearch
 from threadpoolctl import threadpool_limits
@@ -120,6 +121,7 @@ def tasks_in(folder: Path | None) -> list[Task]:
 
 def _regret(folder: Path | None, method: str, trainings: int, run: tuple[int, int]) -> np.ndarray:
     logging.getLogger("raytrain").setLevel(logging.ERROR)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     tasks, (index, seed) = tasks_in(folder), run
     with threadpool_limits(1):
         best = np.fmin.accumulate([math.inf, *METHODS[method](tasks, tasks[index], seed, trainings)])[1:]
