@@ -12,7 +12,7 @@ from raytrain.driver.plan import plan_sweep
 from raytrain.driver.request import Request
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import SweepSpec
+from raytrain.state.spec import SweepSpec
 from raytrain.state.trial import RAW, set_name
 from raytrain.trainables.protocol import PreflightResult
 

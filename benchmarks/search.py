@@ -31,7 +31,8 @@ from raytrain.driver.request import Request
 from raytrain.search.curve_model.warm_start import warm_start_from
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import SweepSpec, SweepState, WarmStart
+from raytrain.state.spec import SweepSpec, WarmStart
+from raytrain.state.sweep_state import SweepState
 from raytrain.trainables.protocol import PreflightResult
 
 BUDGETS = (5, 10, 20)

@@ -5,8 +5,9 @@ import math
 import statistics
 
 from raytrain.config.schema import DECAY
+from raytrain.state.findings import Confirmation, Contender
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import Confirmation, Contender, SweepState
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 
 _CONFIDENCE = 0.95

@@ -8,8 +8,9 @@ from raytrain.config.loader import RawConfig, shipped_file, shipped_files
 from raytrain.config.trees import Tree, flatten, within
 from raytrain.errors import InputError, require
 from raytrain.output import logger
+from raytrain.state.spec import SweepSpec
 from raytrain.state.state_file import has_state, read_state
-from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.storage.files import Damaged, checked
 from raytrain.storage.folder import Folder

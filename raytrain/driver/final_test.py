@@ -9,7 +9,7 @@ from raytrain.driver.checks import LATE_SECONDS, ask
 from raytrain.driver.recorder import Recorder
 from raytrain.messages import RefineRequest, TestRequest, WorkerResult
 from raytrain.output import logger
-from raytrain.state.sweep_state import Refinement, TestResult
+from raytrain.state.findings import Refinement, TestResult
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.stopping import StopCondition
 from raytrain.storage.files import File

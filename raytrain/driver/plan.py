@@ -22,8 +22,9 @@ from raytrain.search.searchers.registry import GP, SEARCHES, make_searcher
 from raytrain.search.space import Space
 from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.objective import Objective
+from raytrain.state.spec import SweepSpec, WarmStart
 from raytrain.state.state_file import has_state, read_state
-from raytrain.state.sweep_state import SweepSpec, SweepState, WarmStart
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.storage.folder import Folder
 from raytrain.trainables.protocol import PreflightResult, SweptKey, Trainable

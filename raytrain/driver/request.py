@@ -11,8 +11,10 @@ from typing import Any
 from raytrain.config.schema import LARGEST_PACK
 from raytrain.errors import InputError, require
 from raytrain.formatting import retyped
+from raytrain.state.findings import CONFIRMING_SEEDS
+from raytrain.state.spec import SweepSpec, WarmStart
 from raytrain.state.state_file import has_state, read_state
-from raytrain.state.sweep_state import CONFIRMING_SEEDS, FINALISTS, SweepSpec, SweepState, WarmStart
+from raytrain.state.sweep_state import FINALISTS, SweepState
 from raytrain.storage.folder import Folder
 from raytrain.trainables.protocol import Trainable, Values
 

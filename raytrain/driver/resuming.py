@@ -18,8 +18,9 @@ from raytrain.output import logger
 from raytrain.search.schedulers.rules import LISTED_RUNGS
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
+from raytrain.state.spec import SweepSpec
 from raytrain.state.state_file import has_state, read_state
-from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 from raytrain.storage.folder import Folder
 from raytrain.storage.layout import BEST, CODE, TRIALS

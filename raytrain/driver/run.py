@@ -28,8 +28,9 @@ from raytrain.reporting.report_files import REPORT_FILE
 from raytrain.search.auditing import to_audit
 from raytrain.search.search_queue import SearchQueue
 from raytrain.search.trial_queue import TrialQueue
+from raytrain.state.spec import SweepSpec
 from raytrain.state.state_file import write_state
-from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.sweep_state import SweepState
 from raytrain.stopping import StopCondition, handling_signals
 from raytrain.storage.folder import Folder
 from raytrain.storage.locking import locked

@@ -6,7 +6,8 @@ from typing import Any
 from raytrain.config.schema import DECAY
 from raytrain.reporting.scales import Scale
 from raytrain.reporting.tables import shown_status
-from raytrain.state.sweep_state import Axis, SweepState
+from raytrain.state.spec import Axis
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 
 

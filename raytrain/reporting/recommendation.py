@@ -1,6 +1,7 @@
 """The verdict's last line: use the new values, keep yours, or run a command to find out."""
 
-from raytrain.state.sweep_state import CONFIRMING_SEEDS, Confirmation, Contender, SweepState
+from raytrain.state.findings import CONFIRMING_SEEDS, Confirmation, Contender
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from raytrain.config.schema import DECAY
 from raytrain.config.typed import is_number
 from raytrain.formatting import setting
-from raytrain.state.sweep_state import Axis
+from raytrain.state.spec import Axis
 
 # A list of numbers that spans this ratio gets a log scale.
 _LOG_RATIO = 4

@@ -8,7 +8,8 @@ from raytrain.formatting import counted, duration, number, settings
 from raytrain.reporting.recommendation import missing_scores_text, recommendation
 from raytrain.reporting.status import status_word
 from raytrain.reporting.tables import swept_values
-from raytrain.state.sweep_state import Confirmation, Contender, SweepState
+from raytrain.state.findings import Confirmation, Contender
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Numbers, Trial
 
 # Another device, or another number of threads, may move a score by this share.

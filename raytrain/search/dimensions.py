@@ -12,7 +12,7 @@ from ray.tune.search import sample
 from raytrain.config.typed import is_number, plain
 from raytrain.errors import InputError, require
 from raytrain.formatting import setting
-from raytrain.state.sweep_state import Axis
+from raytrain.state.spec import Axis
 
 # The share at each end of an unbounded distribution that is neither checked nor searched for.
 TAIL = 0.01

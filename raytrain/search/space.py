@@ -17,7 +17,7 @@ from raytrain.config.trees import nest, within
 from raytrain.config.typed import is_number, listed_conditions, plain
 from raytrain.errors import InputError, require
 from raytrain.search.dimensions import Choice, DecayRange, Range, dimension_of, is_swept, refuse_inner_domains
-from raytrain.state.sweep_state import Axis
+from raytrain.state.spec import Axis
 from raytrain.state.trial import ConfigSegment
 from raytrain.trainables.protocol import Trainable
 

@@ -3,200 +3,21 @@
 import copy
 import json
 import operator
-import shlex
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal
 
-from raytrain.config.schema import EmaConfig
 from raytrain.config.trees import Tree, flatten, nest, value_at
-from raytrain.state.objective import Objective
-from raytrain.state.trial import RAW, ConfigSegment, Evaluation, Numbers, SnapshotRef, Trial, set_name
+from raytrain.state.findings import Confirmation, Refinement, TestResult
+from raytrain.state.spec import SweepSpec
+from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 from raytrain.storage.files import File
 
 FORMAT_VERSION = 3
 # This many of the best trials can be confirmed, and keep their weights for that.
 FINALISTS = 3
-# The fewest that give a useful interval.
-CONFIRMING_SEEDS = 5
-# Beyond this residual, a rebuilt average only resembles the one that was asked for.
-ROUGH_RESIDUAL = 0.2
 
 SweepStatus = Literal["running", "interrupted", "out_of_time", "finished"]
 Event = Literal["add", "no more", "start", "result", "reminder", "last result", "end"]
-
-
-@dataclass
-class Axis:
-    """A swept key, as far as a report needs to know it."""
-
-    # The text is for people, and the code is Python with `tune` imported. A function has no code.
-    text: str
-    code: str | None = None
-    # The continuous part, if there is one.
-    low: float | None = None
-    high: float | None = None
-    log: bool = False
-    integer: bool = False
-    # The values that are listed one by one.
-    options: list[Any] = field(default_factory=list)
-    only_if: dict[str, list[Any]] = field(default_factory=dict)
-
-
-@dataclass
-class Contender:
-    """A finalist's objective on each fresh seed. None where that run diverged, failed or missed a limit."""
-
-    trial_id: str
-    objectives: list[float | None]
-    mean: float | None = None
-    deviation: float | None = None
-    # The gain is how much better than the baseline the finalist is on average.
-    gain: float | None = None
-    interval: list[float] | None = None
-    # The weight sets that count, if decays are swept.
-    weight_sets: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Confirmation:
-    seeds: list[int]
-    contenders: list[Contender]
-    chosen: str
-    verdict: Literal["better", "tie", "baseline", "unknown"]
-
-    @property
-    def chosen_contender(self) -> Contender:
-        """The baseline may contend twice: first as it is written, and then with a swept decay."""
-        named = [each for each in self.contenders if each.trial_id == self.chosen]
-        return named[0 if self.verdict == "baseline" else -1]
-
-
-@dataclass
-class TestResult:
-    """The winner's score on the test split and its figures, for the file named in `weights`."""
-
-    weights: str
-    test: Numbers | None = None
-    figures: dict[str, str] = field(default_factory=dict)
-    input_spec: Any = None
-    # The validation metrics once more, in a clean state. None where that was not done.
-    val: Numbers | None = None
-
-
-@dataclass
-class ScoredAverage:
-    weights: str
-    # The standard deviation of its profile, as a share of the run.
-    width: float
-    # The residual is that of the fit which has rebuilt the average, or 0 if the average was tracked.
-    residual: float
-    val: Numbers
-
-    @property
-    def is_rough(self) -> bool:
-        return self.residual > ROUGH_RESIDUAL
-
-
-@dataclass
-class Refinement:
-    """Averages of many lengths at the winner's last kept step."""
-
-    snapshot: SnapshotRef
-    averages: list[ScoredAverage]
-    # The best average is tested only if it has beaten the winner.
-    result: TestResult | None = None
-
-    def best(self, objective: Objective) -> ScoredAverage:
-        return min(self.averages, key=lambda average: objective.rank_key(average.val))
-
-
-@dataclass
-class ScriptSpec:
-    """Of a sweep over a command or a function."""
-
-    # The command still has its placeholders. A function has None.
-    command: list[str] | None
-    pattern: str | None
-    has_baseline: bool
-
-    def described(self) -> dict[str, str]:
-        return {
-            "the command": shlex.join(self.command) if self.command else "a function",
-            "the pattern": self.pattern or "unset",
-            "the baseline": "given" if self.has_baseline else "unset",
-        }
-
-
-@dataclass
-class WarmStart:
-    """What is kept of an earlier sweep, so that a resume does not need its folder."""
-
-    folder: str
-    # The values of its trials.
-    params: list[dict[str, Any]]
-    # An index into those, a time from 0 to 1, and the normal score then.
-    scores: list[tuple[int, float, float]]
-
-
-@dataclass
-class SweepSpec:
-    """What was asked for, the last time that the command ran."""
-
-    command: Literal["tune", "train"]
-    # The baseline's resolved config.
-    config: Tree
-    objective: Objective
-    config_file: str
-    space_file: str | None = None
-    overrides: dict[str, Any] = field(default_factory=dict)
-    # The defaults that have changed since the sweep began. They hold wherever the user has set no value.
-    old_defaults: dict[str, Any] = field(default_factory=dict)
-    space: dict[str, Axis] = field(default_factory=dict)
-    # The decays that every trial tracks, if they are swept that way.
-    decays: Axis | None = None
-    trials: int = 1
-    scheduler: str = "fifo"
-    search: str = "random"
-    # The steps at which the scheduler can stop or clone a trial. None if Ray does not tell.
-    rungs: list[int] | None = field(default_factory=list)
-    code_digest: str = ""
-    data_fingerprint: str = ""
-    # This digest is of the weights that `train.init_from` names.
-    start_digest: str = ""
-    # Each key under `model` that names a file or a folder maps to its digest.
-    file_digests: dict[str, str] = field(default_factory=dict)
-    # The config keys that the data depends on.
-    data_keys: list[str] = field(default_factory=list)
-    # The form of an item, if the baseline's model can be built from that alone.
-    input_spec: Any = None
-    script: ScriptSpec | None = None
-    warm_start: WarmStart | None = None
-    # The report offers these commands to confirm the winner and to resume, and says in which folder to type
-    # them.
-    confirm_command: str | None = None
-    resume_command: str | None = None
-    typed_in: str | None = None
-    # The time left follows from the budget and the work, in full trainings, of the search and of what follows
-    # it.
-    expected_trainings: float | None = None
-    extra_trainings: int = 0
-    budget_seconds: float | None = None
-
-    @property
-    def baseline_sets(self) -> list[str]:
-        """The weight sets of the user's config by itself, if the baseline tracks swept decays as well."""
-        return [RAW, *map(set_name, EmaConfig(self.config["ema"]["decay"]).decays)] if self.decays else []
-
-    @property
-    def name(self) -> str:
-        file = Path(self.space_file or self.config_file)
-        return file.parent.name or file.stem if self.is_sweep and file.stem == "space" else file.stem
-
-    @property
-    def is_sweep(self) -> bool:
-        """False for the single run of `train`, which is never ranked and can be trained further."""
-        return self.command == "tune"
 
 
 @dataclass

@@ -11,7 +11,8 @@ from raytrain.config.trees import Tree
 from raytrain.errors import Failure
 from raytrain.messages import CheckRequest, WorkerRequest, WorkerResult
 from raytrain.model.user_code import UserCode
-from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.spec import SweepSpec
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.storage.downloads import download
 from raytrain.storage.folder import Folder

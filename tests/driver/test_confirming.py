@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from benchmarks.calibration import NOISES, simulated
 from raytrain import Family
 from raytrain.driver.confirming import judged
+from raytrain.state.findings import Contender
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import Contender
 from tests.support.running import TOY, rows, state_in, sweep_here, train_here
 from tests.support.toy import Toy
 

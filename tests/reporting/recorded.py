@@ -10,7 +10,8 @@ from raytrain.config.trees import nest
 from raytrain.errors import Failure
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import Axis, SweepSpec, SweepState
+from raytrain.state.spec import Axis, SweepSpec
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial, set_name
 from tests.support.running import TOY, trainable_of
 

@@ -17,7 +17,7 @@ from ray import tune
 from raytrain import report
 from raytrain.errors import Failure
 from raytrain.reporting.report_files import write_page, write_report
-from raytrain.state.sweep_state import Axis
+from raytrain.state.spec import Axis
 from raytrain.state.trial import ConfigSegment
 from raytrain.storage.folder import Folder
 from raytrain.storage.trial_logs import TrialLogs

@@ -22,7 +22,8 @@ from raytrain.reporting.html.charts.drawing import ObjectiveAxis
 from raytrain.reporting.html.sections import key_sections, outcome_sections
 from raytrain.reporting.report_files import write_report
 from raytrain.reporting.scales import Scale
-from raytrain.state.sweep_state import Axis, TestResult
+from raytrain.state.findings import TestResult
+from raytrain.state.spec import Axis
 from raytrain.storage.folder import Folder
 from raytrain.storage.locking import locked
 from tests.reporting.recorded import RATES, SPACE, by_rate, cut_short, page_of, recorded, with_more_keys

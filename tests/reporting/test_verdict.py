@@ -1,13 +1,13 @@
 from raytrain.reporting.summary import summary_of
 from raytrain.reporting.verdict import verdict
-from raytrain.state import sweep_state
+from raytrain.state import findings
 from tests.reporting.recorded import RATES, bowl, cut_short, recorded
 
 
 def best_at(rate, **options):
     """The baseline's rate is 0.01."""
     state = recorded(RATES, lambda values: bowl(values["optim.lr"], rate), noise=0, **options)
-    state.test_result = sweep_state.TestResult(state.winner().weights, None, {}, None)
+    state.test_result = findings.TestResult(state.winner().weights, None, {}, None)
     return state
 
 

@@ -15,7 +15,7 @@ from raytrain.messages import StartRequest, TestRequest
 from raytrain.search.schedulers.registry import NAMES
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import SweepSpec
+from raytrain.state.spec import SweepSpec
 from raytrain.state.trial import RAW, Evaluation
 from raytrain.storage.files import File
 from raytrain.storage.layout import ModelFiles

@@ -9,7 +9,8 @@ from typing import Any
 from raytrain.config.typed import is_number
 from raytrain.reporting.equal_training import starting_values
 from raytrain.reporting.statistics import enrichment_p_value
-from raytrain.state.sweep_state import Axis, SweepState
+from raytrain.state.spec import Axis
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
 # Failures at one end of a range count only below this one-sided p-value.

@@ -12,7 +12,8 @@ from raytrain.reporting.advice.revisions import choice_code, is_family_key
 from raytrain.reporting.advice.rules import Advice
 from raytrain.reporting.equal_training import all_axes
 from raytrain.reporting.tables import swept_values
-from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.spec import SweepSpec
+from raytrain.state.sweep_state import SweepState
 from raytrain.storage.folder import Folder
 
 _LINE_LENGTH = 100

@@ -11,7 +11,7 @@ from raytrain.config.typed import build, is_number
 from raytrain.errors import InputError
 from raytrain.formatting import setting
 from raytrain.reporting.scales import Scale
-from raytrain.state.sweep_state import Axis, SweepSpec
+from raytrain.state.spec import Axis, SweepSpec
 
 # A new EMA decay has 1 - decay this many times smaller or larger than its neighbour's.
 _DECAY_GAP_RATIO = 3

@@ -14,7 +14,8 @@ from raytrain.reporting import equal_training, statistics
 from raytrain.reporting.advice import failing, revisions
 from raytrain.reporting.equal_training import Point, ancestry, is_learning_rate
 from raytrain.reporting.scales import Scale
-from raytrain.state.sweep_state import Axis, SweepState
+from raytrain.state.spec import Axis
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial, set_name
 
 # A trend needs this many trials. A trend, or divergence, needs a one-sided p-value of at most this.

@@ -24,7 +24,7 @@ from raytrain.search.curve_model.gaussian_process import (
 from raytrain.search.curve_model.proposals import Proposal, propose
 from raytrain.search.space import Params, Space
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import WarmStart
+from raytrain.state.spec import WarmStart
 from raytrain.state.trial import Evaluation, Trial
 
 # Beyond this many rows, the model forgets the trials that are neither among the best nor among the latest.

@@ -4,7 +4,8 @@ import numpy as np
 
 from raytrain.errors import require
 from raytrain.search.curve_model.curves import Curve, Rows, most_telling, rungs_for, scored
-from raytrain.state.sweep_state import SweepState, WarmStart
+from raytrain.state.spec import WarmStart
+from raytrain.state.sweep_state import SweepState
 
 
 def warm_start_from(state: SweepState, folder: str) -> WarmStart:

@@ -12,7 +12,7 @@ from scipy import special
 from raytrain.config.typed import is_number
 from raytrain.formatting import setting
 from raytrain.search.dimensions import Dimension, Range, Unbounded
-from raytrain.state.sweep_state import Axis
+from raytrain.state.spec import Axis
 
 _TOLERANCE = 1e-9
 

@@ -2,7 +2,7 @@
 
 from raytrain.config.schema import LENGTHS
 from raytrain.config.trees import Tree, differences, flatten, within
-from raytrain.state.sweep_state import SweepSpec
+from raytrain.state.spec import SweepSpec
 
 # These keys change where and how fast a trial runs, not what it learns. Code and data are compared by
 # content, and so is the objective, which a config may name or leave to its family.

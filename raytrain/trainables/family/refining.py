@@ -9,7 +9,7 @@ from raytrain.model.build import dump_tensors, dump_weights, load_weights
 from raytrain.model.family import Family
 from raytrain.model.scoring import score
 from raytrain.model.splits import Splits
-from raytrain.state.sweep_state import ScoredAverage
+from raytrain.state.findings import ScoredAverage
 from raytrain.state.trial import finite_or_none, set_name
 from raytrain.storage.files import File
 from raytrain.training import snapshots

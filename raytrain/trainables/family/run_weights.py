@@ -19,8 +19,9 @@ from raytrain.model.members import set_step
 from raytrain.model.scoring import score
 from raytrain.model.splits import DatasetCache
 from raytrain.output import logger, results
+from raytrain.state.findings import ROUGH_RESIDUAL
 from raytrain.state.state_file import read_state
-from raytrain.state.sweep_state import ROUGH_RESIDUAL, SweepState
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import SnapshotRef, finite_or_none, set_decay
 from raytrain.storage.files import File, read_checked
 from raytrain.storage.folder import Folder

@@ -26,7 +26,8 @@ from raytrain.model.splits import DatasetCache
 from raytrain.model.user_code import user_code
 from raytrain.output import logger
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import SweepSpec, SweepState
+from raytrain.state.spec import SweepSpec
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.storage.downloads import expire_downloads
 from raytrain.storage.folder import Folder

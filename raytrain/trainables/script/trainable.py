@@ -19,7 +19,8 @@ from raytrain.formatting import settings
 from raytrain.messages import CheckRequest
 from raytrain.output import logger
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import ScriptSpec, SweepSpec, SweepState
+from raytrain.state.spec import ScriptSpec, SweepSpec
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.storage.folder import Folder
 from raytrain.storage.layout import BEST, COMMAND_FILE, FILES, ModelFiles

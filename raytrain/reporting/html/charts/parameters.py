@@ -17,7 +17,8 @@ from raytrain.reporting.html.charts.drawing import (
 )
 from raytrain.reporting.scales import Scale
 from raytrain.reporting.statistics import ranks
-from raytrain.state.sweep_state import Axis, SweepState
+from raytrain.state.spec import Axis
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import set_decay
 
 # The shades run from the worst to the best, and all show on both a light and a dark page.

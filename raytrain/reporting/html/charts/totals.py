@@ -18,7 +18,8 @@ from raytrain.reporting.html.charts.drawing import (
 )
 from raytrain.reporting.tables import shown_status
 from raytrain.reporting.verdict import contender_name
-from raytrain.state.sweep_state import Confirmation, Refinement, SweepState
+from raytrain.state.findings import Confirmation, Refinement
+from raytrain.state.sweep_state import SweepState
 
 
 def fresh_seeds(state: SweepState, confirmation: Confirmation) -> Chart:
