@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -232,11 +233,22 @@ def test_disk_use_does_not_grow_with_the_trials(tmp_path, files_at_each_save):
     assert not list(tmp_path.glob("checkpoints/checks-*"))
 
 
-def test_the_time_budget_stops_trials_where_they_stand_and_a_larger_one_goes_on(tmp_path, capsys):
-    arguments = (tmp_path, RATES, "model.step_seconds=0.01")
+def test_the_time_budget_stops_trials_where_they_stand_and_a_larger_one_goes_on(
+    tmp_path, capsys, monkeypatch
+):
+    # Only evaluations move the sweep's clock, so that a slow start cannot spend the budget.
+    evaluations, record_result = [], Recorder.record_result
+
+    def spy(recorder, trial, result):
+        evaluations.extend([result.evaluation] if result.evaluation else [])
+        return record_result(recorder, trial, result)
+
+    monkeypatch.setattr(Recorder, "record_result", spy)
+    monkeypatch.setattr("raytrain.stopping.time", SimpleNamespace(monotonic=lambda: 0.3 * len(evaluations)))
+    arguments = (tmp_path, RATES, "model.step_seconds=0.03")
     state = sweep_here(*arguments, trials=4, scheduler="fifo", budget_seconds=0.25)
     assert state.status == "out_of_time"
-    # Each step sleeps, so even the baseline cannot have fitted in.
+    # Each step sleeps, so the baseline is stopped long before its end.
     assert [trial.step < 36 for trial in state.trials] == [True]
     assert rows(tmp_path, "trials")[-1]["status"] == "stopped"
     assert "time budget is spent" in capsys.readouterr().err
