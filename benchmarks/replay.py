@@ -42,7 +42,7 @@ class CurveTrainable:
     """As much of a `Trainable` as a replay needs. Its settings are only names."""
 
     is_script = needs_pause_check = False
-    has_baseline = has_checkpoints = True
+    has_baseline = has_checkpoints = keeps_progress = True
     scaling = ScalingConfig()
     fixed_keys = derived_keys = ()
 

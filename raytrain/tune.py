@@ -16,7 +16,9 @@ from raytrain.errors import InputError, require
 if TYPE_CHECKING:
     from raytrain.driver.sweep import Sweep
 
-_NOT_FLAGS = ("file", "overrides", "space", "command", "objective", "constraint", "pattern", "baseline")
+# Each of these flags replaces the argument of `Sweep` that has its name.
+_ARGUMENTS = ("pattern", "metrics", "resume_with", "shared", "keep_files")
+_NOT_FLAGS = ("file", "overrides", "space", "command", "objective", "constraint", "baseline", *_ARGUMENTS)
 _EXAMPLE = (
     "raytrain tune --space 'lr=loguniform(1e-4,1e-2)' --objective val_loss:min -- python train.py --lr={lr}"
 )
@@ -41,6 +43,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--baseline", action="append", metavar="KEY=VALUE", help="a script's present value; repeatable"
     )
+    parser.add_argument("--metrics", metavar="GLOB", help="files of a trial's folder that hold its metrics")
+    parser.add_argument(
+        "--resume-with", metavar="WORDS", help="makes a script go on from its files: --resume-with=--resume"
+    )
+    parser.add_argument(
+        "--shared", action="append", metavar="PATH", help="a path that a script's trials share; repeatable"
+    )
+    parser.add_argument("--keep-files", choices=["all", "best"], help="whose files stay; default: all")
     parser.add_run_flags()
     parser.add_argument("--trials", type=int, metavar="N", help="in all, the baseline included")
     parser.add_argument(
@@ -109,8 +119,8 @@ def _with_goals(sweep: "Sweep", options: Namespace) -> "Sweep":
         sweep,
         objective=_objectives(options.objective) if options.objective else sweep.objective,
         constraints=_constraints(options.constraint) if options.constraint else sweep.constraints,
-        pattern=sweep.pattern if options.pattern is None else options.pattern,
         baseline=baseline or sweep.baseline,
+        **{name: value for name in _ARGUMENTS if (value := getattr(options, name)) is not None},
     )
 
 

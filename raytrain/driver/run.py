@@ -69,6 +69,7 @@ def run_plan(plan: Plan, request: Request, checks: Checks) -> dict[str, Any]:
     with ExitStack() as stack:
         stack.enter_context(locked(folder))
         state = open_state(folder, plan, request)
+        stack.enter_context(trainable.staged(folder))
         stop = StopCondition(state.wall_seconds, request.budget_seconds, trainable.workload().stop_seconds)
         stack.enter_context(handling_signals(stop.interrupt))
         tracker = stack.enter_context(closing(Tracker(trainable.wandb, folder, state)))

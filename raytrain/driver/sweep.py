@@ -24,7 +24,7 @@ from raytrain.search.space import Space, entries, routes_in
 from raytrain.state.objective import constraints_of, objectives_of
 from raytrain.trainables.family import PRELOAD
 from raytrain.trainables.protocol import Checker, Trainable, Values
-from raytrain.trainables.script.command import Command
+from raytrain.trainables.script.command import Command, words_of
 from raytrain.trainables.script.script import Routes
 from raytrain.trainables.script.trainable import OWN_KEYS, Program, ScriptTrainable
 from raytrain.trials.parents import warm_up
@@ -61,6 +61,10 @@ class Sweep:
         function: In place of `config`: takes a dict of values, and logs or returns the objective.
         pattern: A regular expression that finds the objective in what a script prints.
         baseline: A script's present values, which the first trial runs with.
+        metrics: A glob for the files in a trial's folder that hold its metrics.
+        resume_with: The words that make a script go on from what it has saved, or "" if it needs none.
+        shared: Paths of the script's folder that all trials share.
+        keep_files: Whose files stay: "all", or "best" for the winner, the finalists and the baseline.
     """
 
     config: str | Path | None = None
@@ -79,6 +83,10 @@ class Sweep:
     constraints: Mapping[str, tuple[str, float]] | None = None
     initial: Sequence[Mapping[str, Any]] | None = None
     warm_start: str | Path | None = None
+    metrics: str | None = None
+    resume_with: str | Sequence[str] | None = None
+    shared: Sequence[str | Path] | None = None
+    keep_files: str | None = None
     # By default, the source is the file that calls the constructor.
     _source: Source = None  # type: ignore[assignment]
 
@@ -184,5 +192,18 @@ class Sweep:
         for key, value in (self.baseline or {}).items():
             options.setdefault(key, []).append(value)
         pattern = getattr(self.pattern, "pattern", self.pattern)
-        program = Program(self._runs, folder, routes, pattern, baseline, file, conditions, options)
+        resume_with = None if self.resume_with is None else words_of(self.resume_with, "resume_with")
+        program = Program(
+            self._runs,
+            folder,
+            routes,
+            pattern,
+            baseline,
+            file,
+            conditions,
+            options,
+            self.metrics,
+            resume_with,
+            list(map(str, self.shared or [])),
+        )
         return ScriptTrainable(program, objective, fixed, swept, checker)

@@ -43,6 +43,8 @@ class Objective:
     mode: str
     others: "list[Objective]" = field(default_factory=list)
     constraints: list[Constraint] = field(default_factory=list)
+    # Which of a trial's evaluations is its score.
+    score: Literal["last", "best", "mean"] = "best"
 
     def __str__(self) -> str:
         goals = " and ".join(f"the {'lowest' if o.mode == 'min' else 'highest'} {o.metric}" for o in self.all)

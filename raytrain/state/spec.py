@@ -36,11 +36,13 @@ class ScriptSpec:
     command: list[str] | None
     pattern: str | None
     has_baseline: bool
+    metrics: str | None = None
 
     def described(self) -> dict[str, str]:
         return {
             "the command": shlex.join(self.command) if self.command else "a function",
             "the pattern": self.pattern or "unset",
+            "the pattern of the metrics files": self.metrics or "unset",
             "the baseline": "given" if self.has_baseline else "unset",
         }
 
@@ -88,6 +90,8 @@ class SweepSpec:
     # The form of an item, if the baseline's model can be built from that alone.
     input_spec: Any = None
     script: ScriptSpec | None = None
+    # Whose files stay in `trials/ID/files/`.
+    keep_files: Literal["all", "best"] = "all"
     warm_start: WarmStart | None = None
     # The report offers these commands to confirm the winner and to resume, and says in which folder to type
     # them.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -184,6 +185,8 @@ class Trainable(Protocol):
     is_script: bool
     # With checkpoints, a trial can pause, and its weights can be scored again.
     has_checkpoints: bool
+    # A trial that keeps its progress goes on from where it was paused, and any other from its start.
+    keeps_progress: bool
     # The check is needed where the user's code may hold state that a checkpoint lacks.
     needs_pause_check: bool
     # With a baseline, the first trial runs the user's own values.
@@ -222,6 +225,9 @@ class Trainable(Protocol):
 
     def conflicts(self, old: SweepSpec, new: SweepSpec) -> list[str]:
         """The changes of settings since `old` that would make scores incomparable."""
+
+    def staged(self, folder: Folder | None) -> AbstractContextManager[None]:
+        """Holds what the trials of a sweep in this folder need, for as long as they run."""
 
     def workload(self) -> Workload: ...
 

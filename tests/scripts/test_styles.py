@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from raytrain.trainables.script.script import search_path
+from raytrain.trainables.script.environment import search_path
 from raytrain.tune import main
 from tests.support.running import ROOT, rows, state_in
 

@@ -1,6 +1,7 @@
 """Something that is no family, and has no model, is swept through the `Trainable` protocol alone."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 from ray import tune
@@ -29,6 +30,7 @@ class Descent(Workload):
     """Gradient descent on x², from x = `start`. It is its own workload and its own runner."""
 
     is_script, has_baseline, has_checkpoints, needs_pause_check = False, True, True, False
+    keeps_progress = True
     preload = __name__
     fixed_keys, derived_keys = ["start"], []
     scaling, wandb = ScalingConfig(), WandbConfig()
@@ -64,6 +66,9 @@ class Descent(Workload):
 
     def measure(self, segment, pack_size):
         return Measurement([], STEPS, STEPS)
+
+    def staged(self, folder):
+        return nullcontext()
 
     def workload(self):
         return self

@@ -33,6 +33,8 @@ class Run:
     first_rung: int
     can_pause: bool
     model: CurveModel | None = None
+    # Without this, a paused trial continues from its start.
+    keeps_progress: bool = True
 
 
 @dataclass(eq=False)

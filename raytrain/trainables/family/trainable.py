@@ -1,6 +1,7 @@
 """A `Family` and its config, as something to sweep."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -78,7 +79,7 @@ class FamilyTrainable:
     `extended` adds a sweep's constraints and further objectives to the config's. `stored` is what is resumed.
     """
 
-    is_script, has_baseline, has_checkpoints = False, True, True
+    is_script, has_baseline, has_checkpoints, keeps_progress = False, True, True, True
     fixed_keys = _FIXED
 
     def __init__(
@@ -217,6 +218,9 @@ class FamilyTrainable:
     def has_changed(self, spec: SweepSpec) -> bool:
         """Every trial imports the files as they were at the start."""
         return False
+
+    def staged(self, folder: Folder | None) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def workload(self) -> Workload:
         return FamilyWorkload(self._code, self._grid, has_data=self.scaling.workers == 1)

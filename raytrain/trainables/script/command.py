@@ -71,6 +71,26 @@ _WANDB_LISTS: dict[str, Callable[[TrialValues], list[str]]] = {
 }
 
 
+def words_of(given: Any, name: str) -> list[str]:
+    if isinstance(given, str):
+        try:
+            words = shlex.split(given.replace("\\\n", " "))
+        except ValueError as error:
+            raise InputError(f"cannot split {name} into words: {str(error).lower()}") from None
+        if operator := next((word for word in words if word in _SHELL_WORDS), None):
+            raise InputError(
+                f"{name} has '{operator}', but no shell runs it: put it into a script, "
+                f"or give {name} as a list if that is an argument"
+            )
+    else:
+        is_list = isinstance(given, Sequence) and all(
+            isinstance(w, str | int | float | PathLike) for w in given
+        )
+        require(is_list, f"{name} must be a string or a list of strings, got {given!r:.60}")
+        words = list(map(str, given))
+    return words
+
+
 @dataclass(frozen=True)
 class Command:
     words: list[str]
@@ -79,22 +99,7 @@ class Command:
 
     @staticmethod
     def of(given: Any) -> "Command":
-        if isinstance(given, str):
-            try:
-                words = shlex.split(given.replace("\\\n", " "))
-            except ValueError as error:
-                raise InputError(f"cannot split the command into words: {str(error).lower()}") from None
-            if operator := next((word for word in words if word in _SHELL_WORDS), None):
-                raise InputError(
-                    f"the command has '{operator}', but no shell runs it: put it into a script, "
-                    "or give the command as a list if that is an argument"
-                )
-        else:
-            is_list = isinstance(given, Sequence) and all(
-                isinstance(w, str | int | float | PathLike) for w in given
-            )
-            require(is_list, f"command must be a string or a list of strings, got {given!r:.60}")
-            words = list(map(str, given))
+        words = words_of(given, "the command")
         require(words, "the command is empty")
         return Command(words)
 

@@ -48,7 +48,7 @@ class ScriptRunner:
             return
         try:
             if isinstance(request, StartRequest):
-                self._attempt = Attempt(self._script, request.config, self._worker)
+                self._attempt = Attempt(self._script, request.config, request.trial_id, self._worker)
                 self._timed_until, self._may_warn = time.monotonic(), request.trial_id in ("t000", DRY_RUN)
             assert self._attempt and isinstance(request, TrainRequest | StopRequest)
             if isinstance(request, StopRequest):
@@ -69,7 +69,7 @@ class ScriptRunner:
 
     def _follow(self, attempt: Attempt, request: TrainRequest, result: WorkerResult) -> Iterator[None]:
         """Until there is an evaluation, or the time is up, or the script has ended and all is told."""
-        deadline, reports = time.monotonic() + request.seconds, attempt.reports
+        deadline, reports = time.monotonic() + request.seconds, attempt.readings.reports
         # Reading comes first, since a scheduler must not stop a script that has ended.
         attempt.read(0)
         while not (
@@ -78,14 +78,17 @@ class ScriptRunner:
             yield
             attempt.read(_TURN_SECONDS)
         result.is_running, result.amended = True, reports.amendment()
-        if reports.has_objective and (mistake := attempt.unread_keys()):
+        if reports.has_objective and (mistake := attempt.readings.unread_keys()):
             result.failure, result.is_running = mistake, False
         elif reports.evaluations:
             result.evaluation = reports.take()
         elif reports.divergence:
             result.divergence = reports.divergence
         elif attempt.process.exit:
-            result.failure, result.is_running = attempt.failure(), False
+            result.failure, result.is_running = (
+                attempt.readings.failure(attempt.process.exit, attempt.command[0]),
+                False,
+            )
             result.is_complete = not result.failure
             if result.is_complete and request.save_at_end:
                 result.weights = attempt.archive()
@@ -100,17 +103,17 @@ class ScriptRunner:
 
     def _describe(self, attempt: Attempt, result: WorkerResult) -> None:
         now, ended = time.monotonic(), attempt.process.exit
-        result.step = result.evaluation.step if result.evaluation else attempt.reports.step
+        result.step = result.evaluation.step if result.evaluation else attempt.readings.reports.step
         result.seconds, self._timed_until = {"compute": now - self._timed_until}, now
         result.peak_memory_bytes = ended.memory_bytes if ended else 0
         result.has_exited, result.silent_seconds = bool(ended), 0.0 if ended else now - attempt.heard_at
         result.program_pid = None if ended else attempt.process.pid()
-        result.warnings += attempt.reports.warnings
-        attempt.reports.warnings.clear()
+        result.warnings += attempt.readings.reports.warnings
+        attempt.readings.reports.warnings.clear()
         if self._may_warn and result.is_running and now - attempt.started > _PATIENCE_SECONDS:
             self._may_warn = False
-            if not attempt.reports.has_objective:
-                why = "\n".join(filter(None, attempt.why_incomplete()))
+            if not attempt.readings.reports.has_objective:
+                why = "\n".join(filter(None, attempt.readings.why_incomplete()))
                 result.warnings.append(
                     f"there is no score after {duration(_PATIENCE_SECONDS)}. So far, {why}"
                 )

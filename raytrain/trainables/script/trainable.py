@@ -4,7 +4,7 @@ import json
 import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import permutations
@@ -27,17 +27,12 @@ from raytrain.storage.layout import BEST, COMMAND_FILE, FILES, ModelFiles
 from raytrain.trainables.protocol import Checker, Measurement, PreflightResult, SweptKey, Values, Workload
 from raytrain.trainables.script import sources
 from raytrain.trainables.script.command import Command
+from raytrain.trainables.script.environment import WANDB_CONFIG_FILE, search_path
+from raytrain.trainables.script.function import Function
 from raytrain.trainables.script.measure import measure
 from raytrain.trainables.script.printed import compiled
 from raytrain.trainables.script.runner import ScriptWorkload
-from raytrain.trainables.script.script import (
-    WANDB_CONFIG_FILE,
-    Function,
-    Routes,
-    Script,
-    search_path,
-    variable_of,
-)
+from raytrain.trainables.script.script import Routes, Script, variable_of
 
 _SECTIONS: dict[str, Any] = {"scaling": ScalingConfig, "wandb": WandbConfig}
 # The keys that are raytrain's own, and do not reach the script.
@@ -58,6 +53,9 @@ class Program:
     conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Each key maps to the values that are written out in the space or the baseline.
     options: Mapping[str, list[Any]] = field(default_factory=dict)
+    metrics: str | None = None
+    resume_with: list[str] | None = None
+    shared: list[str] = field(default_factory=list)
 
 
 class ScriptTrainable:
@@ -110,8 +108,18 @@ class ScriptTrainable:
             for key, own in program.options.items()
         }
         self.script = Script(
-            runs, program.folder, objective, program.pattern, routes, unpassed, conditions, originals
+            runs,
+            program.folder,
+            objective,
+            program.pattern,
+            routes,
+            unpassed,
+            conditions,
+            originals,
+            program.metrics,
+            program.resume_with,
         )
+        self.keeps_progress = program.resume_with is not None
         if self.has_baseline:
             self._require_placeholders(self.baseline, "the baseline needs a value for it")
 
@@ -142,7 +150,7 @@ class ScriptTrainable:
             code, digests = sources.function_code(runs, self._program.caller), {}
             name, words = getattr(getattr(runs, "func", runs), "__name__", "function").strip("<>"), None
         spec = SweepSpec("train", nest(self.baseline), self.script.objective, name, code_digest=code.digest())
-        spec.script = ScriptSpec(words, self.script.pattern, self.has_baseline)
+        spec.script = ScriptSpec(words, self.script.pattern, self.has_baseline, self.script.metrics)
         spec.file_digests = digests
         # A script's length is known only once it has ended.
         return PreflightResult(spec, 0, 1, code)
@@ -216,6 +224,9 @@ class ScriptTrainable:
             now = self.preflight().spec if isinstance(self.script.program, Command) else spec
             return (now.code_digest, now.file_digests) != (spec.code_digest, spec.file_digests)
         return False
+
+    def staged(self, folder: Folder | None) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def workload(self) -> Workload:
         return ScriptWorkload(self.script)
