@@ -12,7 +12,7 @@ from raytrain.errors import as_utf8
 from raytrain.storage.files import ARCHIVE, File
 from raytrain.storage.layout import FILES, LOG_FILE
 from raytrain.trainables.protocol import Worker
-from raytrain.trainables.script.environment import TRIAL_DIR, environment_for, with_startup
+from raytrain.trainables.script.environment import TRIAL_DIR, Place, environment_for
 from raytrain.trainables.script.process import Process
 from raytrain.trainables.script.readings import Readings
 from raytrain.trainables.script.reports import Reports
@@ -20,21 +20,23 @@ from raytrain.trainables.script.script import Script
 
 
 class Attempt:
-    def __init__(self, script: Script, config: Tree, trial_id: str, worker: Worker) -> None:
+    def __init__(
+        self, script: Script, config: Tree, trial_id: str, worker: Worker, is_warm: bool = True
+    ) -> None:
         folder = worker.files.project_folder(script.folder)
         self._scratch = scratch = Path(tempfile.mkdtemp(prefix="raytrain-trial-"))
         with ExitStack() as undo:
-            # From the start of the process on, its supervisor deletes the folder.
             undo.callback(shutil.rmtree, scratch)
             self.command = script.prepare(config, trial_id, folder, scratch, resumes=False)
             self.readings = Readings(script, folder, scratch, Reports(script.objective))
+            place = Place(trial_id, origin=folder, folder=folder, base=scratch, scratch=scratch)
             self.process = Process(
-                with_startup(self.command),
-                folder,
-                environment_for(worker, scratch),
-                scratch,
+                self.command,
+                place,
+                environment_for(worker, place),
                 script.grace_seconds,
                 self._add_output,
+                is_warm,
             )
             undo.pop_all()
         self.started = self.heard_at = time.monotonic()
@@ -64,3 +66,4 @@ class Attempt:
     def close(self) -> None:
         self.process.close()
         self.readings.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)

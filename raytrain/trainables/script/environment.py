@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.recording import REPORTS_VARIABLE
@@ -19,6 +20,22 @@ _NOT_INHERITED = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_
 _NOT_INHERITED += ["MASTER_PORT", "WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_RESUME"]
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where one run of a trial takes place on its node."""
+
+    trial_id: str
+    # The project as the sweep has found it, and the folder in which the trial runs.
+    origin: Path
+    folder: Path
+    # The base is private to this command and common to its trials. Names in it that begin with `warm` are
+    # those of the warm parents. The scratch folder is new for each run.
+    base: Path
+    scratch: Path
+    # The script's own W&B runs are grouped under this name.
+    sweep_name: str | None = None
+
+
 def search_path() -> str:
     """With no environment activated, `python` and `torchrun` are those beside raytrain."""
     folders = [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
@@ -30,7 +47,8 @@ def _python_folder() -> str:
     return str(Path(shutil.which("python", path=search_path()) or sys.executable).parent)
 
 
-def environment_for(worker: Worker, scratch: Path) -> dict[str, str]:
+def environment_for(worker: Worker, place: Place) -> dict[str, str]:
+    scratch = place.scratch
     environment = {"OMP_NUM_THREADS": str(worker.threads), "WANDB_ERROR_REPORTING": "false"}
     environment |= {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     if worker.gpu_ids is not None:

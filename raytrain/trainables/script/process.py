@@ -3,7 +3,6 @@
 import ast
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from raytrain.trainables.script.environment import Place, with_startup
 
 _SUPERVISOR = [
     sys.executable,
@@ -32,6 +33,8 @@ class Exit:
     # Why the command could not be run.
     error: str | None = None
     memory_bytes: int = 0
+    # The whole job has got SIGTERM or SIGINT before the command ended, so its code says nothing.
+    is_interrupted: bool = False
 
 
 class Process:
@@ -40,12 +43,13 @@ class Process:
     def __init__(
         self,
         command: list[str],
-        folder: Path,
+        place: Place,
         environment: Mapping[str, str],
-        scratch: Path,
         grace_seconds: float,
         on_output: Callable[[int, bytes], None],
+        is_warm: bool = True,
     ) -> None:
+        command, folder, scratch = with_startup(command), place.folder, place.scratch
         reading, writing = os.pipe()
         self._status = os.fdopen(reading, "rb", buffering=0)
         # The host takes a trial for ended once nothing holds its log, so the supervisor does.
@@ -68,7 +72,7 @@ class Process:
             os.close(log)
         assert launcher.stdin and launcher.stdout and launcher.stderr
         self._orders, self._streams = launcher.stdin, (launcher.stdout, launcher.stderr)
-        self._on_output, self._scratch, self._is_supervised = on_output, scratch, True
+        self._on_output, self._scratch = on_output, scratch
         self._pipes = select.poll()
         for file in (*self._streams, self._status):
             self._pipes.register(file, select.POLLIN)
@@ -88,7 +92,6 @@ class Process:
             self.exit = Exit(**ast.literal_eval(told.decode())) if told else self._kill_unsupervised()
 
     def _kill_unsupervised(self) -> Exit:
-        self._is_supervised = False
         if pid := self.pid():
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
@@ -112,5 +115,3 @@ class Process:
         for file in (*self._streams, self._status):
             file.close()
         self._launcher.wait()
-        if not self._is_supervised:
-            shutil.rmtree(self._scratch, ignore_errors=True)

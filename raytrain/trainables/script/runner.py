@@ -28,16 +28,18 @@ DRY_RUN = "dry run"
 @dataclass(frozen=True)
 class ScriptWorkload(Workload):
     script: Script
+    # This is `scaling.reuse_workers`.
+    is_warm: bool = True
 
     preload, stop_seconds = __name__, GRACE_SECONDS
 
     def runner(self, worker: Worker) -> Runner:
-        return ScriptRunner(worker, self.script)
+        return ScriptRunner(worker, self.script, self.is_warm)
 
 
 class ScriptRunner:
-    def __init__(self, worker: Worker, script: Script) -> None:
-        self._worker, self._script = worker, script
+    def __init__(self, worker: Worker, script: Script, is_warm: bool = True) -> None:
+        self._worker, self._script, self._is_warm = worker, script, is_warm
         self._attempt: Attempt | None = None
         self._timed_until = 0.0
         self._may_warn = False
@@ -48,7 +50,9 @@ class ScriptRunner:
             return
         try:
             if isinstance(request, StartRequest):
-                self._attempt = Attempt(self._script, request.config, request.trial_id, self._worker)
+                self._attempt = Attempt(
+                    self._script, request.config, request.trial_id, self._worker, self._is_warm
+                )
                 self._timed_until, self._may_warn = time.monotonic(), request.trial_id in ("t000", DRY_RUN)
             assert self._attempt and isinstance(request, TrainRequest | StopRequest)
             if isinstance(request, StopRequest):

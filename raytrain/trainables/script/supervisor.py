@@ -3,7 +3,7 @@
     python -I -S supervisor.py PSUTIL_HOME STATUS_FD SCRATCH GRACE_SECONDS COMMAND...
 
 A byte on its input asks the command to stop. The end of its input means that raytrain is done or dead: then
-the command gets little time, and the folder SCRATCH is deleted. How the command ended goes to STATUS_FD.
+the command gets little time. How the command ended goes to STATUS_FD.
 It starts for every trial, so it imports little until the command runs.
 """
 
@@ -19,13 +19,14 @@ from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LAST_SECONDS, _POLL_SECONDS = 3.0, 0.02
+_INTERRUPTS = {signal.SIGTERM, signal.SIGINT}
 
 
 def supervise(command: list[str], grace_seconds: float, scratch: str) -> dict:
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
+    for number in (signal.SIGCHLD, *_INTERRUPTS):
         signal.signal(number, lambda *_: None)
     try:
         # `os.posix_spawn` cannot start a session in conda's Python.
@@ -37,6 +38,7 @@ def supervise(command: list[str], grace_seconds: float, scratch: str) -> dict:
     with suppress(OSError):
         os.mkdir(f"{scratch}/group-{main}")  # noqa: PTH102
     status: dict = {}
+    is_interrupted = False
     watched, asked, deadline = [0, woken], set[int](), float("inf")
     while _reap(main, status):
         if status:
@@ -44,7 +46,8 @@ def supervise(command: list[str], grace_seconds: float, scratch: str) -> dict:
         if deadline < float("inf"):
             _signal_children(asked, is_late=time.monotonic() > deadline)
         ready = select.select(watched, [], [], _POLL_SECONDS if asked else None)[0]
-        if woken in ready and signal.SIGTERM in os.read(woken, 4096):
+        if woken in ready and _INTERRUPTS.intersection(os.read(woken, 4096)):
+            is_interrupted = is_interrupted or not status
             deadline = min(deadline, time.monotonic() + grace_seconds)
         if 0 in ready:
             is_open = os.read(0, 1)
@@ -54,6 +57,7 @@ def supervise(command: list[str], grace_seconds: float, scratch: str) -> dict:
     with suppress(OSError):
         os.killpg(main, signal.SIGKILL)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    status["is_interrupted"] = is_interrupted
     return status | {"memory_bytes": peak * (1 if sys.platform == "darwin" else 1024)}
 
 
@@ -90,11 +94,6 @@ def main(psutil_home: str, status_fd: str, scratch: str, grace_seconds: str, *co
     status = supervise(list(command), float(grace_seconds), scratch)
     with suppress(OSError):
         os.write(int(status_fd), repr(status).encode())
-    while os.read(0, 64):
-        continue
-    import shutil
-
-    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
 
