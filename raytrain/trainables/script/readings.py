@@ -22,7 +22,7 @@ class Readings:
     def __init__(self, script: Script, folder: Path, scratch: Path, reports: Reports) -> None:
         """The script is about to start in `folder`. `reports` may hold those of the run that it continues."""
         self._script, self._folder, self._scratch = script, folder, scratch
-        self.reports, self.log = reports, Log()
+        self.reports, self.log, self._continues = reports, Log(), reports.has_objective
         self._pattern = Pattern(script.pattern, script.objective.metric, reports) if script.pattern else None
         self._streams = Lines(self._add_line), Lines(self._add_line)
         self._file = ReportsFile(scratch / REPORTS_FILE, None if self._pattern else reports, script.objective)
@@ -50,7 +50,7 @@ class Readings:
 
     def unread_keys(self) -> Failure | None:
         """For when it has reported a score. Every trial would then be the same."""
-        if not self._script.unpassed or self._file.has_read_config:
+        if not self._script.unpassed or self._file.has_read_config or self._continues:
             return None
         key = self._script.unpassed[0]
         return _mistake(

@@ -4,8 +4,10 @@ import json
 import math
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 from raytrain.state.objective import Objective
 from raytrain.state.trial import RAW, Evaluation, Numbers, finite_or_none
@@ -18,6 +20,17 @@ _MOST_METRICS = 200
 _READ_BYTES = 2**20
 
 
+@dataclass
+class _Steps:
+    """The steps that a script has given, by which a later process of it is seen to repeat some."""
+
+    first: float
+    first_value: float
+    highest: float
+    # This is added to the steps of a script that counts from its start in each process.
+    offset: int = 0
+
+
 class Reports:
     """Each report of the objective is an evaluation, with the other metrics that belong to it.
 
@@ -25,15 +38,18 @@ class Reports:
     step. Without a step, a report that follows belongs to it if it has none of that report's metrics yet.
     """
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, saved: Mapping[str, Any] | None = None) -> None:
+        """With what `saved` gave for a script that now continues, its evaluations are offered again."""
         self._objective, self._needed, self._count = objective, objective.metrics, 0
+        # All evaluations, and those that have not been taken yet.
+        self._kept: list[Evaluation] = []
         self.evaluations: deque[Evaluation] = deque()
         # The latest report of the objective. It stays open while it lacks a metric that the sweep needs.
         self._latest: Evaluation | None = None
         self._latest_step: float | None = None
         self._is_open = False
-        # The best of the reports that are not kept one by one.
-        self._waiting: Evaluation | None = None
+        # The reports that will be kept as one evaluation.
+        self._group: list[Evaluation] = []
         self._others: Numbers = {}
         # The last value of each needed metric, which holds until there is another.
         self._standing_values: Numbers = {}
@@ -42,9 +58,36 @@ class Reports:
         self._taken_count = 0
         # Each reported name maps to whether its value was a number.
         self.names: dict[str, bool] = {}
-        self.step, self.best = 0, math.nan
+        self._steps: _Steps | None = None
+        # A continued script is catching up until it gives a new step. Its latest repeat is held meanwhile.
+        self._is_catching_up = False
+        self._repeat: tuple[dict[str, float], float] | None = None
+        self.step = 0
         self.divergence: str | None = None
         self.warnings: list[str] = []
+        if saved and saved["evaluations"]:
+            self._restore(saved)
+
+    def saved(self) -> dict[str, Any]:
+        """All that has been reported so far, as JSON can hold it."""
+        group = list(self._group)
+        if self._latest and self._is_open:
+            group.append(replace(self._latest, scores={RAW: self._standing_values | self._latest.metrics}))
+        evaluations = self._kept + ([self._as_one(group)] if group else [])
+        return {
+            "evaluations": [[e.step, e.number, dict(e.metrics)] for e in evaluations],
+            "names": dict(self.names),
+            "steps": self._steps and asdict(self._steps),
+        }
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        for self.step, self._count, metrics in saved["evaluations"]:
+            self._kept.append(self._evaluation(dict(metrics)))
+        self.evaluations.extend(self._kept)
+        self._latest, self.names = self._kept[-1], dict(saved["names"])
+        self._standing_values = {name: v for name, v in self._latest.metrics.items() if name in self._needed}
+        if saved["steps"]:
+            self._steps, self._is_catching_up = _Steps(**saved["steps"]), True
 
     @property
     def has_objective(self) -> bool:
@@ -60,13 +103,35 @@ class Reports:
         if self.divergence:
             return
         if self._objective.metric in numbers:
-            self._evaluate(numbers, step)
+            if step is not None and self._repeats(step, numbers[self._objective.metric]):
+                self._repeat, self._others = (numbers, step), {}
+            else:
+                self._evaluate(numbers, step)
         elif self._latest and self._belongs_to(self._latest, numbers, step):
             self._latest.metrics.update(finite_or_none(numbers) | self._latest.metrics)
         else:
             self._others |= finite_or_none(numbers)
         if self._latest and self._latest.metrics.keys() >= set(self._needed):
             self._close()
+
+    def conclude(self, metrics: Mapping[str, float | None]) -> None:
+        """Add the script's own word on its result, which is no repeat and has no step of its own."""
+        self._is_catching_up = False
+        self.add(
+            metrics, self._steps.highest if self._latest_step is None and self._steps else self._latest_step
+        )
+
+    def _repeats(self, step: float, value: float) -> bool:
+        """Whether an earlier process of the script has reported this step of the training."""
+        if not (self._is_catching_up and (steps := self._steps) and self._latest):
+            return False
+        # At the first step again, only the value tells a script that has started over from one that goes on.
+        gain = abs(self._latest.objective - steps.first_value)
+        has_started_over = step == steps.first and abs(value - steps.first_value) <= gain / 10
+        if step <= steps.first and not (self._repeat or has_started_over):
+            self._steps = _Steps(step, value, step, self.step + (step == 0))
+            return False
+        return step <= steps.highest
 
     def _belongs_to(self, latest: Evaluation, numbers: Mapping[str, float], step: float | None) -> bool:
         if step is not None and self._latest_step is not None:
@@ -75,35 +140,61 @@ class Reports:
 
     def _evaluate(self, numbers: Mapping[str, float], step: float | None) -> None:
         self._close()
-        value, cost = numbers[self._objective.metric], self._objective.cost
+        value, self._is_catching_up, self._repeat = numbers[self._objective.metric], False, None
         # A score at step 0 is often that of an untrained model, which a scheduler must not judge.
         self._count += step != 0 or self.has_objective
-        self.step = self._count if step is None else int(step)
+        self.step = self._count if step is None else int(step) + (self._steps.offset if self._steps else 0)
         if not math.isfinite(value):
             self.divergence = f"{self._objective.metric} is {value} at step {self.step}"
             return self._flush()
         metrics, self._others = self._others | finite_or_none(numbers), {}
-        self._latest = Evaluation(self.step, self._count, {RAW: metrics}, RAW, value, {})
-        self._latest_step, self._is_open, self.best = step, True, min(self.best, value, key=cost)
+        self._latest, self._latest_step, self._is_open = self._evaluation(metrics), step, True
+        if step is not None:
+            self._steps = self._steps or _Steps(step, value, step)
+            self._steps.highest = max(self._steps.highest, step)
+
+    def _evaluation(self, metrics: Numbers) -> Evaluation:
+        return Evaluation(
+            self.step, self._count, {RAW: metrics}, RAW, metrics[self._objective.metric] or 0.0, {}
+        )
 
     def _close(self) -> None:
         if not (self._is_open and (latest := self._latest)):
             return
-        metrics, rank_key, self._is_open = latest.metrics, self._objective.rank_key, False
+        metrics, self._is_open = latest.metrics, False
         self._standing_values |= {name: metrics[name] for name in self._needed if name in metrics}
         metrics.update(self._standing_values)
-        if not self._waiting or rank_key(metrics) < rank_key(self._waiting.metrics):
-            self._waiting = latest
+        self._group.append(latest)
         if self._count % 2 ** max((self._count // _PER_DOUBLING).bit_length() - 1, 0) == 0:
             self._flush()
 
     def _flush(self) -> None:
-        if self._waiting:
-            self.evaluations.append(replace(self._waiting, number=self._count))
-        self._waiting = None
+        if self._group:
+            self._kept.append(kept := self._as_one(self._group))
+            self.evaluations.append(kept)
+            # Metrics that follow must reach the evaluation that stands for the latest report.
+            self._latest = kept if self._objective.score == "mean" else self._latest
+        self._group = []
+
+    def _as_one(self, group: list[Evaluation]) -> Evaluation:
+        last = group[-1]
+        if self._objective.score == "best":
+            return replace(min(group, key=lambda e: self._objective.rank_key(e.metrics)), number=last.number)
+        if self._objective.score == "last" or len(group) == 1:
+            return last
+        means: Numbers = dict(last.metrics)
+        for name in means.keys() - set(_STEP_KEYS):
+            values = [value for each in group if (value := each.metrics.get(name)) is not None]
+            means[name] = fmean(values) if values else None
+        return replace(last, scores={RAW: means}, objective=fmean(each.objective for each in group))
 
     def finish(self) -> None:
         """What has come after the last evaluation joins that."""
+        if self._repeat:
+            # The script has ended on a repeat, and what it leaves behind belongs to that score.
+            value = self._repeat[0][self._objective.metric]
+            if all(each.objective != value for each in self._kept):
+                self._evaluate(*self._repeat)
         if self._latest:
             self._latest.metrics.update(self._others | self._latest.metrics)
         self._close()
@@ -129,7 +220,8 @@ class ReportsFile:
     def __init__(self, path: Path, reports: Reports | None, objective: Objective) -> None:
         """Without `reports`, the metrics are not wanted."""
         self._file, self._reports, self._objective = path.open("a+b", buffering=0), reports, objective
-        self._rest, self._latest = b"", math.nan
+        self._rest = b""
+        self._latest: float | None = None
         self._final: dict[str, float | None] = {}
         self._is_returned = self.has_read_config = False
 
@@ -152,17 +244,10 @@ class ReportsFile:
             continue
         if not (reports := self._reports):
             return
-        metric, cost = self._objective.metric, self._objective.cost
-        if not reports.has_objective:
-            return reports.add(self._final)
-        returned = self._final.get(metric) if self._is_returned else None
-        if returned is not None and cost(returned) > cost(reports.best):
-            reports.warnings.append(
-                f"the function has logged a better {metric} than it returns, and a trial scores its best. "
-                "If only the returned value should count, as with folds, log under another name"
-            )
-        is_new = returned not in (None, self._latest)
-        reports.add({name: v for name, v in self._final.items() if is_new or name != metric}, reports.step)
+        metric = self._objective.metric
+        counts = self._is_returned or self._latest is None
+        is_new = not reports.has_objective or (counts and self._final.get(metric) not in (None, self._latest))
+        reports.conclude({name: v for name, v in self._final.items() if is_new or name != metric})
 
     def close(self) -> None:
         self._file.close()

@@ -65,12 +65,15 @@ class Script:
         return TrialValues(flat, nested, config["seed"], trial_dir, json_file, variable)
 
     def _is_active(self, key: str, leaves: Tree) -> bool:
-        if isinstance(self.program, Command) and key in self.program.placeholders():
+        if isinstance(self.program, Command) and key in self._command(self.program, True).placeholders():
             return True
         needs = self.conditions.get(key, {}).items()
         return all(
             value_at(leaves, other) in values and self._is_active(other, leaves) for other, values in needs
         )
+
+    def _command(self, command: Command, resumes: bool) -> Command:
+        return replace(command, words=command.words + (self.resume_with or [])) if resumes else command
 
     def _as_written(self, key: str, value: Any) -> Any:
         originals = self.originals.get(key, []) if isinstance(self.program, Function) else []
@@ -84,8 +87,7 @@ class Script:
         for name, content in _value_files(values).items():
             (scratch / name).write_bytes(content)
         if isinstance(self.program, Command):
-            added = self.resume_with if resumes and self.resume_with else []
-            return replace(self.program, words=self.program.words + added).filled(values)
+            return self._command(self.program, resumes).filled(values)
         return self.program.prepare(values, self.objective.metric, self.folder, folder, scratch)
 
     def reproduction(self, config: Tree, trial_id: str) -> tuple[str | None, dict[str, bytes]]:

@@ -4,8 +4,8 @@ import json
 import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field, fields
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import permutations
 from pathlib import Path
@@ -31,8 +31,8 @@ from raytrain.trainables.script.environment import WANDB_CONFIG_FILE, search_pat
 from raytrain.trainables.script.function import Function
 from raytrain.trainables.script.measure import measure
 from raytrain.trainables.script.printed import compiled
-from raytrain.trainables.script.runner import ScriptWorkload
 from raytrain.trainables.script.script import Routes, Script, variable_of
+from raytrain.trainables.script.staging import Staging
 
 _SECTIONS: dict[str, Any] = {"scaling": ScalingConfig, "wandb": WandbConfig}
 # The keys that are raytrain's own, and do not reach the script.
@@ -78,9 +78,14 @@ class ScriptTrainable:
             build(kind, nest(own).get(name), name) for name, kind in _SECTIONS.items()
         )
         require(self.scaling.workers == 1, "a script runs on one worker: give that more CPUs or GPUs instead")
-        routes |= {
-            key: (key,) for key in fixed if command and key in command.placeholders() and key not in routes
-        }
+        require(
+            command or not program.resume_with,
+            'a function takes no words, so give resume_with="": it finds what it has saved in its trial_dir',
+        )
+        # A continued trial's command has the most words.
+        self._longest = command and replace(command, words=command.words + (program.resume_with or []))
+        named = self._longest.placeholders() if self._longest else []
+        routes |= {key: (key,) for key in fixed if key in named and key not in routes}
         given = (program.baseline or {}) | {key: value for key, value in fixed.items() if key not in own}
         for key in given:
             known = [*routes, "seed", *(OWN_KEYS if within(key, *_SECTIONS) else [])]
@@ -96,8 +101,8 @@ class ScriptTrainable:
             type(self.baseline.get("seed")) is int, f"seed must be a whole number, got {given.get('seed')!r}"
         )
         self.has_baseline = program.baseline is not None
-        if command:
-            command.check(routes)
+        if self._longest:
+            self._longest.check(routes)
         if program.pattern is not None:
             compiled(program.pattern, objective.metric)
         runs = program.runs if isinstance(program.runs, Command) else Function.of(program.runs)
@@ -119,13 +124,13 @@ class ScriptTrainable:
             program.metrics,
             program.resume_with,
         )
+        self._staging = Staging(program.folder, program.shared, command.words if command else None)
         self.keeps_progress = program.resume_with is not None
         if self.has_baseline:
             self._require_placeholders(self.baseline, "the baseline needs a value for it")
 
     def _require_placeholders(self, values: Values, remedy: str) -> None:
-        command = self.script.program
-        for key in command.placeholders() if isinstance(command, Command) else []:
+        for key in self._longest.placeholders() if self._longest else []:
             require(any(within(leaf, key) for leaf in values), f"the command has {{{key}}}, so {remedy}")
 
     def resolve(self, params: Values) -> Values:
@@ -186,11 +191,6 @@ class ScriptTrainable:
             require((folder / rest[0]).is_file(), f"no such file: {rest[0]}. The command runs in {folder}")
 
     def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
-        if isinstance(self.script.program, Command) and not self._takes("trial_dir"):
-            logger.info(
-                "The command has no {trial_dir}, so what the script saves is not kept with the winner, "
-                "and each trial may overwrite the files of the one before"
-            )
         for values in samples:
             remedy = "it needs a value also where only_if leaves it out: give a baseline, or use {args}"
             self._require_placeholders(flatten(nest(self.baseline | values)), remedy)
@@ -211,25 +211,28 @@ class ScriptTrainable:
     def measure(self, segment: ConfigSegment, pack_size: int) -> Measurement:
         config = nest(self.baseline | segment.values)
         logger.info(f"Trying the script on this machine, with {settings(segment.params) or 'its own values'}")
-        result = self._checker.answer(
-            self, CheckRequest(partial(measure, config, self.script.objective), config)
-        )
+        with self.staged(None):
+            result = self._checker.answer(
+                self, CheckRequest(partial(measure, config, self.script.objective), config)
+            )
         if isinstance(found := result.failure or result.found, Failure):
             raise found.as_error()
         return found
 
     def has_changed(self, spec: SweepSpec) -> bool:
-        """Each trial of a command reads the user's files anew."""
+        """Only trials that run in the user's folder itself read its files anew."""
+        if Path() not in map(Path, self._program.shared):
+            return False
         with suppress(InputError):
             now = self.preflight().spec if isinstance(self.script.program, Command) else spec
             return (now.code_digest, now.file_digests) != (spec.code_digest, spec.file_digests)
         return False
 
     def staged(self, folder: Folder | None) -> AbstractContextManager[None]:
-        return nullcontext()
+        return self._staging.taken(folder)
 
     def workload(self) -> Workload:
-        return ScriptWorkload(self.script)
+        return self._staging.workload(self.script)
 
     def local_device(self) -> None:
         return None
