@@ -66,6 +66,8 @@ class StartRequest(TrainRequest):
     config: dict[str, Any]
     # The swept values, for the log.
     params: dict[str, Any] = field(default_factory=dict)
+    # Under `average_over`, this names one of the trial's runs, as in "fold=1". It is safe as a file name.
+    run_name: str = ""
     checkpoint: File | None = None
     # The data must have this checksum, if the checks have seen the same data.
     data_checksum: str | None = None
@@ -106,7 +108,7 @@ class StopRequest:
     """Have the worker's trial save where it stands. It trains no further."""
 
     trial_id: str
-    wants_files: bool = False
+    wants_files: bool = True
 
 
 @dataclass
@@ -194,6 +196,8 @@ class WorkerResult:
     program_pid: int | None = None
     # A script is complete once it has ended well, and only then is its length known.
     is_complete: bool = False
+    # A script is interrupted if its whole job has got SIGTERM. Its exit status then says nothing.
+    is_interrupted: bool = False
     # A script has been silent since it last printed or reported anything.
     silent_seconds: float = 0.0
     # The evaluation that was told last, if more metrics have come since.

@@ -9,7 +9,7 @@ from raytrain.driver.checks import PauseCheck
 from raytrain.driver.recorder import Recorder
 from raytrain.driver.retries import TRIES_AFTER_DEATHS, Retries
 from raytrain.errors import Failure, InputError, RunError
-from raytrain.messages import Answer, End, Halt, Stalled, WorkerLost, WorkerResult
+from raytrain.messages import Answer, End, Halt, Stalled, StopRequest, WorkerLost, WorkerResult
 from raytrain.output import logger
 from raytrain.reporting.progress import Progress
 from raytrain.search.trial_queue import TrialQueue
@@ -19,6 +19,8 @@ from raytrain.stopping import StopCondition
 # The wall time is saved this often, also while no trial has news.
 _CLOCK_SECONDS = 15
 _FIRST_FAILURES = 3
+# A signal to the whole job reaches the driver within this time of reaching a script.
+_SIGNAL_SECONDS = 2.0
 
 
 class Controller:
@@ -39,6 +41,9 @@ class Controller:
         # The trial that each busy slot is on, and how many segments it had then.
         self._busy: dict[str, tuple[Trial, int]] = {}
         self._training: set[str] = set()
+        # The busy slots that have been sent a `StopRequest`.
+        self._stopping: set[str] = set()
+        self._no_start_until = 0.0
         self._retries = Retries()
         # The check runs in a slot of its own, beside the first trials.
         self._pause_check, self._checking_slot = pause_check, ""
@@ -95,6 +100,8 @@ class Controller:
         self._progress.show()
 
     def _fill_slots(self) -> None:
+        if self._stop.seconds() < self._no_start_until:
+            return
         for slot in self._pool().slots():
             check = self._pause_check and self._pause_check.request
             if check and not self._checking_slot:
@@ -126,6 +133,7 @@ class Controller:
     def _free(self, slot: str) -> Trial:
         trial, _ = self._busy.pop(slot)
         self._training.remove(trial.id)
+        self._stopping.discard(slot)
         self._pool().send(slot, End())
         return trial
 
@@ -151,14 +159,26 @@ class Controller:
         self._recorder.record_output(trial, result)
         # The scheduler may have stopped or replaced the trial meanwhile.
         is_current = trial.status == "running" and len(trial.segments) == segments
-        may_go_on = is_current and self._record(trial, result) and len(trial.segments) == segments
+        # How a script exits after a signal says nothing of its trial.
+        is_cut_short = result.is_interrupted or (slot in self._stopping and result.has_exited)
+        if is_current and not is_cut_short:
+            may_go_on = self._record(trial, result) and len(trial.segments) == segments
+        else:
+            self._recorder.record_unheard(trial, result)
+            may_go_on = False
+        # A script that has exited costs nothing more, and its files belong to its last reports.
+        has_more_to_tell = result.has_exited and result.is_running and not result.divergence
         if result.goes_on:
-            if not may_go_on:
+            if not (may_go_on or has_more_to_tell):
                 pool.send(slot, Halt())
-        elif may_go_on and not self._stop.must_stop():
+        elif has_more_to_tell or (may_go_on and not self._stop.must_stop()):
             pool.send(slot, self._recorder.request(trial, self._queue.wait_at(trial)))
         elif result.is_running or (may_go_on and not result.checkpoint):
-            pool.send(slot, self._recorder.stop_request(trial))
+            self._stopping.add(slot)
+            pool.send(slot, StopRequest(trial.id))
+        elif result.is_interrupted and not self._stop.must_stop():
+            self._no_start_until = self._stop.seconds() + _SIGNAL_SECONDS
+            self._lose(self._free(slot), WorkerLost("it got SIGTERM", True, result.node))
         else:
             self._free(slot)
             if is_current and not result.failure:
@@ -172,7 +192,7 @@ class Controller:
         if result.restart_with:
             self._recorder.restart_with(trial, result.restart_with)
             return False
-        if self._recorder.record_result(trial, result):
+        if is_new := self._recorder.record_result(trial, result):
             self._writer.changed()
             self._progress.evaluated(trial)
             self._queue.evaluated(trial, may_stop=not result.has_exited)
@@ -183,9 +203,9 @@ class Controller:
         elif result.is_complete and trial.status == "running":
             trial.total_steps = trial.step
             self._queue.end(trial, "completed")
+        if (result.checkpoint or (is_new and result.is_running)) and not result.failure:
+            self._retries.saved(trial)
         if result.checkpoint:
-            if not result.failure:
-                self._retries.saved(trial)
             self._recorder.trim_checkpoints(trial, self._queue.pinned_checkpoint(trial))
         return result.can_go_on and self._queue.may_train(trial) and not result.failure
 

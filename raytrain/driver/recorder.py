@@ -7,9 +7,10 @@ from typing import Any
 
 from raytrain.config.trees import within
 from raytrain.driver.plan import Plan
+from raytrain.driver.script_runs import ScriptRuns, reached
 from raytrain.driver.writer import StateWriter
 from raytrain.errors import Failure, RunError
-from raytrain.messages import StartRequest, StopRequest, TrainRequest, WorkerLost, WorkerResult
+from raytrain.messages import StartRequest, TrainRequest, WorkerLost, WorkerResult
 from raytrain.output import logger
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
@@ -34,12 +35,11 @@ class Recorder:
         """`shown` has the messages that the user has seen already."""
         self.state, self.writer, self._logs = state, writer, writer.logs
         self._data_checksum, self._figures_at_end = plan.preflight.data_checksum, figures_at_end
-        self._may_pause = self._has_checkpoints = plan.trainable.has_checkpoints
+        self._may_pause = plan.trainable.has_checkpoints
+        self._scripts = None if plan.trainable.has_checkpoints else ScriptRuns(state.spec.objective)
         self._shown = set(shown)
         # Settings that workers have asked for. They hold for this command, and change no result.
         self._overrides: dict[str, Any] = {}
-        # A script's new run replaces the evaluations of its last one, so this counts the new run's by trial.
-        self._reported: dict[str, int] = {}
         # The ended trials that still have their weights.
         self._holders = [trial for trial in state.trials if trial.status != "running" and trial.weights]
 
@@ -54,15 +54,17 @@ class Recorder:
         if trial.is_baseline and spec.baseline_sets:
             own, request.baseline_sets = self.state.baseline_best(), spec.baseline_sets
             request.baseline_to_beat = spec.objective.rank_key(own.metrics if own else {})
-        # While a trial repeats evaluations, the worker cannot know which of them count.
-        request.wait_at = 0 if self._has_checkpoints and trial.step < _known_until(trial) else wait_at
+        if self._scripts:
+            request.wait_at = max(wait_at, reached(trial.evaluations) + 1)
+        else:
+            # While a trial repeats evaluations, the worker cannot know which of them count.
+            request.wait_at = 0 if trial.step < _known_until(trial) else wait_at
         return request
 
     def start_request(self, trial: Trial, wait_at: float) -> StartRequest:
         segment = trial.segments[-1]
-        if not self._has_checkpoints:
-            # The trial begins anew and will have the files of this run, so its earlier scores count no more.
-            self._reported[trial.id], trial.step, trial.best_index, trial.weights = 0, 0, None, None
+        if self._scripts:
+            self._scripts.start(trial)
         elif not self._may_pause:
             trial.step = 0
         elif trial.evaluations and not trial.evaluations[-1].checkpoint:
@@ -78,11 +80,6 @@ class Recorder:
             data_checksum=self.data_checksum(segment),
             must_be_exact=self.state.spec.is_sweep,
         )
-
-    def stop_request(self, trial: Trial) -> StopRequest:
-        """A stopped trial can win only if it leads, so the files of any other stay where they are."""
-        ranked = [other for other in self.state.ranking() if other is trial or other in self._holders]
-        return StopRequest(trial.id, trial in [*ranked[:1], *self.state.pareto_front(ranked)])
 
     def never_pause(self, reason: str | None) -> None:
         """With a reason, trials continue from their start. A single run has no rival, and resumes."""
@@ -132,19 +129,24 @@ class Recorder:
         trial.peak_memory_bytes = max(trial.peak_memory_bytes, result.peak_memory_bytes)
 
     def record_output(self, trial: Trial, result: WorkerResult) -> None:
-        """The trial's log, and the files that it leaves as it exits. Both also come after it was stopped."""
         if result.output:
             self._logs.add(trial.id, result.output)
-        if result.has_exited and result.weights:
-            trial.weights = result.weights.name
+
+    def record_unheard(self, trial: Trial, result: WorkerResult) -> None:
+        """What a script reports and saves after it was stopped is no news for the scheduler."""
+        if self._scripts:
+            self._scripts.record(trial, result, is_heard=False)
+            self.writer.changed()
 
     def record_loss(self, trial: Trial, lost: WorkerLost) -> None:
         self._logs.add(trial.id, lost.output + _stamped(trial, f"is cut off: {lost.in_full}"))
 
     def record_result(self, trial: Trial, result: WorkerResult) -> bool:
         """Store the result. Gives True if it holds a new evaluation."""
+        if self._scripts:
+            return self._scripts.record(trial, result, is_heard=True)
         # A trial that fails as it is built knows nothing of its checkpoint's step.
-        if result.total_steps or not self._has_checkpoints:
+        if result.total_steps:
             trial.step, trial.total_steps, trial.epoch_steps = (
                 result.step,
                 result.total_steps,
@@ -162,31 +164,18 @@ class Recorder:
         known = max(_known_until(trial), points[-1].step if points and points[-1].segment == segment else 0)
         if not trial.source_trial:
             points += [replace(point, segment=segment) for point in result.log_points if point.step > known]
-        if result.amended:
-            index = self._reported[trial.id] - 1
-            trial.evaluations[index] = replace(trial.evaluations[index], scores=result.amended.scores)
-        if not result.evaluation or (index := self._place_of(trial, result.evaluation)) < 0:
+        if not result.evaluation or result.evaluation.step <= _known_until(trial):
             return False
-        seconds, is_new = sum(trial.seconds.values()), index == len(trial.evaluations)
+        seconds = sum(trial.seconds.values())
         evaluation = replace(result.evaluation, segment=segment, seconds=seconds, checkpoint=checkpoint)
-        self._put_evaluation(trial, index, evaluation, result)
-        return is_new
+        self._add_evaluation(trial, evaluation, result)
+        return True
 
-    def _place_of(self, trial: Trial, evaluation: Evaluation) -> int:
-        """The index among the trial's evaluations, or -1 for a repeat of one that is recorded.
-
-        A trial without checkpoints replaces its evaluations one by one. The scheduler has seen those.
-        """
-        if self._has_checkpoints:
-            return len(trial.evaluations) if evaluation.step > _known_until(trial) else -1
-        self._reported[trial.id] += 1
-        return self._reported[trial.id] - 1
-
-    def _put_evaluation(self, trial: Trial, index: int, evaluation: Evaluation, result: WorkerResult) -> None:
-        objective = self.state.spec.objective
-        if not trial.best or objective.rank_key(evaluation.metrics) < trial.rank_key(objective):
-            trial.best_index, trial.weights = index, result.weights.name if result.weights else None
-        trial.evaluations[index : index + 1] = [evaluation]
+    def _add_evaluation(self, trial: Trial, evaluation: Evaluation, result: WorkerResult) -> None:
+        trial.evaluations.append(evaluation)
+        trial.rescore(self.state.spec.objective)
+        if trial.best_index == len(trial.evaluations) - 1:
+            trial.weights = result.weights.name if result.weights else None
         own = self.state.baseline_best() if trial.is_baseline and self.state.spec.baseline_sets else None
         if own and own.step == evaluation.step:
             file = result.baseline_weights or result.weights

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from raytrain import seeds
 from raytrain.config.loader import shipped_file
@@ -28,6 +28,8 @@ from raytrain.trainables.script.command import Command, words_of
 from raytrain.trainables.script.script import Routes
 from raytrain.trainables.script.trainable import OWN_KEYS, Program, ScriptTrainable
 from raytrain.trials.parents import warm_up
+
+_FOR_SCRIPTS = ("pattern", "baseline", "metrics", "resume_with", "shared", "keep_files")
 
 
 class Source(NamedTuple):
@@ -86,7 +88,7 @@ class Sweep:
     metrics: str | None = None
     resume_with: str | Sequence[str] | None = None
     shared: Sequence[str | Path] | None = None
-    keep_files: str | None = None
+    keep_files: Literal["all", "best"] | None = None
     # By default, the source is the file that calls the constructor.
     _source: Source = None  # type: ignore[assignment]
 
@@ -94,17 +96,22 @@ class Sweep:
         given = sum(each is not None for each in (self.config, self.command, self.function))
         require(given == 1, f"a Sweep needs one of config, command and function, but has {given or 'none'}")
         is_points = isinstance(self.initial, Sequence) and all(isinstance(p, Mapping) for p in self.initial)
+        self.shared = [self.shared] if isinstance(self.shared, str | Path) else self.shared
+        is_paths = isinstance(self.shared, Sequence) and all(isinstance(p, str | Path) for p in self.shared)
         for name, is_valid, expected in [
             ("space", isinstance(self.space, Mapping), "a dict of Ray Tune domains by key"),
             ("initial", self.initial is None or is_points, "a list of dicts"),
             ("warm_start", isinstance(self.warm_start, str | Path | None), "a folder"),
             ("baseline", isinstance(self.baseline, Mapping | None), "a dict of values"),
+            ("metrics", self.metrics is None or (isinstance(self.metrics, str) and self.metrics), "a glob"),
+            ("resume_with", isinstance(self.resume_with, str | list | tuple | None), "a string or a list"),
+            ("shared", self.shared is None or is_paths, "a path or a list of paths"),
+            ("keep_files", self.keep_files in (None, "all", "best"), '"all" or "best"'),
         ]:
             require(is_valid, f"{name} must be {expected}, got {getattr(self, name)!r:.60}")
-        require(
-            self.config is None or (self.pattern is None and self.baseline is None),
-            "pattern and baseline are for a command or a function: a config is its own baseline",
-        )
+        for name in _FOR_SCRIPTS if self.config is not None else ():
+            why = "is its own baseline" if name == "baseline" else "trains a family"
+            require(getattr(self, name) is None, f"{name} is for a command or a function: a config {why}")
         self._objectives = [] if self.objective is None else objectives_of(self.objective)
         self._constraints = [] if self.constraints is None else constraints_of(self.constraints)
         is_parsed = isinstance(self.command, Command | None)
@@ -160,7 +167,9 @@ class Sweep:
             for point in self.initial or []
         ]
         space = Space(trainable, domains, conditions, self.track_decays)
-        return plan_sweep(space, request, initial, self._source.file)
+        plan = plan_sweep(space, request, initial, self._source.file)
+        plan.spec.keep_files = self.keep_files or (request.stored_spec or plan.spec).keep_files
+        return plan
 
     def _family(self, request: Request, fixed: Values, checker: Checker) -> Trainable:
         warm_up(PRELOAD)

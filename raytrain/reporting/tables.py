@@ -110,7 +110,7 @@ def _history_rows(state: SweepState) -> list[dict[str, Any]]:
         | evaluation.training
         | _without_clashes(metrics, _OWN_HISTORY_COLUMNS, "logged")
         for trial in state.trials
-        for evaluation in trial.evaluations
+        for evaluation in trial.curve
         for weights, metrics in evaluation.scores.items()
     ]
 

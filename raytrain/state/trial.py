@@ -124,7 +124,9 @@ class Trial:
     # 0 if that is unknown.
     epoch_steps: int = 0
     evaluations: list[Evaluation] = field(default_factory=list)
-    # An index into `evaluations`.
+    # A script that has started again reports anew, while `evaluations` stay as the scheduler has seen them.
+    latest_run: list[Evaluation] | None = None
+    # An index into `curve`.
     best_index: int | None = None
     reset_steps: list[int] = field(default_factory=list)
     # Worker time, by the names in `TIMERS`.
@@ -153,8 +155,17 @@ class Trial:
         return 0 < self.total_steps <= self.step
 
     @property
+    def curve(self) -> list[Evaluation]:
+        """The evaluations that its score and its files come from."""
+        return self.evaluations if self.latest_run is None else self.latest_run
+
+    @property
     def best(self) -> Evaluation | None:
-        return None if self.best_index is None else self.evaluations[self.best_index]
+        return None if self.best_index is None else self.curve[self.best_index]
+
+    def rescore(self, objective: Objective) -> None:
+        keys = [objective.rank_key(each.metrics) for each in self.curve]
+        self.best_index = keys.index(min(keys)) if keys else None
 
     @property
     def best_segment(self) -> ConfigSegment:
