@@ -84,5 +84,8 @@ class MessageBroker:
     async def read_piece(self, name: str, start: int) -> bytes:
         return await asyncio.wrap_future(self._readers.submit(self._spool.read_piece, name, start))
 
-    async def write_file(self, name: str, pieces: list[ray.ObjectRef]) -> None:
-        await asyncio.wrap_future(self._writers.submit(self._spool.write, name, _Fetched(pieces)))
+    async def store_file(self, method: str, name: str, pieces: list[ray.ObjectRef]) -> None:
+        await asyncio.wrap_future(self._writers.submit(getattr(self._spool, method), name, _Fetched(pieces)))
+
+    async def remove_file(self, name: str) -> None:
+        await asyncio.wrap_future(self._writers.submit(self._spool.remove, name))

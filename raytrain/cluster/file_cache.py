@@ -1,13 +1,13 @@
 """Bringing the user's code and files to a node that shares no disk with the driver, once per node."""
 
+import fcntl
 import hashlib
 import os
 import shutil
-import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import filelock
 import ray
@@ -26,15 +26,34 @@ class NodeFileCache(NodeFiles):
     def __init__(self, broker: Any, is_drivers_node: bool = False) -> None:
         self._broker, self._is_drivers_node = broker, is_drivers_node
         self._code_root: Path | None = None
+        self._work_locks: dict[str, IO] = {}
         self._placed = cache(self._place)
 
     def local_path(self, path: Path) -> Path | None:
         return self._placed(path)
 
-    def project_folder(self, path: Path) -> Path:
+    def project_folder(self, original: Path, snapshot: Path) -> Path | None:
         if self._is_drivers_node:
-            return path
-        return self._placed(path, True) or Path(tempfile.gettempdir())
+            return None
+        return self._placed(snapshot, original) or self._empty_folder()
+
+    def _empty_folder(self) -> Path:
+        (folder := copies_folder() / "empty").mkdir(exist_ok=True)
+        return folder
+
+    def work_folder(self, name: str) -> Path:
+        """Each worker holds a shared lock on it, so that the last to leave knows that it may delete it."""
+        folder = copies_folder() / name
+        if name not in self._work_locks:
+            self._work_locks[name] = lock = Path(f"{folder}.users").open("a")  # noqa: SIM115
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            _delete_unused_work()
+        return folder
+
+    def close(self) -> None:
+        for lock in self._work_locks.values():
+            lock.close()
+            _delete_unused_work()
 
     def code_root(self, code: UserCode) -> Path:
         self._code_root = self._code_root or self._place_code(code)
@@ -48,18 +67,20 @@ class NodeFileCache(NodeFiles):
         with filelock.FileLock(f"{copy}.lock"):
             return copy if code.lies_in(copy) else code.written_to(copy)
 
-    def _place(self, path: Path, is_project: bool = False) -> Path | None:
-        """None if the driver has no file there."""
+    def _place(self, path: Path, original: Path | None = None) -> Path | None:
+        """None if the driver has no file there. `original` is the project of which `path` is a snapshot."""
+        is_project = original is not None
         manifest: Manifest = ray.get(self._broker.manifest.remote(str(path), is_project))
         if not manifest:
             return None
-        with suppress(PermissionError):
-            if manifest == manifest_of(path, is_project):
-                return path
+        for same in filter(None, [original, path]):
+            with suppress(PermissionError):
+                if manifest == manifest_of(same, is_project):
+                    return same
         copy = self._cache_dir((path, manifest))
         with filelock.FileLock(f"{copy}.lock"):
             if not copy.exists():
-                print(f"raytrain: copying {path} to this node")
+                print(f"raytrain: copying {original or path} to this node")
                 partial = copy.with_suffix(".partial")
                 shutil.rmtree(partial, ignore_errors=True)
                 for name, (size, changed) in manifest.items():
@@ -81,3 +102,11 @@ class NodeFileCache(NodeFiles):
                 file.write(ray.get(self._broker.read.remote(str(source), offset, _PIECE_BYTES)))
         if target.stat().st_size != size:
             raise OSError(f"{source} changed while it was being copied to a worker's node")
+
+
+def _delete_unused_work() -> None:
+    """This also clears away what killed workers have left."""
+    for file in copies_folder().glob("*.users"):
+        with suppress(BlockingIOError), file.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(file.with_suffix(""), ignore_errors=True)

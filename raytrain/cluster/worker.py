@@ -80,10 +80,11 @@ class _Server:
         self._backend = "nccl" if context.gpus_per_worker >= 1 else "gloo"
         self._store = _prepare_ranks(rank, self._size)
         gpu_ids = list(map(str, ray.get_gpu_ids()))
+        self._files = NodeFileCache(context.broker, self._node == context.drivers_node)
         spec = HostSpec(
             context.workload,
             Worker(rank, self._size, _device_of(gpu_ids), scaling.threads, gpu_ids=gpu_ids),
-            NodeFileCache(context.broker, self._node == context.drivers_node),
+            self._files,
             WorkerStore(context.broker, context.probe),
             # The first rank falls silent with any other.
             math.inf if rank else context.timeout_seconds,
@@ -101,7 +102,7 @@ class _Server:
     def serve(self, preload: str | None) -> None:
         if preload:
             warm_up(preload)
-        with closing(self._host):
+        with closing(self._files), closing(self._host):
             if not self._rank:
                 self._broker.answer.remote(self._name, pickle.dumps(Ready(self._node)))
             while received := pickle.loads(ray.get(self._broker.take.remote(self._name, self._rank))):

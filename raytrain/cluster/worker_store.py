@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import ray
 
 from raytrain.storage.breaker import Breaker
-from raytrain.storage.folder import PIECE_BYTES, Folder, Pieces
+from raytrain.storage.folder import Folder, Pieces, in_pieces
 
 _PROBE_FILE = ".probe"
 
@@ -72,17 +73,31 @@ class WorkerStore:
         return self._call("has_file", name)
 
     def pieces(self, name: str) -> Iterable[bytes]:
+        return Pieces(self._read_piece, name)
+
+    def _read_piece(self, name: str, start: int) -> bytes:
         # The file may still be waiting on the driver's node. The broker also tries again.
         with suppress(OSError):
-            return [self._directly(lambda folder: folder.read_once(name))]
-        return Pieces(lambda name, start: self._call("read_piece", name, start), name)
+            return self._directly(lambda folder: folder.read_piece_once(name, start))
+        return self._call("read_piece", name, start)
 
     def write(self, name: str, content: bytes) -> None:
+        self._store("write", name, content, len(content))
+
+    def place(self, name: str, path: Path) -> None:
+        self._store("place", name, path, path.stat().st_size)
+
+    def _store(self, method: str, name: str, content: bytes | Path, size_bytes: int) -> None:
         with suppress(OSError):
-            return self._directly(lambda folder: folder.write(name, content), len(content))
+            return self._directly(lambda folder: folder.write(name, content), size_bytes)
         # The pieces stay on this node until the broker asks for them.
-        pieces = [ray.put(content[at : at + PIECE_BYTES]) for at in range(0, len(content), PIECE_BYTES)]
-        return self._call("write_file", name, pieces)
+        pieces = [ray.put(bytes(piece)) for piece in in_pieces(content)]
+        return self._call("store_file", method, name, pieces)
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            return self._directly(lambda folder: folder.remove(name))
+        return self._call("remove_file", name)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:

@@ -1,5 +1,6 @@
 """The files that a config names, and the files of a folder that are sent to other nodes."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import reduce
@@ -71,12 +72,9 @@ def files_under(path: Path, is_excluded: Callable[[Path], bool] = lambda child: 
     ]
 
 
-def _is_generated(path: Path) -> bool:
-    """Whether `path` is a cache, W&B's logs, an environment or the output folder of a sweep."""
+def is_environment_or_sweep(path: Path) -> bool:
     markers = ("pyvenv.cfg", "conda-meta", "sweep.json")
-    return path.name in ("__pycache__", "wandb") or (
-        path.is_dir() and any((path / marker).exists() for marker in markers)
-    )
+    return any(os.path.exists(path / marker) for marker in markers)  # noqa: PTH110
 
 
 def _project_files(folder: Path) -> list[Path]:
@@ -95,7 +93,10 @@ def _project_files(folder: Path) -> list[Path]:
 
     def is_excluded(path: Path) -> bool:
         name = path.relative_to(folder).as_posix()
-        return _is_generated(path) or ignored.match_file(f"{name}/" if path.is_dir() else name)
+        if not path.is_dir():
+            return ignored.match_file(name)
+        is_generated = path.name in ("__pycache__", "wandb") or is_environment_or_sweep(path)
+        return is_generated or ignored.match_file(f"{name}/")
 
     return files_under(folder, is_excluded)
 

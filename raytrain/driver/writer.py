@@ -17,15 +17,13 @@ from raytrain.state.sweep_state import SweepState
 from raytrain.storage.files import FROZEN, OUR_NAME, SUBFOLDERS, is_intact
 from raytrain.storage.folder import PARTIAL_SUFFIX
 from raytrain.storage.layout import BEST, WEIGHTS_FILE
-from raytrain.storage.retry import retried
+from raytrain.storage.retry import OUTAGE_SECONDS, retried
 from raytrain.storage.spool import Spool
 from raytrain.storage.trial_logs import TrialLogs
 
 _LOCAL_GAP_SECONDS, _REMOTE_GAP_SECONDS = 1.0, 5.0
 # Saving the state takes at most about one part in this many of a core, however long the sweep grows.
 _GAP_PER_CPU_SECOND = 40
-# Training on without saving only adds to what would be lost.
-_FAILING_SECONDS = 600.0
 
 
 class StateWriter:
@@ -173,7 +171,7 @@ class StateWriter:
             if self._failing_since is None:
                 self._failing_since = time.monotonic()
                 logger.warning(f"cannot write to {self.folder}: {error}. The last save stays in use")
-            elif time.monotonic() - self._failing_since > _FAILING_SECONDS:
+            elif time.monotonic() - self._failing_since > OUTAGE_SECONDS:
                 raise self._refusal(error) from error
             self._is_stale = True
         else:

@@ -23,6 +23,7 @@ from raytrain.storage.layout import (
     LOG_FILE,
     PARETO,
     SUMMARY_FILE,
+    TRIALS,
     WEIGHTS_FILE,
     ModelFiles,
     as_json,
@@ -48,7 +49,7 @@ class Exporter:
         if winner and winner.weights:
             model = self._export(state.config_of(winner.best_segment), summary)
             if winner.weights.endswith(ARCHIVE):
-                self._unpack(winner.weights, model)
+                self._unpack(winner.id, winner.weights, model)
             elif not (self._exported == "unknown" and self._is_exported(model)):
                 self._write(state, winner.weights, model)
         # A script's folder is kept while its trial runs again, since the earlier files are better than none.
@@ -72,8 +73,8 @@ class Exporter:
         except Damaged as error:
             raise RunError(f"the winner's weights are missing or damaged: {error}") from None
 
-    def _unpack(self, archive_name: str, model: ModelFiles) -> None:
-        """Unpack a script's files, unless the folder has them already."""
+    def _unpack(self, trial_id: str, archive_name: str, model: ModelFiles) -> None:
+        """Write a script's log and its files, unless the folder has them already."""
         summary, stored = model.summary | {"internal": {"archive": archive_name}}, None
         with suppress(FileNotFoundError, ValueError, KeyError):
             stored = json.loads(self._folder.read(f"{self._name}/{SUMMARY_FILE}"))["internal"]["archive"]
@@ -83,6 +84,9 @@ class Exporter:
         try:
             with self._folder.open(archive_name) as file, zipfile.ZipFile(file) as archive:
                 files: dict[str, Content] = {name: _member(archive, name) for name in archive.namelist()}
+                trial = f"{TRIALS}/{trial_id}/"
+                for name in self._folder.names(trial + FILES, recursive=True):
+                    files[name.removeprefix(trial)] = self._folder.content(name)
                 if not any(name.startswith(f"{FILES}/") for name in files):
                     self._folder.delete(f"{self._name}/{FILES}")
                 return self._folder.write_folder(self._name, files | described)

@@ -8,7 +8,7 @@ from raytrain.reporting.export import Export, Exporter, export_front
 from raytrain.reporting.tables import parquet_files
 from raytrain.state.sweep_state import SweepState
 from raytrain.storage.folder import Folder
-from raytrain.storage.layout import BEST, REFINED
+from raytrain.storage.layout import BEST, FILES, LISTINGS, REFINED, TRIALS
 from raytrain.storage.retry import retried
 
 # Exports are spaced out, so that copying a large model to `best/` takes at most a tenth of the time.
@@ -20,6 +20,7 @@ class Outputs:
         self._folder, self._export, self._best = folder, export, Exporter(folder, export, BEST)
         self._next_export = 0.0
         self._has_warned = False
+        self._without_files: set[str] = set()
 
     def write_tables(self, state: SweepState, is_last: bool) -> None:
         """A failure only warns, since the sweep never reads the tables back."""
@@ -51,5 +52,16 @@ class Outputs:
             export_front(self._folder, self._export, state)
         if is_last and state.refinement:
             Exporter(self._folder, self._export, REFINED).update(state, state.refined())
+        if state.spec.keep_files == "best":
+            self._delete_losers_files(state)
         self._next_export = started + _GAP_PER_EXPORT_SECOND * (time.monotonic() - started)
         return True
+
+    def _delete_losers_files(self, state: SweepState) -> None:
+        for trial in state.trials + state.seed_runs:
+            if trial.status == "running" or trial.weights:
+                self._without_files.discard(trial.id)
+            elif trial.id not in self._without_files:
+                for name in (LISTINGS, FILES):
+                    self._folder.delete(f"{TRIALS}/{trial.id}/{name}")
+                self._without_files.add(trial.id)

@@ -52,7 +52,8 @@ class TrialFolders:
         """Find what earlier commands wrote, and delete what a kill has left half written."""
         names = set(self._folder.names(TRIALS, recursive=True))
         for name in names:
-            if name.endswith(PARTIAL_SUFFIX):
+            # Deeper down lie a script's own files.
+            if name.endswith(PARTIAL_SUFFIX) and name.count("/") == 2:
                 self._folder.delete(name)
         rechecked = set([trial_id for event, trial_id in state.events if event == "end"][-_RECHECKED_TRIALS:])
         return {

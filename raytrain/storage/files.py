@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Protocol
 
 from raytrain.storage.folder import Folder
 
@@ -12,7 +13,7 @@ from raytrain.storage.folder import Folder
 FROZEN, GOOD = "frozen", "good"
 SUBFOLDERS = ("checkpoints", "weights", "figures", FROZEN)
 OUR_NAME = re.compile(r"-[0-9a-f]{8}\.(safetensors|png|zip)$")
-# A script's weights are an archive of its files.
+# A script's weights are an archive with its log, and from release 2 with its files too.
 ARCHIVE = ".zip"
 
 
@@ -25,11 +26,25 @@ class File:
     needs: dict[str, "File"] = field(default_factory=dict)
     name: str = ""
     suffix: str = ".safetensors"
-    # A file on the worker's disk can stand in for `content`. It stays there until its trial's slot is freed.
-    path: Path | None = None
 
     def with_needs(self) -> list["File"]:
         return [*self.needs.values(), self]
+
+
+class FileStore(Protocol):
+    """A sweep's files, as one worker reaches them. A failure that is raised is one that has lasted."""
+
+    def has(self, name: str) -> bool: ...
+
+    def pieces(self, name: str) -> Iterable[bytes]: ...
+
+    def write(self, name: str, content: bytes) -> None: ...
+
+    def place(self, name: str, path: Path) -> None:
+        """Store a file of this node in the folder itself, in place of any other of that name."""
+
+    def remove(self, name: str) -> None:
+        """Undo `place`."""
 
 
 class Damaged(Exception):

@@ -1,13 +1,13 @@
 """A folder on any pyarrow filesystem, whose files are written whole or not at all."""
 
 import copy
+import hashlib
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from mmap import mmap
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -19,7 +19,8 @@ from raytrain.errors import InputError, as_utf8, one_line, require
 from raytrain.storage.retry import StorageError, retried
 
 # A large file comes in pieces, so that it need not fit into memory.
-Content = bytes | Iterable[bytes]
+# A local folder links a path's file where it can, so that must not be written to again.
+Content = bytes | Iterable[bytes] | Path
 PIECE_BYTES = 16 * 2**20
 PARTIAL_SUFFIX = ".partial"
 # An upload to an object store keeps its pieces in memory until it is flushed.
@@ -84,6 +85,11 @@ class Folder:
     def name(self) -> str:
         return self._root.rpartition("/")[2]
 
+    @property
+    def key(self) -> str:
+        """A name for what a machine keeps on this folder's behalf."""
+        return hashlib.sha256(os.fsencode(self._uri)).hexdigest()[:16]
+
     def __str__(self) -> str:
         return self._uri
 
@@ -130,14 +136,18 @@ class Folder:
         return self._retried(self._files.open_input_file, f"{self._root}/{name}")
 
     def read_piece(self, name: str, start: int) -> bytes:
-        def read(path: str) -> bytes:
-            with self._files.open_input_file(path) as file:
-                return file.read_at(count, start) if (count := min(PIECE_BYTES, file.size() - start)) else b""
+        return self._retried(lambda name: self.read_piece_once(name, start), name)
 
-        return self._retried(read, f"{self._root}/{name}".rstrip("/"))
+    def read_piece_once(self, name: str, start: int) -> bytes:
+        with self._files.open_input_file(f"{self._root}/{name}".rstrip("/")) as file:
+            return file.read_at(count, start) if (count := min(PIECE_BYTES, file.size() - start)) else b""
 
     def pieces(self, name: str) -> Pieces:
         return Pieces(self.read_piece, name)
+
+    def content(self, name: str) -> Content:
+        """For writing it elsewhere in this folder."""
+        return self.local / name if self.local else self.pieces(name)
 
     def _retried(self, read: Callable[[Any], Any], what: Any) -> Any:
         return read(what) if self.local else retried(lambda: read(what), f"cannot read from {self}")
@@ -159,7 +169,7 @@ class Folder:
         try:
             with self._files.open_output_stream(path, None) as file:
                 flushed = 0
-                for piece in _noting_errors(_in_pieces(content), unread):
+                for piece in _noting_errors(in_pieces(content), unread):
                     if file.tell() - flushed >= _UNFLUSHED_BYTES:
                         file.flush()
                         flushed = file.tell()
@@ -211,6 +221,13 @@ class Folder:
             with suppress(FileNotFoundError):
                 self._files.delete_file(path)
 
+    def remove(self, name: str) -> None:
+        """Delete a file, and the subfolders that this leaves empty."""
+        self.delete(name)
+        with suppress(OSError):
+            for inner in Path(name).parents[:-1] if self.local else ():
+                Path(self._root, inner).rmdir()
+
 
 def _link(source: Path, target: Path) -> None:
     """A second name for a file or for a folder's files, or a copy where the filesystem has no links."""
@@ -225,10 +242,15 @@ def _link(source: Path, target: Path) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def _in_pieces(content: Content) -> Iterable[bytes | memoryview]:
-    if isinstance(content, bytes | mmap):
+def in_pieces(content: Content) -> Iterable[bytes | memoryview]:
+    if isinstance(content, bytes):
         return (memoryview(content)[at : at + PIECE_BYTES] for at in range(0, len(content), PIECE_BYTES))
-    return content
+    return _pieces_of(content) if isinstance(content, Path) else content
+
+
+def _pieces_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(PIECE_BYTES), b"")
 
 
 def _noting_errors(pieces: Iterable[Any], errors: list[BaseException]) -> Iterator[Any]:
@@ -242,12 +264,15 @@ def _noting_errors(pieces: Iterable[Any], errors: list[BaseException]) -> Iterat
 def _replace_file(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     # Two processes may write one file at once: `report` and a sweep, or two workers.
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("wb") as file:
-            file.writelines(_in_pieces(content))
-            file.flush()
-            os.fsync(file.fileno())
+        if isinstance(content, Path):
+            _link(content, partial)
+        else:
+            with partial.open("wb") as file:
+                file.writelines(in_pieces(content))
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 BEST, PARETO, REFINED = "best", "pareto", "refined"
 # Each trial has a folder in this one.
 TRIALS = "trials"
+# A script's trial lists its kept files in the first. While a sweep runs, its scripts work in the second.
+LISTINGS, WORK = ".listings", ".work"
 
 SUMMARY_FILE, CONFIG_FILE, WEIGHTS_FILE, CODE = "summary.json", "config.yaml", "weights.safetensors", "code"
 SUMMARY_FORMAT = 1

@@ -10,6 +10,8 @@ from raytrain.formatting import duration
 from raytrain.output import logger
 
 LIMIT_SECONDS, PAUSE_SECONDS = 60.0, 2.0
+# Training goes on through an outage for this long. Any longer would only add to what is lost.
+OUTAGE_SECONDS = 600.0
 
 
 class StorageError(RunError, OSError):

@@ -1,7 +1,5 @@
 """Where a sweep's files wait, on the driver's disk, while its folder cannot be written."""
 
-import hashlib
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -45,6 +43,13 @@ class Spool:
             self._breaker.call(lambda: self.upload(name), self._path(name).stat().st_size)
         return None
 
+    def place(self, name: str, content: Content) -> None:
+        """A file whose name is used again cannot wait here, since it could overtake a later one."""
+        retried(lambda: self.folder.write(name, content), f"cannot write to {self.folder}")
+
+    def remove(self, name: str) -> None:
+        retried(lambda: self.folder.remove(name), f"cannot write to {self.folder}")
+
     def read_piece(self, name: str, start: int) -> bytes:
         with suppress(FileNotFoundError):
             return self._waiting.read_piece(name, start)
@@ -77,8 +82,7 @@ class Spool:
 @contextmanager
 def open_spool(folder: Folder) -> Iterator[Spool]:
     """Call with the folder locked. Each folder has one place, so a resume clears what a kill has left."""
-    name = os.fsencode(folder.local.resolve() if folder.local else str(folder))
-    waiting = copies_folder() / f"spool-{hashlib.sha256(name).hexdigest()[:16]}"
+    waiting = copies_folder() / f"spool-{folder.key}"
     shutil.rmtree(waiting, ignore_errors=True)
     try:
         yield Spool(folder, Folder(waiting))

@@ -1,7 +1,7 @@
 """What a sweep needs of the thing that it sweeps. The driver and the search know nothing else of it."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,7 @@ from raytrain.state.spec import SweepSpec
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.storage.downloads import download
+from raytrain.storage.files import FileStore
 from raytrain.storage.folder import Folder
 from raytrain.storage.layout import ModelFiles
 
@@ -93,9 +94,20 @@ class NodeFiles:
     def code_root(self, code: UserCode) -> Path | None:
         return code.root
 
-    def project_folder(self, path: Path) -> Path:
-        """Where a script's folder lies."""
-        return path
+    def project_folder(self, original: Path, snapshot: Path) -> Path | None:
+        """Where a script's folder lies, as it is in the snapshot. None on the driver's node."""
+        return None
+
+    def work_folder(self, name: str) -> Path:
+        """A place on another node that lasts as long as any of its workers uses it."""
+        raise NotImplementedError
+
+    def with_store(self, action: Callable[[FileStore], Any], waits: bool = True) -> Any:
+        """Have the host call this with the sweep's files, and give its value. A check gets None.
+
+        Without `waits`, it gives whether the call has begun, which it does not while an earlier one lasts.
+        """
+        return None
 
     def download(self, paths: Iterable[Path]) -> None:
         download(paths)

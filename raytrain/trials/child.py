@@ -25,8 +25,14 @@ class HostsFiles(NodeFiles):
     def local_path(self, path: Path) -> Path | None:
         return _asked("local_path", path)
 
-    def project_folder(self, path: Path) -> Path:
-        return _asked("project_folder", path)
+    def project_folder(self, original: Path, snapshot: Path) -> Path | None:
+        return host.ask("project_folder", original, snapshot)
+
+    def work_folder(self, name: str) -> Path:
+        return host.ask("work_folder", name)
+
+    def with_store(self, action: Callable, waits: bool = True) -> Any:
+        return host.ask("with_store", action, waits)
 
     def code_root(self, code: UserCode) -> Path:
         return host.ask("code_root", code)

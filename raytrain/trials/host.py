@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from raytrain.errors import Failure, last_line
 from raytrain.formatting import duration
@@ -23,6 +24,7 @@ from raytrain.messages import (
     WorkerLost,
     WorkerResult,
 )
+from raytrain.storage.files import FileStore
 from raytrain.trials import child, forking
 from raytrain.trials.launcher import EXIT_SECONDS, Child, HostSpec, Launcher
 from raytrain.trials.output import Output
@@ -78,6 +80,9 @@ class Host:
         self._lock = threading.RLock()
         # Answers leave in order, each after its files are stored, while the trials train on.
         self._outbox = ThreadPoolExecutor(1, "outbox")
+        # A script's files are stored on this one thread, so an earlier state never overwrites a later one.
+        self._keeper = ThreadPoolExecutor(1, "keeper")
+        self._keeping: Future | None = None
         self._stretches: dict[str, _Stretch] = {}
         # Children start and end on this one thread, so a trial finds the memory of the last one free.
         self._starter = ThreadPoolExecutor(1, "starter")
@@ -118,6 +123,7 @@ class Host:
             self.send(slot, End())
         self._starter.submit(self._launcher.close)
         self._starter.shutdown()
+        self._keeper.shutdown(wait=False, cancel_futures=True)
         self._outbox.shutdown(cancel_futures=True)
 
     def _pass_on(self, stretch: _Stretch, message: Message) -> None:
@@ -197,7 +203,10 @@ class Host:
             while True:
                 message, _ = own.process.channel.receive()
                 if isinstance(message, forking.Question):
-                    own.send(reply_to(message, self._spec.files))
+                    # While the host fetches or stores files, the child is not to blame for its silence.
+                    self._hear(own, math.inf)
+                    own.send(reply_to(message, self if message.method == "with_store" else self._spec.files))
+                    self._hear(own, time.monotonic())
                 elif isinstance(message, child.PackFailed):
                     with self._lock:
                         own.is_dead, pack = True, self._on(own)
@@ -210,6 +219,13 @@ class Host:
             if left:
                 lost = _death_of(own.process) if isinstance(error, EOFError) else _unreadable(error)
                 self._lose(left, WorkerLost.with_pack(lost.reason, len(left)) if left[1:] else lost)
+
+    def with_store(self, action: Callable[[FileStore], Any], waits: bool) -> Any:
+        """As in `NodeFiles`."""
+        if not self._spec.store or not (waits or self._keeping is None or self._keeping.done()):
+            return None
+        self._keeping = call = self._keeper.submit(action, self._spec.store)
+        return call.result() if waits else True
 
     def _take(self, own: Child, slot: str, result: WorkerResult) -> None:
         with self._lock:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from raytrain.config.trees import Tree
 from raytrain.errors import is_debugging
 from raytrain.messages import FirstRequest, StartRequest, WorkerResult
+from raytrain.storage.files import FileStore
 from raytrain.trainables.protocol import NodeFiles, Worker, Workload
 from raytrain.trials import child
 from raytrain.trials.parents import Parents, Start, StartFailed
 from raytrain.trials.process import Process
-from raytrain.trials.transfer import FileStore
 
 # A child that is done gets this long for its exit handlers, and then again for what it has started to end.
 EXIT_SECONDS = 5.0

@@ -1,24 +1,11 @@
 """Between a runner, which deals in contents, and the messages, which carry only the names of files."""
 
 import hashlib
-import mmap
 import uuid
-from collections.abc import Iterable
-from typing import Protocol, cast
 
 from raytrain.errors import one_line
 from raytrain.messages import RefineRequest, StartRequest, TestRequest, WorkerRequest, WorkerResult
-from raytrain.storage.files import FROZEN, Damaged, File, checked, named
-
-
-class FileStore(Protocol):
-    """A sweep's files, as one worker reaches them. A failure that is raised is one that has lasted."""
-
-    def has(self, name: str) -> bool: ...
-
-    def pieces(self, name: str) -> Iterable[bytes]: ...
-
-    def write(self, name: str, content: bytes) -> None: ...
+from raytrain.storage.files import FROZEN, Damaged, File, FileStore, checked, named
 
 
 def files_of(request: WorkerRequest) -> list[File]:
@@ -55,17 +42,17 @@ def name_files(result: WorkerResult, trial_id: str) -> None:
     files = result.weights, result.baseline_weights, result.snapshot, result.checkpoint
     for own, file in zip(stems, files, strict=True):
         if file and (frozen := file.needs.get(FROZEN)) and not frozen.name:
-            digest = hashlib.sha256(_content_of(frozen)).hexdigest()[:24]
-            frozen.name = named(f"{FROZEN}/{digest}", frozen.suffix, _content_of(frozen))
+            digest = hashlib.sha256(frozen.content or b"").hexdigest()[:24]
+            frozen.name = named(f"{FROZEN}/{digest}", frozen.suffix, frozen.content or b"")
         if file:
-            file.name = named(own, file.suffix, _content_of(file))
+            file.name = named(own, file.suffix, file.content or b"")
     for number, file in enumerate(result.figures.values()):
-        file.name = named(f"figures/{stem}-{number}", ".png", _content_of(file))
+        file.name = named(f"figures/{stem}-{number}", ".png", file.content or b"")
 
 
 def unstored_files(result: WorkerResult) -> list[File]:
     parts = (part for file in result.files() for part in file.with_needs())
-    return list({part.name: part for part in parts if part.content is not None or part.path}.values())
+    return list({part.name: part for part in parts if part.content is not None}.values())
 
 
 def store_files(result: WorkerResult, store: FileStore) -> WorkerResult:
@@ -73,16 +60,8 @@ def store_files(result: WorkerResult, store: FileStore) -> WorkerResult:
     try:
         for file in unstored_files(result):
             if not (file.name.startswith(f"{FROZEN}/") and store.has(file.name)):
-                store.write(file.name, _content_of(file))
-            file.content = file.path = None
+                store.write(file.name, file.content or b"")
+            file.content = None
     except OSError as error:
         return WorkerResult(storage_error=one_line(error))
     return result
-
-
-def _content_of(file: File) -> bytes:
-    if not file.path:
-        return file.content or b""
-    with file.path.open("rb") as opened:
-        # A mapped file costs no memory, whatever its size.
-        return cast(bytes, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))

@@ -4,6 +4,7 @@ import textwrap
 import pytest
 
 from raytrain import Sweep
+from raytrain.driver.sweep import Source
 from tests.support.running import state_in
 
 
@@ -15,7 +16,8 @@ def sweep(tmp_path):
         header = "import json, os, signal, sys, time, raytrain\n"
         (tmp_path / "train.py").write_text(header + textwrap.dedent(source))
         command = [sys.executable, tmp_path / "train.py", *arguments.split()]
-        made = Sweep(command=command, space=space, **{"objective": ("loss", "min")} | settings)
+        settings = {"objective": ("loss", "min"), "_source": Source(None, tmp_path)} | settings
+        made = Sweep(command=command, space=space, **settings)
         made.run(*overrides, **{"out": tmp_path / "out", "no_ray": True} | (run or {}))
         return state_in(tmp_path / "out")
 

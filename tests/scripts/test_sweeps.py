@@ -36,10 +36,15 @@ import subprocess
 code = "import signal, time; signal.signal(15, signal.SIG_IGN); print(flush=True); time.sleep(600)"
 child = subprocess.Popen([sys.executable, "-c", code], start_new_session=True, stdout=subprocess.PIPE)
 child.stdout.readline()
-open(os.path.join(os.path.dirname(__file__), "pids"), "a").write(f"{os.getpid()} {child.pid} ")
+open(os.environ["PIDS"], "a").write(f"{os.getpid()} {child.pid} ")
 raytrain.log({"loss": 1})
 time.sleep(float(sys.argv[1]))
 """
+
+
+@pytest.fixture(autouse=True)
+def _pids(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIDS", str(tmp_path / "pids"))
 
 
 def living(folder):
@@ -360,13 +365,13 @@ def test_a_function_gets_tuples_and_number_keys_as_written_and_no_key_that_is_tu
     assert made.run(out=tmp_path, no_ray=True)["objective"] == 1
 
 
-def test_a_return_value_that_is_worse_than_what_was_logged_is_warned_of(tmp_path, capsys):
+def test_a_return_value_counts_whatever_was_logged(tmp_path):
     def folds(params):
         raytrain.log({"accuracy": 0.9})
         return 0.7
 
     Sweep(function=folds, space=GRID, objective=("accuracy", "max"), trials=1).run(out=tmp_path, no_ray=True)
-    assert "has logged a better accuracy than it returns" in capsys.readouterr().err
+    assert state_in(tmp_path).trials[0].evaluations[-1].objective == 0.7
 
 
 def test_a_resume_notices_an_edit_to_what_the_function_uses_in_the_same_file(tmp_path, capsys):
@@ -383,8 +388,9 @@ def test_a_resume_notices_an_edit_to_what_the_function_uses_in_the_same_file(tmp
     assert "your code has changed" in capsys.readouterr().err
 
 
-def test_an_edit_while_trials_run_is_told(sweep, capsys):
-    sweep("open(__file__, 'a').write('\\nx = 1'); raytrain.log({'loss': 1})", "{x}", GRID, trials=1)
+def test_an_edit_is_told_where_trials_run_in_the_folder_itself(sweep, capsys):
+    source = "open(__file__, 'a').write('\\nx = 1'); raytrain.log({'loss': 1})"
+    sweep(source, "{x}", GRID, trials=1, shared=["."])
     printed = capsys.readouterr().out
     assert "changed while trials ran" in printed and "the trial saved no files of its own" in printed
 
@@ -398,7 +404,7 @@ def test_a_script_that_only_records_its_arguments_in_wandb_does_not_get_other_ke
 
 
 def test_a_script_whose_supervisor_is_killed_ends_too(sweep, tmp_path):
-    source = "open(os.path.dirname(__file__) + '/pids', 'w').write(str(os.getpid()))\ntime.sleep(0.5)\n"
+    source = "open(os.environ['PIDS'], 'w').write(str(os.getpid()))\ntime.sleep(0.5)\n"
     with pytest.raises(RunError, match="no winner"):
         sweep(source + "os.kill(os.getppid(), 9)\ntime.sleep(600)", "{x}", GRID, trials=1)
     wait_until(lambda: not living(tmp_path), timeout=5)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytrain.errors import Failure
+from raytrain.errors import Failure, one_line
 from raytrain.formatting import duration
 from raytrain.messages import (
     CheckRequest,
@@ -14,8 +14,10 @@ from raytrain.messages import (
     WorkerRequest,
     WorkerResult,
 )
+from raytrain.storage.retry import StorageError
 from raytrain.trainables.protocol import Runner, Worker, Workload
 from raytrain.trainables.script.attempt import Attempt
+from raytrain.trainables.script.project import Project
 from raytrain.trainables.script.script import GRACE_SECONDS, Script
 
 # A turn takes this long while the script prints nothing.
@@ -28,18 +30,19 @@ DRY_RUN = "dry run"
 @dataclass(frozen=True)
 class ScriptWorkload(Workload):
     script: Script
+    project: Project
     # This is `scaling.reuse_workers`.
     is_warm: bool = True
 
     preload, stop_seconds = __name__, GRACE_SECONDS
 
     def runner(self, worker: Worker) -> Runner:
-        return ScriptRunner(worker, self.script, self.is_warm)
+        return ScriptRunner(worker, self)
 
 
 class ScriptRunner:
-    def __init__(self, worker: Worker, script: Script, is_warm: bool = True) -> None:
-        self._worker, self._script, self._is_warm = worker, script, is_warm
+    def __init__(self, worker: Worker, workload: ScriptWorkload) -> None:
+        self._worker, self._workload = worker, workload
         self._attempt: Attempt | None = None
         self._timed_until = 0.0
         self._may_warn = False
@@ -50,15 +53,16 @@ class ScriptRunner:
             return
         try:
             if isinstance(request, StartRequest):
-                self._attempt = Attempt(
-                    self._script, request.config, request.trial_id, self._worker, self._is_warm
-                )
-                self._timed_until, self._may_warn = time.monotonic(), request.trial_id in ("t000", DRY_RUN)
+                self._timed_until, own = time.monotonic(), self._workload
+                self._attempt = Attempt(own.script, own.project, request, self._worker, own.is_warm)
+                self._may_warn = request.trial_id in ("t000", DRY_RUN)
             assert self._attempt and isinstance(request, TrainRequest | StopRequest)
             if isinstance(request, StopRequest):
-                yield from self._stop(self._attempt, request, result)
+                yield from self._stop(self._attempt, result)
             else:
                 yield from self._follow(self._attempt, request, result)
+        except StorageError as error:
+            result.storage_error = one_line(error)
         except Exception as error:
             result.fail(Failure.of(error), error)
             result.is_running = result.is_complete = False
@@ -88,22 +92,20 @@ class ScriptRunner:
             result.evaluation = reports.take()
         elif reports.divergence:
             result.divergence = reports.divergence
-        elif attempt.process.exit:
-            result.failure, result.is_running = (
-                attempt.readings.failure(attempt.process.exit, attempt.command[0]),
-                False,
-            )
-            result.is_complete = not result.failure
-            if result.is_complete and request.save_at_end:
-                result.weights = attempt.archive()
+        elif ended := attempt.process.exit:
+            result.is_running, result.is_interrupted = False, ended.is_interrupted
+            failure = None if ended.is_interrupted else attempt.readings.failure(ended, attempt.command[0])
+            setback = None if ended.is_interrupted else attempt.setback(failure)
+            result.failure, result.is_io_error = setback or failure, bool(setback)
+            result.is_complete = not (result.failure or ended.is_interrupted)
+            result.weights = attempt.keep(may_continue=not result.failure)
 
-    def _stop(self, attempt: Attempt, request: StopRequest, result: WorkerResult) -> Iterator[None]:
+    def _stop(self, attempt: Attempt, result: WorkerResult) -> Iterator[None]:
         attempt.process.ask_to_stop()
         while not attempt.process.exit:
             yield
             attempt.read(_TURN_SECONDS)
-        if request.wants_files:
-            result.weights = attempt.archive()
+        result.weights = attempt.keep(may_continue=not attempt.readings.reports.divergence)
 
     def _describe(self, attempt: Attempt, result: WorkerResult) -> None:
         now, ended = time.monotonic(), attempt.process.exit

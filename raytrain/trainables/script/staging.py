@@ -6,6 +6,7 @@ from pathlib import Path
 
 from raytrain.storage.folder import Folder
 from raytrain.trainables.protocol import Workload
+from raytrain.trainables.script.project import Project
 from raytrain.trainables.script.runner import ScriptWorkload
 from raytrain.trainables.script.script import Script
 
@@ -13,12 +14,13 @@ from raytrain.trainables.script.script import Script
 class Staging:
     def __init__(self, folder: Path, shared: list[str], words: list[str] | None) -> None:
         """`words` are those of the command, and None for a function."""
-        self._folder, self._shared, self._words = folder, shared, words
+        self._project = Project.of(folder, shared, words)
 
     @contextmanager
     def taken(self, out: Folder | None) -> Iterator[None]:
         """Trials can run meanwhile. A dry run has no output folder."""
-        yield
+        with self._project.staged(out) as self._project:
+            yield
 
-    def workload(self, script: Script) -> Workload:
-        return ScriptWorkload(script)
+    def workload(self, script: Script, is_warm: bool = True) -> Workload:
+        return ScriptWorkload(script, self._project, is_warm)

@@ -1,0 +1,107 @@
+"""One run's folders, which are its mirror of the project and its `{trial_dir}`, and what it writes there."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+
+from raytrain.errors import as_utf8
+from raytrain.trainables.script.environment import TRIAL_DIR, Place
+from raytrain.trainables.script.kept_files import Entry, KeptFile
+from raytrain.trainables.script.mirror import Mirrors, Stamp, remove, stamp_of, stamps_in
+from raytrain.trainables.script.project import Project
+from raytrain.trainables.script.snapshot import inside
+
+# An entry's path begins with one of these, or else with the name of `{trial_dir}`.
+_WORK, _ABOVE = "working_folder", "outside"
+# A link to more than this leads to a dataset.
+_MOST_BEHIND_LINK = 10_000
+
+
+class Workspace:
+    def __init__(self, project: Project, trial_id: str) -> None:
+        self._project, scratch = project, project.base / trial_id.replace(" ", "-")
+        if scratch.exists():
+            # A killed run may have left a process that still writes there.
+            with suppress(OSError):
+                remove(scratch.rename(project.base / uuid.uuid4().hex))
+        self.is_mirrored = project.is_mirrored
+        self._mirror = Mirrors(project.base).acquire(scratch) if project.is_mirrored else None
+        (scratch / TRIAL_DIR).mkdir(parents=True)
+        folder = inside(self._mirror.root, project.folder) if self._mirror else project.folder
+        self.place = Place(trial_id, project.folder, folder, project.base, scratch, project.sweep_name)
+        self.started_ns = time.time_ns()
+
+    def command(self, words: list[str]) -> list[str]:
+        """A program that is named by its absolute path is run from the mirror too."""
+        root, programs = self._mirror and self._mirror.root, self._project.programs
+        return [
+            str(inside(root, programs[word]))
+            if root and word in programs and Path(word).is_absolute()
+            else word
+            for word in words
+        ]
+
+    def written_links(self) -> list[Path]:
+        return self._mirror.written_links() if self._mirror else []
+
+    def path_of(self, entry: str) -> Path:
+        top, _, rest = entry.partition("/")
+        return Path(
+            os.path.normpath(self.place.folder / rest if top == _WORK else self.place.scratch / entry)
+        )
+
+    def changes(self) -> dict[str, Stamp | None]:
+        """By entry. None stands for what was removed from the mirror."""
+        own = stamps_in(self.place.scratch / TRIAL_DIR)
+        changes: dict[str, Stamp | None] = {f"{TRIAL_DIR}/{name}": stamp for name, stamp in own.items()}
+        for name, stamp in self._mirror.changes().items() if self._mirror else ():
+            changes[f"{_WORK}/{os.path.relpath(f'/{name}', self._project.folder)}"] = stamp
+        return changes
+
+    def kept(self, changes: dict[str, Stamp | None]) -> tuple[dict[str, Entry], dict[str, KeptFile]]:
+        """The entries that bring these changes back, and the files to keep by their names."""
+        entries, files = dict[str, Entry](), dict[str, KeptFile]()
+        taken = {entry.split("/")[1] for entry in changes if entry.startswith(f"{TRIAL_DIR}/")}
+        for entry, stamp in sorted(changes.items()):
+            name, path = _name_of(entry, taken), self.path_of(entry)
+            if not stamp:
+                entries[entry] = Entry("removed")
+            elif S_ISDIR(stamp.mode):
+                entries[entry] = Entry("folder")
+            elif S_ISLNK(stamp.mode):
+                entries[entry] = Entry("link", stamp.target)
+                files |= dict(self._behind_link(name, path))
+            elif S_ISREG(stamp.mode):
+                entries[entry], files[name] = Entry("file", name), KeptFile.of(path, stamp)
+        return entries, files
+
+    def _behind_link(self, name: str, link: Path) -> Iterator[tuple[str, KeptFile]]:
+        """A link may lead to the trial's own files or to its data, so only what the trial wrote is kept."""
+        target = Path(os.path.realpath(link))
+        found = list(islice(target.rglob("*"), _MOST_BEHIND_LINK)) if target.is_dir() else [target]
+        if len(found) == _MOST_BEHIND_LINK or target in link.parents:
+            return
+        for path in found:
+            with suppress(OSError, RuntimeError):
+                stamp = stamp_of(real := path.resolve())
+                # A file's time comes from a clock that moves in ticks of up to 10 ms.
+                if S_ISREG(stamp.mode) and stamp.modified_ns >= self.started_ns - 10**7:
+                    yield as_utf8(str(name / path.relative_to(target))), KeptFile.of(real, stamp)
+
+    def close(self) -> None:
+        # What cannot be cleared here goes with the work folder.
+        with suppress(OSError):
+            self._mirror.release() if self._mirror else remove(self.place.scratch)
+
+
+def _name_of(entry: str, taken: set[str]) -> str:
+    """`{trial_dir}` and the working folder are kept as one, and the first has the right to a name."""
+    top, first, *rest = as_utf8(entry).split("/")
+    if top == _WORK and first == "..":
+        return "/".join([_ABOVE, *(part for part in rest if part != "..")])
+    return "/".join([*([_WORK] if top == _WORK and first in taken else []), first, *rest])
