@@ -1,0 +1,162 @@
+"""Each trial has a folder of its own, and its files are kept."""
+
+import random
+import subprocess
+
+import pytest
+from ray import tune
+
+from raytrain import Sweep
+from raytrain.driver.sweep import Source
+from raytrain.errors import InputError
+from raytrain.storage.folder import Folder
+from raytrain.trainables.script import snapshot
+from raytrain.trainables.script.mirror import stamps_in
+from raytrain.trainables.script.project import Project
+from raytrain.trainables.script.workspace import Workspace
+from tests.support.running import state_in
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def texts(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Sweeps lines of shell in `project`, with x as $1 and the trial's folder as $2."""
+
+    def shell(lines, values=(2, 1), run=None, **settings):
+        project = write(tmp_path / "project", {"train.sh": lines})
+        Sweep(
+            command="sh train.sh {x} {trial_dir}",
+            space={"x": tune.grid_search(list(values))},
+            objective=("loss", "min"),
+            pattern=r"loss (\S+)",
+            scheduler="fifo",
+            _source=Source(None, project),
+            **settings,
+        ).run(**{"out": tmp_path / "out", "no_ray": True} | (run or {}))
+        return [trial.objective for trial in state_in(tmp_path / "out").trials]
+
+    return shell
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize("out", ["out", "../results", "linked"])
+def test_what_a_trial_writes_reaches_neither_another_trial_nor_the_user(shell, tmp_path, concurrency, out):
+    write(tmp_path, {"project/out/model": "10", "results/model": "10", "disk/model": "10", "data/n": "100"})
+    (tmp_path / "project/linked").symlink_to(tmp_path / "disk")
+    lines = f"echo $(($(cat {out}/model) + $1)) > {out}/model; sleep 0.1\n"
+    lines += f"echo loss $(($(cat {out}/model) + $(cat ../data/n)))"
+    assert shell(lines, [3, 1, 2], run={"concurrency": concurrency}) == [113, 111, 112]
+    assert {(tmp_path / name / "model").read_text() for name in ("project/out", "results", "disk")} == {"10"}
+    kept = f"{out.replace('..', 'outside')}/model"
+    assert texts(tmp_path / "out/best/files") == {kept: "11\n"}
+    assert texts(tmp_path / "out/trials/t000/files") == {kept: "13\n"}
+    assert not (tmp_path / "out/.work").exists()
+
+
+def test_an_edit_of_the_project_reaches_no_trial(shell, tmp_path):
+    write(tmp_path / "project", {"offset": "10"})
+    assert shell(f"echo loss $(($(cat offset) + $1)); echo 0 > {tmp_path}/project/offset") == [12, 11]
+
+
+def test_files_are_kept_as_they_were(shell, tmp_path):
+    long = "n" * 250
+    shell(f"""
+        mkdir -p $2/step9 {tmp_path}/disk$1 both; echo $1 > $2/step9/model; echo $1 > {tmp_path}/disk$1/model
+        ln -s step9 $2/last; ln -s {tmp_path}/disk$1 $2/far; ln -s /usr/lib $2/dataset; ln -s . $2/loop
+        echo $1 > $2/{long}; echo $1 > run.partial; chmod 750 run.partial; mkfifo pipe
+        mkdir $2/both; echo own > $2/both/a; echo work > both/a; echo loss $1
+    """)
+    shell((tmp_path / "project/train.sh").read_text())
+    for files in (tmp_path / "out/best/files", tmp_path / "out/trials/t001/files"):
+        same = dict.fromkeys(["step9/model", "last/model", "far/model", long, "run.partial"], "1\n")
+        assert texts(files) == same | {"both/a": "own\n", "working_folder/both/a": "work\n"}
+        assert (files / "run.partial").stat().st_mode & 0o777 == 0o750
+
+
+def test_a_trial_that_fails_keeps_its_files(shell, tmp_path):
+    assert shell("echo $1 > trace; [ $1 = 1 ] && echo loss 1") == [None, 1]
+    assert texts(tmp_path / "out/trials/t000/files") == {"trace": "2\n"}
+
+
+def test_only_the_best_trials_keep_their_files_if_that_is_asked(shell, tmp_path):
+    shell("echo $1 > model; echo loss $1", [5, 1, 4, 2, 3], keep_files="best")
+    assert sorted(path.read_text() for path in tmp_path.glob("out/trials/*/files/model")) == [
+        "1\n",
+        "2\n",
+        "3\n",
+    ]
+
+
+@pytest.mark.parametrize("shared", ["cache", "."])
+def test_trials_share_what_the_user_names(shell, tmp_path, shared):
+    assert shell("mkdir -p cache; echo >> cache/n; echo loss $(wc -l < cache/n)", shared=[shared]) == [1, 2]
+    assert (tmp_path / "project/cache/n").read_text() == "\n\n" and not texts(tmp_path / "out/best/files")
+
+
+def test_a_shared_file_that_is_missing_is_refused(shell):
+    with pytest.raises(InputError, match=r"shared has data\.csv, but there is no such path"):
+        shell("echo loss 1", shared=["data.csv"])
+
+
+@pytest.mark.parametrize(("limit", "path"), [("MOST_BYTES", "out/0"), ("MOST_ENTRIES", "out/new")])
+def test_a_path_too_large_to_copy_is_shared_only_until_it_is_written(
+    shell, tmp_path, monkeypatch, limit, path
+):
+    write(tmp_path / "project", {f"out/{number}": "0" * 300 for number in range(50)})
+    monkeypatch.setattr(snapshot, limit, 200 if limit == "MOST_BYTES" else 20)
+    lines = f"echo $1 > {path}; sleep 0.3; echo loss $(cat {path})"
+    assert shell(lines, [3, 1, 2], run={"concurrency": 2}) == [3, 1, 2]
+    assert texts(tmp_path / "out/best/files") == {path: "1\n"}
+
+
+def test_the_snapshot_copies_a_project_and_links_its_data_and_environments(tmp_path):
+    names = [
+        "train.py",
+        "out/run/model.pt",
+        ".git/HEAD",
+        "venv/pyvenv.cfg",
+        "runs/a/sweep.json",
+        "../other/x",
+    ]
+    project = write(tmp_path / "project", dict.fromkeys([*names, "__pycache__/a.pyc", "data/labels.csv"], ""))
+    write(project / "data/images", dict.fromkeys(map(str, range(snapshot.MOST_ENTRIES + 1)), ""))
+    with Project.of(project, [], ["train.py"]).staged(Folder(project / "runs/b")) as staged:
+        folder = Workspace(staged, "t000").place.folder
+        found = stamps_in(folder)
+        assert {name for name in found if found[name].target} == {".git", "venv", "runs/a", "data/images"}
+        assert (folder / "../other/x").exists() and (folder.parent / "other").is_symlink()
+        assert {"out/run/model.pt", "data/labels.csv"} < found.keys() and "runs/b" not in found
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_whatever_a_trial_does_the_next_finds_the_mirror_as_new(tmp_path, seed):
+    draw, names = random.Random(seed), ["a", "b/a", "b/b/a", "b/b/c.py", "c/c", "d"]
+    project = write(tmp_path / "project", {name: name for name in names})
+    commands = [
+        "rm -rf {0}",
+        "echo x > {0}",
+        "mkdir -p {0}/e",
+        "mv {0} {1}",
+        "ln -sfn {0} {1}",
+        "cp -p {0} {1}",
+    ]
+    commands += ["chmod 700 {0}", "echo x >> {0}"]
+    with Project.of(project, [], []).staged(None) as staged:
+        for number in range(6):
+            workspace = Workspace(staged, f"t{number}")
+            assert texts(workspace.place.folder) == texts(project) == {name: name for name in names}
+            assert not workspace.changes() and len(list((staged.base / "free").iterdir())) == 0
+            paths = [*names, "b", "b/b", "c", "e"]
+            lines = [draw.choice(commands).format(*draw.sample(paths, 2)) for _ in range(5)]
+            subprocess.run("; ".join(lines), shell=True, cwd=workspace.place.folder, capture_output=True)
+            workspace.close()
