@@ -16,10 +16,12 @@ from raytrain.driver.recorder import Recorder
 from raytrain.driver.request import Request
 from raytrain.driver.run import train_all
 from raytrain.driver.writer import StateWriter
-from raytrain.messages import Answer, Message, TrainRequest, WorkerResult
+from raytrain.messages import Answer, Message, StartRequest, StopRequest, TrainRequest, WorkerResult
 from raytrain.reporting.outputs import Outputs
+from raytrain.state.objective import Objective
+from raytrain.state.spec import SweepSpec
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import RAW, Evaluation
+from raytrain.state.trial import RAW, Evaluation, Trial
 from raytrain.stopping import StopCondition
 from raytrain.storage.files import File
 from raytrain.storage.folder import Folder
@@ -65,6 +67,27 @@ class CurveTrainable:
         """Any values will do."""
 
 
+class CurveScript(CurveTrainable):
+    """A script: its length shows only at its end, and unless it keeps its progress, it starts again."""
+
+    is_script, has_checkpoints = True, False
+
+    def __init__(
+        self,
+        baseline: Values,
+        objective: Objective,
+        length_of: Callable[[dict], int],
+        keeps_progress: bool = False,
+        start_up_seconds: float = 0.0,
+    ) -> None:
+        super().__init__(baseline, PreflightResult(SweepSpec("train", {}, objective, "curves"), 0, 1))
+        self.length_of, self.keeps_progress, self.start_up_seconds = (
+            length_of,
+            keeps_progress,
+            start_up_seconds,
+        )
+
+
 class CurvePool(Pool):
     """Answers each request with the trial's next evaluation, which takes one second of worker time."""
 
@@ -88,13 +111,20 @@ class CurvePool(Pool):
             store_files(result, self._files)
         return [(slot, result)]
 
-    def _next_result(self, trial_id: str) -> WorkerResult:
+    def _trial(self, trial_id: str) -> Trial:
         trials = chain(reversed(self._state.seed_runs), reversed(self._state.trials))
-        trial, objective = next(t for t in trials if t.id == trial_id), self._state.spec.objective
+        return next(trial for trial in trials if trial.id == trial_id)
+
+    def _next_result(self, trial_id: str) -> WorkerResult:
+        trial = self._trial(trial_id)
         number = trial.step // self._run.eval_every_steps + 1
         step = min(number * self._run.eval_every_steps, self._run.total_steps)
-        result = WorkerResult(step, self._run.total_steps, seconds={"compute": 1.0})
-        segment = trial.segments[-1]
+        return self._evaluated(
+            trial, number, WorkerResult(step, self._run.total_steps, seconds={"compute": 1.0})
+        )
+
+    def _evaluated(self, trial: Trial, number: int, result: WorkerResult) -> WorkerResult:
+        segment, objective = trial.segments[-1], self._state.spec.objective
         found = self._curve(
             segment.params | ({"seed": segment.values["seed"]} if trial.source_trial else {}), number
         )
@@ -102,8 +132,38 @@ class CurvePool(Pool):
         if math.isnan(value := scores[best := objective.best_of(scores)][objective.metric]):
             result.divergence = "not finite"
         else:
-            result.evaluation = Evaluation(step, number, dict(scores), best, value, {})
+            result.evaluation = Evaluation(result.step, number, dict(scores), best, value, {})
         return result
+
+
+class ScriptPool(CurvePool):
+    """Answers as the runner of a script does, which ends only after its last report."""
+
+    def __init__(self, job: Plan, state: SweepState, curve: Curve, files: Spool | None) -> None:
+        super().__init__(job, state, curve, files)
+        self._script, self._messages = job.trainable, dict[str, Message]()
+
+    def _post(self, slot: str, message: Message) -> None:
+        if isinstance(message, TrainRequest | StopRequest):
+            self._messages[message.trial_id] = message
+            (self._asked.append if self._takes_time(message) else self._asked.appendleft)(
+                (slot, message.trial_id)
+            )
+
+    def _takes_time(self, message: Message) -> bool:
+        trial = self._trial(message.trial_id)
+        return isinstance(message, TrainRequest) and trial.step < self._script.length_of(
+            trial.segments[0].params
+        )
+
+    def _next_result(self, trial_id: str) -> WorkerResult:
+        trial, message = self._trial(trial_id), self._messages.pop(trial_id)
+        if not self._takes_time(message):
+            return WorkerResult(trial.step, has_exited=True, is_complete=isinstance(message, TrainRequest))
+        is_start = isinstance(message, StartRequest)
+        done = len(trial.evaluations) if is_start and self._script.keeps_progress else trial.step
+        seconds = {"compute": 1.0 + is_start * self._script.start_up_seconds}
+        return self._evaluated(trial, done + 1, WorkerResult(done + 1, seconds=seconds, is_running=True))
 
 
 class _NoFiles(StateWriter):
@@ -130,7 +190,8 @@ def replay(
         tempfile.TemporaryDirectory() as out,
         closing(_NoFiles(spool := Spool(Folder(out), Folder(out)))) as writer,
     ):
-        pool, stop = CurvePool(job, state, curve, spool if options else None), StopCondition(0)
+        kind = ScriptPool if isinstance(job.trainable, CurveScript) else CurvePool
+        pool, stop = kind(job, state, curve, spool if options else None), StopCondition(0)
         recorder = Recorder(state, writer, job, figures_at_end=False)
         with suppress(Done):
             controller = Controller(recorder, stop, lambda: pool, pack_size=slots)

@@ -25,7 +25,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.curve_sets import EVALUATIONS, FIVE_KEYS, Task, one_key_tasks, read_set
 from benchmarks.peers import optuna_curves
-from benchmarks.replay import CurveTrainable, Done, replay
+from benchmarks.replay import CurveScript, CurveTrainable, Done, replay
 from raytrain.driver.plan import Plan, plan_sweep
 from raytrain.driver.request import Request
 from raytrain.search.curve_model.warm_start import warm_start_from
@@ -42,10 +42,12 @@ _RESAMPLES = 1000
 _RUN = PreflightResult(SweepSpec("train", {}, Objective("cost", "min"), "curves"), EVALUATIONS, 1)
 
 
-def job_for(task: Task, seed: int, trials: int, **search: Any) -> Plan:
+def job_for(task: Task, seed: int, trials: int, is_script: bool = False, **search: Any) -> Plan:
     baseline = task.values(task.baseline(seed)) | {"seed": _seed_for(task, seed)}
     domains = {f"x{k}": tune.randint(0, n) if n else tune.uniform(0, 1) for k, n in enumerate(task.levels)}
-    return plan_sweep(Space(CurveTrainable(baseline, _RUN), domains), Request(trials=trials, **search))
+    script = CurveScript(baseline, replace(_RUN.spec.objective, score="last"), lambda params: EVALUATIONS)
+    trainable = script if is_script else CurveTrainable(baseline, _RUN)
+    return plan_sweep(Space(trainable, domains), Request(trials=trials, **search))
 
 
 def sweep(
@@ -108,6 +110,8 @@ METHODS: dict[str, Callable[..., list[float]]] = {
         for scheduler in ("asha", "forecast")
     },
     **{f"optuna-{name}": partial(_optuna, name) for name in optuna_curves.SETTINGS},
+    "default-script": partial(_ours, is_script=True),
+    "default-script-4-workers": partial(_ours, is_script=True, workers=4),
     "default-4-workers": partial(_ours, workers=4),
     "default-32-workers": partial(_ours, workers=32),
     "warm-related": partial(_warm, is_related=True),

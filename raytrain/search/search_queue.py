@@ -76,6 +76,7 @@ class SearchQueue(TrialQueue):
             self._scheduler.on_deadlock(self._seen[trial.id])
 
     def _tell_added(self, trial: Trial) -> None:
+        self._scheduler.lengths.add(trial.id, trial.segments[0].params)
         if self._model:
             self._model.add(trial)
         live = LiveTrial(trial.id, len(self._seen), trial.segments[0].params, trial.is_baseline)
@@ -92,7 +93,7 @@ class SearchQueue(TrialQueue):
             self._model.observe(trial.id, evaluation, is_last)
         if trial.id not in self._live.by_id:
             return
-        if self._scheduler.rungs and self._scheduler.run.can_pause:
+        if self._scheduler.rungs != []:
             # A trial pauses at each rung, and a "start" event follows if it goes on.
             self._live.set_status(live, "paused" if self._scheduler.is_at_rung(live) else "running")
         self._scheduler.on_result(live, is_last)
@@ -102,6 +103,10 @@ class SearchQueue(TrialQueue):
         status = "stopped" if is_first and trial.id in self._state.audited else trial.status
         if self._model:
             self._model.conclude(trial, status)
+        if status == "completed" and self._scheduler.lengths.learn(trial.id, self._seen[trial.id].reached):
+            if self._model:
+                self._model.follow_lengths()
+            self._scheduler.on_new_lengths()
         if is_first:
             self._concluded.add(trial.id)
             self._live.remove(self._seen[trial.id])
@@ -227,14 +232,15 @@ class SearchQueue(TrialQueue):
         return trial
 
     def evaluated(self, trial: Trial, may_stop: bool = True) -> None:
-        """Without `may_stop`, the scheduler learns from the result, and cannot end this trial for it."""
+        """Without `may_stop`, the scheduler learns from the result, and cannot end or pause this trial."""
         self._log("last result" if trial.is_at_end else "result", trial)
         super().evaluated(trial)
         if (live := self._live.by_id.get(trial.id)) and self._scheduler.is_at_rung(live):
-            decision = self._scheduler.decide(live)
-            if decision is Decision.CONTINUE and live.status == "paused":
+            may_decide = may_stop and not self._scheduler.is_nearly_done(live)
+            decision = self._scheduler.decide(live) if may_decide else Decision.CONTINUE
+            if decision is Decision.CONTINUE:
                 self._log("start", trial)
-            elif decision is Decision.STOP or (decision is Decision.PAUSE and live.status != "paused"):
+            elif decision is Decision.STOP:
                 self._live.stop(live)
         self._follow_scheduler(None if may_stop else trial.id)
 

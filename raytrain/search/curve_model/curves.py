@@ -1,9 +1,9 @@
-"""The learning curves that the model learns from: each trial's best so far at a few times, as ranks."""
+"""The learning curves that the model learns from: each trial's score so far at a few times, as ranks."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -28,9 +28,17 @@ def rungs_for(evaluations: int, first: int = 1) -> list[int]:
     return [rung for power in range(evaluations.bit_length()) if (rung := first * REDUCTION**power) <= last]
 
 
-def is_longer_run(evaluations: int, known: int) -> bool:
-    """Whether a completed script shows a new length. One that stops itself early gives a wrong one."""
-    return evaluations > 1.5 * known
+class Length(NamedTuple):
+    """A run of 0 evaluations is one of which nothing is known."""
+
+    evaluations: int
+    rungs: list[int]
+    # A trial may pause on a guess, but is stopped only where its length is sure.
+    is_sure: bool
+
+    @classmethod
+    def of(cls, evaluations: int, is_sure: bool = True, first_rung: int = 1) -> "Length":
+        return cls(evaluations, rungs_for(evaluations, first_rung), is_sure)
 
 
 @dataclass
@@ -64,9 +72,13 @@ class Curve:
             self.costs = [
                 (violation, *np.where(np.isnan(c[1:]), costs[1:], c[1:]).tolist()) for c in self.costs
             ]
-        rivals = [*self.costs[-1:], costs] if told <= self._told else [costs]
+        if self.costs and objective.score == "mean":
+            means = np.array(self.costs[-1][1:])
+            costs = (violation, *(means + (costs[1:] - means) / (len(self.costs) + 1)).tolist())
+        elif self.costs and objective.score == "best" and told <= self._told:
+            costs = min(self.costs[-1], costs, key=lambda each: each[:2])
         self.numbers.append(evaluation.number)
-        self.costs.append(min(rivals, key=lambda each: each[:2]))
+        self.costs.append(costs)
         self._told, self.has_ended = told, False
 
     def tells_all(self, objective: Objective) -> bool:
@@ -76,8 +88,9 @@ class Curve:
         self.has_ended, self.has_failed = True, status in ("diverged", "failed")
         self.is_complete = status == "completed" and not is_clone
 
-    def rows(self, rungs: Sequence[int], length: int, objective: Objective) -> list[tuple[float, Costs]]:
+    def rows(self, run: Length, objective: Objective) -> list[tuple[float, Costs]]:
         """A trial that has diverged or failed is the worst from start to end."""
+        length, rungs = run.evaluations, run.rungs
         if self.has_failed:
             return [(time, (math.inf,) * (1 + len(objective.all))) for time in ([0, 1] if rungs else [1])]
         marks = [rung for rung in rungs if rung + self.is_complete <= self.reached]

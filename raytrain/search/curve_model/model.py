@@ -12,7 +12,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from raytrain import seeds
-from raytrain.search.curve_model.curves import Curve, Rows, is_longer_run, most_telling, rungs_for, scored
+from raytrain.search.curve_model.curves import Curve, Rows, most_telling, scored
 from raytrain.search.curve_model.features import Features
 from raytrain.search.curve_model.gaussian_process import (
     GaussianProcess,
@@ -21,6 +21,7 @@ from raytrain.search.curve_model.gaussian_process import (
     fitted_parameters,
     prior_parameters,
 )
+from raytrain.search.curve_model.lengths import Lengths
 from raytrain.search.curve_model.proposals import Proposal, propose
 from raytrain.search.space import Params, Space
 from raytrain.state.objective import Objective
@@ -43,8 +44,8 @@ class Forecast:
     process: GaussianProcess
     # Each trial's id maps to the mean and the deviation of its final score.
     finals: dict[str, tuple[float, float]]
+    # The best score that a trial has for certain, and that trial.
     best_seen: float
-    # The trial that has it.
     record_holder: str
 
 
@@ -61,14 +62,13 @@ def _on_one_thread() -> "ThreadpoolController":
 
 
 class CurveModel:
-    """`length` counts a run's evaluations. A script's is 0, and the longest to complete sets it."""
+    """`length` counts a run's evaluations. A script's is 0, and the search queue teaches `lengths`."""
 
     def __init__(
         self, space: Space, objective: Objective, length: int, first_rung: int, earlier: WarmStart | None
     ) -> None:
         self._space, self._objective, self.features = space, objective, Features(space)
-        self.length, self.rungs = length, rungs_for(length, first_rung)
-        self._learns_length = not length
+        self.lengths = Lengths(length, first_rung)
         self.curves: dict[str, Curve] = {}
         self._places: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         # The trials that are under way and have no row yet.
@@ -128,14 +128,19 @@ class CurveModel:
         curve = self.curves[trial.id]
         curve.end(status, is_clone=len(trial.segments) > 1)
         self._pending.pop(trial.id, None)
-        if self._learns_length and curve.is_complete and is_longer_run(curve.reached, self.length):
-            self.length, self.rungs = curve.reached, rungs_for(curve.reached)
-            self._update(self.curves)
         self._update([trial.id])
 
+    def follow_lengths(self) -> None:
+        self._update(self.curves)
+
     def _update(self, names: Iterable[str]) -> None:
-        for name in names if self.length else []:
-            rows = self.curves[name].rows(self.rungs, self.length, self._objective)
+        for name in names:
+            length = self.lengths[name]
+            rows = self.curves[name].rows(length, self._objective) if length.evaluations else []
+            if not rows and name in self._rows:
+                # The trial has turned out to be longer, and is not at its first rung yet.
+                del self._rows[name]
+                self._forecast, self._proposal = None, []
             if not rows or rows == self._rows.get(name):
                 continue
             self._pending.pop(name, None)
@@ -188,9 +193,10 @@ class CurveModel:
                     seen, self._prior[0] if self._parameters is None else self._parameters
                 )
                 finals = dict(zip(self._rows, zip(*process.of_trials, strict=True), strict=True))
-            self._forecast = Forecast(
-                process, finals, seen.scores.min(), list(finals)[seen.owners[seen.scores.argmin()]]
-            )
+            # Only a trial's best evaluation stays its score, whatever follows.
+            is_certain = (seen.times == 1) | (self._objective.score == "best") | (seen.times.max() < 1)
+            best = np.where(is_certain, seen.scores, np.inf).argmin()
+            self._forecast = Forecast(process, finals, seen.scores[best], list(finals)[seen.owners[best]])
         return self._forecast
 
     def proposal(self) -> Proposal | None:

@@ -3,21 +3,25 @@
 import numpy as np
 
 from raytrain.errors import require
-from raytrain.search.curve_model.curves import Curve, Rows, most_telling, rungs_for, scored
+from raytrain.search.curve_model.curves import Curve, Rows, most_telling, scored
+from raytrain.search.curve_model.lengths import Lengths
 from raytrain.state.spec import WarmStart
 from raytrain.state.sweep_state import SweepState
 
 
 def warm_start_from(state: SweepState, folder: str) -> WarmStart:
-    objective, curves = state.spec.objective, {}
+    objective, curves, lengths = state.spec.objective, {}, Lengths(0)
     for trial in state.trials:
         curve = curves[trial.id] = Curve()
         for evaluation in trial.evaluations:
             curve.add(evaluation, objective)
         curve.end(trial.status, is_clone=len(trial.segments) > 1)
-    completed = [curve.reached for curve in curves.values() if curve.is_complete]
-    length = max(completed or [curve.reached for curve in curves.values()], default=0)
-    rows: Rows = {name: curve.rows(rungs_for(length), length, objective) for name, curve in curves.items()}
+        lengths.add(trial.id, trial.segments[0].params)
+        lengths.learn(trial.id, curve.reached if curve.is_complete else 0)
+    length = max((curve.reached for curve in curves.values()), default=0)
+    if not any(curve.is_complete for curve in curves.values()) and length:
+        lengths = Lengths(length)
+    rows: Rows = {name: curve.rows(lengths[name], objective) for name, curve in curves.items()}
     rows = most_telling({name: own for name, own in rows.items() if own})
     require(
         length and len(rows) > 1,

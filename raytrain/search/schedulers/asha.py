@@ -1,12 +1,13 @@
 """Asynchronous successive halving (Li et al. 2020): at each rung, only the best share of the trials goes on.
 
-A trial that can pause waits at its rung until it ranks high enough. Any other is judged once, on arrival.
+A trial waits at its rung until it ranks high enough. Under a W&B file's rule it is judged once, on arrival.
 The shares, the limit on places and the limit on waiting trials are ours, set by `benchmarks/search.py`.
 """
 
 import math
+import statistics
 from bisect import bisect_left, insort
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from raytrain.search.curve_model.curves import REDUCTION
@@ -43,10 +44,10 @@ class _Queue(NamedTuple):
 
 
 class _Rung:
-    """The trials that have come to one evaluation. The work per call does not grow with their number."""
+    """The trials that have come to one rung. The work per call does not grow with their number."""
 
-    def __init__(self, number: int, share: float) -> None:
-        self.number, self.share = number, share
+    def __init__(self) -> None:
+        self.share = _LATER_SHARE
         # The costs by trial, and in rising order.
         self.costs: dict[LiveTrial, float] = {}
         self._ranked: list[float] = []
@@ -83,71 +84,74 @@ class _Rung:
 
 
 class Asha(Scheduler):
-    def __init__(self, run: Run, given: EarlyTerminate | None = None) -> None:
-        super().__init__(replace(run, can_pause=False) if given else run)
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
         powers = (run.first_rung * REDUCTION**power for power in range(run.length.bit_length()))
-        self.rungs = given.rungs if given else [rung for rung in powers if rung < run.length]
-        self.learns_rungs &= not given
-        self._share = 1 / given.eta if given else None
+        self.rungs = [rung for rung in powers if rung < run.length] if run.length else None
         # Every trial that may still win, since a script's rungs are known only later.
         self._seen: dict[LiveTrial, None] = {}
-        self._set_up_rungs()
+        self._rungs: list[_Rung] = []
 
-    def _set_up_rungs(self) -> None:
-        self._rungs = [_Rung(number, self._share or _LATER_SHARE) for number in self.rungs]
-        if self._rungs[1:]:
-            self._rungs[0].share = self._share or _FIRST_SHARE
-        for trial in self._seen:
-            self._record(trial)
+    def _shares(self, rung_count: int) -> list[float]:
+        return [_FIRST_SHARE if rung_count > 1 and not n else _LATER_SHARE for n in range(rung_count)]
 
     def rules(self) -> Rules:
-        if self.learns_rungs:
-            text = (
-                "once a trial has run to its end, those that lag after a ninth or a third of that are stopped"
-            )
-            return Rules(text, times=None)
-        rules = Rules(STOPS, times=self.rungs, shares=[rung.share for rung in self._rungs])
-        if not self.run.can_pause:
-            return rules
         text = "trials pause at {}, and go on once they rank among the best there"
+        shares = self._shares(len(self.rungs or []))
         # Besides the trials that wait, one may be due to go on.
-        return replace(rules, text=text, paused_per_rung=_WAITING_PER_RUNG + 1)
+        return Rules(text, times=self.rungs, shares=shares, paused_per_rung=_WAITING_PER_RUNG + 1)
 
     def decide(self, trial: LiveTrial) -> Decision:
-        if not self.run.can_pause:
-            rung = [rung for rung in self._rungs if trial in rung.costs][-1]
-            return Decision.CONTINUE if rung.admits(trial) else Decision.STOP
         is_due = any(trial in queue.due for queue in self._queues())
         return Decision.CONTINUE if is_due else Decision.PAUSE
 
     def next_trial(self) -> LiveTrial | None:
         self._stop_hopeless()
-        due = [trial for queue in reversed(self._queues()) for trial in queue.due]
+        # A trial's rungs move if its length turns out to be another.
+        due = [t for t in self.trials.having("paused") if not any(t in rung.arrived for rung in self._rungs)]
+        due += [trial for queue in reversed(self._queues()) for trial in queue.due]
         return due[0] if due else super().next_trial()
 
     def on_result(self, trial: LiveTrial, is_last: bool) -> None:
         self._seen[trial] = None
         self._record(trial)
 
+    def on_new_lengths(self) -> None:
+        self._rungs = []
+        for trial in self._seen:
+            self._record(trial)
+
     def _record(self, trial: LiveTrial) -> None:
-        for rung in (rung for rung in self._rungs if rung.number <= trial.reached):
+        numbers = self.rungs_of(trial)
+        if len(numbers) > len(self._rungs):
+            self._rungs += [_Rung() for _ in numbers[len(self._rungs) :]]
+            for rung, share in zip(self._rungs, self._shares(len(numbers)), strict=True):
+                rung.share = share
+        for number, rung in zip(numbers, self._rungs, strict=False):
+            if number > trial.reached:
+                break
             if trial not in rung.costs:
-                evaluation = next(each for each in trial.evaluations if each.number >= rung.number)
-                rung.add(trial, self.run.objective.cost(evaluation.objective))
-            if not trial.is_baseline:
-                rung.arrived.discard(trial)
-                (rung.passed if trial.reached > rung.number else rung.arrived).add(trial)
+                rung.add(trial, self._cost_at(trial, number))
+            rung.arrived.discard(trial)
+            if not (trial.is_baseline or trial.has_just_reached(number)):
+                rung.passed.add(trial)
+            elif not trial.is_baseline and trial.id in self.trials.by_id:
+                rung.arrived.add(trial)
+
+    def _cost_at(self, trial: LiveTrial, rung: int) -> float:
+        count = 1 + sum(evaluation.number < rung for evaluation in trial.evaluations)
+        costs = [self.run.objective.cost(evaluation.objective) for evaluation in trial.evaluations[:count]]
+        return statistics.fmean(costs) if self.run.objective.score == "mean" else costs[-1]
 
     def on_end(self, trial: LiveTrial, status: Status) -> None:
+        super().on_end(trial, status)
+        # A trial that has gone wrong cannot win, so it must not keep another from its place.
+        if has_gone_wrong := status in ("diverged", "failed"):
+            self._seen.pop(trial, None)
         for rung in self._rungs:
             rung.arrived.discard(trial)
-            # A trial that has gone wrong cannot win, so it must not keep another from its place.
-            if status in ("diverged", "failed"):
+            if has_gone_wrong:
                 rung.remove(trial)
-                self._seen.pop(trial, None)
-        super().on_end(trial, status)
-        if self.rungs != [rung.number for rung in self._rungs]:
-            self._set_up_rungs()
 
     def reserves(self) -> list[LiveTrial]:
         return [trial for queue in self._queues() if queue.is_closed for trial in queue.behind]
@@ -173,3 +177,25 @@ class Asha(Scheduler):
             if is_closed:
                 left_behind.update(queue.behind)
         return queues
+
+
+class StoppingAsha(Asha):
+    """A W&B file's `early_terminate`, which has its own rungs and stops trials for good."""
+
+    def __init__(self, run: Run, given: EarlyTerminate) -> None:
+        super().__init__(run)
+        self.rungs, self._share = given.rungs, 1 / given.eta
+
+    def _shares(self, rung_count: int) -> list[float]:
+        return [self._share] * rung_count
+
+    def rules(self) -> Rules:
+        return Rules(STOPS, times=self.rungs, shares=self._shares(len(self.rungs or [])))
+
+    def decide(self, trial: LiveTrial) -> Decision:
+        rung = [rung for rung in self._rungs if trial in rung.costs][-1]
+        return Decision.CONTINUE if rung.admits(trial) else Decision.STOP
+
+    def next_trial(self) -> LiveTrial | None:
+        """A trial is paused only if a stored sweep was interrupted as it had just passed a rung."""
+        return next(iter(self.trials.having("paused") + self.trials.having("ready")), None)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from raytrain.search.curve_model.curves import is_longer_run, rungs_for
+from raytrain.search.curve_model.curves import rungs_for
+from raytrain.search.curve_model.lengths import Lengths
 from raytrain.search.curve_model.model import CurveModel
 from raytrain.search.schedulers.rules import EVALUATIONS, Rules
+from raytrain.search.schedulers.start_up import StartUp
 from raytrain.search.space import Params
 from raytrain.state.objective import Objective
 from raytrain.state.trial import Evaluation, Status
@@ -31,7 +33,8 @@ class Run:
     # A script's length is 0, since only a completed trial shows it.
     length: int
     first_rung: int
-    can_pause: bool
+    # Only a checkpoint can be cloned.
+    has_checkpoints: bool
     model: CurveModel | None = None
     # Without this, a paused trial continues from its start.
     keeps_progress: bool = True
@@ -114,7 +117,7 @@ class LiveTrials:
 class Scheduler:
     """Decides how far each trial trains. A subclass needs only `summary` and `decide`.
 
-    A resume replays the calls of `on_add`, `on_result` and `on_end`, so a scheduler keeps its memory there.
+    A resume replays the calls of the methods `on_...`, so a scheduler keeps its memory there.
     What `decide` and `next_trial` answer is stored instead, so they may be slow or depend on the clock.
     """
 
@@ -127,14 +130,13 @@ class Scheduler:
 
     def __init__(self, run: Run) -> None:
         self.run, self.trials = run, LiveTrials()
-        self.length, self.learns_rungs = run.length, not run.length
-        self.rungs = rungs_for(run.length, run.first_rung)
+        self.lengths = run.model.lengths if run.model else Lengths(run.length, run.first_rung)
+        # None stands for the rungs that follow from each trial's own length.
+        self.rungs = rungs_for(run.length, run.first_rung) if run.length else None
+        self._start_up = StartUp()
 
     def decide(self, trial: LiveTrial) -> Decision:
-        """For a trial at a rung, other than the baseline. If trials can pause, it counts as paused here.
-
-        PAUSE stops a trial that cannot pause.
-        """
+        """For a trial at a rung, other than the baseline. It counts as paused here."""
         return Decision.CONTINUE
 
     def next_trial(self) -> LiveTrial | None:
@@ -151,8 +153,11 @@ class Scheduler:
         """The trial has a new evaluation."""
 
     def on_end(self, trial: LiveTrial, status: Status) -> None:
-        if self.learns_rungs and status == "completed" and is_longer_run(trial.reached, self.length):
-            self.length, self.rungs = trial.reached, rungs_for(trial.reached)
+        if status == "completed" and not self.run.length:
+            self._start_up.learn(trial.evaluations)
+
+    def on_new_lengths(self) -> None:
+        """A completed trial has changed what is known of the trials' lengths."""
 
     def on_deadlock(self, trial: LiveTrial) -> None:
         """No trial runs, and the scheduler chooses none, although this one is paused."""
@@ -166,20 +171,35 @@ class Scheduler:
         return None
 
     def rules(self) -> Rules:
-        return Rules(self.summary, EVALUATIONS, None if self.learns_rungs else self.rungs)
+        return Rules(self.summary, EVALUATIONS, self.rungs)
+
+    def rungs_of(self, trial: LiveTrial) -> list[int]:
+        """A trial whose length is only a guess has none, so that it is not stopped on that guess."""
+        if self.rungs is not None:
+            return self.rungs
+        length = self.lengths[trial.id]
+        return length.rungs if length.is_sure else []
 
     def is_at_rung(self, trial: LiveTrial) -> bool:
-        return not trial.is_baseline and any(map(trial.has_just_reached, self.rungs))
+        return not trial.is_baseline and any(map(trial.has_just_reached, self.rungs_of(trial)))
 
     def next_decision(self, trial: LiveTrial) -> float:
         """The number of the trial's next evaluation that the scheduler may act on, or any below that."""
-        if self.learns_rungs:
+        if self.rungs is None:
             return 0
         later = (rung for rung in self.rungs if rung > trial.reached and not trial.is_baseline)
         return next(later, math.inf)
+
+    def start_up(self) -> float:
+        """What starting a trial or continuing one costs, in evaluations. A family's counts as nothing."""
+        return self._start_up.in_evaluations(e for t in self.trials.by_id.values() for e in t.evaluations[:1])
+
+    def is_nearly_done(self, trial: LiveTrial) -> bool:
+        """Whether the rest of its run costs less than a start, as when a script reports only near its end."""
+        return self.rungs is None and self.lengths[trial.id].evaluations - trial.reached < self.start_up()
 
 
 class Fifo(Scheduler):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.rungs, self.learns_rungs = [], False
+        self.rungs = []

@@ -13,6 +13,8 @@ from raytrain.state.trial import Status
 
 # Each paused trial holds checkpoints.
 _MOST_PAUSED = 8
+# A trial whose length is a guess stays in any case. If more of them wait, one is finished to show its length.
+_MOST_UNSURE = 16
 # A new trial is only worth what it adds to this share of the gain that the leader promises.
 _RIVAL_SHARE = 0.5
 # The chance to win that a trial needs to go on, and that which it needs once no new trial is to come.
@@ -41,7 +43,10 @@ class _Outlook:
     to_beat: float
     # The paused trials that stay, best first, with the log of their expected improvement for their cost.
     paused: dict[LiveTrial, float]
+    # The paused trials whose lengths are guesses, best first.
+    unsure: list[LiveTrial]
     running: list[LiveTrial]
+    at_hand: LiveTrial | None
     # So much is left of the work that is allowed after the first rung. It may be negative.
     spare_trainings: float
     second_looks: int
@@ -49,56 +54,60 @@ class _Outlook:
     def with_chance(self, chance: float) -> list[LiveTrial]:
         return [trial for trial in self.paused if _chance(self.forecast, trial, self.to_beat) >= chance]
 
-    def leader(self, chance: float) -> list[LiveTrial]:
-        """Of the paused trials with this chance, the one with the best forecast, if there is any."""
-        return sorted(self.with_chance(chance), key=lambda trial: self.forecast.finals[trial.id])[:1]
+    def leaders(self, chance: float) -> list[LiveTrial]:
+        """The paused trials with this chance, by their forecasts."""
+        return sorted(self.with_chance(chance), key=lambda trial: self.forecast.finals[trial.id])
 
 
 class ForecastScheduler(Scheduler):
     """A free worker takes a paused or a new trial, whichever has the higher expected improvement for its cost
-    (after Swersky, Snoek and Adams 2014). A trial that cannot pause is stopped if it is unlikely to win.
+    (after Swersky, Snoek and Adams 2014). Costs count trainings, so a longer run is not held back.
     """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         assert run.model
         self._model, self._added = run.model, 0
-        # These count the ended trials' evaluations after the first rung, and the ended trials that have any.
-        self._ended_work = self._ended_second_looks = 0
+        # These count the ended trials' work after the first rung, and the ended trials that have any.
+        self._ended_work, self._ended_second_looks = 0.0, 0
 
     def rules(self) -> Rules:
-        if not self.run.can_pause:
-            text = "once a trial is complete, others stop at a ninth or a third of that if unlikely to win"
-            return Rules(text, times=None)
         text = "trials pause at {}, and go on if their forecast promises more than a new trial does"
-        shares = [_SECOND_LOOKS] * len(self.rungs)
+        shares = [_SECOND_LOOKS] * len(self.rungs or [])
         return Rules(text, times=self.rungs, shares=shares, paused_per_rung=_MOST_PAUSED / (len(shares) or 1))
 
+    def rungs_of(self, trial: LiveTrial) -> list[int]:
+        """A trial pauses on a guess of its length too, since a pause can be undone."""
+        return self.lengths[trial.id].rungs
+
     def decide(self, trial: LiveTrial) -> Decision:
-        if self.run.can_pause:
-            return Decision.CONTINUE if self.next_trial() is trial else Decision.PAUSE
-        if self._model.is_opening or not (forecast := self._model.forecast()):
-            return Decision.CONTINUE
-        to_beat = _score_to_beat(
-            forecast, [other for other in self.trials.by_id.values() if other is not trial]
-        )
-        has_chance = _chance(forecast, trial, to_beat) >= _LEAST_CHANCE
-        return Decision.CONTINUE if has_chance or self._model.must_go_on(trial.id) else Decision.STOP
+        return Decision.CONTINUE if self._choose(at_hand=trial) is trial else Decision.PAUSE
 
     def next_trial(self) -> LiveTrial | None:
-        if (ready := super().next_trial()) or not (outlook := self._outlook()):
-            return ready
+        return self._choose(at_hand=None)
+
+    def _choose(self, at_hand: LiveTrial | None) -> LiveTrial | None:
+        """The trial at hand has just come to a rung, and can run on without a pause."""
         paused = self.trials.having("paused")
-        if due := [t for t in paused if t.id in outlook.forecast.finals and self._model.must_go_on(t.id)]:
-            chosen: LiveTrial | None = due[0]
+        # A trial's rungs move if its length turns out to be another.
+        unjudged = [trial for trial in paused if not self._past_first_rung(trial.reached, trial) >= 0]
+        if (first := super().next_trial() or next(iter(unjudged), None)) or not (
+            outlook := self._outlook(at_hand)
+        ):
+            return first
+        due = [t for t in paused if t.id in outlook.forecast.finals and self._model.must_go_on(t.id)]
+        if due:
+            wanted = due
         elif self.trials.expects_more:
-            chosen = self._instead_of_new(outlook)
+            wanted = self._to_learn_length(outlook, _MOST_UNSURE) or self._instead_of_new(outlook)
         else:
-            chosen = next(iter(self._closing(outlook)), None)
+            wanted = self._closing(outlook) or self._to_learn_length(outlook, 0)
+        is_bargain = at_hand and self._overhead(at_hand, None)
+        chosen = at_hand if is_bargain and at_hand in wanted else next(iter(wanted), None)
         chosen = self._short_of_time(outlook, chosen) or chosen
         is_over = not (chosen or outlook.running or self.trials.expects_more)
         for trial in paused:
-            if is_over or trial not in [*outlook.paused, *due]:
+            if is_over or trial not in [*outlook.paused, *outlook.unsure, *due, chosen]:
                 self.trials.stop(trial)
         return chosen
 
@@ -107,77 +116,116 @@ class ForecastScheduler(Scheduler):
 
     def on_end(self, trial: LiveTrial, status: Status) -> None:
         super().on_end(trial, status)
-        if self.rungs and not trial.is_baseline and trial.reached > self.rungs[0]:
-            self._ended_work += trial.reached - self.rungs[0]
+        if not trial.is_baseline and (work := self._past_first_rung(trial.reached, trial)) > 0:
+            self._ended_work += work
             self._ended_second_looks += 1
 
     def reserves(self) -> list[LiveTrial]:
-        outlook = self._outlook()
-        return [trial for trial in outlook.paused if trial not in self._closing(outlook)] if outlook else []
+        if not (outlook := self._outlook(None)):
+            return []
+        return [trial for trial in outlook.paused if trial not in self._closing(outlook) + outlook.unsure]
 
-    def _outlook(self) -> _Outlook | None:
+    def _past_first_rung(self, number: int, trial: LiveTrial) -> float:
+        """In trainings. It is negative before the first rung, and for a run without one."""
+        length = self.lengths[trial.id]
+        return (number - length.rungs[0]) / length.evaluations if length.rungs else -1
+
+    def _next_halt(self, trial: LiveTrial) -> int:
+        """The number of the evaluation at its next rung, or at its end."""
+        length = self.lengths[trial.id]
+        end = max(length.evaluations, trial.reached + 1)
+        return next((rung for rung in length.rungs if rung > trial.reached), end)
+
+    def _overhead(self, trial: LiveTrial, at_hand: LiveTrial | None) -> float:
+        """The evaluations' worth of time that it takes to bring a trial back to where it is."""
+        return 0 if trial is at_hand else self.start_up() + (0 if self.run.keeps_progress else trial.reached)
+
+    def _turn(self, trial: LiveTrial, at_hand: LiveTrial | None) -> float:
+        """What the trial's next turn costs, in evaluations."""
+        return self._overhead(trial, at_hand) + self._next_halt(trial) - trial.reached
+
+    def _new_turn(self, like: LiveTrial) -> float:
+        """What a new trial of the same length costs until its first rung, in evaluations."""
+        return self.start_up() + self.rungs_of(like)[0]
+
+    def _outlook(self, at_hand: LiveTrial | None) -> _Outlook | None:
         """None if no trial is paused."""
-        paused = self.trials.having("paused")
+        paused = [trial for trial in self.trials.having("paused") if self.rungs_of(trial)]
         if not (paused and (forecast := self._model.forecast())):
             return None
         running = self.trials.having("running")
-        to_beat, first = _score_to_beat(forecast, running), self.rungs[0]
+        to_beat = _score_to_beat(forecast, running)
         worth = {
             trial: log_improvement(final[0], final[1], to_beat)
-            - math.log(self._until_decision(trial) / first)
+            - math.log(self._turn(trial, at_hand) / self._new_turn(trial))
             for trial in paused
             if (final := forecast.finals.get(trial.id))
         }
         ranked = sorted(worth, key=worth.__getitem__, reverse=True)
         staying = sorted(ranked, key=lambda trial: trial.id != forecast.record_holder)[:_MOST_PAUSED]
+        unsure = [t for t in dict.fromkeys(ranked + paused) if not self.lengths[t.id].is_sure]
         # A running trial counts with the rung that it is heading for.
-        ends: list[float] = [trial.reached for trial in paused]
-        ends += [trial.reached + self._until_decision(trial) for trial in running if not trial.is_baseline]
-        later = [end - first for end in ends if end > first]
-        spare_trainings = (_LATER_WORK * self._added * first - self._ended_work - sum(later)) / self.length
+        ends = [(trial.reached, trial) for trial in paused]
+        ends += [(self._next_halt(trial), trial) for trial in running if not trial.is_baseline]
+        later = [work for end in ends if (work := self._past_first_rung(*end)) > 0]
+        first_share = -self._past_first_rung(0, paused[-1])
+        spare_trainings = round(_LATER_WORK * self._added * first_share - self._ended_work - sum(later), 9)
         worth = {trial: worth[trial] for trial in ranked if trial in staying}
-        return _Outlook(
-            forecast, to_beat, worth, running, spare_trainings, self._ended_second_looks + len(later)
+        second_looks = self._ended_second_looks + len(later)
+        return _Outlook(forecast, to_beat, worth, unsure, running, at_hand, spare_trainings, second_looks)
+
+    def _to_learn_length(self, outlook: _Outlook, most_waiting: int) -> list[LiveTrial]:
+        """Once too many trials wait whose lengths are guesses, the best of them runs to its end."""
+        is_learning = any(
+            not self.lengths[t.id].is_sure and self._past_first_rung(t.reached, t) >= 0
+            for t in outlook.running
         )
+        if is_learning or len(outlook.unsure) <= most_waiting:
+            return []
+        furthest = max(outlook.unsure, key=lambda trial: self._past_first_rung(trial.reached, trial))
+        return [furthest] if furthest is outlook.at_hand else outlook.unsure[:1]
 
-    def _until_decision(self, trial: LiveTrial) -> float:
-        """The evaluations until the trial's next rung, or its end."""
-        return min(self.next_decision(trial), self.length) - trial.reached
-
-    def _instead_of_new(self, outlook: _Outlook) -> LiveTrial | None:
+    def _instead_of_new(self, outlook: _Outlook) -> list[LiveTrial]:
         if self._model.is_opening:
-            return None
+            return []
         hopeful = outlook.with_chance(_LEAST_CHANCE)
         if hopeful and outlook.spare_trainings + _SPARE_TRAININGS >= 0:
             promised = min(outlook.to_beat, *(mean for mean, _ in outlook.forecast.finals.values()))
             to_beat = outlook.to_beat + _RIVAL_SHARE * (promised - outlook.to_beat)
             new = self._model.proposal()
             if not new or outlook.paused[hopeful[0]] > log_improvement(new.mean, new.deviation, to_beat):
-                return hopeful[0]
+                return hopeful[:1]
         if outlook.second_looks < int(_SECOND_LOOKS * self._added):
-            return next((trial for trial in outlook.paused if trial.reached == self.rungs[0]), None)
-        return None
+            return [trial for trial in outlook.paused if trial.has_just_reached(self.rungs_of(trial)[0])][:1]
+        return []
 
     def _closing(self, outlook: _Outlook) -> list[LiveTrial]:
         """The trials that go on once no new one is to come. One besides the baseline always finishes."""
         has_work_left = outlook.spare_trainings + _CLOSING_TRAININGS >= 0
         if has_work_left and (due := outlook.with_chance(_CLOSING_CHANCE)):
             return due
-        # A paused trial that holds the best score is finished, since it would otherwise win half trained.
+        # A paused trial that holds the best score is finished, since only a completed trial wins.
         if due := [trial for trial in outlook.paused if trial.id == outlook.forecast.record_holder]:
             return due
         if any(not trial.is_baseline for trial in outlook.running):
             return []
-        return outlook.leader(0.5 if self.trials.has_finalist else 0)
+        return outlook.leaders(0.5 if self.trials.has_finalist else 0)[:1]
 
     def _short_of_time(self, outlook: _Outlook, chosen: LiveTrial | None) -> LiveTrial | None:
-        """The leader, if it could not finish within the time budget after `chosen` has had its turn."""
-        for leader in outlook.leader(_CLOSING_CHANCE if self.trials.has_finalist else 0):
-            turn = self._until_decision(chosen) if chosen else self.rungs[0]
-            seconds_each = leader.evaluations[-1].seconds / leader.reached
-            if (
-                _TIME_MARGIN * (turn + self.length - leader.reached) * seconds_each
-                >= self.trials.seconds_left()
-            ):
+        """The best trial that can finish within the time budget, if it could not after `chosen` has run."""
+        if (left := self.trials.seconds_left()) == math.inf:
+            return None
+        leaders = outlook.leaders(_CLOSING_CHANCE if self.trials.has_finalist else 0)
+        in_time = [trial for trial in leaders if self._seconds_to_end(trial, outlook.at_hand) <= left]
+        for leader in (in_time or leaders)[:1]:
+            turn = self._turn(chosen, outlook.at_hand) if chosen else self._new_turn(leader)
+            if _TIME_MARGIN * self._seconds_to_end(leader, None, after=turn) >= left:
                 return leader
         return None
+
+    def _seconds_to_end(self, trial: LiveTrial, at_hand: LiveTrial | None, after: float = 0) -> float:
+        length, start_up = self.lengths[trial.id], self.start_up()
+        # The seconds of a later evaluation may include a part of the run for a second time.
+        timed = (each for each in trial.evaluations if each.number >= min(length.rungs[0], trial.reached))
+        pace = min(each.seconds / (start_up + each.number) for each in timed)
+        return pace * (after + self._overhead(trial, at_hand) + length.evaluations - trial.reached)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raytrain.errors import require, suggest
-from raytrain.search.schedulers.asha import Asha, EarlyTerminate
+from raytrain.search.schedulers.asha import Asha, EarlyTerminate, StoppingAsha
 from raytrain.search.schedulers.base import Fifo, Run, Scheduler
 from raytrain.search.schedulers.forecast import ForecastScheduler
 from raytrain.search.searchers.base import Searcher
@@ -19,7 +19,7 @@ NAMES = (*_OWN, *TUNE_NAMES)
 
 def make_scheduler(given: Any, run: Run, space: Space, searcher: Searcher) -> Scheduler:
     if isinstance(given, EarlyTerminate):
-        return Asha(run, given)
+        return StoppingAsha(run, given)
     if isinstance(given, str):
         require(given in NAMES, f"unknown scheduler '{given}': {suggest(given, NAMES)}")
         if given in _OWN:

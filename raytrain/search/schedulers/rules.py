@@ -44,6 +44,8 @@ class Rules:
             times = [f"{time:g}" for time in islice(self.times, 5)]
             unit = "reports" if self.clock == EVALUATIONS else "steps"
             return self.text.format(f"{unit} {', '.join(times[:4])}{' and so on' if times[4:] else ''}")
+        if self.times is None:
+            return self.text.format("a ninth and a third of their run")
         if not rungs:
             return "every trial runs to the end" if "{}" in self.text else self.text
         last = str(rungs[-1]) if len(rungs) < LISTED_RUNGS else "and so on"

@@ -41,23 +41,22 @@ _STATUSES: dict[str, LiveStatus] = {
     TuneTrial.PAUSED: "paused",
 }
 _TUNE_STATUSES = {ours: tunes for tunes, ours in _STATUSES.items()}
-_CANNOT_PAUSE = (
-    "{} pauses or clones trials, and a script can only be stopped: use forecast, asha, median or fifo"
-)
+# For a script, `hyperband` and `median` count time in these parts of a trial's own run.
+_PARTS = REDUCTION**2
 
 
 def _named(name: str, run: Run, space: Space) -> tune.TrialScheduler:
+    first_rung = run.first_rung if run.length else 1
     if name == "median":
-        grace_period = run.first_rung if run.length else REDUCTION
-        return tune.MedianStoppingRule(EVALUATIONS, grace_period=grace_period, min_time_slice=math.inf)
-    require(run.can_pause, _CANNOT_PAUSE.format(name))
+        return tune.MedianStoppingRule(EVALUATIONS, grace_period=first_rung, min_time_slice=math.inf)
     if name == "hyperband":
-        return tune.HyperBandScheduler(EVALUATIONS, None, None, run.length, REDUCTION, stop_last_trials=False)
+        longest = run.length or _PARTS
+        return tune.HyperBandScheduler(EVALUATIONS, None, None, longest, REDUCTION, stop_last_trials=False)
     require(space.dimensions, f"{name} needs a swept key other than ema.decay")
     # In step with each other, trials are compared and cloned at equal steps, whatever their speed.
     common: dict[str, Any] = {
         "time_attr": EVALUATIONS,
-        "perturbation_interval": run.first_rung,
+        "perturbation_interval": first_rung,
         "synch": True,
     }
     if name == "pbt":
@@ -86,6 +85,8 @@ class _TrialProxy:
         self.final_status: str | None = None
         self.evaluated_params: dict[str, Any] = {}
         self.last_result: dict[str, Any] = {}
+        # The scheduler has been offered this many of the trial's evaluations.
+        self.told = 0
         # The checkpoint that the scheduler last asked for, and may yet hand to another trial.
         self.pinned: _CheckpointRef | None = None
         # The sources are the checkpoints that this trial has become a clone of.
@@ -129,12 +130,17 @@ class TuneScheduler(Scheduler):
 
     def __init__(self, given: Any, run: Run, space: Space, searcher: Searcher) -> None:
         super().__init__(run)
-        self.rungs, self.learns_rungs, self._space = [], False, space
+        self.rungs, self._space = [], space
+        self._counts_parts = isinstance(given, str) and not run.length
         is_known = isinstance(given, str | tune.TrialScheduler)
         require(is_known, f"scheduler must be a name or a Ray Tune scheduler, got {given!r}")
         self._unused = unused = _named(given, run, space) if isinstance(given, str) else copy.deepcopy(given)
         self.is_synchronous = isinstance(unused, tune.HyperBandScheduler | tune.PopulationBasedTraining)
-        require(run.can_pause or not self.is_synchronous, _CANNOT_PAUSE.format(type(unused).__name__))
+        require(
+            run.has_checkpoints or not isinstance(unused, tune.PopulationBasedTraining),
+            f"{given if isinstance(given, str) else type(unused).__name__} clones trials from their "
+            "checkpoints, which only a family has: use forecast, asha, hyperband, median or fifo",
+        )
         attributes.set_objective(unused, run.objective)
         mutations = attributes.prepare_mutations(unused)
         self.mutated = self._mutated_keys(list(flatten(mutations)))
@@ -177,7 +183,11 @@ class TuneScheduler(Scheduler):
     # The search queue calls these methods.
 
     def rules(self) -> Rules:
-        return attributes.rules_of(self._unused)
+        rules = attributes.rules_of(self._unused)
+        if self._counts_parts:
+            when = "{}" if self.is_synchronous else "any report after a ninth of its run"
+            return Rules(rules.text.format(when), times=None)
+        return rules
 
     def next_decision(self, trial: LiveTrial) -> float:
         return math.inf if type(self._scheduler) is tune.FIFOScheduler else 0
@@ -218,17 +228,35 @@ class TuneScheduler(Scheduler):
 
     def on_result(self, trial: LiveTrial, is_last: bool) -> None:
         proxy = self._proxies[trial.id]
-        proxy.last_result = tune_result(trial.id, trial.evaluations[-1]) | {"config": proxy.config}
+        if not self._counts_parts:
+            proxy.last_result = tune_result(trial.id, trial.evaluations[-1]) | {"config": proxy.config}
+        elif self._catch_up(proxy):
+            is_last = trial.reached >= self.lengths[trial.id].evaluations
+        else:
+            return
         if not is_last:
             self._consult(proxy)
 
+    def _catch_up(self, proxy: _TrialProxy) -> bool:
+        """Times a script's evaluations once its length is sure. Gives False until then."""
+        trial, length = proxy.trial, self.lengths[proxy.trial_id]
+        for evaluation in trial.evaluations[proxy.told :] if length.is_sure else []:
+            parts = {EVALUATIONS: _PARTS * evaluation.number / length.evaluations}
+            proxy.last_result, proxy.told = tune_result(trial.id, evaluation) | parts, proxy.told + 1
+            # The median needs whole curves, and it is too late to follow its answers on their earlier parts.
+            if not self.is_synchronous and evaluation is not trial.evaluations[-1]:
+                self._call("on_trial_result", proxy, proxy.last_result)
+        return length.is_sure
+
     def on_deadlock(self, trial: LiveTrial) -> None:
         """Repeating the trial's last result makes the scheduler look again at whom it waits for."""
-        if trial.evaluations:
+        if self._proxies[trial.id].last_result:
             self._consult(self._proxies[trial.id])
 
     def on_end(self, trial: LiveTrial, status: Status) -> None:
         if proxy := self._proxies.get(trial.id):
+            if self._counts_parts and status == "completed":
+                self._catch_up(proxy)
             self._finish(proxy, has_failed=status in ("diverged", "failed"))
             self._collect_clones()
 
