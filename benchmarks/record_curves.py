@@ -17,7 +17,8 @@ from raytrain.model.scoring import objective_of
 from raytrain.model.splits import DatasetCache
 from raytrain.search.dimensions import DecayRange
 from raytrain.state.trial import RAW
-from raytrain.training.loop import Diverged, Trainer
+from raytrain.training.loop import Trainer
+from raytrain.training.nan_policy import Diverged
 
 RATES = [float(f"{rate:.3g}") for rate in np.geomspace(1e-4, 1e-1, 21)]
 DECAYS = [DecayRange(0.9, 0.9997).at(number / 5) for number in range(6)]

@@ -1,4 +1,4 @@
-"""How long a run is, when it is evaluated, and in which order it takes its items."""
+"""How long a run is, when it is evaluated and saved, and in which order it takes its items."""
 
 import math
 from fractions import Fraction
@@ -12,6 +12,7 @@ from raytrain.errors import InputError
 
 # Nine evaluations put ASHA's rungs at a ninth and a third of the run.
 _DEFAULT_EVALUATIONS = 9
+_DEFAULT_LOG_POINTS = 50
 
 
 class BatchSchedule:
@@ -39,6 +40,8 @@ class BatchSchedule:
         self._keep_every_steps = settings.keep_every_steps or self.steps_in(
             settings.keep_every_epochs or 0, "train.keep_every_epochs"
         )
+        self._settings = settings
+        self._log_every_steps = settings.log_every_steps or math.ceil(self.total_steps / _DEFAULT_LOG_POINTS)
         self.ema = config.ema.in_steps(self.steps_in(bool(config.ema.start_epoch), "ema.start_epoch"))
         interval = eval_share * self.total_steps if eval_share else Fraction(self.eval_every_steps)
         self._steps, self._evaluations = interval.as_integer_ratio()
@@ -63,6 +66,15 @@ class BatchSchedule:
     def evaluates_at(self, step: int) -> bool:
         return step > 0 and self.evaluation_number(step) > self.evaluation_number(step - 1)
 
+    def logs_at(self, step: int) -> bool:
+        return _every(self._log_every_steps, step) or step >= self.total_steps
+
+    def saves_at(self, step: int) -> bool:
+        return _every(self._settings.checkpoint_every_steps, step)
+
+    def draws_at(self, step: int) -> bool:
+        return _every(self._settings.figures_every_steps, step)
+
     def keeps_at(self, step: int) -> bool:
         """Whether a snapshot of the weights is kept after `step` steps."""
         every = self._keep_every_steps
@@ -73,3 +85,7 @@ class BatchSchedule:
         if step >= self.total_steps:
             return -(-self.total_steps * self._evaluations // self._steps)
         return step * self._evaluations // self._steps
+
+
+def _every(interval: int | None, step: int) -> bool:
+    return interval is not None and step % interval == 0

@@ -7,10 +7,12 @@ from raytrain.data.datasets import Data
 from raytrain.messages import TrainRequest, WorkerResult
 from raytrain.model.scoring import Metrics, score
 from raytrain.state.objective import Objective
-from raytrain.state.trial import RAW
+from raytrain.state.trial import RAW, Evaluation, finite_or_none
 from raytrain.storage.files import File
 from raytrain.training.distributed import DistributedContext
+from raytrain.training.records import means
 from raytrain.training.saver import Saver
+from raytrain.training.setup import Setup
 from raytrain.training.state import TrainingState
 
 # The metrics of each weight set, by its name.
@@ -45,6 +47,25 @@ def costs_of(scores: Scores, objective: Objective) -> dict[str, float]:
 
 def has_finite_best(scores: Scores, objective: Objective) -> bool:
     return math.isfinite(costs_of(scores, objective)[objective.best_of(scores)])
+
+
+def describe(setup: Setup, scores: Scores, objective: Objective) -> Evaluation:
+    """The scores at the current step, beside the rates and the mean terms since the evaluation before."""
+    counters, best = setup.state.counters, objective.best_of(scores)
+    training = {
+        "lr": setup.config.optim.lr,
+        "effective_lr": setup.lr(counters.step - 1),
+        "updates": counters.updates,
+        **{f"train_{name}": mean for name, mean in means(counters.terms).items()},
+    }
+    return Evaluation(
+        counters.step,
+        setup.schedule.evaluation_number(counters.step),
+        {name: finite_or_none(metrics) for name, metrics in scores.items()},
+        best,
+        scores[best][objective.metric],
+        finite_or_none(training),
+    )
 
 
 def add_best_weights(

@@ -108,7 +108,7 @@ def test_augmentation_depends_on_neither_loader_workers_nor_a_resume(family):
 
 
 def test_an_item_is_augmented_anew_in_each_epoch():
-    feed = trained(configured("model.items=1", family=Lazy)).loader
+    feed = trained(configured("model.items=1", family=Lazy)).setup.loader
     first, again, second = (feed.micro_batches(step)[0].batch[0] for step in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, second)
 

@@ -153,7 +153,7 @@ def pause_at(step, source, *overrides, checkpoint=None, ranks=None):
 
 
 def targets(config, steps, ranks=None):
-    loader = trained(config, ranks=ranks).loader
+    loader = trained(config, ranks=ranks).setup.loader
     return [
         torch.cat([piece.batch[1][:, 0] for piece in loader.micro_batches(n)]).tolist() for n in range(steps)
     ]

@@ -22,7 +22,7 @@ def start_of(examples, name, steps=STEPS):
     config = configured(f"train.steps={steps}", config=examples / name / "config.yaml")
     start = trained(config)
     # Asking for a step's batch also seeds its dropout.
-    batches = ([piece.batch for piece in start.loader.micro_batches(step)] for step in range(steps))
+    batches = ([piece.batch for piece in start.setup.loader.micro_batches(step)] for step in range(steps))
     return copy.deepcopy(start.state.family), batches, trained(config, steps).state.family.state_dict()
 
 
@@ -92,7 +92,7 @@ def test_the_streamed_classifier_has_the_weights_of_a_plain_loop(examples):
     for epoch in range(2):
         shards.set_epoch(epoch)
         for images, labels in list(DataLoader(shards, 32))[: 60 - step]:
-            start.loader.seed_globals(step)
+            start.setup.loader.seed_globals(step)
             optimizer.zero_grad()
             F.cross_entropy(model.head(model.features(images)), labels).backward()
             optimizer.step()

@@ -64,7 +64,7 @@ def test_a_step_never_waits_and_uploads_only_its_batch_and_the_shares_of_its_ave
     from tests.support.simulated_gpu.card import COUNTS
 
     trainer = trained(configured(SHORT, config=config), steps=2, ranks=GPU)
-    tensors = leaves([piece.batch for piece in trainer.loader.host_batches(2)])
+    tensors = leaves([piece.batch for piece in trainer.setup.loader.host_batches(2)])
     COUNTS.clear()
     trainer.queue_step()
     dtypes = {tensor.dtype for tensor in trainer.state.ema.state().values()}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raytrain.training.loop import Diverged
+from raytrain.training.nan_policy import Diverged
 from tests.support.driving import assert_identical, configured, counters_in, drive, finish, trained
 from tests.support.running import TOY, rows
 from tests.support.toy import Toy
@@ -53,7 +53,7 @@ def test_reinit_starts_weights_optimizers_averages_and_schedule_afresh():
         tensor.any() for name, tensor in trainer.state.save().tensors.items() if name.startswith("optimizer")
     )
     assert len({metrics["mse"] for metrics in trainer.score_weight_sets().values()}) == 1
-    assert trainer.lr(6) == start.lr(0) == pytest.approx(0.002)
+    assert trainer.setup.lr(6) == start.setup.lr(0) == pytest.approx(0.002)
 
 
 @pytest.mark.parametrize("policy", ["rollback", "reinit", "skip"])

@@ -38,7 +38,7 @@ def assert_follows(trainer, make, steps=8, clip=None):
     twin = copy.deepcopy(trainer.state.family)
     optimizer = make(twin)
     for step in range(steps):
-        ((batch, _),) = trainer.loader.micro_batches(step)
+        ((batch, _),) = trainer.setup.loader.micro_batches(step)
 
         def closure(batch=batch):
             optimizer.zero_grad()

@@ -94,7 +94,7 @@ def test_a_loaded_checkpoint_brings_back_no_rate_decay_or_loss_weight():
     parent = trained(configured(*settings, "ema.decay=0.9"), steps=4)
     clone = trained(configured(*settings, "ema.decay=0.25", "optim.lr=0.4", "loss_weights={mse: 0, size: 3}"))
     clone.state.load(parent.state.save())
-    ((batch, _),) = parent.loader.micro_batches(4)
+    ((batch, _),) = parent.setup.loader.micro_batches(4)
     (gradient,) = torch.autograd.grad(parent.state.family(batch)["size"], parent.state.family.head.bias)
     clone.step()
     bias = clone.state.family.head.bias.detach().clone()

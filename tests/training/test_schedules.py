@@ -96,7 +96,7 @@ def test_the_history_has_the_peak_and_the_rate_in_force():
 def test_rate_and_batch_scale_with_the_workers_on_request(reduction, rate):
     scaling = f"scaling={{workers: 4, scale_lr: true, scale_batch: true, reduction: {reduction}}}"
     trainer = trained(configured(scaling), steps=1)
-    assert (trainer.schedule.batch_size, trainer.lr(0)) == (32, rate)
+    assert (trainer.schedule.batch_size, trainer.setup.lr(0)) == (32, rate)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_ranks_stay_equal_and_learn(runs, name):
 def gradients_of(config, ranks):
     """By parameter: the gradient of this rank's items, and the one that was applied."""
     trainer, twin = trained(config, ranks=ranks), trained(config).state.family
-    ((batch, _),) = trainer.loader.micro_batches(0)
+    ((batch, _),) = trainer.setup.loader.micro_batches(0)
     twin(batch)["mse"].backward()
     trainer.step()
     return [

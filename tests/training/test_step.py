@@ -98,13 +98,13 @@ def test_a_step_reads_nothing_back_and_runs_the_same_operations_also_after_a_nan
     )
     traces = []
     for step in (2, 3, 4):
-        pieces = trainer.loader.micro_batches(step)
-        trainer._step.prepare(step, trainer._factors_at(step))
+        pieces = trainer.setup.loader.micro_batches(step)
+        trainer.setup.step.prepare(step, trainer.setup.factors_at(step))
         with Tracing() as trace:
-            trainer._step.compute(pieces, updates_ema=True)
+            trainer.setup.step.compute(pieces, updates_ema=True)
         traces.append(trace.calls)
     assert traces[0] == traces[1]
-    assert traces[1] == traces[2] and trainer._step.halted == 1
+    assert traces[1] == traces[2] and trainer.setup.step.halted == 1
     assert not [name for name, _ in traces[0] if "_local_scalar_dense" in name]
 
 
@@ -146,7 +146,7 @@ def test_each_stage_updates_only_its_models_and_may_sit_a_step_out(family):
     twin.load_state_dict(trainer.state.family.state_dict())
     body, head = (torch.optim.SGD(part.parameters(), 0.1, momentum=0.5) for part in (twin.body, twin.head))
     for step in range(6):
-        ((batch, _),) = trainer.loader.micro_batches(step)
+        ((batch, _),) = trainer.setup.loader.micro_batches(step)
         for optimizer, weight in [(body, 1), (body, 1), (head, 2)][: 3 - step % 2]:
             twin.zero_grad()
             (weight * twin(batch)["mse"]).backward()

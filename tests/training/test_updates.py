@@ -39,7 +39,7 @@ def assert_follows_torch(trainer, optimizers_for, weights, clip_norms=()):
     twin = copy.deepcopy(trainer.state.family)
     optimizers = optimizers_for(twin)
     for step in range(12):
-        ((batch, _),) = trainer.loader.micro_batches(step)
+        ((batch, _),) = trainer.setup.loader.micro_batches(step)
         twin.zero_grad()
         sum(weights[name] * term for name, term in twin(batch).items()).backward()
         for model, norm in clip_norms:

@@ -22,8 +22,9 @@ from raytrain.training.capture.choice import choose_step
 from raytrain.training.capture.own_stream import OwnStream
 from raytrain.training.capture.sizing import fitting_pack_size
 from raytrain.training.distributed import DistributedContext
-from raytrain.training.loop import Diverged, Trainer
+from raytrain.training.loop import Trainer
 from raytrain.training.meter import peak_memory_bytes
+from raytrain.training.nan_policy import Diverged
 
 _WARM_UP_STEPS, _CAPTURING_STEPS = 2, 3
 _TIMED_SECONDS = 1.5
@@ -101,7 +102,7 @@ class TimedPack:
     def _train(self, most_steps: int, most_seconds: float) -> float:
         started, steps = time.perf_counter(), 0
         while steps < most_steps and time.perf_counter() - started < most_seconds:
-            turn = min(self.trainers[0].steps_per_turn, most_steps - steps)
+            turn = min(self.trainers[0].setup.step.steps_per_turn, most_steps - steps)
             steps += turn
             for trainer, stream in zip(self.trainers, self._streams, strict=True):
                 with _on(stream):
@@ -120,7 +121,9 @@ def _on(stream: OwnStream | None) -> AbstractContextManager:
 
 def best_pack_size(trainer: Trainer, loaded_trials: int) -> int | None:
     """How many such trials a worker should train at once. None while that is not known."""
-    scaling, gains = trainer.config.scaling, trainer.gains_from_pack
+    scaling, setup = trainer.config.scaling, trainer.setup
+    # With a stream or loader workers, each trial of a pack would need its own.
+    gains = setup.loader.can_skip_steps and setup.step.gains_from_pack
     if gains and scaling.reuse_workers:
         return fitting_pack_size(loaded_trials, trainer.distributed.device, scaling)
     return None if gains is None else 1

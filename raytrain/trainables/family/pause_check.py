@@ -26,7 +26,7 @@ def train_for_pause_check(trainer: Trainer, result: WorkerResult) -> None:
     counters.terms = {}
     numbers = _train_and_score(trainer) | {f"the term '{n}'": v for n, v in means(counters.terms).items()}
     # The batches are compared too, since a large batch of other items gives almost the same loss.
-    batches = digest([piece.batch for piece in trainer.loader.host_batches(counters.step)])
+    batches = digest([piece.batch for piece in trainer.setup.loader.host_batches(counters.step)])
     tolerance = _FULL_TOLERANCE if trainer.config.train.precision == "fp32" else _HALF_TOLERANCE
     is_cpu = trainer.distributed.device.type == "cpu"
     result.found = PauseCheckResult(

@@ -91,7 +91,7 @@ class TrialProcess:
         """Call before any result leaves. Raises `PackFailure` if trials may have affected each other."""
         if not self._before:
             return
-        if not all(each.is_captured and each.loader.can_skip_steps for each in self.trainers.values()):
+        if not all(each.is_captured and each.setup.loader.can_skip_steps for each in self.trainers.values()):
             self._obstacle = "a step is not captured, or its data comes from a stream or from loader workers"
         elif changed := first_change(self._before, self._state()):
             self._obstacle = f"a trial changes {changed}, which the others would see"

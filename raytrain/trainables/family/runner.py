@@ -43,8 +43,9 @@ from raytrain.training.capture.own_stream import OwnStream
 from raytrain.training.capture.sizing import leaves_room
 from raytrain.training.checkpoints import Checkpoint
 from raytrain.training.distributed import DistributedContext
-from raytrain.training.loop import Diverged, Trainer
+from raytrain.training.loop import Trainer
 from raytrain.training.meter import Meter, free_memory, peak_memory_bytes
+from raytrain.training.nan_policy import Diverged
 
 _IO_PAUSE_SECONDS = 1.0
 
@@ -217,7 +218,7 @@ class FamilyRunner:
 
     def _has_resumed(self, request: StartRequest, result: WorkerResult) -> bool:
         assert self.trainer
-        if (reason := self.trainer.why_inexact) and request.must_be_exact:
+        if (reason := self.trainer.setup.why_inexact) and request.must_be_exact:
             result.why_unsaved = reason
             self.release()
             return False
