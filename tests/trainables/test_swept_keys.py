@@ -81,6 +81,9 @@ def test_a_key_that_changes_the_score_of_fixed_weights_is_named(capsys, key):
         ({"optim.schedule.gamma": RANGE}, "the schedule"),
         ({"optim.lr": RANGE, "family": f"{__name__}:OwnRate"}, "configure_optimizers"),
         ({"loss_weights.mse": RANGE}, "no other term"),
+        ({"loss_weights.mse": RANGE, "optim.name": "rprop"}, "rprop ignores the size"),
+        ({"loss_weights.mse": RANGE, "optim.name": "rmsprop"}, "rmsprop ignores the size"),
+        ({"loss_weights.mse": RANGE, "optim.weight_decay": 0.1}, "adamw ignores the size"),
         ({"model.extra.dropuot": RANGE}, "misspelt"),
     ],
 )
@@ -94,6 +97,11 @@ def test_a_key_without_effect_is_named_before_the_sweep(capsys, space, reason):
     [
         {"optim.momentum": RANGE, "optim.name": tune.choice(["sgd", "adam", "adamw"])},
         {"loss_weights.mse": RANGE, "loss_weights.size": tune.choice([1.0, 0.0, 0.0])},
+        {"loss_weights.mse": RANGE, "optim.name": "sgd"},
+        {"loss_weights.mse": RANGE, "optim.name": "radam"},
+        {"loss_weights.mse": RANGE, "optim.name": "adam", "optim.weight_decay": 0.01},
+        {"loss_weights.mse": RANGE, "optim.eps": 0.01},
+        {"loss_weights.mse": RANGE, "optim.clip_norm": 1.0},
         {"model.activation": tune.choice(["Tanh", "ReLU"]), "model.width": tune.choice([4, 10**6])},
         {"model.extra.dropout": RANGE, "train.batch_size": tune.choice([4, 32]), "seed": tune.randint(0, 9)},
         # These three act only after the first steps.

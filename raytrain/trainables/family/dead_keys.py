@@ -1,15 +1,17 @@
 """Finding a swept key that has no effect, as far as that can be known before any trial.
 
-Training a few steps would not show it: clipping, a late decay or RAdam's `eps` may act only later.
+Training a few steps would not show it for a key of `optim`: clipping, a late decay or RAdam's `eps` may act
+only later. So those are compared by what the optimizers are given.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from raytrain import seeds
-from raytrain.config.optim import optim_for
+from raytrain.config.optim import OptimConfig, optim_for
 from raytrain.config.schema import Config
 from raytrain.config.trees import within
 from raytrain.config.typed import plain
@@ -18,17 +20,43 @@ from raytrain.data.containers import digest
 from raytrain.model.build import build_family
 from raytrain.model.family import Family, loss_weights
 from raytrain.model.members import method_of, named_models, stage_arguments, stages_of
-from raytrain.model.optimizer_classes import arguments_for, groups_for
+from raytrain.model.optimizer_classes import arguments_for, groups_for, optimizer_class
 from raytrain.model.splits import DatasetCache
-from raytrain.trainables.family.checks import probe_batch, probe_metrics
+from raytrain.output import messages_into
+from raytrain.trainables.family.checks import probe_batch, probe_metrics, probe_terms
 from raytrain.training.lr_schedules import RateFactors
 
 _SAMPLED_STEPS = 200
-_ANY_SIZE_OF_GRADIENT = ("adam", "adamw", "adamax", "nadam", "rmsprop", "adagrad")
+_PROBED_UPDATES = 8
 
 
-def why_optim_is_dead(key: str, configs: Sequence[Config], data: DatasetCache, family: Family) -> str | None:
-    """The configs differ only in an `optim` key, and `family` fits them all."""
+def why_dead(
+    key: str,
+    changed: set[str],
+    is_in_config: bool,
+    configs: Sequence[Config],
+    data: DatasetCache,
+    family: Callable[[], Family],
+) -> str | None:
+    """`changed` has the keys in which the configs differ."""
+    if all(within(name, "optim") for name in changed):
+        return _why_optim_is_dead(key, configs, data, family())
+    if changed != {key}:
+        return None
+    if within(key, "loss_weights"):
+        return _why_weight_is_dead(key.removeprefix("loss_weights."), configs, data, family())
+    if key == "train.batch_size" and isinstance(data.load(configs[0])["train"], DataLoader):
+        sizes = {data.load(config)["train"].batch_size for config in configs}
+        # A batch sampler does not tell its size.
+        if len(sizes) == 1 and not (sizes == {None} and within(key, *data.keys)):
+            return "load_data returns a DataLoader, and does not give it that batch size"
+    is_new = within(key, "model", "data") and not is_in_config
+    if is_new and _first_step(configs[0], data) == _first_step(configs[-1], data):
+        return "the config has no such key, and the model computes the same with each value. Is it misspelt?"
+    return None
+
+
+def _why_optim_is_dead(key: str, configs: Sequence[Config], data: DatasetCache, family: Family) -> str | None:
     first, *others = (_updates(config, data, family) for config in configs)
     if any(other != first for other in others):
         return None
@@ -69,16 +97,12 @@ def _updates(config: Config, data: DatasetCache, family: Family) -> list[Any]:
     return found
 
 
-def why_weight_is_dead(
-    key: str, configs: Sequence[Config], family: Family, terms: list[list[str]]
+def _why_weight_is_dead(
+    term: str, configs: Sequence[Config], data: DatasetCache, family: Family
 ) -> str | None:
-    """`terms` lists the names of each stage's loss terms."""
-    term = key.removeprefix("loss_weights.")
-    stages = [
-        (names, models)
-        for names, models in zip(terms, stages_of(family).values(), strict=False)
-        if term in names
-    ]
+    with messages_into([]):
+        terms = probe_terms(configs[0], data, family)
+    stages = [stage for stage in zip(terms, stages_of(family).values(), strict=False) if term in stage[0]]
     if len(stages) != 1 or method_of(family, "configure_optimizers"):
         return None
     ((names, models),) = stages
@@ -87,17 +111,19 @@ def why_weight_is_dead(
         if [name for name in names if weights.get(name, 1.0)] != [term]:
             return None
         for optim in (optim_for(config.optim, model) for model in models):
-            sees_size = optim.clip_norm or (optim.weight_decay and optim.name != "adamw")
-            if sees_size or optim.name not in _ANY_SIZE_OF_GRADIENT:
+            if optim.clip_norm or not torch.allclose(_moved(optim, 1), _moved(optim, 4), rtol=1e-5, atol=0):
                 return None
     return f"no other term of its update has a weight, and {optim.name} ignores the size of the gradient"
 
 
-def why_new_key_is_dead(configs: Sequence[Config], data: DatasetCache) -> str | None:
-    """Compares a first step under each value of a key that the config lacks, as an entry of a dict may."""
-    if len({_first_step(config, data) for config in configs}) > 1:
-        return None
-    return "the config has no such key, and the model computes the same with each value. Is it misspelt?"
+def _moved(optim: OptimConfig, gradient_scale: float) -> torch.Tensor:
+    """How far a few updates move a small matrix."""
+    matrix, rng = torch.ones(4, 4, dtype=torch.float64), torch.Generator().manual_seed(0)
+    optimizer = optimizer_class(optim.name)([matrix], **arguments_for(optim))
+    for _ in range(_PROBED_UPDATES):
+        matrix.grad = gradient_scale * (1 + torch.rand(4, 4, dtype=torch.float64, generator=rng))
+        optimizer.step()
+    return matrix - 1
 
 
 def _first_step(config: Config, data: DatasetCache) -> str | None:

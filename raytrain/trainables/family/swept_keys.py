@@ -1,20 +1,17 @@
 """Checking before any trial that each swept key is valid, has an effect, and does not scale the objective."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
-from torch.utils.data import DataLoader
-
-from raytrain.config.schema import Config
 from raytrain.config.trees import differences, within
 from raytrain.model.build import build_family
-from raytrain.model.family import Family
 from raytrain.model.lookup import BUILT_IN
 from raytrain.model.splits import DatasetCache
-from raytrain.output import logger, messages_into
-from raytrain.trainables.family import checks, dead_keys, objective_checks
+from raytrain.output import logger
+from raytrain.trainables.family import checks, objective_checks
+from raytrain.trainables.family.dead_keys import why_dead
 from raytrain.trainables.family.inspection import ConfigOf
 from raytrain.trainables.protocol import SweptKey, Values
 
@@ -62,7 +59,7 @@ def inspect_trials(
                 varied = [
                     config_of(others | {n: v for n, v in own.items() if n in changed}) for own in trials
                 ]
-                if not (reason := _why_dead(key, changed, key in baseline, varied, data, family)):
+                if not (reason := why_dead(key, changed, key in baseline, varied, data, family)):
                     break
             if reason:
                 logger.warning(f"{key} is swept, but has no effect: {reason}")
@@ -70,30 +67,3 @@ def inspect_trials(
                 objective_checks.warn_of_scaling(key, metric, [configs[0], configs[-1]], data)
     if unchecked:
         logger.info(f"To save time, the effects of {', '.join(unchecked)} are not checked before the sweep")
-
-
-def _why_dead(
-    key: str,
-    changed: set[str],
-    is_in_config: bool,
-    configs: list[Config],
-    data: DatasetCache,
-    family: Callable[[], Family],
-) -> str | None:
-    """`changed` has the keys in which the configs differ."""
-    if all(within(name, "optim") for name in changed):
-        return dead_keys.why_optim_is_dead(key, configs, data, family())
-    if changed != {key}:
-        return None
-    if within(key, "loss_weights"):
-        with messages_into([]):
-            terms = checks.probe_terms(configs[0], data, family())
-        return dead_keys.why_weight_is_dead(key, configs, family(), terms)
-    if key == "train.batch_size" and isinstance(data.load(configs[0])["train"], DataLoader):
-        sizes = {data.load(config)["train"].batch_size for config in configs}
-        # A batch sampler does not tell its size.
-        if len(sizes) == 1 and not (sizes == {None} and within(key, *data.keys)):
-            return "load_data returns a DataLoader, and does not give it that batch size"
-    if within(key, "model", "data") and not is_in_config:
-        return dead_keys.why_new_key_is_dead([configs[0], configs[-1]], data)
-    return None
