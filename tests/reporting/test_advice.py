@@ -166,31 +166,6 @@ def test_divergence_that_is_single_scattered_or_everywhere_is_not_blamed_on_the_
         assert codes(recorded(RATES, cost), "divergence") == {}
 
 
-def test_a_key_without_effect_is_fixed_at_the_winners_value():
-    state = recorded(TWO_KEYS, best_rate(3e-3), 32)
-    winning = state.winner().segments[0].params["optim.weight_decay"]
-    assert codes(state, "no difference") == {"optim.weight_decay": repr(winning)}
-
-
-@pytest.mark.parametrize(
-    ("cost", "trials", "stop"),
-    [
-        (lambda v: bowl(v["optim.lr"], 3e-3) + 0.1 * bowl(v["optim.weight_decay"] or 1e-5, 1e-3), 32, False),
-        (
-            lambda v: math.log10(v["optim.lr"] / 3e-3) * math.log10((v["optim.weight_decay"] or 1e-3) / 1e-3),
-            32,
-            False,
-        ),
-        (lambda v: 0, 32, False),
-        (best_rate(3e-3), 7, False),
-        (best_rate(3e-3), 12, True),
-    ],
-    ids=["a weak effect", "an interaction", "only noise", "few trials", "few at full length"],
-)
-def test_no_key_is_dismissed_without_evidence(cost, trials, stop):
-    assert codes(recorded(TWO_KEYS, cost, trials, stop=stop), "no difference") == {}
-
-
 @pytest.mark.parametrize(
     ("curve", "expected"),
     [

@@ -1,7 +1,6 @@
 import runpy
 import shutil
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -101,16 +100,6 @@ def test_a_grid_grows_with_its_options(tmp_path):
     wider = Advice("edge", "optim.lr", "", "", "tune.choice([0.01, 0.02, 0.04])")
     spec = following(state, [wider], tmp_path).spec
     assert (spec.search, spec.trials) == ("grid", 3)
-
-
-def test_a_key_is_fixed_unless_it_is_the_last_one(tmp_path):
-    space = RATES | {"optim.momentum": tune.uniform(0.1, 0.9)}
-    state = recorded(space, lambda values: bowl(values["optim.lr"], 1e-3))
-    useless = Advice("no difference", "optim.momentum", "", "", "0.5")
-    spec = following(state, [useless], tmp_path).spec
-    assert list(spec.space) == ["optim.lr"]
-    assert spec.config["optim"]["momentum"] == state.winner().segments[0].params["optim.momentum"]
-    assert next_space(state, [useless, replace(useless, key="optim.lr")]) is None
 
 
 def test_our_file_follows_the_advice_and_goes_with_it(tmp_path):

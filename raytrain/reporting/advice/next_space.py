@@ -24,15 +24,11 @@ def next_space(state: SweepState, advice: list[Advice]) -> str | None:
     if (spec := state.spec).script:
         return None
     changes = {piece.key: piece for piece in advice if piece.code}
-    pinned = {key for key, piece in changes.items() if piece.kind == "no difference"}
-    if all(key in pinned or not axis.code for key, axis in spec.space.items()):
-        # No key is fixed if that would leave nothing to sweep.
-        changes = {key: piece for key, piece in changes.items() if key not in pinned}
     if not changes:
         return None
     entries, notes = _entries(state)
     for key, piece in changes.items():
-        entries[key] = _pinned(state, key) if key in pinned else str(piece.code)
+        entries[key] = str(piece.code)
         is_guess = piece.kind == "edge" and is_family_key(key)
         notes[key] = f"{piece.text} Check that your family accepts these values." if is_guess else piece.text
     lines = [*_imports(spec), "", "sweep = Sweep(", f"    config={spec.config_file!r},", "    space={"]

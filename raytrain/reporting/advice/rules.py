@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean, median_high
-from typing import Any, Literal
+from typing import Literal
 
 from raytrain.config.schema import DECAY, LENGTHS, EmaConfig
 from raytrain.config.trees import flatten
@@ -14,7 +14,6 @@ from raytrain.reporting import equal_training, statistics
 from raytrain.reporting.advice import failing, revisions
 from raytrain.reporting.equal_training import Point, ancestry, is_learning_rate
 from raytrain.reporting.scales import Scale
-from raytrain.state.spec import Axis
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial, set_name
 
@@ -36,7 +35,7 @@ _LATE_GAIN, _EARLY_SHARE = 0.01, 0.8
 class Advice:
     """What the trials show about one key, and what to do about it."""
 
-    kind: Literal["failure", "divergence", "edge", "no difference", "still improving"]
+    kind: Literal["failure", "divergence", "edge", "still improving"]
     key: str
     finding: str
     # The action is for people. The code is the key's entry in the next space, if one can be written.
@@ -64,7 +63,7 @@ def advise(state: SweepState) -> list[Advice]:
 def why_no_advice(state: SweepState) -> str:
     return _why_silent(state) or (
         "The trials give no clear reason to change the space. No key is shown to make trials fail, "
-        "to be best beyond its range, or to make no difference. A small sweep seldom shows that."
+        "or to be best beyond its range. A small sweep seldom shows that."
     )
 
 
@@ -98,7 +97,6 @@ class _Rules:
         for key in [] if equal_training.has_clones(self._state) else self._scales:
             if key != "seed" and self._state.spec.space[key].code:
                 yield from self._edge(key)
-                yield from self._no_difference(key)
         yield from self._decay_edge()
         yield from self._still_improving()
 
@@ -199,22 +197,6 @@ class _Rules:
             return any(outer)
         return fmean(outer) > _RISK_RATIO * fmean(is_bad for _, is_bad in runs)
 
-    def _no_difference(self, key: str) -> Iterator[Advice]:
-        """The key must have no effect at full length either, since one such as weight decay acts late."""
-        axis, best = self._state.spec.space[key], self._values[self._winner.id][key]
-        if axis.only_if and best is None:
-            return
-        for comparison in self._comparisons:
-            points = [point for point in comparison.points if _is_in_space(axis, point.values[key])]
-            if sum(point.evaluation is not None for point in points) < _MIN_TRIALS:
-                return
-            costs = [self._cost(point.objective) for point in points]
-            if not statistics.has_no_effect(key, self._scales, [point.values for point in points], costs):
-                return
-        count, label = len(self._comparisons[-1].scored), self._scales[key].label(best)
-        finding = f"{key} made no detectable difference in {count} full-length trials."
-        yield Advice("no difference", key, finding, f"Fix it at the winner's {label}.", repr(best))
-
     def _decay_edge(self) -> Iterator[Advice]:
         """Tracked decays are compared within each trial, where nothing else differs."""
         spec, axis = self._state.spec, self._state.spec.decays
@@ -276,13 +258,6 @@ class _Rules:
             f"{number(before.objective)} to {number(curve[-1].objective)} after step {earlier[-1].step}."
         )
         yield Advice("still improving", key, finding, f"Try {key}={longer}.", repr(longer))
-
-
-def _is_in_space(axis: Axis, value: Any) -> bool:
-    """Whether the space can give this value. The baseline's may lie far outside it."""
-    if value in axis.options or not is_number(value):
-        return value in axis.options
-    return not axis.options if axis.low is None or axis.high is None else axis.low <= value <= axis.high
 
 
 def _is_unstable(trial: Trial) -> bool:
