@@ -47,6 +47,15 @@ def warm_parents():
     use_preload_of_tests()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def earlier_families_forgotten():
+    """A trial's process knows one family. Here each checkpoint would search the globals of all so far."""
+    from raytrain.model import lookup, user_modules
+
+    user_modules._sources.clear()
+    lookup.find_family.cache_clear()
+
+
 @pytest.fixture
 def children(monkeypatch, tmp_path_factory):
     from tests.support.children import Children

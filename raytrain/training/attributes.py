@@ -213,6 +213,8 @@ def _name_of(module: ModuleType) -> str:
 
 
 def _is_own(value: Any) -> bool:
+    if not hasattr(value, "__dict__"):
+        return False
     kind = value if isinstance(value, type) else type(value)
     is_users = is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<")
-    return hasattr(value, "__dict__") and (is_users or isinstance(value, Dataset | SimpleNamespace))
+    return is_users or isinstance(value, Dataset | SimpleNamespace)
