@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from raytrain.errors import Failure
@@ -44,8 +44,10 @@ class TrainRequest:
         ):
             return None
         same = {each.name: getattr(self, each.name) for each in fields(TrainRequest)}
-        same["baseline_to_beat"] = min(self.baseline_to_beat, result.baseline_rank_key)
-        return replace(TrainRequest(**same), to_beat=min(self.to_beat, result.rank_key))
+        if not self.objective or self.objective.score == "best":
+            same["to_beat"] = min(self.to_beat, result.rank_key)
+            same["baseline_to_beat"] = min(self.baseline_to_beat, result.baseline_rank_key)
+        return TrainRequest(**same)
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,6 @@ class StopRequest:
     """Have the worker's trial save where it stands. It trains no further."""
 
     trial_id: str
-    wants_files: bool = True
 
 
 @dataclass

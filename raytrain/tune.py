@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from raytrain.driver.sweep import Sweep
 
 # Each of these flags replaces the argument of `Sweep` that has its name.
-_ARGUMENTS = ("pattern", "metrics", "resume_with", "shared", "keep_files")
+_ARGUMENTS = ("score", "pattern", "metrics", "resume_with", "shared", "keep_files")
 _NOT_FLAGS = ("file", "overrides", "space", "command", "objective", "constraint", "baseline", *_ARGUMENTS)
 _EXAMPLE = (
     "raytrain tune --space 'lr=loguniform(1e-4,1e-2)' --objective val_loss:min -- python train.py --lr={lr}"
@@ -38,6 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument(
         "--constraint", action="append", metavar="'METRIC<=LIMIT'", help="a winner must meet it; repeatable"
+    )
+    parser.add_argument(
+        "--score",
+        choices=["last", "best", "mean"],
+        help="which of a trial's reports counts; default: last for a script, best for a config",
     )
     parser.add_argument("--pattern", metavar="REGEX", help="finds the objective in what a script prints")
     parser.add_argument(

@@ -59,7 +59,7 @@ class Origin:
             own = {key: value for key, value in values.items() if last.get(key) != value}
             segments.append(ConfigSegment({}, own, segment.step))
         status = "running" if self.winner.status == "stopped" else self.winner.status
-        return replace(self.winner, id="t000", segments=segments, is_baseline=True, status=status)
+        return replace(self.winner, id="t000", segments=segments, is_baseline=True, status=status, mean=None)
 
     def copy_files(self, state: SweepState, target: Folder) -> None:
         """Copy the files that `state` has taken over, unless an earlier command has."""

@@ -22,6 +22,8 @@ def preview(plan: SweepPlan) -> list[str]:
     spec, length = plan.spec, f" of {plan.preflight.total_steps} steps" if plan.preflight.total_steps else ""
     baseline = ", the baseline included," if plan.trainable.has_baseline else ""
     lines = [f"{counted(spec.trials, 'trial')}{length}{baseline} for {spec.objective}"]
+    if not spec.early_scores_count:
+        lines[0] += f", by each trial's {spec.objective.score} score"
     for key, axis in spec.space.items():
         needs = " and ".join(f"{other} is {' or '.join(map(str, v))}" for other, v in axis.only_if.items())
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")

@@ -12,6 +12,7 @@ from raytrain.driver.writer import StateWriter
 from raytrain.errors import Failure, RunError
 from raytrain.messages import StartRequest, TrainRequest, WorkerLost, WorkerResult
 from raytrain.output import logger
+from raytrain.state.objective import WORST_POSSIBLE, RankKey
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial
 
@@ -50,16 +51,21 @@ class Recorder:
         request = TrainRequest(trial.id, _REQUEST_SECONDS, not is_seed_run, figures_at_end, spec.objective)
         request.is_baseline = trial.is_baseline
         if not is_seed_run:
-            request.to_beat = trial.rank_key(spec.objective)
+            request.to_beat = self._to_beat(trial.best)
         if trial.is_baseline and spec.baseline_sets:
-            own, request.baseline_sets = self.state.baseline_best(), spec.baseline_sets
-            request.baseline_to_beat = spec.objective.rank_key(own.metrics if own else {})
+            request.baseline_sets = spec.baseline_sets
+            request.baseline_to_beat = self._to_beat(trial.best_among(spec.objective, spec.baseline_sets))
         if self._scripts:
             request.wait_at = max(wait_at, reached(trial.evaluations) + 1)
         else:
             # While a trial repeats evaluations, the worker cannot know which of them count.
             request.wait_at = 0 if trial.step < _known_until(trial) else wait_at
         return request
+
+    def _to_beat(self, score: Evaluation | None) -> RankKey:
+        """Under any rule but "best", a trial keeps the weights of its last evaluation."""
+        objective = self.state.spec.objective
+        return objective.rank_key(score.metrics) if score and objective.score == "best" else WORST_POSSIBLE
 
     def start_request(self, trial: Trial, wait_at: float) -> StartRequest:
         segment = trial.segments[-1]
@@ -172,11 +178,14 @@ class Recorder:
         return True
 
     def _add_evaluation(self, trial: Trial, evaluation: Evaluation, result: WorkerResult) -> None:
-        trial.evaluations.append(evaluation)
-        trial.rescore(self.state.spec.objective)
-        if trial.best_index == len(trial.evaluations) - 1:
+        objective, sets = self.state.spec.objective, self.state.spec.baseline_sets
+        if not trial.best or objective.rank_key(evaluation.metrics) < self._to_beat(trial.best):
+            trial.best_index = len(trial.evaluations)
             trial.weights = result.weights.name if result.weights else None
-        own = self.state.baseline_best() if trial.is_baseline and self.state.spec.baseline_sets else None
+        trial.evaluations.append(evaluation)
+        if objective.score == "mean":
+            trial.rescore(objective)
+        own = trial.best_among(objective, sets) if trial.is_baseline and sets else None
         if own and own.step == evaluation.step:
             file = result.baseline_weights or result.weights
             trial.baseline_weights = file.name if file else None

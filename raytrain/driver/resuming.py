@@ -49,7 +49,9 @@ def _fit(
     conflicts, changes = plan.trainable.conflicts(old, spec), _changed_content(old, spec, is_mended)
     # A winner that is trained further has only the first objective.
     was = old.objective if spec.is_sweep else Objective(old.objective.metric, old.objective.mode)
-    if was != spec.objective:
+    if was.score != spec.objective.score:
+        conflicts.append(f"a trial's score was its {was.score}, now its {spec.objective.score}")
+    elif was != spec.objective:
         conflicts.append(f"the objective was {was}, now {spec.objective}")
     if old.scheduler != spec.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")

@@ -47,6 +47,10 @@ def output_folder(plan: Plan, request: Request) -> Folder:
     workers = plan.trainable.scaling.workers
     require(not request.no_ray or workers == 1, f"--no-ray has one worker, but scaling.workers is {workers}")
     plan.trainable.check_options(plan.spec, bool(request.confirm), request.refine_ema)
+    require(
+        not request.refine_ema or plan.spec.objective.score != "mean",
+        "--refine-ema compares single weights, so it cannot refine a score that is a mean",
+    )
     folder = Folder(request.out or _new_folder(plan.spec))
     require(
         not plan.origin or str(plan.origin.folder) != str(folder),

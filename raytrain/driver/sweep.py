@@ -21,7 +21,7 @@ from raytrain.model.importing import under_import
 from raytrain.output import logger, results
 from raytrain.search.dimensions import is_swept, options_of
 from raytrain.search.space import Space, entries, routes_in
-from raytrain.state.objective import constraints_of, objectives_of
+from raytrain.state.objective import SCORE_RULES, Objective, ScoreRule, constraints_of, objectives_of
 from raytrain.trainables.family import PRELOAD
 from raytrain.trainables.protocol import Checker, Trainable, Values
 from raytrain.trainables.script.command import Command, words_of
@@ -55,6 +55,8 @@ class Sweep:
         objective: A metric and "min" or "max", in place of the family's own. A script needs it.
             A list of such pairs gives a Pareto front, and the first chooses the winner.
         constraints: Limits that a winner must meet, by metric, such as `{"latency": ("<=", 5)}`.
+        score: Which of a trial's reports counts: "last" (the default for a script or a function), "best"
+            (the default for a config) or "mean".
         initial: Values to try first, a dict for each trial.
         warm_start: The folder of an earlier sweep to learn from.
         only_if: Per swept key, the values that other keys must have for it to be set.
@@ -85,6 +87,7 @@ class Sweep:
     constraints: Mapping[str, tuple[str, float]] | None = None
     initial: Sequence[Mapping[str, Any]] | None = None
     warm_start: str | Path | None = None
+    score: ScoreRule | None = None
     metrics: str | None = None
     resume_with: str | Sequence[str] | None = None
     shared: Sequence[str | Path] | None = None
@@ -103,6 +106,7 @@ class Sweep:
             ("initial", self.initial is None or is_points, "a list of dicts"),
             ("warm_start", isinstance(self.warm_start, str | Path | None), "a folder"),
             ("baseline", isinstance(self.baseline, Mapping | None), "a dict of values"),
+            ("score", self.score in (None, *SCORE_RULES), '"last", "best" or "mean"'),
             ("metrics", self.metrics is None or (isinstance(self.metrics, str) and self.metrics), "a glob"),
             ("resume_with", isinstance(self.resume_with, str | list | tuple | None), "a string or a list"),
             ("shared", self.shared is None or is_paths, "a path or a list of paths"),
@@ -161,7 +165,7 @@ class Sweep:
             trainable = self._family(request, fixed, checker)
         else:
             require(request.config is None, "--config is for a family, and this sweep runs a script")
-            trainable = self._script(fixed | request.overrides, list(domains), conditions, checker)
+            trainable = self._script(request, fixed | request.overrides, list(domains), conditions, checker)
         initial = [
             {key: value for key, value in flatten(point).items() if not within(key, *pinned)}
             for point in self.initial or []
@@ -170,6 +174,11 @@ class Sweep:
         plan = plan_sweep(space, request, initial, self._source.file)
         plan.spec.keep_files = self.keep_files or (request.stored_spec or plan.spec).keep_files
         return plan
+
+    def _extended(self, request: Request, default: ScoreRule) -> Callable[[Objective], Objective]:
+        """Adds the further objectives, the constraints and the rule, which a stored sweep keeps."""
+        rule = self.score or (request.stored_spec.objective.score if request.stored_spec else default)
+        return partial(replace, others=self._objectives[1:], constraints=self._constraints, score=rule)
 
     def _family(self, request: Request, fixed: Values, checker: Checker) -> Trainable:
         warm_up(PRELOAD)
@@ -181,17 +190,24 @@ class Sweep:
         file = shipped_file(str(name), "configs", ".yaml", start)
         for first in self._objectives[:1]:
             fixed = fixed | {"objective.metric": first.metric, "objective.mode": first.mode}
-        extended = partial(replace, others=self._objectives[1:], constraints=self._constraints)
         return FamilyTrainable(
-            file, request.overrides, checker, fixed, folder, extended=extended, stored=stored
+            file,
+            request.overrides,
+            checker,
+            fixed,
+            folder,
+            extended=self._extended(request, "best"),
+            stored=stored,
         )
 
-    def _script(self, fixed: Values, swept: list[str], conditions: Values, checker: Checker) -> Trainable:
+    def _script(
+        self, request: Request, fixed: Values, swept: list[str], conditions: Values, checker: Checker
+    ) -> Trainable:
         require(
             self._objectives,
             'a script needs an objective, such as --objective val_loss:min or ("val_loss", "min")',
         )
-        objective = replace(self._objectives[0], others=self._objectives[1:], constraints=self._constraints)
+        objective = self._extended(request, "last")(self._objectives[0])
         file, folder, routes = self._source
         routes = routes or {
             k: route for k, route in routes_in(self.space).items() if k not in OWN_KEYS or k in swept

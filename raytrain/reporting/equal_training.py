@@ -1,6 +1,6 @@
 """Compares trials after equally long training, since a stopped trial scores worse just by being shorter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raytrain.config.schema import DECAY
@@ -8,7 +8,7 @@ from raytrain.reporting.scales import Scale
 from raytrain.reporting.tables import shown_status
 from raytrain.state.spec import Axis
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import ConfigSegment, Evaluation, Trial
+from raytrain.state.trial import ConfigSegment, Evaluation, Trial, score_of
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Point:
     trial: Trial
     # A swept key's value is None if the key was inactive.
     values: dict[str, Any]
-    # This is the best evaluation up to the comparison, or None if the trial diverged before it.
+    # This is the score up to the comparison, or None if the trial diverged before it.
     evaluation: Evaluation | None
 
     @property
@@ -69,8 +69,10 @@ def comparisons(state: SweepState) -> list[Comparison]:
 
     A clone's score is partly its parent's, so a population is only compared before the first cloning.
     """
-    values, cost = starting_values(state), state.spec.objective.cost
-    own = {trial.id: [e for e in trial.evaluations if e.segment == 0] for trial in state.trials}
+    values = starting_values(state)
+    # A trial that misses a constraint is compared by its objective all the same.
+    objective = replace(state.spec.objective, others=[], constraints=[])
+    own = {trial.id: [e for e in trial.curve if e.segment == 0] for trial in state.trials}
     diverged = [trial for trial in state.trials if trial.status == "diverged" and len(trial.segments) == 1]
     completed = [] if has_clones(state) else [t for t in state.trials if t.status == "completed"]
     cut_short = [t for t in state.trials if shown_status(state, t) == "stopped" or len(t.segments) > 1]
@@ -82,7 +84,7 @@ def comparisons(state: SweepState) -> list[Comparison]:
         for trial in state.trials:
             if own[trial.id] and own[trial.id][-1].number >= number:
                 so_far = [e for e in own[trial.id] if e.number <= number] or own[trial.id][:1]
-                points.append(Point(trial, values[trial.id], min(so_far, key=lambda e: cost(e.objective))))
+                points.append(Point(trial, values[trial.id], score_of(so_far, objective)))
                 steps.add(so_far[-1].step)
         reached = {point.trial.id for point in points}
         points += [Point(trial, values[trial.id], None) for trial in diverged if trial.id not in reached]

@@ -29,6 +29,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "objective": best.objective,
         "metric": spec.objective.metric,
         "mode": spec.objective.mode,
+        "score": spec.objective.score,
         "baseline_objective": baseline_best.objective if baseline_best and not is_ahead else None,
         "baseline_test": baseline_test.test if baseline_test else None,
         "trial_id": trial.id,

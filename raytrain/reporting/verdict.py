@@ -6,6 +6,7 @@ from collections import Counter
 from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
 from raytrain.reporting.recommendation import missing_scores_text, recommendation
+from raytrain.reporting.rivals import other_rules, unfinished_rival
 from raytrain.reporting.status import status_word
 from raytrain.reporting.tables import swept_values
 from raytrain.state.findings import Confirmation, Contender
@@ -53,7 +54,7 @@ def _scores(state: SweepState, metrics: Numbers) -> str:
 def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> list[str]:
     assert winner.best
     best = winner.best
-    score = f"{_scores(state, best.metrics)} at step {best.step}"
+    score = f"{_scores(state, best.metrics)} {'on average up to' if winner.mean else 'at'} step {best.step}"
     score += "" if state.spec.script else f" with {best.weights} weights"
     if not state.spec.is_sweep:
         lines = [f"Best: {score}."]
@@ -68,11 +69,12 @@ def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> li
             lines.append(f"{counted(missed, 'trial')} missed {state.spec.objective.limits}, and cannot win.")
         if winner.status != "completed":
             lines.append(f"{winner.id} has trained for only {_share_done(winner)}.")
-        if state.spec.script and (last := winner.evaluations[-1].objective) != best.objective:
+        if state.spec.script and not winner.mean and (last := winner.curve[-1].objective) != best.objective:
             lines.append(
                 f"Its last score was {number(last)}, which counts if it saves only its last weights."
             )
         lines += [_against_baseline(state, winner)] if state.baseline else []
+        lines += unfinished_rival(state) + other_rules(state)
     if (untrained := best.metrics.get(f"untrained_{state.spec.objective.metric}")) is not None:
         lines.append(f"An untrained model scores {number(untrained)}.")
     lines += _on_test_split(state, winner)
@@ -144,11 +146,12 @@ def _rescored(state: SweepState, winner: Trial) -> float | None:
     result = state.test_result_of(winner)
     if not (result and result.val and winner.best):
         return None
-    again = result.val.get(state.spec.objective.metric)
-    again = math.nan if again is None else again
-    return (
-        None if math.isclose(again, winner.best.objective, rel_tol=_SCORE_TOLERANCE, abs_tol=1e-9) else again
-    )
+    metric, best = state.spec.objective.metric, winner.best
+    # A mean is not the score of any weights.
+    own = [e.scores.get(best.weights, {}).get(metric) for e in winner.curve if e.step == best.step]
+    reported = own[-1] if winner.mean and own[-1] is not None else best.objective
+    again = math.nan if (found := result.val.get(metric)) is None else found
+    return None if math.isclose(again, reported, rel_tol=_SCORE_TOLERANCE, abs_tol=1e-9) else again
 
 
 def _caveats(state: SweepState, winner: Trial) -> list[str]:
@@ -243,6 +246,8 @@ def _why_baseline(state: SweepState) -> str:
     if not rivals:
         return "no other trial has a score"
     is_contested = any(trial.status == "completed" for trial in rivals)
+    if any(map(state.is_provisional, rivals)):
+        return "no completed trial beat it" if is_contested else "no other trial ran to the end"
     return "no trial beat it" if is_contested else "no trial beat it, but no other ran to the end"
 
 

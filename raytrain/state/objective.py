@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from raytrain.config.typed import is_number, plain
 from raytrain.errors import InputError, require, suggest
@@ -13,6 +13,8 @@ Metrics = Mapping[str, float | None]
 # Scores rank by how far they miss the constraints, and then by the first objective's cost. Lower is better.
 RankKey = tuple[float, float]
 BEST_POSSIBLE, WORST_POSSIBLE = (-math.inf, -math.inf), (math.inf, math.inf)
+ScoreRule = Literal["last", "best", "mean"]
+SCORE_RULES: tuple[ScoreRule, ...] = get_args(ScoreRule)
 RELATIONS = ("<=", "<", ">=", ">")
 
 
@@ -44,7 +46,7 @@ class Objective:
     others: "list[Objective]" = field(default_factory=list)
     constraints: list[Constraint] = field(default_factory=list)
     # Which of a trial's evaluations is its score.
-    score: Literal["last", "best", "mean"] = "best"
+    score: ScoreRule = "best"
 
     def __str__(self) -> str:
         goals = " and ".join(f"the {'lowest' if o.mode == 'min' else 'highest'} {o.metric}" for o in self.all)

@@ -110,6 +110,14 @@ class SweepSpec:
         return [RAW, *map(set_name, EmaConfig(self.config["ema"]["decay"]).decays)] if self.decays else []
 
     @property
+    def early_scores_count(self) -> bool:
+        """Whether an unfinished trial can beat a completed one.
+
+        A family's best score comes with its weights, and more training could only improve it.
+        """
+        return not self.script and self.objective.score == "best"
+
+    @property
     def name(self) -> str:
         file = Path(self.space_file or self.config_file)
         return file.parent.name or file.stem if self.is_sweep and file.stem == "space" else file.stem

@@ -84,13 +84,22 @@ class SweepState:
         return next((result for result in results if result.weights == self.baseline_weights()), None)
 
     def ranking(self) -> list[Trial]:
-        """The trials that have an objective and meet the constraints, best first, the earlier of equals."""
+        """The trials that have an objective and meet the constraints, best first, the earlier of equals.
+
+        Those with a provisional score come last.
+        """
         objective = self.spec.objective
         ranked = [trial for trial in self.trials if trial.objective is not None]
         if objective.is_compound:
             ranked = [trial for trial in ranked if trial.best and objective.is_met(trial.best.metrics)]
-            return sorted(ranked, key=lambda trial: objective.costs(trial.best.metrics if trial.best else {}))
-        return sorted(ranked, key=lambda trial: objective.cost(trial.objective))
+            ranked.sort(key=lambda trial: objective.costs(trial.best.metrics if trial.best else {}))
+        else:
+            ranked.sort(key=lambda trial: objective.cost(trial.objective))
+        return sorted(ranked, key=self.is_provisional)
+
+    def is_provisional(self, trial: Trial) -> bool:
+        """A provisional score can win only if no trial has completed."""
+        return trial.status != "completed" and not self.spec.early_scores_count
 
     def pareto_front(self, ranking: list[Trial] | None = None) -> list[Trial]:
         """The trials that no other matches in all objectives. By default, among those that have weights."""
@@ -98,6 +107,8 @@ class SweepState:
         if not objective.others:
             return []
         for trial in [each for each in self.ranking() if each.weights] if ranking is None else ranking:
+            if front and self.is_provisional(trial) > self.is_provisional(front[0][0]):
+                break
             costs = objective.costs(trial.best.metrics if trial.best else {})
             if not any(all(map(operator.le, ahead, costs)) for _, ahead in front):
                 front.append((trial, costs))
@@ -154,6 +165,8 @@ class SweepState:
         own = self.baseline_best()
         if not (trial.is_baseline and own and trial.baseline_weights) or self.is_unchanged_baseline(trial):
             return trial
+        if trial.mean:
+            return replace(trial, mean=own, weights=trial.baseline_weights)
         index = next(n for n, each in enumerate(trial.evaluations) if each.step == own.step)
         evaluations = [*trial.evaluations[:index], own, *trial.evaluations[index + 1 :]]
         return replace(trial, evaluations=evaluations, best_index=index, weights=trial.baseline_weights)

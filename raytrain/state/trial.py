@@ -1,8 +1,10 @@
 """A trial: its settings, its evaluations and its files."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Literal
 
 from raytrain.errors import Failure
@@ -56,6 +58,44 @@ class Evaluation:
     @property
     def metrics(self) -> Numbers:
         return self.scores[self.weights]
+
+    def among(self, objective: Objective, weight_sets: Sequence[str]) -> "Evaluation | None":
+        """As it would be with only these weight sets. None if they have no score."""
+        if not (names := [name for name in weight_sets if name in self.scores]):
+            return None
+        value = self.scores[name := objective.best_of(self.scores, names)][objective.metric]
+        return None if value is None else replace(self, weights=name, objective=value)
+
+
+def score_of(curve: Sequence[Evaluation], objective: Objective) -> Evaluation | None:
+    """The one of these evaluations that is the score, or their mean at the last one's step."""
+    if not curve:
+        return None
+    if objective.score == "best":
+        return min(curve, key=lambda each: objective.rank_key(each.metrics))
+    if objective.score == "last":
+        return curve[-1]
+    # An evaluation stands for all the reports since the one before, since a script's are thinned.
+    counts = [max(after - before, 1) for before, after in pairwise([0, *(each.number for each in curve)])]
+    return mean_of(curve, counts, like=curve[-1])
+
+
+def mean_of(evaluations: Sequence[Evaluation], counts: Sequence[int], like: Evaluation) -> Evaluation:
+    """Each metric's weighted mean over the evaluations that have it, in the place of those of `like`."""
+
+    def mean(terms: list[tuple[Any, int]]) -> float:
+        total = sum(count for _, count in terms)
+        if len(values := {value for value, _ in terms}) == 1 and None not in values:
+            # Rounding must not push a constant metric over its limit.
+            return values.pop()
+        return math.nan if None in values else sum(value * count for value, count in terms) / total
+
+    pairs, by_name = list(zip(evaluations, counts, strict=True)), defaultdict(list)
+    for evaluation, count in pairs:
+        for name, value in evaluation.metrics.items():
+            by_name[name].append((value, count))
+    metrics = finite_or_none({name: mean(terms) for name, terms in by_name.items()})
+    return replace(like, scores={like.weights: metrics}, objective=mean([(e.objective, n) for e, n in pairs]))
 
 
 @dataclass(frozen=True)
@@ -126,15 +166,16 @@ class Trial:
     evaluations: list[Evaluation] = field(default_factory=list)
     # A script that has started again reports anew, while `evaluations` stay as the scheduler has seen them.
     latest_run: list[Evaluation] | None = None
-    # An index into `curve`.
+    # The index into `curve` of the evaluation whose weights it keeps. That is its score, unless a mean is.
     best_index: int | None = None
+    mean: Evaluation | None = None
     reset_steps: list[int] = field(default_factory=list)
     # Worker time, by the names in `TIMERS`.
     seconds: dict[str, float] = field(default_factory=dict)
     items: int = 0
     parameter_count: int = 0
     peak_memory_bytes: int = 0
-    # Files of the sweep's folder. The newest checkpoint is last; the weights are the best evaluation's.
+    # Files of the sweep's folder. The newest checkpoint is last; the weights are those of `best_index`.
     checkpoints: list[str] = field(default_factory=list)
     weights: str | None = None
     # The baseline also keeps the best among the weight sets that the user's config has by itself.
@@ -161,11 +202,15 @@ class Trial:
 
     @property
     def best(self) -> Evaluation | None:
-        return None if self.best_index is None else self.curve[self.best_index]
+        """Its score, by the sweep's rule."""
+        return self.mean or (None if self.best_index is None else self.curve[self.best_index])
 
     def rescore(self, objective: Objective) -> None:
-        keys = [objective.rank_key(each.metrics) for each in self.curve]
-        self.best_index = keys.index(min(keys)) if keys else None
+        self.best_index = self.mean = None
+        if (score := score_of(self.curve, objective)) and objective.score == "mean":
+            self.best_index, self.mean = len(self.curve) - 1, score
+        elif score:
+            self.best_index = self.curve.index(score)
 
     @property
     def best_segment(self) -> ConfigSegment:
@@ -185,10 +230,8 @@ class Trial:
         return objective.rank_key(self.best.metrics) if self.best else WORST_POSSIBLE
 
     def best_among(self, objective: Objective, weight_sets: Sequence[str]) -> Evaluation | None:
-        """The trial's best evaluation, had it scored only these weight sets. An empty list stands for all."""
-        if self.objective is None or not weight_sets:
-            return None if self.objective is None else self.best
-        scores = ((e, name) for e in self.evaluations for name in weight_sets if name in e.scores)
-        best, name = min(scores, key=lambda s: objective.rank_key(s[0].scores[s[1]]), default=(None, ""))
-        value = best.scores[name][objective.metric] if best else None
-        return replace(best, weights=name, objective=value) if best and value is not None else None
+        """Its score by this objective, had it only these weight sets. An empty list stands for all."""
+        if self.objective is None:
+            return None
+        curve = [each.among(objective, weight_sets) for each in self.curve] if weight_sets else self.curve
+        return score_of([each for each in curve if each], objective)

@@ -14,7 +14,7 @@ seconds setup_seconds data_seconds compute_seconds evaluation_seconds figures_se
 items_per_second peak_memory_bytes"""
 HISTORY = "trial_id step weights objective lr effective_lr updates clones"
 TRAINING = "trial_id step clones loss effective_lr grad_norm"
-SUMMARY = """format_version objective metric mode baseline_objective baseline_test trial_id status step
+SUMMARY = """format_version objective metric mode score baseline_objective baseline_test trial_id status step
 ema_decay post_hoc params val test confirmation pareto_front parameter_count versions
 data_fingerprint internal"""
 CONFIRMATION = "verdict seeds contenders"

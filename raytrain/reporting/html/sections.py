@@ -38,7 +38,7 @@ def outcome_sections(state: SweepState) -> Iterator[Section]:
         note += " A dot is a seed, and a bar is their mean."
         yield Section("seeds", "Fresh seeds", note, [("", [totals.fresh_seeds(state, confirmation)])])
     if others := state.spec.objective.metrics[1:]:
-        note = "A dot is a trial at its best evaluation."
+        note = f"A dot is a trial at its {state.spec.objective.score} evaluation."
         note += " Those in rings form the Pareto front." if state.spec.objective.others else ""
         note += " A hollow one misses a constraint." if state.spec.objective.constraints else ""
         yield Section("trade-offs", "Trade-offs", note, [("", [totals.trade_off(state, m) for m in others])])
@@ -91,12 +91,11 @@ def _curves(state: SweepState) -> Iterator[Section]:
     charts, winner = [curves.learning_curves(state)], state.winner()
     if winner and winner.best and len(winner.best.scores) > 1:
         charts.append(curves.weight_sets(state, winner))
-    note = "At each evaluation a trial counts with the best of its raw and averaged weights."
-    note = (
-        "A point is a report of the objective, and a trial counts with its best."
-        if state.spec.script
-        else note
-    )
+    if state.spec.script:
+        note = "A point is a report of the objective."
+    else:
+        note = "A point is the best of a trial's raw and averaged weights."
+    note += f" A trial's score is the {state.spec.objective.score} of its points."
     note += " Dotted lines are where the scheduler decides." if charts[0].layout["shapes"] else ""
     note += " Far worse values are off the chart: double-click to see them."
     yield Section("curves", "Learning curves", note, [("", charts)])
@@ -106,7 +105,7 @@ def _parameters(state: SweepState, compared: list[Comparison], scales: dict[str,
     if has_clones(state):
         note = "Compared before the first cloning, since a clone owes its score to its parent as well."
     else:
-        note = "Each row compares trials that trained equally long, by their best score until then."
+        note = "Each row compares trials that trained equally long, by their score then."
         note += " The star is the winner, blue trials completed, and grey ones were stopped."
     note += " The diamond is the baseline, a triangle is off the chart, and a cross diverged or failed."
     rows = [

@@ -72,7 +72,8 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
     cells += [(key, setting(values[key])) for key in spec.space]
     # A script has no weight sets and no NaN resets that raytrain knows of.
     cells += [] if spec.script else [("weights", number(trial.best and trial.best.weights))]
-    cells += [("best step", number(trial.best and trial.best.step)), ("step", number(trial.step))]
+    cells += [("best step", number(trial.best and trial.best.step))] if spec.objective.score == "best" else []
+    cells += [("step", number(trial.step))]
     cells += [] if spec.script else [("NaN resets", number(len(trial.reset_steps)))]
     seconds = sum(trial.seconds.values())
     return [*cells, ("seconds", number(float(seconds), 3) if seconds < 100 else f"{seconds:.0f}")]
@@ -92,7 +93,7 @@ def _details(state: SweepState, folder: Folder, trial: Trial) -> list[tuple[str,
 
 
 def _curves(state: SweepState, trial: Trial, count: int) -> list[Json]:
-    metric, evaluations = state.spec.objective.metric, _thinned(trial.evaluations, count)
+    metric, evaluations = state.spec.objective.metric, _thinned(trial.curve, count)
     scores = [
         _series(name, [(e.step, e.scores[name].get(metric)) for e in evaluations if name in e.scores], line)
         for name, line in weight_set_lines(evaluations).items()

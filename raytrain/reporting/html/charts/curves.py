@@ -33,10 +33,10 @@ _MARKS = {
 
 def learning_curves(state: SweepState) -> Chart:
     winner, role = state.winner(), drawing.roles(state, not has_clones(state))
-    drawn, count = drawing.drawn_trial_ids(state), sum(len(trial.evaluations) for trial in state.trials)
+    drawn, count = drawing.drawn_trial_ids(state), sum(len(trial.curve) for trial in state.trials)
     kept = [t.best.objective for t in state.trials if t.best and (t is winner or t.is_baseline)]
     ranked = [trial for trial in state.ranking() or state.trials if trial.id in drawn]
-    axis = ObjectiveAxis(state, (e.objective for t in ranked for e in t.evaluations), kept)
+    axis = ObjectiveAxis(state, (e.objective for t in ranked for e in t.curve), kept)
     data, stride = [], math.ceil(count / _POINT_BUDGET)
     if others := [trial for trial in state.trials if trial.id not in drawn]:
         points = [point for trial in others for point in _curve(state, trial, stride, with_values=False)]
@@ -77,7 +77,7 @@ def learning_curves(state: SweepState) -> Chart:
 def _curve(state: SweepState, trial: Trial, stride: int, with_values: bool = True) -> list[Mark]:
     """A clone's curve breaks where it takes its parent's weights."""
     points: list[Mark] = []
-    for index, run in itertools.groupby(trial.evaluations, lambda evaluation: evaluation.segment):
+    for index, run in itertools.groupby(trial.curve, lambda evaluation: evaluation.segment):
         evaluations, segment = list(run), trial.segments[index]
         if source := cloned_from(state, segment):
             points.append((segment.step, source[1].objective, None, trial.id))
@@ -101,7 +101,7 @@ def _events(trials: list[Trial], axis: ObjectiveAxis) -> dict[str, list[Mark]]:
         happened.append((f"{trial.status} here", trial.step, trial.failure.message if trial.failure else ""))
         for name, step, reason in happened:
             if name in events:
-                before = [e.objective for e in trial.evaluations if e.step <= step]
+                before = [e.objective for e in trial.curve if e.step <= step]
                 words = hover(f"{trial.id}, step {step}: {name}", *filter(None, [reason]))
                 events[name].append((step, axis.clip(before[-1] if before else None), words, trial.id))
     return {name: points for name, points in events.items() if points}
@@ -168,7 +168,7 @@ def schedule(state: SweepState, scale: Scale) -> Chart:
             points += [(step, scale.position(value), words, trial.id) for step in (start, evaluation.step)]
         return [*points, _GAP]
 
-    others = [p for trial in state.trials for p in stairs([(trial, e) for e in trial.evaluations])]
+    others = [p for trial in state.trials for p in stairs([(trial, e) for e in trial.curve])]
     data = [scatter("trials", others, "lines", line={"color": COLOURS["stopped"], "width": 1})]
     if winner := state.winner():
         line, path = {"color": COLOURS["winner"], "width": 3}, stairs(ancestry(state, winner))

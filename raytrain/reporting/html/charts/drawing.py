@@ -60,7 +60,10 @@ def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
 
 def best_first(state: SweepState) -> list[Trial]:
     """Sort every trial, including those that the ranking leaves out."""
-    return sorted(state.trials, key=lambda t: (t.objective is None, t.rank_key(state.spec.objective)))
+    objective = state.spec.objective
+    return sorted(
+        state.trials, key=lambda t: (t.objective is None, state.is_provisional(t), t.rank_key(objective))
+    )
 
 
 def drawn_trial_ids(state: SweepState) -> set[str]:
