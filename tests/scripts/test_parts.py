@@ -1,6 +1,7 @@
 """Reading what a script prints, and what a user types."""
 
 import json
+import re
 import sys
 from itertools import pairwise, permutations, product
 
@@ -13,6 +14,7 @@ from raytrain.search.dimensions import dimension_of
 from raytrain.search.typed_domains import parse_space
 from raytrain.state.objective import Objective
 from raytrain.storage.trial_logs import Log
+from raytrain.trainables.script import printed
 from raytrain.trainables.script.command import _for_hydra
 from raytrain.trainables.script.printed import Lines, Pattern
 from raytrain.trainables.script.reports import Reports
@@ -60,13 +62,45 @@ def test_the_log_keeps_each_finished_progress_bar():
     assert log.lines() == ["epoch 1 100%", "epoch 2 100%", "epoch 3 5%"]
 
 
-def test_a_pattern_that_also_matches_the_test_score_is_warned_of():
-    pattern = Pattern(r"loss (\S+)", "loss", reports := Reports(Objective("loss", "min")))
-    for line in ("epoch 1 val loss 0.5", "best val loss 0.5"):
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        ("epoch 1 val loss 0.5|epoch 2 val loss 0.4|test loss 0.1", [0.5, 0.4]),
+        ("epoch 1 loss 0.5|Test set: average loss 0.1|final_test_loss 0.1|loss 0.1 (test)", [0.5]),
+        ("test loss 0.9|val loss 0.5|test loss 0.1|val loss 0.4|test loss 0.2", [0.5, 0.4]),
+        ("val loss 0.5|TEST epoch 3 acc 0.9 loss 0.1|test at the best val epoch 3: loss 0.1", [0.5]),
+        ("test loss 0.1, val loss 0.5|test acc 0.9, val loss 0.4|latest loss 0.3", [0.5, 0.4, 0.3]),
+        ("Test set: loss 0.5|Test set: loss 0.4", [0.5, 0.4]),
+        ("test loss 0.5|test loss 0.4|test loss 0.3|test loss 0.2", [0.5, 0.4, 0.3, 0.2]),
+    ],
+)
+def test_a_score_on_the_test_split_counts_only_if_there_is_no_other(output, expected):
+    assert found([output.replace("|", "\n").encode()], r"loss (\S+)") == expected
+
+
+def test_a_test_score_is_kept_under_its_own_name_also_by_a_continued_script():
+    saved = None
+    for line in ("val loss 0.5", "test loss 0.1"):
+        pattern = Pattern(r"loss (\S+)", "loss", reports := Reports(Objective("loss", "min"), saved))
         pattern.add(line, False)
-    assert not reports.warnings
-    pattern.add("test loss 0.1", False)
-    assert "also after 'test loss'" in reports.warnings[0]
+        pattern.finish()
+        reports.finish()
+        saved = reports.saved()
+    assert [each.metrics for each in reports.evaluations] == [{"loss": 0.5, "test_loss": 0.1}]
+
+
+def test_a_choice_that_is_left_to_the_training_loss_is_warned_of():
+    pattern = Pattern(r"loss (\S+)", "loss", reports := Reports(Objective("loss", "min")))
+    for line in ("train loss 0.5", "test loss 0.7"):
+        pattern.add(line, False)
+    pattern.finish()
+    assert "put the word test into the pattern" in reports.warnings[0]
+
+
+def test_a_pattern_that_backtracks_is_given_up(monkeypatch):
+    monkeypatch.setattr(printed, "_MATCHING_SECONDS", 0.05)
+    with pytest.raises(InputError, match="no repeat inside another"), printed.patience():
+        found([b"loading the pretrained weights from the local cache directory now"], r"(?:\w+\s*)+: (\S+)")
 
 
 @pytest.mark.parametrize("has_steps", [True, False])
@@ -98,17 +132,76 @@ def test_metrics_that_are_logged_one_by_one_stay_with_their_epoch(order, has_ste
         ("-.5.", -0.5),
         ("95%", 95),
         ("1E+2", 100),
-        ("1,234", None),
-        ("1.2.3", None),
+        ("2,310", 2310),
+        ("-1,234,567.5,", -1234567.5),
+        ("0,125", 0.125),
+        ("12,5", 12.5),
+        ("1.234,5", 1234.5),
+        ("1_240", 1240),
+        ("1'240", 1240),
+        ("1\u202f240", 1240),
+        ("1.2k", 1200),
+        ("1.1M", 1100000),
+        ("[1.e-05]", 1e-5),
+        ("array([0.5])", 0.5),
+        ("\u22120.5", -0.5),
+        ("1.0D-03", 0.001),
+        ("0.5*", 0.5),
         ("n/a", None),
+        ("l2_smooth", None),
+        ("information", None),
     ],
 )
 def test_a_number_is_read_without_the_punctuation_around_it(text, value):
     assert found([f"loss={text}".encode()]) == ([] if value is None else [value])
 
 
-def test_a_pattern_that_stops_short_of_an_exponent_still_gets_the_whole_number():
-    assert found([b"loss=1.5e-05"], r"loss=([\d.]+)") == [1.5e-05]
+@pytest.mark.parametrize("text", ["Infinity", "-inf", "NaN", "tensor(nan)", "\u221e"])
+def test_a_number_that_is_not_finite_is_a_divergence(text):
+    Pattern(r"loss (\S+)", "loss", reports := Reports(Objective("loss", "min"))).add(f"loss {text}", False)
+    assert reports.divergence
+
+
+@pytest.mark.parametrize("text", ["1.2.3", "1,23,456", "900ms", "98/100", "<0.001", "2B", "1.2x10^3", "0x1F"])
+def test_a_number_that_cannot_be_read_whole_is_quoted(text):
+    with pytest.raises(InputError, match=re.escape(text)):
+        found([f"loss={text}".encode()])
+
+
+def test_a_decimal_comma_holds_for_later_numbers_and_refutes_earlier_thousands():
+    assert found([b"loss=0,875\nloss=1,250"]) == [0.875, 1.25]
+    with pytest.raises(InputError, match=r"'0,875'.*'1,250'"):
+        found([b"loss=1,250\nloss=0,875"])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line", "value"),
+    [
+        (r"loss=([\d.]+)", "loss=1.5e-05", 1.5e-05),
+        (r"loss=([\d.]+)", "loss=2,310.5, lr=1", 2310.5),
+        (r"loss=([\d.]+)", "loss=0,25", 0.25),
+        (r"loss=([\d.]+)", "loss=1.2k", 1200),
+        (r"loss=([\d.]+)", "loss=0.5,3", 0.5),
+        (r"loss=([\d.]+)", "loss=0.5dB", 0.5),
+        (r"loss=(\d+)", "loss=1.75", 1.75),
+        (r"loss.*?([\d.]+)", "loss: -0.5", -0.5),
+        (r"loss.*?([\d.]+)", "loss-0.5", 0.5),
+        (r".*(\d\.\d+)", "loss 12.5", 12.5),
+        (r"loss -([\d.]+)", "loss -0.5", 0.5),
+        (r"loss ([\d.]+)k", "loss 1.2k", 1.2),
+        (r"(?P<step>\d+),(\d+)", "3,250", 250),
+        (r"(\d+),(?P<step>\d+)", "250,3", 250),
+    ],
+)
+def test_a_group_that_takes_part_of_a_number_gets_all_that_the_pattern_leaves(pattern, line, value):
+    assert found([line.encode()], pattern) == [value]
+
+
+@given(st.floats(-1e12, 1e12), st.sampled_from(["", ",.2f", "_.1f", "e", "g", "+.3f", ",.0f"]))
+def test_what_python_formats_is_read_back(value, form):
+    text = format(value, form)
+    for pattern in (r"loss=(\S+)", r"loss\D*?([\d.]+)"):
+        assert found([f"loss={text}, next".encode()], pattern) == [float(text.replace(",", ""))]
 
 
 def test_a_score_at_step_0_comes_before_the_first_rung():
@@ -160,8 +253,8 @@ def test_a_mistyped_domain_is_named(entry, message):
         | st.booleans()
         | st.integers()
         | st.floats(allow_nan=False, allow_infinity=False)
-        | st.text("aZ1 ,'\"\\$()[]=:#-./é"),
-        st.lists,
+        | st.text("aZ1 ,'\"\\$()[]=:#-./é\n"),
+        lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["a", "b c", "d:e,f"]), inner),
     )
 )
 def test_hydra_reads_an_override_as_the_value_that_it_was(value):

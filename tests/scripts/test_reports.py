@@ -8,7 +8,8 @@ from statistics import fmean
 import pytest
 
 from raytrain.state.objective import Objective
-from raytrain.trainables.script.reports import Reports, ReportsFile
+from raytrain.trainables.script.logged import ReportsFile
+from raytrain.trainables.script.reports import Reports
 
 
 def run(*processes, score="last"):
@@ -79,9 +80,9 @@ def test_saving_in_the_middle_of_a_group_changes_nothing_and_loses_nothing():
     assert len(reports.evaluations) == count
 
 
-def told(path, lines, score="last"):
-    reports = Reports(objective := Objective("loss", "min", score=score))
-    file = ReportsFile(path, reports, objective)
+def told(path, lines, follows_summary=False):
+    reports = Reports(Objective("loss", "min", score="last"))
+    file = ReportsFile(path, reports, True, follows_summary)
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     file.finish()
     file.close()
@@ -97,3 +98,29 @@ def test_a_returned_value_is_the_last_evaluation(tmp_path, returned, expected):
         ["returned", {"loss": returned}, None],
     ]
     assert told(tmp_path / "reports", lines) == expected
+
+
+LOGGED, SET = ["log", {"loss": 0.75}, None], ["final", {"loss": 0.25}, None]
+
+
+@pytest.mark.parametrize(
+    ("lines", "follows_summary", "last"),
+    [
+        ([LOGGED, SET], True, 0.25),
+        ([SET, LOGGED], True, 0.75),
+        ([LOGGED, SET], False, 0.75),
+        ([SET], False, 0.25),
+    ],
+)
+def test_a_wandb_sweep_scores_what_the_summary_holds_in_the_end(tmp_path, lines, follows_summary, last):
+    assert told(tmp_path / "reports", lines, follows_summary)[-1] == last
+
+
+def test_epochs_show_repeats_where_there_are_no_steps():
+    saved = None
+    for epochs in ([0, 1, 2], [2, 3]):
+        reports = Reports(Objective("loss", "min"), saved)
+        for epoch in epochs:
+            reports.add({"epoch": epoch, "loss": 9 - epoch})
+        saved = reports.saved()
+    assert [(e.number, e.objective) for e in reports.evaluations] == [(1, 9), (2, 8), (3, 7), (4, 6)]

@@ -1,10 +1,11 @@
 """Reading the `parameters` of a W&B sweep file as a search space."""
 
 import math
+from itertools import permutations
 from typing import Any
 
 from raytrain.config.trees import within
-from raytrain.errors import InputError, require, suggest
+from raytrain.errors import require, suggest
 from raytrain.formatting import number
 from raytrain.search.dimensions import Choice, Dimension, Normal, Range
 from raytrain.search.space import MAX_GRID_POINTS
@@ -50,15 +51,19 @@ def read_parameters(parameters: Any, is_grid: bool, warn: Warn, prefix: str = ""
         else:
             new = {key: _parameter(key, entry, is_grid, warn)}
         for added in new:
-            if clash := next((old for old in space if within(added, old) or within(old, added)), None):
-                outer, inner_key = sorted([added, clash], key=len)
-                require(outer != inner_key, f"{added} is given twice")
-                raise InputError(
-                    f"{outer} and {inner_key} are both parameters, but one key cannot hold a value and "
-                    "further keys. Rename one of them to the config key that it stands for"
-                )
+            require(added not in space, f"{added} is given twice")
         space |= new
     return space
+
+
+def refuse_groups(space: dict[str, Any]) -> None:
+    """A program may take `model` beside `model.dropout`, as under Hydra, but a config cannot."""
+    for outer, inner in permutations(space, 2):
+        require(
+            not within(inner, outer),
+            f"{outer} and {inner} are both parameters, but one key cannot hold a value and "
+            "further keys. Rename one of them to the config key that it stands for",
+        )
 
 
 def routes_of(parameters: dict[str, Any], above: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:

@@ -13,7 +13,7 @@ from raytrain.output import logger
 from raytrain.search.dimensions import Dimension, Range
 from raytrain.search.wandb_sweeps.checks import Warn, count, one_of, section
 from raytrain.search.wandb_sweeps.early_terminate import scheduler_for
-from raytrain.search.wandb_sweeps.parameters import read_parameters, routes_of
+from raytrain.search.wandb_sweeps.parameters import read_parameters, refuse_groups, routes_of
 from raytrain.search.wandb_sweeps.program import read_program
 
 _SEARCHES = {"grid": "grid", "random": "random", "bayes": "tpe"}
@@ -59,6 +59,8 @@ def _arguments(document: dict[str, Any], config: Path | None, warn: Warn) -> dic
     if method == "bayes":
         warn("bayes is searched with TPE unless --search names another search, such as gp")
     space = read_parameters(document.get("parameters"), method == "grid", warn)
+    if config:
+        refuse_groups(space)
     for name, entry in document["parameters"].items():
         if config and "parameters" in entry:
             warn(f"the other keys of {name} keep the config's values; W&B would drop them")

@@ -4,19 +4,22 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
 from raytrain.errors import InputError, require, suggest
 
 # `${...}` is Hydra's or W&B's, and `{{name}}` stands for the text `{name}`.
-_PLACEHOLDER = re.compile(r"\{(\{[\w./+-]+\})\}|(?<!\$)\{([\w./+-]+)\}")
-_SWITCH = re.compile(r"\{--([\w./+-]+)\}")
+_PLACEHOLDER = re.compile(r"\{(\{\*?[\w./+@-]+\})\}|(?<!\$)\{(\*?[\w./+@-]+)\}")
+# A switch and a spread list stand for any number of words.
+_SPREAD = re.compile(r"\{(--|\*)([\w./+@-]+)\}")
 _VARIABLE = re.compile(r"\$\{envvar:([^}]+)\}")
 _SHELL_WORDS = {"|", "||", "&&", "&", ";", "<", ">", ">>", "2>", "2>&1", "&>"}
-_OWN = ("trial_dir", "seed")
-_PLAIN_FOR_HYDRA = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_/][\w./+@-]*")
+_OWN = ("trial_dir", "trial_id", "seed")
+_PLAIN_FOR_HYDRA = re.compile(r"(?!(?i:true|false|null|inf|nan)$)[A-Za-z_/][\w./+@-]*", re.ASCII)
+# The key of a dict cannot be quoted.
+_HYDRA_SYNTAX, _ESCAPED = re.compile(r"[\\()\[\]{}:=, \t]"), r"\\\g<0>"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class TrialValues:
     flat: Mapping[str, Any]
     nested: Mapping[str, Any]
     seed: int
+    trial_id: str
     trial_dir: str
     # Holds `nested`.
     json_file: str
@@ -37,7 +41,13 @@ def _text(value: Any) -> str:
 
 def _for_hydra(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_for_hydra(part)}" for key, part in value.items()) + "}"
+        return (
+            "{"
+            + ",".join(
+                f"{_HYDRA_SYNTAX.sub(_ESCAPED, key)}:{_for_hydra(part)}" for key, part in value.items()
+            )
+            + "}"
+        )
     if isinstance(value, list):
         return f"[{','.join(map(_for_hydra, value))}]"
     if not isinstance(value, str):
@@ -45,7 +55,15 @@ def _for_hydra(value: Any) -> str:
     if _PLAIN_FOR_HYDRA.fullmatch(value):
         return value
     # In Hydra's grammar, backslashes are doubled only before a quote.
-    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + found[2].replace("'", r"\'"), value) + "'"
+    return (
+        "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + found[2].replace("'", r"\'"), value) + "'"
+    )
+
+
+def _spread(kind: str, key: str, value: Any) -> list[str]:
+    if kind == "--":
+        return [f"--{key}"] if value else []
+    return [_text(each) for each in (value if isinstance(value, list) else [value]) if value is not None]
 
 
 def _each(form: str) -> Callable[[TrialValues], list[str]]:
@@ -54,7 +72,7 @@ def _each(form: str) -> Callable[[TrialValues], list[str]]:
 
 # The words that stand for all values.
 _LISTS: dict[str, Callable[[TrialValues], list[str]]] = {
-    "{args}": lambda values: [f"--{key}={_text(value)}" for key, value in values.flat.items()],
+    "{args}": lambda values: [f"--{key}={_text(v)}" for key, v in values.flat.items() if v is not None],
     "{overrides}": lambda values: [f"{key}={_for_hydra(value)}" for key, value in values.flat.items()],
 }
 _WANDB_LISTS: dict[str, Callable[[TrialValues], list[str]]] = {
@@ -94,7 +112,7 @@ def words_of(given: Any, name: str) -> list[str]:
 @dataclass(frozen=True)
 class Command:
     words: list[str]
-    # A W&B sweep file has macros of its own, and of the placeholders only {trial_dir} and {seed}.
+    # A W&B sweep file has macros of its own, and of the placeholders only raytrain's own.
     is_wandbs: bool = False
 
     @staticmethod
@@ -110,7 +128,7 @@ class Command:
     def placeholders(self) -> list[str]:
         """The keys that it names one by one."""
         found = (
-            (switch[1] if (switch := _SWITCH.fullmatch(word)) else match[2])
+            (spread[2] if (spread := _SPREAD.fullmatch(word)) else match[2])
             for word in self.words
             if word not in _LISTS
             for match in _PLACEHOLDER.finditer(word)
@@ -122,7 +140,8 @@ class Command:
 
     def check(self, keys: Collection[str]) -> None:
         for name in self.placeholders():
-            require(f"{{{name}}}" not in _LISTS, f"{{{name}}} must be a word of its own in the command")
+            is_words = f"{{{name}}}" in _LISTS or name.startswith("*")
+            require(not is_words, f"{{{name}}} must be a word of its own in the command")
             known = [*keys, *_OWN, "args", "overrides"]
             require(
                 name in keys,
@@ -141,7 +160,7 @@ class Command:
         """The keys whose values it does not pass on."""
         if self._lists.keys() & set(self.words):
             return []
-        named = [*self.placeholders(), *(["seed"] if self.has("seed") else [])]
+        named = [*self.placeholders(), *filter(self.has, _OWN)]
         return [key for key in keys if key not in named]
 
     def filled(self, values: TrialValues) -> list[str]:
@@ -149,6 +168,7 @@ class Command:
 
     def _filled(self, values: TrialValues) -> Iterator[str]:
         known = {
+            "trial_id": values.trial_id,
             **({} if self.is_wandbs else values.flat),
             "trial_dir": values.trial_dir,
             "seed": values.seed,
@@ -159,11 +179,14 @@ class Command:
                 return match[0]
             return match[1] or _text(known[match[2]])
 
+        # A key that needs words of its own kind would be refused as --key=value.
+        apart = {spread[2] for word in self.words if (spread := _SPREAD.fullmatch(word))}
+        others = replace(values, flat={key: value for key, value in values.flat.items() if key not in apart})
         for word in self.words:
             if word in self._lists:
-                yield from self._lists[word](values)
-            elif not self.is_wandbs and (switch := _SWITCH.fullmatch(word)):
-                yield from [f"--{switch[1]}"] if known[switch[1]] else []
+                yield from self._lists[word](others)
+            elif not self.is_wandbs and (spread := _SPREAD.fullmatch(word)):
+                yield from _spread(spread[1], spread[2], known[spread[2]])
             else:
                 word = _PLACEHOLDER.sub(value_of, word)
                 yield _VARIABLE.sub(lambda match: values.variable(match[1]), word) if self.is_wandbs else word

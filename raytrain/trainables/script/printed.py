@@ -2,19 +2,23 @@
 
 import difflib
 import re
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from raytrain.errors import InputError, require
 from raytrain.state.trial import Numbers
+from raytrain.trainables.script.numerals import Numerals, spans_in
 from raytrain.trainables.script.reports import Reports
 
 # Colours and moves of the cursor, titles and links, and the backspaces of Keras.
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00\x08]")
-_NUMBER = re.compile(
-    r"""(?:tensor|np\.float\d+)?[\s"'(\[]*([-+]?(?:[\d.]*\d(?:e[-+]?\d+)?|nan|inf))[\s"')\]}%,;:.|]*""", re.I
+_TEST, _OTHER_SPLIT = (
+    re.compile(rf"(?<![a-z])(?:{names})", re.I) for names in ("test", "val(?!ue)|dev(?![a-z])|train")
 )
-_EXPONENT = re.compile(r"e[-+]?\d+", re.I)
-_SETTLED_REDRAWS = 3
+_SETTLED_REDRAWS = _SETTLED_TESTS = 3
+_MATCHING_SECONDS = 3.0
 _LINE_BYTES = 2**16
 _KINDS_OF_LINE, _SHOWN_LINES, _SHOWN_CHARACTERS = 300, 3, 200
 
@@ -54,11 +58,33 @@ def compiled(pattern: str, metric: str) -> re.Pattern:
     return regex
 
 
+@contextmanager
+def patience() -> Iterator[None]:
+    """A pattern that backtracks could match for hours, and only a signal interrupts it."""
+
+    def give_up(number: int, frame: object) -> None:
+        raise InputError(
+            f"the pattern has taken over {_MATCHING_SECONDS:g} s for a few lines of output. Let it begin "
+            "with plain text, and put no repeat inside another, as (\\w+\\s*)+ does"
+        )
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MATCHING_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
 class Pattern:
     """Passes the numbers of each matching line on to `reports`.
 
     A progress bar may show a running mean, so a number in it counts once it has stayed for some redraws, or
-    was the last to be shown.
+    was the last to be shown. A score on the test split counts only if the pattern finds no other kind.
     """
 
     def __init__(self, pattern: str, metric: str, reports: Reports) -> None:
@@ -70,8 +96,10 @@ class Pattern:
         # These hold what a progress bar shows at present, and for how many redraws it has.
         self._shown: tuple[Numbers, float | None] | None = None
         self._redraws = 0
-        # The words before a match, by whether they speak of a test.
-        self._wordings: dict[bool, str] = {}
+        self._numerals, self._wants_tests = Numerals(reports), bool(_TEST.search(f"{pattern} {metric}"))
+        # Scores on the test split wait here until it is known whether there are others.
+        self._tests: list[tuple[Numbers, float | None]] = []
+        self._counted_line = ""
         # Until the objective is found, a line of each kind and a match without a number are kept for the
         # message.
         self._kinds: dict[str, str] = {}
@@ -80,20 +108,30 @@ class Pattern:
     def add(self, line: str, is_redrawn: bool) -> None:
         if not (match := self._regex.search(line)):
             if is_redrawn:
-                self.finish()
+                self._end_bar()
             if not self._reports.has_objective:
                 self._remember(line[: 5 * _SHOWN_CHARACTERS])
             return
-        found = {
-            name: _number(match, group) for name, group in self._groups.items() if match[group] is not None
-        }
+        if is_test := self._is_test(match):
+            other = next((each for each in self._regex.finditer(line) if not self._is_test(each)), None)
+            match, is_test = other or match, not other
+        try:
+            found = {name: self._number(name, match) for name in self._groups if match[self._groups[name]]}
+        except InputError as error:
+            # A narrow terminal cuts off the end of a progress bar.
+            require(is_redrawn, f"{error}. The pattern finds it in {line.strip()!r:.200}")
+            return
         step, value = found.pop("step", None), found.get(self._metric)
         if value is None and self._metric in found:
             self._no_number = match[self._groups[self._metric]]
         if value is None:
             return None if is_redrawn else self._reports.add(found, step)
+        if is_test:
+            return None if is_redrawn else self._add_test(found, step)
+        self._reports.memory["split"], self._counted_line = "other", line
+        self._report_tests()
         if self._shown and self._shown[1] != step:
-            self.finish()
+            self._end_bar()
         is_repeat = self._shown and self._shown[0][self._metric] == value
         self._redraws = self._redraws + 1 if is_repeat else 1
         self._shown = found, step
@@ -101,10 +139,59 @@ class Pattern:
             self._report(is_in_bar=is_redrawn or bool(is_repeat))
         if not is_redrawn:
             self._shown = None
-            self._note_wording(line[: match.start(self._groups[self._metric])])
+
+    def _number(self, name: str, match: re.Match) -> float | None:
+        """A group such as [\\d.]+ takes only a part of -1,200.5 or 1.2e-05."""
+        line, group = match.string, self._groups[name]
+        first, last = start, end = match.span(group)
+        for left, right in spans_in(line, start, end):
+            # What the pattern itself asks for beside its group is no part of the number.
+            if left < start and self._finds(line[:left] + line[start:], group, left, left + end - start):
+                first = left
+            if right > end and self._finds(line[:end] + line[right:], group, start, end):
+                last = right
+        return self._numerals.read(name, line[first:last].strip())
+
+    def _finds(self, line: str, group: int, start: int, end: int) -> bool:
+        return any(each.span(group) == (start, end) for each in self._regex.finditer(line))
+
+    def _is_test(self, match: re.Match) -> bool:
+        """The nearest words that name a split decide. Numbers set off one stretch of words from the next."""
+        if self._wants_tests or not _TEST.search(line := match.string):
+            return False
+        start, end = match.span(self._groups[self._metric])
+        after = "" if re.search(r"\d", line[end:]) else line[end:]
+        for words in [*reversed(re.split(r"\d*\.\d+", line[:start])), after]:
+            if _TEST.search(words) or _OTHER_SPLIT.search(words):
+                return bool(_TEST.search(words))
+        return False
+
+    def _add_test(self, found: Numbers, step: float | None) -> None:
+        self._tests.append((found, step))
+        if "split" in self._reports.memory or len(self._tests) == _SETTLED_TESTS:
+            self._report_tests()
+
+    def _report_tests(self) -> None:
+        reports, metric = self._reports, self._metric
+        for found, step in self._tests:
+            if reports.memory.setdefault("split", "test") == "test":
+                reports.add(found, step)
+            else:
+                reports.add({f"test_{metric}": found[metric]}, step)
+        self._tests.clear()
 
     def finish(self) -> None:
-        """The progress bar has gone."""
+        """The script has ended."""
+        self._end_bar()
+        self._report_tests()
+        splits = {name.lower() for name in _OTHER_SPLIT.findall(self._counted_line)}
+        if splits == {"train"} and f"test_{self._metric}" in self._reports.names:
+            self._reports.warnings.append(
+                f"the pattern finds {self._metric} on the training and the test split, and only the first "
+                "counts. To choose by the second, put the word test into the pattern"
+            )
+
+    def _end_bar(self) -> None:
         self._report(is_in_bar=True)
         self._shown = None
 
@@ -116,17 +203,6 @@ class Pattern:
         if not (value == self._latest[1] and (is_in_bar or (step is not None and step == self._latest[0]))):
             self._reports.add(found, step)
         self._latest = step, value
-
-    def _note_wording(self, before: str) -> None:
-        """A loose pattern also finds a closing line with the score on the test split."""
-        wording = " ".join(re.findall("[a-z_]{3,}", before.lower()))
-        self._wordings[bool(re.search(r"\btest", wording))] = wording
-        if len(self._wordings) == 2:
-            usual, other = self._wordings[False], self._wordings.pop(True)
-            self._reports.warnings.append(
-                f"the pattern matches after '{usual}', and also after '{other}'. "
-                f"Both count as {self._metric}, so narrow it if one is a score on the test split"
-            )
 
     def _remember(self, line: str) -> None:
         kind = " ".join(re.findall("[A-Za-z_]{2,}", line))
@@ -150,10 +226,3 @@ class Pattern:
         closest = sorted(self._kinds.values(), key=closeness, reverse=True)[:_SHOWN_LINES]
         shown = "".join(f"\n  {line[:_SHOWN_CHARACTERS]}" for line in closest)
         return "the pattern matches no line of the output", f"These lines came closest:{shown}"
-
-
-def _number(match: re.Match, group: int) -> float | None:
-    # A group such as [\d.]+ would take 1.2e-05 for 1.2.
-    exponent = _EXPONENT.match(match.string, match.end(group))
-    found = _NUMBER.fullmatch(match[group] + (exponent[0] if exponent else ""))
-    return float(found[1]) if found and found[1].count(".") < 2 else None

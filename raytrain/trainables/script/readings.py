@@ -1,31 +1,39 @@
 """All that one run of a script prints and reports, and what that says of how it has gone wrong."""
 
 import os
-import re
-import signal
 import sys
+from collections import deque
 from pathlib import Path
 
 from raytrain.errors import Failure, suggest
 from raytrain.storage.trial_logs import Log
-from raytrain.trainables.script.environment import REPORTS_FILE
-from raytrain.trainables.script.printed import Lines, Pattern
+from raytrain.trainables.script.causes import failure_from, quoted
+from raytrain.trainables.script.environment import REPORTS_FILE, TRIAL_DIR
+from raytrain.trainables.script.logged import ReportsFile
+from raytrain.trainables.script.metric_files import MetricFiles
+from raytrain.trainables.script.printed import Lines, Pattern, patience
 from raytrain.trainables.script.process import Exit
-from raytrain.trainables.script.reports import Reports, ReportsFile
+from raytrain.trainables.script.reports import Reports
 from raytrain.trainables.script.script import Script
 
-_LAST_LINES = 20
-_ERROR_LINE = re.compile(r"error|exception", re.I)
+# A launcher's own report may follow the script's exception, once for each of its processes.
+_RECENT_LINES = 1000
 
 
 class Readings:
     def __init__(self, script: Script, folder: Path, scratch: Path, reports: Reports) -> None:
         """The script is about to start in `folder`. `reports` may hold those of the run that it continues."""
-        self._script, self._folder, self._scratch = script, folder, scratch
+        self._script, self._scratch = script, scratch
         self.reports, self.log, self._continues = reports, Log(), reports.has_objective
         self._pattern = Pattern(script.pattern, script.objective.metric, reports) if script.pattern else None
         self._streams = Lines(self._add_line), Lines(self._add_line)
-        self._file = ReportsFile(scratch / REPORTS_FILE, None if self._pattern else reports, script.objective)
+        self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
+        self._unmatched: list[tuple[str, bool]] = []
+        self._files = (
+            MetricFiles(script.metrics, folder, scratch / TRIAL_DIR, reports) if script.metrics else None
+        )
+        counts_logs = not (self._pattern or self._files)
+        self._file = ReportsFile(scratch / REPORTS_FILE, reports, counts_logs, script.follows_summary)
 
     def add_output(self, stream: int, chunk: bytes) -> None:
         self._streams[stream].add(chunk)
@@ -34,17 +42,31 @@ class Readings:
         self.log.add(line, is_redrawn)
         # This process's output is the trial's log.
         sys.stdout.buffer.write(f"\r{line}{'' if is_redrawn else os.linesep}".encode())
+        if not is_redrawn:
+            self._recent.append(line[:1000])
         if self._pattern:
-            self._pattern.add(line, is_redrawn)
+            self._unmatched.append((line, is_redrawn))
 
     def read(self) -> bool:
-        """Take what the script has written to files. False if there was nothing new."""
-        return self._file.read()
+        """False if its files have nothing new. Like `finish`, it raises `InputError` for a garbled score."""
+        self._match()
+        has_news = self._file.read()
+        return bool(self._files and self._files.read()) or has_news
 
-    def finish(self) -> None:
-        """The script has ended."""
+    def _match(self) -> None:
+        lines, self._unmatched = self._unmatched, []
+        if self._pattern and lines:
+            with patience():
+                for line in lines:
+                    self._pattern.add(*line)
+
+    def finish(self, is_whole: bool = True) -> None:
+        """The script has ended. Its files are whole unless it was stopped, or has failed."""
+        self._match()
         if self._pattern:
             self._pattern.finish()
+        if self._files:
+            self._files.finish(is_whole)
         self._file.finish()
         self.reports.finish()
 
@@ -54,7 +76,8 @@ class Readings:
             return None
         key = self._script.unpassed[0]
         return _mistake(
-            f"{key} is swept, but never reaches the script: put {{{key}}} or {{args}} into the command"
+            f"{key} is swept, but never reaches the script: put {{{key}}} or {{args}} into the command",
+            f"Or else let the script's top level assign {key} a literal, and nothing else",
         )
 
     def failure(self, ended: Exit, program: str) -> Failure | None:
@@ -62,17 +85,7 @@ class Readings:
             return _mistake(f"cannot run {program}: {ended.error}")
         if not ended.code:
             return _mistake(*self.why_incomplete()) if self.missing_metric() else None
-        lines = [line[:300] for line in self.log.lines()[-_LAST_LINES:]]
-        cause = next(
-            (line for line in reversed(lines) if _ERROR_LINE.search(line)), "".join(lines[-1:])
-        ).strip()
-        how = f"exit status {ended.code}" if ended.code > 0 else f"the signal {signal.strsignal(-ended.code)}"
-        message = f"it ended with {how}" + (f": {cause}" if cause else "")
-        if re.search(r"unrecognized arguments:.* --(trials|no-ray|confirm|concurrency|dry-run)\b", cause):
-            message += ". The flags of raytrain go before --"
-        # Numbers and the trial's folder differ between trials that fail alike.
-        signature = re.sub(r"[-+.e]*\d+", "0", message.replace(self._scratch.name, ""))
-        return Failure(message, _quoted(lines), signature)
+        return failure_from(self._recent, ended.code, self._scratch.name)
 
     def missing_metric(self) -> str | None:
         objective, reports = self._script.objective, self.reports
@@ -86,25 +99,24 @@ class Readings:
         what = f"the {self._script.objective.role_of(metric)} '{metric}'"
         if self._pattern and not self.reports.has_objective:
             return self._pattern.why_nothing()
+        if self._files and (why := self._files.why_nothing()):
+            return why, quoted(self.log.lines()[-5:])
         if metric in names:
             return f"{what} is not a single number. Log or return a number, or a dict of numbers", ""
         if names:
+            where = f" in {self._script.metrics}" if self._files else ""
             return (
-                f"{what} was never logged: {suggest(metric, names)}",
+                f"{what} was never logged{where}: {suggest(metric, names)}",
                 f"Logged were: {', '.join(sorted(names))}",
             )
         return (
             f"{what} was never logged, nor anything else. Call raytrain.log (in place of tune.report) or "
             "wandb.log, return it from a function, or give a pattern that finds it in the output",
-            _quoted(self.log.lines()[-5:]),
+            quoted(self.log.lines()[-5:]),
         )
 
     def close(self) -> None:
         self._file.close()
-
-
-def _quoted(lines: list[str]) -> str:
-    return "\n  ".join(["The end of its output:", *lines]) if lines else ""
 
 
 def _mistake(message: str, details: str = "") -> Failure:

@@ -1,11 +1,9 @@
 """What a script reports, turned into a bounded number of evaluations."""
 
-import json
 import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +15,6 @@ _STEP_KEYS = ("step", "trainer/global_step", "train/global_step", "global_step")
 # Up to twice this many reports are evaluations. From there on, so many for each doubling of their count.
 _PER_DOUBLING = 64
 _MOST_METRICS = 200
-_READ_BYTES = 2**20
 
 
 @dataclass
@@ -31,6 +28,12 @@ class _Steps:
     offset: int = 0
 
 
+def _place(numbers: Mapping[str, float], step: float | None) -> float | None:
+    """Without steps, the epoch shows how far the training has come."""
+    place = numbers.get("epoch") if step is None else step
+    return place if place is not None and math.isfinite(place) else None
+
+
 class Reports:
     """Each report of the objective is an evaluation, with the other metrics that belong to it.
 
@@ -40,7 +43,7 @@ class Reports:
 
     def __init__(self, objective: Objective, saved: Mapping[str, Any] | None = None) -> None:
         """With what `saved` gave for a script that now continues, its evaluations are offered again."""
-        self._objective, self._needed, self._count = objective, objective.metrics, 0
+        self.objective, self._needed, self._count = objective, objective.metrics, 0
         # All evaluations, and those that have not been taken yet.
         self._kept: list[Evaluation] = []
         self.evaluations: deque[Evaluation] = deque()
@@ -61,10 +64,12 @@ class Reports:
         self._steps: _Steps | None = None
         # A continued script is catching up until it gives a new step. Its latest repeat is held meanwhile.
         self._is_catching_up = False
-        self._repeat: tuple[dict[str, float], float] | None = None
+        self._repeat: tuple[dict[str, float], float | None] | None = None
         self.step = 0
         self.divergence: str | None = None
         self.warnings: list[str] = []
+        # The readers note here what they have learned of how the script writes, which its next process needs.
+        self.memory: dict[str, str] = {}
         if saved and saved["evaluations"]:
             self._restore(saved)
 
@@ -77,6 +82,7 @@ class Reports:
         return {
             "evaluations": [[e.step, e.number, dict(e.metrics)] for e in evaluations],
             "names": dict(self.names),
+            "memory": dict(self.memory),
             "steps": self._steps and asdict(self._steps),
         }
 
@@ -84,7 +90,7 @@ class Reports:
         for self.step, self._count, metrics in saved["evaluations"]:
             self._kept.append(self._evaluation(dict(metrics)))
         self.evaluations.extend(self._kept)
-        self._latest, self.names = self._kept[-1], dict(saved["names"])
+        self._latest, self.names, self.memory = self._kept[-1], dict(saved["names"]), dict(saved["memory"])
         self._standing_values = {name: v for name, v in self._latest.metrics.items() if name in self._needed}
         if saved["steps"]:
             self._steps, self._is_catching_up = _Steps(**saved["steps"]), True
@@ -102,8 +108,9 @@ class Reports:
         step = next((each for each in given if abs(each) < 2**62), None)
         if self.divergence:
             return
-        if self._objective.metric in numbers:
-            if step is not None and self._repeats(step, numbers[self._objective.metric]):
+        if self.objective.metric in numbers:
+            place = _place(numbers, step)
+            if place is not None and self._repeats(place, numbers[self.objective.metric]):
                 self._repeat, self._others = (numbers, step), {}
             else:
                 self._evaluate(numbers, step)
@@ -117,9 +124,11 @@ class Reports:
     def conclude(self, metrics: Mapping[str, float | None]) -> None:
         """Add the script's own word on its result, which is no repeat and has no step of its own."""
         self._is_catching_up = False
-        self.add(
-            metrics, self._steps.highest if self._latest_step is None and self._steps else self._latest_step
-        )
+        self.add(metrics, self.step - self._offset if self.has_objective else None)
+
+    @property
+    def _offset(self) -> int:
+        return self._steps.offset if self._steps else 0
 
     def _repeats(self, step: float, value: float) -> bool:
         """Whether an earlier process of the script has reported this step of the training."""
@@ -140,22 +149,22 @@ class Reports:
 
     def _evaluate(self, numbers: Mapping[str, float], step: float | None) -> None:
         self._close()
-        value, self._is_catching_up, self._repeat = numbers[self._objective.metric], False, None
+        value, self._is_catching_up, self._repeat = numbers[self.objective.metric], False, None
         # A score at step 0 is often that of an untrained model, which a scheduler must not judge.
         self._count += step != 0 or self.has_objective
-        self.step = self._count if step is None else int(step) + (self._steps.offset if self._steps else 0)
+        self.step = self._count if step is None else int(step) + self._offset
         if not math.isfinite(value):
-            self.divergence = f"{self._objective.metric} is {value} at step {self.step}"
+            self.divergence = f"{self.objective.metric} is {value} at step {self.step}"
             return self._flush()
         metrics, self._others = self._others | finite_or_none(numbers), {}
         self._latest, self._latest_step, self._is_open = self._evaluation(metrics), step, True
-        if step is not None:
-            self._steps = self._steps or _Steps(step, value, step)
-            self._steps.highest = max(self._steps.highest, step)
+        if (place := _place(numbers, step)) is not None:
+            self._steps = self._steps or _Steps(place, value, place)
+            self._steps.highest = max(self._steps.highest, place)
 
     def _evaluation(self, metrics: Numbers) -> Evaluation:
         return Evaluation(
-            self.step, self._count, {RAW: metrics}, RAW, metrics[self._objective.metric] or 0.0, {}
+            self.step, self._count, {RAW: metrics}, RAW, metrics[self.objective.metric] or 0.0, {}
         )
 
     def _close(self) -> None:
@@ -173,14 +182,14 @@ class Reports:
             self._kept.append(kept := self._as_one(self._group))
             self.evaluations.append(kept)
             # Metrics that follow must reach the evaluation that stands for the latest report.
-            self._latest = kept if self._objective.score == "mean" else self._latest
+            self._latest = kept if self.objective.score == "mean" else self._latest
         self._group = []
 
     def _as_one(self, group: list[Evaluation]) -> Evaluation:
         last = group[-1]
-        if self._objective.score == "best":
-            return replace(min(group, key=lambda e: self._objective.rank_key(e.metrics)), number=last.number)
-        if self._objective.score == "last" or len(group) == 1:
+        if self.objective.score == "best":
+            return replace(min(group, key=lambda e: self.objective.rank_key(e.metrics)), number=last.number)
+        if self.objective.score == "last" or len(group) == 1:
             return last
         means: Numbers = dict(last.metrics)
         for name in means.keys() - set(_STEP_KEYS):
@@ -192,7 +201,7 @@ class Reports:
         """What has come after the last evaluation joins that."""
         if self._repeat:
             # The script has ended on a repeat, and what it leaves behind belongs to that score.
-            value = self._repeat[0][self._objective.metric]
+            value = self._repeat[0][self.objective.metric]
             if all(each.objective != value for each in self._kept):
                 self._evaluate(*self._repeat)
         if self._latest:
@@ -212,42 +221,3 @@ class Reports:
     def _copy_of(self, taken: Evaluation) -> Evaluation:
         self._taken_count = len(taken.metrics)
         return replace(taken, scores={RAW: dict(taken.metrics)})
-
-
-class ReportsFile:
-    """The lines that `raytrain.recording.report` appends in the script's processes."""
-
-    def __init__(self, path: Path, reports: Reports | None, objective: Objective) -> None:
-        """Without `reports`, the metrics are not wanted."""
-        self._file, self._reports, self._objective = path.open("a+b", buffering=0), reports, objective
-        self._rest = b""
-        self._latest: float | None = None
-        self._final: dict[str, float | None] = {}
-        self._is_returned = self.has_read_config = False
-
-    def read(self) -> bool:
-        """False if there was nothing new."""
-        chunk = self._file.read(_READ_BYTES)
-        *lines, self._rest = (self._rest + chunk).split(b"\n")
-        for kind, metrics, step in map(json.loads, lines):
-            self.has_read_config |= kind == "config"
-            if kind in ("final", "returned"):
-                self._final, self._is_returned = self._final | metrics, kind == "returned"
-            elif self._reports and metrics:
-                self._reports.add(metrics, step)
-                self._latest = metrics.get(self._objective.metric, self._latest)
-        return bool(chunk)
-
-    def finish(self) -> None:
-        """A W&B summary counts if nothing was logged. A return value does, unless it was just logged."""
-        while self.read():
-            continue
-        if not (reports := self._reports):
-            return
-        metric = self._objective.metric
-        counts = self._is_returned or self._latest is None
-        is_new = not reports.has_objective or (counts and self._final.get(metric) not in (None, self._latest))
-        reports.conclude({name: v for name, v in self._final.items() if is_new or name != metric})
-
-    def close(self) -> None:
-        self._file.close()

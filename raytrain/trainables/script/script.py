@@ -14,8 +14,9 @@ from raytrain.config.trees import Tree, flatten, value_at, within
 from raytrain.config.typed import plain
 from raytrain.errors import require
 from raytrain.state.objective import Objective
-from raytrain.storage.layout import COMMAND_FILE
+from raytrain.storage.layout import BEST, COMMAND_FILE
 from raytrain.trainables.script.command import Command, TrialValues
+from raytrain.trainables.script.constants import Constants
 from raytrain.trainables.script.environment import PARAMS_FILE, TRIAL_DIR, WANDB_CONFIG_FILE, rerun_exports
 from raytrain.trainables.script.function import Function
 
@@ -24,6 +25,12 @@ GRACE_SECONDS = 30.0
 
 # Each key maps to its place in the nested space.
 Routes = dict[str, tuple[str, ...]]
+
+
+def stored_key(key: str, routes: Routes) -> str:
+    """Hydra takes `model=big` beside `model.dropout=0.1`. In a tree, the first needs a key too."""
+    is_group = key in routes and any(other.startswith(f"{key}.") for other in routes)
+    return f"{key}._group_" if is_group else key
 
 
 @dataclass(frozen=True)
@@ -44,15 +51,24 @@ class Script:
     metrics: str | None = None
     # With these words added, the command goes on from what it has saved. None if it cannot.
     resume_with: list[str] | None = None
+    constants: Constants | None = None
     grace_seconds: float = field(default_factory=lambda: GRACE_SECONDS)
 
+    @property
+    def follows_summary(self) -> bool:
+        """A W&B sweep scores a run by its summary."""
+        return isinstance(self.program, Command) and self.program.is_wandbs and self.objective.score == "last"
+
     def values(
-        self, config: Tree, trial_dir: str, json_file: str, variable: Callable[[str], str]
+        self, config: Tree, trial_id: str, trial_dir: str, json_file: str, variable: Callable[[str], str]
     ) -> TrialValues:
         """A key without a value is left out, so that the script's own default holds."""
         leaves = flatten(config)
+        places = {key: stored_key(key, self.routes) for key in self.routes}
         flat = {
-            key: value_at(leaves, key) for key in self.routes if any(within(leaf, key) for leaf in leaves)
+            key: value_at(leaves, at)
+            for key, at in places.items()
+            if any(within(leaf, at) for leaf in leaves)
         }
         flat = {key: self._as_written(key, v) for key, v in flat.items() if self._is_active(key, leaves)}
         nested: Tree = {}
@@ -62,30 +78,36 @@ class Script:
             for parent in parents:
                 section = section.setdefault(parent, {})
             section[name] = value
-        return TrialValues(flat, nested, config["seed"], trial_dir, json_file, variable)
+        return TrialValues(flat, nested, config["seed"], trial_id, trial_dir, json_file, variable)
 
     def _is_active(self, key: str, leaves: Tree) -> bool:
         if isinstance(self.program, Command) and key in self._command(self.program, True).placeholders():
             return True
         needs = self.conditions.get(key, {}).items()
         return all(
-            value_at(leaves, other) in values and self._is_active(other, leaves) for other, values in needs
+            value_at(leaves, stored_key(other, self.routes)) in values and self._is_active(other, leaves)
+            for other, values in needs
         )
 
     def _command(self, command: Command, resumes: bool) -> Command:
         return replace(command, words=command.words + (self.resume_with or [])) if resumes else command
 
     def _as_written(self, key: str, value: Any) -> Any:
-        originals = self.originals.get(key, []) if isinstance(self.program, Function) else []
+        is_python = isinstance(self.program, Function) or (self.constants and key in self.constants.names)
+        originals = self.originals.get(key, []) if is_python else []
         stored = json.loads(json.dumps(value))
         return next((each for each in originals if json.loads(json.dumps(plain(each))) == stored), value)
 
     def prepare(self, config: Tree, trial_id: str, folder: Path, scratch: Path, resumes: bool) -> list[str]:
         """Write what the trial reads into `scratch`, and give its command. `folder` is where it will run."""
         (scratch / TRIAL_DIR).mkdir(exist_ok=True)
-        values = self.values(config, str(scratch / TRIAL_DIR), str(scratch / PARAMS_FILE), variable_of)
+        values = self.values(
+            config, trial_id, str(scratch / TRIAL_DIR), str(scratch / PARAMS_FILE), variable_of
+        )
         for name, content in _value_files(values).items():
             (scratch / name).write_bytes(content)
+        if self.constants:
+            self.constants.write(values.flat, folder, self.folder)
         if isinstance(self.program, Command):
             return self._command(self.program, resumes).filled(values)
         return self.program.prepare(values, self.objective.metric, self.folder, folder, scratch)
@@ -94,7 +116,7 @@ class Script:
         """The trial's command for a shell, and the files with which it can be run again."""
         # A name between two NULs, which no argument can hold, is a variable of the shell.
         values = self.values(
-            config, f"rerun-{trial_id}", f"\0best\0/{PARAMS_FILE}", lambda name: f"\0{name}\0"
+            config, trial_id, f"rerun-{trial_id}", f"\0best\0/{PARAMS_FILE}", lambda name: f"\0{name}\0"
         )
         files = _value_files(values)
         if not isinstance(self.program, Command):
@@ -113,8 +135,13 @@ class Script:
             lines.append(f'export WANDB_SWEEP_PARAM_PATH="$best/{WANDB_CONFIG_FILE}"')
         else:
             del files[WANDB_CONFIG_FILE]
+        if self.constants:
+            files[self.constants.file.name] = self.constants.with_values(values.flat)
+            copying, words = self.constants.rerun(words, self.folder)
+            lines += copying
         command = " ".join(map(_quoted, words))
-        return command, files | {COMMAND_FILE: os.fsencode("\n".join([*lines, command, ""]))}
+        files[COMMAND_FILE] = os.fsencode("\n".join([*lines, command, ""]))
+        return f"sh {BEST}/{COMMAND_FILE}" if self.constants else command, files
 
 
 def _quoted(word: str) -> str:

@@ -27,11 +27,13 @@ from raytrain.storage.layout import BEST, COMMAND_FILE, FILES, ModelFiles
 from raytrain.trainables.protocol import Checker, Measurement, PreflightResult, SweptKey, Values, Workload
 from raytrain.trainables.script import sources
 from raytrain.trainables.script.command import Command
+from raytrain.trainables.script.constants import Constants
 from raytrain.trainables.script.environment import WANDB_CONFIG_FILE, search_path
 from raytrain.trainables.script.function import Function
 from raytrain.trainables.script.measure import measure
+from raytrain.trainables.script.metric_files import check_glob
 from raytrain.trainables.script.printed import compiled
-from raytrain.trainables.script.script import Routes, Script, variable_of
+from raytrain.trainables.script.script import Routes, Script, stored_key, variable_of
 from raytrain.trainables.script.staging import Staging
 
 _SECTIONS: dict[str, Any] = {"scaling": ScalingConfig, "wandb": WandbConfig}
@@ -92,11 +94,16 @@ class ScriptTrainable:
             hint = ". A value that is not swept goes into the command" if command and "." not in key else ""
             require(within(key, "seed", *routes), f"'{key}' is not in the space: {suggest(key, known)}{hint}")
         for outer, inner in permutations(routes, 2):
-            require(not within(inner, outer), f"the space has both {outer} and {inner}, which lies inside it")
+            is_whole = any(isinstance(o, tuple | list | dict) for o in program.options.get(outer, []))
+            require(
+                not (is_whole and within(inner, outer)),
+                f"the space has both {outer} and {inner}, which lies inside it",
+            )
         require(
             "trial_dir" not in routes, "trial_dir is the trial's folder, and cannot be a key of the space"
         )
-        self.baseline = flatten(nest(_storable({"seed": 0} | given)))
+        self._routes = routes
+        self.baseline = flatten(nest(self._stored({"seed": 0} | given)))
         require(
             type(self.baseline.get("seed")) is int, f"seed must be a whole number, got {given.get('seed')!r}"
         )
@@ -105,8 +112,13 @@ class ScriptTrainable:
             self._longest.check(routes)
         if program.pattern is not None:
             compiled(program.pattern, objective.metric)
+        if program.metrics is not None:
+            require(program.pattern is None, "scores come from a pattern or from metrics: give only one")
+            check_glob(program.metrics, program.shared)
         runs = program.runs if isinstance(program.runs, Command) else Function.of(program.runs)
-        unpassed = command.unused(swept) if command else []
+        unused = command.unused(routes) if command else []
+        constants = Constants.of(command.words, program.folder, unused, program.shared) if command else None
+        unpassed = [key for key in unused if key in swept and not (constants and key in constants.names)]
         conditions = {key: listed_conditions(needs) for key, needs in program.conditions.items()}
         originals = {
             key: [o for o in own if isinstance(o, tuple | list | dict)]
@@ -123,6 +135,7 @@ class ScriptTrainable:
             originals,
             program.metrics,
             program.resume_with,
+            constants,
         )
         self._staging = Staging(program.folder, program.shared, command.words if command else None)
         self.keeps_progress = program.resume_with is not None
@@ -131,13 +144,17 @@ class ScriptTrainable:
 
     def _require_placeholders(self, values: Values, remedy: str) -> None:
         for key in self._longest.placeholders() if self._longest else []:
-            require(any(within(leaf, key) for leaf in values), f"the command has {{{key}}}, so {remedy}")
+            is_given = any(within(leaf, stored_key(key, self._routes)) for leaf in values)
+            require(is_given, f"the command has {{{key}}}, so {remedy}")
+
+    def _stored(self, values: Values) -> Values:
+        return {stored_key(key, self._routes): value for key, value in _storable(values).items()}
 
     def resolve(self, params: Values) -> Values:
-        return self.baseline | _storable(params)
+        return self.baseline | self._stored(params)
 
     def value_of(self, key: str, values: Values) -> Any:
-        return value_at(self.baseline | values, key)
+        return value_at(self.baseline | values, stored_key(key, self._routes))
 
     def warmup_steps(self, values: Values) -> int:
         return 0
@@ -239,8 +256,8 @@ class ScriptTrainable:
 
     def places(self, state: SweepState, trial: Trial, folder: Folder) -> list[str]:
         command = self.script.reproduction(state.config_of(trial.best_segment), trial.id)[0]
-        # The words alone would not set `wandb.config`.
-        if command and folder.has(f"{BEST}/{WANDB_CONFIG_FILE}"):
+        # The words alone would set neither constants nor `wandb.config`.
+        if command and (self.script.constants or folder.has(f"{BEST}/{WANDB_CONFIG_FILE}")):
             command = shlex.join(["sh", str(folder / BEST / COMMAND_FILE)])
         saved = [name for name in folder.names(f"{BEST}/{FILES}") if name != f"{BEST}/{FILES}/wandb"]
         files = f"Files:   {folder / BEST}{'' if saved else ' (the trial saved no files of its own)'}"
