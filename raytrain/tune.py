@@ -18,7 +18,17 @@ if TYPE_CHECKING:
 
 # Each of these flags replaces the argument of `Sweep` that has its name.
 _ARGUMENTS = ("score", "pattern", "metrics", "resume_with", "shared", "keep_files")
-_NOT_FLAGS = ("file", "overrides", "space", "command", "objective", "constraint", "baseline", *_ARGUMENTS)
+_NOT_FLAGS = (
+    "file",
+    "overrides",
+    "space",
+    "command",
+    "objective",
+    "constraint",
+    "baseline",
+    "average_over",
+    *_ARGUMENTS,
+)
 _EXAMPLE = (
     "raytrain tune --space 'lr=loguniform(1e-4,1e-2)' --objective val_loss:min -- python train.py --lr={lr}"
 )
@@ -43,6 +53,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--score",
         choices=["last", "best", "mean"],
         help="which of a trial's reports counts; default: last for a script, best for a config",
+    )
+    parser.add_argument(
+        "--average-over",
+        action="append",
+        metavar="KEY=A,B,...",
+        help="run each trial once for each value, and score the mean; repeatable",
     )
     parser.add_argument("--pattern", metavar="REGEX", help="finds the objective in what a script prints")
     parser.add_argument(
@@ -120,13 +136,22 @@ def _with_goals(sweep: "Sweep", options: Namespace) -> "Sweep":
     from raytrain.config.yaml_text import parse_overrides
 
     baseline = options.baseline and {**(sweep.baseline or {}), **parse_overrides(options.baseline)}
+    listed = options.average_over and parse_overrides(map(_as_list, options.average_over))
     return replace(
         sweep,
+        average_over=listed or sweep.average_over,
         objective=_objectives(options.objective) if options.objective else sweep.objective,
         constraints=_constraints(options.constraint) if options.constraint else sweep.constraints,
         baseline=baseline or sweep.baseline,
         **{name: value for name in _ARGUMENTS if (value := getattr(options, name)) is not None},
     )
+
+
+def _as_list(text: str) -> str:
+    key, _, values = text.partition("=")
+    require(key and values, f"--average-over needs a key and its values, as in fold=0,1,2; got '{text}'")
+    is_list = values.startswith("[") and "[" not in values[1:]
+    return text if is_list else f"{key}=[{values}]"
 
 
 def _objectives(texts: list[str]) -> list[tuple[str, str]]:

@@ -16,6 +16,7 @@ _CONFIDENCE = 0.95
 def fresh_seeds(state: SweepState, count: int) -> list[int]:
     base = state.spec.config["seed"]
     used = {trial.segments[0].values.get("seed", base) for trial in state.trials}
+    used.update(state.spec.average_over.get("seed", []))
     return list(itertools.islice((seed for seed in itertools.count(base + 1) if seed not in used), count))
 
 

@@ -30,6 +30,10 @@ class Origin:
             raise InputError(f"{folder} has no winner to train further")
         self.advice = f"start a new run from its weights, with train.init_from={folder / BEST}"
         require(winner.checkpoints, f"{folder} has kept no checkpoint of {winner.id}: {self.advice}")
+        if winner.runs:
+            # The trial has its first run's files.
+            files = {name: getattr(winner, name) for name in ("weights", "checkpoints", "snapshots")}
+            winner = replace(winner.runs[0], run_name="", **files)
         self.winner, self.config_file = winner, self._state.spec.config_file
         self.config: Tree = self._state.config_of(winner.segments[-1])
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from raytrain.cluster.pack_limit import PackLimit
 from raytrain.cluster.pool import POLL_SECONDS, Pool
+from raytrain.driver.averaging import AveragingQueue
 from raytrain.driver.checks import PauseCheck
 from raytrain.driver.recorder import Recorder
 from raytrain.driver.retries import TRIES_AFTER_DEATHS, Retries
@@ -57,10 +58,11 @@ class Controller:
 
     def train(self, queue: TrialQueue, slots_to_keep: int = 1) -> bool:
         """Train the queue's trials. Gives False if stopped early, once those under way have saved."""
-        self._queue = queue
         queue.is_packed = lambda: self._pack_limit.current() > 1
         # The trials of a pack share their worker's time.
         queue.seconds_left = lambda: self._stop.seconds_left() / self._pack_limit.current()
+        spec = self._state.spec
+        self._queue = AveragingQueue(queue, spec, self._recorder.trainable) if spec.average_over else queue
         try:
             while self._busy or (queue.remaining() and not self._stop.must_stop()):
                 if self._stop.grace_is_over():

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 
 from raytrain.config.trees import within
 from raytrain.driver.plan import SweepPlan
@@ -23,17 +24,19 @@ def preview(plan: SweepPlan) -> list[str]:
     baseline = ", the baseline included," if plan.trainable.has_baseline else ""
     lines = [f"{counted(spec.trials, 'trial')}{length}{baseline} for {spec.objective}"]
     if not spec.early_scores_count:
-        lines[0] += f", by each trial's {spec.objective.score} score"
+        lines[0] += f", by each run's {spec.objective.score} score"
     for key, axis in spec.space.items():
         needs = " and ".join(f"{other} is {' or '.join(map(str, v))}" for other, v in axis.only_if.items())
         lines.append(f"  {key}: {axis.text}{f', only if {needs}' if needs else ''}")
     if spec.decays:
         lines.append(f"  ema.decay: {spec.decays.text}, all tracked in every trial")
-    rules = plan.scheduler.rules().explained(spec.rungs)
+    if spec.average_over:
+        lines.append(f"Each trial is the mean of {spec.runs_per_trial} runs, with {spec.averaged}")
+    rules = plan.scheduler.rules().explained(spec.rungs).replace("at step", f"at {spec.step_name}")
     lines.append(f"Search: {spec.search}. Scheduler: {spec.scheduler.partition('(')[0]}; {rules}")
     if start := spec.warm_start:
         lines.append(f"Warm start: {counted(len(start.params), 'trial')} of {start.folder}")
-    if length and any(within(key, "train") for key in spec.space):
+    if length and not spec.average_over and any(within(key, "train") for key in spec.space):
         lines.append(
             "These are the baseline's steps. Runs of as many epochs are compared at equal shares, "
             "and others evaluation by evaluation"
@@ -70,7 +73,8 @@ def _measured(plan: SweepPlan, pack: int) -> Measurement:
     space = plan.space
     middle = space.at([0.5] * len(space.dimensions))
     segment = space.baseline() if plan.trainable.has_baseline else space.segment(middle)
-    return plan.trainable.measure(segment, pack)
+    run, count = plan.trainable.measure(segment, pack), plan.spec.runs_per_trial
+    return replace(run, seconds=count * run.seconds, packed_seconds=count * run.packed_seconds)
 
 
 def _time_line(
@@ -81,18 +85,20 @@ def _time_line(
         seconds = min(sample.seconds * math.ceil((trials + request.extra_trainings) / slots), budget_seconds)
         bound = "about" if sample.is_whole else "more than"
         return f"Time:   {bound} {duration(seconds)} if no trial is stopped early, {slots} at a time"
-    trainings = plan.scheduler.rules().expected_trainings(plan.spec.rungs or [], total_steps, trials)
+    steps = plan.spec.runs_per_trial if plan.spec.average_over else total_steps
+    trainings = plan.scheduler.rules().expected_trainings(plan.spec.rungs or [], steps, trials)
     trainings += request.extra_trainings
     parallel, full, packed = math.ceil(slots / pack), sample.seconds, sample.packed_seconds
     # The last trial to go the whole way leaves the other slots idle.
     seconds = max(full, packed * trainings / parallel + max(full - packed / parallel, 0) / 2)
     seconds += 0 if request.no_ray else _RAY_SECONDS
     if not plan.trainable.scaling.reuse_workers:
-        seconds += _COLD_SECONDS * trials / parallel
+        seconds += _COLD_SECONDS * trials * plan.spec.runs_per_trial / parallel
+    unit = "trials" if plan.spec.average_over else "trainings"
     pace = f"{slots} at a time" + f" in packs of {pack}" * (pack > 1)
     return (
         f"Time:   about {duration(min(seconds, budget_seconds))}, {pace} "
-        f"({trainings:.1f} full trainings of {duration(packed)} each)"
+        f"({trainings:.1f} full {unit} of {duration(packed)} each)"
     )
 
 

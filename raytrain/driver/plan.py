@@ -69,9 +69,13 @@ def plan_run(trainable: Trainable, origin: Origin | None = None) -> Plan:
 
 
 def plan_sweep(
-    space: Space, request: Request, initial: Sequence[Mapping[str, Any]] = (), file: Path | None = None
+    space: Space,
+    request: Request,
+    initial: Sequence[Mapping[str, Any]] = (),
+    file: Path | None = None,
+    average_over: dict[str, list[Any]] | None = None,
 ) -> SweepPlan:
-    """`initial` and `file` are the `Sweep`'s. By default, a resume keeps its search and its scheduler."""
+    """The last three are the `Sweep`'s. By default, a resume keeps its search and its scheduler."""
     space.check()
     stored, trainable = request.stored_spec, space.trainable
     search = request.search or _default_search(space, stored)
@@ -79,8 +83,15 @@ def plan_sweep(
     first_trials = initial_segments(space, initial)
     count = _trial_count(request.trials, space, search == "grid", first_trials)
     preflight = trainable.preflight()
-    objective, length, first = preflight.spec.objective, preflight.evaluations, _first_rung(space, preflight)
-    chosen = request.scheduler or _default_scheduler(search, objective, stored)
+    spec = replace(preflight.spec, command="tune", trials=count, average_over=average_over or {})
+    # The scheduler sees the course of a trial, whose steps may be whole runs.
+    course, first = preflight, _first_rung(space, preflight)
+    if spec.average_over:
+        course = replace(preflight, total_steps=spec.runs_per_trial, eval_every_steps=1)
+        # Trials can be compared on one fold, but the same seed brings each its own luck.
+        first = 2 if list(spec.average_over) == ["seed"] else 1
+    objective, length = spec.curve_objective, course.evaluations
+    chosen = request.scheduler or _default_scheduler(search, spec, stored)
 
     def new_search() -> tuple[Searcher, Scheduler]:
         has_model = search == GP or chosen == FORECAST
@@ -92,11 +103,16 @@ def plan_sweep(
     # An unused pair shows what is wrong with the choice before anything is written.
     _, scheduler = new_search()
     _refuse_unsuited(search, chosen, objective)
-    rungs = (rules := scheduler.rules()).rungs(preflight)
+    rungs = (rules := scheduler.rules()).rungs(course)
     keys = {key: _swept_key(space, key, key in scheduler.mutated) for key in space.dimensions}
     samples = [segment.values for segment in space.samples]
-    trainable.check_trials(samples, keys, min(rungs or [preflight.total_steps]))
-    if rungs == [] and "{}" in rules.text:
+    for key, listed in spec.average_over.items():
+        require(not scheduler.mutated, f"this scheduler clones trials, so they cannot be averaged over {key}")
+        own = space.samples[0].params if space.samples else {}
+        keys[key] = SweptKey([space.segment(own | {key: value}).values for value in listed])
+    early_steps = [] if spec.average_over else rungs
+    trainable.check_trials(samples, keys, min(early_steps or [preflight.total_steps]))
+    if rungs == [] and "{}" in rules.text and not spec.average_over:
         logger.warning(
             f"the scheduler's first decision would come after the last of the {length} evaluations, "
             "so no trial is stopped early. Evaluate more often, or shorten the warm-up. "
@@ -105,11 +121,11 @@ def plan_sweep(
     if scheduler.is_synchronous and request.search in (GP, "tpe"):
         logger.warning(f"this scheduler needs all trials at once, so {search} has no results to learn from")
 
-    spec = replace(preflight.spec, command="tune", trials=count, scheduler=name_of(chosen), rungs=rungs)
+    spec.scheduler, spec.rungs = name_of(chosen), rungs
     spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
     spec.search, spec.warm_start = search if isinstance(search, str) else type(search).__name__, warm_start
     if rungs is not None:
-        spec.expected_trainings = rules.expected_trainings(rungs, preflight.total_steps, count)
+        spec.expected_trainings = rules.expected_trainings(rungs, course.total_steps, count)
 
     def make_queue(state: SweepState) -> TrialQueue:
         return SearchQueue(state, space, *new_search(), first_trials)
@@ -174,11 +190,12 @@ def _default_search(space: Space, stored: SweepSpec | None) -> str:
     return GP
 
 
-def _default_scheduler(search: Any, objective: Objective, stored: SweepSpec | None) -> str:
+def _default_scheduler(search: Any, spec: SweepSpec, stored: SweepSpec | None) -> str:
     """Searches other than `gp` find better models under ASHA: docs/benchmarks.md has the figures."""
     if stored and stored.scheduler in NAMES:
         return stored.scheduler
-    return FORECAST if search == GP or objective.is_compound else "asha"
+    # ASHA would let a lucky first run decide, where the forecast allows for the noise among runs.
+    return FORECAST if search == GP or spec.objective.is_compound or spec.average_over else "asha"
 
 
 def _refuse_unsuited(search: Any, scheduler: Any, objective: Objective) -> None:

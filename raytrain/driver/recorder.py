@@ -36,7 +36,7 @@ class Recorder:
         """`shown` has the messages that the user has seen already."""
         self.state, self.writer, self._logs = state, writer, writer.logs
         self._data_checksum, self._figures_at_end = plan.preflight.data_checksum, figures_at_end
-        self._may_pause = plan.trainable.has_checkpoints
+        self.trainable, self._may_pause = plan.trainable, plan.trainable.has_checkpoints
         self._scripts = None if plan.trainable.has_checkpoints else ScriptRuns(state.spec.objective)
         self._shown = set(shown)
         # Settings that workers have asked for. They hold for this command, and change no result.
@@ -80,6 +80,7 @@ class Recorder:
             **vars(self.request(trial, wait_at)),
             config=self.state.config_of(replace(segment, values=segment.values | self._overrides)),
             params=segment.params,
+            run_name=trial.run_name,
             checkpoint=self.state.file(trial.checkpoints[-1])
             if trial.checkpoints and self._may_pause
             else None,
@@ -133,6 +134,9 @@ class Recorder:
             trial.seconds[timer] = trial.seconds.get(timer, 0.0) + seconds
         trial.items += result.items
         trial.peak_memory_bytes = max(trial.peak_memory_bytes, result.peak_memory_bytes)
+        if trial.run_name:
+            owners = reversed(self.state.seed_runs if trial.source_trial else self.state.trials)
+            self.record_time(next(owner for owner in owners if owner.id == trial.id), result)
 
     def record_output(self, trial: Trial, result: WorkerResult) -> None:
         if result.output:
@@ -216,11 +220,15 @@ class Recorder:
         A trial that may yet win keeps its best weights, its snapshots and its last checkpoint.
         """
         cause = f": {trial.failure.in_full}" if trial.failure else ""
-        self._logs.add(trial.id, _stamped(trial, f"{trial.status} at step {trial.step}{cause}"), is_last=True)
+        self._logs.add(trial.id, _stamped(trial, f"{trial.status} {trial.position}{cause}"), is_last=True)
         if not self.state.spec.is_sweep:
             return
+        # An audit begins a run anew that was stopped halfway.
+        trial.runs = [run for run in trial.runs if run.status != "running"]
+        for run in trial.runs:
+            run.drop_files()
         if trial.source_trial:
-            trial.weights, trial.checkpoints, trial.snapshots = None, [], []
+            trial.drop_files()
             return
         trial.checkpoints = trial.checkpoints[-1:]
         # An audit has reopened some.
@@ -235,7 +243,7 @@ class Recorder:
         kept = {other.id for other in [*ended[:1], *rivals.finalists(), *rivals.pareto_front(ended)]}
         for other in holders:
             if not (other.id in kept or (other.is_baseline and other.objective is not None)):
-                other.weights, other.baseline_weights, other.checkpoints, other.snapshots = None, None, [], []
+                other.drop_files()
         self._holders = [other for other in holders if other.weights]
 
 

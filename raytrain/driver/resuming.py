@@ -53,12 +53,15 @@ def _fit(
         conflicts.append(f"a trial's score was its {was.score}, now its {spec.objective.score}")
     elif was != spec.objective:
         conflicts.append(f"the objective was {was}, now {spec.objective}")
+    if old.average_over != spec.average_over:
+        conflicts.append(f"it averaged over {old.averaged or 'nothing'}, now {spec.averaged or 'nothing'}")
     if old.scheduler != spec.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")
     elif old.rungs is not None and spec.rungs not in (None, old.rungs[:LISTED_RUNGS]) and not conflicts:
         # The rungs lie past the longest warm-up in the space, so an edited range can move them.
         conflicts.append(f"the scheduler's rungs were at steps {old.rungs}, now {spec.rungs}")
-    has_results = any(trial.objective is not None or trial.checkpoints for trial in state.trials)
+    runs = [each for trial in state.trials for each in (trial, *trial.runs)]
+    has_results = any(run.objective is not None or run.checkpoints for run in runs)
     if not has_results and (conflicts or changes or has_failed):
         logger.info(f"{folder} holds no result yet, so the work starts afresh")
         return None

@@ -16,7 +16,7 @@ class Retries:
 
     def __init__(self) -> None:
         self._setbacks: Counter[str] = Counter()
-        self._furthest: dict[str, tuple[int, int]] = {}
+        self._furthest: dict[tuple[str, str], tuple[int, int]] = {}
         self._own_errors: set[str] = set()
         # Each node maps to the trials that have failed there in a row.
         self._failed_on: defaultdict[str, set[str]] = defaultdict(set)
@@ -30,8 +30,9 @@ class Retries:
 
     def saved(self, trial: Trial) -> None:
         """If the try that is under way has got further than any before it, its end will not count."""
-        if (reached := (len(trial.segments), trial.step)) > self._furthest.get(trial.id, (0, 0)):
-            self._furthest[trial.id], self._setbacks[trial.id] = reached, -1
+        run, reached = (trial.id, trial.run_name), (len(trial.segments), trial.step)
+        if reached > self._furthest.get(run, (0, 0)):
+            self._furthest[run], self._setbacks[trial.id] = reached, -1
 
     def succeeded(self, node: str) -> None:
         self._failed_on.pop(node, None)

@@ -48,7 +48,7 @@ def output_folder(plan: Plan, request: Request) -> Folder:
     require(not request.no_ray or workers == 1, f"--no-ray has one worker, but scaling.workers is {workers}")
     plan.trainable.check_options(plan.spec, bool(request.confirm), request.refine_ema)
     require(
-        not request.refine_ema or plan.spec.objective.score != "mean",
+        not request.refine_ema or not (plan.spec.objective.score == "mean" or plan.spec.average_over),
         "--refine-ema compares single weights, so it cannot refine a score that is a mean",
     )
     folder = Folder(request.out or _new_folder(plan.spec))

@@ -1,7 +1,7 @@
 """`Sweep`: a script or a config, a space over it, and how to search that."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 from raytrain import seeds
 from raytrain.config.loader import shipped_file
 from raytrain.config.trees import flatten, within
+from raytrain.config.typed import plain
 from raytrain.config.yaml_text import parse_overrides
+from raytrain.driver.averaging import listed_seeds, listed_values
 from raytrain.driver.checks import Checks
 from raytrain.driver.dry_run import preview, quote
 from raytrain.driver.plan import SweepPlan, plan_sweep
@@ -57,6 +59,8 @@ class Sweep:
         constraints: Limits that a winner must meet, by metric, such as `{"latency": ("<=", 5)}`.
         score: Which of a trial's reports counts: "last" (the default for a script or a function), "best"
             (the default for a config) or "mean".
+        average_over: Lists by key, such as `{"fold": [0, 1, 2]}`. Each trial runs once for each value, and
+            scores the mean. A list of seeds in the space means the same.
         initial: Values to try first, a dict for each trial.
         warm_start: The folder of an earlier sweep to learn from.
         only_if: Per swept key, the values that other keys must have for it to be set.
@@ -88,6 +92,7 @@ class Sweep:
     initial: Sequence[Mapping[str, Any]] | None = None
     warm_start: str | Path | None = None
     score: ScoreRule | None = None
+    average_over: Mapping[str, Iterable[Any]] | None = None
     metrics: str | None = None
     resume_with: str | Sequence[str] | None = None
     shared: Sequence[str | Path] | None = None
@@ -118,6 +123,7 @@ class Sweep:
             require(getattr(self, name) is None, f"{name} is for a command or a function: a config {why}")
         self._objectives = [] if self.objective is None else objectives_of(self.objective)
         self._constraints = [] if self.constraints is None else constraints_of(self.constraints)
+        self._listed = {} if self.average_over is None else listed_values(self.average_over)
         is_parsed = isinstance(self.command, Command | None)
         self._runs: Any = (self.command or self.function) if is_parsed else Command.of(self.command)
         if not self._source:
@@ -154,26 +160,45 @@ class Sweep:
 
     def _plan(self, request: Request, checker: Checker) -> SweepPlan:
         given, pinned, only_if = entries(self.space), list(flatten(request.overrides)), self.only_if or {}
+        averaged = {
+            key: values for key, values in self._averaged(request).items() if not within(key, *pinned)
+        }
         fixed = {key: value for key, value in given.items() if not is_swept(value)}
+        fixed |= {key: values[0] for key, values in averaged.items()}
         domains = {
             key: domain for key, domain in given.items() if key not in fixed and not within(key, *pinned)
         }
         for key in only_if:
+            is_named = any(name in averaged for name in [key, *only_if[key]])
+            require(not is_named, f"only_if: the condition on {key} names a key that is averaged over")
             require(is_swept(given.get(key)), f"only_if: '{key}' is not swept: {suggest(key, domains)}")
         conditions = {key: needs for key, needs in only_if.items() if key in domains}
         if self.config is not None:
             trainable = self._family(request, fixed, checker)
         else:
             require(request.config is None, "--config is for a family, and this sweep runs a script")
-            trainable = self._script(request, fixed | request.overrides, list(domains), conditions, checker)
+            trainable = self._script(
+                request, fixed | request.overrides, [*domains, *averaged], conditions, checker
+            )
+        for key in averaged:
+            is_fixed = within(key, *trainable.fixed_keys, *OWN_KEYS)
+            require(not is_fixed, f"{key} cannot be averaged over: it is the same for all runs of a sweep")
         initial = [
-            {key: value for key, value in flatten(point).items() if not within(key, *pinned)}
+            {key: value for key, value in flatten(point).items() if not within(key, *pinned, *averaged)}
             for point in self.initial or []
         ]
         space = Space(trainable, domains, conditions, self.track_decays)
-        plan = plan_sweep(space, request, initial, self._source.file)
+        plan = plan_sweep(space, request, initial, self._source.file, plain(averaged))
         plan.spec.keep_files = self.keep_files or (request.stored_spec or plan.spec).keep_files
         return plan
+
+    def _averaged(self, request: Request) -> dict[str, list[Any]]:
+        """Listed seeds are averaged over, unless a stored sweep has swept them."""
+        given, stored = entries(self.space), request.stored_spec
+        for key in self._listed:
+            require(not is_swept(given.get(key)), f"{key} is both in the space and in average_over: keep one")
+        listed = [] if stored and "seed" in stored.space else listed_seeds(given.get("seed"))
+        return self._listed | ({"seed": listed} if listed else {})
 
     def _extended(self, request: Request, default: ScoreRule) -> Callable[[Objective], Objective]:
         """Adds the further objectives, the constraints and the rule, which a stored sweep keeps."""
@@ -212,8 +237,10 @@ class Sweep:
         routes = routes or {
             k: route for k, route in routes_in(self.space).items() if k not in OWN_KEYS or k in swept
         }
+        routes = routes | {k: r for k, r in routes_in(self.average_over or {}).items() if k not in routes}
         baseline = None if self.baseline is None else flatten(self.baseline)
         options = {key: options_of(domain) for key, domain in entries(self.space).items()}
+        options |= {key: list(values) for key, values in self._listed.items()}
         for key, value in (self.baseline or {}).items():
             options.setdefault(key, []).append(value)
         pattern = getattr(self.pattern, "pattern", self.pattern)

@@ -71,7 +71,7 @@ def comparisons(state: SweepState) -> list[Comparison]:
     """
     values = starting_values(state)
     # A trial that misses a constraint is compared by its objective all the same.
-    objective = replace(state.spec.objective, others=[], constraints=[])
+    objective = replace(state.spec.curve_objective, others=[], constraints=[])
     own = {trial.id: [e for e in trial.curve if e.segment == 0] for trial in state.trials}
     diverged = [trial for trial in state.trials if trial.status == "diverged" and len(trial.segments) == 1]
     completed = [] if has_clones(state) else [t for t in state.trials if t.status == "completed"]
@@ -88,7 +88,7 @@ def comparisons(state: SweepState) -> list[Comparison]:
                 steps.add(so_far[-1].step)
         reached = {point.trial.id for point in points}
         points += [Point(trial, values[trial.id], None) for trial in diverged if trial.id not in reached]
-        when = f"by step {min(steps)}" if len(steps) == 1 else f"by evaluation {number}"
+        when = f"by {state.spec.step_name} {min(steps)}" if len(steps) == 1 else f"by evaluation {number}"
         found.append(Comparison(when, points))
     if completed or (diverged and not found):
         points = [Point(trial, values[trial.id], trial.best) for trial in completed]

@@ -52,7 +52,7 @@ class Progress:
             logger.warning(sentence)
         if trial.failure:
             params = settings(trial.segments[-1].params)
-            logger.info(f"{trial.id} {trial.status} at step {trial.step} ({params}): {trial.failure.message}")
+            logger.info(f"{trial.id} {trial.status} {trial.position} ({params}): {trial.failure.message}")
         elif not self._is_terminal:
             objective, metrics = self._state.spec.objective, trial.best.metrics if trial.best else {}
             score = ", ".join(f"{name} {number(metrics.get(name))}" for name in objective.metrics)
@@ -60,7 +60,7 @@ class Progress:
                 " (misses a constraint)" if objective.constraints and not objective.is_met(metrics) else ""
             )
             params = settings(trial.best_segment.params) + (" (baseline)" if trial.is_baseline else "")
-            logger.info(f"{trial.id} {trial.status} at step {trial.step}: {score}  {params}")
+            logger.info(f"{trial.id} {trial.status} {trial.position}: {score}  {params}")
 
     def show(self, at_once: bool = False) -> None:
         if time.monotonic() < self._next_frame and not (at_once and self._is_terminal):
@@ -73,7 +73,8 @@ class Progress:
                 self._live.start()
                 self._live.update(self._table(active), refresh=True)
         else:
-            steps = (f"{t.id} at step {_steps(t)}{_training_text(t)}" for t in active if t.step)
+            runs = (trial.runs[-1] if trial.runs else trial for trial in active)
+            steps = (f"{_name(t)} at step {_steps(t)}{_training_text(t)}" for t in runs if t.step)
             logger.info(", ".join([self._headline(), *steps]))
         self._next_frame = time.monotonic() + (_FRAME_SECONDS if self._is_terminal else _PIPE_SECONDS)
 
@@ -105,7 +106,7 @@ class Progress:
         shown = sorted(list(rows.values())[:_ROWS], key=lambda t: state.spec.objective.cost(t.objective))
         table = Table(box=None, caption=self._headline(), caption_justify="left")
         own = {} if state.spec.script else {"loss": lambda t: number(_latest(t).get("loss"))}
-        columns: list[tuple[str, Callable[[Trial], str]]] = [("step", _steps), *own.items()]
+        columns: list[tuple[str, Callable[[Trial], str]]] = [(state.spec.step_name, _steps), *own.items()]
         columns.append((state.spec.objective.metric, lambda t: number(t.objective)))
         columns += [("weights", lambda t: t.best.weights if t.best else "")] if own else []
         for heading in ("trial", "status", *(heading for heading, _ in columns), *keys):
@@ -117,6 +118,10 @@ class Progress:
             name = Text(f"{trial.id} baseline" if trial.is_baseline else trial.id)
             table.add_row(name, Text(status, _COLOURS.get(status, "dim")), *map(Text, cells))
         return table
+
+
+def _name(run: Trial) -> str:
+    return f"{run.id} {run.run_name}".strip()
 
 
 def _steps(trial: Trial) -> str:

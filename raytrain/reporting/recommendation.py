@@ -18,16 +18,22 @@ def _advice(state: SweepState, winner: Trial) -> str:
         return "resume the sweep with the same --out, since the lead may still change."
     if state.confirmation:
         return _after_confirming(state, state.confirmation)
+    seeds = searched_seeds(state)
     if state.is_unchanged_baseline(winner):
         kept = "keep your values, since no trial has beaten them."
         return (
-            f"{kept} Their lead on one seed may be luck. To find out, {_command(state)}"
+            f"{kept} Their lead on {seeds} may be luck. To find out, {_command(state)}"
             if state.finalists()
             else kept
         )
     if not state.baseline:
-        return f"this is the best of many on one seed. To find out how much is luck, {_command(state)}"
-    return f"a lead on one seed may be luck. To find out, {_command(state)}"
+        return f"this is the best of many on {seeds}. To find out how much is luck, {_command(state)}"
+    return f"a lead on {seeds} may be luck. To find out, {_command(state)}"
+
+
+def searched_seeds(state: SweepState) -> str:
+    listed = state.spec.average_over.get("seed")
+    return f"{len(listed)} seeds" if listed else "one seed"
 
 
 def _after_confirming(state: SweepState, confirmation: Confirmation) -> str:

@@ -34,5 +34,6 @@ def other_rules(state: SweepState) -> list[str]:
         trial, score = min(scores, key=lambda pair: other.rank_key(pair[1].metrics))
         if trial is not ranking[0] and other.is_met(score.metrics):
             found.append(f"With --score {rule}, {trial.id} would win with {number(score.objective)}.")
-    own = f"Trials are ranked by their {objective.score} {objective.metric}."
+    who = "Runs count with" if state.spec.average_over else "Trials are ranked by"
+    own = f"{who} their {objective.score} {objective.metric}."
     return [" ".join([own, *found])] if found else []

@@ -55,8 +55,8 @@ def findings(sweeps: Sweeps) -> list[str]:
         lines = [f"{first} and {second} found the same {objective.metric}, {number(scores[first])}."]
     if len({state.spec.objective.limits for state in states}) > 1:
         notes.append("Their winners had to meet different constraints.")
-    if len({state.spec.objective.score for state in states}) > 1:
-        notes.append("They score a trial in different ways: by its last, its best or its mean evaluation.")
+    if len({(state.spec.objective.score, state.spec.averaged) for state in states}) > 1:
+        notes.append("They score a trial in different ways, since --score or --average-over differs.")
     if len({(s.spec.code_digest, str(s.spec.file_digests), s.spec.config.get("family")) for s in states}) > 1:
         notes.append("They ran different code, so check that the metric means the same in each.")
     return lines + notes

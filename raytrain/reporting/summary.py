@@ -40,6 +40,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "params": swept_values(state, trial),
         "val": best.scores[best.weights],
         "test": tested.test if tested else None,
+        "runs": [_run_entry(state, run) for run in trial.runs if run.status == "completed"] or None,
         "confirmation": confirmation,
         "pareto_front": [_front_entry(state, each) for each in state.pareto_front()] or None,
         "parameter_count": trial.parameter_count,
@@ -59,6 +60,14 @@ def _post_hoc(state: SweepState, trial: Trial) -> dict[str, Any] | None:
         return None
     best = refinement.best(state.spec.objective)
     return {"weights": best.weights, "residual": best.residual}
+
+
+def _run_entry(state: SweepState, run: Trial) -> dict[str, Any]:
+    return {
+        "run_name": run.run_name,
+        "params": {key: run.segments[0].params[key] for key in state.spec.average_over},
+        "objective": run.objective,
+    }
 
 
 def _front_entry(state: SweepState, trial: Trial) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def result_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "objective": trial.objective,
         "best_step": trial.best.step if trial.best else None,
         "ema_decay": _best_decay(trial),
-        "nan_resets": len(trial.reset_steps),
+        "nan_resets": sum(len(run.reset_steps) for run in trial.runs or [trial]),
         "error": trial.failure.message if trial.failure else None,
     }
 
@@ -102,6 +102,14 @@ def _trial_rows(state: SweepState) -> list[dict[str, Any]]:
     return rows
 
 
+def _runs(state: SweepState) -> list[Trial]:
+    return [run for trial in state.trials for run in trial.runs or [trial]]
+
+
+def _run_column(run: Trial) -> dict[str, str]:
+    return {"run_name": run.run_name} if run.run_name else {}
+
+
 def _history_rows(state: SweepState) -> list[dict[str, Any]]:
     metric = state.spec.objective.metric
     return [
@@ -109,7 +117,8 @@ def _history_rows(state: SweepState) -> list[dict[str, Any]]:
         | {"clones": evaluation.segment}
         | evaluation.training
         | _without_clashes(metrics, _OWN_HISTORY_COLUMNS, "logged")
-        for trial in state.trials
+        | _run_column(trial)
+        for trial in _runs(state)
         for evaluation in trial.curve
         for weights, metrics in evaluation.scores.items()
     ]
@@ -117,8 +126,10 @@ def _history_rows(state: SweepState) -> list[dict[str, Any]]:
 
 def _training_rows(state: SweepState) -> list[dict[str, Any]]:
     return [
-        {"trial_id": trial.id, "step": point.step, "clones": point.segment} | point.values
-        for trial in state.trials
+        {"trial_id": trial.id, "step": point.step, "clones": point.segment}
+        | point.values
+        | _run_column(trial)
+        for trial in _runs(state)
         for point in trial.log_points
     ]
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
-from raytrain.reporting.recommendation import missing_scores_text, recommendation
+from raytrain.reporting.recommendation import missing_scores_text, recommendation, searched_seeds
 from raytrain.reporting.rivals import other_rules, unfinished_rival
 from raytrain.reporting.status import status_word
 from raytrain.reporting.tables import swept_values
@@ -16,7 +16,7 @@ from raytrain.state.trial import Numbers, Trial
 # Another device, or another number of threads, may move a score by this share.
 _SCORE_TOLERANCE = 1e-3
 _MANY_FAILED_SHARE = 1 / 4
-_SHOWN_EQUAL_CURVES, _SHOWN_FRONT = 3, 6
+_SHOWN_EQUAL_CURVES, _SHOWN_FRONT, _SHOWN_RUNS = 3, 6, 10
 
 
 def verdict(state: SweepState) -> list[str]:
@@ -56,6 +56,8 @@ def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> li
     best = winner.best
     score = f"{_scores(state, best.metrics)} {'on average up to' if winner.mean else 'at'} step {best.step}"
     score += "" if state.spec.script else f" with {best.weights} weights"
+    if runs := [run for run in winner.runs if run.status == "completed"]:
+        score = f"{_scores(state, best.metrics)} on average over {counted(len(runs), 'run')}"
     if not state.spec.is_sweep:
         lines = [f"Best: {score}."]
     else:
@@ -63,6 +65,7 @@ def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> li
         lines = [f"{title}: {winner.id}, {score}."]
         if with_settings and (values := settings(swept_values(state, winner))):
             lines.append(f"Settings: {values}")
+        lines += _runs(state, runs) if runs else []
         if state.spec.objective.constraints and (
             missed := sum(trial.objective is not None for trial in state.trials) - len(state.ranking())
         ):
@@ -80,6 +83,13 @@ def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> li
     lines += _on_test_split(state, winner)
     lines += _confirmation(state, state.confirmation) if state.confirmation else []
     return lines + _front(state) + _audit(state) + _refinement(state) + _caveats(state, winner)
+
+
+def _runs(state: SweepState, runs: list[Trial]) -> list[str]:
+    scores = "; ".join(f"{number(run.objective)} with {run.run_name}" for run in runs[:_SHOWN_RUNS])
+    more = f"; and {len(runs) - _SHOWN_RUNS} more" if runs[_SHOWN_RUNS:] else ""
+    kept = "" if state.spec.script else " The model is that of the first."
+    return [f"Runs: {scores}{more}.{kept}"]
 
 
 def _on_test_split(state: SweepState, winner: Trial) -> list[str]:
@@ -148,7 +158,8 @@ def _rescored(state: SweepState, winner: Trial) -> float | None:
         return None
     metric, best = state.spec.objective.metric, winner.best
     # A mean is not the score of any weights.
-    own = [e.scores.get(best.weights, {}).get(metric) for e in winner.curve if e.step == best.step]
+    curve = winner.runs[0].curve if winner.runs else winner.curve
+    own = [e.scores.get(best.weights, {}).get(metric) for e in curve if e.step == best.step]
     reported = own[-1] if winner.mean and own[-1] is not None else best.objective
     again = math.nan if (found := result.val.get(metric)) is None else found
     return None if math.isclose(again, reported, rel_tol=_SCORE_TOLERANCE, abs_tol=1e-9) else again
@@ -213,7 +224,8 @@ def tally(state: SweepState) -> str:
 
 
 def _share_done(trial: Trial) -> str:
-    return f"{trial.step} of {trial.total_steps} steps" if trial.total_steps else counted(trial.step, "step")
+    unit = "runs" if trial.runs else "steps"
+    return f"{trial.step} of {trial.total_steps} {unit}" if trial.total_steps else counted(trial.step, "step")
 
 
 def _against_baseline(state: SweepState, winner: Trial) -> str:
@@ -236,7 +248,7 @@ def _against_baseline(state: SweepState, winner: Trial) -> str:
     who = "The winner" if state.has_ended else "The leader"
     who += ", which differs only in the decay," if winner is baseline else ""
     side = "better" if gain >= 0 else "worse"
-    return f"{line}. {who} is {side} by {number(abs(gain), 3)}{share}, on one seed."
+    return f"{line}. {who} is {side} by {number(abs(gain), 3)}{share}, on {searched_seeds(state)}."
 
 
 def _why_baseline(state: SweepState) -> str:

@@ -1,7 +1,8 @@
 """What the user has asked of a sweep, in the form that is stored with it."""
 
+import math
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,6 +75,8 @@ class SweepSpec:
     space: dict[str, Axis] = field(default_factory=dict)
     # The decays that every trial tracks, if they are swept that way.
     decays: Axis | None = None
+    # Each trial runs once for each combination of these values. The config has the first ones.
+    average_over: dict[str, list[Any]] = field(default_factory=dict)
     trials: int = 1
     scheduler: str = "fifo"
     search: str = "random"
@@ -115,7 +118,25 @@ class SweepSpec:
 
         A family's best score comes with its weights, and more training could only improve it.
         """
-        return not self.script and self.objective.score == "best"
+        return not self.script and self.curve_objective.score == "best"
+
+    @property
+    def runs_per_trial(self) -> int:
+        return math.prod(map(len, self.average_over.values()))
+
+    @property
+    def curve_objective(self) -> Objective:
+        """Its rule gives a trial's score from that trial's own evaluations, which may be means already."""
+        return replace(self.objective, score="last") if self.average_over else self.objective
+
+    @property
+    def step_name(self) -> str:
+        """What a trial's steps count."""
+        return "run" if self.average_over else "step"
+
+    @property
+    def averaged(self) -> str:
+        return " and ".join(f"{key}={','.join(map(str, each))}" for key, each in self.average_over.items())
 
     @property
     def name(self) -> str:

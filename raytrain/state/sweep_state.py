@@ -191,7 +191,7 @@ class SweepState:
         names = set(self.test_result.figures.values()) if self.test_result else set()
         if self.refinement and self.refinement.result:
             names.add(self.refinement.result.weights)
-        for trial in self.trials + self.seed_runs:
+        for trial in (each for own in self.trials + self.seed_runs for each in (own, *own.runs)):
             names.update(
                 trial.checkpoints,
                 (each.file for each in trial.snapshots),
@@ -206,6 +206,8 @@ class SweepState:
         self.needs = {name: self.needs[name] for name in sorted(self.files() & self.needs.keys())}
         twin = _shallow(self)
         twin.trials, twin.seed_runs = list(map(_shallow, self.trials)), list(map(_shallow, self.seed_runs))
+        for trial in twin.trials + twin.seed_runs:
+            trial.runs = list(map(_shallow, trial.runs))
         return twin
 
     def to_json(self) -> bytes:

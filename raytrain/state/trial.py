@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from raytrain.errors import Failure
-from raytrain.formatting import number
+from raytrain.formatting import counted, number
 from raytrain.state.objective import WORST_POSSIBLE, Objective, RankKey
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
@@ -185,10 +185,19 @@ class Trial:
     # Why it diverged or failed.
     failure: Failure | None = None
     log_points: list[LogPoint] = field(default_factory=list)
+    # Under `average_over`, each run is a trial with this one's id and a name. This one's steps count the
+    # completed runs, and its evaluations are their means so far.
+    runs: "list[Trial]" = field(default_factory=list)
+    run_name: str = ""
 
     @property
     def draw(self) -> int | None:
         return self.segments[0].draw
+
+    @property
+    def position(self) -> str:
+        """How far it has come, in words."""
+        return f"after {counted(self.step, 'run')}" if self.runs else f"at step {self.step}"
 
     @property
     def is_at_end(self) -> bool:
@@ -230,8 +239,17 @@ class Trial:
         return objective.rank_key(self.best.metrics) if self.best else WORST_POSSIBLE
 
     def best_among(self, objective: Objective, weight_sets: Sequence[str]) -> Evaluation | None:
+        """None for a trial that is not ranked."""
+        return None if self.objective is None else self.score_by(objective, weight_sets)
+
+    def score_by(self, objective: Objective, weight_sets: Sequence[str] = ()) -> Evaluation | None:
         """Its score by this objective, had it only these weight sets. An empty list stands for all."""
-        if self.objective is None:
-            return None
+        if self.runs:
+            found = [run.score_by(objective, weight_sets) for run in self.runs if run.status == "completed"]
+            scores = [score for score in found if score]
+            return mean_of(scores, [1] * len(scores), like=scores[0]) if scores and all(found) else None
         curve = [each.among(objective, weight_sets) for each in self.curve] if weight_sets else self.curve
         return score_of([each for each in curve if each], objective)
+
+    def drop_files(self) -> None:
+        self.weights, self.baseline_weights, self.checkpoints, self.snapshots = None, None, [], []

@@ -19,12 +19,13 @@ from raytrain.stopping import StopCondition
 from raytrain.storage.files import File
 from raytrain.storage.folder import Folder
 from raytrain.storage.spool import Spool
-from tests.support.running import job_of
+from tests.support.running import ChecksInThisProcess
 
 
-def script_job(space, **sweep):
+def script_job(space, out=None, **sweep):
     sweep = {"command": "true {args} {seed}", "objective": ("loss", "min")} | sweep
-    return job_of(Sweep(space=space, **sweep))
+    made = Sweep(space=space, **sweep)
+    return made._plan(made._request(out=out), ChecksInThisProcess())
 
 
 def report(number, loss, **more):

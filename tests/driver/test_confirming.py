@@ -99,8 +99,8 @@ def test_a_trial_that_was_stopped_early_is_no_finalist(tmp_path, capsys):
 
 
 def test_finalists_differ_in_more_than_the_seed(tmp_path):
-    space = {"optim.lr": tune.grid_search([0.05, 0.02]), "seed": tune.grid_search([0, 1, 2])}
-    state = sweep_here(tmp_path, space, "train.steps=9", scheduler="fifo", confirm=2)
+    space = {"optim.lr": tune.grid_search([0.05, 0.02]), "seed": tune.randint(0, 3)}
+    state = sweep_here(tmp_path, space, "train.steps=9", scheduler="fifo", search="grid", confirm=2)
     assert [trial.segments[0].params["optim.lr"] for trial in state.finalists()] == [0.05, 0.02]
     assert state.confirmation.seeds == [3, 4]
 

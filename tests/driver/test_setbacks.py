@@ -52,7 +52,7 @@ class Unruly(Toy):
             TROUBLE
         return super().forward(batch)
 """
-SEEDS = {"seed": tune.grid_search([0, 1, 2, 3])}
+SEEDS = {"seed": tune.randint(0, 4)}
 
 
 @pytest.fixture
@@ -70,7 +70,10 @@ def undisturbed(tmp_path_factory):
 
 
 def sweep(project, *overrides, space=SPACE, **flags):
-    sweep = Sweep(project / "toy.yaml", space, trials=4, scheduler=flags.pop("scheduler", "fifo"))
+    search = "grid" if space is SEEDS else None
+    sweep = Sweep(
+        project / "toy.yaml", space, trials=4, scheduler=flags.pop("scheduler", "fifo"), search=search
+    )
     sweep.run(*overrides, out=project / "out", **{"no_ray": True} | flags)
     return state_in(project / "out")
 
@@ -178,7 +181,7 @@ def test_the_time_budget_holds_against_a_silent_trial_which_a_resume_then_trains
         assert "time.sleep(3600)" in "".join(log).partition(warning)[2]
     (project / "mended").touch()
     sweep(project, family, space=SEEDS)
-    sweep_here(project / "undisturbed", SEEDS, scheduler="fifo")
+    sweep_here(project / "undisturbed", SEEDS, scheduler="fifo", search="grid")
     assert scores_in(project / "out") == scores_in(project / "undisturbed")
 
 

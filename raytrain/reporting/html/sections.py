@@ -38,7 +38,7 @@ def outcome_sections(state: SweepState) -> Iterator[Section]:
         note += " A dot is a seed, and a bar is their mean."
         yield Section("seeds", "Fresh seeds", note, [("", [totals.fresh_seeds(state, confirmation)])])
     if others := state.spec.objective.metrics[1:]:
-        note = f"A dot is a trial at its {state.spec.objective.score} evaluation."
+        note = "A dot is a trial, with the metrics of its score."
         note += " Those in rings form the Pareto front." if state.spec.objective.others else ""
         note += " A hollow one misses a constraint." if state.spec.objective.constraints else ""
         yield Section("trade-offs", "Trade-offs", note, [("", [totals.trade_off(state, m) for m in others])])
@@ -81,7 +81,7 @@ def time_section(state: SweepState) -> Iterator[Section]:
             t.total_steps - t.step for t in state.trials if t.status == "stopped" and t.total_steps
         ):
             share = saved / sum(trial.total_steps for trial in state.trials)
-            note += f" Stopping early saved {share:.0%} of the steps."
+            note += f" Stopping early saved {share:.0%} of the {state.spec.step_name}s."
         yield Section("time", "Where the time went", note, [("", [totals.time_spent(state)])])
 
 
@@ -96,6 +96,9 @@ def _curves(state: SweepState) -> Iterator[Section]:
     else:
         note = "A point is the best of a trial's raw and averaged weights."
     note += f" A trial's score is the {state.spec.objective.score} of its points."
+    if state.spec.average_over:
+        note = f"A trial runs with {state.spec.averaged}, and a point is the mean of its runs so far."
+        note += " Choose a trial to see each run."
     note += " Dotted lines are where the scheduler decides." if charts[0].layout["shapes"] else ""
     note += " Far worse values are off the chart: double-click to see them."
     yield Section("curves", "Learning curves", note, [("", charts)])

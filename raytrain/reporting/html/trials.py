@@ -3,10 +3,12 @@
 import math
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 from raytrain.formatting import number, setting
 from raytrain.reporting.html.charts.drawing import (
+    SERIES,
     Json,
     best_first,
     escaped,
@@ -15,7 +17,7 @@ from raytrain.reporting.html.charts.drawing import (
     weight_set_lines,
 )
 from raytrain.reporting.status import status_word
-from raytrain.reporting.tables import swept_values
+from raytrain.reporting.tables import result_of, swept_values
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 from raytrain.storage.folder import Folder
@@ -72,9 +74,13 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
     cells += [(key, setting(values[key])) for key in spec.space]
     # A script has no weight sets and no NaN resets that raytrain knows of.
     cells += [] if spec.script else [("weights", number(trial.best and trial.best.weights))]
-    cells += [("best step", number(trial.best and trial.best.step))] if spec.objective.score == "best" else []
-    cells += [("step", number(trial.step))]
-    cells += [] if spec.script else [("NaN resets", number(len(trial.reset_steps)))]
+    cells += (
+        [("best step", number(trial.best and trial.best.step))]
+        if spec.curve_objective.score == "best"
+        else []
+    )
+    cells += [(spec.step_name, number(trial.step))]
+    cells += [] if spec.script else [("NaN resets", number(result_of(state, trial)["nan_resets"]))]
     seconds = sum(trial.seconds.values())
     return [*cells, ("seconds", number(float(seconds), 3) if seconds < 100 else f"{seconds:.0f}")]
 
@@ -82,7 +88,8 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
 def _details(state: SweepState, folder: Folder, trial: Trial) -> list[tuple[str, str]]:
     """The rows that the chosen trial's panel has beyond the table's."""
     metrics = trial.best.metrics if trial.best else {}
-    facts = [
+    facts = [(run.run_name, number(run.objective)) for run in trial.runs if run.status == "completed"]
+    facts += [
         (name, number(value)) for name, value in metrics.items() if name not in state.spec.objective.metrics
     ]
     files, script = f"{folder.local or 'OUT'}/{TRIALS}/{trial.id}", state.spec.script
@@ -94,6 +101,15 @@ def _details(state: SweepState, folder: Folder, trial: Trial) -> list[tuple[str,
 
 def _curves(state: SweepState, trial: Trial, count: int) -> list[Json]:
     metric, evaluations = state.spec.objective.metric, _thinned(trial.curve, count)
+    if trial.runs:
+        share = max(count // len(trial.runs), 2)
+        series = [
+            _series(
+                run.run_name, [(e.step, e.objective) for e in _thinned(run.curve, share)], {"color": colour}
+            )
+            for run, colour in zip(trial.runs, cycle(SERIES), strict=False)
+        ]
+        return [{"title": metric, "series": series}]
     scores = [
         _series(name, [(e.step, e.scores[name].get(metric)) for e in evaluations if name in e.scores], line)
         for name, line in weight_set_lines(evaluations).items()

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from raytrain.formatting import number
+from raytrain.formatting import counted, number
 from raytrain.reporting.equal_training import ancestry, cloned_from, has_clones
 from raytrain.reporting.html.charts import drawing
 from raytrain.reporting.html.charts.drawing import (
@@ -69,7 +69,10 @@ def learning_curves(state: SweepState) -> Chart:
         data.append(scatter(name, points, "markers", marker=_MARKS[name], cliponaxis=False))
     rungs = state.spec.rungs if state.spec.rungs and len(state.spec.rungs) <= _MAX_RUNG_LINES else []
     shapes = [drawing.vertical_line(step) for step in rungs]
-    layout = {"xaxis": titled_axis("step", rangemode="tozero"), "yaxis": axis.layout(), "shapes": shapes}
+    steps = (
+        titled_axis("runs", dtick=1) if state.spec.average_over else titled_axis("step", rangemode="tozero")
+    )
+    layout = {"xaxis": steps, "yaxis": axis.layout(), "shapes": shapes}
     title = f"{len(drawn)} of {len(state.trials)} trials: the best, and a sample" if others else "Every trial"
     return Chart(title, data, layout | {"showlegend": True}, 420)
 
@@ -91,7 +94,11 @@ def _curve(state: SweepState, trial: Trial, stride: int, with_values: bool = Tru
 
 
 def _score(trial: Trial, evaluation: Evaluation) -> str:
-    return hover(f"{trial.id}, step {evaluation.step}: {drawing.score_text(evaluation)}")
+    return hover(f"{trial.id}, {_step(trial, evaluation.step)}: {drawing.score_text(evaluation)}")
+
+
+def _step(trial: Trial, step: int) -> str:
+    return counted(step, "run") if trial.runs else f"step {step}"
 
 
 def _events(trials: list[Trial], axis: ObjectiveAxis) -> dict[str, list[Mark]]:
@@ -102,7 +109,7 @@ def _events(trials: list[Trial], axis: ObjectiveAxis) -> dict[str, list[Mark]]:
         for name, step, reason in happened:
             if name in events:
                 before = [e.objective for e in trial.curve if e.step <= step]
-                words = hover(f"{trial.id}, step {step}: {name}", *filter(None, [reason]))
+                words = hover(f"{trial.id}, {_step(trial, step)}: {name}", *filter(None, [reason]))
                 events[name].append((step, axis.clip(before[-1] if before else None), words, trial.id))
     return {name: points for name, points in events.items() if points}
 
