@@ -5,10 +5,12 @@ import math
 import statistics
 
 from raytrain.config.schema import DECAY
+from raytrain.errors import Failure
+from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.findings import Confirmation, Contender
 from raytrain.state.objective import Objective
-from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import ConfigSegment, Trial
+from raytrain.state.sweep_state import FINALISTS, SweepState
+from raytrain.state.trial import ConfigSegment, Status, Trial
 
 _CONFIDENCE = 0.95
 
@@ -44,8 +46,55 @@ def seed_runs_for(state: SweepState, seeds: list[int]) -> list[Trial]:
     return runs
 
 
-def conclude(state: SweepState, runs: list[Trial], seeds: list[int]) -> Confirmation:
+def _repeats(state: SweepState, run: Trial) -> bool:
+    """Whether a run on a fresh seed has given the very scores of its trial."""
+    source = next(trial for trial in state.trials if trial.id == run.source_trial)
+    pairs = zip(source.curve, run.curve, strict=False)
+    return run.status == "completed" and all(ours.objective == theirs.objective for ours, theirs in pairs)
+
+
+def forget_repeats(state: SweepState) -> None:
+    """For when the seed may have begun to matter."""
+    kept = [run for run in state.seed_runs if not _repeats(state, run)]
+    if len(kept) < len(state.seed_runs):
+        state.seed_runs, state.confirmation = kept, None
+
+
+class ConfirmingQueue(TrialQueue):
+    """Gives up the later runs if the first ones only repeat their trials' scores.
+
+    A script that gets no seed is likely to, so one run shows it, and the others wait for that one. With a
+    seed it takes several runs, since a coarse metric can repeat by chance.
+    """
+
+    def __init__(self, state: SweepState, runs: list[Trial]) -> None:
+        super().__init__(runs)
+        self._state, self._runs = state, runs
+        self._first = runs[: FINALISTS + 1 if state.spec.takes_seed else 1]
+        self._stop_if_futile()
+
+    def is_futile(self) -> bool:
+        completed = [run for run in self._runs if run.status == "completed"]
+        return all(_repeats(self._state, run) for run in self._first + completed)
+
+    def may_train(self, trial: Trial) -> bool:
+        is_due = self._state.spec.takes_seed or trial is self._first[0] or self._first[0].status != "running"
+        return is_due and super().may_train(trial)
+
+    def end(self, trial: Trial, status: Status, failure: Failure | None = None) -> None:
+        super().end(trial, status, failure)
+        self._stop_if_futile()
+
+    def _stop_if_futile(self) -> None:
+        for run in list(self.unfinished.values()) if self.is_futile() else []:
+            run.status = "stopped"
+            del self.unfinished[run.id]
+            self._state.seed_runs.remove(run)
+
+
+def conclude(state: SweepState, runs: list[Trial], seeds: list[int], is_futile: bool) -> Confirmation:
     objective, own = state.spec.objective, state.baseline
+    runs = [run for run in runs if run.status != "stopped"]
 
     def contender(trial: Trial, weight_sets: list[str]) -> Contender:
         bests = [run.best_among(objective, weight_sets) for run in runs if run.source_trial == trial.id]
@@ -57,6 +106,10 @@ def conclude(state: SweepState, runs: list[Trial], seeds: list[int]) -> Confirma
         contender(t, [t.best.weights] if state.spec.decays and t.best else []) for t in challengers(state)
     ]
     baseline = contender(own, state.spec.baseline_sets) if own else None
+    if is_futile:
+        contenders = [*filter(None, [baseline]), *finalists]
+        leader = next(t for t in state.candidates() if any(t.id == each.trial_id for each in contenders))
+        return Confirmation(seeds[: len(contenders[0].objectives)], contenders, leader.id, "unknown", True)
     confirmation = judged(
         baseline, finalists, seeds, objective, may_choose_baseline=bool(own and own.weights)
     )

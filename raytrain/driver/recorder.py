@@ -134,9 +134,9 @@ class Recorder:
             trial.seconds[timer] = trial.seconds.get(timer, 0.0) + seconds
         trial.items += result.items
         trial.peak_memory_bytes = max(trial.peak_memory_bytes, result.peak_memory_bytes)
-        if trial.run_name:
-            owners = reversed(self.state.seed_runs if trial.source_trial else self.state.trials)
-            self.record_time(next(owner for owner in owners if owner.id == trial.id), result)
+        for owner in self.state.trials + self.state.seed_runs if trial.run_name else []:
+            if owner.id == trial.id:
+                self.record_time(owner, result)
 
     def record_output(self, trial: Trial, result: WorkerResult) -> None:
         if result.output:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from raytrain.config.schema import DECAY
 from raytrain.config.trees import differences, flatten
+from raytrain.driver.confirming import forget_repeats
 from raytrain.driver.plan import Plan, SweepPlan
 from raytrain.driver.request import Request
 from raytrain.errors import Failure, require
@@ -46,6 +47,7 @@ def _fit(
     is_mended = has_failed and not spec.is_sweep
     if old.code_digest != spec.code_digest and _has_same_code(folder, plan.preflight.code):
         old.code_digest = spec.code_digest
+    has_gained_seed = old.accept_added_seed(spec)
     conflicts, changes = plan.trainable.conflicts(old, spec), _changed_content(old, spec, is_mended)
     # A winner that is trained further has only the first objective.
     was = old.objective if spec.is_sweep else Objective(old.objective.metric, old.objective.mode)
@@ -72,6 +74,8 @@ def _fit(
         f"{f'or {otherwise}' if conflicts else f'{otherwise}, or pass --accept-changes'}",
     )
     state.accepted_changes += [f"after {counted(len(state.trials), 'trial')}, {change}" for change in changes]
+    if has_gained_seed or changes:
+        forget_repeats(state)
     return state
 
 

@@ -153,9 +153,9 @@ def _confirm(controller: Controller, state: SweepState, count: int) -> bool:
     runs = confirming.seed_runs_for(state, seeds)
     against = " against the baseline" if state.baseline else ""
     logger.info(f"Confirming {', '.join(finalists)}{against} on {count} fresh seeds")
-    if not controller.train(TrialQueue(runs)):
+    if not controller.train(queue := confirming.ConfirmingQueue(state, runs)):
         return False
-    state.confirmation = confirming.conclude(state, runs, seeds)
+    state.confirmation = confirming.conclude(state, runs, seeds, queue.is_futile())
     return True
 
 

@@ -4,6 +4,9 @@ from raytrain.state.findings import CONFIRMING_SEEDS, Confirmation, Contender
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 
+_CONFIRM = f"--confirm {CONFIRMING_SEEDS} and the same --out"
+_LET_SEED_ACT = f"let the seed change your training, and run again with --accept-changes, {_CONFIRM}."
+
 
 def recommendation(state: SweepState, winner: Trial) -> str:
     return f"Recommendation: {_advice(state, winner)}"
@@ -16,7 +19,7 @@ def _advice(state: SweepState, winner: Trial) -> str:
         return "let the sweep finish, since the lead may still change."
     if state.status == "interrupted":
         return "resume the sweep with the same --out, since the lead may still change."
-    if state.confirmation:
+    if state.confirmation and not state.confirmation.is_seedless:
         return _after_confirming(state, state.confirmation)
     seeds = searched_seeds(state)
     if state.is_unchanged_baseline(winner):
@@ -55,7 +58,7 @@ def _after_confirming(state: SweepState, confirmation: Confirmation) -> str:
         if any(run.status == "failed" and run.source_trial == state.baseline.id for run in state.seed_runs):
             return f"yours {cause}. To find out, run the same command with --retry-failed."
         return f"use the new values, since yours {cause}."
-    return "to find out, let the seed change your training, and sweep again with --confirm."
+    return f"to find out, {_LET_SEED_ACT}"
 
 
 def missing_scores_text(state: SweepState, contender: Contender) -> str:
@@ -71,6 +74,16 @@ def missing_scores_text(state: SweepState, contender: Contender) -> str:
 
 
 def _command(state: SweepState) -> str:
+    """A confirmation is offered only once the seed can make it worth its cost."""
+    if (script := state.spec.script) and not state.spec.takes_seed:
+        if not script.command:
+            return f"let your function take `seed`, and run again with --accept-changes, {_CONFIRM}."
+        return (
+            f"add {{seed}} to the command, as in --seed={{seed}}, and run it with {_CONFIRM}. "
+            "If you edit the script for that, also pass --accept-changes."
+        )
+    if state.confirmation and state.confirmation.is_seedless:
+        return _LET_SEED_ACT
     if command := state.spec.confirm_command:
         return f"run: {command}"
-    return f"run the same command with --confirm {CONFIRMING_SEEDS} and the same --out."
+    return f"run the same command with {_CONFIRM}."

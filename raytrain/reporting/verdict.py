@@ -252,7 +252,7 @@ def _against_baseline(state: SweepState, winner: Trial) -> str:
 
 
 def _why_baseline(state: SweepState) -> str:
-    if state.confirmation:
+    if state.confirmation and not state.confirmation.is_seedless:
         return "no trial held up against it"
     rivals = [trial for trial in state.ranking() if not trial.is_baseline]
     if not rivals:
@@ -266,7 +266,8 @@ def _why_baseline(state: SweepState) -> str:
 def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
     seeds = f"On {len(confirmation.seeds)} fresh seeds"
     chosen = confirmation.chosen_contender
-    is_seedless = all(len(set(c.objectives)) == 1 and c.mean is not None for c in confirmation.contenders)
+    if confirmation.is_seedless:
+        return ["The seeds changed no score, so nothing is confirmed, and luck is not ruled out."]
     if not state.baseline and chosen.mean is not None:
         line = (
             f"{seeds}: {chosen.trial_id} has the best mean. With a baseline, this would also test its gain."
@@ -274,12 +275,7 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
     elif confirmation.verdict == "baseline":
         line = f"{seeds}: no finalist did better than the baseline."
     elif chosen.interval is None:
-        why = (
-            "every run repeats its score"
-            if chosen.gain is not None
-            else "too many runs have no score that counts"
-        )
-        line = f"{seeds}: no comparison, since {why}."
+        line = f"{seeds}: no comparison, since too many runs have no score that counts."
     else:
         interval = f"95% interval {number(chosen.interval[0], 3)} to {number(chosen.interval[1], 3)}"
         gain = number(chosen.gain, 3)
@@ -298,12 +294,7 @@ def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
         t.id for t in state.finalists()[1:]
     ]:
         line += f" {leader.id} was ahead of {confirmation.chosen} in the search, but not on these seeds."
-    lines = [line, f"Mean ± standard deviation: {', '.join(spreads)}."]
-    if is_seedless:
-        remedy = "Pass {seed} to your script, or let your function take `seed`"
-        remedy = remedy if state.spec.script else "If your code sets a seed, remove that"
-        lines.append(f"The seeds changed no score, so luck is not ruled out. {remedy}.")
-    return lines
+    return [line, f"Mean ± standard deviation: {', '.join(spreads)}."]
 
 
 def contender_name(confirmation: Confirmation, contender: Contender) -> str:

@@ -33,6 +33,15 @@ class Confirmation:
     contenders: list[Contender]
     chosen: str
     verdict: Literal["better", "tie", "baseline", "unknown"]
+    # A futile one has ended as its first runs repeated their trials' scores, so some contenders have no runs.
+    is_futile: bool = False
+
+    @property
+    def is_seedless(self) -> bool:
+        """Whether the seeds have changed no score, so that nothing is confirmed."""
+        return self.is_futile or all(
+            len(set(c.objectives)) == 1 and c.mean is not None for c in self.contenders
+        )
 
     @property
     def chosen_contender(self) -> Contender:

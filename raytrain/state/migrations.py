@@ -42,7 +42,7 @@ def _sweep_2_to_3(state: Stored) -> None:
     if spec["search"] == "zoom":
         spec["search"] = "gp"
     if spec.get("script"):
-        spec["script"].pop("takes_seed", None)
+        spec["takes_seed"] = spec["script"].pop("takes_seed", True)
     elif "start_epoch" not in spec["config"]["ema"]:
         # `policy_published` has gained this key since the first release, and a resume did not add it.
         spec["old_defaults"] = {"ema.start_epoch": None}

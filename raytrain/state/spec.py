@@ -1,8 +1,10 @@
 """What the user has asked of a sweep, in the form that is stored with it."""
 
 import math
+import re
 import shlex
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +12,8 @@ from raytrain.config.schema import EmaConfig
 from raytrain.config.trees import Tree
 from raytrain.state.objective import Objective
 from raytrain.state.trial import RAW, set_name
+
+_SEED = "{seed}"
 
 
 @dataclass
@@ -46,6 +50,19 @@ class ScriptSpec:
             "the pattern of the metrics files": self.metrics or "unset",
             "the baseline": "given" if self.has_baseline else "unset",
         }
+
+    def only_adds_seed_to(self, old: "ScriptSpec") -> bool:
+        """Whether the command differs only in passing `{seed}`, in new words or in place of a number."""
+        # A word may itself be a command, as after `sh -c`.
+        words, before = " ".join(self.command or []).split(), " ".join(old.command or []).split()
+        pattern = ""
+        for word, following in pairwise([*words, ""]):
+            is_flag = (word.startswith("-") and following == _SEED) or (word == "env" and _SEED in following)
+            is_optional = is_flag or re.fullmatch(r"([\w.+-]+=)?" + re.escape(_SEED), word)
+            pattern += (
+                "(" + re.escape(f" {word}").replace(re.escape(_SEED), r"\d+") + ")" + "?" * bool(is_optional)
+            )
+        return _SEED in "".join(words) and bool(re.fullmatch(pattern, "".join(f" {word}" for word in before)))
 
 
 @dataclass
@@ -93,6 +110,8 @@ class SweepSpec:
     # The form of an item, if the baseline's model can be built from that alone.
     input_spec: Any = None
     script: ScriptSpec | None = None
+    # A script takes no seed unless its command or its function asks for one.
+    takes_seed: bool = True
     # Whose files stay in `trials/ID/files/`.
     keep_files: Literal["all", "best"] = "all"
     warm_start: WarmStart | None = None
@@ -137,6 +156,13 @@ class SweepSpec:
     @property
     def averaged(self) -> str:
         return " and ".join(f"{key}={','.join(map(str, each))}" for key, each in self.average_over.items())
+
+    def accept_added_seed(self, new: "SweepSpec") -> bool:
+        """Takes the new command if that only adds `{seed}`, since scores on any seed are comparable."""
+        if not (self.script and new.script and new.script.only_adds_seed_to(self.script)):
+            return False
+        self.script.command = new.script.command
+        return True
 
     @property
     def name(self) -> str:

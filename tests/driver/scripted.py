@@ -70,7 +70,7 @@ class ScriptedPool(Pool):
         return [(slot, result)]
 
 
-def run_script(job, script, state=None, stop=None, queue=None, **flags):
+def run_script(job, script, state=None, stop=None, queue=None, slots=1, **flags):
     """Gives the state and the pool. A script that raises `Done` kills the driver."""
     state, pool, stop = state or SweepState("id", job.spec), ScriptedPool(script), stop or StopCondition(0)
     with (
@@ -78,6 +78,6 @@ def run_script(job, script, state=None, stop=None, queue=None, **flags):
         closing(_NoFiles(Spool(Folder(out), Folder(out)))) as writer,
         suppress(Done),
     ):
-        controller = Controller(Recorder(state, writer, job, figures_at_end=False), stop, lambda: pool)
+        controller = Controller(Recorder(state, writer, job, figures_at_end=False), stop, lambda: pool, slots)
         train_all(controller, (queue or job.make_queue)(state), state, stop, Request(**flags))
     return state, pool

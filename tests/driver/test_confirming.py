@@ -143,5 +143,5 @@ def test_seeds_that_change_nothing_confirm_nothing(tmp_path, capsys):
         confirm=2,
     )
     printed = capsys.readouterr().out
-    assert "The seeds changed no score" in printed and "Recommendation: to find out" in printed
+    assert "The seeds changed no score" in printed and "To find out, let the seed change" in printed
     assert state_in(tmp_path).confirmation.verdict == "unknown"

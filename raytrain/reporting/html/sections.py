@@ -33,7 +33,7 @@ class Section:
 
 
 def outcome_sections(state: SweepState) -> Iterator[Section]:
-    if confirmation := state.confirmation:
+    if (confirmation := state.confirmation) and not confirmation.is_seedless:
         note = f"The best trials{' and the baseline' if state.baseline else ''}, trained again."
         note += " A dot is a seed, and a bar is their mean."
         yield Section("seeds", "Fresh seeds", note, [("", [totals.fresh_seeds(state, confirmation)])])
