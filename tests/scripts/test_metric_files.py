@@ -9,10 +9,13 @@ from ray import tune
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from raytrain import Sweep
+from raytrain.driver.sweep import Source
 from raytrain.errors import InputError
 from raytrain.state.objective import Objective
 from raytrain.trainables.script.metric_files import MetricFiles, matches
 from raytrain.trainables.script.reports import Reports
+from tests.support.running import ROOT
 
 
 class Run:
@@ -47,6 +50,7 @@ FILES = [
     "  step,  train,  loss\n1,9,\n1,,1.25\n2,8,NA\n2,,0.5\n",
     "".join(json.dumps(row) + "\n" for row in ROWS),
     '{"step": 1, "loss": 1.25}\n{"step": 2, "lo\n{"step": 2, "loss": "0.5"}',
+    "started today\n" + "".join(json.dumps(row) + ",\n" for row in ROWS),
     json.dumps(ROWS, indent=2),
     json.dumps({"history": ROWS, "seconds": 3}),
     json.dumps({"step": [1, 2], "loss": [1.25, 0.5], "name": "é"}, ensure_ascii=False),
@@ -100,6 +104,7 @@ def test_the_history_in_each_checkpoint_counts_once(tmp_path):
         ("loss\n9\n8\n", "loss\n9\n", [9]),
         ("loss\n9\n8\n", "loss\n9\n8\n", [9, 8]),
         ("step,loss\n1,9\n2,0.", "step,loss\n1,9\n2,0.3,7\n", [7]),
+        ("step,loss\n2,0.3,7\n", "step,loss\n2,0.3,7\n4,6\n", [6]),
         ('[{"loss": 9}]', '[{"loss": 9}, {"loss": 7}]', [7]),
         ('{"loss": 9}', '{"loss": 9}', [9]),
     ],
@@ -126,13 +131,17 @@ def test_earlier_results_that_the_script_moves_aside_do_not_count(tmp_path):
     [
         ({"val/m.csv": "loss\n1\n", "test/m.csv": "loss\n2\n"}, "Narrow metrics"),
         ({"m.csv": "step,loss\n1,0,5\n"}, "m.csv: the row '1,0,5' has more cells"),
+        ({"m.jsonl": '{"loss": 1}\n{"loss": nan}\n'}, "m.jsonl: .*nan.* is not valid JSON"),
         ({"m.csv": "step,loss\n1,3ms\n"}, "m.csv: loss is given as '3ms'"),
     ],
 )
 def test_what_is_ambiguous_is_named(tmp_path, files, message):
     run = Run(tmp_path)
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
-        [run.write(name, content) for name, content in files.items()]
+        run.end()
 
 
 def test_events_are_read_as_they_arrive_in_each_of_their_forms(tmp_path):
@@ -164,6 +173,18 @@ def test_a_sweep_reads_the_trials_own_files_and_not_the_users_earlier_ones(sweep
     source = "raytrain.log({'loss': -9})\nprint(f'1,{sys.argv[1]}', file=open('log.csv', 'a'))"
     state = sweep(source, "{x}", {"x": tune.grid_search([2, 1])}, metrics="*.csv")
     assert [[e.objective for e in trial.evaluations] for trial in state.trials] == [[2], [1]]
+
+
+def test_the_example_with_constants_and_a_csv_file_is_swept(tmp_path):
+    made = Sweep(
+        command="python constants.py",
+        space={"LR": tune.grid_search([0.01, 0.1])},
+        objective=("loss", "min"),
+        metrics="metrics.csv",
+        _source=Source(None, ROOT / "examples/scripts"),
+    )
+    assert made.run(out=tmp_path, no_ray=True)["objective"] == pytest.approx(0.00252, rel=0.01)
+    assert "LR = 0.1\n" in (tmp_path / "best/constants.py").read_text()
 
 
 def test_a_glob_that_matches_nothing_is_named(sweep):

@@ -148,6 +148,8 @@ def test_metrics_that_are_logged_one_by_one_stay_with_their_epoch(order, has_ste
         ("1.0D-03", 0.001),
         ("0.5*", 0.5),
         ("n/a", None),
+        ('{:.4f}".format(loss))', None),
+        ('%.4f"', None),
         ("l2_smooth", None),
         ("information", None),
     ],

@@ -80,8 +80,8 @@ def test_saving_in_the_middle_of_a_group_changes_nothing_and_loses_nothing():
     assert len(reports.evaluations) == count
 
 
-def told(path, lines, follows_summary=False):
-    reports = Reports(Objective("loss", "min", score="last"))
+def told(path, lines, follows_summary=False, metric="loss"):
+    reports = Reports(Objective(metric, "min", score="last"))
     file = ReportsFile(path, reports, True, follows_summary)
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     file.finish()
@@ -114,6 +114,22 @@ LOGGED, SET = ["log", {"loss": 0.75}, None], ["final", {"loss": 0.25}, None]
 )
 def test_a_wandb_sweep_scores_what_the_summary_holds_in_the_end(tmp_path, lines, follows_summary, last):
     assert told(tmp_path / "reports", lines, follows_summary)[-1] == last
+
+
+@pytest.mark.parametrize(
+    ("metric", "glob", "rules", "last"),
+    [
+        ("loss", "loss", "min", 1),
+        ("loss", "l*", "max, best", 1),
+        ("loss", "loss", "mean", 3),
+        ("loss", "loss", "last", 2),
+        ("loss", "accuracy", "max", 2),
+        ("loss.max", "loss", "min,max", 6),
+    ],
+)
+def test_a_wandb_sweep_follows_define_metric(tmp_path, metric, glob, rules, last):
+    lines = [[f"summary={rules}", {glob: None}, None], *(["log", {"loss": v}, None] for v in (6, 1, 2))]
+    assert told(tmp_path / "reports", lines, True, metric)[-1] == last
 
 
 def test_epochs_show_repeats_where_there_are_no_steps():

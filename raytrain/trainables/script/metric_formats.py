@@ -14,7 +14,8 @@ from raytrain.config.trees import flatten
 from raytrain.errors import require
 
 _DELIMITERS = "\t;|,"
-_SPACE = re.compile(r"[\s\0]*")
+_JSON = re.compile(r'\A\s*(\{|\[\s*([{\]]|\Z))|\n\{"')
+_SPACE = re.compile(r"[\s\0,]*")
 _NEXT_OBJECT = re.compile(r"\n(?=\{)")
 
 
@@ -73,14 +74,18 @@ class TextFile:
 
     def _rows(self, text: str, start: int, is_whole: bool) -> tuple[list[Row], int]:
         """The rows from `start` on, and where they end."""
-        if re.match(r"\s*(\{|\[\s*([{\]]|\Z))", text):
+        # A fault in what was there before is none of this run's.
+        is_new = text is not self._text
+        if _JSON.search(text, 0, 2**16):
             documents, end = _documents(text, start)
+            is_lost = is_whole and is_new and self._metric in text[end:]
+            require(not is_lost, f"{text[end:].strip()!r:.80} is not valid JSON")
             return [row for document in documents for row in _rows_in(document)], end
         end = len(text) if is_whole else max(text.rfind("\n") + 1, start)
         self._header = self._header if start else None
-        return list(self._table(text[start:end])), end
+        return list(self._table(text[start:end], is_new)), end
 
-    def _table(self, text: str) -> Iterator[Row]:
+    def _table(self, text: str, is_new: bool) -> Iterator[Row]:
         lines = io.StringIO(text)
         # A title may stand above the header, which is the first line that names the objective.
         while not (self._header and self._metric in self._header[1]) and (line := lines.readline()):
@@ -95,7 +100,7 @@ class TextFile:
                 self._header = delimiter, (names := cells)
                 continue
             require(
-                not any(cells[len(names) :]),
+                not (is_new and any(cells[len(names) :])),
                 f"the row {delimiter.join(cells)!r:.80} has more cells than the header has names",
             )
             yield Row(

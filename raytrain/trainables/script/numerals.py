@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from raytrain.errors import InputError, require
 from raytrain.trainables.script.reports import Reports
@@ -26,7 +27,8 @@ _ALONE = re.compile(
     (?: [\s"')\]}}%,;:.|*!]* | ,\ \w+=.* )""",
     re.VERBOSE,
 )
-_BEGINS_AS_ONE = re.compile(rf"{_OPENING} \W* \d", re.VERBOSE)
+# A traceback may quote the format, such as {:.4f} or %.4f, which is no garbled number.
+_BEGINS_AS_ONE = re.compile(rf"(?![{{%]) {_OPENING} [^\w%]* \d", re.VERBOSE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _DECIMAL_COMMA = re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+")
 
@@ -47,6 +49,8 @@ class Numerals:
 
     def read(self, name: str, text: str, has_decimal_comma: bool = False) -> float | None:
         """None for a word. Raises `InputError` if the sweep needs a number that cannot be read."""
+        with suppress(ValueError):
+            return float(text)
         found = _ALONE.fullmatch(text)
         if found and found["name"]:
             return float(found["all"].replace("\u221e", "inf").translate(_PLAIN))

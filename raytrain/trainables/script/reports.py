@@ -69,7 +69,7 @@ class Reports:
         self.divergence: str | None = None
         self.warnings: list[str] = []
         # The readers note here what they have learned of how the script writes, which its next process needs.
-        self.memory: dict[str, str] = {}
+        self.memory: dict[str, Any] = {}
         if saved and saved["evaluations"]:
             self._restore(saved)
 
