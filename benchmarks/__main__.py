@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from benchmarks import calibration, decays, faults, scale, search, sweeps
+from benchmarks import calibration, decays, faults, race, scale, search, sweeps
 
 # The first three can fail on a fault of raytrain's, which is best known early.
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "scale": scale.main,
     "step": lambda: subprocess.run([sys.executable, "-m", "benchmarks.step"], check=True),
     "search": lambda: search.main([]),
+    "race": lambda: race.main([]),
     "decays": decays.main,
     "calibration": calibration.main,
     "suggestion": scale.suggestion,

@@ -5,7 +5,7 @@ import sys
 import pytest
 import ray.train
 
-from benchmarks import gpu, scale
+from benchmarks import gpu, race, scale
 from benchmarks.peers import ray_documented
 from benchmarks.peers.optuna_family import PlainLoop
 from tests.support.driving import configured, trained
@@ -34,6 +34,16 @@ def test_the_simulated_cluster_still_fits_the_driver(monkeypatch, capsys):
     monkeypatch.setattr(scale, "_SECONDS", 0.01)
     scale._simulate(4)
     assert capsys.readouterr().out.splitlines()[-1].startswith("4 trials, ")
+
+
+def test_the_race_is_to_the_better_peers_mean_score_from_when_that_was_reached():
+    runs = {
+        "tpe-median": [[(10, 5.0), (90, 4.0)], [(10, 5.0)]],
+        "gp-halving": [[(10, 5.0), (60, 3.0), (95, 6.0)], [(10, 5.0), (80, 4.0)]],
+        "raytrain": [[(12, 5.0), (20, 1.0)], [(30, 5.0), (50, 2.0)]],
+    }
+    assert race.speedup(runs) == ("gp-halving", 3.5, 80, 30)
+    assert race.speedup(runs | {"raytrain": [[(12, 5.0)], [(12, 3.0)]]})[-1] == float("inf")
 
 
 def test_a_part_of_the_gpu_check_that_hangs_or_fails_costs_the_others_nothing(tmp_path):

@@ -4,7 +4,10 @@ import json
 
 import pytest
 
-from tests.support.running import ROOT, command, state_in
+from tests.support.clusters import kill_tree
+from tests.support.projects import finish, while_running
+from tests.support.resumable import FLAGS, RESUMABLE
+from tests.support.running import ROOT, command, start, state_in
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
@@ -42,6 +45,7 @@ def project(tmp_path_factory):
     files = {
         "train.py": DISTRIBUTED,
         "space.py": FUNCTION,
+        "resumable.py": RESUMABLE,
         "helper.py": "OFFSET = 10",
         "data/number.txt": "100",
     }
@@ -66,10 +70,40 @@ def test_torchrun_gets_its_folder_and_its_own_gpus_and_its_files_come_back(tune,
     assert [[e.objective for e in t.evaluations] for t in state_in(project / "out").trials] == [[224], [222]]
     first, second = (json.loads(file.read_text()) for file in (project / "out/best/files").glob("rank*.json"))
     assert first[0] == second[0] and len(set(first[0].split(","))) == 2
-    assert set(first[1]) - {"__pycache__", "runs"} == {"data", "helper.py", "space.py", "train.py"}
+    assert set(first[1]) - {"__pycache__", "runs"} == {
+        "data",
+        "helper.py",
+        "resumable.py",
+        "space.py",
+        "train.py",
+    }
 
 
 def test_a_function_gets_a_share_of_one_gpu(tune, project):
     assert "Winner: t001, total 11" in tune("space.py", "--out", "shared").stdout
     gpu, threads, rank = (project / "shared/best/log.txt").read_text().split()
     assert gpu in ["0", "1", "2", "3"] and (threads, rank) == ("1", "None")
+
+
+def test_a_script_goes_on_from_its_checkpoint_when_its_node_is_lost(
+    tune, unstarted_cluster, project, tmp_path
+):
+    cluster, out, (gate, trained) = (
+        unstarted_cluster,
+        project / "lost",
+        (tmp_path / "gate", tmp_path / "trained"),
+    )
+    gate.touch()
+    words = "--address", cluster.address, *FLAGS, "--resume-with=--resume", "--out", out, "--"
+    words += "env", f"GATE={gate}", f"TRAINED={trained}", "python", "resumable.py", "{x}"
+    driver = start("tune", *words, cwd=project, env=cluster.env)
+    listing = out / "trials/t000/.listings/files.json"
+    while_running(driver, lambda: listing.exists() and "3.pt" in listing.read_text())
+    kill_tree(cluster.workers()[0].process)
+    gate.unlink()
+    cluster.add_nodes(1, hidden=[project, ROOT / "raytrain"], gpus=4)
+    finish(driver)
+    assert trained.read_text() == "1234456"
+    assert [e.objective for e in state_in(out).trials[0].evaluations] == [6 / n for n in range(1, 7)]
+    assert (out / "best/files/out/epoch").read_text() == "6"
+    assert not [path for path in cluster.workers()[0].folder.glob("raytrain-*/work-*") if path.is_dir()]
