@@ -103,6 +103,13 @@ def test_trials_share_what_the_user_names(shell, tmp_path, shared):
     assert (tmp_path / "project/cache/n").read_text() == "\n\n" and not texts(tmp_path / "out/best/files")
 
 
+@pytest.mark.parametrize(("content", "losses", "fetches"), [("7", [7] * 4, 2), ("$1", [4, 3, 2, 1], 4)])
+def test_a_download_is_reused_only_if_it_is_the_same_for_all(shell, tmp_path, content, losses, fetches):
+    fetch = f"mkdir -p data/set; echo {content} > data/set/a; echo >> {tmp_path}/fetches"
+    assert shell(f"[ -e data/set ] || {{ {fetch}; }}; echo loss $(cat data/set/a)", [4, 3, 2, 1]) == losses
+    assert len((tmp_path / "fetches").read_text()) == fetches and not (tmp_path / "project/data").exists()
+
+
 def test_a_shared_file_that_is_missing_is_refused(shell):
     with pytest.raises(InputError, match=r"shared has data\.csv, but there is no such path"):
         shell("echo loss 1", shared=["data.csv"])

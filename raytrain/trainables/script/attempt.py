@@ -6,6 +6,7 @@ import zipfile
 from contextlib import ExitStack, closing
 from functools import partial
 
+from raytrain.config.trees import flatten
 from raytrain.config.typed import plain
 from raytrain.errors import Failure
 from raytrain.messages import StartRequest
@@ -32,7 +33,7 @@ class Attempt:
         self, script: Script, project: Project, request: StartRequest, worker: Worker, is_warm: bool
     ) -> None:
         self._script, self._files, self._config = script, worker.files, plain(request.config)
-        self._kept = KeptFiles(request.trial_id, request.run_name)
+        self._kept, self._swept = KeptFiles(request.trial_id, request.run_name), list(request.params)
         with ExitStack() as stack:
             self._earlier = self._enter_workspace(project.on_node(worker.files), request.trial_id, stack)
             self.is_continued, place = self._earlier.may_continue, self._workspace.place
@@ -122,6 +123,8 @@ class Attempt:
     def keep(self, may_continue: bool) -> File:
         """Store the files of a run that has ended. Gives its log, which stands for them in the state."""
         listing = self._listing(self._workspace.changes(), may_continue)
+        if self.readings.reports.has_objective:
+            self._workspace.share_downloads(flatten(self._config), self._swept)
         deadline = time.monotonic() + OUTAGE_SECONDS
         while True:
             try:

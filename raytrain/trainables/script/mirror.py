@@ -14,7 +14,7 @@ from filelock import FileLock
 from raytrain.trainables.script.snapshot import Selection, inside
 
 # These names lie in a node's work folder, and the last two in a trial's scratch folder.
-_SNAPSHOT, _WATCHED, _FREE, MIRROR, _UNTOUCHED = "snapshot", "watched", "free", "mirror", "untouched"
+_SNAPSHOT, _EDITION, _FREE, MIRROR, _UNTOUCHED = "snapshot", "edition", "free", "mirror", "untouched"
 _MOST_WATCHED = 1000
 
 
@@ -57,46 +57,69 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def _copy(source: Path, target: Path) -> None:
+    if source.is_dir() and not source.is_symlink():
+        shutil.copytree(source, target, symlinks=True)
+    else:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+class Edition(NamedTuple):
+    """One state of the snapshot. A mirror of an earlier one is not used again."""
+
+    number: int
+    # The paths that are linked only for their size map to their times of change.
+    watched: dict[Path, int]
+
+
 class Mirrors:
     """The snapshot in a node's work folder, and the mirrors that no trial is using. Processes share them."""
 
     def __init__(self, base: Path) -> None:
         self._base, self.snapshot, self._free = base, base / _SNAPSHOT, base / _FREE
+        self._lock = FileLock(base / f"{_EDITION}.lock")
 
     def take_snapshot(self, selection: Selection) -> None:
         self._free.mkdir()
-        self._watch(selection.write(self.snapshot))
+        self._publish(Edition(0, {}), selection.write(self.snapshot))
 
-    def _watch(self, paths: list[Path], more: dict[Path, int] | None = None) -> None:
-        watched = (more or {}) | {path: _modified_ns(path) for path in paths[:_MOST_WATCHED]}
-        (partial := self._base / f"{_WATCHED}.new").write_bytes(pickle.dumps(watched))
-        partial.replace(self._base / _WATCHED)
+    def _publish(self, last: Edition, linked: list[Path]) -> None:
+        watched = last.watched | {path: _modified_ns(path) for path in linked[:_MOST_WATCHED]}
+        (partial := self._base / f"{_EDITION}.new").write_bytes(
+            pickle.dumps(Edition(last.number + 1, watched))
+        )
+        partial.replace(self._base / _EDITION)
 
-    def _watched(self) -> dict[Path, int]:
-        return pickle.loads((self._base / _WATCHED).read_bytes())
+    def _edition(self) -> Edition:
+        return pickle.loads((self._base / _EDITION).read_bytes())
 
     def acquire(self, scratch: Path) -> "Mirror":
         """A rename takes a free mirror, so no two trials get the same, and a trial's path never changes."""
-        watched = self._watched()
+        edition = self._edition()
         for free in self._free.iterdir():
             with suppress(FileNotFoundError):
                 free.rename(scratch)
-                if (mirror := Mirror(self, scratch)).watched.keys() == watched.keys():
+                if (mirror := Mirror(self, scratch)).edition == edition:
                     return mirror
                 remove(scratch)
         shutil.copytree(self.snapshot, scratch / MIRROR, symlinks=True)
-        (scratch / _UNTOUCHED).write_bytes(pickle.dumps((stamps_in(scratch / MIRROR), watched)))
+        (scratch / _UNTOUCHED).write_bytes(pickle.dumps((stamps_in(scratch / MIRROR), edition)))
         return Mirror(self, scratch)
 
     def release(self, scratch: Path) -> None:
         scratch.rename(self._free / uuid.uuid4().hex)
 
-    def unshare(self, path: Path, since_ns: int) -> None:
+    def add(self, name: str, source: Path) -> None:
+        with self._lock:
+            _copy(source, copy := self._base / uuid.uuid4().hex)
+            copy.rename(self.snapshot / name)
+            self._publish(self._edition(), [])
+
+    def unshare(self, path: Path) -> None:
         """A linked path that has changed is an output, so each later trial gets its own."""
-        with FileLock(self._base / f"{_SNAPSHOT}.lock"):
-            if path not in (watched := self._watched()):
+        with self._lock:
+            if (since_ns := (edition := self._edition()).watched.pop(path, None)) is None:
                 return
-            del watched[path]
             own, older = inside(self.snapshot, path), []
             own.unlink()
             if path.is_dir():
@@ -106,15 +129,15 @@ class Mirrors:
                     (own / inner.name).symlink_to(inner)
             elif path.exists():
                 shutil.copy2(path, own)
-            self._watch(older, watched)
+            self._publish(edition, older)
 
 
 class Mirror:
     def __init__(self, mirrors: Mirrors, scratch: Path) -> None:
         self._mirrors, self._scratch, self.root = mirrors, scratch, scratch / MIRROR
         self._untouched: dict[str, Stamp]
-        self.watched: dict[Path, int]
-        self._untouched, self.watched = pickle.loads((scratch / _UNTOUCHED).read_bytes())
+        self.edition: Edition
+        self._untouched, self.edition = pickle.loads((scratch / _UNTOUCHED).read_bytes())
 
     def changes(self) -> dict[str, Stamp | None]:
         """What is new or changed, by relative path. None stands for what was removed."""
@@ -122,11 +145,14 @@ class Mirror:
         changed = {name: stamp for name, stamp in now.items() if self._untouched.get(name) != stamp}
         return dict.fromkeys(self._untouched.keys() - now.keys()) | changed
 
+    def is_new(self, name: str) -> bool:
+        return name not in self._untouched
+
     def written_links(self) -> list[Path]:
         """The large paths of the user's own that have changed. No later mirror shares them."""
-        paths = [path for path, modified_ns in self.watched.items() if _modified_ns(path) != modified_ns]
+        paths = [path for path, then_ns in self.edition.watched.items() if _modified_ns(path) != then_ns]
         for path in paths:
-            self._mirrors.unshare(path, self.watched[path])
+            self._mirrors.unshare(path)
         return paths
 
     def release(self) -> None:
@@ -137,18 +163,14 @@ class Mirror:
             if name.endswith(".py"):
                 # Python tells a module's versions apart only by their sizes and by whole seconds.
                 remove(own.with_name("__pycache__"))
-            if name not in self._untouched:
-                continue
-            if S_ISDIR(self._untouched[name].mode):
-                shutil.copytree(self._mirrors.snapshot / name, own, symlinks=True)
-                self._untouched |= {f"{name}/{inner}": stamp for inner, stamp in stamps_in(own).items()}
-            else:
-                shutil.copy2(self._mirrors.snapshot / name, own, follow_symlinks=False)
-            self._untouched[name] = stamp_of(own)
+            if not self.is_new(name):
+                _copy(self._mirrors.snapshot / name, own)
+                inner = stamps_in(own) if S_ISDIR(self._untouched[name].mode) else {}
+                self._untouched |= {name: stamp_of(own)} | {f"{name}/{n}": each for n, each in inner.items()}
         for other in self._scratch.iterdir():
             if other.name != MIRROR:
                 remove(other)
-        (self._scratch / _UNTOUCHED).write_bytes(pickle.dumps((self._untouched, self.watched)))
+        (self._scratch / _UNTOUCHED).write_bytes(pickle.dumps((self._untouched, self.edition)))
         self._mirrors.release(self._scratch)
 
 

@@ -3,13 +3,15 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import Any
 
 from raytrain.errors import as_utf8
+from raytrain.trainables.script.downloads import share_downloads
 from raytrain.trainables.script.environment import TRIAL_DIR, Place
 from raytrain.trainables.script.kept_files import Entry, KeptFile
 from raytrain.trainables.script.mirror import Mirrors, Stamp, remove, stamp_of, stamps_in
@@ -48,6 +50,10 @@ class Workspace:
 
     def written_links(self) -> list[Path]:
         return self._mirror.written_links() if self._mirror else []
+
+    def share_downloads(self, values: dict[str, Any], swept: Collection[str]) -> None:
+        if self._mirror:
+            share_downloads(self._project.base, self._mirror, self._project.folder, values, swept)
 
     def path_of(self, entry: str) -> Path:
         top, _, rest = entry.partition("/")
