@@ -5,29 +5,27 @@ The first such process imports only this, so a fork of that one is as good as a 
 
 import atexit
 import faulthandler
-import fcntl
 import gc
 import importlib
 import io
 import os
 import signal
-import stat
 import sys
 import tempfile
 import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from raytrain.trainables.fork_safety import reopen_files
 from raytrain.trials.channel import Channel
 
 STACK_SIGNAL = signal.SIGUSR2
-_DESCRIPTORS = Path("/proc/self/fd")
 
 
 @dataclass(frozen=True)
@@ -187,7 +185,7 @@ def _fork(channel: int, stack_file: int) -> bool:
     # With a session of its own, the child ends with all that it starts, and it can still read the terminal.
     os.setsid()
     _outlast_signals()
-    _reopen_files()
+    reopen_files()
     _forget_exit_handlers()
     host.open(channel)
     faulthandler.enable(stack_file, all_threads=False)
@@ -199,25 +197,6 @@ def _fork(channel: int, stack_file: int) -> bool:
 def reap(pid: int) -> int:
     """The exit code of a child that has ended. It is negative for a signal."""
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def descriptors() -> Iterator[tuple[int, int]]:
-    """Each open one with its mode, beyond the standard three. Only Linux lists them."""
-    for path in list(_DESCRIPTORS.glob("*")):
-        with suppress(OSError):
-            if int(path.name) > 2:
-                yield int(path.name), os.fstat(int(path.name)).st_mode
-
-
-def _reopen_files() -> None:
-    """Children would share their position in a file that the parent has opened for reading."""
-    for descriptor, mode in descriptors():
-        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-        if stat.S_ISREG(mode) and not flags & (os.O_WRONLY | os.O_APPEND):
-            own = os.open(_DESCRIPTORS / str(descriptor), flags & os.O_ACCMODE)
-            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(own, descriptor, inheritable=False)
-            os.close(own)
 
 
 def _forget_exit_handlers() -> None:

@@ -14,8 +14,9 @@ from typing import Any
 from raytrain.config.trees import Tree, flatten, within
 from raytrain.errors import Failure
 from raytrain.messages import WorkerResult
+from raytrain.trainables import fork_safety
 from raytrain.trainables.protocol import Workload
-from raytrain.trials import child, fork_safety, forking
+from raytrain.trials import child, forking
 from raytrain.trials.process import Process, first_process
 
 # After this long, a child that computes a sum with two threads counts as hung.

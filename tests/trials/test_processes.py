@@ -13,8 +13,9 @@ import pytest
 from ray import tune
 
 from raytrain import Sweep
+from raytrain.trainables import fork_safety
 from raytrain.trainables.family.workload import FamilyWorkload
-from raytrain.trials import fork_safety, parents
+from raytrain.trials import parents
 from tests.support.projects import Gate, make_project
 from tests.support.running import TOY, rows, start, state_in, sweep_here, wait_until
 from tests.support.toy import Toy

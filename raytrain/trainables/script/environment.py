@@ -1,13 +1,17 @@
 """The variables that a trial's processes get, and the names in its scratch folder."""
 
 import os
+import random
 import re
 import shlex
 import shutil
+import socket
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from raytrain.errors import is_users_file
 from raytrain.recording import REPORTS_VARIABLE
 from raytrain.trainables.protocol import Worker
 
@@ -15,9 +19,17 @@ PARAMS_FILE, WANDB_CONFIG_FILE = "params.json", "wandb_config.yaml"
 # These names lie in a trial's scratch folder.
 TRIAL_DIR, REPORTS_FILE = "files", "reports"
 _STARTUP = str(Path(__file__).parent / "startup")
-# These variables describe the worker, or a W&B run of the caller's. A script would take them for its own.
-_NOT_INHERITED = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR"]
-_NOT_INHERITED += ["MASTER_PORT", "WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_RESUME"]
+# These variables describe the launcher of raytrain or its worker, or a W&B run of the caller's. A script
+# would take them for its own, and some read all of SLURM's once they see one. Those that name paths stay.
+_NOT_INHERITED = re.compile(
+    r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_ADDR|MPI_LOCAL(RANKID|NRANKS)"
+    r"|(TORCHELASTIC|OMPI_COMM_WORLD|OMPI_MCA_(ess|orte)|PMIX?|MV2_COMM_WORLD|JSM_NAMESPACE)(_.*)?"
+    r"|SLURM_(?!TMPDIR$|SUBMIT_DIR$|CONF$).*|WANDB_(SERVICE|RUN_ID|SWEEP_ID|RESUME)"
+)
+# These variables differ between trials, and so does any that names a trial's folders.
+OWN_VARIABLES = ["MASTER_PORT", "PET_MASTER_PORT", "PWD", "RAYTRAIN_MIRROR"]
+# torch's default port lies above these, and so do those that the system gives to outgoing connections.
+_PORTS = range(20_000, 29_000)
 
 
 @dataclass(frozen=True)
@@ -47,10 +59,31 @@ def _python_folder() -> str:
     return str(Path(shutil.which("python", path=search_path()) or sys.executable).parent)
 
 
+def in_mirror(path: Path, origin: Path, folder: Path) -> Path:
+    """`folder` stands in for `origin`, except for what it lacks and for a Python that is installed there."""
+    if not path.is_relative_to(origin) or not is_users_file(str(path)):
+        return path
+    return moved if (moved := folder / path.relative_to(origin)).exists() else path
+
+
+def _free_port(place: Place) -> int:
+    """A trial may bind its port much later, so the trials of a node also claim theirs from each other."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            (place.base / f"warm-port-{port}").touch(exist_ok=False)
+            break
+    return port
+
+
 def environment_for(worker: Worker, place: Place) -> dict[str, str]:
-    scratch = place.scratch
+    scratch, entries = place.scratch, os.environ.get("PYTHONPATH", "")
+    python_path = [
+        str(in_mirror(Path(entry), place.origin, place.folder)) if entry.startswith(os.sep) else entry
+        for entry in (entries.split(os.pathsep) if entries else [])
+    ]
     environment = {"OMP_NUM_THREADS": str(worker.threads), "WANDB_ERROR_REPORTING": "false"}
-    environment |= {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    environment |= {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
     if worker.gpu_ids is not None:
         environment |= {
             "CUDA_VISIBLE_DEVICES": ",".join(worker.gpu_ids),
@@ -58,7 +91,12 @@ def environment_for(worker: Worker, place: Place) -> dict[str, str]:
         }
     return environment | {
         "PATH": search_path(),
-        "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join([_STARTUP, *python_path]),
+        "PWD": str(place.folder),
+        "RAYTRAIN_PROJECT": str(place.origin),
+        "RAYTRAIN_MIRROR": str(place.folder),
+        # `torchrun` reads the second.
+        **dict.fromkeys(["MASTER_PORT", "PET_MASTER_PORT"], str(_free_port(place))),
         "PYTHONUNBUFFERED": "1",
         REPORTS_VARIABLE: str(scratch / REPORTS_FILE),
         "WANDB_SWEEP_PARAM_PATH": str(scratch / WANDB_CONFIG_FILE),

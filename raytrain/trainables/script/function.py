@@ -9,6 +9,7 @@ from pathlib import Path
 
 from raytrain.errors import require
 from raytrain.trainables.script.command import TrialValues
+from raytrain.trainables.script.environment import in_mirror
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Function:
     ) -> list[str]:
         """Write the call into `scratch`, and give its command. `folder` stands in for `origin`."""
         named = {name: values.seed if name == "seed" else Path(values.trial_dir) for name in self.takes}
-        moved = (folder / p.relative_to(origin) if p.is_relative_to(origin) else p for p in self.search_path)
+        moved = (in_mirror(path, origin, folder) for path in self.search_path)
         call = list(map(str, moved)), self.pickled, values.nested, named, metric
         (scratch / "call").write_bytes(pickle.dumps(call))
         return [sys.executable, str(Path(__file__).with_name("call.py")), str(scratch / "call")]

@@ -1,27 +1,21 @@
 """A command under its supervisor: starting it, reading what it prints, and ending it."""
 
-import ast
+import json
 import os
 import select
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
+from typing import IO
 
 from raytrain.trainables.script.environment import Place, with_startup
+from raytrain.trainables.script.warm.client import WarmStart
 
-_SUPERVISOR = [
-    sys.executable,
-    "-I",
-    "-S",
-    str(Path(__file__).with_name("supervisor.py")),
-    str(Path(psutil.__file__).parents[1]),
-]
+_SUPERVISOR = [sys.executable, "-I", "-S", str(Path(__file__).with_name("supervisor.py"))]
 _CHUNK_BYTES = 2**16
 _CLOSING_SECONDS = 10.0
 
@@ -49,69 +43,106 @@ class Process:
         on_output: Callable[[int, bytes], None],
         is_warm: bool = True,
     ) -> None:
-        command, folder, scratch = with_startup(command), place.folder, place.scratch
-        reading, writing = os.pipe()
-        self._status = os.fdopen(reading, "rb", buffering=0)
-        # The host takes a trial for ended once nothing holds its log, so the supervisor does.
-        log = os.dup(sys.stdout.fileno())
-        try:
-            self._launcher = launcher = subprocess.Popen(
-                [*_SUPERVISOR, str(writing), scratch, str(grace_seconds), *command],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                # Apart, since a progress bar on one would otherwise cut into the lines of the other.
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                cwd=folder,
-                env=environment,
-                pass_fds=[writing, log],
-                start_new_session=True,
-            )
-        finally:
-            os.close(writing)
-            os.close(log)
-        assert launcher.stdin and launcher.stdout and launcher.stderr
-        self._orders, self._streams = launcher.stdin, (launcher.stdout, launcher.stderr)
-        self._on_output, self._scratch = on_output, scratch
-        self._pipes = select.poll()
-        for file in (*self._streams, self._status):
-            self._pipes.register(file, select.POLLIN)
+        self._command, self._environment = with_startup(command), environment
+        self._place, self._grace_seconds, self._on_output = place, grace_seconds, on_output
+        self._warm = WarmStart(self._command, place, environment, grace_seconds, is_warm)
+        self._pid: int | None = None
+        self._ending: Exit | None = None
+        self._pipes = ExitStack()
+        self._start()
         # The exit is set once all of the script's processes have ended, and all of their output is read.
         self.exit: Exit | None = None
 
+    def _start(self) -> None:
+        self._pipes.close()
+        with ExitStack() as theirs:
+
+            def pipe(mode: str) -> tuple[IO, int]:
+                other, own = os.pipe() if mode == "wb" else reversed(os.pipe())
+                theirs.callback(os.close, other)
+                return self._pipes.enter_context(os.fdopen(own, mode, buffering=0)), other
+
+            # The streams are apart, since a progress bar on one would cut into the lines of the other.
+            ours, others = zip(*map(pipe, ["wb", "rb", "rb", "rb"]), strict=True)
+            self._orders, *self._streams, self._status = ours
+            # The host takes a trial for ended once nothing holds its log, so the supervisor does.
+            theirs.callback(os.close, log := os.dup(sys.stdout.fileno()))
+            self._is_forked = self._warm.request(descriptors := [*others, log])
+            if not self._is_forked:
+                self._start_cold(*descriptors)
+        os.set_blocking(self._status.fileno(), False)
+        self._ready = select.poll()
+        for file in (*self._streams, self._status):
+            self._ready.register(file, select.POLLIN)
+
+    def _start_cold(self, orders: int, stdout: int, stderr: int, status: int, log: int) -> None:
+        subprocess.run(
+            [*_SUPERVISOR, str(status), str(self._grace_seconds), *self._command],
+            stdin=orders,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=self._place.folder,
+            env=self._environment,
+            pass_fds=[status, log],
+            start_new_session=True,
+        )
+
     def read(self, timeout_seconds: float) -> None:
-        ready = dict(self._pipes.poll(1000 * timeout_seconds))
+        if self.exit:
+            return
+        ready = dict(self._ready.poll(0 if self._ending else 1000 * timeout_seconds))
         chunks = [(n, s.read(_CHUNK_BYTES)) for n, s in enumerate(self._streams) if s.fileno() in ready]
         for number, chunk in chunks:
             if chunk:
                 self._on_output(number, chunk)
-        if self._status.fileno() in ready and not any(chunk for _, chunk in chunks):
+        if self._ending and not any(chunk for _, chunk in chunks):
             for number in range(len(self._streams)):
                 self._on_output(number, b"")
-            told = self._status.read(_CHUNK_BYTES)
-            self.exit = Exit(**ast.literal_eval(told.decode())) if told else self._kill_unsupervised()
+            self.exit = self._ending
+        elif not self._ending and not self._hear():
+            self._take_over()
 
-    def _kill_unsupervised(self) -> Exit:
-        if pid := self.pid():
+    def _hear(self) -> bool:
+        """False if the supervisor, or the parent that should fork it, has gone without a last word."""
+        told = self._status.read(_CHUNK_BYTES)
+        for news in map(json.loads, (told or b"").splitlines()):
+            self._warm.hear(news)
+            self._pid = news.get("pid", self._pid)
+            self._ending = Exit(**news["exit"]) if "exit" in news else self._ending
+        return told != b""
+
+    def _take_over(self) -> None:
+        if self._is_forked and not self._pid:
+            return self._start()
+        if self._pid:
             with suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)
-        return Exit(-signal.SIGKILL)
+                os.killpg(self._pid, signal.SIGKILL)
+        self._ending = Exit(-signal.SIGKILL)
 
     def pid(self) -> int | None:
         """Of the command, once the supervisor has started it."""
-        return next((int(mark.name.removeprefix("group-")) for mark in self._scratch.glob("group-*")), None)
+        return self._pid
 
     def ask_to_stop(self) -> None:
         with suppress(OSError):
             self._orders.write(b"s")
+        self._leave_queue()
+
+    def _leave_queue(self) -> None:
+        """A parent may import for a long time yet, and then starts no script that was asked to stop."""
+        self._hear()
+        if self._is_forked and not (self._pid or self._ending):
+            self._ending = Exit(-signal.SIGTERM)
 
     def close(self) -> None:
         """End what is still running, within seconds."""
+        if self._orders.closed:
+            return
         self._orders.close()
-        if not self.exit:
-            ending = select.poll()
-            ending.register(self._status, select.POLLIN)
-            ending.poll(1000 * _CLOSING_SECONDS)
-        for file in (*self._streams, self._status):
-            file.close()
-        self._launcher.wait()
+        self._leave_queue()
+        ending = select.poll()
+        ending.register(self._status, select.POLLIN)
+        while not self._ending and ending.poll(1000 * _CLOSING_SECONDS):
+            if not self._hear():
+                self._take_over()
+        self._pipes.close()
