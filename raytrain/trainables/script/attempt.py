@@ -16,7 +16,7 @@ from raytrain.storage.retry import OUTAGE_SECONDS, StorageError
 from raytrain.trainables.protocol import Worker
 from raytrain.trainables.script.environment import environment_for
 from raytrain.trainables.script.kept_files import KeptFiles, Listing, is_log
-from raytrain.trainables.script.mirror import Stamp
+from raytrain.trainables.script.mirror import Changes
 from raytrain.trainables.script.process import Process
 from raytrain.trainables.script.project import Project
 from raytrain.trainables.script.readings import Readings
@@ -81,11 +81,12 @@ class Attempt:
             self.heard_at = time.monotonic()
         if self.process.exit:
             self.readings.finish()
+            self._workspace.finish()
         elif self._script.resume_with is not None and time.monotonic() > self._next_look:
             self._store_settled_files()
 
     @staticmethod
-    def _checkpoints(changes: dict[str, Stamp | None]) -> dict[str, Stamp | None]:
+    def _checkpoints(changes: Changes) -> Changes:
         return {entry: stamp for entry, stamp in changes.items() if not is_log(entry)}
 
     def _store_settled_files(self) -> None:
@@ -99,7 +100,7 @@ class Attempt:
                 self._stored, pause_seconds = seen, max(pause_seconds, _STORE_SECONDS)
         self._next_look = time.monotonic() + pause_seconds
 
-    def _listing(self, changes: dict[str, Stamp | None], may_continue: bool) -> Listing:
+    def _listing(self, changes: Changes, may_continue: bool) -> Listing:
         entries, files = self._workspace.kept(changes)
         listing = Listing(self._config, entries, files, started_ns=self._workspace.started_ns)
         listing.has_failed_to_continue = self._earlier.has_failed_to_continue

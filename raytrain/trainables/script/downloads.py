@@ -11,7 +11,8 @@ from filelock import FileLock
 
 from raytrain.output import logger
 from raytrain.storage.folder import in_pieces
-from raytrain.trainables.script.mirror import Mirror, Mirrors, Stamp
+from raytrain.trainables.script.mirror import Mirrors, Stamp
+from raytrain.trainables.script.project import Project
 from raytrain.trainables.script.snapshot import MOST_BYTES, MOST_ENTRIES
 
 # Only folders of these names are considered, since a script may refuse to write to a folder that exists.
@@ -19,11 +20,13 @@ _NAMES = {"data", ".data", "dataset", "datasets", "download", "downloads"}
 
 
 def share_downloads(
-    base: Path, mirror: Mirror, folder: Path, values: dict[str, Any], swept: Collection[str]
+    project: Project, root: Path, made: dict[str, Stamp], values: dict[str, Any], swept: Collection[str]
 ) -> None:
-    """A path is taken for data once trials have made the same there, although every swept key has varied."""
-    within, changes = f"{folder.relative_to(folder.anchor)}/", mirror.changes()
-    made = {name: stamp for name, stamp in changes.items() if stamp and mirror.is_new(name)}
+    """`made` is what is new in the mirror at `root`.
+
+    A path is taken for data once trials have made the same there, although every swept key has varied.
+    """
+    base, within = project.base, f"{project.folder.relative_to(project.folder.anchor)}/"
     for name in made:
         path = PurePosixPath(name)
         if str(path.parent) in made or not _NAMES & set(name.lower().removeprefix(within.lower()).split("/")):
@@ -32,8 +35,8 @@ def share_downloads(
         with FileLock(base / "downloads.lock"):
             file = base / f"download-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:16]}"
             seen = json.loads(file.read_text()) if file.exists() else {}
-            if not seen.get("is_settled") and _agrees(seen, _digest(mirror.root, inner), values, swept):
-                _share(base, mirror, name, inner.values(), name.removeprefix(within))
+            if not seen.get("is_settled") and _agrees(seen, _digest(root, inner), values, swept):
+                _share(base, root, name, inner.values(), name.removeprefix(within))
             file.write_text(json.dumps(seen))
 
 
@@ -55,10 +58,10 @@ def _digest(root: Path, stamps: dict[str, Stamp]) -> str:
     return digest.hexdigest()
 
 
-def _share(base: Path, mirror: Mirror, name: str, stamps: Collection[Stamp], shown: str) -> None:
+def _share(base: Path, root: Path, name: str, stamps: Collection[Stamp], shown: str) -> None:
     if len(stamps) > MOST_ENTRIES or sum(stamp.size for stamp in stamps) > MOST_BYTES:
         logger.warning(
             f"each trial makes the same {shown}, and keeps it. To make it once, add --shared {shown}"
         )
     else:
-        Mirrors(base).add(name, mirror.root / name)
+        Mirrors(base).add(name, root / name)

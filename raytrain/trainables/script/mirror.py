@@ -6,12 +6,12 @@ import shutil
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from stat import S_ISDIR, S_ISLNK
+from stat import S_IFLNK, S_ISDIR, S_ISLNK
 from typing import NamedTuple
 
 from filelock import FileLock
 
-from raytrain.trainables.script.snapshot import Selection, inside
+from raytrain.trainables.script.snapshot import MOST_ENTRIES, Selection, inside
 
 # These names lie in a node's work folder, and the last two in a trial's scratch folder.
 _SNAPSHOT, _EDITION, _FREE, MIRROR, _UNTOUCHED = "snapshot", "edition", "free", "mirror", "untouched"
@@ -28,18 +28,27 @@ class Stamp(NamedTuple):
     target: str = ""
 
 
+# What is new or changed, by relative path. None stands for what was removed.
+Changes = dict[str, Stamp | None]
+
+
 def stamps_in(folder: Path) -> dict[str, Stamp]:
     """Of all that it holds, by relative path. Links are not followed, and compiled modules are left out."""
     stamps, prefixes = {}, [""]
     while prefixes:
         prefix = prefixes.pop()
         # A script that is running may remove files meanwhile.
-        with suppress(OSError), os.scandir(f"{folder}/{prefix}") as entries:
+        with suppress(OSError):
+            entries = list(os.scandir(f"{folder}/{prefix}"))
+            if len(entries) > MOST_ENTRIES:
+                # These are mostly links to data, and a look at each would take seconds.
+                stamps |= dict.fromkeys([prefix + e.name for e in entries if e.is_symlink()], Stamp(S_IFLNK))
+                entries = [entry for entry in entries if not entry.is_symlink()]
             for entry in entries:
                 with suppress(FileNotFoundError):
                     if entry.name != "__pycache__":
-                        stamps[prefix + entry.name] = stamp = stamp_of(entry.path)
-                        prefixes += [f"{prefix}{entry.name}/"] * S_ISDIR(stamp.mode)
+                        stamps[prefix + entry.name] = stamp_of(entry.path)
+                        prefixes += [f"{prefix}{entry.name}/"] * entry.is_dir(follow_symlinks=False)
     return stamps
 
 
@@ -139,11 +148,10 @@ class Mirror:
         self.edition: Edition
         self._untouched, self.edition = pickle.loads((scratch / _UNTOUCHED).read_bytes())
 
-    def changes(self) -> dict[str, Stamp | None]:
-        """What is new or changed, by relative path. None stands for what was removed."""
+    def changes(self) -> Changes:
         now = stamps_in(self.root)
         changed = {name: stamp for name, stamp in now.items() if self._untouched.get(name) != stamp}
-        return dict.fromkeys(self._untouched.keys() - now.keys()) | changed
+        return {name: None for name in self._untouched if name not in now} | changed
 
     def is_new(self, name: str) -> bool:
         return name not in self._untouched
@@ -155,9 +163,8 @@ class Mirror:
             self._mirrors.unshare(path)
         return paths
 
-    def release(self) -> None:
-        """Undo the changes, empty the rest of the scratch folder, and offer the mirror to the next trial."""
-        changes = self.changes()
+    def release(self, changes: Changes) -> None:
+        """Undo these changes, empty the rest of the scratch folder, and offer the mirror to others."""
         for name in sorted(name for name in changes if str(Path(name).parent) not in changes):
             remove(own := self.root / name)
             if name.endswith(".py"):
@@ -168,9 +175,10 @@ class Mirror:
                 inner = stamps_in(own) if S_ISDIR(self._untouched[name].mode) else {}
                 self._untouched |= {name: stamp_of(own)} | {f"{name}/{n}": each for n, each in inner.items()}
         for other in self._scratch.iterdir():
-            if other.name != MIRROR:
+            if other.name not in (MIRROR, _UNTOUCHED):
                 remove(other)
-        (self._scratch / _UNTOUCHED).write_bytes(pickle.dumps((self._untouched, self.edition)))
+        if not all(map(self.is_new, changes)):
+            (self._scratch / _UNTOUCHED).write_bytes(pickle.dumps((self._untouched, self.edition)))
         self._mirrors.release(self._scratch)
 
 

@@ -14,7 +14,7 @@ from raytrain.errors import as_utf8
 from raytrain.trainables.script.downloads import share_downloads
 from raytrain.trainables.script.environment import TRIAL_DIR, Place
 from raytrain.trainables.script.kept_files import Entry, KeptFile
-from raytrain.trainables.script.mirror import Mirrors, Stamp, remove, stamp_of, stamps_in
+from raytrain.trainables.script.mirror import Changes, Mirrors, remove, stamp_of, stamps_in
 from raytrain.trainables.script.project import Project
 from raytrain.trainables.script.snapshot import inside
 
@@ -37,6 +37,8 @@ class Workspace:
         folder = inside(self._mirror.root, project.folder) if self._mirror else project.folder
         self.place = Place(trial_id, project.folder, folder, project.base, scratch, project.sweep_name)
         self.started_ns = time.time_ns()
+        # The mirror's changes are looked for only once after the script has ended.
+        self._last_changes: Changes | None = None
 
     def command(self, words: list[str]) -> list[str]:
         """A program that is named by its absolute path is run from the mirror too."""
@@ -51,9 +53,19 @@ class Workspace:
     def written_links(self) -> list[Path]:
         return self._mirror.written_links() if self._mirror else []
 
+    def finish(self) -> None:
+        """The script has ended."""
+        self._last_changes = self._mirrors_changes()
+
+    def _mirrors_changes(self) -> Changes:
+        if self._last_changes is None:
+            return self._mirror.changes() if self._mirror else {}
+        return self._last_changes
+
     def share_downloads(self, values: dict[str, Any], swept: Collection[str]) -> None:
-        if self._mirror:
-            share_downloads(self._project.base, self._mirror, self._project.folder, values, swept)
+        if mirror := self._mirror:
+            made = {name: s for name, s in self._mirrors_changes().items() if s and mirror.is_new(name)}
+            share_downloads(self._project, mirror.root, made, values, swept)
 
     def path_of(self, entry: str) -> Path:
         top, _, rest = entry.partition("/")
@@ -61,15 +73,15 @@ class Workspace:
             os.path.normpath(self.place.folder / rest if top == _WORK else self.place.scratch / entry)
         )
 
-    def changes(self) -> dict[str, Stamp | None]:
+    def changes(self) -> Changes:
         """By entry. None stands for what was removed from the mirror."""
         own = stamps_in(self.place.scratch / TRIAL_DIR)
-        changes: dict[str, Stamp | None] = {f"{TRIAL_DIR}/{name}": stamp for name, stamp in own.items()}
-        for name, stamp in self._mirror.changes().items() if self._mirror else ():
+        changes: Changes = {f"{TRIAL_DIR}/{name}": stamp for name, stamp in own.items()}
+        for name, stamp in self._mirrors_changes().items():
             changes[f"{_WORK}/{os.path.relpath(f'/{name}', self._project.folder)}"] = stamp
         return changes
 
-    def kept(self, changes: dict[str, Stamp | None]) -> tuple[dict[str, Entry], dict[str, KeptFile]]:
+    def kept(self, changes: Changes) -> tuple[dict[str, Entry], dict[str, KeptFile]]:
         """The entries that bring these changes back, and the files to keep by their names."""
         entries, files = dict[str, Entry](), dict[str, KeptFile]()
         taken = {entry.split("/")[1] for entry in changes if entry.startswith(f"{TRIAL_DIR}/")}
@@ -80,7 +92,7 @@ class Workspace:
             elif S_ISDIR(stamp.mode):
                 entries[entry] = Entry("folder")
             elif S_ISLNK(stamp.mode):
-                entries[entry] = Entry("link", stamp.target)
+                entries[entry] = Entry("link", stamp.target or stamp_of(path).target)
                 files |= dict(self._behind_link(name, path))
             elif S_ISREG(stamp.mode):
                 entries[entry], files[name] = Entry("file", name), KeptFile.of(path, stamp)
@@ -102,7 +114,7 @@ class Workspace:
     def close(self) -> None:
         # What cannot be cleared here goes with the work folder.
         with suppress(OSError):
-            self._mirror.release() if self._mirror else remove(self.place.scratch)
+            self._mirror.release(self._mirrors_changes()) if self._mirror else remove(self.place.scratch)
 
 
 def _name_of(entry: str, taken: set[str]) -> str:
