@@ -54,7 +54,7 @@ def living(folder):
 
 
 def test_the_winners_files_its_log_and_its_command_end_up_in_best(sweep, tmp_path, capsys):
-    state, best = sweep(CURVE, "{x} {trial_dir}", GRID), tmp_path / "out/best"
+    state, best = sweep(CURVE, "{x} {trial_dir}", GRID, scheduler="fifo"), tmp_path / "out/best"
     assert [(t.status, t.step, t.is_baseline) for t in state.trials] == [("completed", 90, False)] * 3
     assert (best / "files/model.txt").read_text() == "1.0 9"
     assert (best / "log.txt").read_text() == printed_in(log := tmp_path / "out/trials/t001/log.txt")
@@ -93,7 +93,7 @@ def test_a_script_that_reports_once_is_never_called_stopped(sweep):
 
 def test_a_budget_gives_a_script_time_to_save_and_a_resume_runs_it_anew(sweep, tmp_path, monkeypatch):
     monkeypatch.setenv("PAUSE", "0.3")
-    state = sweep(CURVE, "{x} {trial_dir}", GRID, run={"time_budget": 1.5})
+    state = sweep(CURVE, "{x} {trial_dir}", GRID, scheduler="fifo", run={"time_budget": 1.5})
     (only,) = state.trials
     assert state.status == "out_of_time" and 0 < len(only.evaluations) < 9
     assert (tmp_path / "out/best/files/model.txt").read_text().startswith("3.0 ")
@@ -157,7 +157,7 @@ def test_keys_and_metrics_do_not_displace_the_tables_own_columns(sweep, tmp_path
         ("", "{y}", {}, r"has \{y\}, which is not in the space"),
         ("", "{x}", {"baseline": {}}, r"has \{x\}, so the baseline needs a value"),
         ("", "{x}", {"baseline": {"y": 1}}, "'y' is not in the space"),
-        ("", "{x}", {"scheduler": "pbt"}, "a script can only be stopped"),
+        ("", "{x}", {"scheduler": "pbt"}, "which only a family has"),
         ("", "{x}", {"pattern": "loss ("}, "no regular expression"),
         ("", "{x}", {"pattern": "loss"}, "needs a group for the objective"),
         ("", "{x}", {"objective": None}, "a script needs an objective"),
@@ -172,10 +172,10 @@ def test_keys_and_metrics_do_not_displace_the_tables_own_columns(sweep, tmp_path
         ("raytrain.log({'loss': [1, 2]})", "{x}", {}, "'loss' is not a single number"),
         ("raytrain.log({'loss': 1})", "", {}, "x is swept, but never reaches the script"),
         (
-            "print('loss: 0,5')",
+            "print('loss: n/a')",
             "{x}",
             {"pattern": r"loss: (\S+)"},
-            "finds '0,5' for loss, which is no number",
+            "finds 'n/a' for loss, which is no number",
         ),
         (
             "print('starting 3 workers\\nValidation loss = 0.5\\ndone')",
@@ -270,7 +270,7 @@ def test_endless_output_and_reports_leave_a_bounded_log_and_state(sweep, tmp_pat
         raytrain.log({"loss": 0 if step == 12_345 else 1})
     print("last", sys.argv[1])
     """
-    (trial,) = sweep(source, "{x}", GRID, trials=1).trials
+    (trial,) = sweep(source, "{x}", GRID, trials=1, score="best").trials
     assert len(trial.evaluations) < 700 and (trial.best.step, trial.objective, trial.step) == (
         12_345,
         0,

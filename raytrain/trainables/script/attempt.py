@@ -41,6 +41,7 @@ class Attempt:
                 request.config, request.trial_id, place.folder, place.scratch, self.is_continued
             )
             self.command = self._workspace.command(words)
+            self._workspace.edited_script = script.constants and script.constants.file
             reports = Reports(script.objective, self._earlier.reports)
             self.readings = stack.enter_context(
                 closing(Readings(script, place.folder, place.scratch, reports))
@@ -79,8 +80,8 @@ class Attempt:
         self.process.read(timeout_seconds)
         if self.readings.read():
             self.heard_at = time.monotonic()
-        if self.process.exit:
-            self.readings.finish()
+        if ended := self.process.exit:
+            self.readings.finish(is_whole=not ended.code)
             self._workspace.finish()
         elif self._script.resume_with is not None and time.monotonic() > self._next_look:
             self._store_settled_files()

@@ -3,8 +3,8 @@
 import json
 import shlex
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import permutations
@@ -33,8 +33,9 @@ from raytrain.trainables.script.function import Function
 from raytrain.trainables.script.measure import measure
 from raytrain.trainables.script.metric_files import check_glob
 from raytrain.trainables.script.printed import compiled
+from raytrain.trainables.script.project import Project
+from raytrain.trainables.script.runner import ScriptWorkload
 from raytrain.trainables.script.script import Routes, Script, stored_key, variable_of
-from raytrain.trainables.script.staging import Staging
 
 _SECTIONS: dict[str, Any] = {"scaling": ScalingConfig, "wandb": WandbConfig}
 # The keys that are raytrain's own, and do not reach the script.
@@ -137,7 +138,7 @@ class ScriptTrainable:
             program.resume_with,
             constants,
         )
-        self._staging = Staging(program.folder, program.shared, command.words if command else None)
+        self._project = Project.of(program.folder, program.shared, command.words if command else None)
         self.keeps_progress = program.resume_with is not None
         if self.has_baseline:
             self._require_placeholders(self.baseline, "the baseline needs a value for it")
@@ -238,18 +239,20 @@ class ScriptTrainable:
 
     def has_changed(self, spec: SweepSpec) -> bool:
         """Only trials that run in the user's folder itself read its files anew."""
-        if Path() not in map(Path, self._program.shared):
+        if self._project.is_mirrored:
             return False
         with suppress(InputError):
             now = self.preflight().spec if isinstance(self.script.program, Command) else spec
             return (now.code_digest, now.file_digests) != (spec.code_digest, spec.file_digests)
         return False
 
-    def staged(self, folder: Folder | None) -> AbstractContextManager[None]:
-        return self._staging.taken(folder)
+    @contextmanager
+    def staged(self, folder: Folder | None) -> Iterator[None]:
+        with self._project.staged(folder) as self._project:
+            yield
 
     def workload(self) -> Workload:
-        return self._staging.workload(self.script)
+        return ScriptWorkload(self.script, self._project, self.scaling.reuse_workers)
 
     def local_device(self) -> None:
         return None

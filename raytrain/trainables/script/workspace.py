@@ -37,6 +37,8 @@ class Workspace:
         folder = inside(self._mirror.root, project.folder) if self._mirror else project.folder
         self.place = Place(trial_id, project.folder, folder, project.base, scratch, project.sweep_name)
         self.started_ns = time.time_ns()
+        # raytrain has set the constants of this script, so that is none of the trial's changes.
+        self.edited_script: Path | None = None
         # The mirror's changes are looked for only once after the script has ended.
         self._last_changes: Changes | None = None
 
@@ -65,7 +67,9 @@ class Workspace:
     def share_downloads(self, values: dict[str, Any], swept: Collection[str]) -> None:
         if mirror := self._mirror:
             made = {name: s for name, s in self._mirrors_changes().items() if s and mirror.is_new(name)}
-            share_downloads(self._project, mirror.root, made, values, swept)
+            # Sharing only saves time, so a full disk is no failure here.
+            with suppress(OSError):
+                share_downloads(self._project, mirror.root, made, values, swept)
 
     def path_of(self, entry: str) -> Path:
         top, _, rest = entry.partition("/")
@@ -79,6 +83,8 @@ class Workspace:
         changes: Changes = {f"{TRIAL_DIR}/{name}": stamp for name, stamp in own.items()}
         for name, stamp in self._mirrors_changes().items():
             changes[f"{_WORK}/{os.path.relpath(f'/{name}', self._project.folder)}"] = stamp
+        if self.edited_script:
+            changes.pop(f"{_WORK}/{self.edited_script}", None)
         return changes
 
     def kept(self, changes: Changes) -> tuple[dict[str, Entry], dict[str, KeptFile]]:
@@ -94,7 +100,7 @@ class Workspace:
             elif S_ISLNK(stamp.mode):
                 entries[entry] = Entry("link", stamp.target or stamp_of(path).target)
                 files |= dict(self._behind_link(name, path))
-            elif S_ISREG(stamp.mode):
+            elif S_ISREG(stamp.mode) and os.access(path, os.R_OK):
                 entries[entry], files[name] = Entry("file", name), KeptFile.of(path, stamp)
         return entries, files
 
