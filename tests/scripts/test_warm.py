@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -14,11 +13,9 @@ import psutil
 import pytest
 
 from raytrain.trainables import fork_safety
-from tests.support.processes import Node
+from tests.support.processes import PYTHONS, Node
 from tests.support.running import start, wait_until
 
-# Other interpreters to try, separated as on PATH.
-PYTHONS = ["PYTHON", *filter(None, os.environ.get("RAYTRAIN_TEST_PYTHONS", "").split(os.pathsep))]
 PROBE = """
 import heavy
 import atexit, json, locale, multiprocessing, os, signal, subprocess, sys, threading, time, warnings

@@ -1,5 +1,6 @@
 """Runs a script's processes as a sweep's trials would, but without a sweep."""
 
+import os
 import shutil
 import sys
 import textwrap
@@ -10,6 +11,9 @@ from raytrain.output import logger, messages_into
 from raytrain.trainables.protocol import Worker
 from raytrain.trainables.script.environment import TRIAL_DIR, WANDB_CONFIG_FILE, Place, environment_for
 from raytrain.trainables.script.process import Process
+
+# Other interpreters to try, separated as on PATH.
+PYTHONS = ["PYTHON", *filter(None, os.environ.get("RAYTRAIN_TEST_PYTHONS", "").split(os.pathsep))]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from pathlib import Path
 from raytrain.errors import is_users_file
 from raytrain.recording import REPORTS_VARIABLE
 from raytrain.trainables.protocol import Worker
+from raytrain.trainables.script.wandb_account import offline_variables
 
 PARAMS_FILE, WANDB_CONFIG_FILE = "params.json", "wandb_config.yaml"
 # These names lie in a trial's scratch folder.
@@ -27,7 +28,7 @@ _NOT_INHERITED = re.compile(
     r"|SLURM_(?!TMPDIR$|SUBMIT_DIR$|CONF$).*|WANDB_(SERVICE|RUN_ID|SWEEP_ID|RESUME)"
 )
 # These variables differ between trials, and so does any that names a trial's folders.
-OWN_VARIABLES = ["MASTER_PORT", "PET_MASTER_PORT", "PWD", "RAYTRAIN_MIRROR"]
+OWN_VARIABLES = ["MASTER_PORT", "PET_MASTER_PORT", "PWD", "RAYTRAIN_MIRROR", "WANDB_NAME"]
 # torch's default port lies above these, and so do those that the system gives to outgoing connections.
 _PORTS = range(20_000, 29_000)
 
@@ -83,6 +84,7 @@ def environment_for(worker: Worker, place: Place) -> dict[str, str]:
         for entry in (entries.split(os.pathsep) if entries else [])
     ]
     environment = {"OMP_NUM_THREADS": str(worker.threads), "WANDB_ERROR_REPORTING": "false"}
+    environment |= {"WANDB_RUN_GROUP": place.sweep_name} if place.sweep_name else {}
     environment |= {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
     if worker.gpu_ids is not None:
         environment |= {
@@ -100,8 +102,9 @@ def environment_for(worker: Worker, place: Place) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         REPORTS_VARIABLE: str(scratch / REPORTS_FILE),
         "WANDB_SWEEP_PARAM_PATH": str(scratch / WANDB_CONFIG_FILE),
-        "WANDB_MODE": "offline",
+        **offline_variables(place.origin),
         "WANDB_DIR": str(scratch / TRIAL_DIR),
+        "WANDB_NAME": place.trial_id,
         "WANDB_CONSOLE": "off",
         "WANDB_SILENT": "true",
     }
@@ -114,8 +117,9 @@ def with_startup(words: list[str]) -> list[str]:
 
 
 def rerun_exports() -> list[str]:
-    """A rerun gets what a trial has: the same Python, `import raytrain`, and W&B without an account."""
+    """A rerun gets what a trial has: the same Python, `import raytrain`, and W&B online or offline."""
     return [
         f'export PATH={shlex.quote(_python_folder())}:"$PATH"',
         f'export PYTHONPATH={shlex.quote(_STARTUP)}"${{PYTHONPATH:+:$PYTHONPATH}}"',
+        *(f"export {name}={value}" for name, value in offline_variables(Path.cwd()).items()),
     ]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from raytrain.trainables.script import wandb_files
 from raytrain.trainables.script.environment import Place, with_startup
 from raytrain.trainables.script.warm.client import WarmStart
 
@@ -48,7 +49,7 @@ class Process:
         self._warm = WarmStart(self._command, place, environment, grace_seconds, is_warm)
         self._pid: int | None = None
         self._ending: Exit | None = None
-        self._pipes = ExitStack()
+        self._pipes, self._earlier_runs = ExitStack(), wandb_files.run_files(place)
         self._start()
         # The exit is set once all of the script's processes have ended, and all of their output is read.
         self.exit: Exit | None = None
@@ -98,6 +99,7 @@ class Process:
         if self._ending and not any(chunk for _, chunk in chunks):
             for number in range(len(self._streams)):
                 self._on_output(number, b"")
+            wandb_files.report_runs(self._place, self._earlier_runs)
             self.exit = self._ending
         elif not self._ending and not self._hear():
             self._take_over()

@@ -49,18 +49,15 @@ def is_for_import():
     return bool(frame.f_back) and frame.f_back.f_code.co_name == "_find_and_load_unlocked"
 
 
-class _RaytrainFinder:
-    @staticmethod
-    def find_spec(name, path=None, target=None):
-        return PathFinder.find_spec(name, [_HERE.rsplit(os.sep, 4)[0]]) if name == "raytrain" else None
-
-
 class _TopLevelFinder:
     @classmethod
     def find_spec(cls, name, path=None, target=None):
+        # Another release of raytrain in the script's environment may report in another form.
+        if name == "raytrain":
+            return PathFinder.find_spec(name, [_HERE.rsplit(os.sep, 4)[0]])
         spec = find_after(cls, name, path, target) if path is None else None
         # A folder of W&B's logs named `wandb` is found too, but has no location.
-        if not (spec and spec.has_location) or name == "raytrain":
+        if not (spec and spec.has_location):
             return spec
         if name == "wandb":
             spec.loader.exec_module = _adapting(spec.loader.exec_module)
@@ -83,7 +80,6 @@ def _adapting(execute):
 
 sys.path[:] = map(_in_mirror, sys.path)
 sys.meta_path.insert(0, _TopLevelFinder)
-sys.meta_path.append(_RaytrainFinder)
 # This file shadows the environment's own `sitecustomize`, so that one is run from here.
 _shadowed = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != _HERE])
 if _shadowed:
