@@ -1,6 +1,7 @@
 """Opening an output folder: a new state, or the stored one if its scores stay comparable."""
 
 import math
+import re
 import time
 import uuid
 from contextlib import suppress
@@ -106,6 +107,7 @@ def open_state(folder: Folder, plan: Plan, request: Request) -> SweepState:
         if stored:
             folder.delete(TRIALS)
         return SweepState(uuid.uuid4().hex[:8], spec, started_at=time.time())
+    _delete_forgotten_runs(folder, state)
     for edit in _edits(state.spec, spec):
         logger.info(f"Applied: {edit}")
         state.edits.append(f"{date.today()}, after {counted(len(state.trials), 'trial')}: {edit}")
@@ -118,6 +120,14 @@ def open_state(folder: Folder, plan: Plan, request: Request) -> SweepState:
     if request.retry_failed and isinstance(plan, SweepPlan):
         _retry_failed(state, plan.space)
     return state
+
+
+def _delete_forgotten_runs(folder: Folder, state: SweepState) -> None:
+    """A run on a fresh seed that is made again must not continue from the files of the forgotten one."""
+    known = {f"{TRIALS}/{run.id}" for run in state.seed_runs}
+    for name in folder.names(TRIALS):
+        if re.fullmatch(rf"{TRIALS}/t\d+-seed-?\d+", name) and name not in known:
+            folder.delete(name)
 
 
 def _note_command(spec: SweepSpec, request: Request, out: str) -> None:

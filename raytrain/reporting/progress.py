@@ -106,7 +106,10 @@ class Progress:
         shown = sorted(list(rows.values())[:_ROWS], key=lambda t: state.spec.objective.cost(t.objective))
         table = Table(box=None, caption=self._headline(), caption_justify="left")
         own = {} if state.spec.script else {"loss": lambda t: number(_latest(t).get("loss"))}
-        columns: list[tuple[str, Callable[[Trial], str]]] = [(state.spec.step_name, _steps), *own.items()]
+        columns: list[tuple[str, Callable[[Trial], str]]] = [
+            ("runs" if state.spec.average_over else "step", _steps),
+            *own.items(),
+        ]
         columns.append((state.spec.objective.metric, lambda t: number(t.objective)))
         columns += [("weights", lambda t: t.best.weights if t.best else "")] if own else []
         for heading in ("trial", "status", *(heading for heading, _ in columns), *keys):

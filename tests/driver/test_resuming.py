@@ -283,7 +283,7 @@ def test_a_disk_that_stays_full_ends_the_sweep(tmp_path, monkeypatch):
         write(folder, name, content)
 
     monkeypatch.setattr(Folder, "write", write_no_weights)
-    for name, value in (("_FAILING_SECONDS", 0), ("_LOCAL_GAP_SECONDS", 0)):
+    for name, value in (("OUTAGE_SECONDS", 0), ("_LOCAL_GAP_SECONDS", 0)):
         monkeypatch.setattr(f"raytrain.driver.writer.{name}", value)
     for name in ("LIMIT_SECONDS", "PAUSE_SECONDS"):
         monkeypatch.setattr(f"raytrain.storage.retry.{name}", 0)

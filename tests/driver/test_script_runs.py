@@ -9,8 +9,11 @@ from raytrain.driver import controller
 from raytrain.errors import Failure, InputError
 from raytrain.messages import StartRequest, WorkerResult
 from raytrain.search.trial_queue import TrialQueue
+from raytrain.state.state_file import write_state
+from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.stopping import StopCondition
+from raytrain.storage.folder import Folder
 from tests.driver.scripted import report, run_script, script_job
 from tests.support.curves import reopened
 from tests.support.running import TOY
@@ -115,6 +118,11 @@ def test_the_arguments_for_scripts_are_checked(name, good, bad):
         Sweep(TOY, ONE, **{name: good})
     with pytest.raises(InputError, match=f"{name} must be"):
         Sweep(command="true", space=ONE, **{name: bad})
+
+
+def test_a_resume_keeps_whose_files_stay_unless_it_is_told(tmp_path):
+    write_state(Folder(tmp_path), SweepState("id", script_job(ONE, keep_files="best").spec))
+    assert [script_job(ONE, tmp_path, keep_files=k).spec.keep_files for k in (None, "all")] == ["best", "all"]
 
 
 def test_one_shared_path_needs_no_list():

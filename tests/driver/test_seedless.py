@@ -6,10 +6,11 @@ import pytest
 from ray import tune
 
 from raytrain.driver.request import Request
-from raytrain.driver.resuming import check_resume
+from raytrain.driver.resuming import check_resume, open_state
 from raytrain.errors import InputError
 from raytrain.reporting.verdict import verdict
 from raytrain.state.spec import ScriptSpec
+from raytrain.state.state_file import write_state
 from raytrain.storage.folder import Folder
 from tests.driver.scripted import run_script, script_job
 from tests.support.curves import reopened
@@ -49,6 +50,15 @@ def test_without_a_seed_one_repeated_score_ends_the_confirmation_until_the_seed_
     state = reopened(check_resume(state, Folder(tmp_path), job, Request()), job)
     state, pool = run_script(job, seeded, state, confirm=5)
     assert len(seed_runs_of(pool)) == len(pool.starts) == 20 and state.confirmation.verdict == "better"
+
+
+def test_a_forgotten_run_leaves_no_files_to_continue_from(tmp_path):
+    write_state(Folder(tmp_path), run_script(job_with("true {x}"), steady, confirm=5)[0])
+    for name in ("t000", "t000-seed1"):
+        (tmp_path / "trials" / name / "files").mkdir(parents=True)
+    for command, kept in [("true {x}", ["t000", "t000-seed1"]), ("true {x} {seed}", ["t000"])]:
+        open_state(Folder(tmp_path), job_with(command), Request())
+        assert sorted(path.name for path in (tmp_path / "trials").iterdir()) == kept
 
 
 def test_a_script_that_is_random_by_itself_is_confirmed_without_a_seed():

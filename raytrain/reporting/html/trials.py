@@ -79,7 +79,7 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
         if spec.curve_objective.score == "best"
         else []
     )
-    cells += [(spec.step_name, number(trial.step))]
+    cells += [("runs" if spec.average_over else "step", number(trial.step))]
     cells += [] if spec.script else [("NaN resets", number(result_of(state, trial)["nan_resets"]))]
     seconds = sum(trial.seconds.values())
     return [*cells, ("seconds", number(float(seconds), 3) if seconds < 100 else f"{seconds:.0f}")]
