@@ -4,9 +4,13 @@ import itertools
 import json
 import math
 
-from benchmarks.replay import Done, replay
+from benchmarks.replay import CurveScript, Done, replay
 from raytrain import Sweep
 from raytrain.config.typed import build
+from raytrain.driver.plan import plan_sweep
+from raytrain.driver.request import Request
+from raytrain.search.space import Space
+from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import SweepState
 from tests.support.running import TOY, job_of
 
@@ -18,6 +22,16 @@ def bowl(params, number):
 
 def job_for(space, overrides=None, **sweep):
     return job_of(Sweep(TOY, space, **sweep), overrides)
+
+
+def script_job(
+    space, length=lambda params: 9, keeps_progress=False, start_up_seconds=0, score="last", seed=0, **request
+):
+    """A script without a baseline, each of whose evaluations takes a second."""
+    objective = Objective("loss", "min", score=score)
+    script = CurveScript({"seed": seed}, objective, length, keeps_progress, start_up_seconds)
+    script.has_baseline = False
+    return plan_sweep(Space(script, space), Request(**request))
 
 
 def reopened(state, job):

@@ -1,10 +1,14 @@
 """How many evaluations each trial's run has, and so where its rungs lie.
 
 A script shows its length only by completing, and a swept key may set it. So every simple rule that fits the
-completed trials is kept, and a trial's length is sure where those rules agree.
+completed trials is kept, and a trial's length is sure where those rules agree. Where none fits, as when a
+script stops by itself, the lengths follow the keys that they go with.
 """
 
+import math
+import statistics
 from collections import deque
+from collections.abc import Sequence
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -56,6 +60,32 @@ def _rules_for(run: _Run) -> list[_Rule]:
     return sorted(rules, key=lambda r: not r.grows_with or run.params[r.grows_with] != run.evaluations)
 
 
+class _Trend:
+    """How the runs' lengths go with one key. An option stands for the mean length of its runs."""
+
+    def __init__(self, key: str, runs: Sequence[_Run]) -> None:
+        self._key, self._runs = key, runs
+        self._is_range = all(is_number(run.params.get(key)) for run in runs)
+        places, lengths = [self._place(run.params) for run in runs], [run.evaluations for run in runs]
+        self._table = np.array([places, lengths])
+        is_varied = np.ptp(self._table, axis=1).all()
+        correlation = np.corrcoef(scipy.stats.rankdata(self._table, axis=1))[0, 1] if is_varied else 0
+        self.strength, self._sign = round(abs(correlation), 6), np.sign(correlation)
+
+    def _place(self, params: Params) -> float:
+        value = params.get(self._key)
+        if self._is_range:
+            return params[self._key] if is_number(value) else math.nan
+        alike = [run.evaluations for run in self._runs if run.params.get(self._key) == value]
+        return statistics.fmean(alike or [math.nan])
+
+    def bound(self, params: Params) -> float:
+        """The longest run up to the next one on the longer side. Infinite if there is no such run."""
+        places, lengths = self._sign * self._table[0], self._table[1]
+        beyond = places[places >= self._sign * self._place(params)]
+        return lengths[places <= beyond.min()].max() if len(beyond) else math.inf
+
+
 class Lengths:
     """`known` is the length of every run, or 0 if the completed trials have to show it."""
 
@@ -69,8 +99,7 @@ class Lengths:
         self._rules: list[_Rule] = []
         # The keys in which the completed trials differ. Of any other, the effect is unknown.
         self._varied: set[str] = set()
-        # Each key that goes with longer runs maps to its direction, and how far that way one has completed.
-        self._trends: dict[str, tuple[float, float]] = {}
+        self._trends: list[_Trend] = []
 
     def add(self, trial_id: str, params: Params) -> None:
         self._params[trial_id] = params
@@ -93,52 +122,34 @@ class Lengths:
             self._first, self._rules = run, _rules_for(run)
         self._longest = max(self._longest, evaluations)
         self._varied |= self._differing(run.params)
-        self._rules = [
-            r for r in self._rules if 1 / _FIT < r.length(run.params, self._first) / evaluations < _FIT
-        ]
-        self._trends = {} if self._rules else self._find_trends()
+        misfits = {r: abs(math.log(r.length(run.params, self._first) / evaluations)) for r in self._rules}
+        self._rules = sorted((r for r in misfits if misfits[r] < math.log(_FIT)), key=misfits.__getitem__)
+        self._trends = [] if self._rules else [_Trend(key, list(self._runs)) for key in self._varied]
         self._expected.clear()
-        return expected != self[trial_id] or knowledge != self._knowledge()
+        return not self._rules or expected != self[trial_id] or knowledge != self._knowledge()
 
     def _knowledge(self) -> tuple:
-        counts = len(self._rules), len(self._varied), min(len(self._runs), _RUNS_FOR_A_RULE)
-        return counts, self._longest, self._trends
+        return list(self._rules), len(self._varied), min(len(self._runs), _RUNS_FOR_A_RULE)
 
     def _differing(self, params: Params) -> set[str]:
         first = self._first.params
         return {key for key in params.keys() | first.keys() if params.get(key) != first.get(key)}
 
-    def _find_trends(self) -> dict[str, tuple[float, float]]:
-        trends = {}
-        for key in self._varied:
-            pairs = [
-                (run.params[key], run.evaluations) for run in self._runs if is_number(run.params.get(key))
-            ]
-            if pairs and np.ptp(pairs, axis=0).all():
-                correlation = np.corrcoef(scipy.stats.rankdata(pairs, axis=0).T)[0, 1]
-                if abs(correlation) >= _TREND:
-                    sign = np.sign(correlation)
-                    trends[key] = sign, max(sign * value for value, _ in pairs)
-        return trends
-
     def _expect(self, params: Params) -> Length:
         if not self._runs:
             return Length.of(0, is_sure=False)
-        is_sure = self._differing(params) <= self._varied
-        if not self._rules:
-            # The script may stop by itself. A length that is too great only puts the rungs late.
-            return Length.of(self._longest, is_sure and not self._may_be_longest(params))
-        lengths = [rule.length(params, self._first) for rule in self._rules]
         is_proven = len(self._runs) >= _RUNS_FOR_A_RULE or _Rule(None, None, 0) in self._rules
-        is_sure &= is_proven and max(lengths) <= _AGREEMENT * min(lengths)
-        return Length.of(max(round(lengths[0]), 1), is_sure)
+        length, is_agreed = self._by_rules(params) if self._rules else self._by_trends(params)
+        is_sure = is_proven and is_agreed and self._differing(params) <= self._varied
+        return Length.of(max(round(length), 1), is_sure)
 
-    def _may_be_longest(self, params: Params) -> bool:
-        """Whether it lies beyond the completed trials on a trend, or has an option that none of them had."""
-        for key, value in params.items():
-            if not is_number(value):
-                if all(run.params.get(key) != value for run in self._runs):
-                    return True
-            elif (trend := self._trends.get(key)) and trend[0] * value > trend[1]:
-                return True
-        return False
+    def _by_rules(self, params: Params) -> tuple[float, bool]:
+        lengths = [rule.length(params, self._first) for rule in self._rules]
+        return lengths[0], max(lengths) <= _AGREEMENT * min(lengths)
+
+    def _by_trends(self, params: Params) -> tuple[float, bool]:
+        """The estimate errs on the long side, which only puts the rungs late."""
+        bounds = {trend: trend.bound(params) for trend in self._trends if trend.strength >= _TREND}
+        strongest = max((trend.strength for trend in bounds), default=0)
+        length = max((bounds[trend] for trend in bounds if trend.strength == strongest), default=math.inf)
+        return min(length, self._longest), math.inf not in bounds.values()

@@ -44,8 +44,8 @@ class Forecast:
     process: GaussianProcess
     # Each trial's id maps to the mean and the deviation of its final score.
     finals: dict[str, tuple[float, float]]
-    # The best score that a trial has for certain, and that trial.
     best_seen: float
+    # The trial that has it.
     record_holder: str
 
 
@@ -193,10 +193,13 @@ class CurveModel:
                     seen, self._prior[0] if self._parameters is None else self._parameters
                 )
                 finals = dict(zip(self._rows, zip(*process.of_trials, strict=True), strict=True))
-            # Only a trial's best evaluation stays its score, whatever follows.
-            is_certain = (seen.times == 1) | (self._objective.score == "best") | (seen.times.max() < 1)
-            best = np.where(is_certain, seen.scores, np.inf).argmin()
-            self._forecast = Forecast(process, finals, seen.scores[best], list(finals)[seen.owners[best]])
+            best_seen = seen.scores.min()
+            if self._objective.score != "best":
+                # An early score does not last, and may be better than any final one, as on an easy fold.
+                best_seen = max(best_seen, process.of_trials[0].min())
+            self._forecast = Forecast(
+                process, finals, best_seen, list(finals)[seen.owners[seen.scores.argmin()]]
+            )
         return self._forecast
 
     def proposal(self) -> Proposal | None:

@@ -21,6 +21,8 @@ _RIVAL_SHARE = 0.5
 _LEAST_CHANCE, _CLOSING_CHANCE = 0.05, 0.15
 # This share of the trials passes the first rung in any case, so that the model learns of slow starters.
 _SECOND_LOOKS = 0.4
+# Where continuing means starting again, the share is this, from the arrivals that are among so many best.
+_COSTLY_SECOND_LOOKS, _BEST_ARRIVALS = 0.15, 2
 # Where many trials are nearly as good, all would be finished. So the work after the first rung is held to a
 # multiple of that before it, plus some trainings: at any time, and once no new trial is to come.
 _LATER_WORK, _SPARE_TRAININGS, _CLOSING_TRAININGS = 2, 1, 1.75
@@ -89,21 +91,21 @@ class ForecastScheduler(Scheduler):
     def _choose(self, at_hand: LiveTrial | None) -> LiveTrial | None:
         """The trial at hand has just come to a rung, and can run on without a pause."""
         paused = self.trials.having("paused")
-        # A trial's rungs move if its length turns out to be another.
-        unjudged = [trial for trial in paused if not self._past_first_rung(trial.reached, trial) >= 0]
-        if (first := super().next_trial() or next(iter(unjudged), None)) or not (
-            outlook := self._outlook(at_hand)
-        ):
-            return first
+        # A trial's first rung moves beyond it if its run turns out to be longer.
+        unjudged = [trial for trial in paused if self._later_work(trial, trial.reached) < 0]
+        waiting = super().next_trial() or next(iter(unjudged), None)
+        if waiting or not (outlook := self._outlook(at_hand)):
+            return waiting
         due = [t for t in paused if t.id in outlook.forecast.finals and self._model.must_go_on(t.id)]
+        due += self._worth_finishing(outlook)
         if due:
             wanted = due
         elif self.trials.expects_more:
             wanted = self._to_learn_length(outlook, _MOST_UNSURE) or self._instead_of_new(outlook)
         else:
             wanted = self._closing(outlook) or self._to_learn_length(outlook, 0)
-        is_bargain = at_hand and self._overhead(at_hand, None)
-        chosen = at_hand if is_bargain and at_hand in wanted else next(iter(wanted), None)
+        saves_a_start = at_hand and at_hand in wanted and self._overhead(at_hand, None)
+        chosen = at_hand if saves_a_start else next(iter(wanted), None)
         chosen = self._short_of_time(outlook, chosen) or chosen
         is_over = not (chosen or outlook.running or self.trials.expects_more)
         for trial in paused:
@@ -116,7 +118,7 @@ class ForecastScheduler(Scheduler):
 
     def on_end(self, trial: LiveTrial, status: Status) -> None:
         super().on_end(trial, status)
-        if not trial.is_baseline and (work := self._past_first_rung(trial.reached, trial)) > 0:
+        if not trial.is_baseline and (work := self._later_work(trial, trial.reached)) > 0:
             self._ended_work += work
             self._ended_second_looks += 1
 
@@ -125,8 +127,8 @@ class ForecastScheduler(Scheduler):
             return []
         return [trial for trial in outlook.paused if trial not in self._closing(outlook) + outlook.unsure]
 
-    def _past_first_rung(self, number: int, trial: LiveTrial) -> float:
-        """In trainings. It is negative before the first rung, and for a run without one."""
+    def _later_work(self, trial: LiveTrial, number: int) -> float:
+        """The share of its run from the first rung to that evaluation. Negative if it has no rung by then."""
         length = self.lengths[trial.id]
         return (number - length.rungs[0]) / length.evaluations if length.rungs else -1
 
@@ -141,8 +143,10 @@ class ForecastScheduler(Scheduler):
         return 0 if trial is at_hand else self.start_up() + (0 if self.run.keeps_progress else trial.reached)
 
     def _turn(self, trial: LiveTrial, at_hand: LiveTrial | None) -> float:
-        """What the trial's next turn costs, in evaluations."""
-        return self._overhead(trial, at_hand) + self._next_halt(trial) - trial.reached
+        """What its next turn costs, in evaluations. A trial that would start again seldom pauses twice."""
+        end = max(self.lengths[trial.id].evaluations, self._next_halt(trial))
+        until = self._next_halt(trial) if self.run.keeps_progress else end
+        return self._overhead(trial, at_hand) + until - trial.reached
 
     def _new_turn(self, like: LiveTrial) -> float:
         """What a new trial of the same length costs until its first rung, in evaluations."""
@@ -165,25 +169,30 @@ class ForecastScheduler(Scheduler):
         staying = sorted(ranked, key=lambda trial: trial.id != forecast.record_holder)[:_MOST_PAUSED]
         unsure = [t for t in dict.fromkeys(ranked + paused) if not self.lengths[t.id].is_sure]
         # A running trial counts with the rung that it is heading for.
-        ends = [(trial.reached, trial) for trial in paused]
-        ends += [(self._next_halt(trial), trial) for trial in running if not trial.is_baseline]
-        later = [work for end in ends if (work := self._past_first_rung(*end)) > 0]
-        first_share = -self._past_first_rung(0, paused[-1])
+        later = [self._later_work(trial, trial.reached) for trial in paused]
+        later += [self._later_work(t, self._next_halt(t)) for t in running if not t.is_baseline]
+        later = [work for work in later if work > 0]
+        first_share = -self._later_work(paused[-1], 0)
         spare_trainings = round(_LATER_WORK * self._added * first_share - self._ended_work - sum(later), 9)
         worth = {trial: worth[trial] for trial in ranked if trial in staying}
         second_looks = self._ended_second_looks + len(later)
         return _Outlook(forecast, to_beat, worth, unsure, running, at_hand, spare_trainings, second_looks)
 
+    def _worth_finishing(self, outlook: _Outlook) -> list[LiveTrial]:
+        """Past the first rung, a pause would lose too much, so a trial runs on while it may win."""
+        hopeful = [] if self.run.keeps_progress else outlook.with_chance(_LEAST_CHANCE)
+        return [trial for trial in hopeful if trial is outlook.at_hand and not self._is_at_first_rung(trial)]
+
+    def _is_at_first_rung(self, trial: LiveTrial) -> bool:
+        return trial.has_just_reached(self.rungs_of(trial)[0])
+
     def _to_learn_length(self, outlook: _Outlook, most_waiting: int) -> list[LiveTrial]:
         """Once too many trials wait whose lengths are guesses, the best of them runs to its end."""
-        is_learning = any(
-            not self.lengths[t.id].is_sure and self._past_first_rung(t.reached, t) >= 0
-            for t in outlook.running
-        )
-        if is_learning or len(outlook.unsure) <= most_waiting:
+        under_way = (trial for trial in outlook.running if self._later_work(trial, trial.reached) >= 0)
+        if len(outlook.unsure) <= most_waiting or not all(self.lengths[t.id].is_sure for t in under_way):
             return []
-        furthest = max(outlook.unsure, key=lambda trial: self._past_first_rung(trial.reached, trial))
-        return [furthest] if furthest is outlook.at_hand else outlook.unsure[:1]
+        halfway = [t for t in outlook.unsure if t is outlook.at_hand and not self._is_at_first_rung(t)]
+        return halfway or outlook.unsure[:1]
 
     def _instead_of_new(self, outlook: _Outlook) -> list[LiveTrial]:
         if self._model.is_opening:
@@ -195,9 +204,18 @@ class ForecastScheduler(Scheduler):
             new = self._model.proposal()
             if not new or outlook.paused[hopeful[0]] > log_improvement(new.mean, new.deviation, to_beat):
                 return hopeful[:1]
-        if outlook.second_looks < int(_SECOND_LOOKS * self._added):
-            return [trial for trial in outlook.paused if trial.has_just_reached(self.rungs_of(trial)[0])][:1]
-        return []
+        return self._second_look(outlook)
+
+    def _second_look(self, outlook: _Outlook) -> list[LiveTrial]:
+        share = _SECOND_LOOKS if self.run.keeps_progress else _COSTLY_SECOND_LOOKS
+        if outlook.second_looks >= int(share * self._added):
+            return []
+        best = [trial for trial in outlook.paused if self._is_at_first_rung(trial)]
+        return (
+            best[:1]
+            if self.run.keeps_progress
+            else [t for t in best[:_BEST_ARRIVALS] if t is outlook.at_hand]
+        )
 
     def _closing(self, outlook: _Outlook) -> list[LiveTrial]:
         """The trials that go on once no new one is to come. One besides the baseline always finishes."""

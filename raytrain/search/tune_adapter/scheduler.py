@@ -243,9 +243,9 @@ class TuneScheduler(Scheduler):
         for evaluation in trial.evaluations[proxy.told :] if length.is_sure else []:
             parts = {EVALUATIONS: _PARTS * evaluation.number / length.evaluations}
             proxy.last_result, proxy.told = tune_result(trial.id, evaluation) | parts, proxy.told + 1
-            # The median needs whole curves, and it is too late to follow its answers on their earlier parts.
+            # The median needs whole curves. This call records a result, and decides nothing.
             if not self.is_synchronous and evaluation is not trial.evaluations[-1]:
-                self._call("on_trial_result", proxy, proxy.last_result)
+                self._call("on_trial_complete", proxy, proxy.last_result)
         return length.is_sure
 
     def on_deadlock(self, trial: LiveTrial) -> None:
