@@ -78,3 +78,10 @@ def reopen_files() -> None:
             os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
             os.dup2(own, descriptor, inheritable=False)
             os.close(own)
+
+
+def forget_finalizers() -> None:
+    """A child would otherwise delete a temporary folder of its parent's as it ends."""
+    if weakref := sys.modules.get("weakref"):
+        for finalizer in list(weakref.finalize._registry):
+            finalizer.atexit = False

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from raytrain.trainables.fork_safety import reopen_files
+from raytrain.trainables.fork_safety import forget_finalizers, reopen_files
 from raytrain.trials.channel import Channel
 
 STACK_SIGNAL = signal.SIGUSR2
@@ -200,11 +200,9 @@ def reap(pid: int) -> int:
 
 
 def _forget_exit_handlers() -> None:
-    """A child would otherwise delete a temporary folder of its parent's as it ends."""
     atexit._clear()
+    forget_finalizers()
     finalize: Any = weakref.finalize
-    for finalizer in list(finalize._registry):
-        finalizer.atexit = False
     finalize._registered_with_atexit = False
 
 

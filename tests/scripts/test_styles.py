@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -110,3 +111,34 @@ def test_the_trainer_of_hugging_face(tune, tmp_path):
 def test_a_function_with_scikit_learn(tune):
     best = tune("svm_space.py", "--trials=3", "--concurrency=2")
     assert best["objective"] >= best["baseline_objective"] > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "command"),
+    [
+        (r"--objective=loss:min --pattern=loss.(\S+)", "printing.py --lr={lr} --out_dir={trial_dir}"),
+        (r"--objective=loss:min --pattern=loss=(\S+)", "with_hydra.py optimizer.lr={lr}"),
+        ("--objective=val_loss:min", "with_lightning.py {args} --out_dir={trial_dir}"),
+        (
+            r"--objective=loss:min --pattern='eval_loss':.(\S+)",
+            "with_transformers.py --learning_rate={lr} --eval_strategy=epoch --output_dir={trial_dir}",
+        ),
+        ("with_wandb.yaml", None),
+        ("svm_space.py --trials=3 --search=random", None),
+    ],
+)
+def test_each_example_gives_the_same_scores_and_weights_warm_and_cold(tune, tmp_path, capfd, flags, command):
+    if "hydra" in str(command):
+        pytest.importorskip("hydra")
+    script = ["--space=lr=grid_search([0.001,0.01])", "--", "python", *command.split()] if command else []
+    outcomes = []
+    for is_warm in (True, False):
+        tune(*flags.split(), f"scaling.reuse_workers={is_warm}", "--scheduler=fifo", *script)
+        notes = re.findall("Trials start cold|Each trial imports", capfd.readouterr().err)
+        assert notes == ([] if is_warm else ["Trials start cold"])
+        files = [f for f in tmp_path.glob("out/trials/*/files/*") if f.suffix in (".npy", ".safetensors")]
+        scores = [(row["trial_id"], row["objective"]) for row in rows("out", "history")]
+        outcomes.append((sorted(scores), {file: file.read_bytes() for file in files}))
+        shutil.rmtree(tmp_path / "out")
+    assert outcomes[0] == outcomes[1] and len({score for _, score in scores}) > 1

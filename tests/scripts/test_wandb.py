@@ -19,6 +19,7 @@ LOGGING = """
 import sys, wandb
 run = wandb.init(config={"lr": 1}, **eval(sys.argv[1]))
 wandb.config.update({"lr": 2})
+wandb.define_metric("loss", summary="min")
 for step in (10, 20):
     wandb.log({"loss": run.config.lr / step, "val": {"count": 3}}, step=step)
 run.summary["best"] = 7
@@ -66,6 +67,7 @@ def test_without_an_account_the_swept_values_arrive_and_the_logs_count(node, pyt
     run = node.run(*command.format(python).split())
     assert reported(run, "log") == LOGGED and reported(run, "config")
     assert reported(run, "final")[-1][1]["best"] == 7
+    assert "wrapper" in command or reported(run, "summary=min") == [["summary=min", {"loss": None}, None]]
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
 """A script that is forked from a warm parent cannot tell, and whatever would let it tell starts cold."""
 
-import gzip
 import json
 import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -22,12 +22,13 @@ import atexit, json, locale, multiprocessing, os, signal, subprocess, sys, threa
 
 def itself():
     main = sys.modules["__main__"]
+    variables = sorted(os.environ.items())
     return {
         "names": [__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__],
         "globals": [list(vars(main)), type(__builtins__).__name__],
         "arguments": [sys.argv, getattr(sys, "orig_argv", None), repr(sys.flags), sys.warnoptions],
         "paths": [sys.path, os.getcwd(), sys.executable, sys.prefix, heavy.HERE],
-        "variables": {name: value for name, value in sorted(os.environ.items()) if "PORT" not in name},
+        "variables": {name: value for name, value in variables if not name.endswith(("_PORT", "_NAME"))},
     }
 
 def send(queue):
@@ -109,6 +110,7 @@ def test_a_script_sees_the_same_of_itself_warm_and_cold(node, python, command):
         "sys.excepthook = lambda *error: print(error[2].tb_frame.f_code.co_name)\n1 / 0",
         "os.kill(os.getpid(), 2)\ninput()",
         "os.kill(os.getpid(), 15)",
+        "sys.excepthook = lambda *error: sys.exit(5)\n1 / 0",
         "import absent",
         "def broken(:",
     ],
@@ -125,13 +127,14 @@ def test_a_script_ends_as_it_would_cold(node, python, source):
 def test_what_a_script_leaves_open_is_written(node, python, is_registered):
     node.install("heavy", "REGISTRY = []")
     source = f"""
-    import ctypes, gzip, heavy
+    import ctypes, gzip, heavy, zipfile
     class Saver:
         def __del__(self):
-            print("saved")
-    saver, plain, packed = Saver(), open("plain", "w"), gzip.open("packed", "wt")
+            print(gzip.decompress(gzip.compress(b"saved")).decode())
+    saver, plain, packed = Saver(), open("plain", "w"), zipfile.ZipFile("packed", "w")
+    packed.writestr("name", "text")
     heavy.REGISTRY += [open("held", "w"), Saver.__del__ if {is_registered} else None]
-    for file in (plain, packed, heavy.REGISTRY[0]):
+    for file in (plain, heavy.REGISTRY[0]):
         file.write("text")
     libc = ctypes.CDLL(None)
     libc.fopen.restype = ctypes.c_void_p
@@ -141,7 +144,7 @@ def test_what_a_script_leaves_open_is_written(node, python, is_registered):
     run = node.run(python, "train.py")
     assert (run.out, run.err, run.code, node.notes) == ("saved\n", "", 0, [])
     assert [(run.place.folder / name).read_text() for name in ("plain", "held", "from_c")] == ["text"] * 3
-    assert gzip.decompress((run.place.folder / "packed").read_bytes()) == b"text"
+    assert zipfile.Path(run.place.folder / "packed", "name").read_text() == "text"
 
 
 def test_trials_that_start_together_share_one_import_of_what_the_script_begins_with(node):

@@ -26,7 +26,7 @@ def adapt(wandb: Any) -> None:
         summary = import_module("wandb.sdk.wandb_summary").Summary
         config = import_module("wandb.sdk.wandb_config").Config
         hooks: list[tuple[Any, str, Callable]] = [(wandb, "init", calls.init), (run, "log", calls.log)]
-        hooks += [(summary, "update", calls.summarize)]
+        hooks += [(summary, "update", calls.summarize), (run, "define_metric", calls.define_metric)]
         # Attributes, `dict(config)` and `as_dict` all read through `__getitem__`.
         hooks += [(config, name, calls.read_config) for name in ("__getitem__", "get", "items", "_as_dict")]
         wrapped = [(owner, name, _through(hook, getattr(owner, name))) for owner, name, hook in hooks]
@@ -75,6 +75,11 @@ class _Calls:
         update(summary, d)
         if self._counts:
             report(d, kind="final")
+
+    def define_metric(self, define: Callable, run: Any, name: str, *arguments: Any, **named: Any) -> Any:
+        if self._counts and named.get("summary"):
+            report({name: None}, kind=f"summary={named['summary']}")
+        return define(run, name, *arguments, **named)
 
     def read_config(self, read: Callable, config: Any, *arguments: Any) -> Any:
         """Many scripts only record their arguments in the config, so a swept value would not reach them."""

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
 import builtins
-import ctypes
-import gc
-import io
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.machinery import BuiltinImporter, SourceFileLoader
@@ -20,11 +15,10 @@ from typing import Any
 import sitecustomize
 
 from raytrain.trainables import fork_safety
+from raytrain.trainables.script.warm.ending import Ending
 from raytrain.trainables.script.warm.imports import Installed, Notes, Recorder
 from raytrain.trainables.script.warm.launch import Launch
 from raytrain.trainables.script.warm.preloading import WORKING_FOLDER, Preloader, is_in_folder
-
-_HERE = os.path.dirname(__file__)  # noqa: PTH120
 
 
 class Child:
@@ -34,20 +28,16 @@ class Child:
         self._first, self._preloader, self._installed, self._notes = first, preloader, installed, notes
         self._has_first_entry = not getattr(sys.flags, "safe_path", False)
         self._path = sys.path[self._has_first_entry :]
-        # `multiprocessing` holds on to the main module as it is imported.
-        entry, self._main = sys.modules["__main__"], ModuleType("__main__")
-        vars(self._main).update({"__annotations__": {}} if "__annotations__" in vars(entry) else {})
-        vars(self._main).update(__loader__=BuiltinImporter, __builtins__=builtins)
-        sys.modules["__main__"] = self._main
-        self._ending = _Ending(installed, entry)
+        self._has_annotations = "__annotations__" in vars(sys.modules["__main__"])
+        self.ending = Ending(installed)
 
     def search_path(self, launch: Launch) -> list[str]:
         own = dict(zip(self._first.python_path(), launch.python_path()))  # noqa: B905
         path = [sitecustomize.moved(own.get(each, each), launch.origin, launch.folder) for each in self._path]
         return [launch.first_entry()] * self._has_first_entry + list(dict.fromkeys(path))
 
-    def become(self, launch: Launch) -> Callable:
-        """Gives a function that compiles the script, and gives the call that runs it."""
+    def become(self, launch: Launch) -> None:
+        self._launch = launch
         os.chdir(launch.folder)
         self._set_variables(launch)
         sitecustomize.folders[:] = launch.origin, launch.folder
@@ -68,8 +58,7 @@ class Child:
         fork_safety.reopen_files()
         _forget_what_a_new_process_lacks()
         Recorder(launch, self._installed, self._notes, self._preloader.presets)
-        self._ending.prepare()
-        return partial(self._call, launch)
+        self.ending.begin()
 
     def _set_variables(self, launch: Launch) -> None:
         """What the imports have set stays, and so does whatever a launcher such as pyenv's has."""
@@ -81,14 +70,18 @@ class Child:
             else:
                 os.environ.pop(name, None)
 
-    def _call(self, launch: Launch) -> Callable:
+    def script(self) -> Callable:
+        """The call that runs the script, and puts no frame of its own under the script's."""
+        launch, main = self._launch, ModuleType("__main__")
+        vars(main).update({"__annotations__": {}} if self._has_annotations else {})
+        vars(main).update(__loader__=BuiltinImporter, __builtins__=builtins)
+        # `multiprocessing` gives the main module the second name as it is imported.
+        sys.modules.update({name: main for name in ("__main__", "__mp_main__") if name in sys.modules})
         if launch.module:
             return partial(import_module("runpy")._run_module_as_main, launch.module)
         loader = SourceFileLoader("__main__", file := launch.path())
-        vars(self._main).update(__loader__=loader, __file__=file, __cached__=None)
-        return partial(
-            exec, compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(self._main)
-        )
+        vars(main).update(__loader__=loader, __file__=file, __cached__=None)
+        return partial(exec, compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
 
 
 def _forget_what_a_new_process_lacks() -> None:
@@ -100,63 +93,3 @@ def _forget_what_a_new_process_lacks() -> None:
     # The script may yet set TMPDIR.
     if tempfile := sys.modules.get("tempfile"):
         vars(tempfile)["tempdir"] = None
-
-
-def hide_own_frames(error: BaseException) -> None:
-    """Have the interpreter print this uncaught exception from the script's first frame on."""
-    trace, hook = error.__traceback__, sys.excepthook
-    while trace and trace.tb_frame.f_code.co_filename.startswith(_HERE):
-        trace = trace.tb_next
-    sys.excepthook = lambda kind, value, _: hook(kind, value.with_traceback(trace), trace)
-
-
-class _Ending:
-    """The interpreter ends as usual, but it does not take the packages apart, which takes up to a second."""
-
-    def __init__(self, installed: Installed, entry: ModuleType) -> None:
-        self._installed, self._at_start = installed, set(sys.modules)
-        # Nothing ever frees a frozen cycle, nor what it holds.
-        self._kept: list[Any] = [entry]
-        self._kept.append(self._kept)
-        gc.freeze()
-        # The first handler runs last.
-        atexit.register(self._keep_packages)
-
-    def prepare(self) -> None:
-        """glibc runs the C handlers that come after these, flushes, and skips those of the parent."""
-        libc = ctypes.CDLL(None)
-        with suppress(AttributeError):
-            libc.on_exit(libc._exit, None)
-            libc["__cxa_atexit"](libc.fflush, None, None)
-
-    def _keep_packages(self) -> None:
-        users = {"__main__"}
-        for name in set(sys.modules) - self._at_start:
-            with suppress(AttributeError):
-                file = object.__getattribute__(sys.modules[name], "__dict__").get("__file__") or "<frozen"
-                if self._installed.has_file(file):
-                    self._kept.append(sys.modules.pop(name))
-                else:
-                    users.add(name)
-        sys.modules["raytrain's last object"] = _Leftovers(users)  # type: ignore[assignment]
-
-
-class _Leftovers:
-    """Frees the script's objects that a package still refers to, once the interpreter has dropped modules."""
-
-    def __init__(self, modules: set[str]) -> None:
-        self._modules = modules
-
-    def __del__(self) -> None:
-        gc.collect()
-        objects = gc.get_objects()
-        scopes = [each for each in objects if type(each) is dict and "__loader__" in each]
-        files = [each for each in objects if type(each) in (io.TextIOWrapper, io.BufferedWriter)]
-        del objects
-        for scope in scopes:
-            for name in reversed(list(scope)) if scope.get("__name__") in self._modules else ():
-                scope[name] = None
-        for file in files:
-            with suppress(Exception):
-                file.flush()
-        files.clear()

@@ -1,17 +1,21 @@
 """The program of a warm parent: python FLAGS entry.py LISTENER_FD LAUNCH_FD HOME NAME.
 
-Each script is forked inside `serve`, and then runs from here, so that the interpreter itself ends it.
+Each script is forked inside `_serve`, and then runs from here, with only this file's frame under its own.
 """
 
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from raytrain.trainables.script.warm.child import Child
 
 # Any Python gets as far as this line, and its message becomes the reason for a cold start.
 if sys.hexversion < 0x03090000 or sys.implementation.name != "cpython":
     sys.exit("a warm start needs CPython 3.9 or later")
 
 
-def _load() -> tuple:
-    """Import raytrain's part without a trace, since a module of the user's may have the name of any other."""
+def _serve() -> "Child":
+    """raytrain's imports leave no trace, since a module of the user's may have the name of any of them."""
     import os
     import types
 
@@ -19,20 +23,18 @@ def _load() -> tuple:
     sys.path[:] = [entry for entry in path if os.path.basename(entry).startswith(("python3", "lib-dynload"))]  # noqa: PTH119
     package = sys.modules["raytrain"] = types.ModuleType("raytrain")
     package.__path__ = [__file__.rsplit(os.sep, 4)[0]]
-    from raytrain.trainables.script.warm import child, parent
+    from raytrain.trainables.script.warm import parent
 
     sys.path[:] = path
     for name in set(sys.modules) - before - {*sys.builtin_module_names, "random"}:
         del sys.modules[name]
-    return parent.serve, child.hide_own_frames
+    return parent.serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
 
 
-serve, hide_own_frames = _load()
-start = serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+child = _serve()
 try:
-    start()()
-except SystemExit:
-    raise
+    child.script()()
+    sys.exit()
 except BaseException as error:
-    hide_own_frames(error)
+    child.ending.note(error)
     raise

@@ -12,11 +12,11 @@ import shutil
 import signal
 import socket
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from raytrain.trainables import fork_safety
 from raytrain.trainables.script import supervisor
 from raytrain.trainables.script.warm.child import Child
 from raytrain.trainables.script.warm.imports import Installed, Notes, Step, leading_steps
@@ -27,8 +27,8 @@ _TICK_SECONDS, _IMPORT_SECONDS = 0.05, 300.0
 _MOST_FILES, _MOST_FILE_BYTES = 500, 2**16
 
 
-def serve(listener: int, launch_file: int, home: str) -> Callable:
-    """Returns only in a script's process. The result gives the call that runs the script."""
+def serve(listener: int, launch_file: int, home: str) -> Child:
+    """Returns only in a script's process."""
     parent = _Parent(socket.socket(fileno=listener), Launch.read(launch_file), Path(home))
     # Ray and a trial's child each kill their descendants as they end.
     if os.fork():
@@ -48,7 +48,7 @@ class _Parent:
         # Once an import has proved unsafe, this says so, and the parent imports nothing further.
         self._limit: str | None = None
 
-    def serve(self) -> Callable:
+    def serve(self) -> Child:
         # What the imports print is shown by each trial, as in a cold start.
         for number in (1, 2):
             with (self._home / f"printed-{number}").open("w+b") as file:
@@ -59,8 +59,8 @@ class _Parent:
             self._steps = [step for step in self._steps if step.is_needed()]
             if self._steps:
                 self._steps = self._import(self._steps)
-            elif is_asked and (start := self._answer()):
-                return start
+            elif is_asked and (child := self._answer()):
+                return child
         os._exit(0)
 
     def _is_wanted(self) -> bool:
@@ -107,6 +107,7 @@ class _Parent:
                 os._exit(0)
             os.write(pipe, b".")
         os.close(pipe)
+        fork_safety.forget_finalizers()
         gc.freeze()
         gc.enable()
 
@@ -117,7 +118,7 @@ class _Parent:
                 told += os.read(pipe, 4096) or b"\n"
         return told.decode(errors="replace")
 
-    def _answer(self) -> Callable | None:
+    def _answer(self) -> Child | None:
         connection, _ = self._listener.accept()
         with connection:
             descriptors = socket.recv_fds(connection, 1, 6)[1] if is_same_user(connection) else []
@@ -134,7 +135,7 @@ class _Parent:
             os.close(descriptor)
         return None
 
-    def _supervise(self, launch: Launch, streams: list[int], status: int, log: int) -> Callable:
+    def _supervise(self, launch: Launch, streams: list[int], status: int, log: int) -> Child:
         """Returns only in the script's process."""
         self._listener.close()
         os.setsid()
@@ -153,11 +154,14 @@ class _Parent:
         os.setsid()
         with Path(os.devnull).open("r+b") as nothing:
             os.dup2(nothing.fileno(), 0)
+        # The supervisor says so too, but the script must not begin while it still counts as waiting.
+        supervisor.tell(status, pid=os.getpid())
         os.close(status)
         os.close(log)
         for number, text in printed.items():
             os.write(number, text)
-        return self._child.become(launch)
+        self._child.become(launch)
+        return self._child
 
 
 def _make_working_folder(folder: Path, project: Path) -> None:
