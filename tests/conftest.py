@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -42,9 +43,12 @@ def hub(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def warm_parents():
+    from raytrain.driver import run
     from tests.support.children import use_preload_of_tests
 
     use_preload_of_tests()
+    # A command that is meant for Ray would end the parent with torch, which the next test has to import anew.
+    run.cool_down = lambda: None
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -64,10 +68,10 @@ def children(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def in_process(request, monkeypatch):
-    from tests.support.in_process import InProcessPool
+def in_process(request):
+    from tests.support.in_process import trials_in_this_process
 
     marks = {mark.name for mark in request.node.iter_markers()}
-    if "in_process" in marks and "forks" not in marks and "children" not in request.fixturenames:
-        for module in ("run", "checks"):
-            monkeypatch.setattr(f"raytrain.driver.{module}.LocalPool", InProcessPool)
+    is_wanted = "in_process" in marks and "forks" not in marks and "children" not in request.fixturenames
+    with trials_in_this_process() if is_wanted else nullcontext():
+        yield

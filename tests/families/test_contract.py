@@ -26,6 +26,7 @@ from raytrain.model.scoring import score
 from raytrain.model.splits import DatasetCache
 from tests.model.shortcuts import finish_all
 from tests.support.driving import assert_identical, configured, finish, on_ranks, trained
+from tests.support.in_process import trials_in_this_process
 from tests.support.running import rows, state_in, train_here
 
 pytestmark = pytest.mark.in_process
@@ -75,7 +76,7 @@ def subject(request, tmp_path_factory):
     if name == "scaffold":
         assert raytrain.init.main([str(folder)]) == 0
         file = folder / "config.yaml"
-    with redirect_stdout(io.StringIO()) as printed:
+    with trials_in_this_process(), redirect_stdout(io.StringIO()) as printed:
         train_here(folder / "out", "train={steps: 40, eval_every_steps: 10}", config=file)
     return Subject(name, file, folder / "out", printed.getvalue())
 

@@ -12,13 +12,11 @@ from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.scoring import objective_of
 from raytrain.storage.folder import Folder
 from tests.support.driving import TOY, finish, trained
+from tests.support.running import trainable_of
 
 
 def preflight(*overrides, config=TOY):
     """Runs the checks that come before any training."""
-    # Each rank of `finish_all` imports this module, and would spend seconds on Ray Tune.
-    from tests.support.running import trainable_of
-
     return trainable_of(config, parse_overrides(overrides)).preflight()
 
 

@@ -33,11 +33,9 @@ from raytrain.training.loop import Trainer
 TOY = Path(__file__).with_name("toy.yaml")
 _TIMEOUT_SECONDS = 120
 
-# One server imports torch, and each process is a fork of it.
+# One server imports torch and what the modules of tests import, and each process is a fork of it.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    ["raytrain.trainables.family.runner", "torch._dynamo", "pytest", "hypothesis"]
-)
+_processes.set_forkserver_preload(["tests.support.preload"])
 # The classes of a family file exist only in a process that has read a config which names it.
 ForkingPickler.register(Config, lambda config: (config_from, (plain(config),)))
 

@@ -5,6 +5,9 @@ It suits tests of what a sweep does with results. A test of the trials' processe
 
 import pickle
 from collections import deque
+from contextlib import contextmanager
+
+import pytest
 
 from raytrain.cluster.pool import Pool
 from raytrain.messages import End, FirstRequest, Halt, WorkerResult
@@ -47,3 +50,12 @@ class InProcessPool(Pool):
 
     def close(self):
         self._runners.clear()
+
+
+@contextmanager
+def trials_in_this_process():
+    """What the mark `in_process` does, for a part of a test or for a fixture that several tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("run", "checks"):
+            patch.setattr(f"raytrain.driver.{module}.LocalPool", InProcessPool)
+        yield

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -15,10 +16,12 @@ from raytrain.messages import WorkerLost
 from raytrain.search.searchers.gp import GpSearch
 from raytrain.state.trial import Trial
 from raytrain.training.loop import Trainer
+from tests.support.in_process import trials_in_this_process
 from tests.support.running import TOY, load_config, sweep_here
 
 RATES = {"optim.lr": tune.grid_search([0.003, 0.03, 0.1])}
 COPIES = {"model.copy_number": tune.grid_search([0, 1, 2])}
+SHORT = "train={steps: 16, eval_every_steps: 4}"
 
 
 def packed(out, space, *overrides, size=4, **sweep):
@@ -36,7 +39,9 @@ def outcomes(state):
 def assert_as_alone(folder, space, *overrides, **sweep):
     """Gives the state of the packed sweep."""
     together = packed(folder / "packed", space, *overrides, **sweep)
-    alone = packed(folder / "alone", space, *overrides, size=1, **sweep)
+    # The toy's trials cannot affect each other, so alone they need no processes.
+    with nullcontext() if "config" in sweep else trials_in_this_process():
+        alone = packed(folder / "alone", space, *overrides, size=1, **sweep)
     for (status, resets, evaluations, points), expected in zip(
         outcomes(together), outcomes(alone), strict=True
     ):
@@ -59,14 +64,14 @@ def leaky(tmp_path):
 def test_trials_score_as_alone(tmp_path, precision, capsys):
     space = RATES | {"seed": tune.grid_search([0, 1])}
     settings = "model.dropout=0.3", "model.batch_norm=true", "train.drop_last=true"
-    assert_as_alone(tmp_path, space, *settings, f"train.precision={precision}")
+    assert_as_alone(tmp_path, space, *settings, SHORT, f"train.precision={precision}")
     assert "the trials of a pack go back" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("policy", ["rollback", "reinit", "skip", "stop"])
 def test_a_trial_that_diverges_or_raises_leaves_the_others_alone(tmp_path, policy):
     space = {"model.nan_loss_at": tune.grid_search([[], [9]]), "model.raise_at": tune.grid_search([None, 15])}
-    state = assert_as_alone(tmp_path, space, f"nan.policy={policy}")
+    state = assert_as_alone(tmp_path, space, SHORT, f"nan.policy={policy}")
     assert {t.status for t in state.trials} == {"completed", "failed", *["diverged"] * (policy == "stop")}
 
 
@@ -82,7 +87,7 @@ def test_a_trial_that_diverges_or_raises_leaves_the_others_alone(tmp_path, polic
     ],
 )
 def test_constructors_that_set_different_things_do_not_meet(tmp_path, leaky, capsys, leak):
-    assert_as_alone(tmp_path, COPIES, f"model.leak={leak}", config=leaky)
+    assert_as_alone(tmp_path, COPIES, SHORT, f"model.leak={leak}", config=leaky)
     assert "the trials of a pack go back" not in capsys.readouterr().err
 
 
@@ -109,7 +114,7 @@ def test_a_trial_that_is_too_large_by_itself_fails_alone(tmp_path, children):
         queue_step(trainer)
 
     children.wrap(Trainer, "queue_step", wide_fails)
-    state = packed(tmp_path, {"seed": tune.grid_search(list(range(8)))})
+    state = packed(tmp_path, {"seed": tune.grid_search(list(range(8)))}, SHORT)
     assert {t.segments[0].params["seed"]: t.status for t in state.trials if t.status != "completed"} == {
         1: "failed"
     }
@@ -125,7 +130,9 @@ def test_packs_grow_again_once_the_trials_of_a_failed_one_have_ended():
 
 @pytest.mark.parametrize("scheduler", ["asha", "hyperband", "median", "pbt", "pb2"])
 def test_every_scheduler_runs_in_a_pack(tmp_path, scheduler):
-    state = packed(tmp_path, {"optim.lr": tune.loguniform(1e-4, 1e-1)}, trials=8, scheduler=scheduler)
+    # A population is cloned at each evaluation, and each clone is a new process.
+    space, length = {"optim.lr": tune.loguniform(1e-4, 1e-1)}, [SHORT] * (scheduler in ("pbt", "pb2"))
+    state = packed(tmp_path, space, *length, trials=8, scheduler=scheduler)
     assert len(state.trials) == 8 and {t.status for t in state.trials} <= {"completed", "stopped"}
     if scheduler in ("pbt", "pb2"):
         assert any(len(trial.segments) > 1 for trial in state.trials)
@@ -147,9 +154,9 @@ def test_the_search_learns_although_the_pack_has_room_for_every_trial(tmp_path, 
 
 def test_a_sweep_resumes_with_another_size_of_pack(tmp_path):
     space = {"optim.lr": tune.loguniform(1e-3, 1e-1)}
-    packed(tmp_path / "grown", space, trials=3, search="sobol", size=1)
-    grown = packed(tmp_path / "grown", space, trials=6, search="sobol")
-    assert outcomes(grown) == outcomes(packed(tmp_path / "whole", space, trials=6, search="sobol"))
+    packed(tmp_path / "grown", space, SHORT, trials=3, search="sobol", size=1)
+    grown = packed(tmp_path / "grown", space, SHORT, trials=6, search="sobol")
+    assert outcomes(grown) == outcomes(packed(tmp_path / "whole", space, SHORT, trials=6, search="sobol"))
 
 
 def test_the_dry_run_quotes_a_pack(tmp_path, capsys):

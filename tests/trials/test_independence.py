@@ -128,10 +128,11 @@ def test_data_and_code_that_are_edited_meanwhile_reach_no_trial(project, monkeyp
     assert [trial.objective for trial in state.trials] == [pytest.approx(state.test_result.val["mse"])] * 3
 
 
-def test_a_cold_trial_refuses_data_that_was_rewritten_meanwhile(tmp_path, monkeypatch, capsys):
-    np.save(file := tmp_path / "points.npy", points := np.random.default_rng(0).normal(size=(92, 3)))
+def test_a_cold_trial_refuses_data_that_was_rewritten_meanwhile(project, monkeypatch, capsys):
+    np.save(file := project / "points.npy", points := np.random.default_rng(0).normal(size=(92, 3)))
     monkeypatch.setattr(Progress, "evaluated", lambda *given: np.save(file, 2 * points))
-    assert train_here(tmp_path / "out", f"data.path={file}", "scaling.reuse_workers=false")["test"] is None
+    settings = f"data.path={file}", "model.leak=thread"
+    assert train_here(project / "out", *settings, config=project / "config.yaml")["test"] is None
     assert "the winner could not be tested.\nload_data returned different data" in capsys.readouterr().err
 
 

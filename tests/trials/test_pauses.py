@@ -11,13 +11,14 @@ from raytrain.reporting.progress import Progress
 from raytrain.search.search_queue import SearchQueue
 from raytrain.training.attributes import Attributes
 from tests.support.driving import assert_identical, configured, finish, on_ranks
-from tests.support.running import state_in, sweep_here, train_here
+from tests.support.running import state_in, sweep_here
 from tests.support.toy import Toy
 
 FAMILY = """
 import collections, colorsys, itertools, random
 import numpy as np, torch
 from raytrain import Family
+IMPORT
 
 STEPS, COUNTER = 0, itertools.count()
 
@@ -108,7 +109,8 @@ UNSAVED = {
     "an iterator that acts late": {"IN_STEP": "n = 10 * (next(self.counter) > 8)"},
     "a scaler that acts late": {
         "IN_STEP": "n = 10 * (self.scaler.partial_fit(batch[0]).n_samples_seen_ > 64)",
-        "SCALER": "__import__('sklearn.preprocessing').preprocessing.StandardScaler()",
+        "SCALER": "StandardScaler()",
+        "IMPORT": "from sklearn.preprocessing import StandardScaler",
     },
     "an installed package": {"IN_STEP": "n = colorsys.n = getattr(colorsys, 'n', 0) + 1"},
     "a flag beside an object": {"IN_STEP": "self.seen += 1; self.last = object(); n = 10 * (self.seen > 8)"},
@@ -127,9 +129,8 @@ UNSAVED = {
 
 def project(folder, parts):
     source = FAMILY
-    for name, text in (
-        {"IN_STEP": "pass", "IN_DATA": "pass", "TRAIN": "Items()", "SCALER": "None"} | parts
-    ).items():
+    defaults = {"IN_STEP": "pass", "IN_DATA": "pass", "TRAIN": "Items()", "SCALER": "None", "IMPORT": ""}
+    for name, text in (defaults | parts).items():
         source = source.replace(name, text)
     (folder / "family.py").write_text(source)
     (folder / "config.yaml").write_text("family: family.py:Line\ntrain: {steps: 18, batch_size: 8}\n")
@@ -149,8 +150,8 @@ def test_a_pause_changes_nothing(tmp_path, capsys, state):
     log = (tmp_path / "paused/trials/t001/log.txt").read_text()
     counts = (1, 2) if state in SAVED else (2, 2) if "second pass" in state else (3, 0)
     assert (log.count(" starts"), log.count(" goes on from")) == counts
-    train_here(tmp_path / "straight", "optim.lr=0.1", config=config)
-    paused, straight = state_in(tmp_path / "paused").trials[1], state_in(tmp_path / "straight").trials[0]
+    paused = state_in(tmp_path / "paused").trials[1]
+    straight = finish(configured("optim.lr=0.1", config=config))
     assert [e.objective for e in paused.evaluations] == [e.objective for e in straight.evaluations]
 
 

@@ -65,10 +65,8 @@ def swept(tmp_path):
             source = source.replace(name, parts.get(name, "pass"))
         shutil.copy(TOY.with_suffix(".py"), tmp_path)
         (tmp_path / "noting.py").write_text(source)
-        family = f"family={tmp_path}/noting.py:Noting"
-        state = sweep_here(
-            tmp_path / "out", space, family, *overrides, scheduler="fifo", concurrency=concurrency
-        )
+        settings = f"family={tmp_path}/noting.py:Noting", "train.eval_every_steps=18", *overrides
+        state = sweep_here(tmp_path / "out", space, *settings, scheduler="fifo", concurrency=concurrency)
         assert {trial.status for trial in state.trials} == {"completed"}
         events = (tmp_path / "events").read_text().split()
         # The driver imports the module too.
@@ -195,19 +193,44 @@ class Debugged(Toy):
 """
 
 
-@pytest.mark.parametrize(
-    ("trouble", "flag", "typed", "status"),
-    [
-        ("breakpoint()", "--no-ray", "c", 0),
-        ("breakpoint()", "--no-ray", "q", 130),
-        ("1 / 0", "--pdb", "c", 1),
-    ],
-)
-def test_a_debugger_works_in_a_trials_process(tmp_path, trouble, flag, typed, status):
-    shutil.copy(TOY.with_suffix(".py"), tmp_path)
-    (tmp_path / "debugged.py").write_text(DEBUGGED.replace("TROUBLE", trouble))
-    line = [sys.executable, "-m", "raytrain.train", TOY, "family=debugged.py:Debugged", flag, "--out", "out"]
-    ended = subprocess.run(line, cwd=tmp_path, input=f"p answer\n{typed}\n", capture_output=True, text=True)
-    assert (ended.returncode, "(Pdb) 42" in ended.stdout) == (status, True), ended.stderr
-    assert (state_in(tmp_path / "out").trials[0].status == "completed") == (status == 0)
-    assert ended.stderr.splitlines()[-1].startswith("error: the run failed: ZeroDiv") == (status == 1)
+# Each case has the trouble, the flag, what is typed after `p answer`, and the exit status.
+SESSIONS = {
+    "continued": ("breakpoint()", "--no-ray", "c", 0),
+    "quit": ("breakpoint()", "--no-ray", "q", 130),
+    "post-mortem": ("1 / 0", "--pdb", "c", 1),
+}
+ALL_SESSIONS = f"""
+import os
+from pathlib import Path
+from raytrain.train import main
+
+keyboard, typing = os.pipe()
+os.dup2(keyboard, 0)
+for name, (_, flag, typed, _) in {SESSIONS}.items():
+    os.write(typing, f"p answer\\n{{typed}}\\n".encode())
+    for descriptor, stream in enumerate(["stdout", "stderr"], 1):
+        os.dup2(os.open(f"{{name}}/{{stream}}", os.O_WRONLY | os.O_CREAT), descriptor)
+    status = main([{str(TOY)!r}, f"family={{name}}/debugged.py:Debugged", flag, "--out", f"{{name}}/out"])
+    Path(name, "status").write_text(str(status))
+"""
+
+
+@pytest.fixture(scope="module")
+def debugged(tmp_path_factory):
+    """Trials read the stdin that their program had at its first sweep, so the sessions need a new program."""
+    folder = tmp_path_factory.mktemp("debugged")
+    for name, (trouble, *_) in SESSIONS.items():
+        (folder / name).mkdir()
+        shutil.copy(TOY.with_suffix(".py"), folder / name)
+        (folder / name / "debugged.py").write_text(DEBUGGED.replace("TROUBLE", trouble))
+    subprocess.run([sys.executable, "-u", "-c", ALL_SESSIONS], cwd=folder, check=True, timeout=240)
+    return folder
+
+
+@pytest.mark.parametrize("session", SESSIONS)
+def test_a_debugger_works_in_a_trials_process(debugged, session):
+    folder, status = debugged / session, SESSIONS[session][-1]
+    ended, stdout, stderr = ((folder / name).read_text() for name in ("status", "stdout", "stderr"))
+    assert (int(ended), "(Pdb) 42" in stdout) == (status, True), stderr
+    assert (state_in(folder / "out").trials[0].status == "completed") == (status == 0)
+    assert stderr.splitlines()[-1].startswith("error: the run failed: ZeroDiv") == (status == 1)

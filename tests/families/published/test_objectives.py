@@ -101,6 +101,7 @@ def test_a_published_space_includes_the_published_values(family):
 
 
 @pytest.mark.in_process
+@pytest.mark.in_process
 def test_a_run_that_began_before_a_shipped_config_gained_a_key_goes_on_without_it(tmp_path):
     common = [
         "policy_published",
