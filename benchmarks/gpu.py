@@ -59,6 +59,7 @@ REHEARSAL = Scale(
     overrides=("train.steps=9", "train.eval_every_steps=3"),
     transformer=(),
     tests=("-p", "tests.support.simulated_gpu", "-k", "more_trials"),
+    main_job=("--trials", "3"),
 )
 
 

@@ -10,7 +10,6 @@ import psutil
 import pytest
 from ray import tune
 
-from tests.support.projects import finish
 from tests.support.running import (
     TOY,
     command,
@@ -119,23 +118,33 @@ def test_warm_trainer_workers_serve_many_trials_and_leave_no_trace_in_them(proje
     last = list(max(trials_by_worker.values(), key=len))[-1]
     (row,) = (row for row in rows(out, "trials") if row["trial_id"] == last)
     same = [*noisy, f"optim.lr={row['optim.lr']}", "ema.decay=[0.3,0.6]"]
-    command("train", "toy.yaml", *same, "--out", "first", cwd=project)
     train_here(project / "no_ray", *same)
     after_others = scores(out, last)
-    assert scores(project / "first", "t000")[: len(after_others)] == after_others
-    assert scores(project / "first", "t000") == scores(project / "no_ray", "t000")
+    assert after_others and scores(project / "no_ray", "t000")[: len(after_others)] == after_others
+    # The baseline is the first trial of its worker, and runs to the end.
+    train_here(project / "baseline", *noisy, "ema.decay=[0.3,0.5,0.6,0.9]")
+    assert scores(out, "t000") == scores(project / "baseline", "t000")
 
 
 @pytest.mark.slow
-def test_a_serial_sweep_that_is_interrupted_and_then_killed_ends_as_an_undisturbed_one(project):
-    out, slow = project / "out", "model.step_seconds=0.04"
-    arguments = ["space.py", slow, "--concurrency", 1, "--out", "out"]
+def test_a_serial_sweep_ends_as_an_undisturbed_one_after_each_kind_of_death(project):
+    """A trial crashes, its worker is killed, the command is interrupted, and the next one is killed."""
+    (switch := project / "once").touch()
+    out, settings = (
+        project / "out",
+        ["model.step_seconds=0.04", "model.crash_at=7", f"model.only_while={switch}"],
+    )
+    arguments = ["space.py", *settings, "--concurrency", "1", "--out", "out"]
 
     def has_reached(trial_count):
         table = rows(out, "trials") if (out / "trials.parquet").exists() else []
         return len(table) >= trial_count and table[-1]["status"] == "running" and table[-1]["step"]
 
     process = start("tune", *arguments, cwd=project)
+    assert any("t000 is tried again: its process died" in line for line in process.stderr)
+    switch.unlink()
+    wait_until(lambda: worker_of(process)).kill()
+    assert any("its worker died" in line for line in process.stderr)
     wait_until(lambda: has_reached(2))
     descendants = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, signal.SIGINT)
@@ -143,7 +152,7 @@ def test_a_serial_sweep_that_is_interrupted_and_then_killed_ends_as_an_undisturb
     assert process.returncode == 130
     # It has not waited for the sweep.
     assert len(rows(out, "trials")) < 8
-    assert f"python -m raytrain.tune space.py {slow} --concurrency 1 --out out" in stderr
+    assert f"python -m raytrain.tune {' '.join(arguments)}" in stderr
     assert "Traceback" not in stderr
     assert len(descendants) > 5
     assert not [child for child in descendants if child.is_running() and child.status() != "zombie"]
@@ -174,19 +183,6 @@ def test_pbt_on_ray_clones_and_its_winner_can_be_replayed(project):
     train_here(project / "replay", config=project / "out/best/config.yaml")
     weights = state.winner().best.weights
     assert (best["step"], weights, best["objective"]) in scores(project / "replay", "t000")
-
-
-@pytest.mark.slow
-def test_a_sweep_outlives_a_crash_and_the_death_of_its_worker(project):
-    (project / "once").touch()
-    crash = ["model.crash_at=7", "model.step_seconds=0.05", f"model.only_while={project / 'once'}"]
-    process = start("tune", "space.py", *crash, "--concurrency", 1, "--out", "out", cwd=project)
-    assert any("t000 is tried again: its process died" in line for line in process.stderr)
-    (project / "once").unlink()
-    wait_until(lambda: worker_of(process)).kill()
-    assert "its worker died" in finish(process)
-    sweep_here(project / "undisturbed", SPACE, trials=8)
-    assert rows(project / "out", "history") == rows(project / "undisturbed", "history")
 
 
 @pytest.mark.slow

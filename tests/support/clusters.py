@@ -74,7 +74,8 @@ class Node:
             self.process = subprocess.Popen(
                 [*prefix, RAY, "start", "--block", *flags, *arguments],
                 cwd=folder,
-                env=os.environ | env | {"TMPDIR": str(folder)},
+                # Without bytecode, each process would compile the node's copy of raytrain again.
+                env=os.environ | env | {"TMPDIR": str(folder), "PYTHONDONTWRITEBYTECODE": ""},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
