@@ -190,7 +190,7 @@ class Sweep:
         space = Space(trainable, domains, conditions, self.track_decays)
         plan = plan_sweep(space, request, initial, self._source.file, plain(averaged))
         plan.spec.keep_files = self.keep_files or (request.stored_spec or plan.spec).keep_files
-        plan.spec.takes_seed = not isinstance(trainable, ScriptTrainable) or trainable._takes("seed")
+        plan.spec.takes_seed = not isinstance(trainable, ScriptTrainable) or trainable.takes("seed")
         return plan
 
     def _averaged(self, request: Request) -> dict[str, list[Any]]:

@@ -49,7 +49,7 @@ SPACE = """
 from ray import tune
 from raytrain import Sweep
 
-sweep = Sweep("config.yaml", {"seed": tune.grid_search([0, 1, 2, 3])}, scheduler="fifo")
+sweep = Sweep("config.yaml", {"seed": tune.randint(0, 4)}, scheduler="fifo", search="grid")
 """
 
 

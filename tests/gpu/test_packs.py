@@ -58,7 +58,7 @@ def neighbours(children):
     return children.count(FamilyRunner, "_start", lambda runner, request: len(runner._process.trainers) + 1)
 
 
-@pytest.mark.parametrize("space", [RATES, {"seed": tune.grid_search(list(range(6)))}], ids=["rates", "seeds"])
+@pytest.mark.parametrize("space", [RATES, {"seed": tune.randint(0, 6)}], ids=["rates", "seeds"])
 def test_trials_on_their_own_streams_train_as_they_do_alone(tmp_path, capsys, replays, space):
     assert_as_alone(tmp_path, capsys, Steady, space)
     assert len(replays) > 6 * 24

@@ -13,6 +13,7 @@ from ray import tune
 import raytrain
 from raytrain import Sweep
 from raytrain.errors import InputError, RunError
+from raytrain.stopping import StopCondition
 from raytrain.trainables.script import script
 from raytrain.tune import main
 from tests.support.running import command, printed_in, rows, start, state_in, wait_until
@@ -92,13 +93,20 @@ def test_a_script_that_reports_once_is_never_called_stopped(sweep):
 
 
 def test_a_budget_gives_a_script_time_to_save_and_a_resume_runs_it_anew(sweep, tmp_path, monkeypatch):
-    monkeypatch.setenv("PAUSE", "0.3")
-    state = sweep(CURVE, "{x} {trial_dir}", GRID, scheduler="fifo", run={"time_budget": 1.5})
+    # The budget is spent once the script has reported, however slowly that starts.
+    reported = tmp_path / "reported"
+    monkeypatch.setattr(
+        StopCondition, "must_stop", lambda stop: stop.seconds_left() < 600 and reported.exists()
+    )
+    source = CURVE.replace("    print(", "    open(os.environ['REPORTED'], 'w')\n    print(")
+    monkeypatch.setenv("REPORTED", str(reported))
+    monkeypatch.setenv("PAUSE", "0.5")
+    state = sweep(source, "{x} {trial_dir}", GRID, scheduler="fifo", run={"time_budget": 600})
     (only,) = state.trials
     assert state.status == "out_of_time" and 0 < len(only.evaluations) < 9
     assert (tmp_path / "out/best/files/model.txt").read_text().startswith("3.0 ")
     monkeypatch.setenv("PAUSE", "0")
-    state = sweep(CURVE, "{x} {trial_dir}", GRID)
+    state = sweep(source, "{x} {trial_dir}", GRID)
     assert [[e.step for e in t.evaluations] for t in state.trials] == [list(range(10, 100, 10))] * 3
     assert (tmp_path / "out/best/files/model.txt").read_text() == "1.0 9"
 

@@ -42,7 +42,7 @@ def test_twenty_trials_in_a_six_point_space_train_six_and_say_why(search, capsys
 
 
 def test_sweeping_the_seed_asks_for_repeats():
-    assert len(play(job_for({**SIX_POINTS, "seed": tune.choice([0, 1])}, trials=20)).trials) == 12
+    assert len(play(job_for({**SIX_POINTS, "seed": tune.randint(0, 2)}, trials=20)).trials) == 12
 
 
 def test_a_grid_needs_no_trial_count_and_adds_the_baseline_only_if_that_lies_off_it():

@@ -70,7 +70,7 @@ def test_equal_trials_give_equal_curves(project, leak, capsys):
 def test_a_frozen_cached_backbone_follows_each_trials_seed(project):
     leak, config = "model.leak=frozen module", project / "config.yaml"
     state = sweep_here(
-        project / "out", {"seed": tune.grid_search([0, 1])}, leak, config=config, scheduler="fifo"
+        project / "out", {"seed": tune.randint(0, 2)}, leak, config=config, scheduler="fifo", search="grid"
     )
     shutil.copytree(project, project / "copy", ignore=shutil.ignore_patterns("out"))
     alone = train_here(project / "alone", leak, "seed=1", config=project / "copy/config.yaml")

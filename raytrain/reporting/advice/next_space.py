@@ -126,6 +126,10 @@ def _arguments(state: SweepState) -> list[str]:
     }
     if conditions:
         lines.append(f"    only_if={conditions!r},")
+    if spec.objective.score != "best":
+        lines.append(f"    score={spec.objective.score!r},")
+    if spec.average_over:
+        lines.append(f"    average_over={spec.average_over!r},")
     if DECAY in spec.space:
         lines.append("    track_decays=False,")
     return lines

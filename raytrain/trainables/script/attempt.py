@@ -41,7 +41,7 @@ class Attempt:
                 request.config, request.trial_id, place.folder, place.scratch, self.is_continued
             )
             self.command = self._workspace.command(words)
-            self._workspace.edited_script = script.constants and script.constants.file
+            self._workspace.edited_script = script.constants.file if script.constants else None
             reports = Reports(script.objective, self._earlier.reports)
             self.readings = stack.enter_context(
                 closing(Readings(script, place.folder, place.scratch, reports))

@@ -34,7 +34,7 @@ Changes = dict[str, Stamp | None]
 
 def stamps_in(folder: Path) -> dict[str, Stamp]:
     """Of all that it holds, by relative path. Links are not followed, and compiled modules are left out."""
-    stamps, prefixes = {}, [""]
+    stamps, prefixes = dict[str, Stamp](), [""]
     while prefixes:
         prefix = prefixes.pop()
         # A script that is running may remove files meanwhile.

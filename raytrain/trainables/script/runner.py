@@ -105,6 +105,9 @@ class ScriptRunner:
         while not attempt.process.exit:
             yield
             attempt.read(_TURN_SECONDS)
+        # Its files belong to the last report that it made before it stopped.
+        while attempt.readings.reports.evaluations:
+            result.evaluation = attempt.readings.reports.take()
         result.weights = attempt.keep(may_continue=not attempt.readings.reports.divergence)
 
     def _describe(self, attempt: Attempt, result: WorkerResult) -> None:

@@ -178,7 +178,7 @@ class ScriptTrainable:
         # A script's length is known only once it has ended.
         return PreflightResult(spec, 0, 1, code)
 
-    def _takes(self, name: str) -> bool:
+    def takes(self, name: str) -> bool:
         program = self.script.program
         return name in self.script.routes or (
             program.has(name) if isinstance(program, Command) else name in program.takes
@@ -221,7 +221,7 @@ class ScriptTrainable:
 
     def check_options(self, spec: SweepSpec, confirm: bool, refine_ema: bool) -> None:
         require(not refine_ema, "--refine-ema needs a family with an ema.decay, and this sweep runs a script")
-        if confirm and not self._takes("seed"):
+        if confirm and not self.takes("seed"):
             is_command = isinstance(self.script.program, Command)
             how = "the command has no {seed}" if is_command else "the function takes no `seed`"
             logger.warning(f"{how}, so --confirm can tell something only if the script is random by itself")
