@@ -62,9 +62,9 @@ def leaky(tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
 def test_trials_score_as_alone(tmp_path, precision, capsys):
-    space = RATES | {"seed": tune.grid_search([0, 1])}
+    space = RATES | {"seed": tune.randint(0, 2)}
     settings = "model.dropout=0.3", "model.batch_norm=true", "train.drop_last=true"
-    assert_as_alone(tmp_path, space, *settings, SHORT, f"train.precision={precision}")
+    assert_as_alone(tmp_path, space, *settings, SHORT, f"train.precision={precision}", search="grid")
     assert "the trials of a pack go back" not in capsys.readouterr().err
 
 
@@ -114,7 +114,7 @@ def test_a_trial_that_is_too_large_by_itself_fails_alone(tmp_path, children):
         queue_step(trainer)
 
     children.wrap(Trainer, "queue_step", wide_fails)
-    state = packed(tmp_path, {"seed": tune.grid_search(list(range(8)))}, SHORT)
+    state = packed(tmp_path, {"seed": tune.randint(0, 8)}, SHORT, search="grid")
     assert {t.segments[0].params["seed"]: t.status for t in state.trials if t.status != "completed"} == {
         1: "failed"
     }
