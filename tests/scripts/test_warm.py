@@ -196,6 +196,26 @@ def test_an_import_that_depends_on_the_trial_is_left_to_each(node, monkeypatch, 
     assert node.imports_of("early") <= 2
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "if sys.argv[1] == 'patcher':\n    import patcher",
+        "def patch():\n    import patcher\nif sys.argv[1] == 'patcher':\n    patch()",
+        "importlib.import_module(sys.argv[1])",
+    ],
+)
+def test_a_package_that_only_some_trials_choose_does_not_reach_the_others(node, choice):
+    node.install("heavy", "VALUE = 1\ndef optimizer():\n    import late")
+    node.install("late")
+    node.install("patcher", "import heavy\nheavy.VALUE = 2")
+    node.write(
+        "train.py",
+        f"import importlib, sys, heavy\n{choice}\nif sys.argv:\n    heavy.optimizer()\nprint(heavy.VALUE)",
+    )
+    seen = [node.run("PYTHON", "train.py", name).out for name in ("patcher", "os", "patcher", "os")]
+    assert (seen, node.imports_of("late")) == (["2\n", "1\n"] * 2, 2)
+
+
 def test_a_variable_that_an_import_does_not_read_costs_no_warmth(node):
     node.install("late")
     node.write("train.py", "import os, sys\nos.environ['THE_SEED'] = sys.argv[1]\nimport late")

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder
 from pathlib import Path
 from types import FrameType
@@ -179,10 +180,24 @@ class Recorder:
         if not self._installed.has(spec):
             if str(spec.origin).endswith(".py"):
                 self._read(spec.origin)
-        elif sitecustomize.is_for_import():
+        elif sitecustomize.is_for_import() and not self._is_choice():
             entries = [self._launch.in_origin(str(entry)) for entry in sys.path]
             self._notes.add(Step(name, path=entries, changed=sorted(self._changes())))
         return spec
+
+    def _is_choice(self) -> bool:
+        """A package may patch others as it is imported, which must not reach a trial that does without it."""
+        frames = [
+            frame
+            for frame in _frames()
+            if not str(frame.f_globals.get("__name__")).startswith(("importlib", __name__))
+        ]
+        users = [frame for frame in frames if not self._installed.has_file(frame.f_code.co_filename)]
+        if not users or users[0] is not frames[0]:
+            return False
+        outlines = [(frame.f_lineno, *_outline(frame.f_code.co_filename)) for frame in users]
+        line, imports, _ = outlines[0]
+        return line not in imports or any(line in branches for line, _, branches in outlines)
 
     def _changes(self) -> set[str]:
         reached = {frame.f_code.co_filename: frame.f_lineno for frame in _frames()}
@@ -193,6 +208,21 @@ class Recorder:
             if line < reached.get(file, math.inf) and name not in self._presets
         }
         return self._changed | passed | (set() if random.getstate()[1][0] == self._first_word else {SEED})
+
+
+@cache
+def _outline(file: str) -> tuple[set[int], set[int]]:
+    """The lines of a file that are import statements, and those that run only on some condition."""
+    imports, branches = set[int](), set[int]()
+    with suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(Path(file).read_bytes())):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                imports.update(range(node.lineno, (node.end_lineno or 0) + 1))
+            elif isinstance(node, ast.If) and "__name__" not in ast.unparse(node.test):
+                branches.update(range(node.body[0].lineno, (node.end_lineno or 0) + 1))
+            elif type(node).__name__ == "Match":
+                branches.update(range(vars(node)["lineno"], vars(node)["end_lineno"] + 1))
+    return imports, branches
 
 
 def _frames() -> Iterator[FrameType]:

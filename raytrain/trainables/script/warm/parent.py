@@ -40,6 +40,8 @@ class _Parent:
     def __init__(self, listener: socket.socket, first: Launch, home: Path) -> None:
         self._listener, self._home, self._owners = listener, home, {first.owner: _birth_of(first.owner)}
         listener.set_inheritable(False)
+        # The notes of an earlier parent may be those of a script that has since been edited.
+        shutil.rmtree(home, ignore_errors=True)
         _make_working_folder(home / "folder", Path(first.folder))
         installed, self._notes = Installed(first), Notes(home / "imports")
         self._preloader = Preloader(first, installed)
@@ -166,7 +168,6 @@ class _Parent:
 
 def _make_working_folder(folder: Path, project: Path) -> None:
     """A package may read its settings from the working folder, as Matplotlib does, or write there."""
-    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for file in islice(project.iterdir(), _MOST_FILES):
         with suppress(OSError):
