@@ -34,6 +34,8 @@ from tests.support.toy import Toy
 RATES = {"optim.lr": tune.grid_search([0.003, 0.03, 0.1]), "optim.weight_decay": tune.grid_search([0.0, 0.1])}
 LOG, SHIFT, HEAD = logging.getLogger("a_users_own"), torch.zeros(()), nn.Linear(8, 1)
 SETTINGS = "optim.name=sgd", "model.dropout=0.3", "ema.decay=[0.5, 0.9]", "train.eval_every_steps=6"
+# Three evaluations show whether trials have affected each other.
+SHORT = "train.steps=18"
 
 
 def swept(out, family, space=RATES, *overrides, size=4, capture="true", **sweep):
@@ -121,7 +123,7 @@ class DrawsByALargeTable(DrawsByItsScore):
 
 @pytest.mark.parametrize("family", [LooksAtItsWeights, DrawsByItsRate, DrawsByItsScore, DrawsByALargeTable])
 def test_a_draw_that_depends_on_its_trial_is_not_shared(tmp_path, capsys, family):
-    assert_as_alone(tmp_path, capsys, family)
+    assert_as_alone(tmp_path, capsys, family, RATES, SHORT)
 
 
 @cache
@@ -163,7 +165,7 @@ class Logs(Steady):
 
 @pytest.mark.parametrize("family", [BackedByItsData, Logs])
 def test_what_leaves_the_process_as_it_was_keeps_the_pack(tmp_path, capsys, family):
-    assert_as_alone(tmp_path, capsys, family)
+    assert_as_alone(tmp_path, capsys, family, RATES, SHORT)
 
 
 class SetsAGlobal(Steady):
@@ -211,10 +213,10 @@ class SetsTorchUp(Steady):
     ],
 )
 def test_trials_that_could_affect_each_other_get_processes_of_their_own(tmp_path, capsys, family, named):
-    packed = swept(tmp_path / "packed", family)
+    packed = swept(tmp_path / "packed", family, RATES, SHORT)
     [warning] = re.findall("the trials of a pack go back.*", capsys.readouterr().err)
     assert named in warning and "From now on, each trial has a process of its own" in warning
-    alone = swept(tmp_path / "alone", family, size=1, capture="false")
+    alone = swept(tmp_path / "alone", family, RATES, SHORT, size=1, capture="false")
     ours, theirs = ([t.evaluations[-1].scores for t in each.trials] for each in (packed, alone))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
 
