@@ -47,7 +47,8 @@ def run_in_shell(line, folder):
 
 def test_the_first_example_sweeps_a_script_in_one_command(tmp_path):
     shutil.copytree(ROOT / "examples/scripts", tmp_path / "examples/scripts")
-    (line,) = commands_of("docs/scripts.md")
+    line, constants = commands_of("docs/scripts.md")
+    assert "best/command.sh" in run_in_shell(constants, tmp_path)
     assert "Command: python examples/scripts/printing.py --lr=" in run_in_shell(line, tmp_path)
     in_readme = re.search(r"```text\nraytrain tune (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert shlex.split(in_readme.replace("\\\n", "")) == [w for w in shlex.split(line)[3:] if w != "--no-ray"]
