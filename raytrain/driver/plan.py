@@ -97,7 +97,9 @@ def plan_sweep(
         has_model = search == GP or chosen == FORECAST
         model = CurveModel(space, objective, length, first, warm_start) if has_model else None
         searcher = make_searcher(search, space, objective, model)
-        run = Run(objective, length, first, trainable.has_checkpoints, model, trainable.keeps_progress)
+        # A pause between the runs of an average loses nothing.
+        keeps_progress = trainable.keeps_progress or bool(spec.average_over)
+        run = Run(objective, length, first, trainable.has_checkpoints, model, keeps_progress)
         return searcher, make_scheduler(chosen, run, space, searcher)
 
     # An unused pair shows what is wrong with the choice before anything is written.

@@ -1,6 +1,5 @@
 """The statistics behind advice and importance. They use ranks, so a few terrible trials decide nothing."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,9 +15,6 @@ _MIN_DEGREES_OF_FREEDOM = 5
 # From this many trials on, the fitted polynomials have a higher degree.
 _MANY_TRIALS = 24
 _IMPORTANCE_TRIALS = 12
-# A key has no effect if the F test's p-value is above the first, and the 95% interval for the most that
-# the key moves a trial stays below the second, as a share of the ranking.
-_NO_EFFECT_P_VALUE, _NO_EFFECT_SHARE = 0.1, 0.1
 
 
 def ranks(values: Sequence[float]) -> np.ndarray:
@@ -47,36 +43,6 @@ def descends_to_the_end(positions: Sequence[float], costs: Sequence[float], p_va
     # Where many trials share the last place, they all count as the end.
     quarter = max(quarter, list(positions).count(max(positions)))
     return bool(ordered[:quarter].mean() < ordered[quarter : 2 * quarter].mean())
-
-
-def has_no_effect(key: str, scales: dict[str, Scale], rows: list[dict[str, Any]], costs: list[float]) -> bool:
-    """Test the key in a least-squares fit of rank to a curve per key. Too few trials give False."""
-    own = _curve_terms(scales[key], [row[key] for row in rows], degree=2)
-    best, degree = rows[int(np.argmin(costs))], 3 if len(rows) >= _MANY_TRIALS else 2
-    others = [
-        _curve_terms(scales[other], [row[other] for row in rows], degree, corner=best[other])
-        for other in sorted(scales.keys() - {key})
-    ]
-    rest = np.column_stack([np.ones(len(rows)), *others])
-    freedom = len(rows) - np.linalg.matrix_rank(rest) - own.shape[1]
-    if not own.size or freedom < _MIN_DEGREES_OF_FREEDOM:
-        return False
-    # What the other keys explain is taken out of both sides (Frisch-Waugh).
-    both = np.column_stack([own, ranks(costs)])
-    both -= rest @ np.linalg.lstsq(rest, both, rcond=None)[0]
-    unexplained, rank = both[:, :-1], both[:, -1]
-    if np.linalg.matrix_rank(unexplained, tol=1e-8) < own.shape[1]:
-        return False
-    inverse = np.linalg.inv(unexplained.T @ unexplained)
-    slopes = inverse @ unexplained.T @ rank
-    fitted = unexplained @ slopes
-    variance = max(np.sum((rank - fitted) ** 2) / freedom, 1e-12)
-    p_value = stats.f.sf(np.sum(fitted**2) / own.shape[1] / variance, own.shape[1], freedom)
-    levels = np.unique(own.round(1), axis=0)
-    gaps = np.array([a - b for a, b in itertools.combinations_with_replacement(levels, 2)])
-    errors = np.sqrt(variance * np.einsum("ij,jk,ik->i", gaps, inverse, gaps).clip(0))
-    upper_bound = np.max(np.abs(gaps @ slopes) + stats.t.ppf(0.975, freedom) * errors)
-    return bool(p_value > _NO_EFFECT_P_VALUE and upper_bound < _NO_EFFECT_SHARE)
 
 
 def trials_needed(comparison: Comparison, scales: dict[str, Scale]) -> int:
@@ -120,7 +86,7 @@ def _residual_variance(curves: Iterable[np.ndarray], rank: np.ndarray) -> float:
     return float(np.sum((rank - terms @ slopes) ** 2) / (len(rank) - independent))
 
 
-def _curve_terms(scale: Scale, values: list[Any], degree: int, corner: Any = None) -> np.ndarray:
+def _curve_terms(scale: Scale, values: list[Any], degree: int) -> np.ndarray:
     """The design matrix (trials, terms) has powers of a number's position, and dummies for other values."""
     positions = np.array([scale.position(value) for value in values])
     is_numeric = (positions >= 0) & bool(scale.numbers)
@@ -129,7 +95,4 @@ def _curve_terms(scale: Scale, values: list[Any], degree: int, corner: Any = Non
     terms = [is_numeric * (2 * positions - 1) ** power for power in powers] + [
         positions == slot for slot in slots
     ]
-    if scale.is_numeric(corner):
-        # Ranks form a V around the best value, which needs a term of its own beside the polynomial.
-        terms.append(is_numeric * abs(positions - scale.position(corner)))
     return np.array(terms, float).reshape(len(terms), len(values)).T

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from raytrain.errors import Failure
+from raytrain.formatting import counted
 from raytrain.output import logger
 from raytrain.search.schedulers.base import Clone, Decision, LiveTrial, Scheduler
 from raytrain.search.schedulers.cloning import cloned_segment
@@ -216,8 +217,8 @@ class SearchQueue(TrialQueue):
             yield state.draws - 1, params
         self._is_exhausted = True
         logger.info(
-            f"The search has no new configuration, so there are {len(state.trials)} trials, not "
-            f"{state.spec.trials}. To train one several times, sweep `seed` or use --confirm"
+            f"The search has no new configuration, so the sweep has {counted(len(state.trials), 'trial')}, not "
+            f"{state.spec.trials}. To train one several times, use --average-over seed=0,1,2 or --confirm"
         )
 
     def _add(self, segment: ConfigSegment) -> Trial:

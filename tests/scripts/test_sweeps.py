@@ -81,7 +81,7 @@ def test_trials_that_lag_are_stopped_and_the_baseline_is_not(sweep, monkeypatch,
     )
     state = sweep(CURVE, "{x} {trial_dir}", space, scheduler=scheduler, run={"concurrency": 2}, **settings)
     assert [trial.status for trial in state.trials[:2]] == ["completed"] * 2
-    assert state.trials[-1].status == "stopped" and state.trials[-1].step <= 30
+    assert state.trials[-1].status == "stopped" and state.trials[-1].evaluations[-1].step <= 30
     assert state.winner().id == "t001"
 
 
