@@ -59,7 +59,8 @@ class Outputs:
 
     def _delete_losers_files(self, state: SweepState) -> None:
         for trial in state.trials + state.seed_runs:
-            if trial.status == "running" or trial.weights:
+            # A trial that has just been stopped is still storing its files.
+            if trial.status == "running" or trial.weights or trial.id in state.in_training:
                 self._without_files.discard(trial.id)
             elif trial.id not in self._without_files:
                 for name in (LISTINGS, FILES):

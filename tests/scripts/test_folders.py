@@ -1,5 +1,6 @@
 """Each trial has a folder of its own, and its files are kept."""
 
+import os
 import random
 import subprocess
 
@@ -9,8 +10,11 @@ from ray import tune
 from raytrain import Sweep
 from raytrain.driver.sweep import Source
 from raytrain.errors import InputError
+from raytrain.reporting.outputs import Outputs
 from raytrain.storage.folder import Folder
+from raytrain.storage.spool import open_spool
 from raytrain.trainables.script import snapshot
+from raytrain.trainables.script.kept_files import KeptFiles, Listing
 from raytrain.trainables.script.mirror import stamps_in
 from raytrain.trainables.script.project import Project
 from raytrain.trainables.script.workspace import Workspace
@@ -83,6 +87,20 @@ def test_files_are_kept_as_they_were(shell, tmp_path):
         assert (files / "run.partial").stat().st_mode & 0o777 == 0o750
 
 
+def test_a_file_behind_a_link_is_kept_as_its_trial_left_it(shell, tmp_path):
+    shell(f"echo $1 > {tmp_path}/model; ln -s {tmp_path}/model $2/model; echo loss $1", [1, 2])
+    assert texts(tmp_path / "out/best/files") == {"model": "1\n"}
+
+
+@pytest.mark.parametrize("target", ["old", "{}/project/old", "deleted"])
+def test_a_link_within_the_project_is_a_link_within_the_mirror(shell, tmp_path, target):
+    project = write(tmp_path / "project", {"old/loss": "9"})
+    (project / "latest").symlink_to(target.format(tmp_path))
+    lines = "mkdir -p deleted new; echo 0 > latest/loss; echo $1 > new/loss; ln -sfn new latest\n"
+    assert shell(lines + "[ -e old/loss -a -e latest/../old ] && echo loss $(cat latest/loss)") == [2, 1]
+    assert (project / "old/loss").read_text() == "9"
+
+
 def test_a_trial_that_fails_keeps_its_files(shell, tmp_path):
     assert shell("echo $1 > trace; [ $1 = 1 ] && echo loss 1") == [None, 1]
     assert texts(tmp_path / "out/trials/t000/files") == {"trace": "2\n"}
@@ -95,6 +113,20 @@ def test_only_the_best_trials_keep_their_files_if_that_is_asked(shell, tmp_path)
         "2\n",
         "3\n",
     ]
+
+
+def test_a_stopped_trials_files_are_deleted_only_once_it_has_stored_them(shell, tmp_path):
+    shell("echo loss $1", keep_files="best")
+    state, out = state_in(tmp_path / "out"), tmp_path / "out"
+    outputs = Outputs(Folder(out), export=None)
+    for trial in state.trials:
+        trial.status, trial.weights = "stopped", None
+    state.in_training = ["t000"]
+    outputs.write_models(state, is_last=True)
+    write(out, {"trials/t000/files/model": ""})
+    state.in_training = []
+    outputs.write_models(state, is_last=True)
+    assert not (out / "trials/t000/files").exists()
 
 
 @pytest.mark.parametrize("shared", ["cache", "."])
@@ -124,6 +156,39 @@ def test_a_path_too_large_to_copy_is_shared_only_until_it_is_written(
     lines = f"echo $1 > {path}; sleep 0.3; echo loss $(cat {path})"
     assert shell(lines, [3, 1, 2], run={"concurrency": 2}) == [3, 1, 2]
     assert texts(tmp_path / "out/best/files") == {path: "1\n"}
+
+
+def test_a_large_folder_keeps_its_data_once_a_trial_has_added_to_it(shell, tmp_path, monkeypatch):
+    data = write(tmp_path / "project/data", {f"{part}{n}": "" for part in ("", "train/") for n in range(30)})
+    # A folder is older than what was written last in it.
+    os.utime(data, (0, 0))
+    monkeypatch.setattr(snapshot, "MOST_ENTRIES", 20)
+    lines = "mkdir -p data/made; touch data/made/$1 data/train/cache$1\n"
+    assert shell(lines + "echo loss $(find -L data -type f | wc -l)") == [62, 62]
+
+
+@pytest.mark.parametrize(
+    ("lines", "shared", "is_restored"),
+    [
+        ("rm -r out; ln -s {}/project/out out", [], True),
+        ("echo trial > out/model", ["out"], False),
+        ("rm out/model; touch out/new", ["."], False),
+    ],
+)
+def test_bringing_back_a_trials_files_never_touches_the_users(tmp_path, lines, shared, is_restored):
+    project, kept = write(tmp_path / "project", {"out/model": "user"}), KeptFiles("t000")
+    with open_spool(Folder(tmp_path / "sweep")) as store:
+        with Project.of(project, [], []).staged(None) as staged:
+            first = Workspace(staged, "t000")
+            subprocess.run(lines.format(tmp_path), shell=True, cwd=first.place.folder, check=True)
+            kept.save(
+                listing := Listing(None, *first.kept(first.changes())), first.place.scratch, False, store
+            )
+        with Project.of(project, shared, []).staged(None) as staged:
+            second = Workspace(staged, "t000")
+            paths = {entry: second.path_of(entry) for entry in listing.entries}
+            result = kept.restore(listing, paths, second.place.scratch, store)
+    assert texts(project) == {"out/model": "user"} and result == is_restored
 
 
 def test_the_snapshot_copies_a_project_and_links_its_data_and_environments(tmp_path):
@@ -167,3 +232,14 @@ def test_whatever_a_trial_does_the_next_finds_the_mirror_as_new(tmp_path, seed):
             lines = [draw.choice(commands).format(*draw.sample(paths, 2)) for _ in range(5)]
             subprocess.run("; ".join(lines), shell=True, cwd=workspace.place.folder, capture_output=True)
             workspace.close()
+
+
+@pytest.mark.parametrize(("growing", "is_stored"), [("log.txt", True), ("a.log", True), ("last.pt", False)])
+def test_only_a_log_may_grow_while_a_running_trials_files_are_stored(tmp_path, growing, is_stored):
+    with open_spool(Folder(tmp_path / "out")) as store, Project.of(tmp_path, [], []).staged(None) as staged:
+        workspace = Workspace(staged, "t000")
+        write(workspace.place.folder, {"1.pt": "", growing: ""})
+        listing = Listing(None, *workspace.kept(workspace.changes()))
+        write(workspace.place.folder, {growing: "more"})
+        KeptFiles("t000").save(listing, workspace.place.scratch, True, store)
+    assert (tmp_path / "out/trials/t000/files/1.pt").exists() == is_stored

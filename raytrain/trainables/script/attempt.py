@@ -63,7 +63,9 @@ class Attempt:
         self._workspace = stack.enter_context(closing(Workspace(project, trial_id)))
         if earlier.may_continue and earlier.config == self._config:
             paths = {entry: self._workspace.path_of(entry) for entry in earlier.entries}
-            if self._files.with_store(partial(self._kept.restore, earlier, paths)):
+            if self._files.with_store(
+                partial(self._kept.restore, earlier, paths, self._workspace.place.scratch)
+            ):
                 self._workspace.started_ns = earlier.started_ns
                 return earlier
             stack.close()

@@ -21,7 +21,7 @@ from raytrain.storage.layout import FILES, LISTINGS, TRIALS
 from raytrain.trainables.script.mirror import Stamp, remove, stamp_of
 
 _TRANSFERS = 8
-_LOG_NAME = re.compile(r"\.(log|out|csv|tsv|jsonl|wandb)$|tfevents|(^|/)wandb/")
+_LOG_NAME = re.compile(r"\.(log|out|csv|tsv|jsonl|wandb)$|logs?\.txt$|tfevents|(^|/)wandb/")
 
 
 def is_log(name: str) -> bool:
@@ -86,8 +86,8 @@ class KeptFiles:
             return found
         return Listing()
 
-    def restore(self, listing: Listing, paths: dict[str, Path], store: FileStore) -> bool:
-        """`paths` says where each entry goes. False if a file is missing."""
+    def restore(self, listing: Listing, paths: dict[str, Path], scratch: Path, store: FileStore) -> bool:
+        """`paths` says where each entry goes. False if a file is missing, or its place is now the user's."""
 
         def fetch(entry: str) -> None:
             name, path = listing.entries[entry].target, paths[entry]
@@ -97,6 +97,10 @@ class KeptFiles:
             os.utime(path, ns=(listing.files[name].modified_ns,) * 2)
 
         for entry, (kind, target) in sorted(listing.entries.items()):
+            if not _lies_in(scratch, paths[entry]):
+                if kind == "removed":
+                    continue
+                return False
             if kind != "folder" or paths[entry].is_symlink() or not paths[entry].is_dir():
                 remove(paths[entry])
             if kind != "removed":
@@ -114,13 +118,14 @@ class KeptFiles:
         """The files come first, then the listing, and only then do the files go that it no longer names."""
         before = self.listing(store).files
         due = {n: file for n, file in listing.files.items() if n not in before or file[1:] != before[n][1:]}
-        paths = {} if is_running else {name: Path(file.path) for name, file in due.items()}
+        paths = {name: Path(file.path) for name, file in due.items()}
         with TemporaryDirectory(dir=scratch) as copies, ThreadPoolExecutor(_TRANSFERS) as threads:
-            if is_running:
-                for number, (name, file) in enumerate(due.items()):
-                    shutil.copy2(file.path, paths.setdefault(name, Path(copies, str(number))))
-                if any(file.has_changed() for name, file in due.items() if not is_log(name)):
-                    return
+            # The store may keep a hard link, so it gets a copy of whatever can still be written to.
+            for number, (name, path) in enumerate(paths.items()):
+                if is_running or scratch not in path.parents:
+                    paths[name] = Path(shutil.copy2(path, Path(copies, str(number))))
+            if is_running and any(file.has_changed() for name, file in due.items() if not is_log(name)):
+                return
             stale, folders = before.keys() - listing.files.keys(), _folders_of(due)
             # A file may have taken the name of a folder, or a folder that of a file.
             in_the_way = {name for name in stale if name in folders or _folders_of([name]) & due.keys()}
@@ -129,6 +134,13 @@ class KeptFiles:
             (written := Path(copies, "listing")).write_text(json.dumps(vars(listing)))
             store.place(self._listing, written)
             list(threads.map(store.remove, map(self._name, stale - in_the_way)))
+
+
+def _lies_in(scratch: Path, path: Path) -> bool:
+    """A way through a link does not count, since it may lead to the user's own files."""
+    return scratch in path.parents and not any(
+        (scratch / folder).is_symlink() for folder in path.relative_to(scratch).parents
+    )
 
 
 def _folders_of(names: Iterable[str]) -> set[str]:

@@ -3,7 +3,9 @@
 import os
 import pickle
 import shutil
+import time
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from stat import S_IFLNK, S_ISDIR, S_ISLNK
@@ -77,6 +79,7 @@ class Edition(NamedTuple):
     """One state of the snapshot. A mirror of an earlier one is not used again."""
 
     number: int
+    taken_ns: int
     # The paths that are linked only for their size map to their times of change.
     watched: dict[Path, int]
 
@@ -90,12 +93,12 @@ class Mirrors:
 
     def take_snapshot(self, selection: Selection) -> None:
         self._free.mkdir()
-        self._publish(Edition(0, {}), selection.write(self.snapshot))
+        self._publish(Edition(0, time.time_ns(), {}), selection.write(self.snapshot))
 
     def _publish(self, last: Edition, linked: list[Path]) -> None:
         watched = last.watched | {path: _modified_ns(path) for path in linked[:_MOST_WATCHED]}
         (partial := self._base / f"{_EDITION}.new").write_bytes(
-            pickle.dumps(Edition(last.number + 1, watched))
+            pickle.dumps(Edition(last.number + 1, last.taken_ns, watched))
         )
         partial.replace(self._base / _EDITION)
 
@@ -127,15 +130,15 @@ class Mirrors:
     def unshare(self, path: Path) -> None:
         """A linked path that has changed is an output, so each later trial gets its own."""
         with self._lock:
-            if (since_ns := (edition := self._edition()).watched.pop(path, None)) is None:
+            if (edition := self._edition()).watched.pop(path, None) is None:
                 return
             own, older = inside(self.snapshot, path), []
             own.unlink()
             if path.is_dir():
                 own.mkdir()
-                older = [inner for inner in path.iterdir() if _modified_ns(inner) <= since_ns]
-                for inner in older:
-                    (own / inner.name).symlink_to(inner)
+                for inner in (older := list(_older_than(edition.taken_ns, path))):
+                    (link := inside(self.snapshot, inner)).parent.mkdir(parents=True, exist_ok=True)
+                    link.symlink_to(inner)
             elif path.exists():
                 shutil.copy2(path, own)
             self._publish(edition, older)
@@ -180,6 +183,19 @@ class Mirror:
         if not all(map(self.is_new, changes)):
             (self._scratch / _UNTOUCHED).write_bytes(pickle.dumps((self._untouched, self.edition)))
         self._mirrors.release(self._scratch)
+
+
+def _older_than(time_ns: int, folder: Path) -> Iterator[Path]:
+    """What no trial has written. A folder that one has added to is looked into."""
+    for path in folder.iterdir():
+        # Other trials may remove files meanwhile.
+        with suppress(FileNotFoundError):
+            found = path.lstat()
+            # A file that came from another machine may be dated in the future.
+            if min(found.st_mtime_ns, found.st_ctime_ns) <= time_ns:
+                yield path
+            elif S_ISDIR(found.st_mode):
+                yield from _older_than(time_ns, path)
 
 
 def _modified_ns(path: Path) -> int:

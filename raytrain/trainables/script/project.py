@@ -90,7 +90,7 @@ class Project:
             for path in shared:
                 if not path.exists():
                     path.mkdir(parents=True)
-            selection = Selection(shared, [out or self.base], list(self.programs.values()))
-            selection.add_project(self.folder, self.words)
+            selection = Selection(self.folder, shared, [out or self.base], list(self.programs.values()))
+            selection.add_project(self.words)
             Mirrors(self.base).take_snapshot(selection)
         (self.base / self.token).touch()

@@ -33,6 +33,7 @@ def inside(root: Path, path: Path) -> Path:
 class Selection:
     """What a snapshot holds, by the paths of the originals."""
 
+    project: Path
     shared: Collection[Path]
     # A sweep's own folders are left out, since a script may write to a path of the same name.
     left_out: Collection[Path]
@@ -41,15 +42,17 @@ class Selection:
     folders: set[Path] = field(default_factory=set)
     sizes: dict[Path, int] = field(default_factory=dict)
     links: set[Path] = field(default_factory=set)
+    # A link within the project, such as `latest`, maps to its target, and stays within each mirror.
+    inner_links: dict[Path, str] = field(default_factory=dict)
     # These are linked only for their size, so a trial might write to them.
     too_large: list[Path] = field(default_factory=list)
 
-    def add_project(self, folder: Path, words: list[str]) -> None:
+    def add_project(self, words: list[str]) -> None:
         """The folder, those of its programs, and what its code names above it."""
-        self._add_folder(folder, MOST_ENTRIES)
+        self._add_folder(self.project, MOST_ENTRIES)
         for program in self.programs:
             self._add_entries([program.parent], self._room())
-        self._add_entries(sorted(set(self._named_above(folder, words))), self._room())
+        self._add_entries(sorted(set(self._named_above(self.project, words))), self._room())
         for path in {above for each in [*self.folders, *self.sizes] for above in each.parents} - self.folders:
             self.folders.add(path)
             self.links.update(_entries(path, 10 * MOST_ENTRIES))
@@ -68,7 +71,9 @@ class Selection:
             if path in self.folders or path in self.left_out or path.name == "__pycache__":
                 continue
             used += 1
-            if self._stays_linked(path):
+            if target := self._inner_target(path):
+                self.inner_links[path] = os.path.relpath(target, path.parent)
+            elif self._stays_linked(path):
                 self.links.add(path)
             elif path.is_dir():
                 subfolders.append(path)
@@ -85,6 +90,12 @@ class Selection:
             else:
                 self.too_large.append(path)
         return used
+
+    def _inner_target(self, path: Path) -> Path | None:
+        if not path.is_symlink() or path in [*self.programs, *self.shared] or self._is_on_the_way(path):
+            return None
+        target, project = Path(os.path.realpath(path)), self.project.resolve()
+        return self.project / target.relative_to(project) if target.is_relative_to(project) else None
 
     def _is_on_the_way(self, folder: Path) -> bool:
         return any(folder in path.parents for path in [*self.programs, *self.shared, *self.left_out])
@@ -131,9 +142,9 @@ class Selection:
             # An editor or another job may have just removed it.
             with suppress(FileNotFoundError):
                 shutil.copy2(path, inside(root, path))
-        for path in {*self.links, *self.too_large} - set(self.left_out):
+        for path in {*self.links, *self.inner_links, *self.too_large} - set(self.left_out):
             with suppress(FileExistsError):
-                inside(root, path).symlink_to(path)
+                inside(root, path).symlink_to(self.inner_links.get(path, path))
         return [path for path in self.too_large if inside(root, path).is_symlink()]
 
 
