@@ -214,7 +214,7 @@ class Controller:
     def _retry_or_fail(self, trial: Trial, failure: Failure, result: WorkerResult) -> None:
         """A trial that stays in the queue goes on from its last checkpoint."""
         if result.is_io_error and self._retries.may_repeat(trial.id):
-            logger.info(f"{trial.id} is tried again after an I/O error: {failure.message}")
+            logger.info(f"{trial.id} is tried again: {failure.message}")
             return
         self._move_or_fail(trial, result.node, failure)
         if result.is_mistake_of_all and trial.status == "failed":

@@ -217,8 +217,8 @@ class SearchQueue(TrialQueue):
             yield state.draws - 1, params
         self._is_exhausted = True
         logger.info(
-            f"The search has no new configuration, so the sweep has {counted(len(state.trials), 'trial')}, not "
-            f"{state.spec.trials}. To train one several times, use --average-over seed=0,1,2 or --confirm"
+            f"The search has no new configuration, so the sweep has {counted(len(state.trials), 'trial')}, "
+            f"not {state.spec.trials}. To train one several times, use --average-over seed=0,1,2 or --confirm"
         )
 
     def _add(self, segment: ConfigSegment) -> Trial:
@@ -237,6 +237,9 @@ class SearchQueue(TrialQueue):
         self._log("last result" if trial.is_at_end else "result", trial)
         super().evaluated(trial)
         if (live := self._live.by_id.get(trial.id)) and self._scheduler.is_at_rung(live):
+            if not (self._scheduler.run.has_checkpoints or self._undrawn()):
+                # A script would otherwise pause for a new trial that never comes, and start again at once.
+                self._close()
             may_decide = may_stop and not self._scheduler.is_nearly_done(live)
             decision = self._scheduler.decide(live) if may_decide else Decision.CONTINUE
             if decision is Decision.CONTINUE:

@@ -142,6 +142,32 @@ def test_a_download_is_reused_only_if_it_is_the_same_for_all(shell, tmp_path, co
     assert len((tmp_path / "fetches").read_text()) == fetches and not (tmp_path / "project/data").exists()
 
 
+@pytest.mark.parametrize(
+    ("settings", "seen"),
+    [({}, 2), ({"resume_with": ""}, 1), ({"resume_with": "", "shared": ["out/checkpoint-48"]}, 2)],
+)
+def test_no_trial_goes_on_from_the_users_own_checkpoint(shell, tmp_path, settings, seen):
+    write(tmp_path / "project/out", dict.fromkeys(["checkpoint-48/model", "last.ckpt", "vocabulary"], ""))
+    assert shell("echo loss $(ls out | wc -l)", [1], **settings) == [seen]
+
+
+def test_a_continued_trial_finds_only_its_own_of_a_numbered_series(tmp_path):
+    project = write(tmp_path / "project", dict.fromkeys(["out/epoch9.pt", "out/shard1.npy"], ""))
+    with Project.of(project, [], [], resumes=True).staged(None) as staged:
+        workspace = Workspace(staged, "t000")
+        folder = write(workspace.place.folder, {"out/epoch2.pt": "", "out/epoch3.pt": ""})
+        workspace.continue_from(Listing(None, *workspace.kept(workspace.changes())))
+        assert sorted(texts(folder / "out")) == ["epoch2.pt", "epoch3.pt", "shard1.npy"]
+    assert (project / "out/epoch9.pt").exists()
+
+
+def test_wandbs_mode_keeps_the_scripts_own_runs_offline(sweep, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    source = "raytrain.log({'loss': os.environ.get('WANDB_MODE') == 'offline'})"
+    assert sweep(source, "{x}", {"x": tune.choice([1])}, "wandb.mode=disabled").trials[0].objective == 1
+
+
 def test_a_shared_file_that_is_missing_is_refused(shell):
     with pytest.raises(InputError, match=r"shared has data\.csv, but there is no such path"):
         shell("echo loss 1", shared=["data.csv"])

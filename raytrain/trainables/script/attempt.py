@@ -46,7 +46,10 @@ class Attempt:
             self.readings = stack.enter_context(
                 closing(Readings(script, place.folder, place.scratch, reports))
             )
-            self._reports_before, environment = reports.saved(), environment_for(worker, place)
+            self._reports_before, environment = (
+                reports.saved(),
+                environment_for(worker, place, script.is_offline),
+            )
             self.readings.log.write(self._earlier.log)
             self.process = Process(
                 self.command, place, environment, script.grace_seconds, self._add_output, is_warm
@@ -66,7 +69,7 @@ class Attempt:
             if self._files.with_store(
                 partial(self._kept.restore, earlier, paths, self._workspace.place.scratch)
             ):
-                self._workspace.started_ns = earlier.started_ns
+                self._workspace.continue_from(earlier)
                 return earlier
             stack.close()
             self._workspace = stack.enter_context(closing(Workspace(project, trial_id)))

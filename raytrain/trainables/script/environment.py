@@ -14,7 +14,7 @@ from pathlib import Path
 from raytrain.errors import is_users_file
 from raytrain.recording import REPORTS_VARIABLE
 from raytrain.trainables.protocol import Worker
-from raytrain.trainables.script.wandb_account import offline_variables
+from raytrain.trainables.script.wandb_account import OFFLINE, offline_variables
 
 PARAMS_FILE, WANDB_CONFIG_FILE = "params.json", "wandb_config.yaml"
 # These names lie in a trial's scratch folder.
@@ -77,7 +77,7 @@ def _free_port(place: Place) -> int:
     return port
 
 
-def environment_for(worker: Worker, place: Place) -> dict[str, str]:
+def environment_for(worker: Worker, place: Place, is_offline: bool = False) -> dict[str, str]:
     scratch, entries = place.scratch, os.environ.get("PYTHONPATH", "")
     python_path = [
         str(in_mirror(Path(entry), place.origin, place.folder)) if entry.startswith(os.sep) else entry
@@ -102,7 +102,7 @@ def environment_for(worker: Worker, place: Place) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         REPORTS_VARIABLE: str(scratch / REPORTS_FILE),
         "WANDB_SWEEP_PARAM_PATH": str(scratch / WANDB_CONFIG_FILE),
-        **offline_variables(place.origin),
+        **(OFFLINE if is_offline else offline_variables(place.origin)),
         "WANDB_DIR": str(scratch / TRIAL_DIR),
         "WANDB_NAME": place.trial_id,
         "WANDB_CONSOLE": "off",
@@ -116,10 +116,11 @@ def with_startup(words: list[str]) -> list[str]:
     return [re.sub("^PYTHONPATH=", lambda _: own, word) if words[0] == "env" else word for word in words]
 
 
-def rerun_exports() -> list[str]:
+def rerun_exports(is_offline: bool = False) -> list[str]:
     """A rerun gets what a trial has: the same Python, `import raytrain`, and W&B online or offline."""
+    variables = OFFLINE if is_offline else offline_variables(Path.cwd())
     return [
         f'export PATH={shlex.quote(_python_folder())}:"$PATH"',
         f'export PYTHONPATH={shlex.quote(_STARTUP)}"${{PYTHONPATH:+:$PYTHONPATH}}"',
-        *(f"export {name}={value}" for name, value in offline_variables(Path.cwd()).items()),
+        *(f"export {name}={value}" for name, value in variables.items()),
     ]

@@ -47,12 +47,12 @@ def check_glob(glob: str, shared: Sequence[str]) -> None:
 
 
 def matches(folder: Path, parts: Sequence[str]) -> Iterator[os.DirEntry]:
-    """As a shell would find them, but through no link. A folder stands for the event files below it."""
+    """As a shell would find them, but no wildcard follows a link. A folder stands for its event files."""
     is_deep = parts[0] == "**"
     name, *rest = (parts[1:] or ["*"]) if is_deep else parts
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_symlink():
+            if entry.is_symlink() and entry.name != name:
                 continue
             is_folder, is_hidden = entry.is_dir(), entry.name.startswith(".")
             if fnmatchcase(entry.name, name) and (name.startswith(".") or not is_hidden):
@@ -60,7 +60,7 @@ def matches(folder: Path, parts: Sequence[str]) -> Iterator[os.DirEntry]:
                     yield from matches(Path(entry), rest or ["**", _EVENTS])
                 elif not rest and entry.is_file():
                     yield entry
-            if is_deep and is_folder and not is_hidden:
+            if is_deep and is_folder and not (is_hidden or entry.is_symlink()):
                 yield from matches(Path(entry), parts)
 
 

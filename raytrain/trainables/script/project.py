@@ -12,11 +12,12 @@ from filelock import FileLock
 
 from raytrain.config.uris import copies_folder
 from raytrain.errors import require
+from raytrain.output import logger
 from raytrain.storage.folder import Folder
 from raytrain.storage.layout import WORK
 from raytrain.trainables.protocol import NodeFiles
 from raytrain.trainables.script.mirror import Mirrors
-from raytrain.trainables.script.snapshot import Selection, inside
+from raytrain.trainables.script.snapshot import ANY_CHECKPOINT, TRAINERS_CHECKPOINT, Selection, inside
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Project:
     # The shared paths are relative to the folder.
     shared: list[Path]
     words: list[str]
+    resumes: bool = False
     base: Path = Path()
     sweep_name: str | None = None
     # The key stands for the sweep, and the token for one command's snapshot.
@@ -32,7 +34,7 @@ class Project:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @staticmethod
-    def of(folder: Path, shared: list[str], words: list[str] | None) -> "Project":
+    def of(folder: Path, shared: list[str], words: list[str] | None, resumes: bool = False) -> "Project":
         paths = [Path(os.path.relpath(folder / path, folder)) for path in shared]
         for given, path in zip(shared, paths, strict=True):
             is_new_folder = not path.suffix and ".." not in path.parts
@@ -40,7 +42,7 @@ class Project:
                 is_new_folder or (folder / path).exists(),
                 f"shared has {given}, but there is no such path in {folder}",
             )
-        return Project(folder, paths, words or [])
+        return Project(folder, paths, words or [], resumes)
 
     @property
     def is_mirrored(self) -> bool:
@@ -62,7 +64,11 @@ class Project:
         key = f"work-{out.key if out else self.token}"
         base = out.local / WORK if out and out.local else copies_folder() / key
         staged = replace(
-            self, base=base, sweep_name=out.name if out else None, key=key, token=uuid.uuid4().hex
+            self,
+            base=base,
+            sweep_name=f"{out.name}-{out.key[:6]}" if out else None,
+            key=key,
+            token=uuid.uuid4().hex,
         )
         try:
             staged._take_snapshot(out.local if out else None)
@@ -90,7 +96,17 @@ class Project:
             for path in shared:
                 if not path.exists():
                     path.mkdir(parents=True)
-            selection = Selection(self.folder, shared, [out or self.base], list(self.programs.values()))
-            selection.add_project(self.words)
+            programs, checkpoints = (
+                list(self.programs.values()),
+                ANY_CHECKPOINT if self.resumes else TRAINERS_CHECKPOINT,
+            )
+            selection = Selection(self.folder, shared, [out or self.base], programs, checkpoints, self.words)
+            selection.add_project()
+            if selection.checkpoints:
+                example = os.path.relpath(min(selection.checkpoints), self.folder)
+                logger.info(
+                    f"Trials do not see your earlier checkpoints, such as {example}, since they might go on "
+                    "from them. If one is an input, name it with --shared"
+                )
             Mirrors(self.base).take_snapshot(selection)
         (self.base / self.token).touch()

@@ -52,6 +52,8 @@ class Script:
     # With these words added, the command goes on from what it has saved. None if it cannot.
     resume_with: list[str] | None = None
     constants: Constants | None = None
+    # `wandb.mode` has asked that no run goes online.
+    is_offline: bool = False
     grace_seconds: float = field(default_factory=lambda: GRACE_SECONDS)
 
     @property
@@ -127,7 +129,7 @@ class Script:
             "set -e",
             'best=$(cd "$(dirname "$0")" && pwd)',
             f"cd {shlex.quote(str(self.folder))}",
-            *rerun_exports(),
+            *rerun_exports(self.is_offline),
         ]
         if any(values.trial_dir in word for word in words):
             lines.append(f"mkdir -p {values.trial_dir}")

@@ -22,6 +22,12 @@ _SOURCES, _SOURCE_BYTES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json"), 2**
 _ABOVE = re.compile(r"(?:\.\./)+[\w.-]*\w")
 _CLIMBS = re.compile(r"""parent\.parent|parents\[|dirname\([\w.]*dirname\(|pardir|["']\.\./?["']""")
 _QUOTED_NAME = re.compile(r"""["']/?([\w.-]*\w)["'/]""")
+# Hugging Face's scripts go on from the first kind by themselves.
+# With `resume_with`, a script may go on from any of the second.
+TRAINERS_CHECKPOINT = re.compile(r"checkpoint-\d+")
+ANY_CHECKPOINT = re.compile(
+    r"checkpoint-\d+|.*\.ckpt|.*(checkpoint|ckpt|last|latest).*\.(pt|pth|tar|pkl|npz|keras)"
+)
 
 
 def inside(root: Path, path: Path) -> Path:
@@ -39,6 +45,10 @@ class Selection:
     left_out: Collection[Path]
     # These files are copied wherever they lie, since Python follows a link to its script.
     programs: Collection[Path]
+    # The user's earlier checkpoints are left out unless the command names them, so no trial goes on from one.
+    checkpoint_name: re.Pattern
+    words: list[str]
+    checkpoints: list[Path] = field(default_factory=list)
     folders: set[Path] = field(default_factory=set)
     sizes: dict[Path, int] = field(default_factory=dict)
     links: set[Path] = field(default_factory=set)
@@ -47,12 +57,12 @@ class Selection:
     # These are linked only for their size, so a trial might write to them.
     too_large: list[Path] = field(default_factory=list)
 
-    def add_project(self, words: list[str]) -> None:
+    def add_project(self) -> None:
         """The folder, those of its programs, and what its code names above it."""
         self._add_folder(self.project, MOST_ENTRIES)
         for program in self.programs:
             self._add_entries([program.parent], self._room())
-        self._add_entries(sorted(set(self._named_above(self.project, words))), self._room())
+        self._add_entries(sorted(set(self._named_above(self.project))), self._room())
         for path in {above for each in [*self.folders, *self.sizes] for above in each.parents} - self.folders:
             self.folders.add(path)
             self.links.update(_entries(path, 10 * MOST_ENTRIES))
@@ -69,6 +79,9 @@ class Selection:
         used, subfolders = 0, []
         for path in sorted(paths, key=lambda path: path.suffix not in _SOURCES):
             if path in self.folders or path in self.left_out or path.name == "__pycache__":
+                continue
+            if self._is_earlier_checkpoint(path):
+                self.checkpoints.append(path)
                 continue
             used += 1
             if target := self._inner_target(path):
@@ -90,6 +103,11 @@ class Selection:
             else:
                 self.too_large.append(path)
         return used
+
+    def _is_earlier_checkpoint(self, path: Path) -> bool:
+        if not self.checkpoint_name.fullmatch(path.name) or path in self.shared or self._is_on_the_way(path):
+            return False
+        return not any(path.name in word for word in self.words)
 
     def _inner_target(self, path: Path) -> Path | None:
         if not path.is_symlink() or path in [*self.programs, *self.shared] or self._is_on_the_way(path):
@@ -119,9 +137,9 @@ class Selection:
                 folders += [path for path in inner if count <= limit and not self._stays_linked(path)]
         return count
 
-    def _named_above(self, folder: Path, words: list[str]) -> Iterator[Path]:
+    def _named_above(self, folder: Path) -> Iterator[Path]:
         sources = (p for p, size in self.sizes.items() if p.suffix in _SOURCES and size < _SOURCE_BYTES)
-        for text in [" ".join(words), *(path.read_text(errors="replace") for path in sources)]:
+        for text in [" ".join(self.words), *(path.read_text(errors="replace") for path in sources)]:
             names = _ABOVE.findall(text)
             names += [f"../{name}" for name in _QUOTED_NAME.findall(text)] if _CLIMBS.search(text) else []
             for path in (Path(os.path.normpath(folder / name)) for name in set(names)):

@@ -137,9 +137,11 @@ class ScriptTrainable:
             program.metrics,
             program.resume_with,
             constants,
+            is_offline=self.wandb.mode in ("offline", "disabled"),
         )
-        self._project = Project.of(program.folder, program.shared, command.words if command else None)
         self.keeps_progress = program.resume_with is not None
+        words = command.words if command else None
+        self._project = Project.of(program.folder, program.shared, words, self.keeps_progress)
         if self.has_baseline:
             self._require_placeholders(self.baseline, "the baseline needs a value for it")
 

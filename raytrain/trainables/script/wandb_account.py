@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 from raytrain.trainables.script.wandb_calls import OFFLINE_VARIABLE
 
+OFFLINE = {"WANDB_MODE": "offline", OFFLINE_VARIABLE: "1"}
+
 
 def offline_variables(project: Path) -> dict[str, str]:
     """Empty for a user who is logged in, and has not turned W&B off by a variable or by `wandb offline`."""
@@ -30,7 +32,7 @@ def offline_variables(project: Path) -> dict[str, str]:
     has_key = setting("api_key") or setting("identity_token_file")
     if not is_off and (has_key or _is_in_netrc(setting("base_url", "https://api.wandb.ai"))):
         return {}
-    return {"WANDB_MODE": "offline", OFFLINE_VARIABLE: "1"}
+    return OFFLINE
 
 
 def _is_in_netrc(url: str) -> bool:

@@ -1,6 +1,7 @@
 """One run's folders, which are its mirror of the project and its `{trial_dir}`, and what it writes there."""
 
 import os
+import re
 import time
 import uuid
 from collections.abc import Collection, Iterator
@@ -13,7 +14,7 @@ from typing import Any
 from raytrain.errors import as_utf8
 from raytrain.trainables.script.downloads import share_downloads
 from raytrain.trainables.script.environment import TRIAL_DIR, Place
-from raytrain.trainables.script.kept_files import Entry, KeptFile
+from raytrain.trainables.script.kept_files import Entry, KeptFile, Listing
 from raytrain.trainables.script.mirror import Changes, Mirrors, remove, stamp_of, stamps_in
 from raytrain.trainables.script.project import Project
 from raytrain.trainables.script.snapshot import inside
@@ -22,6 +23,7 @@ from raytrain.trainables.script.snapshot import inside
 _WORK, _ABOVE = "working_folder", "outside"
 # A link to more than this leads to a dataset.
 _MOST_BEHIND_LINK = 10_000
+_NUMBER = re.compile(r"\d+")
 
 
 class Workspace:
@@ -51,6 +53,19 @@ class Workspace:
             else word
             for word in words
         ]
+
+    def continue_from(self, listing: Listing) -> None:
+        """A script may go on from the highest number that it finds, so the user's own of that series go."""
+        self.started_ns = listing.started_ns
+        own = {self.path_of(entry) for entry, (kind, _) in listing.entries.items() if kind != "removed"}
+        series = {(path.parent, _NUMBER.sub("0", path.name)) for path in own if _NUMBER.search(path.name)}
+        scratch = self.place.scratch.resolve()
+        for folder in {folder for folder, _ in series if folder.resolve().is_relative_to(scratch)}:
+            for path in folder.iterdir():
+                is_alike = (folder, _NUMBER.sub("0", path.name)) in series and path not in own
+                # A folder in which the trial has changed something is its own.
+                if is_alike and not any(path in each.parents for each in own):
+                    remove(path)
 
     def written_links(self) -> list[Path]:
         return self._mirror.written_links() if self._mirror else []
