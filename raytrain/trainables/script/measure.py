@@ -13,16 +13,19 @@ from raytrain.trainables.script.runner import DRY_RUN
 
 # The script is stopped after the first time if it has a score, and after the second in any case.
 _ENOUGH_SECONDS, _MOST_SECONDS = 20.0, 123.0
+_REQUEST_SECONDS = 0.1
 
 
 def measure(config: Tree, objective: Objective, runner: Runner) -> Measurement | Failure:
-    started, scores = time.monotonic(), []
-    request: WorkerRequest = StartRequest(DRY_RUN, 1.0, config=config)
+    started, scores, once_seconds = time.monotonic(), [], 0.0
+    request: WorkerRequest = StartRequest(DRY_RUN, _REQUEST_SECONDS, config=config)
     while (result := _answer(runner, request)).is_running:
         seconds = time.monotonic() - started
+        # Until the script has a process, its parent is importing, which later trials do not wait for.
+        once_seconds = once_seconds if result.program_pid or result.has_exited else seconds
         scores += [(result.evaluation.objective, seconds)] if result.evaluation else []
         is_over = result.divergence or seconds > (_ENOUGH_SECONDS if scores else _MOST_SECONDS)
-        request = StopRequest(DRY_RUN) if is_over else TrainRequest(DRY_RUN, 1.0)
+        request = StopRequest(DRY_RUN) if is_over else TrainRequest(DRY_RUN, _REQUEST_SECONDS)
     if result.failure:
         return result.failure
     seconds, found = time.monotonic() - started, f"no {objective.metric}"
@@ -31,7 +34,7 @@ def measure(config: Tree, objective: Objective, runner: Runner) -> Measurement |
         found = f"{objective.metric} {count}, first {number(first)} after {duration(after)}"
     how = "ended" if result.is_complete else "was stopped"
     line = f"Tried:  it {how} after {duration(seconds)}, and reported {found}"
-    return Measurement([line], seconds, seconds, is_whole=result.is_complete)
+    return Measurement([line], seconds - once_seconds, seconds - once_seconds, is_whole=result.is_complete)
 
 
 def _answer(runner: Runner, request: WorkerRequest) -> WorkerResult:

@@ -77,7 +77,7 @@ class Readings:
         key = self._script.unpassed[0]
         return _mistake(
             f"{key} is swept, but never reaches the script: put {{{key}}} or {{args}} into the command",
-            f"Or else let the script's top level assign {key} a literal, and nothing else",
+            f"Or else let the script's top level assign {key} only a literal. The letter case counts",
         )
 
     def failure(self, ended: Exit, program: str) -> Failure | None:
