@@ -92,7 +92,7 @@ def crowded(tmp_path_factory):
 def test_a_running_sweep_is_followed_from_its_first_score_to_its_verdict(tab, tmp_path):
     (tmp_path / "gated.py").write_text(GATED)
     out, words = tmp_path / "out", ["--space", "lr=uniform(0,1)", "--objective", "loss:min", "--no-ray"]
-    words += ["--baseline", "lr=0.9", "--trials", "5", "--scheduler", "fifo", "--out", "out"]
+    words += ["--baseline", "lr=0.9", "--trials", "5", "--scheduler", "fifo", "--score=best", "--out", "out"]
     words += ["--pattern", r"step (?P<step>\d+) loss (\S+)", "--", "python", "gated.py", "{lr}"]
     process = start("tune", *words, cwd=tmp_path)
     try:
