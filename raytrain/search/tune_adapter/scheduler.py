@@ -132,6 +132,8 @@ class TuneScheduler(Scheduler):
         super().__init__(run)
         self.rungs, self._space = [], space
         self._counts_parts = isinstance(given, str) and not run.length
+        # Before this time some trial has no result to average, which Ray 2.57's median takes for a lead.
+        self._comparable_from = 0.0
         is_known = isinstance(given, str | tune.TrialScheduler)
         require(is_known, f"scheduler must be a name or a Ray Tune scheduler, got {given!r}")
         self._unused = unused = _named(given, run, space) if isinstance(given, str) else copy.deepcopy(given)
@@ -238,15 +240,21 @@ class TuneScheduler(Scheduler):
             self._consult(proxy)
 
     def _catch_up(self, proxy: _TrialProxy) -> bool:
-        """Times a script's evaluations once its length is sure. Gives False until then."""
-        trial, length = proxy.trial, self.lengths[proxy.trial_id]
+        """Times a script's evaluations once its length is sure. Gives True if the last is to be judged."""
+        trial, length, is_due = proxy.trial, self.lengths[proxy.trial_id], False
         for evaluation in trial.evaluations[proxy.told :] if length.is_sure else []:
-            parts = {EVALUATIONS: _PARTS * evaluation.number / length.evaluations}
-            proxy.last_result, proxy.told = tune_result(trial.id, evaluation) | parts, proxy.told + 1
-            # The median needs whole curves. This call records a result, and decides nothing.
-            if not self.is_synchronous and evaluation is not trial.evaluations[-1]:
+            time = _PARTS * evaluation.number / length.evaluations
+            if proxy.last_result.get(EVALUATIONS, 0) < 1 <= time:
+                self._comparable_from = max(self._comparable_from, time)
+            proxy.last_result = tune_result(trial.id, evaluation) | {EVALUATIONS: time}
+            proxy.told += 1
+            is_due = self.is_synchronous or (
+                evaluation is trial.evaluations[-1] and time >= self._comparable_from
+            )
+            if not is_due:
+                # The median needs whole curves. This call records a result, and decides nothing.
                 self._call("on_trial_complete", proxy, proxy.last_result)
-        return length.is_sure
+        return is_due
 
     def on_deadlock(self, trial: LiveTrial) -> None:
         """Repeating the trial's last result makes the scheduler look again at whom it waits for."""
