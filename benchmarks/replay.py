@@ -54,6 +54,12 @@ class CurveTrainable:
     def resolve(self, params: Values) -> Values:
         return self.baseline | params
 
+    def shrunk(self, params: Values, proxy: Values) -> Values:
+        return self.resolve(params | proxy)
+
+    def proxy_run(self, proxy: Values) -> PreflightResult:
+        return self.preflight()
+
     def value_of(self, key: str, values: Values) -> Any:
         return self.resolve(values)[key]
 

@@ -17,8 +17,8 @@ from raytrain.search.initial import initial_segments
 from raytrain.search.schedulers.base import Run, Scheduler
 from raytrain.search.schedulers.registry import FORECAST, NAMES, make_scheduler, name_of
 from raytrain.search.search_queue import SearchQueue
-from raytrain.search.searchers.base import Searcher
 from raytrain.search.searchers.registry import GP, SEARCHES, make_searcher
+from raytrain.search.sizes import Size
 from raytrain.search.space import Space
 from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.objective import Objective
@@ -94,17 +94,26 @@ def plan_sweep(
     objective, length = spec.curve_objective, course.evaluations
     chosen = request.scheduler or _default_scheduler(search, spec, stored)
 
-    def new_search() -> tuple[Searcher, Scheduler]:
-        has_model = search == GP or chosen == FORECAST
-        model = CurveModel(space, objective, length, first, warm_start) if has_model else None
-        searcher = make_searcher(search, space, objective, model)
-        # A pause between the runs of an average loses nothing.
-        keeps_progress = trainable.keeps_progress or bool(spec.average_over)
-        run = Run(objective, length, first, trainable.has_checkpoints, model, keeps_progress)
-        return searcher, make_scheduler(chosen, run, space, searcher)
+    # A pause between the runs of an average loses nothing.
+    keeps_progress = trainable.keeps_progress or bool(spec.average_over)
+    runs = {proxy: trainable.proxy_run(values) for proxy, values in enumerate(space.proxies)}
+    courses = {
+        proxy: (length, first) if spec.average_over else (run.evaluations, min(first, run.evaluations))
+        for proxy, run in runs.items()
+    }
 
-    # An unused pair shows what is wrong with the choice before anything is written.
-    _, scheduler = new_search()
+    def new_sizes() -> list[Size]:
+        sizes: list[Size] = []
+        for proxy, (evaluations, rung) in [*courses.items(), (None, (length, first))]:
+            has_model = search == GP or chosen == FORECAST
+            model = CurveModel(space, objective, evaluations, rung, warm_start) if has_model else None
+            searcher = make_searcher(search, space, objective, model)
+            run = Run(objective, evaluations, rung, trainable.has_checkpoints, model, keeps_progress)
+            sizes.append(Size(proxy, searcher, make_scheduler(chosen, run, space, searcher)))
+        return sizes
+
+    # An unused search shows what is wrong with the choice before anything is written.
+    scheduler = new_sizes()[-1].scheduler
     _refuse_unsuited(search, chosen, objective)
     require(
         not scheduler.is_synchronous or count <= _MOST_AT_ONCE,
@@ -130,14 +139,14 @@ def plan_sweep(
     if scheduler.is_synchronous and request.search in (GP, "tpe"):
         logger.warning(f"this scheduler needs all trials at once, so {search} has no results to learn from")
 
-    spec.scheduler, spec.rungs = name_of(chosen), rungs
+    spec.scheduler, spec.rungs, spec.proxies = name_of(chosen), rungs, space.proxies
     spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
     spec.search, spec.warm_start = search if isinstance(search, str) else type(search).__name__, warm_start
     if rungs is not None:
         spec.expected_trainings = rules.expected_trainings(rungs, course.total_steps, count)
 
     def make_queue(state: SweepState) -> TrialQueue:
-        return SearchQueue(state, space, *new_search(), first_trials)
+        return SearchQueue(state, space, new_sizes(), first_trials)
 
     return SweepPlan(trainable, spec, preflight, make_queue, space, scheduler)
 

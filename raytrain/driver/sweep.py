@@ -97,6 +97,7 @@ class Sweep:
     resume_with: str | Sequence[str] | None = None
     shared: Sequence[str | Path] | None = None
     keep_files: Literal["all", "best"] | None = None
+    proxies: Sequence[Mapping[str, Any]] | None = None
     # By default, the source is the file that calls the constructor.
     _source: Source = None  # type: ignore[assignment]
 
@@ -187,7 +188,9 @@ class Sweep:
             {key: value for key, value in flatten(point).items() if not within(key, *pinned, *averaged)}
             for point in self.initial or []
         ]
-        space = Space(trainable, domains, conditions, self.track_decays)
+        space = Space(
+            trainable, domains, conditions, self.track_decays, list(map(flatten, self.proxies or []))
+        )
         plan = plan_sweep(space, request, initial, self._source.file, plain(averaged))
         plan.spec.keep_files = self.keep_files or (request.stored_spec or plan.spec).keep_files
         plan.spec.takes_seed = not isinstance(trainable, ScriptTrainable) or trainable.takes("seed")

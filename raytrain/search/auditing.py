@@ -11,7 +11,7 @@ from raytrain.state.trial import Trial
 
 def to_audit(state: SweepState, count: int) -> list[Trial]:
     """To make `count` in all: in turn the most promising, and one at random, which may start slowly."""
-    stopped = [trial for trial in state.trials if trial.status == "stopped" and trial.evaluations]
+    stopped = [trial for trial in state.at_size() if trial.status == "stopped" and trial.evaluations]
     fields = {number: _rank_keys_at(state, number) for number in {t.evaluations[-1].number for t in stopped}}
 
     def share_ahead(trial: Trial) -> float:
@@ -29,5 +29,5 @@ def to_audit(state: SweepState, count: int) -> list[Trial]:
 def _rank_keys_at(state: SweepState, number: int) -> list[RankKey]:
     """Of each trial that has come so far, its best until then."""
     rank_key = state.spec.objective.rank_key
-    curves = [[e for e in trial.evaluations if e.number <= number] for trial in state.trials]
+    curves = [[e for e in trial.evaluations if e.number <= number] for trial in state.at_size()]
     return sorted(min(rank_key(e.metrics) for e in c) for c in curves if c and c[-1].number == number)

@@ -63,8 +63,14 @@ class Space:
     """Turns points of the unit cube into trials' values. `domains` are Ray Tune's, by dotted key."""
 
     def __init__(
-        self, trainable: Trainable, domains: Params, only_if: Params | None = None, track_decays: bool = True
+        self,
+        trainable: Trainable,
+        domains: Params,
+        only_if: Params | None = None,
+        track_decays: bool = True,
+        proxies: Sequence[Params] = (),
     ) -> None:
+        self.proxies = list(proxies)
         self.trainable, self.domains, self._own_values = trainable, domains, trainable.baseline
         self.seed: int = trainable.baseline["seed"]
         for key in domains:
@@ -157,7 +163,7 @@ class Space:
         own = EmaConfig(self._own_values.get(DECAY)).decays
         return ConfigSegment(params, {DECAY: sorted({*self.decays, *own})})
 
-    def segment(self, drawn: Params, draw: int = 0) -> ConfigSegment:
+    def segment(self, drawn: Params, draw: int = 0, proxy: int | None = None) -> ConfigSegment:
         """A trial's settings, resolved here so that derived values follow swept ones. Raises `InputError`."""
         params = self.active(plain({key: v for key, v in drawn.items() if key not in self._functions}))
         for number, (key, function) in enumerate(self._functions.items()):
@@ -169,21 +175,23 @@ class Space:
                 known = _Values(nest(self._resolved(params) | later))
                 seeds.seed_globals(seeds.derive(self.seed, key, draw))
                 params[key] = plain(function.sample(known))
-        resolved = self._resolved(params)
+        resolved = self._resolved(params, proxy)
         values = {
             key: value for key, value in resolved.items() if (key, value) not in self._own_values.items()
         }
-        return ConfigSegment(params, values, draw=draw)
+        return ConfigSegment(params, values, draw=draw, proxy=proxy)
 
-    def _resolved(self, params: Params) -> dict[str, Any]:
-        tracked = {DECAY: self.decays} if self.decays else {}
-        return self.trainable.resolve(params | tracked)
+    def _resolved(self, params: Params, proxy: int | None = None) -> dict[str, Any]:
+        params = params | ({DECAY: self.decays} if self.decays else {})
+        if proxy is None:
+            return self.trainable.resolve(params)
+        return self.trainable.shrunk(params, self.proxies[proxy])
 
     def identity(self, segment: ConfigSegment) -> str:
         """Equal for two trials that would train the same weights."""
         swept = {key: self.trainable.value_of(key, segment.values) for key in self.domains}
         values = self._own_values | segment.values | swept
-        return json.dumps(values | ({DECAY: None} if self.decays else {}), sort_keys=True)
+        return json.dumps([segment.proxy, values | ({DECAY: None} if self.decays else {})], sort_keys=True)
 
     def active(self, params: Params) -> Params:
         """Without the keys whose conditions do not hold."""

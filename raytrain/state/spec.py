@@ -100,6 +100,11 @@ class SweepSpec:
     decays: Axis | None = None
     # Each trial runs once for each combination of these values. The config has the first ones.
     average_over: dict[str, list[Any]] = field(default_factory=dict)
+    # Each proxy has the values that make the training cheaper, by dotted key. The cheapest comes first.
+    proxies: list[dict[str, Any]] = field(default_factory=list)
+    # The search ends once a completed trial has this score.
+    target: float | None = None
+    train_baseline: bool = True
     trials: int = 1
     scheduler: str = "fifo"
     search: str = "random"

@@ -83,13 +83,17 @@ class SweepState:
         results = filter(None, [self.test_result, self.baseline_test])
         return next((result for result in results if result.weights == self.baseline_weights()), None)
 
-    def ranking(self) -> list[Trial]:
-        """The trials that have an objective and meet the constraints, best first, the earlier of equals.
+    def at_size(self, proxy: int | None = None) -> list[Trial]:
+        """The trials of a proxy, or by default those at full size. Scores compare only within a size."""
+        return [trial for trial in self.trials if trial.proxy == proxy]
 
-        Those with a provisional score come last.
+    def ranking(self, proxy: int | None = None) -> list[Trial]:
+        """One size's trials that have an objective and meet the constraints, best first.
+
+        Of equals the earlier leads, and those with a provisional score come last.
         """
         objective = self.spec.objective
-        ranked = [trial for trial in self.trials if trial.objective is not None]
+        ranked = [trial for trial in self.at_size(proxy) if trial.objective is not None]
         if objective.is_compound:
             ranked = [trial for trial in ranked if trial.best and objective.is_met(trial.best.metrics)]
             ranked.sort(key=lambda trial: objective.costs(trial.best.metrics if trial.best else {}))

@@ -147,6 +147,8 @@ class ConfigSegment:
     parent_trial: str | None = None
     # The draw is the number of the searcher's suggestion. It seeds `sample_from` functions.
     draw: int | None = None
+    # An index into the sweep's proxies. None is the full size.
+    proxy: int | None = None
 
 
 @dataclass
@@ -193,6 +195,10 @@ class Trial:
     @property
     def draw(self) -> int | None:
         return self.segments[0].draw
+
+    @property
+    def proxy(self) -> int | None:
+        return self.segments[0].proxy
 
     @property
     def position(self) -> str:

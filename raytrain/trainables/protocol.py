@@ -216,6 +216,12 @@ class Trainable(Protocol):
     def resolve(self, params: Values) -> Values:
         """Every setting of a trial with these swept values. Raises `InputError`."""
 
+    def shrunk(self, params: Values, proxy: Values) -> Values:
+        """As `resolve`, for a trial that the proxy's values make cheaper."""
+
+    def proxy_run(self, proxy: Values) -> PreflightResult:
+        """Check the baseline as this proxy, after `preflight`. Raises `InputError`."""
+
     def value_of(self, key: str, values: Values) -> Any:
         """What `key` is in a trial with these values, also where a default supplies it."""
 

@@ -84,7 +84,7 @@ def test_added_trials_know_the_earlier_ones(search):
 def test_a_tune_searcher_learns_of_earlier_trials_after_the_range_has_changed():
     first = play(job_for(RATES, trials=9, search=OptunaSearch()))
     job = job_for({"optim.lr": tune.loguniform(1e-6, 10)}, trials=12, search=OptunaSearch())
-    study = job.make_queue(reopened(first, job))._searcher.searcher._ot_study
+    study = job.make_queue(reopened(first, job))._full.searcher.searcher._ot_study
     known = {trial.params["optim.lr"]: trial.value for trial in study.trials if trial.value is not None}
     assert known == {trial.segments[0].params["optim.lr"]: trial.objective for trial in first.trials}
 

@@ -11,7 +11,7 @@ from raytrain.state.sweep_state import SweepState
 
 def warm_start_from(state: SweepState, folder: str) -> WarmStart:
     objective, curves, lengths = state.spec.objective, {}, Lengths(0)
-    for trial in state.trials:
+    for trial in state.at_size():
         curve = curves[trial.id] = Curve()
         for evaluation in trial.evaluations:
             curve.add(evaluation, objective)

@@ -128,6 +128,12 @@ class FamilyTrainable:
         self._note_optimizers(config := build_config(self._raw.updated(params, self._folder)))
         return flatten(plain(config))
 
+    def shrunk(self, params: Values, proxy: Values) -> Values:
+        return self.resolve(params | proxy)
+
+    def proxy_run(self, proxy: Values) -> PreflightResult:
+        return self.preflight()
+
     def value_of(self, key: str, values: Values) -> Any:
         known, parts = self.baseline | values, key.split(".")
         if key in known:

@@ -163,6 +163,12 @@ class ScriptTrainable:
     def resolve(self, params: Values) -> Values:
         return self.baseline | self._stored(params)
 
+    def shrunk(self, params: Values, proxy: Values) -> Values:
+        return self.resolve(params | proxy)
+
+    def proxy_run(self, proxy: Values) -> PreflightResult:
+        return self.preflight()
+
     def value_of(self, key: str, values: Values) -> Any:
         return value_at(self.baseline | values, stored_key(key, self._routes))
 
