@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from raytrain.command_line import Parser
-from raytrain.errors import InputError, RunError, require
-from raytrain.state.state_file import read_state
-from raytrain.state.sweep_state import SweepState
+from raytrain.errors import RunError, require
+from raytrain.reporting.status import current_state
 from raytrain.storage.folder import Folder
-from raytrain.storage.locking import is_in_use
 
 _COMPARISON_FILE = "comparison.html"
 
@@ -35,11 +33,16 @@ def _report(options: Namespace) -> None:
 
 def _report_one(folder: Folder) -> None:
     from raytrain.reporting.report_files import REPORT_FILE, write_report
+    from raytrain.reporting.tables import parquet_files
     from raytrain.reporting.verdict import verdict
 
-    state = _current_state(folder)
+    state = current_state(folder)
     try:
         advice = write_report(state, folder)
+        if state.status == "interrupted":
+            # The tables of a killed sweep may lag behind its state, and still call some trials running.
+            for name, content in parquet_files(state).items():
+                folder.write(name, content)
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error}") from error
     print(*advice, *verdict(state), f"Report:  {folder / REPORT_FILE}", sep="\n")
@@ -50,24 +53,12 @@ def _compare(folders: list[Folder], file: Path) -> None:
     from raytrain.reporting.side_by_side import findings, names_of
 
     require(file.suffix.lower() in (".html", ".htm"), f"--out must name an .html file, got {file}")
-    sweeps = dict(zip(names_of(list(map(str, folders))), map(_current_state, folders), strict=True))
+    sweeps = dict(zip(names_of(list(map(str, folders))), map(current_state, folders), strict=True))
     try:
         Folder(file.parent).write(file.name, render_comparison(sweeps))
     except OSError as error:
         raise RunError(f"cannot write {file}: {error}") from error
     print(*findings(sweeps), f"Report:  {file.resolve()}", sep="\n")
-
-
-def _current_state(folder: Folder) -> SweepState:
-    try:
-        state = read_state(folder)
-        if state.status == "running" and not is_in_use(folder):
-            # It was killed, unless it has ended just now.
-            state = read_state(folder, is_quiet=True)
-            state.status = "interrupted" if state.status == "running" else state.status
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error}") from error
-    return state
 
 
 if __name__ == "__main__":

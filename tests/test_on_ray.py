@@ -163,7 +163,7 @@ def test_a_serial_sweep_ends_as_an_undisturbed_one_after_each_kind_of_death(proj
     descendants = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     process.wait()
-    assert any(row["status"] == "running" for row in rows(out, "trials"))
+    assert any(row["status"] in ("running", "paused") for row in rows(out, "trials"))
     # Ray's agents would take a minute to notice.
     for child in descendants:
         if child.is_running():

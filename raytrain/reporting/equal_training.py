@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrain.config.schema import DECAY
 from raytrain.reporting.scales import Scale
-from raytrain.reporting.tables import shown_status
+from raytrain.reporting.status import trial_status
 from raytrain.state.spec import Axis
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Evaluation, Trial, score_of
@@ -75,7 +75,7 @@ def comparisons(state: SweepState) -> list[Comparison]:
     own = {trial.id: [e for e in trial.curve if e.segment == 0] for trial in state.trials}
     diverged = [trial for trial in state.trials if trial.status == "diverged" and len(trial.segments) == 1]
     completed = [] if has_clones(state) else [t for t in state.trials if t.status == "completed"]
-    cut_short = [t for t in state.trials if shown_status(state, t) == "stopped" or len(t.segments) > 1]
+    cut_short = [t for t in state.trials if trial_status(state, t) == "stopped" or len(t.segments) > 1]
     if not completed and not cut_short:
         cut_short = [trial for trial in state.trials if trial.status == "running"]
     found = []

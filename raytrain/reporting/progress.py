@@ -13,7 +13,8 @@ from rich.text import Text
 
 from raytrain.formatting import duration, number, setting, settings
 from raytrain.output import erasers, logger
-from raytrain.reporting.status import ended_text, status_word, time_left_text
+from raytrain.reporting.status import trial_status
+from raytrain.reporting.time_left import ended_text, time_left_text
 from raytrain.reporting.verdict import EqualCurves
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Numbers, Trial
@@ -115,7 +116,7 @@ class Progress:
         for heading in ("trial", "status", *(heading for heading, _ in columns), *keys):
             table.add_column(Text(heading), overflow="fold")
         for trial in shown:
-            status = status_word(state, trial)
+            status = trial_status(state, trial)
             cells = [cell(trial) for _, cell in columns]
             cells += [setting(trial.segments[-1].params.get(key)) for key in keys]
             name = Text(f"{trial.id} baseline" if trial.is_baseline else trial.id)

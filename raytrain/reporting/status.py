@@ -1,90 +1,39 @@
-"""How far a sweep has come, and how long it will still take."""
+"""The status of a sweep and of its trials, as every table, page and command shows it."""
 
-from dataclasses import dataclass
-from statistics import fmean
+from typing import Literal
 
-from raytrain.formatting import duration
-from raytrain.reporting.tables import shown_status
+from raytrain.errors import InputError
+from raytrain.state.state_file import read_state
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import Trial
+from raytrain.state.trial import Status, Trial
+from raytrain.storage.folder import Folder
+from raytrain.storage.locking import is_in_use
 
 # A running sweep writes its page at least this often, unless the page is very large.
 HEARTBEAT_SECONDS = 30.0
-# Without known rungs, a trial is assumed to train this share of its steps. That prior weighs as 5 trials.
-_USUAL_SHARE, _PRIOR_TRIALS = 0.35, 5
 
 
-@dataclass(frozen=True)
-class Estimate:
-    share_done: float
-    seconds_left: float
-
-
-def estimate(state: SweepState) -> Estimate | None:
-    """Compare the work that is done with the work that is expected, both counted in full trainings.
-
-    The result is None at first, since a script's length is known only once a trial has completed.
-    """
-    spec, length = state.spec, max((trial.total_steps for trial in state.trials), default=0)
-    if not length:
-        return None
-
-    def share(trial: Trial) -> float:
-        return min(trial.step / (trial.total_steps or length), 1.0)
-
-    searched, confirmed = sum(map(share, state.trials)), sum(map(share, state.seed_runs))
-    if not searched:
-        return None
-    ended = [share(trial) for trial in state.trials if trial.status != "running" and not trial.is_baseline]
-    if spec.expected_trainings:
-        usual = (spec.expected_trainings - 1) / max(spec.trials - 1, 1)
-    else:
-        # The first trials run further than the later ones, since nothing is known that would stop them.
-        usual = fmean(ended + [1.0 if spec.scheduler == "fifo" else _USUAL_SHARE] * _PRIOR_TRIALS)
-    left = usual * max(spec.trials - len(state.trials), 0)
-    is_searching = bool(left)
-    for trial in state.trials:
-        if trial.status == "running":
-            goes_to_end = trial.is_baseline or trial.id in state.audited or _is_past_rungs(state, trial)
-            left += 1 - share(trial) if goes_to_end else max(usual - share(trial), 0)
-            is_searching |= trial.id not in state.audited
-    if any(run.status == "running" for run in state.seed_runs):
-        left += sum(1 - share(run) for run in state.seed_runs if run.status == "running")
-    elif is_searching:
-        left = max(left, (spec.expected_trainings or 0) - searched)
-        left += max(spec.extra_trainings - confirmed - len(state.audited), 0)
-    done = searched + confirmed
-    seconds = left * max(state.wall_seconds - state.idle_seconds, 0) / done
-    if spec.budget_seconds and state.status == "running":
-        seconds = min(seconds, max(spec.budget_seconds - state.wall_seconds, 0))
-    return Estimate(done / (done + left), seconds)
-
-
-def _is_past_rungs(state: SweepState, trial: Trial) -> bool:
-    return state.spec.rungs is not None and trial.step > max(state.spec.rungs, default=0)
-
-
-def status_word(state: SweepState, trial: Trial) -> str:
-    """Tell a paused trial from a running one, which the tables do not."""
-    if (status := shown_status(state, trial)) != "running":
-        return status
+def trial_status(state: SweepState, trial: Trial) -> Status | Literal["paused"]:
+    """A trial runs only while a worker is on it. One that ran out of time shows as stopped."""
+    if trial.status != "running":
+        return trial.status
+    if state.status == "out_of_time":
+        return "stopped"
     return "running" if state.status == "running" and trial.id in state.in_training else "paused"
 
 
-def ended_text(state: SweepState, details: str = "") -> str:
-    ended = sum(shown_status(state, trial) != "running" for trial in state.trials)
-    text = f"{ended} of {state.spec.trials} trials ended" + (f" ({details})" if details else "")
-    if open_runs := sum(run.status == "running" for run in state.seed_runs):
-        text += f", and {len(state.seed_runs) - open_runs} of {len(state.seed_runs)} runs on fresh seeds"
-    return text
+def is_unfinished(state: SweepState, trial: Trial) -> bool:
+    return trial_status(state, trial) in ("running", "paused")
 
 
-def time_left_text(state: SweepState) -> str | None:
-    found = estimate(state)
-    if not found or found.seconds_left < 1:
-        return None
-    # Seconds are dropped from a longer time, since the estimate is rough.
-    is_minutes = 120 <= found.seconds_left < 7200
-    return (
-        f"about {f'{found.seconds_left / 60:.0f} min' if is_minutes else duration(found.seconds_left)} left"
-    )
+def current_state(folder: Folder) -> SweepState:
+    """The stored state. A killed sweep has stored that it runs, and is interrupted here."""
+    try:
+        state = read_state(folder)
+        if state.status == "running" and not is_in_use(folder):
+            # It was killed, unless it has ended just now.
+            state = read_state(folder, is_quiet=True)
+            state.status = "interrupted" if state.status == "running" else state.status
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error}") from error
+    return state

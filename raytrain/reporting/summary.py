@@ -5,7 +5,8 @@ from typing import Any
 
 from raytrain.config.schema import CHANGES
 from raytrain.config.trees import within
-from raytrain.reporting.tables import shown_status, swept_values
+from raytrain.reporting.status import trial_status
+from raytrain.reporting.tables import swept_values
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial, set_decay
 from raytrain.storage.layout import SUMMARY_FORMAT, epoch_notes
@@ -33,7 +34,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "baseline_objective": baseline_best.objective if baseline_best and not is_ahead else None,
         "baseline_test": baseline_test.test if baseline_test else None,
         "trial_id": trial.id,
-        "status": shown_status(state, trial),
+        "status": trial_status(state, trial),
         "step": best.step,
         "ema_decay": set_decay(best.weights),
         "post_hoc": _post_hoc(state, trial),

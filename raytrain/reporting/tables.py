@@ -8,8 +8,9 @@ import pyarrow.parquet as pq
 
 from raytrain.config.schema import DECAY
 from raytrain.errors import as_utf8
+from raytrain.reporting.status import trial_status
 from raytrain.state.sweep_state import SweepState
-from raytrain.state.trial import HISTORY_COLUMNS, TIMERS, Status, Trial, set_decay
+from raytrain.state.trial import HISTORY_COLUMNS, TIMERS, Trial, set_decay
 
 FORMAT_VERSION = 1
 
@@ -17,6 +18,7 @@ _TRIAL_COLUMNS = {
     "trial_id": "string",
     "status": "string",
     "is_baseline": "bool",
+    "proxy": "int64",
     "step": "int64",
     "objective": "double",
     "best_step": "int64",
@@ -41,11 +43,6 @@ def _without_clashes(values: dict[str, Any], taken: set[str], prefix: str) -> di
     return {f"{prefix}.{name}" if name in taken else name: value for name, value in values.items()}
 
 
-def shown_status(state: SweepState, trial: Trial) -> Status:
-    """A trial that ran out of time shows as stopped, although a larger budget would resume it."""
-    return "stopped" if trial.status == "running" and state.status == "out_of_time" else trial.status
-
-
 def swept_values(state: SweepState, trial: Trial) -> dict[str, Any]:
     """The values at the trial's best evaluation, with those of keys that have since left the space."""
     values = state.swept_values_of(trial.best_segment) | trial.best_segment.params
@@ -58,8 +55,9 @@ def result_of(state: SweepState, trial: Trial) -> dict[str, Any]:
     """The columns that a trial's W&B run shows too."""
     return {
         "trial_id": trial.id,
-        "status": shown_status(state, trial),
+        "status": trial_status(state, trial),
         "is_baseline": trial.is_baseline,
+        "proxy": trial.proxy,
         "objective": trial.objective,
         "best_step": trial.best.step if trial.best else None,
         "ema_decay": _best_decay(trial),

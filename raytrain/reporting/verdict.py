@@ -7,7 +7,7 @@ from raytrain.config.trees import differences
 from raytrain.formatting import counted, duration, number, settings
 from raytrain.reporting.recommendation import missing_scores_text, recommendation, searched_seeds
 from raytrain.reporting.rivals import other_rules, unfinished_rival
-from raytrain.reporting.status import status_word
+from raytrain.reporting.status import trial_status
 from raytrain.reporting.tables import swept_values
 from raytrain.state.findings import Confirmation, Contender
 from raytrain.state.sweep_state import SweepState
@@ -218,7 +218,7 @@ def _curve_signature(trial: Trial) -> str | None:
 
 
 def tally(state: SweepState) -> str:
-    counts = Counter(status_word(state, trial) for trial in state.trials)
+    counts = Counter(trial_status(state, trial) for trial in state.trials)
     details = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none began"
     return f"{counted(len(state.trials), 'trial')} in {duration(state.wall_seconds)} ({details})"
 

@@ -5,8 +5,9 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from raytrain.reporting.status import trial_status
 from raytrain.reporting.summary import summary_of
-from raytrain.reporting.tables import result_of, shown_status
+from raytrain.reporting.tables import result_of
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Evaluation, LogPoint, Numbers, Trial
 from raytrain.storage.files import read_checked
@@ -17,7 +18,7 @@ from raytrain.tracking.process import ClientProcess, TrackingError
 from raytrain.tracking.sync_state import SyncState
 
 # W&B shows exit code 1 as failed, and 255 as killed.
-_EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255}
+_EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255, "paused": 255}
 # W&B's server says this of an id that can never be used again.
 _DELETED = "previously created and deleted"
 
@@ -71,7 +72,7 @@ class Runs:
 
     def _update(self, state: SweepState, trial: Trial, is_last: bool) -> None:
         run = self._open.get(trial.id) or self._start(state, trial)
-        status = shown_status(state, trial)
+        status = trial_status(state, trial)
         if run.segments != len(trial.segments):
             self.client.call("configure", run_id=run.id, config=state.config_of(trial.segments[-1]))
             run.segments = len(trial.segments)
@@ -147,7 +148,7 @@ class Runs:
         )
 
     def _finish(self, state: SweepState, trial: Trial, uploaded: str | None = None) -> None:
-        exit_code = _EXIT_CODES[shown_status(state, trial)]
+        exit_code = _EXIT_CODES[trial_status(state, trial)]
         self.client.call("finish", run_id=self._open[trial.id].id, exit_code=exit_code)
         del self._open[trial.id]
         self._synced.add(state, trial, uploaded)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from raytrain.errors import require
-from raytrain.reporting.tables import shown_status
+from raytrain.reporting.status import trial_status
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 from raytrain.storage.folder import Folder
@@ -89,7 +89,7 @@ def _read(folder: Folder) -> dict[str, Any]:
 
 
 def _progress(state: SweepState, trial: Trial) -> dict[str, Any]:
-    return {"points": _count(trial), "status": shown_status(state, trial)}
+    return {"points": _count(trial), "status": trial_status(state, trial)}
 
 
 def _count(trial: Trial) -> int:

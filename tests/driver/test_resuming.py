@@ -48,7 +48,8 @@ def test_a_folder_copied_at_any_moment_resumes_to_the_same_tables(tmp_path, monk
     assert len(copies) >= 3
     for copy in copies:
         assert (
-            any(row["status"] == "running" for row in rows(copy, "trials")) or len(rows(copy, "trials")) < 7
+            any(row["status"] in ("running", "paused") for row in rows(copy, "trials"))
+            or len(rows(copy, "trials")) < 7
         )
         sweep_here(copy, SPACE, "model.dropout=0.2", **arguments)
         assert timeless(rows(copy, "trials")) == timeless(rows(tmp_path / "whole", "trials"))

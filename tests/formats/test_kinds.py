@@ -48,7 +48,11 @@ def test_a_sweep_opens(stored, kind, name, capsys):
     assert all(is_intact(file, [(out / file).read_bytes()]) for file in state.files())
     # The reader of a later release must find in the state what the stored tables say.
     for table, content in parquet_files(state).items():
-        assert_alike(pq.read_table(pa.BufferReader(content)).to_pylist(), rows(out, Path(table).stem))
+        ours, theirs = pq.read_table(pa.BufferReader(content)).to_pylist(), rows(out, Path(table).stem)
+        # Earlier releases called a paused trial running.
+        for row in ours + theirs:
+            row.update({"status": "running"} if row.get("status") == "paused" else {})
+        assert_alike(ours, theirs)
     assert raytrain.report.main([str(out)]) == 0
     page = (out / "report.html").read_text()
     assert all(trial.id in page for trial in state.trials)

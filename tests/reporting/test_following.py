@@ -15,7 +15,8 @@ from raytrain.driver import writer
 from raytrain.messages import WorkerResult
 from raytrain.reporting import live
 from raytrain.reporting.progress import Progress
-from raytrain.reporting.status import estimate
+from raytrain.reporting.tables import parquet_files
+from raytrain.reporting.time_left import estimate
 from raytrain.reporting.trial_folders import TrialFolders
 from raytrain.storage.folder import Folder
 from raytrain.storage.locking import locked
@@ -208,11 +209,17 @@ def test_an_interrupted_resume_no_longer_names_a_winner(tmp_path, monkeypatch):
 
 def test_the_command_tells_a_killed_sweep_from_a_running_one(tmp_path):
     state = recorded(RATES, by_rate, 3)
-    state.status = "running"
-    (tmp_path / "sweep.json").write_bytes(state.to_json())
+    state.status, state.in_training = "running", ["t001"]
+    cut_short(state.trials[1], 2)
+    cut_short(state.trials[2], 1)
+    for name, content in {"sweep.json": state.to_json(), **parquet_files(state)}.items():
+        (tmp_path / name).write_bytes(content)
     with locked(Folder(tmp_path)):
         assert not report.main([str(tmp_path)]) and ">Running<" in page_of(tmp_path)
+    assert [row["status"] for row in rows(tmp_path, "trials")] == ["completed", "running", "paused"]
     assert not report.main([str(tmp_path)]) and ">Interrupted<" in page_of(tmp_path)
+    assert [row["status"] for row in rows(tmp_path, "trials")] == ["completed", "paused", "paused"]
+    assert '"running"' not in page_of(tmp_path)
 
 
 def test_the_page_is_written_seldom_enough_to_cost_under_two_percent(tmp_path, monkeypatch):

@@ -9,9 +9,9 @@ from ray import tune
 from tests.support.running import ROOT, rows, sweep_here
 
 pytestmark = pytest.mark.in_process
-TRIALS = """trial_id status is_baseline step objective best_step ema_decay nan_resets error parameter_count
-seconds setup_seconds data_seconds compute_seconds evaluation_seconds figures_seconds checkpoint_seconds
-items_per_second peak_memory_bytes"""
+TRIALS = """trial_id status is_baseline proxy step objective best_step ema_decay nan_resets error
+parameter_count seconds setup_seconds data_seconds compute_seconds evaluation_seconds figures_seconds
+checkpoint_seconds items_per_second peak_memory_bytes"""
 HISTORY = "trial_id step weights objective lr effective_lr updates clones"
 TRAINING = "trial_id step clones loss effective_lr grad_norm"
 SUMMARY = """format_version objective metric mode score baseline_objective baseline_test trial_id status step

@@ -151,7 +151,7 @@ def test_resuming_after_a_kill_sends_every_point_under_its_own_index(tmp_path):
     state = state_in(out)
     send(OFFLINE, Folder(out), earlier(state, 100))
     [run] = offline_runs(out).values()
-    assert (run.summary["status"], run.exit_code) == ("running", 255)
+    assert (run.summary["status"], run.exit_code) == ("paused", 255)
     # A kill leaves a file that ends in mid-record, and no wandb.json.
     [file] = out.glob("wandb/*/*.wandb")
     file.write_bytes(file.read_bytes()[:70_000])

@@ -16,8 +16,9 @@ from raytrain.reporting.html.sections import key_sections, outcome_sections, tim
 from raytrain.reporting.html.templates import rendered
 from raytrain.reporting.html.trials import trial_table
 from raytrain.reporting.recommendation import recommendation
-from raytrain.reporting.status import HEARTBEAT_SECONDS, ended_text, estimate, time_left_text
+from raytrain.reporting.status import HEARTBEAT_SECONDS
 from raytrain.reporting.tables import swept_values
+from raytrain.reporting.time_left import ended_text, estimate, time_left_text
 from raytrain.reporting.verdict import findings, tally, verdict
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Evaluation

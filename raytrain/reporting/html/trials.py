@@ -16,7 +16,7 @@ from raytrain.reporting.html.charts.drawing import (
     roles,
     weight_set_lines,
 )
-from raytrain.reporting.status import status_word
+from raytrain.reporting.status import trial_status
 from raytrain.reporting.tables import result_of, swept_values
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
@@ -69,7 +69,7 @@ def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
         trial.best if trial.objective is not None else None,
         swept_values(state, trial),
     )
-    cells = [("status", status_word(state, trial)), (spec.objective.metric, number(trial.objective))]
+    cells = [("status", trial_status(state, trial)), (spec.objective.metric, number(trial.objective))]
     cells += [(name, number(best and best.metrics.get(name))) for name in spec.objective.metrics[1:]]
     cells += [(key, setting(values[key])) for key in spec.space]
     # A script has no weight sets and no NaN resets that raytrain knows of.

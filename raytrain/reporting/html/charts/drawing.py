@@ -11,7 +11,7 @@ import numpy as np
 
 from raytrain.formatting import number, setting
 from raytrain.reporting.scales import Scale
-from raytrain.reporting.tables import shown_status
+from raytrain.reporting.status import trial_status
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial
 
@@ -24,6 +24,7 @@ COLOURS = {
     "stopped": "#949fae",
     "failed": "#c2506e",
     "diverged": "#e0443e",
+    "paused": "#2a9d8f",
     "running": "#9467bd",
     "completed": "#3b7dd8",
     "baseline": "--text",
@@ -82,7 +83,7 @@ def drawn_trial_ids(state: SweepState) -> set[str]:
 
 def roles(state: SweepState, with_winner: bool = True) -> dict[str, str]:
     """Each trial's key in `COLOURS`."""
-    role = {t.id: "baseline" if t.is_baseline else shown_status(state, t) for t in state.trials}
+    role = {t.id: "baseline" if t.is_baseline else trial_status(state, t) for t in state.trials}
     winner = state.winner() if with_winner else None
     return role | {winner.id: "winner"} if winner else role
 

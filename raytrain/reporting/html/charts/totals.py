@@ -16,7 +16,7 @@ from raytrain.reporting.html.charts.drawing import (
     titled_axis,
     vertical_line,
 )
-from raytrain.reporting.tables import shown_status
+from raytrain.reporting.status import trial_status
 from raytrain.reporting.verdict import contender_name
 from raytrain.state.findings import Confirmation, Refinement
 from raytrain.state.sweep_state import SweepState
@@ -49,7 +49,7 @@ def trade_off(state: SweepState, other: str) -> Chart:
         if trial.best and trial.objective is not None:
             value = trial.best.metrics.get(other)
             label = hover(
-                f"{trial.id}, {shown_status(state, trial)}",
+                f"{trial.id}, {trial_status(state, trial)}",
                 f"{objective.metric} {number(trial.objective)}",
                 f"{other} {number(value)}",
             )
@@ -101,7 +101,7 @@ def time_spent(state: SweepState) -> Chart:
     seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     counts: Counter[str] = Counter()
     for trial in state.trials + state.seed_runs:
-        group = "confirming" if trial.source_trial else shown_status(state, trial)
+        group = "confirming" if trial.source_trial else trial_status(state, trial)
         counts[group] += 1
         for timer, spent in trial.seconds.items():
             seconds[timer][group] += spent
