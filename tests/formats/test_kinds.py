@@ -14,7 +14,8 @@ import raytrain.report
 from raytrain.model.inference import evaluate
 from raytrain.reporting.tables import parquet_files
 from raytrain.storage.files import is_intact
-from tests.support.running import rows, state_in, timeless
+from tests.formats.earlier import as_earlier, rows
+from tests.support.running import state_in, timeless
 
 ARCHIVES = sorted(Path(__file__).parent.glob("kinds-*.tar.xz"))
 KINDS = ["script", "pbt", "hyperband", "median", "pareto", "warm_start", "snapshots", "frozen"]
@@ -48,11 +49,8 @@ def test_a_sweep_opens(stored, kind, name, capsys):
     assert all(is_intact(file, [(out / file).read_bytes()]) for file in state.files())
     # The reader of a later release must find in the state what the stored tables say.
     for table, content in parquet_files(state).items():
-        ours, theirs = pq.read_table(pa.BufferReader(content)).to_pylist(), rows(out, Path(table).stem)
-        # Earlier releases called a paused trial running.
-        for row in ours + theirs:
-            row.update({"status": "running"} if row.get("status") == "paused" else {})
-        assert_alike(ours, theirs)
+        ours = as_earlier(pq.read_table(pa.BufferReader(content)).to_pylist())
+        assert_alike(ours, rows(out, Path(table).stem))
     assert raytrain.report.main([str(out)]) == 0
     page = (out / "report.html").read_text()
     assert all(trial.id in page for trial in state.trials)

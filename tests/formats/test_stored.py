@@ -14,8 +14,9 @@ from raytrain.errors import InputError
 from raytrain.model.inference import evaluate
 from raytrain.model.lookup import BUILT_IN
 from raytrain.training.checkpoints import Checkpoint
+from tests.formats.earlier import rows
 from tests.formats.store import sweep
-from tests.support.running import rows, state_in, timeless
+from tests.support.running import state_in, timeless
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)
