@@ -1,9 +1,12 @@
 """What the commands share: their arguments, and turning errors into a line and an exit status."""
 
 import argparse
+import atexit
+import json
+import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import NoReturn
 
 from raytrain.errors import Failure, InputError, Interrupted, RunError, debugging
@@ -39,6 +42,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--accept-changes", action="store_true", help="resume with changed code or data")
         self.add_argument("--no-ray", action="store_true", help="train on this machine, as a debugger needs")
         self.add_argument("--pdb", action="store_true", help="open a failure in pdb; implies --no-ray")
+        self.add_argument(
+            "--json", action="store_true", dest="prints_json", help="stdout holds only the summary, as JSON"
+        )
 
     def run(
         self,
@@ -67,7 +73,12 @@ class Parser(argparse.ArgumentParser):
             if vars(options).pop("pdb", False):
                 options.no_ray = True
                 stack.enter_context(debugging(set()))
-            work(options)
+            if vars(options).pop("prints_json", False):
+                with _stdout_to_stderr():
+                    summary = work(options)
+                print(json.dumps(summary, indent=2), flush=True)
+            else:
+                work(options)
         except (InputError, RunError) as error:
             print(redacted(f"error: {error}"), file=sys.stderr)
             return 2 if isinstance(error, InputError) else 1
@@ -82,3 +93,20 @@ class Parser(argparse.ArgumentParser):
             print(Failure.of(error).traceback, file=sys.stderr)
             return 1
         return 0
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The descriptor is replaced too, since child processes and compiled code write to that."""
+    sys.stdout.flush()
+    stdout, own = os.dup(1), sys.stdout
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        own.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        # The user's exit handlers run after this one, and C flushes its buffers later still.
+        atexit.register(os.dup2, 2, 1)

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
 from raytrain.command_line import Parser
 
@@ -15,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return parser.run(_train, arguments)
 
 
-def _train(options: Namespace) -> None:
+def _train(options: Namespace) -> dict[str, Any]:
     from raytrain.trainables.family import PRELOAD
     from raytrain.trials.parents import warm_up
 
@@ -33,7 +34,7 @@ def _train(options: Namespace) -> None:
     file, raw, origin = start_of(options.config, request.out)
     with Checks(request) as checks:
         trainable = FamilyTrainable(file, request.overrides, checks, raw=raw, stored=request.stored_spec)
-        run_plan(plan_run(trainable, origin), request, checks)
+        return run_plan(plan_run(trainable, origin), request, checks)
 
 
 if __name__ == "__main__":

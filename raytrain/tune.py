@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raytrain.command_line import Parser
 from raytrain.errors import InputError, require
@@ -72,8 +72,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--shared", action="append", metavar="PATH", help="a path that a script's trials share; repeatable"
     )
     parser.add_argument("--keep-files", choices=["all", "best"], help="whose files stay; default: all")
+    sizes = parser.add_mutually_exclusive_group()
+    sizes.add_argument(
+        "--proxy",
+        action="append",
+        dest="proxies",
+        metavar="KEY=VALUE,...",
+        help="a cheaper form of the training, for most trials; repeatable, cheapest first",
+    )
+    sizes.add_argument(
+        "--no-proxies", action="store_const", const=[], dest="proxies", help="train only at full size"
+    )
+    parser.add_argument(
+        "--no-baseline",
+        action="store_const",
+        const=False,
+        dest="train_baseline",
+        help="leave out the trial with your own values",
+    )
+    parser.add_argument("--target", type=float, metavar="SCORE", help="end once a completed trial has it")
     parser.add_run_flags()
-    parser.add_argument("--trials", type=int, metavar="N", help="in all, the baseline included")
+    parser.add_argument("--trials", type=int, metavar="N", help="in all, with the baseline and proxies")
     parser.add_argument(
         "--concurrency", type=int, metavar="N", help="trials at a time; default: as many as fit"
     )
@@ -98,12 +117,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return parser.run(partial(_tune, words), words, has_command="--" in words)
 
 
-def _tune(words: list[str], options: Namespace) -> None:
+def _tune(words: list[str], options: Namespace) -> dict[str, Any]:
     if options.space and "=" in (options.file or ""):
         # Without a SPACE, the parser has taken the first override for one.
         options.overrides, options.file = [options.file, *options.overrides], None
+    options.proxies = options.proxies and list(map(_proxy, options.proxies))
     flags = {name: value for name, value in vars(options).items() if name not in _NOT_FLAGS}
-    _with_goals(_sweep(options), options).run(*options.overrides, command_line=words, **flags)
+    return _with_goals(_sweep(options), options).run(*options.overrides, command_line=words, **flags)
 
 
 def _sweep(options: Namespace) -> "Sweep":
@@ -118,7 +138,7 @@ def _sweep(options: Namespace) -> "Sweep":
             not options.space, f"--space takes the place of a space file: give either it or {options.file}"
         )
         require(not command, f"a command after -- needs --space in place of {options.file}")
-        return read_sweep(options.file, options.config)
+        return read_sweep(options.file, options.config, bool(options.proxies))
     require(
         options.space,
         "give a SPACE, or --space KEY=DOMAIN with a command after -- (see `raytrain tune --help`)",
@@ -134,17 +154,40 @@ def _sweep(options: Namespace) -> "Sweep":
 
 def _with_goals(sweep: "Sweep", options: Namespace) -> "Sweep":
     from raytrain.config.yaml_text import parse_overrides
+    from raytrain.state.objective import objectives_of
 
     baseline = options.baseline and {**(sweep.baseline or {}), **parse_overrides(options.baseline)}
     listed = options.average_over and parse_overrides(map(_as_list, options.average_over))
+    objective = _objectives(options.objective) if options.objective else sweep.objective
+    # A file's target is a score of the file's objective.
+    is_same_goal = (
+        objective and sweep.objective and objectives_of(objective)[0] == objectives_of(sweep.objective)[0]
+    )
     return replace(
         sweep,
+        target=sweep.target if is_same_goal or not options.objective else None,
         average_over=listed or sweep.average_over,
-        objective=_objectives(options.objective) if options.objective else sweep.objective,
+        objective=objective,
         constraints=_constraints(options.constraint) if options.constraint else sweep.constraints,
         baseline=baseline or sweep.baseline,
         **{name: value for name in _ARGUMENTS if (value := getattr(options, name)) is not None},
     )
+
+
+def _proxy(text: str) -> dict[str, Any]:
+    from raytrain.config.yaml_text import parse_overrides
+
+    # A comma begins the next key, unless it lies in brackets or quotes.
+    words, depth = [""], 0
+    for token in re.findall(r"""(?<==)(?:"[^"]*"|'[^']*')|,\s*|.""", text, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if re.fullmatch(r",\s*", token) and not depth:
+            words.append("")
+        else:
+            words[-1] += token
+    is_valid = all(re.match(r"[^=\s]+=\S", word) for word in words)
+    require(is_valid, f"--proxy needs KEY=VALUE,..., as in width=32,epochs=2; got '{text}'")
+    return parse_overrides(words)
 
 
 def _as_list(text: str) -> str:

@@ -13,7 +13,7 @@ from raytrain.search.trial_queue import TrialQueue
 from raytrain.state.averages import runs_of
 from raytrain.state.spec import SweepSpec
 from raytrain.state.trial import ConfigSegment, Status, Trial
-from raytrain.trainables.protocol import Trainable
+from raytrain.trainables.protocol import Trainable, Values
 
 
 def listed_values(average_over: Any) -> dict[str, list[Any]]:
@@ -94,12 +94,17 @@ class AveragingQueue(TrialQueue):
         own, runs = trial.segments[0], runs_of(self._spec, trial)
         params, trial.total_steps = own.params | runs[name], len(runs)
         # Other keys may follow from the averaged ones.
-        before, after = self._trainable.resolve(own.params), self._trainable.resolve(params)
+        before, after = self._resolved(own.params, own.proxy), self._resolved(params, own.proxy)
         changed = {key: value for key, value in after.items() if (key, value) not in before.items()}
-        segment = ConfigSegment(params, own.values | changed)
+        segment = ConfigSegment(params, own.values | changed, proxy=own.proxy)
         run = Trial(trial.id, [segment], trial.is_baseline, trial.source_trial, run_name=name)
         trial.runs.insert(list(runs).index(name), run)
         return run
+
+    def _resolved(self, params: Values, proxy: int | None) -> Values:
+        if proxy is None:
+            return self._trainable.resolve(params)
+        return self._trainable.shrunk(params, self._spec.proxies[proxy])
 
     def end(self, run: Trial, status: Status, failure: Failure | None = None) -> None:
         if not (trial := self.unfinished.get(run.id)):

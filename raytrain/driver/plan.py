@@ -6,7 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from raytrain.config.typed import plain
 from raytrain.driver.continuing import Origin
+from raytrain.driver.planned_trials import planned_trials
+from raytrain.driver.proxies import check_proxies, naming
 from raytrain.driver.request import Request
 from raytrain.errors import InputError, require
 from raytrain.output import logger
@@ -16,6 +19,7 @@ from raytrain.search.curve_model.warm_start import warm_start_from
 from raytrain.search.initial import initial_segments
 from raytrain.search.schedulers.base import Run, Scheduler
 from raytrain.search.schedulers.registry import FORECAST, NAMES, make_scheduler, name_of
+from raytrain.search.schedulers.rules import Rules
 from raytrain.search.search_queue import SearchQueue
 from raytrain.search.searchers.registry import GP, SEARCHES, make_searcher
 from raytrain.search.sizes import Size
@@ -28,9 +32,11 @@ from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import ConfigSegment, Trial
 from raytrain.storage.folder import Folder
 from raytrain.storage.hashes import swept_file_digests
-from raytrain.trainables.protocol import PreflightResult, SweptKey, Trainable
+from raytrain.trainables.protocol import PreflightResult, SweptKey, Trainable, Values
 
-_DEFAULT_TRIALS, _MOST_AT_ONCE = 16, 10_000
+_DEFAULT_TRIALS, _TRIALS_WITH_PROXIES, _MOST_AT_ONCE = 16, 64, 10_000
+# Only a dry run measures a proxy beforehand. Elsewhere it is assumed to cost this share of a full training.
+_USUAL_COST = 0.05
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,32 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class PlannedSize:
+    run: PreflightResult
+    rules: Rules
+
+    def trainings(self, trials: int) -> float:
+        """The work of so many trials, in whole trainings at this size."""
+        rungs = self.rules.rungs(self.run) or []
+        return self.rules.expected_trainings(rungs, self.run.total_steps, trials) if trials else 0
+
+
+@dataclass(frozen=True)
 class SweepPlan(Plan):
     space: Space
+    # The scheduler is that of the full size, which is the last of the sizes.
     scheduler: Scheduler
+    sizes: list[PlannedSize]
+
+
+@dataclass(frozen=True)
+class _Course:
+    """A trial at one size as its scheduler sees it. Its steps may be whole runs."""
+
+    proxy: int | None
+    run: PreflightResult
+    first_rung: int
+    samples: list[Values]
 
 
 def plan_run(trainable: Trainable, origin: Origin | None = None) -> Plan:
@@ -80,48 +109,44 @@ def plan_sweep(
     space.check()
     stored, trainable = request.stored_spec, space.trainable
     search = request.search or _default_search(space, stored)
+    chosen = request.scheduler or (stored.scheduler if stored and stored.scheduler in NAMES else None)
+    check_proxies(space, search, chosen)
     warm_start = _warm_start(request, space, search)
     first_trials = initial_segments(space, initial)
-    count = _trial_count(request.trials, space, search == "grid", first_trials)
+    given = [space.baseline()] if trainable.has_baseline and request.trains_baseline else []
+    count = _trial_count(request.trials, space, search == "grid", given + first_trials)
     preflight = trainable.preflight()
     spec = replace(preflight.spec, command="tune", trials=count, average_over=average_over or {})
-    # The scheduler sees the course of a trial, whose steps may be whole runs.
-    course, first = preflight, _first_rung(space, preflight)
-    if spec.average_over:
-        course = replace(preflight, total_steps=spec.runs_per_trial, eval_every_steps=1)
-        # Trials can be compared on one fold, but the same seed brings each its own luck.
-        first = 2 if list(spec.average_over) == ["seed"] else 1
-    objective, length = spec.curve_objective, course.evaluations
-    chosen = request.scheduler or _default_scheduler(search, spec, stored)
+    spec.train_baseline, spec.target = request.trains_baseline, plain(request.target)
+    courses = [_proxy_course(space, spec, proxy) for proxy in range(len(space.proxies))]
+    courses.append(full := _course(space, spec, preflight, None))
+    objective, length = spec.curve_objective, full.run.evaluations
+    chosen = chosen or _default_scheduler(search, spec)
 
     # A pause between the runs of an average loses nothing.
     keeps_progress = trainable.keeps_progress or bool(spec.average_over)
-    runs = {proxy: trainable.proxy_run(values) for proxy, values in enumerate(space.proxies)}
-    courses = {
-        proxy: (length, first) if spec.average_over else (run.evaluations, min(first, run.evaluations))
-        for proxy, run in runs.items()
-    }
 
     def new_sizes() -> list[Size]:
         sizes: list[Size] = []
-        for proxy, (evaluations, rung) in [*courses.items(), (None, (length, first))]:
+        for course in courses:
+            evaluations, rung = course.run.evaluations, course.first_rung
             has_model = search == GP or chosen == FORECAST
             model = CurveModel(space, objective, evaluations, rung, warm_start) if has_model else None
             searcher = make_searcher(search, space, objective, model)
             run = Run(objective, evaluations, rung, trainable.has_checkpoints, model, keeps_progress)
-            sizes.append(Size(proxy, searcher, make_scheduler(chosen, run, space, searcher)))
+            sizes.append(Size(course.proxy, searcher, make_scheduler(chosen, run, space, searcher)))
         return sizes
 
     # An unused search shows what is wrong with the choice before anything is written.
-    scheduler = new_sizes()[-1].scheduler
+    *_, scheduler = schedulers = [size.scheduler for size in new_sizes()]
     _refuse_unsuited(search, chosen, objective)
     require(
         not scheduler.is_synchronous or count <= _MOST_AT_ONCE,
         f"this scheduler needs all trials at once, so --trials can be at most {_MOST_AT_ONCE:,}, got {count}",
     )
-    rungs = (rules := scheduler.rules()).rungs(course)
+    rungs = (rules := scheduler.rules()).rungs(full.run)
     keys = {key: _swept_key(space, key, key in scheduler.mutated) for key in space.dimensions}
-    samples = [segment.values for segment in space.samples]
+    samples = [values for course in reversed(courses) for values in course.samples]
     for key, listed in spec.average_over.items():
         require(not scheduler.mutated, f"this scheduler clones trials, so they cannot be averaged over {key}")
         own = space.samples[0].params if space.samples else {}
@@ -142,20 +167,41 @@ def plan_sweep(
     spec.scheduler, spec.rungs, spec.proxies = name_of(chosen), rungs, space.proxies
     spec.space_file, (spec.space, spec.decays) = str(file) if file else None, space.axes()
     spec.search, spec.warm_start = search if isinstance(search, str) else type(search).__name__, warm_start
+    sizes = [PlannedSize(course.run, each.rules()) for course, each in zip(courses, schedulers, strict=True)]
     if rungs is not None:
-        spec.expected_trainings = rules.expected_trainings(rungs, course.total_steps, count)
+        costs = [_USUAL_COST] * len(space.proxies)
+        counts = planned_trials(costs, count)
+        spec.expected_trainings = sum(
+            cost * size.trainings(trials)
+            for size, cost, trials in zip(sizes, [*costs, 1], counts, strict=True)
+        )
 
     def make_queue(state: SweepState) -> TrialQueue:
         return SearchQueue(state, space, new_sizes(), first_trials)
 
-    return SweepPlan(trainable, spec, preflight, make_queue, space, scheduler)
+    return SweepPlan(trainable, spec, preflight, make_queue, space, scheduler, sizes)
 
 
-def _first_rung(space: Space, preflight: PreflightResult) -> int:
-    """At about a ninth of the evaluations, but past the longest warm-up in the space."""
-    warmup = max(map(space.trainable.warmup_steps, [{}, *(segment.values for segment in space.samples)]))
-    ninth = round(preflight.evaluations / REDUCTION**2)
-    return min(max(ninth, warmup // preflight.eval_every_steps + 1), preflight.evaluations)
+def _course(space: Space, spec: SweepSpec, run: PreflightResult, proxy: int | None) -> _Course:
+    """The first rung is at about a ninth of the evaluations, but past the longest warm-up in the space."""
+    samples = [segment.values for segment in (space.samples if proxy is None else space.samples_at(proxy))]
+    if spec.average_over:
+        # Trials can be compared on one fold, but the same seed brings each its own luck.
+        first = 2 if list(spec.average_over) == ["seed"] else 1
+        return _Course(
+            proxy, replace(run, total_steps=spec.runs_per_trial, eval_every_steps=1), first, samples
+        )
+    warmup = max(map(space.trainable.warmup_steps, [{}, *samples] if proxy is None else samples))
+    ninth = round(run.evaluations / REDUCTION**2)
+    return _Course(proxy, run, min(max(ninth, warmup // run.eval_every_steps + 1), run.evaluations), samples)
+
+
+def _proxy_course(space: Space, spec: SweepSpec, proxy: int) -> _Course:
+    with naming(space.proxies[proxy]):
+        if not space.samples_at(proxy):
+            # This raises the reason why no trial is valid at this size.
+            space.segment(space.at([0.5] * len(space.dimensions)), proxy=proxy)
+        return _course(space, spec, space.trainable.proxy_run(space.proxies[proxy]), proxy)
 
 
 def _warm_start(request: Request, space: Space, search: Any) -> WarmStart | None:
@@ -200,6 +246,8 @@ def _swept_key(space: Space, key: str, is_mutated: bool) -> SweptKey:
 def _default_search(space: Space, stored: SweepSpec | None) -> str:
     if stored and stored.search in SEARCHES and (stored.search != "grid" or space.size()):
         return stored.search
+    if space.proxies:
+        return GP
     grids = [key for key in space.dimensions if isinstance(space.domains[key], dict)]
     if grids and len(grids) == len(space.dimensions) and space.size():
         return "grid"
@@ -208,10 +256,8 @@ def _default_search(space: Space, stored: SweepSpec | None) -> str:
     return GP
 
 
-def _default_scheduler(search: Any, spec: SweepSpec, stored: SweepSpec | None) -> str:
+def _default_scheduler(search: Any, spec: SweepSpec) -> str:
     """Searches other than `gp` find better models under ASHA: docs/benchmarks.md has the figures."""
-    if stored and stored.scheduler in NAMES:
-        return stored.scheduler
     # ASHA would let a lucky first run decide, where the forecast allows for the noise among runs.
     return FORECAST if search == GP or spec.objective.is_compound or spec.average_over else "asha"
 
@@ -224,14 +270,16 @@ def _refuse_unsuited(search: Any, scheduler: Any, objective: Objective) -> None:
         require(scheduler in (FORECAST, "fifo"), f"this scheduler {why} {FORECAST} or fifo")
 
 
-def _trial_count(asked: int | None, space: Space, is_grid: bool, initial: list[ConfigSegment]) -> int:
-    given = [*([space.baseline()] if space.trainable.has_baseline else []), *initial]
+def _trial_count(asked: int | None, space: Space, is_grid: bool, given: list[ConfigSegment]) -> int:
+    """`given` has the baseline and the initial points."""
     given = list({space.identity(segment): segment for segment in given}.values())
     if asked is not None:
         require(type(asked) is int and asked > 0, f"trials must be a whole number above 0, got {asked!r}")
         if asked < len(given):
             logger.warning(f"{len(given) - asked} of the initial points are left out, as trials is {asked}")
         return asked
+    if space.proxies:
+        return max(_TRIALS_WITH_PROXIES, len(given))
     if not is_grid:
         return max(_DEFAULT_TRIALS if space.domains else 1, len(given))
     space.grid()

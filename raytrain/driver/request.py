@@ -2,15 +2,16 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from raytrain.config.paths import refuse_job_folder
 from raytrain.config.schema import LARGEST_PACK
+from raytrain.driver.proxies import check_listing
 from raytrain.errors import InputError, require
 from raytrain.formatting import retyped
 from raytrain.state.findings import CONFIRMING_SEEDS
@@ -40,6 +41,9 @@ class Request:
     scheduler: Any = None
     search: Any = None
     warm_start: str | Path | WarmStart | None = None
+    proxies: Sequence[Mapping[str, Any]] | None = None
+    target: float | None = None
+    train_baseline: bool | None = None
     # These flags say where trials run, and for how long.
     address: str | None = None
     no_ray: bool = False
@@ -62,6 +66,12 @@ class Request:
             is_count = given is None or isinstance(given, Integral)
             require(is_count, f"{name} must be a whole number, got {given!r:.60}")
             require(given is None or given <= most, f"--{name} can be at most {most:,}, got {given!s:.60}")
+        check_listing([] if self.proxies is None else self.proxies)
+        target, is_number = self.target, isinstance(self.target, Real) and not isinstance(self.target, bool)
+        is_score = target is None or (is_number and math.isfinite(target))
+        require(is_score, f"target must be a finite number, got {target!r:.60}")
+        is_switch = isinstance(self.train_baseline, bool | None)
+        require(is_switch, f"train_baseline must be True or False, got {self.train_baseline!r:.60}")
         if not self.dry_run:
             refuse_job_folder(self.out or ".")
         count, seeds = self.concurrency, self.confirm
@@ -100,6 +110,13 @@ class Request:
     @property
     def stored_spec(self) -> SweepSpec | None:
         return self.stored.spec if self.stored else None
+
+    @property
+    def trains_baseline(self) -> bool:
+        """By default, a resume keeps what its sweep began with."""
+        if self.train_baseline is None:
+            return self.stored.spec.train_baseline if self.stored else True
+        return self.train_baseline
 
     @property
     def extra_trainings(self) -> int:

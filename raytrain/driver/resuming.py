@@ -154,7 +154,7 @@ def _retry_failed(state: SweepState, space: Space) -> None:
         # A trial that never began may have failed as its settings were worked out, and then has none.
         if trial.id in again and not (trial.total_steps or trial.is_baseline):
             try:
-                trial.segments = [space.segment(trial.segments[0].params, trial.segments[0].draw or 0)]
+                trial.segments = [space.segment(trial.segments[0].params, trial.draw or 0, trial.proxy)]
             except Exception as error:
                 logger.warning(f"{trial.id} cannot run again: {Failure.of(error).message}")
                 again.remove(trial.id)

@@ -15,13 +15,13 @@ _NO_SWEEP = (
 )
 
 
-def read_sweep(name: str, config: str | None) -> Sweep:
+def read_sweep(name: str, config: str | None, has_proxies: bool = False) -> Sweep:
     path = shipped_file(name, "search_spaces", ".py", Path.cwd())
     if path.suffix.lower() in (".yaml", ".yml"):
         # This import loads SciPy, which only a W&B file needs so early.
         from raytrain.search.wandb_sweeps.sweep_file import read_wandb_sweep
 
-        arguments = read_wandb_sweep(path, config)
+        arguments = read_wandb_sweep(path, config, has_proxies)
         folder, routes = arguments.pop("folder", path.parent), arguments.pop("routes", None)
         return Sweep(**arguments, _source=Source(path, folder, routes))
     require(path.suffix == ".py", f"{path}: a search space is a Python file or a W&B sweep's YAML file")

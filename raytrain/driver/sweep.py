@@ -16,11 +16,13 @@ from raytrain.driver.averaging import listed_seeds, listed_values
 from raytrain.driver.checks import Checks
 from raytrain.driver.dry_run import preview, quote
 from raytrain.driver.plan import SweepPlan, plan_sweep
+from raytrain.driver.proxies import check_keys
 from raytrain.driver.request import Request
 from raytrain.driver.run import run_plan
 from raytrain.errors import InputError, require, suggest
 from raytrain.model.importing import under_import
 from raytrain.output import logger, results
+from raytrain.redaction import concealed
 from raytrain.search.dimensions import is_swept, options_of
 from raytrain.search.space import Space, entries, routes_in
 from raytrain.state.objective import SCORE_RULES, Objective, ScoreRule, constraints_of, objectives_of
@@ -32,6 +34,8 @@ from raytrain.trainables.script.trainable import OWN_KEYS, Program, ScriptTraina
 from raytrain.trials.parents import warm_up
 
 _FOR_SCRIPTS = ("pattern", "baseline", "metrics", "resume_with", "shared", "keep_files")
+# The flags of `run` that replace the argument of their name.
+_REPLACEABLE = ("trials", "scheduler", "search", "warm_start", "proxies", "target", "train_baseline")
 
 
 class Source(NamedTuple):
@@ -51,7 +55,7 @@ class Sweep:
     Args:
         config: A config file, relative to the file that makes this `Sweep`, or a built-in's name.
         space: Ray Tune domains by dotted key. A plain value holds for every trial.
-        trials: How many to train, the baseline included. By default 16, or a whole grid.
+        trials: How many to train, the baseline included. By default 16, a whole grid, or 64 with proxies.
         scheduler: forecast (the default with gp), asha, hyperband, median, pbt, pb2, fifo, or one of Tune's.
         search: gp (the default), sobol, random, grid or tpe, or a Ray Tune searcher.
         objective: A metric and "min" or "max", in place of the family's own. A script needs it.
@@ -73,6 +77,10 @@ class Sweep:
         resume_with: The words that make a script go on from what it has saved, or "" if it needs none.
         shared: Paths of the script's folder that all trials share.
         keep_files: Whose files stay: "all", or "best" for the winner, the finalists and the baseline.
+        proxies: Cheaper forms of the training, cheapest first, such as `[{"model.width": 32}]`. Most trials
+            run as those, and only a full-size one can win.
+        train_baseline: False leaves out the trial with your own values.
+        target: The search ends once a completed full-size trial has reached this score.
     """
 
     config: str | Path | None = None
@@ -98,6 +106,8 @@ class Sweep:
     shared: Sequence[str | Path] | None = None
     keep_files: Literal["all", "best"] | None = None
     proxies: Sequence[Mapping[str, Any]] | None = None
+    train_baseline: bool | None = None
+    target: float | None = None
     # By default, the source is the file that calls the constructor.
     _source: Source = None  # type: ignore[assignment]
 
@@ -135,8 +145,9 @@ class Sweep:
     def run(self, *overrides: str, **flags: Any) -> dict[str, Any]:
         """Do what `raytrain tune` does with these KEY=VALUE overrides and flags.
 
-        The flags are out, trials, concurrency, scheduler, search, warm_start, config, time_budget,
-        trial_timeout, confirm, audit, refine_ema, address, no_ray, dry_run, retry_failed and accept_changes.
+        The flags are out, trials, concurrency, scheduler, search, warm_start, proxies, train_baseline,
+        target, config, time_budget, trial_timeout, confirm, audit, refine_ema, address, no_ray, dry_run,
+        retry_failed and accept_changes.
 
         Returns the winner's `summary.json`, with the output folder under "out"; on a dry run, `{}`.
         Raises `ValueError` on bad input, `RuntimeError` when there is no winner, and `KeyboardInterrupt`.
@@ -156,7 +167,7 @@ class Sweep:
             return run_plan(plan, request, checks)
 
     def _request(self, **flags: Any) -> Request:
-        own = {name: getattr(self, name) for name in ("trials", "scheduler", "search", "warm_start")}
+        own = {name: getattr(self, name) for name in _REPLACEABLE}
         return Request(**flags | {name: value for name, value in own.items() if flags.get(name) is None})
 
     def _plan(self, request: Request, checker: Checker) -> SweepPlan:
@@ -174,6 +185,7 @@ class Sweep:
             require(not is_named, f"only_if: the condition on {key} names a key that is averaged over")
             require(is_swept(given.get(key)), f"only_if: '{key}' is not swept: {suggest(key, domains)}")
         conditions = {key: needs for key, needs in only_if.items() if key in domains}
+        check_keys(request.proxies or [], domains, averaged, is_script=self.config is None)
         if self.config is not None:
             trainable = self._family(request, fixed, checker)
         else:
@@ -188,9 +200,8 @@ class Sweep:
             {key: value for key, value in flatten(point).items() if not within(key, *pinned, *averaged)}
             for point in self.initial or []
         ]
-        space = Space(
-            trainable, domains, conditions, self.track_decays, list(map(flatten, self.proxies or []))
-        )
+        proxies = [concealed(plain(flatten(proxy))) for proxy in request.proxies or []]
+        space = Space(trainable, domains, conditions, self.track_decays, proxies)
         plan = plan_sweep(space, request, initial, self._source.file, plain(averaged))
         plan.spec.keep_files = self.keep_files or (request.stored_spec or plan.spec).keep_files
         plan.spec.takes_seed = not isinstance(trainable, ScriptTrainable) or trainable.takes("seed")
@@ -242,10 +253,17 @@ class Sweep:
             k: route for k, route in routes_in(self.space).items() if k not in OWN_KEYS or k in swept
         }
         routes = routes | {k: r for k, r in routes_in(self.average_over or {}).items() if k not in routes}
+        sized = [item for proxy in request.proxies or [] for item in entries(proxy).items()]
+        for key, _ in sized:
+            require(
+                key not in OWN_KEYS, f"a proxy cannot set {key}: it is the same for all trials of a sweep"
+            )
+        for proxy in request.proxies or []:
+            routes = routes | {key: route for key, route in routes_in(proxy).items() if key not in routes}
         baseline = None if self.baseline is None else flatten(self.baseline)
         options = {key: options_of(domain) for key, domain in entries(self.space).items()}
         options |= {key: list(values) for key, values in self._listed.items()}
-        for key, value in (self.baseline or {}).items():
+        for key, value in [*(self.baseline or {}).items(), *sized]:
             options.setdefault(key, []).append(value)
         pattern = getattr(self.pattern, "pattern", self.pattern)
         resume_with = None if self.resume_with is None else words_of(self.resume_with, "resume_with")
@@ -261,5 +279,7 @@ class Sweep:
             self.metrics,
             resume_with,
             list(map(str, self.shared or [])),
+            list(dict(sized)),
+            request.trains_baseline,
         )
         return ScriptTrainable(program, objective, fixed, swept, checker)

@@ -165,6 +165,20 @@ class Space:
 
     def segment(self, drawn: Params, draw: int = 0, proxy: int | None = None) -> ConfigSegment:
         """A trial's settings, resolved here so that derived values follow swept ones. Raises `InputError`."""
+        params = self._with_functions(drawn, draw, {})
+        if proxy is None:
+            resolved = self.trainable.resolve(self._with_decays(params))
+        else:
+            # A function that reads a proxy's key gives the proxy a value of its own, as for `4 * width`.
+            own = self._with_functions(drawn, draw, self.proxies[proxy])
+            following = {key: value for key, value in own.items() if value != params[key]}
+            resolved = self.trainable.shrunk(self._with_decays(params), self.proxies[proxy] | following)
+        values = {
+            key: value for key, value in resolved.items() if (key, value) not in self._own_values.items()
+        }
+        return ConfigSegment(params, values, draw=draw, proxy=proxy)
+
+    def _with_functions(self, drawn: Params, draw: int, size: Params) -> Params:
         params = self.active(plain({key: v for key, v in drawn.items() if key not in self._functions}))
         for number, (key, function) in enumerate(self._functions.items()):
             if self._holds(key, params):
@@ -172,20 +186,13 @@ class Space:
                     name: _Pending(f"{key} reads {name}, which must come before it in the space")
                     for name in list(self._functions)[number + 1 :]
                 }
-                known = _Values(nest(self._resolved(params) | later))
+                known = _Values(nest(self.trainable.resolve(self._with_decays(params) | size) | later))
                 seeds.seed_globals(seeds.derive(self.seed, key, draw))
                 params[key] = plain(function.sample(known))
-        resolved = self._resolved(params, proxy)
-        values = {
-            key: value for key, value in resolved.items() if (key, value) not in self._own_values.items()
-        }
-        return ConfigSegment(params, values, draw=draw, proxy=proxy)
+        return params
 
-    def _resolved(self, params: Params, proxy: int | None = None) -> dict[str, Any]:
-        params = params | ({DECAY: self.decays} if self.decays else {})
-        if proxy is None:
-            return self.trainable.resolve(params)
-        return self.trainable.shrunk(params, self.proxies[proxy])
+    def _with_decays(self, params: Params) -> Params:
+        return params | ({DECAY: self.decays} if self.decays else {})
 
     def identity(self, segment: ConfigSegment) -> str:
         """Equal for two trials that would train the same weights."""
@@ -215,6 +222,9 @@ class Space:
 
     @cached_property
     def samples(self) -> list[ConfigSegment]:
+        return self.samples_at(None)
+
+    def samples_at(self, proxy: int | None) -> list[ConfigSegment]:
         """Trials that show what the space can do: each key's extremes, and a few draws of any functions."""
         drawn = [params for key in self.dimensions for params in self.variations(key)]
         if self._functions or not drawn:
@@ -223,7 +233,7 @@ class Space:
         for draw, params in enumerate(drawn):
             # Such a trial would fail alone, and say why.
             with suppress(Exception):
-                segments.append(self.segment(params, draw))
+                segments.append(self.segment(params, draw, proxy))
         return segments
 
     def check(self) -> None:

@@ -10,11 +10,16 @@ from typing import Any, Literal
 
 from raytrain.config.schema import EmaConfig
 from raytrain.config.trees import Tree
+from raytrain.formatting import setting
 from raytrain.redaction import concealed, note_secrets, redacted
 from raytrain.state.objective import Objective
 from raytrain.state.trial import RAW, set_name
 
 _SEED = "{seed}"
+
+
+def proxy_name(values: dict[str, Any]) -> str:
+    return "the proxy " + ",".join(f"{key}={setting(value)}" for key, value in values.items())
 
 
 @dataclass

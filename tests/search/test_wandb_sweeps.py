@@ -119,7 +119,7 @@ def test_all_that_is_not_honoured_is_named(imported, capsys):
         "early_terminate: {type: hyperband, min_iter: 2, s: 2, strict: false}\n"
     )
     err = capsys.readouterr().err
-    named = ["bayes", "ema.decay is not drawn", "run_cap", "metric.target", "metric.impute:", "while_running"]
+    named = ["bayes", "ema.decay is not drawn", "run_cap", "metric.impute:", "while_running"]
     named += ["no goal", "early_terminate.s,", "early_terminate.strict"]
     named += [
         f"`{key}`" for key in ("program", "project", "entity", "command", "name", "description", "seed")

@@ -11,7 +11,7 @@ from raytrain.config.yaml_text import read_yaml
 from raytrain.errors import InputError, require, suggest
 from raytrain.output import logger
 from raytrain.search.dimensions import Dimension, Range
-from raytrain.search.wandb_sweeps.checks import Warn, count, one_of, section
+from raytrain.search.wandb_sweeps.checks import Warn, count, finite, one_of, section
 from raytrain.search.wandb_sweeps.early_terminate import scheduler_for
 from raytrain.search.wandb_sweeps.parameters import read_parameters, refuse_groups, routes_of
 from raytrain.search.wandb_sweeps.program import read_program
@@ -31,7 +31,7 @@ _UNUSED = {
 _MAX_TRACKED_DECAYS = 100
 
 
-def read_wandb_sweep(path: Path, config: str | None) -> dict[str, Any]:
+def read_wandb_sweep(path: Path, config: str | None, has_proxies: bool = False) -> dict[str, Any]:
     document = read_yaml(path)
     require(
         "method" in document or not document.keys() & {"family", "extends"},
@@ -44,7 +44,7 @@ def read_wandb_sweep(path: Path, config: str | None) -> dict[str, Any]:
     base = shipped_file(config, "configs", ".yaml", Path.cwd()) if config else None
     warnings: list[str] = []
     try:
-        arguments = _arguments(document, base, warnings.append)
+        arguments = _arguments(document, base, has_proxies, warnings.append)
         if not base:
             arguments |= read_program(document, path) | {"routes": routes_of(document["parameters"])}
     except InputError as error:
@@ -54,10 +54,12 @@ def read_wandb_sweep(path: Path, config: str | None) -> dict[str, Any]:
     return arguments
 
 
-def _arguments(document: dict[str, Any], config: Path | None, warn: Warn) -> dict[str, Any]:
+def _arguments(
+    document: dict[str, Any], config: Path | None, has_proxies: bool, warn: Warn
+) -> dict[str, Any]:
     _name_unused([key for key in document if config or key not in _FOR_PROGRAM], warn)
     method = one_of(document.get("method"), "method", _SEARCHES)
-    if method == "bayes":
+    if method == "bayes" and not has_proxies:
         warn("bayes is searched with TPE unless --search names another search, such as gp")
     space = read_parameters(document.get("parameters"), method == "grid", warn)
     if config:
@@ -72,8 +74,9 @@ def _arguments(document: dict[str, Any], config: Path | None, warn: Warn) -> dic
         "space": space,
         "trials": _trials(document.get("run_cap"), varying if method == "grid" else None, warn),
         "scheduler": scheduler_for(document.get("early_terminate"), warn),
-        "search": _SEARCHES[method],
+        "search": "gp" if method == "bayes" and has_proxies else _SEARCHES[method],
         "objective": _objective(document.get("metric"), warn),
+        "target": _target(document.get("metric") or {}),
         "track_decays": track_decays,
     }
 
@@ -107,6 +110,10 @@ def _trials(run_cap: Any, grid: list[Any] | None, warn: Warn) -> int | None:
     return None if grid is not None and cap > size else cap
 
 
+def _target(metric: dict[str, Any]) -> float | None:
+    return None if metric.get("target") is None else finite(metric["target"], "metric.target")
+
+
 def _objective(metric: Any, warn: Warn) -> tuple[str, str] | None:
     if metric is None:
         return None
@@ -116,8 +123,6 @@ def _objective(metric: Any, warn: Warn) -> tuple[str, str] | None:
     require(is_name, f"metric.name must name a metric, got {name!r}")
     if "goal" not in metric:
         warn(f"metric has no goal, so {name} is minimized")
-    if "target" in metric:
-        warn("ignoring metric.target: the sweep goes on after it is reached")
     if metric.get("impute", "worst") != "worst":
         warn("ignoring metric.impute: a trial that fails counts as the worst")
     if metric.get("impute_while_running") not in (None, False, "false"):

@@ -74,8 +74,9 @@ class Readings:
         """Raises `InputError` once it has a score without a swept value. Every trial would be the same."""
         is_unread = self.reports.has_objective and not (self._file.has_read_config or self._continues)
         for key in self._script.unpassed if is_unread else []:
+            role = "set by a proxy" if key in self._script.proxy_keys else "swept"
             raise InputError(
-                f"{key} is swept, but never reaches the script: put {{{key}}} or {{args}} into the command. "
+                f"{key} is {role}, but never reaches the script: put {{{key}}} or {{args}} into the command. "
                 f"Or else let the script's top level assign {key} only a literal. The letter case counts"
             )
 

@@ -39,7 +39,7 @@ class Script:
     objective: Objective
     pattern: str | None = None
     routes: Routes = field(default_factory=dict)
-    # The swept keys that can only arrive through `wandb.config`.
+    # The swept keys, and those of the proxies, that can only arrive through `wandb.config`.
     unpassed: list[str] = field(default_factory=list)
     # A key is passed on only if the other keys have the values that its condition lists.
     conditions: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
@@ -53,6 +53,7 @@ class Script:
     constants: Constants | None = None
     # `wandb.mode` has asked that no run goes online.
     is_offline: bool = False
+    proxy_keys: list[str] = field(default_factory=list)
     grace_seconds: float = field(default_factory=lambda: GRACE_SECONDS)
 
     @property

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
 from functools import partial
 from itertools import permutations
 from pathlib import Path
@@ -62,6 +63,8 @@ class Program:
     metrics: str | None = None
     resume_with: list[str] | None = None
     shared: list[str] = field(default_factory=list)
+    proxy_keys: list[str] = field(default_factory=list)
+    trains_baseline: bool = True
 
 
 class ScriptTrainable:
@@ -93,6 +96,11 @@ class ScriptTrainable:
         named = self._longest.placeholders() if self._longest else []
         routes |= {key: (key,) for key in fixed if key in named and key not in routes}
         given = (program.baseline or {}) | {key: value for key, value in fixed.items() if key not in own}
+        # The full size has no value for these keys of the proxies, and so needs the script's default.
+        defaulted = [key for key in program.proxy_keys if not any(within(leaf, key) for leaf in given)]
+        for key in defaulted:
+            for meant in get_close_matches(key, [name for name in [*given, *named] if name not in routes]):
+                raise InputError(f"a proxy has the unknown key '{key}': did you mean '{meant}'?")
         for key in given:
             known = [*routes, "seed", *(OWN_KEYS if within(key, *_SECTIONS) else [])]
             hint = ". A value that is not swept goes into the command" if command and "." not in key else ""
@@ -111,7 +119,6 @@ class ScriptTrainable:
         require(
             type(self.baseline.get("seed")) is int, f"seed must be a whole number, got {given.get('seed')!r}"
         )
-        self.has_baseline = program.baseline is not None
         if self._longest:
             self._longest.check(routes)
         if program.pattern is not None:
@@ -126,7 +133,17 @@ class ScriptTrainable:
         constants = Constants.of(
             command.words if command else [], program.folder, unused, program.shared, seed
         )
-        unpassed = [key for key in unused if key in swept and not (constants and key in constants.names)]
+        unpassed = [key for key in unused if not (constants and key in constants.names)]
+        for key in defaulted:
+            require(
+                command and key not in named,
+                f"a proxy sets {key}, so the full size needs a value too: use --baseline {key}=VALUE",
+            )
+            require(
+                key not in unpassed,
+                f"a proxy sets {key}, which the command never passes: put {{{key}}} or {{args}} into it. "
+                "If the script reads wandb.config, give the full size's value in the baseline",
+            )
         conditions = {key: listed_conditions(needs) for key, needs in program.conditions.items()}
         originals = {
             key: [o for o in own if isinstance(o, tuple | list | dict)]
@@ -138,24 +155,34 @@ class ScriptTrainable:
             objective,
             program.pattern,
             routes,
-            unpassed,
+            [key for key in unpassed if key in swept or key in program.proxy_keys],
             conditions,
             originals,
             program.metrics,
             program.resume_with,
             constants,
             is_offline=self.wandb.mode in ("offline", "disabled"),
+            proxy_keys=program.proxy_keys,
         )
         self.keeps_progress = program.resume_with is not None
         words = command.words if command else None
         self._project = Project.of(program.folder, program.shared, words, self.keeps_progress)
+        self.has_baseline = program.baseline is not None
+        is_only_a_size = program.baseline and all(within(k, *program.proxy_keys) for k in program.baseline)
+        if is_only_a_size or not program.trains_baseline:
+            # A function has no defaults that the sweep could know of.
+            self.has_baseline &= not self._lacking(named if command else swept, self.baseline)
         if self.has_baseline:
             self._require_placeholders(self.baseline, "the baseline needs a value for it")
 
+    def _lacking(self, keys: Sequence[str], values: Values) -> list[str]:
+        return [
+            key for key in keys if not any(within(leaf, stored_key(key, self._routes)) for leaf in values)
+        ]
+
     def _require_placeholders(self, values: Values, remedy: str) -> None:
-        for key in self._longest.placeholders() if self._longest else []:
-            is_given = any(within(leaf, stored_key(key, self._routes)) for leaf in values)
-            require(is_given, f"the command has {{{key}}}, so {remedy}")
+        for key in self._lacking(self._longest.placeholders() if self._longest else [], values):
+            raise InputError(f"the command has {{{key}}}, so {remedy}")
 
     def _stored(self, values: Values) -> Values:
         return {stored_key(key, self._routes): value for key, value in concealed(_storable(values)).items()}
@@ -167,7 +194,7 @@ class ScriptTrainable:
         return self.resolve(params | proxy)
 
     def proxy_run(self, proxy: Values) -> PreflightResult:
-        return self.preflight()
+        return self._run
 
     def value_of(self, key: str, values: Values) -> Any:
         return value_at(self.baseline | values, stored_key(key, self._routes))
@@ -192,7 +219,8 @@ class ScriptTrainable:
         spec.file_digests = digests
         spec.data_digests = sources.data_digests((words or [])[1:], folder, list(self._program.shared))
         # A script's length is known only once it has ended.
-        return PreflightResult(spec, 0, 1, code)
+        self._run = PreflightResult(spec, 0, 1, code)
+        return self._run
 
     def takes(self, name: str) -> bool:
         program, constants = self.script.program, self.script.constants
