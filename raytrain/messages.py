@@ -70,6 +70,8 @@ class StartRequest(TrainRequest):
     params: dict[str, Any] = field(default_factory=dict)
     # Under `average_over`, this names one of the trial's runs, as in "fold=1". It is safe as a file name.
     run_name: str = ""
+    # An index into the sweep's proxies. None is the full size.
+    proxy: int | None = None
     checkpoint: File | None = None
     # The data must have this checksum, if the checks have seen the same data.
     data_checksum: str | None = None

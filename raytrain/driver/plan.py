@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain.config.typed import plain
 from raytrain.driver.continuing import Origin
-from raytrain.driver.planned_trials import planned_trials
+from raytrain.driver.planned_trials import USUAL_COST, planned_trials
 from raytrain.driver.proxies import check_proxies, naming
 from raytrain.driver.request import Request
 from raytrain.errors import InputError, require
@@ -35,8 +35,6 @@ from raytrain.storage.hashes import swept_file_digests
 from raytrain.trainables.protocol import PreflightResult, SweptKey, Trainable, Values
 
 _DEFAULT_TRIALS, _TRIALS_WITH_PROXIES, _MOST_AT_ONCE = 16, 64, 10_000
-# Only a dry run measures a proxy beforehand. Elsewhere it is assumed to cost this share of a full training.
-_USUAL_COST = 0.05
 
 
 @dataclass(frozen=True)
@@ -169,7 +167,7 @@ def plan_sweep(
     spec.search, spec.warm_start = search if isinstance(search, str) else type(search).__name__, warm_start
     sizes = [PlannedSize(course.run, each.rules()) for course, each in zip(courses, schedulers, strict=True)]
     if rungs is not None:
-        costs = [_USUAL_COST] * len(space.proxies)
+        costs = [USUAL_COST] * len(space.proxies)
         counts = planned_trials(costs, count)
         spec.expected_trainings = sum(
             cost * size.trainings(trials)

@@ -10,6 +10,8 @@ _FIRST_TRAININGS, _LATER_SHARE = 0.75, 1 / 3
 _FULL_SHARE = 0.15
 # With early stopping, a trial trains about this share of its run.
 _TRAINED_SHARE = 0.35
+# Only a dry run measures a proxy beforehand. Elsewhere it is assumed to cost this share of a full training.
+USUAL_COST = 0.05
 
 
 def planned_trials(cost_shares: Sequence[float], trials: int) -> list[int]:

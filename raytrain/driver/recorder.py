@@ -47,8 +47,9 @@ class Recorder:
     def request(self, trial: Trial, wait_at: float) -> TrainRequest:
         """For a worker that is on the trial already."""
         spec, is_seed_run = self.state.spec, bool(trial.source_trial)
-        figures_at_end = self._figures_at_end and not is_seed_run
-        request = TrainRequest(trial.id, _REQUEST_SECONDS, not is_seed_run, figures_at_end, spec.objective)
+        may_win = not is_seed_run and trial.proxy is None
+        figures_at_end = self._figures_at_end and may_win
+        request = TrainRequest(trial.id, _REQUEST_SECONDS, may_win, figures_at_end, spec.objective)
         request.is_baseline = trial.is_baseline
         if not is_seed_run:
             request.to_beat = self._to_beat(trial.best)
@@ -81,6 +82,7 @@ class Recorder:
             config=self.state.config_of(replace(segment, values=segment.values | self._overrides)),
             params=segment.params,
             run_name=trial.run_name,
+            proxy=trial.proxy,
             checkpoint=self.state.file(trial.checkpoints[-1])
             if trial.checkpoints and self._may_pause
             else None,

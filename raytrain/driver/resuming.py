@@ -5,6 +5,7 @@ import re
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -21,13 +22,14 @@ from raytrain.reporting.trial_folders import delete_trial
 from raytrain.search.schedulers.rules import LISTED_RUNGS
 from raytrain.search.space import Space
 from raytrain.state.objective import Objective
-from raytrain.state.spec import SweepSpec
+from raytrain.state.spec import SweepSpec, proxy_name
 from raytrain.state.state_file import has_state, read_state
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 from raytrain.storage.folder import Folder
 from raytrain.storage.hashes import is_same_digest
 from raytrain.storage.layout import BEST, CODE, CODE_COPY, TRIALS
+from raytrain.trainables.protocol import Values
 
 
 def check_resume(state: SweepState | None, folder: Folder, plan: Plan, request: Request) -> SweepState | None:
@@ -58,6 +60,11 @@ def _fit(
         conflicts.append(f"the objective was {was}, now {spec.objective}")
     if old.average_over != spec.average_over:
         conflicts.append(f"it averaged over {old.averaged or 'nothing'}, now {spec.averaged or 'nothing'}")
+    if old.train_baseline != spec.train_baseline and (state.baseline or spec.train_baseline):
+        conflicts.append(f"it began {'with' if state.baseline else 'without'} a trial of the baseline")
+    for index, proxy in enumerate(old.proxies):
+        if proxy not in spec.proxies and any(t.objective is not None for t in state.at_size(index)):
+            conflicts.append(f"it has scores of {proxy_name(proxy)}, which is no longer listed")
     if old.scheduler != spec.scheduler:
         conflicts.append(f"the scheduler was {old.scheduler}, now {spec.scheduler}")
     elif old.rungs is not None and spec.rungs not in (None, old.rungs[:LISTED_RUNGS]) and not conflicts:
@@ -117,15 +124,37 @@ def open_state(folder: Folder, plan: Plan, request: Request) -> SweepState:
     for edit in _edits(state.spec, spec):
         logger.info(f"Applied: {edit}")
         state.edits.append(f"{date.today()}, after {counted(len(state.trials), 'trial')}: {edit}")
+    moved = _renumber_proxies(state, spec.proxies)
     state.spec, state.status, state.error, state.in_training = spec, "running", None, []
     state.started_at = state.started_at or time.time()
     for trial in [] if spec.is_sweep else state.trials:
         is_longer = trial.status == "completed" and trial.step < plan.preflight.total_steps
         if trial.status == "failed" or is_longer:
             trial.status, trial.failure = "running", None
-    if request.retry_failed and isinstance(plan, SweepPlan):
-        _retry_failed(state, plan.space)
+    if isinstance(plan, SweepPlan):
+        # A trial that began anew would be stopped at once.
+        retries = request.retry_failed and not state.trial_at_target()
+        failed = [trial for trial in state.trials + state.seed_runs if retries and trial.status == "failed"]
+        _run_again(state, plan.space, moved + failed)
     return state
+
+
+def _renumber_proxies(state: SweepState, proxies: list[Values]) -> list[Trial]:
+    """Gives the trials of each proxy that has gone without a score. They move to the one in its place."""
+    moved, old = [], state.spec.proxies
+    for trial in state.trials:
+        if (proxy := trial.proxy) is None:
+            continue
+        if old[proxy] in proxies:
+            index: int | None = proxies.index(old[proxy])
+        else:
+            index = min(proxy, len(proxies) - 1) if proxies else None
+            moved.append(trial)
+            # It has not begun at this size, so its settings are worked out anew.
+            trial.total_steps = 0
+        for each in (trial, *trial.runs):
+            each.segments = [replace(each.segments[0], proxy=index)]
+    return moved
 
 
 def _delete_forgotten_runs(folder: Folder, state: SweepState) -> None:
@@ -143,10 +172,9 @@ def _note_command(spec: SweepSpec, request: Request, out: str) -> None:
     spec.budget_seconds = None if request.budget_seconds == math.inf else request.budget_seconds
 
 
-def _retry_failed(state: SweepState, space: Space) -> None:
-    """Each failed trial begins anew under its id. The scheduler forgets it, and meets it as the newest."""
+def _run_again(state: SweepState, space: Space, failed: list[Trial]) -> None:
+    """Each of these trials begins anew under its id. The scheduler forgets it, and meets it as the newest."""
     parents = {segment.parent_trial for trial in state.trials for segment in trial.segments}
-    failed = [trial for trial in state.trials + state.seed_runs if trial.status == "failed"]
     if kept := [trial.id for trial in failed if trial.id in parents]:
         logger.warning(f"{', '.join(kept)} cannot run again, since other trials are clones of them")
     again = {trial.id for trial in failed} - parents
@@ -196,6 +224,8 @@ def _edits(old: SweepSpec, new: SweepSpec) -> list[str]:
             for key, axis in axes.items()
         }
         facts = {"trials": spec.trials, "the search": spec.search, "the code": spec.code_digest}
+        facts["the target"] = spec.target
+        facts["the list of proxies"] = " and ".join(map(proxy_name, spec.proxies)) or None
         facts["the warm start"] = spec.warm_start and spec.warm_start.folder
         return flatten(spec.config) | ranges | facts
 

@@ -19,7 +19,7 @@ from raytrain.driver.request import Request
 from raytrain.driver.resuming import open_state, store_code
 from raytrain.driver.writer import StateWriter
 from raytrain.errors import InputError, Interrupted, RunError, as_utf8, require
-from raytrain.formatting import duration
+from raytrain.formatting import counted, duration, setting
 from raytrain.output import logger
 from raytrain.reporting.conclusion import conclude
 from raytrain.reporting.live import LiveReport
@@ -118,6 +118,11 @@ def train_all(
 ) -> None:
     """The search, its audit and its confirmation."""
     is_done = controller.train(queue, slots_to_keep=request.extra_trainings or 1)
+    if is_done and (reached := state.trial_at_target()):
+        logger.info(
+            f"{reached.id} has reached the target of {setting(state.spec.target)}, "
+            f"so the search has ended after {counted(len(state.trials), 'trial')}"
+        )
     if is_done and request.audit and isinstance(queue, SearchQueue):
         is_done = _audit(controller, queue, state, request.audit)
     if is_done and request.confirm:
@@ -147,7 +152,12 @@ def _audit(controller: Controller, queue: SearchQueue, state: SweepState, count:
 def _confirm(controller: Controller, state: SweepState, count: int) -> bool:
     """Retrain the finalists and the baseline on fresh seeds. Gives False if that was stopped early."""
     if not (finalists := [trial.id for trial in confirming.challengers(state)]):
-        logger.info("There is nothing to confirm: no trial that differs from the baseline came through")
+        which = (
+            "that differs from the baseline "
+            if state.baseline
+            else "at full size " * bool(state.spec.proxies)
+        )
+        logger.info(f"There is nothing to confirm: no trial {which}came through")
         return True
     seeds = confirming.fresh_seeds(state, count)
     runs = confirming.seed_runs_for(state, seeds)

@@ -101,6 +101,12 @@ class SweepState:
             ranked.sort(key=lambda trial: objective.cost(trial.objective))
         return sorted(ranked, key=self.is_provisional)
 
+    def trial_at_target(self) -> Trial | None:
+        """The best completed trial, if it has reached the target."""
+        target, cost = self.spec.target, self.spec.objective.cost
+        completed = [] if target is None else [t for t in self.ranking() if t.status == "completed"]
+        return completed[0] if completed and cost(completed[0].objective) <= cost(target) else None
+
     def is_provisional(self, trial: Trial) -> bool:
         """A provisional score can win only if no trial has completed."""
         return trial.status != "completed" and not self.spec.early_scores_count

@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from raytrain.reporting.status import trial_status
 from raytrain.reporting.summary import summary_of
@@ -21,6 +22,7 @@ from raytrain.tracking.sync_state import SyncState
 _EXIT_CODES = {"completed": 0, "stopped": 0, "diverged": 1, "failed": 1, "running": 255, "paused": 255}
 # W&B's server says this of an id that can never be used again.
 _DELETED = "previously created and deleted"
+_UNMARKED = ("step", "trial_id", "status", "is_baseline", "proxy", "error")
 
 
 @dataclass
@@ -76,12 +78,12 @@ class Runs:
         if run.segments != len(trial.segments):
             self.client.call("configure", run_id=run.id, config=state.config_of(trial.segments[-1]))
             run.segments = len(trial.segments)
-        points = [_point(entry) for entry in trial.history()[run.points :]]
+        points = [_marked(trial, _point(entry)) for entry in trial.history()[run.points :]]
         if not (points or status != run.status or is_last):
             return
         figures = {f"figures/{name}": file for name, file in trial.figures.items() if file not in run.figures}
         # The summary is set explicitly, since W&B would keep the last objective and not the best.
-        self._log(trial, points, figures, result_of(state, trial))
+        self._log(trial, points, figures, _marked(trial, result_of(state, trial)))
         run.points += len(points)
         run.status, run.figures = status, tuple(trial.figures.values())
 
@@ -105,6 +107,7 @@ class Runs:
 
     def _open_run(self, state: SweepState, trial: Trial) -> _OpenRun:
         is_sweep, run_id = state.spec.is_sweep, self._run_id(state, trial)
+        roles = ["baseline"] * (trial.is_baseline and is_sweep) + ["proxy"] * (trial.proxy is not None)
         points = self.client.call(
             "open",
             run_id=run_id,
@@ -114,7 +117,7 @@ class Runs:
             group=group_of(state),
             name=trial.id if is_sweep else group_of(state),
             job_type=state.spec.command,
-            tags=[*self._tags, "baseline"] if trial.is_baseline and is_sweep else self._tags,
+            tags=[*self._tags, *roles],
             **asdict(self._destination),
         )
         self._open[trial.id] = _OpenRun(run_id, points, len(trial.segments))
@@ -161,6 +164,13 @@ def offline_home(folder: Folder) -> Path:
 
 def group_of(state: SweepState) -> str:
     return f"{Path(state.spec.space_file or state.spec.config_file).stem}-{state.id}"
+
+
+def _marked(trial: Trial, values: dict[str, Any]) -> dict[str, Any]:
+    """A proxy's scores get names of their own, so that no sorting or chart puts them among the others."""
+    if trial.proxy is None:
+        return values
+    return {name if name in _UNMARKED else f"proxy{trial.proxy}/{name}": v for name, v in values.items()}
 
 
 def _point(entry: LogPoint | Evaluation) -> dict[str, float]:

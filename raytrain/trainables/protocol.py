@@ -82,6 +82,8 @@ class Measurement:
     gpus: int = 0
     # A sweep chooses this size if the user leaves it open.
     best_pack_size: int = 1
+    # A script that was cut off has taken this long from one report to the next. None if it made no report.
+    report_seconds: float | None = None
 
 
 class NodeFiles:

@@ -42,7 +42,7 @@ class Attempt:
             stack.callback(self.readings.close)
             self.readings.log.write(earlier.log)
             self._reports_before = reports.saved()
-            environment = environment_for(worker, place, script.is_offline)
+            environment = environment_for(worker, place, script.is_offline, request.proxy)
             self.process = Process(
                 self._command, place, environment, script.grace_seconds, self._add_output, is_warm
             )

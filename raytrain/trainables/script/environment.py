@@ -28,7 +28,7 @@ _NOT_INHERITED = re.compile(
     r"|SLURM_(?!TMPDIR$|SUBMIT_DIR$|CONF$).*|WANDB_(SERVICE|RUN_ID|SWEEP_ID|RESUME)"
 )
 # These variables differ between trials, and so does any that names a trial's folders.
-OWN_VARIABLES = ["MASTER_PORT", "PET_MASTER_PORT", "PWD", "RAYTRAIN_MIRROR", "WANDB_NAME"]
+OWN_VARIABLES = ["MASTER_PORT", "PET_MASTER_PORT", "PWD", "RAYTRAIN_MIRROR", "WANDB_NAME", "WANDB_RUN_GROUP"]
 # torch's default port lies above these, and so do those that the system gives to outgoing connections.
 _PORTS = range(20_000, 29_000)
 
@@ -77,7 +77,9 @@ def _free_port(place: Place) -> int:
     return port
 
 
-def environment_for(worker: Worker, place: Place, is_offline: bool = False) -> dict[str, str]:
+def environment_for(
+    worker: Worker, place: Place, is_offline: bool = False, proxy: int | None = None
+) -> dict[str, str]:
     scratch, entries = place.scratch, os.environ.get("PYTHONPATH", "")
     python_path = [
         str(in_mirror(Path(entry), place.origin, place.folder)) if entry.startswith(os.sep) else entry
@@ -86,6 +88,9 @@ def environment_for(worker: Worker, place: Place, is_offline: bool = False) -> d
     environment = {"OMP_NUM_THREADS": str(worker.threads), "WANDB_ERROR_REPORTING": "false"}
     environment |= {"WANDB_RUN_GROUP": place.sweep_name} if place.sweep_name else {}
     environment |= {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
+    if proxy is not None and "WANDB_RUN_GROUP" in environment:
+        # Scores compare only within a size.
+        environment["WANDB_RUN_GROUP"] += f"-proxy{proxy}"
     if worker.gpu_ids is not None:
         environment |= {
             "CUDA_VISIBLE_DEVICES": ",".join(worker.gpu_ids),

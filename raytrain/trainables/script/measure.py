@@ -23,18 +23,22 @@ def measure(config: Tree, objective: Objective, runner: Runner) -> Measurement |
         seconds = time.monotonic() - started
         # Until the script has a process, its parent is importing, which later trials do not wait for.
         once_seconds = once_seconds if result.program_pid or result.has_exited else seconds
-        scores += [(result.evaluation.objective, seconds)] if result.evaluation else []
+        scores += [(result.evaluation, seconds)] if result.evaluation else []
         is_over = result.divergence or seconds > (_ENOUGH_SECONDS if scores else _MOST_SECONDS)
         request = StopRequest(DRY_RUN) if is_over else TrainRequest(DRY_RUN, _REQUEST_SECONDS)
     if result.failure:
         return result.failure
     seconds, found = time.monotonic() - started, f"no {objective.metric}"
+    pace = None
     if scores:
         (first, after), count = scores[0], counted(len(scores), "time")
-        found = f"{objective.metric} {count}, first {number(first)} after {duration(after)}"
+        found = f"{objective.metric} {count}, first {number(first.objective)} after {duration(after)}"
+        last, until = scores[-1]
+        pace = (until - after) / (last.number - first.number) if last.number > first.number else after
     how = "ended" if result.is_complete else "was stopped"
     line = f"Tried:  it {how} after {duration(seconds)}, and reported {found}"
-    return Measurement([line], seconds - once_seconds, seconds - once_seconds, is_whole=result.is_complete)
+    seconds -= once_seconds
+    return Measurement([line], seconds, seconds, is_whole=result.is_complete, report_seconds=pace)
 
 
 def _answer(runner: Runner, request: WorkerRequest) -> WorkerResult:

@@ -274,7 +274,8 @@ class ScriptTrainable:
 
     def measure(self, segment: ConfigSegment, pack_size: int) -> Measurement:
         config = nest(self.baseline | segment.values)
-        logger.info(f"Trying the script on this machine, with {settings(segment.params) or 'its own values'}")
+        given = segment.params | {key: self.value_of(key, segment.values) for key in self._program.proxy_keys}
+        logger.info(f"Trying the script on this machine, with {settings(given) or 'its own values'}")
         with self.staged(None):
             result = self._checker.answer(
                 self, CheckRequest(partial(measure, config, self.script.objective), config)
