@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from raytrain.config.trees import flatten, within
-from raytrain.errors import InputError, require
+from raytrain.errors import InputError, RunError, require
 from raytrain.search.dimensions import is_swept
 from raytrain.search.schedulers.asha import EarlyTerminate
 from raytrain.search.schedulers.registry import FORECAST
@@ -75,5 +75,7 @@ def naming(proxy: Values) -> Iterator[None]:
     """An error says which proxy it is about."""
     try:
         yield
+    except RunError as error:
+        raise RunError(f"{proxy_name(proxy)}: {error}") from error
     except InputError as error:
         raise InputError(f"{proxy_name(proxy)}: {error}") from error
