@@ -188,7 +188,12 @@ class _NoFiles(StateWriter):
 
 
 def replay(
-    job: Plan, curve: Curve, state: SweepState | None = None, slots: int = 1, options: Request | None = None
+    job: Plan,
+    curve: Curve,
+    state: SweepState | None = None,
+    slots: int = 1,
+    options: Request | None = None,
+    kind: type[CurvePool] | None = None,
 ) -> SweepState:
     """Begin the job, or go on with `state`. With `options`, there are files, and so finalists."""
     state = state or SweepState("replay", job.spec)
@@ -196,7 +201,7 @@ def replay(
         tempfile.TemporaryDirectory() as out,
         closing(_NoFiles(spool := Spool(Folder(out), Folder(out)))) as writer,
     ):
-        kind = ScriptPool if isinstance(job.trainable, CurveScript) else CurvePool
+        kind = kind or (ScriptPool if isinstance(job.trainable, CurveScript) else CurvePool)
         pool, stop = kind(job, state, curve, spool if options else None), StopCondition(0)
         recorder = Recorder(state, writer, job, figures_at_end=False)
         with suppress(Done):
