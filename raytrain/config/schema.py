@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from raytrain.config.optim import OptimConfig
 from raytrain.config.ranges import require_not_negative, require_positive
+from raytrain.config.typed import IF_SET
 from raytrain.errors import require
 
 DECAY, CHANGES = "ema.decay", "train.changes"
@@ -138,6 +139,51 @@ class EmaConfig:
 
 
 @dataclass
+class ShortenedEma(EmaConfig):
+    """A proxy's averages. They keep the full size's decays as names, and span the same share of the run."""
+
+    # One update stands for this many at full size.
+    full_updates: float = 1.0
+
+    def decay_in_force(self, decay: float, updates: int) -> float:
+        return super().decay_in_force(decay**self.full_updates, updates)
+
+
+@dataclass
+class ProxyConfig:
+    """How a proxy's trial relates to the full size, in whose terms its other keys stay."""
+
+    # This is the full size's `model` section, by whose shapes the rates are scaled.
+    model: Any = None
+    # The full run has this many times as many steps, and as many epochs.
+    step_ratio: float = 1.0
+    epoch_ratio: float = 1.0
+    # This numerator and denominator give the fraction of the run between two evaluations.
+    eval_share: tuple[int, int] | None = None
+    # The proxy sets these keys itself, so they count its own steps.
+    own_keys: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "proxy_of", "step_ratio", "epoch_ratio")
+        require(
+            min(self.eval_share or [1]) > 0, f"proxy_of.eval_share must be above 0, got {self.eval_share}"
+        )
+
+    def ratio_for(self, unit: str) -> float:
+        return {"steps": self.step_ratio, "epochs": self.epoch_ratio}.get(unit, 1)
+
+    def shortened(self, ema: EmaConfig, epoch_steps: int) -> ShortenedEma:
+        def divisor(key: str, ratio: float = self.step_ratio) -> float:
+            return 1 if f"ema.{key}" in self.own_keys else ratio
+
+        start = divisor("start_epoch", self.epoch_ratio) if ema.start_epoch else divisor("start_step")
+        start_step = round(ema.in_steps(epoch_steps).start_step / start)
+        every_steps = max(round(ema.every_steps / divisor("every_steps")), 1)
+        full_updates = divisor("decay", self.step_ratio * every_steps / ema.every_steps)
+        return ShortenedEma(ema.decay, ema.warmup, start_step, every_steps, ema.on_cpu, None, full_updates)
+
+
+@dataclass
 class NanConfig:
     policy: Literal["rollback", "reinit", "skip", "stop"] = "rollback"
     max_resets: int = 3
@@ -229,6 +275,7 @@ class Config:
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     scaling: ScalingConfig = field(default_factory=ScalingConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    proxy_of: ProxyConfig | None = field(default=None, metadata=IF_SET)
 
     def __post_init__(self) -> None:
         require(

@@ -8,13 +8,15 @@ from raytrain.errors import require
 
 Tree = dict[str, Any]
 
+_FAMILY_KEYS = ("model.", "proxy_of.model.")
+
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The tree's leaves by dotted key. A list is a leaf."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         # An empty dict among a family's keys is a value: without it, the family's default would return.
-        if isinstance(value, Mapping) and (value or not f"{prefix}{name}".startswith("model.")):
+        if isinstance(value, Mapping) and (value or not f"{prefix}{name}".startswith(_FAMILY_KEYS)):
             flat |= flatten(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value

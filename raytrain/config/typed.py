@@ -19,6 +19,9 @@ from raytrain.redaction import concealed
 # An anchor takes a key and the path that was written under it, and returns the absolute path.
 Anchor = Callable[[str, str], Path]
 
+# A field with this metadata is stored only if it has a value.
+IF_SET = {"stored": "if set"}
+
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 _MAX_LISTED_KEYS = 20
 _hints = cache(get_type_hints)
@@ -210,7 +213,8 @@ def plain(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value) if field.init}
+        stored = (f for f in fields(value) if f.init and (f.metadata != IF_SET or getattr(value, f.name)))
+        return {field.name: _plain(getattr(value, field.name)) for field in stored}
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

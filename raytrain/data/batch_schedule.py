@@ -42,7 +42,10 @@ class BatchSchedule:
         )
         self._settings = settings
         self._log_every_steps = settings.log_every_steps or math.ceil(self.total_steps / _DEFAULT_LOG_POINTS)
-        self.ema = config.ema.in_steps(self.steps_in(bool(config.ema.start_epoch), "ema.start_epoch"))
+        per_epoch, proxy_of = self.steps_in(bool(config.ema.start_epoch), "ema.start_epoch"), config.proxy_of
+        self.ema = proxy_of.shortened(config.ema, per_epoch) if proxy_of else config.ema.in_steps(per_epoch)
+        if proxy_of:
+            eval_share = proxy_of.eval_share and Fraction(*proxy_of.eval_share)
         interval = eval_share * self.total_steps if eval_share else Fraction(self.eval_every_steps)
         self._steps, self._evaluations = interval.as_integer_ratio()
 

@@ -35,7 +35,7 @@ def build_family(config: Config, train: Data) -> Family:
 def build_for_training(config: Config, train: Data, attempt: int = 0) -> Family:
     """A family with its starting weights, in training mode. Each `attempt` draws other ones."""
     download(path for key, path in input_paths(config).items() if not within(key, "data"))
-    family = _construct(config, train, attempt)
+    family = construct(config, train, attempt)
     models, settings = named_models(family), config.train
     for name in config.optim.models:
         require(name in models, f"optim.models.{name} is not a model of this family: {suggest(name, models)}")
@@ -45,7 +45,7 @@ def build_for_training(config: Config, train: Data, attempt: int = 0) -> Family:
     return family
 
 
-def _construct(config: Config, train: Data, attempt: int) -> Family:
+def construct(config: Config, train: Data, attempt: int = 0) -> Family:
     family_class = find_family(config.family)
     # The GPU's generator is seeded too, since a constructor may draw its weights there.
     seeds.seed_globals(seeds.derive(config.seed, "initial weights", attempt), available_gpu())

@@ -55,6 +55,8 @@ def _typed(raw: RawConfig, tree: Tree) -> Config:
     config.family = anchored(config.family, raw.folder_of("family"))
     sections = _family_sections(raw, config.family, tree)
     config.model, config.data = sections.model, sections.data
+    if config.proxy_of and config.proxy_of.model is not None:
+        config.proxy_of.model = build(type(config.model), config.proxy_of.model, "proxy_of.model", raw.anchor)
     return config
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain.config.optim import ScheduleConfig, optim_for
-from raytrain.config.schema import Config
+from raytrain.config.schema import Config, ProxyConfig
 from raytrain.data.batch_schedule import BatchSchedule
 from raytrain.errors import InputError, suggest
 from raytrain.model.family import Family
@@ -24,7 +24,8 @@ class RateFactors:
     def __init__(self, config: Config, family: Family, run: BatchSchedule) -> None:
         self._own, self._run, scaling = method_of(family, "lr_factor"), run, config.scaling
         self._workers = scaling.workers if scaling.scale_lr and scaling.reduction == "mean" else 1
-        self._schedules = {model: optim_for(config.optim, model).schedule for model in named_models(family)}
+        self._proxy_of = config.proxy_of or ProxyConfig()
+        self._schedules = {model: full_size_schedule(config, model) for model in named_models(family)}
         for schedule in self._schedules.values():
             run.steps_in(schedule.unit == "epochs", "optim.schedule.unit")
         self.needs_costs = any(schedule.name == "plateau" for schedule in self._schedules.values())
@@ -56,13 +57,37 @@ class RateFactors:
             self._run.total_steps - start,
             self._run.epoch_steps or 1,
         )
-        common = self._workers * (_checked(self._own(step, total), step) if self._own else 1)
-        own_costs = metric_costs or {}
-        return {
-            model: common
-            * lr_factor(schedule, step, total, per_epoch, own_costs.get(model, costs), self._is_legacy)
-            for model, schedule in self._schedules.items()
-        }
+        own = (
+            _checked(self._own(*_stretched(step, total, self._proxy_of.step_ratio)), step) if self._own else 1
+        )
+        factors = {}
+        for model, schedule in self._schedules.items():
+            position, seen = (
+                _stretched(step, total, self._proxy_of.ratio_for(schedule.unit)),
+                (metric_costs or {}).get(model, costs),
+            )
+            factors[model] = (
+                self._workers * own * lr_factor(schedule, *position, per_epoch, seen, self._is_legacy)
+            )
+        return factors
+
+
+def full_size_schedule(config: Config, model: str = "") -> ScheduleConfig:
+    """A proxy runs through the full size's schedule, so the counts that it sets itself are converted."""
+    schedule, proxy_of = optim_for(config.optim, model).schedule, config.proxy_of or ProxyConfig()
+    own: dict[str, Any] = {}
+    overridden = config.optim.models.get(model, {}).get("schedule", {})
+    for name in ("warmup", "period", "cooldown") if schedule.unit != "fraction" else ():
+        section = f"optim.models.{model}" if name in overridden else "optim"
+        if f"{section}.schedule.{name}" in proxy_of.own_keys and getattr(schedule, name):
+            own[name] = max(round(getattr(schedule, name) * proxy_of.ratio_for(schedule.unit)), 1)
+    return replace(schedule, **own)
+
+
+def _stretched(step: int, total: int, ratio: float) -> tuple[int, int]:
+    """The same point in a run that is `ratio` times as long."""
+    full_total = max(round(total * ratio), 1)
+    return (step, total) if ratio == 1 else (step * full_total // max(total, 1), full_total)
 
 
 def _checked(factor: Any, step: int) -> float:

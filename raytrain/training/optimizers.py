@@ -13,9 +13,11 @@ from raytrain.config.optim import OptimConfig, optim_for
 from raytrain.config.schema import Config
 from raytrain.errors import InputError, require
 from raytrain.model.family import Family
+from raytrain.model.full_size import Shapes
 from raytrain.model.members import method_of
 from raytrain.model.optimizer_classes import arguments_for, fits, groups_for, optimizer_class
 from raytrain.training.flat_params import FlatBuffer, FlatParams
+from raytrain.training.proxy_rates import Narrowing, narrowed_matrices, scaled_groups
 
 # These classes have fused kernels that can skip an update on the device, and treat each element alike.
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -23,15 +25,28 @@ _NOT_FUSED_WITH = ("fused", "foreach", "differentiable", "dampening")
 
 
 class Optimizer:
-    """`owners` gives, for each tensor that may be updated, its name and its named model."""
+    """`owners` gives, for each tensor that may be updated, its name and its named model.
 
-    def __init__(self, inner: torch.optim.Optimizer, owners: Mapping[Tensor, tuple[str, str]]) -> None:
+    `narrowed` are the matrices whose rates a proxy scales.
+    """
+
+    def __init__(
+        self,
+        inner: torch.optim.Optimizer,
+        owners: Mapping[Tensor, tuple[str, str]],
+        narrowed: Mapping[Tensor, Narrowing],
+    ) -> None:
         self.inner: Any = inner
+        # A group follows the schedule of the model that its first parameter belongs to.
+        parts = [
+            (part, next((owners[tensor][1] for tensor in group["params"] if tensor in owners), ""))
+            for group in inner.param_groups
+            for part in scaled_groups(inner, group, narrowed)
+        ]
+        inner.param_groups[:], self.group_models = [part for part, _ in parts], [model for _, model in parts]
         groups = [[owners.get(tensor) for tensor in group["params"]] for group in inner.param_groups]
         self.names = [owner and owner[0] for group in groups for owner in group]
         self.models = {owner[1] for group in groups for owner in group if owner}
-        # A group follows the schedule of the model that its first parameter belongs to.
-        self.group_models = [next((owner[1] for owner in group if owner), "") for group in groups]
         self.settings = [{k: v for k, v in group.items() if k != "params"} for group in inner.param_groups]
         self.needs_closure = any(a.default is a.empty and a.name == "closure" for a in _arguments(inner.step))
         self.skips_on_device = type(inner) in _FUSED and all(
@@ -143,7 +158,11 @@ def has_flat_gradients(config: Config, family: Family, model: str) -> bool:
     return not (is_sparse or method_of(family, "configure_optimizers"))
 
 
-def make_optimizers(config: Config, family: Family, params: FlatParams) -> dict[str, Optimizer]:
+def make_optimizers(
+    config: Config, family: Family, params: FlatParams, full_shapes: Shapes | None = None
+) -> dict[str, Optimizer]:
+    """`full_shapes` are those that a proxy's parameters have at full size."""
+    narrowed = narrowed_matrices(family, full_shapes) if full_shapes else {}
     owners: dict[Tensor, tuple[str, str]] = {}
     for model, flats in params.models.items():
         for key, flat in flats.items():
@@ -155,10 +174,11 @@ def make_optimizers(config: Config, family: Family, params: FlatParams) -> dict[
     else:
         _refuse_empty_groups(config, params)
         made = {
-            model: _configured(optim_for(config.optim, model), flats)
+            model: _configured(optim_for(config.optim, model), flats, is_alike=not narrowed)
             for model, flats in params.models.items()
         }
-    return {name: Optimizer(inner, owners) for name, inner in made.items()}
+    by_tensor = {tensor: narrowed[name] for tensor, (name, _) in owners.items() if name in narrowed}
+    return {name: Optimizer(inner, owners, by_tensor) for name, inner in made.items()}
 
 
 def _refuse_empty_groups(config: Config, params: FlatParams) -> None:
@@ -178,7 +198,8 @@ def _refuse_empty_groups(config: Config, params: FlatParams) -> None:
         )
 
 
-def _configured(optim: OptimConfig, flats: dict[str, FlatBuffer]) -> torch.optim.Optimizer:
+def _configured(optim: OptimConfig, flats: dict[str, FlatBuffer], is_alike: bool) -> torch.optim.Optimizer:
+    """Without `is_alike`, tensors will get rates of their own."""
     cls, arguments = optimizer_class(optim.name), arguments_for(optim)
     masters = {name: tensor for flat in flats.values() for name, tensor in flat.masters.items()}
     parameters = {name: tensor for flat in flats.values() for name, tensor in flat.parameters.items()}
@@ -186,7 +207,7 @@ def _configured(optim: OptimConfig, flats: dict[str, FlatBuffer]) -> torch.optim
         {"params": [masters[name] for name in names], **own} for names, own in groups_for(optim, parameters)
     ]
     if cls in _FUSED and not any(key in arguments for key in _NOT_FUSED_WITH):
-        if not optim.groups:
+        if is_alike and not optim.groups:
             # The optimizer gets flat buffers, since a small model's update is mostly per-tensor overhead.
             groups = [{"params": [flat.master for flat in flats.values()]}]
         arguments["fused"] = not any(tensor.is_complex() for group in groups for tensor in group["params"])

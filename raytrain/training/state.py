@@ -13,6 +13,7 @@ from raytrain.config.schema import Config
 from raytrain.data.datasets import Data
 from raytrain.errors import require
 from raytrain.model.build import build_for_training
+from raytrain.model.full_size import full_shapes
 from raytrain.model.members import set_step
 from raytrain.model.tensor_files import Tensors, assign, cpu_copies, each_cpu_copy
 from raytrain.state.trial import set_decay, set_name
@@ -62,7 +63,8 @@ class TrainingState:
             use_torchs_dropout(self.family)
         self.params = FlatParams(self.family)
         self.parameter_count = sum(parameter.numel() for parameter in self.family.parameters())
-        self.optimizers = make_optimizers(config, self.family, self.params)
+        shapes = full_shapes(config, train, self.family)
+        self.optimizers = make_optimizers(config, self.family, self.params, shapes)
         self.norms = [] if config.train.legacy else staged_norms(self.family)
         self.stages = make_stages(config, self.family, self.params, self.optimizers, distributed)
         # The master weights are refreshed, since DDP has overwritten the model with the first rank's.

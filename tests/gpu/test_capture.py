@@ -46,6 +46,13 @@ def compare(replays):
     return compare
 
 
+def test_a_proxy_is_replayed_with_its_scaled_rates_and_decays(compare):
+    replays, warnings = compare(
+        "proxy_of={model: {width: 64}, step_ratio: 3}", "optim.weight_decay=0.1", family=Steady
+    )
+    assert replays and not warnings
+
+
 @pytest.mark.parametrize(
     "setting",
     [

@@ -15,6 +15,7 @@ from raytrain.model.build import build_family
 from raytrain.model.config import config_at
 from raytrain.model.definition import refuse_misfits, unused_members
 from raytrain.model.family import Family
+from raytrain.model.full_size import full_shapes
 from raytrain.model.input_spec import infer_input_spec
 from raytrain.model.lookup import BUILT_IN
 from raytrain.model.members import method_of
@@ -89,6 +90,7 @@ def inspect_baseline(
     if factors.watched and terms and (metrics := checks.probe_metrics(config, data, family)):
         factors.metric_costs(metrics, {f"train_{name}": None for stage in terms for name in stage})
     checks.check_optimizers(config, family)
+    full_shapes(config, train, family)
     inputs["data_fingerprint"] = data.fingerprint(config)
     if not data.paths(config):
         inputs["data_digests"] = tensor_digests(data.load(config))

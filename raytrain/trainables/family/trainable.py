@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,10 +12,10 @@ from raytrain.config.loader import RawConfig, read_raw_config
 from raytrain.config.optim import optim_for
 from raytrain.config.paths import files_under, input_paths
 from raytrain.config.schema import CHANGES, DECAY, Config, EmaConfig, EvaluationGrid
-from raytrain.config.trees import Tree, flatten, value_at, within
+from raytrain.config.trees import Tree, flatten, nest, value_at, within
 from raytrain.config.typed import plain
 from raytrain.config.uris import uri_of
-from raytrain.errors import require
+from raytrain.errors import InputError, require
 from raytrain.messages import CheckRequest, WorkerResult
 from raytrain.model.config import build_config, config_from, defaults_for
 from raytrain.model.devices import available_device
@@ -41,6 +41,7 @@ from raytrain.trainables.family.inspection import (
     inspect_baseline,
 )
 from raytrain.trainables.family.measure import measure
+from raytrain.trainables.family.proxies import RunLength, as_proxy, run_length
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.family.size_limit import within_limit
 from raytrain.trainables.family.swept_keys import inspect_trials
@@ -54,7 +55,7 @@ from raytrain.trainables.protocol import (
     Workload,
 )
 from raytrain.training.ema import ema_warnings
-from raytrain.training.lr_schedules import warmup_steps
+from raytrain.training.lr_schedules import full_size_schedule, warmup_steps
 
 # A sweep has one family, one objective and one kind of worker.
 _FIXED = ["family", "objective", "wandb", CHANGES, "scaling.workers", "scaling.accelerator_type"]
@@ -67,6 +68,7 @@ _FIXED += [
 ]
 # A cluster's head node is sized for bookkeeping, and the checks hold up to three models at once.
 _DRIVER_MODEL_BYTES = 128 * 2**20
+_START = "train.init_from"
 
 Found = TypeVar("Found")
 
@@ -107,6 +109,7 @@ class FamilyTrainable:
         # The tests of the built-in families show that they resume exactly.
         self.needs_pause_check = config.family not in BUILT_IN
         self._grid: EvaluationGrid | None = None
+        self._proxy_lengths: dict[str, RunLength] = {}
         self._optimizer_modules: set[str] = set()
         self._note_optimizers(config)
 
@@ -125,14 +128,38 @@ class FamilyTrainable:
         return config_from(self.baseline, values)
 
     def resolve(self, params: Values) -> Values:
+        return flatten(plain(self._built(params)))
+
+    def _built(self, params: Values) -> Config:
         self._note_optimizers(config := build_config(self._raw.updated(params, self._folder)))
-        return flatten(plain(config))
+        return config
 
     def shrunk(self, params: Values, proxy: Values) -> Values:
-        return self.resolve(params | proxy)
+        # A swept key that follows from the proxy's keys differs by trial, and no check runs between trials.
+        length = self._length_of({key: value for key, value in proxy.items() if key not in params})
+        steps = self._found.steps_per_epoch, self._found.total_steps, self._found.eval_every_steps
+        full_length = RunLength(self._config.train.batch_size, *steps)
+        return as_proxy(self._built(params | proxy), self._built(params), proxy, length, full_length)
+
+    def _length_of(self, proxy: Values) -> RunLength:
+        """Only the data tells how long an epoch is."""
+        if repr(proxy) not in self._proxy_lengths:
+            values = self.resolve(proxy)
+            self._proxy_lengths[repr(proxy)] = self._check(partial(run_length, values), values)
+        return self._proxy_lengths[repr(proxy)]
 
     def proxy_run(self, proxy: Values) -> PreflightResult:
-        return self.preflight()
+        values = self.shrunk({}, proxy)
+        try:
+            found = self._check(partial(inspect_baseline, values, self._extended, self._is_resumed), values)
+        except InputError as error:
+            if (start := values[_START]) and _START not in proxy and Path(start).name in str(error):
+                raise InputError(
+                    f"{error}. Or have the proxy set {_START} to null or to smaller weights"
+                ) from error
+            raise
+        interval, *_ = values["proxy_of.eval_share"] or [found.eval_every_steps]
+        return self._preflight_of(nest(values), replace(found, eval_every_steps=interval))
 
     def value_of(self, key: str, values: Values) -> Any:
         known, parts = self.baseline | values, key.split(".")
@@ -147,18 +174,27 @@ class FamilyTrainable:
 
     def warmup_steps(self, values: Values) -> int:
         config, found = self._config_of(values), self._found
-        scheduled = warmup_steps(config.optim.schedule, found.total_steps, found.steps_per_epoch)
-        return max(scheduled, found.own_warmup_steps, self._ema_of(values).start_step)
+        scheduled = warmup_steps(full_size_schedule(config), found.total_steps, found.steps_per_epoch)
+        longest = max(scheduled, found.own_warmup_steps)
+        if not (proxy_of := config.proxy_of):
+            return max(longest, self._ema_of(values).start_step)
+        epoch_steps = round(found.steps_per_epoch * proxy_of.epoch_ratio / proxy_of.step_ratio)
+        return max(
+            round(longest / proxy_of.step_ratio), proxy_of.shortened(config.ema, epoch_steps).start_step
+        )
 
     def _ema_of(self, values: Values) -> EmaConfig:
         return self._config_of(values).ema.in_steps(self._found.steps_per_epoch)
 
     def preflight(self) -> PreflightResult:
-        self._found = found = self._inspect()
+        found = self._found
         self._grid = EvaluationGrid(self._config.train, Fraction(found.eval_every_steps, found.total_steps))
+        return self._preflight_of(plain(self._config), found)
+
+    def _preflight_of(self, config: Tree, found: Inspection) -> PreflightResult:
         spec = SweepSpec(
             "train",
-            plain(self._config),
+            config,
             found.objective,
             str(self._file),
             overrides=plain(self._overrides),
@@ -170,12 +206,13 @@ class FamilyTrainable:
             spec, found.total_steps, found.eval_every_steps, self._code, found.data_checksum
         )
 
-    def _inspect(self) -> Inspection:
+    @cached_property
+    def _found(self) -> Inspection:
         """On this machine if it can be, since bad input is then refused before a worker is paid for."""
         check = partial(inspect_baseline, self.baseline, self._extended, self._is_resumed)
         if not self._checker.is_on_cluster:
             return self._check(check)
-        reason = self._missing_input()
+        reason = _missing_input(self.baseline)
         if not reason:
             result = self._answer(partial(within_limit, _DRIVER_MODEL_BYTES, check))
             if result.failure and result.failure.signature.startswith(FileNotFoundError.__name__):
@@ -186,21 +223,20 @@ class FamilyTrainable:
         self._checks_on_worker = True
         return self._check(check)
 
-    def _missing_input(self) -> str | None:
-        for key, path in input_paths(self._config).items():
-            if uri_of(path):
-                return f"{key} is a URI"
-            # A path that the config only implies may well be absent.
-            if self.baseline.get(key, True) and not files_under(path):
-                return f"This machine has no file at {key}, {path}"
-        return None
+    def _check(self, check: Callable[[ConfigOf, DatasetCache], Found], values: Values | None = None) -> Found:
+        return _found_in(self._answer(check, values))
 
-    def _check(self, check: Callable[[ConfigOf, DatasetCache], Found]) -> Found:
-        return _found_in(self._answer(check))
-
-    def _answer(self, check: Callable[[ConfigOf, DatasetCache], Any]) -> WorkerResult:
-        request = CheckRequest(partial(_call_with_inputs, check), plain(self._config))
-        return self._checker.answer(self, request, self._checks_on_worker)
+    def _answer(
+        self, check: Callable[[ConfigOf, DatasetCache], Any], values: Values | None = None
+    ) -> WorkerResult:
+        """The check gets the data of these settings, by default the baseline's."""
+        request = CheckRequest(
+            partial(_call_with_inputs, check), nest(values) if values else plain(self._config)
+        )
+        on_worker = self._checks_on_worker or (
+            values and self._checker.is_on_cluster and _missing_input(values)
+        )
+        return self._checker.answer(self, request, bool(on_worker))
 
     def check_trials(self, samples: Sequence[Values], keys: Mapping[str, SweptKey], first_rung: int) -> None:
         if samples or keys:
@@ -219,7 +255,7 @@ class FamilyTrainable:
 
     def measure(self, segment: ConfigSegment, pack_size: int) -> Measurement:
         values = self.baseline | segment.values | {"scaling.trials_per_worker": pack_size}
-        return self._check(partial(_measured, values))
+        return self._check(partial(_measured, values), values)
 
     def has_changed(self, spec: SweepSpec) -> bool:
         """Every trial imports the files as they were at the start."""
@@ -248,6 +284,16 @@ class FamilyTrainable:
 
     def rerun_files(self, state: SweepState, trial: Trial) -> dict[str, bytes]:
         return {CONFIG_FILE: config_text(flatten(state.config_of(trial.segments[-1])))}
+
+
+def _missing_input(values: Values) -> str | None:
+    for key, path in input_paths(config_from(values)).items():
+        if uri_of(path):
+            return f"{key} is a URI"
+        # A path that the config only implies may well be absent.
+        if values.get(key, True) and not files_under(path):
+            return f"This machine has no file at {key}, {path}"
+    return None
 
 
 def _call_with_inputs(check: Callable[[ConfigOf, DatasetCache], Found], runner: FamilyRunner) -> Found:
