@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import ray.train
 
-from benchmarks import gpu, race, scale
+from benchmarks import gpu, proxies, race, scale
 from benchmarks.peers import ray_documented
 from benchmarks.peers.optuna_family import PlainLoop
 from tests.support.driving import configured, trained
@@ -44,6 +46,29 @@ def test_the_race_is_to_the_better_peers_mean_score_from_when_that_was_reached()
     }
     assert race.speedup(runs) == ("gp-halving", 3.5, 80, 30)
     assert race.speedup(runs | {"raytrain": [[(12, 5.0)], [(12, 3.0)]]})[-1] == float("inf")
+
+
+@pytest.mark.parametrize("side", ["optuna", "proxies"])
+def test_each_side_of_the_proxies_benchmark_trains_until_its_budget_is_spent(side):
+    task = proxies.TASKS["scans"]
+    baseline = task.baseline | {"model": {"width": 16, "depth": 1}, "train": {"steps": 9}}
+    record = proxies.sweep(replace(task, baseline=baseline, proxies=[{"model.width": 4}]), side, 0, budget=3)
+    log = record["evaluations"]
+    assert sum(entry["seconds"] for entry in log) >= 3 * record["training_seconds"]
+    assert {entry["proxy"] for entry in log} == ({None, 0} if side == "proxies" else {None})
+
+
+def test_the_proxies_benchmark_counts_a_proxys_seconds_but_not_its_scores():
+    def curve(*log):
+        entries = [dict(zip(("proxy", "seconds", "cost"), entry, strict=True)) for entry in log]
+        return proxies.best_so_far({"training_seconds": 2, "evaluations": entries})
+
+    means = {
+        "optuna": curve((None, 2, 5.0), (None, 20, 4.0), (None, 4, 0.0)),
+        "default": curve((None, 2, 5.0), (None, 10, 4.0), (None, 10, 2.0)),
+        "proxies": curve((None, 2, 5.0), (0, 2, 1.0), (None, 2, 3.0)),
+    }
+    assert proxies.figures(means, "proxies") == [3, 0.5, np.inf]
 
 
 def test_a_part_of_the_gpu_check_that_hangs_or_fails_costs_the_others_nothing(tmp_path):
