@@ -10,5 +10,6 @@ sweep = Sweep(
         # The published runs have no average, and the raw weights are always scored too.
         "ema.decay": tune.choice([0.9, 0.98]),
     },
-    trials=12,
+    proxies=[{"model.width": 4, "model.global_blocks": 3, "model.enhancer_blocks": 1}],
+    trials=48,
 )

@@ -10,5 +10,12 @@ sweep = Sweep(
         # The published runs have no average, and the raw weights are always scored too.
         "ema.decay": tune.choice([0.99, 0.999]),
     },
-    trials=16,
+    proxies=[
+        {
+            "model.encoder_widths": [8, 16, 32, 64],
+            "model.decoder_widths": [64, 32, 16],
+            "train.max_batches_per_epoch": 25,
+        }
+    ],
+    trials=48,
 )

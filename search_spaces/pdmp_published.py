@@ -9,5 +9,8 @@ sweep = Sweep(
         "loss_weights.kl": tune.choice([0.0, tune.loguniform(1e-2, 10)]),
         "ema.decay": tune.choice([0.9, 0.99]),
     },
-    trials=16,
+    proxies=[
+        {"model.ratios.width": 16, "model.flow.width": 32, "model.eval_samples": 2000, "train.steps": 300}
+    ],
+    trials=48,
 )

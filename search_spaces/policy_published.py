@@ -9,5 +9,6 @@ sweep = Sweep(
         "loss_weights.high_noise": tune.choice([0.0, tune.loguniform(0.3, 30)]),
         "ema.decay": tune.choice([0.95, 0.995, 0.999]),
     },
-    trials=12,
+    proxies=[{"model.width": 64, "train.max_batches_per_epoch": 200}],
+    trials=48,
 )

@@ -155,7 +155,8 @@ class FamilyTrainable:
         except InputError as error:
             if (start := values[_START]) and _START not in proxy and Path(start).name in str(error):
                 raise InputError(
-                    f"{error}. Or have the proxy set {_START} to null or to smaller weights"
+                    f"{error}. Or have the proxy set {_START} to null or to smaller weights, "
+                    "or pass --no-proxies"
                 ) from error
             raise
         interval, *_ = values["proxy_of.eval_share"] or [found.eval_every_steps]

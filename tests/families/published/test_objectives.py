@@ -7,17 +7,20 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain.driver.space_files import read_sweep
 from raytrain.families.keypoints.metrics import tracking_metrics
 from raytrain.families.pdmp import diffusion, metrics, samplers
 from raytrain.families.pdmp.family import Pdmp
+from raytrain.model.build import build_family
+from raytrain.model.config import config_from
 from raytrain.model.lookup import BUILT_IN
 from raytrain.search.dimensions import options_of
 from raytrain.toolkit import take
 from raytrain.train import main
 from tests.support.driving import trained
-from tests.support.running import ROOT, load_config, state_in
+from tests.support.running import ROOT, load_config, state_in, trainable_of
 
 
 @pytest.mark.parametrize("split", ["val", "test"])
@@ -86,6 +89,23 @@ def test_the_translate_error_sees_what_the_affine_one_hides():
     assert all(
         poor["translate_error"] > 20 * best["translate_error"] for poor in (blurred, untrained, collapsed)
     )
+
+
+@pytest.mark.parametrize("family", BUILT_IN)
+def test_a_published_space_has_a_proxy_that_trains_for_a_fraction_of_the_work(family):
+    small = {"data.as_complex": False, "data.max_side_pixels": 16} if family == "diffusion" else {}
+    trainable = trainable_of(f"{family}_published", small | {"train.batch_size": 2})
+    (proxy,) = read_sweep(f"{family}_published", None).proxies
+    trainer = trained(config_from(trainable.shrunk({}, proxy)), steps=2)
+    assert trainer.state.counters.updates == 2
+    ((batch, _),) = trainer.setup.loader.micro_batches(0)
+    operations = []
+    for model in (trainer.state.family, build_family(config_from(trainable.baseline), trainer.data["train"])):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            model(batch)
+        operations.append(counter.get_total_flops())
+    assert 0 < operations[0] < operations[1] / 7
+    assert trainer.schedule.total_steps <= trainable.preflight().total_steps
 
 
 @pytest.mark.parametrize("family", BUILT_IN)
