@@ -14,12 +14,14 @@ from raytrain.messages import Answer, End, Halt, Stalled, StopRequest, WorkerLos
 from raytrain.output import logger
 from raytrain.reporting.progress import Progress
 from raytrain.search.trial_queue import TrialQueue
+from raytrain.state.spec import proxy_name
 from raytrain.state.trial import Trial
 from raytrain.stopping import StopCondition
 
 # The wall time is saved this often, also while no trial has news.
 _CLOCK_SECONDS = 15
-_FIRST_FAILURES = 3
+# A sweep ends if so many of a size's first trials fail, or so many of a proxy's have no score.
+_FIRST_FAILURES, _FIRST_UNSCORED = 3, 9
 # A signal to the whole job reaches the driver within this time of reaching a script.
 _SIGNAL_SECONDS = 2.0
 
@@ -52,7 +54,7 @@ class Controller:
         self._named: set[str] = set()
         self._queue = TrialQueue([])
         # Only a failure during this command counts, so that earlier failures do not bar a resume.
-        self._first_has_failed = False
+        self._failures: list[Trial] = []
         self._mistake: Failure | None = None
 
     def train(self, queue: TrialQueue, slots_to_keep: int = 1) -> bool:
@@ -82,8 +84,8 @@ class Controller:
                     elif slot in self._busy:
                         self._take(slot, answer)
                         self._close_ended()
-                if self._first_has_failed:
-                    self._stop_if_all_fail()
+                while self._failures:
+                    self._stop_if_all_fail(self._failures.pop())
                 self._tick()
             self._end_check()
             self._writer.flush_actions(self._state)
@@ -262,7 +264,8 @@ class Controller:
                 self._close(trial)
 
     def _close(self, trial: Trial) -> None:
-        self._first_has_failed |= trial.status == "failed" and trial in self._state.trials[:_FIRST_FAILURES]
+        if trial.failure and trial in self._state.at_size(trial.proxy)[:_FIRST_UNSCORED]:
+            self._failures.append(trial)
         self._recorder.close(trial)
         self._writer.changed()
         if self._state.spec.is_sweep:
@@ -276,11 +279,23 @@ class Controller:
             self._recorder.show_traceback(trial.failure)
         self._progress.ended(trial)
 
-    def _stop_if_all_fail(self) -> None:
-        count = min(_FIRST_FAILURES, self._state.spec.trials)
-        failures = [t.failure for t in self._state.trials[:count] if t.failure and t.status == "failed"]
+    def _stop_if_all_fail(self, failed: Trial) -> None:
+        trials, count = self._state.at_size(failed.proxy), min(_FIRST_FAILURES, self._state.spec.trials)
+        proxy = "" if failed.proxy is None else proxy_name(self._state.spec.proxies[failed.proxy])
         if self._mistake and not any(trial.evaluations for trial in self._state.trials):
-            raise InputError(self._mistake.in_full)
+            raise InputError(f"{proxy}: " * bool(proxy) + self._mistake.in_full)
+        failures = [t.failure for t in trials[:count] if t.failure and t.status == "failed"]
+        if proxy and failed.failure:
+            # Its errors may differ, and the full size would still learn nothing from it.
+            count = count if len(failures) == count else _FIRST_UNSCORED
+            if failed in trials[:count] and sum(bool(t.failure) for t in trials[:count]) == count:
+                raise RunError(
+                    f"the first {count} trials of {proxy} have no score, such as {failed.id}: "
+                    f"{failed.failure.message}. Change that proxy or leave it out, and resume the sweep"
+                )
+            return
+        if failed.status != "failed" or failed not in trials[:count]:
+            return
         if len(failures) < count or len({failure.signature for failure in failures}) > 1:
             return
         if failures[0].is_input_error:
@@ -288,7 +303,8 @@ class Controller:
         if count > 1:
             messages = list(dict.fromkeys(failure.message for failure in failures))
             how = "at the same place" if messages[1:] else "with the same error"
-            raise RunError(f"the first {count} trials failed {how}: {'; '.join(messages)}")
+            which = "full-size trials" if self._state.spec.proxies else "trials"
+            raise RunError(f"the first {count} {which} failed {how}: {'; '.join(messages)}")
 
 
 def _failure(trial: Trial, message: str, lost: WorkerLost, kind: str) -> Failure:

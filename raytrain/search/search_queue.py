@@ -42,6 +42,8 @@ class SearchQueue(TrialQueue):
         self._replay()
         if not state.trials and space.trainable.has_baseline and state.spec.train_baseline:
             self._add(space.baseline(), is_baseline=True)
+        self._is_at_target = False
+        self._end_at_target()
 
     def _size_of(self, trial: Trial) -> Size:
         return self._full if trial.proxy is None else self._sizes[trial.proxy]
@@ -111,7 +113,8 @@ class SearchQueue(TrialQueue):
         while True:
             if trial := super().next_trial(training):
                 return trial
-            size = size_to_search(self._sizes, self._undrawn())
+            is_initial = any(self._space.identity(each) not in self._by_identity for each in self._initial)
+            size = self._full if is_initial else size_to_search(self._sizes, self._undrawn())
             chosen = self._choice(size)
             self._follow_scheduler()
             if chosen is None and training and self._undrawn() and self._awaits_results():
@@ -240,7 +243,17 @@ class SearchQueue(TrialQueue):
     def end(self, trial: Trial, status: Status, failure: Failure | None = None) -> None:
         super().end(trial, status, failure)
         self._log("end", trial)
+        self._end_at_target()
         self._follow_scheduler()
+
+    def _end_at_target(self) -> None:
+        """No more is drawn, and the trials under way keep their scores. An audit comes later, and goes on."""
+        if self._is_at_target or not self._state.trial_at_target():
+            return
+        self._is_at_target = self._full.is_exhausted = True
+        for trial in list(self.unfinished.values()):
+            if trial.status == "running" and trial.id not in self._state.audited:
+                self.end(trial, "stopped")
 
     def _follow_scheduler(self, spared: str | None = None) -> None:
         for live in (size.scheduler.trials for size in self._sizes):
