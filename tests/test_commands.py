@@ -11,7 +11,7 @@ from raytrain.__main__ import COMMANDS
 from raytrain.driver.request import Request
 from raytrain.errors import InputError
 from raytrain.model.lookup import BUILT_IN
-from tests.support.running import TOY, TOY_SPACE, state_in
+from tests.support.running import TOY, TOY_SPACE, command, state_in
 from tests.support.toy import Toy
 
 
@@ -228,3 +228,30 @@ def test_a_typed_sweep_of_a_script_without_ray_imports_neither_ray_nor_torch(tmp
     ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert "Winner" in ended.stdout, ended.stderr
     assert not {"ray", "torch"} & set(ended.stdout.splitlines()[-1].split())
+
+
+NOISY_SPACE = """
+import atexit, os
+from ray import tune
+from raytrain import Sweep
+print("on import"), os.write(1, b"to the descriptor"), atexit.register(print, "on exit")
+sweep = Sweep(command="echo {x}", space={"x": tune.uniform(0, 1)}, objective=("y", "min"), pattern="(.+)")
+"""
+
+
+def test_with_json_stdout_holds_only_the_summary(tmp_path):
+    (tmp_path / "space.py").write_text(NOISY_SPACE)
+    done = command("tune", "space.py", "--json", "--no-ray", "--trials=2", "--out=out", cwd=tmp_path)
+    summary = json.loads((tmp_path / "out/best/summary.json").read_text())
+    del summary["internal"]
+    assert json.loads(done.stdout) == summary | {"out": str(tmp_path / "out")}
+    assert all(words in done.stderr for words in ("on import", "to the descriptor", "on exit", "Winner: "))
+
+
+@pytest.mark.in_process
+def test_train_and_a_dry_run_print_json_too(run, monkeypatch):
+    monkeypatch.setattr("raytrain.trainables.family.measure._TIMED_SECONDS", 0)
+    status, out, err = run("train", TOY, "--json", "--no-ray")
+    assert (status, json.loads(out)["step"]) == (0, 36) and "Best: " in err
+    status, out, err = run("tune", TOY_SPACE, "--json", "--dry-run")
+    assert (status, json.loads(out)) == (0, {}) and "Time: " in err

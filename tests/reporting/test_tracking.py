@@ -132,6 +132,16 @@ def test_a_sweep_gives_one_full_run_per_trial_and_the_winner_once(tmp_path, capf
     assert offline_runs(out) == runs
 
 
+def test_a_proxys_run_is_marked_and_has_no_score_under_a_full_sizes_name(tmp_path):
+    state = sweep_here(tmp_path / "out", RATES, "wandb.mode=offline", trials=4, proxies=[{"model.width": 2}])
+    runs, [own, *_] = offline_runs(tmp_path / "out"), state.at_size(0)
+    run, full = runs[own.id], runs[state.winner().id]
+    assert list(run.starts[0].tags) == ["proxy"] and run.summary["proxy0/objective"] == own.objective
+    scores = {"objective", "raw/mse"}
+    assert scores <= {*full.points[-1]} and not scores & {*run.summary, *run.points[-1]}
+    assert steps(run.points) == expected_steps(own) and not (run.artifacts or own.weights or own.checkpoints)
+
+
 @pytest.mark.slow
 def test_a_clone_keeps_its_run_and_a_failure_is_shown(tmp_path):
     space = RATES | {"optim.eps": tune.loguniform(1e-9, 1e-7)}

@@ -41,6 +41,16 @@ def test_a_plain_file_runs_every_trial_to_the_end_without_a_warning(imported, tm
     assert [trial.status for trial in run(job, tmp_path / "out").trials] == ["completed"] * 6
 
 
+def test_the_target_holds_for_the_files_own_objective(imported, tmp_path, capsys):
+    assert imported(RANDOM + "metric: {name: mse, goal: minimize, target: 0.25}").spec.target == 0.25
+    (tmp_path / "s.yaml").write_text(
+        RANDOM + "metric: {name: x, target: 0.25}\ncommand: [echo, 1, '${args}']"
+    )
+    for objective, is_kept in ("x:min", True), ("x:max", False):
+        assert main([str(tmp_path / "s.yaml"), "--objective", objective, "--pattern=^(1)", "--dry-run"]) == 0
+        assert ("until one completes with 0.25" in capsys.readouterr().out) == is_kept
+
+
 def test_the_command_prints_the_real_ranges(tmp_path, capsys, monkeypatch):
     (tmp_path / "s.yaml").write_text(RANDOM.replace("_values", ""))
     monkeypatch.chdir(TOY.parent)
