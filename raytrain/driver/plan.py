@@ -108,7 +108,7 @@ def plan_sweep(
     stored, trainable = request.stored_spec, space.trainable
     search = request.search or _default_search(space, stored)
     chosen = request.scheduler or (stored.scheduler if stored and stored.scheduler in NAMES else None)
-    check_proxies(space, search, chosen)
+    check_proxies(space, search, chosen, request.overrides)
     warm_start = _warm_start(request, space, search)
     first_trials = initial_segments(space, initial)
     given = [space.baseline()] if trainable.has_baseline and request.trains_baseline else []

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from raytrain.config.trees import flatten, within
+from raytrain.config.typed import is_number
 from raytrain.errors import InputError, RunError, require
+from raytrain.output import logger
 from raytrain.search.dimensions import is_swept
 from raytrain.search.schedulers.asha import EarlyTerminate
 from raytrain.search.schedulers.registry import FORECAST
@@ -42,7 +44,7 @@ def check_keys(
             )
 
 
-def check_proxies(space: Space, search: Any, scheduler: Any) -> None:
+def check_proxies(space: Space, search: Any, scheduler: Any, overrides: Values) -> None:
     """`scheduler` is None for the default."""
     if not space.proxies:
         return
@@ -67,6 +69,12 @@ def check_proxies(space: Space, search: Any, scheduler: Any) -> None:
             resolved = trainable.resolve(proxy)
         twin = next((name for name, values in seen.items() if values == resolved), None)
         require(not twin, f"{proxy_name(proxy)} is the same as {twin}: change it, {_WITHOUT}")
+        for key, own in flatten(overrides).items():
+            if is_number(own) and is_number(proxy.get(key)) and own < proxy[key]:
+                logger.warning(
+                    f"{key}={own} holds only at full size, so {proxy_name(proxy)} may cost more than that. "
+                    f"Give a cheaper --proxy, {_WITHOUT}"
+                )
         seen[f"an earlier one, {proxy_name(proxy)}"] = resolved
 
 

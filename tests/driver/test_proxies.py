@@ -7,6 +7,7 @@ import pytest
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
+from raytrain import Sweep
 from raytrain.driver import dry_run
 from raytrain.driver.planned_trials import planned_trials
 from raytrain.driver.request import Request
@@ -19,6 +20,7 @@ from raytrain.trainables.protocol import Measurement
 from raytrain.tune import _proxy
 from tests.driver.scripted import run_script, script_job
 from tests.support.curves import job_for
+from tests.support.running import job_of
 
 SPACE = {"x": tune.uniform(0, 1)}
 SMALL, MIDDLE = {"width": 8}, {"width": 32}
@@ -87,6 +89,14 @@ def test_a_garbled_proxy_is_refused(text):
 def test_a_mistake_is_refused_with_its_cause(arguments, message):
     with pytest.raises(InputError, match=message):
         job_with(**arguments)
+
+
+@pytest.mark.parametrize("width", [4, 64])
+def test_an_override_sets_the_full_size_and_gets_a_warning_if_a_proxy_is_larger(width, capsys):
+    sweep = Sweep(command="true {args}", space=SPACE, objective=("loss", "min"), proxies=[SMALL])
+    job = job_of(sweep, {"width": width})
+    assert (job.spec.config["width"], job.space.segment({"x": 0}, proxy=0).values["width"]) == (width, 8)
+    assert ("holds only at full size" in capsys.readouterr().err) == (width < 8)
 
 
 def test_a_familys_proxy_is_checked_and_has_rungs_of_its_own():
