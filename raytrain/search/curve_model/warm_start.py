@@ -11,7 +11,9 @@ from raytrain.state.sweep_state import SweepState
 
 def warm_start_from(state: SweepState, folder: str) -> WarmStart:
     objective, curves, lengths = state.spec.objective, {}, Lengths(0)
-    for trial in state.at_size():
+    # A sweep that was cut short may have ranked trials only as a proxy.
+    sizes = (state.at_size(proxy) for proxy in [None, *reversed(range(len(state.spec.proxies)))])
+    for trial in next((trials for trials in sizes if sum(bool(t.evaluations) for t in trials) > 1), []):
         curve = curves[trial.id] = Curve()
         for evaluation in trial.evaluations:
             curve.add(evaluation, objective)
