@@ -14,7 +14,9 @@ from raytrain.driver.request import Request
 from raytrain.driver.resuming import open_state
 from raytrain.errors import Failure, InputError, RunError
 from raytrain.messages import StartRequest, WorkerResult
+from raytrain.search.curve_model.warm_start import warm_start_from
 from raytrain.state.state_file import write_state
+from raytrain.state.trial import RAW, Evaluation
 from raytrain.storage.folder import Folder
 from raytrain.trainables.protocol import Measurement
 from raytrain.tune import _proxy
@@ -155,6 +157,25 @@ def test_every_run_of_an_average_has_its_trials_size():
     runs = [(trial.proxy, run) for trial in state.trials for run in trial.runs]
     sizes = {(proxy, run.proxy, state.config_of(run.segments[0])["width"]) for proxy, run in runs}
     assert sizes == {(0, 0, 8), (None, None, 256)}
+
+
+def test_the_pareto_front_has_only_the_full_size():
+    def two_goals(config, start):
+        scores = {RAW: {"loss": config["x"] + config["width"], "latency": config["width"] - config["x"]}}
+        evaluation = Evaluation(1, 1, scores, RAW, scores[RAW]["loss"], {})
+        return [WorkerResult(1, evaluation=evaluation, is_running=True)]
+
+    state, _ = run_script(job_with(objective=[("loss", "min"), ("latency", "min")]), two_goals)
+    assert state.at_size(0) and {t.id for t in state.pareto_front()} == {t.id for t in state.at_size()}
+
+
+def test_a_warm_start_ranks_one_size_which_is_a_proxy_if_the_full_size_has_no_ranking():
+    state, _ = run_script(job_with(), curve)
+    for proxy in None, 0:
+        own = [trial.segments[0].params for trial in state.at_size(proxy)]
+        learned = warm_start_from(state, "earlier").params
+        assert learned[1:] and all(params in own for params in learned)
+        state.trials = [state.baseline, *state.at_size(0)]
 
 
 def test_a_resume_takes_further_proxies_and_refuses_to_lose_one_with_scores(tmp_path):
