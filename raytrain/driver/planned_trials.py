@@ -24,7 +24,7 @@ def planned_trials(cost_shares: Sequence[float], trials: int) -> list[int]:
         return [trainings / len(cost_shares) / (_TRAINED_SHARE * share) for share in cost_shares]
 
     fewest = min(math.ceil(_FULL_SHARE * trials), trials)
-    full = bisect_left(range(trials), trials, fewest, key=lambda count: count + sum(affordable(count)))
+    full = bisect_left(range(trials), trials, fewest, key=lambda count: count + int(sum(affordable(count))))
     wanted = affordable(full)
     counts = [int(count * (trials - full) / sum(wanted)) for count in wanted]
     return [trials - full - sum(counts[1:]), *counts[1:], full]

@@ -30,13 +30,13 @@ def check_listing(proxies: Any) -> None:
 
 
 def check_keys(
-    proxies: Sequence[Mapping[str, Any]], swept: Collection[str], averaged: Collection[str], is_script: bool
+    proxies: Sequence[Mapping[str, Any]], swept: Collection[str], averaged: Collection[str]
 ) -> None:
-    for key in (key for proxy in proxies for key in flatten(proxy)):
+    for key, value in (item for proxy in proxies for item in flatten(proxy).items()):
         require(key != "seed", "a proxy cannot set seed, which makes no training cheaper")
         for other in [*swept, *averaged]:
-            # Hydra takes a group beside one of its keys.
-            overlaps = key == other if is_script else within(key, other) or within(other, key)
+            # A list would replace its swept element, whereas Hydra takes a group beside one of its keys.
+            overlaps = within(other, key) if isinstance(value, list | tuple) else key == other
             require(
                 not overlaps,
                 f"a proxy sets {key}, but {other} is {'swept' if other in swept else 'averaged over'}. "

@@ -185,7 +185,7 @@ class Sweep:
             require(not is_named, f"only_if: the condition on {key} names a key that is averaged over")
             require(is_swept(given.get(key)), f"only_if: '{key}' is not swept: {suggest(key, domains)}")
         conditions = {key: needs for key, needs in only_if.items() if key in domains}
-        check_keys(request.proxies or [], domains, averaged, is_script=self.config is None)
+        check_keys(request.proxies or [], domains, averaged)
         if self.config is not None:
             trainable = self._family(request, fixed, checker)
         else:

@@ -72,6 +72,7 @@ def test_a_garbled_proxy_is_refused(text):
         ({"proxies": [{"width": tune.choice([1, 2])}]}, "one plain value for width"),
         ({"proxies": [SMALL | {"x": 0.5}]}, "sets x, but x is swept"),
         ({"average_over": {"width": [1, 2]}}, "width is averaged over"),
+        ({"proxies": [{"w": [1, 2]}], "average_over": {"w.0": [1, 2]}}, "sets w, but w.0 is averaged over"),
         ({"proxies": [SMALL | {"seed": 1}]}, "cannot set seed"),
         ({"proxies": [SMALL | {"scaling.cpus_per_worker": 1}]}, "the same for all trials"),
         ({"proxies": [{"widht": 8}]}, "unknown key 'widht': did you mean 'width'"),
