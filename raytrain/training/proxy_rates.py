@@ -32,16 +32,13 @@ class Narrowing(NamedTuple):
 
 
 def narrowed_matrices(family: nn.Module, full_shapes: Shapes) -> dict[str, Narrowing]:
-    """By name. A matrix that is tied to an embedding counts as that embedding."""
-    found: dict[str, Narrowing] = {}
-    uses: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in family.named_parameters(remove_duplicate=False):
-        uses.setdefault(parameter, []).append(name)
-    for parameter, names in uses.items():
-        full = full_shapes.get(names[0])
-        if full and all(_is_matrix(family, name, parameter.shape, full) for name in names):
-            layer, _ = _layer_of(family, names[0])
-            found[names[0]] = Narrowing(_fans(layer, parameter.shape), _fans(layer, full))
+    """By name. An embedding that is tied to an output layer counts as that layer, whose logits it sets."""
+    names = {parameter: name for name, parameter in family.named_parameters()}
+    found = {}
+    for use, parameter in family.named_parameters(remove_duplicate=False):
+        if (full := full_shapes.get(use)) and _is_matrix(family, use, parameter.shape, full):
+            layer, _ = _layer_of(family, use)
+            found[names[parameter]] = Narrowing(_fans(layer, parameter.shape), _fans(layer, full))
     return found
 
 

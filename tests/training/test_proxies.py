@@ -47,7 +47,7 @@ class Layers(Toy):
         super().__init__(config, train)
         width = config.model.width
         self.tokens, self.tied = nn.Embedding(7, width), nn.Linear(width, 7)
-        self.tied.weight = self.tokens.weight
+        self.tied.weight, self.places = self.tokens.weight, nn.Embedding(7, width)
         self.conv, self.depthwise = nn.Conv2d(width, 5, 3), nn.Conv1d(width, width, 3, groups=width)
         self.up, self.up_from_five = nn.ConvTranspose2d(width, 5, 3), nn.ConvTranspose2d(5, width, 3)
         self.recurrent, self.norm = nn.GRU(3, width), nn.LayerNorm([width, width])
@@ -57,7 +57,7 @@ class Layers(Toy):
 
 
 def test_under_adam_each_matrix_gets_the_ratio_of_its_fan_ins():
-    scaled = ["head.weight", "conv.weight", "up.weight", "recurrent.weight_hh_l0", "mixing"]
+    scaled = ["head.weight", "tokens.weight", "conv.weight", "up.weight", "recurrent.weight_hh_l0", "mixing"]
     assert factors_of(NARROW, family=Layers) == dict.fromkeys(
         [*scaled, "normed.parametrizations.weight.original1"], 8
     )
