@@ -94,10 +94,15 @@ class ConfirmingQueue(TrialQueue):
 
 def conclude(state: SweepState, runs: list[Trial], seeds: list[int], is_futile: bool) -> Confirmation:
     objective, own = state.spec.objective, state.baseline
-    runs = [run for run in runs if run.status != "stopped"]
+    runs = [run for run in runs if run.status != "stopped" or run.id in state.stopped]
 
     def contender(trial: Trial, weight_sets: list[str]) -> Contender:
-        bests = [run.best_among(objective, weight_sets) for run in runs if run.source_trial == trial.id]
+        # The score of a run that the user has stopped does not compare with those of whole runs.
+        bests = [
+            None if run.status == "stopped" else run.best_among(objective, weight_sets)
+            for run in runs
+            if run.source_trial == trial.id
+        ]
         values = [best.objective if best and objective.is_met(best.metrics) else None for best in bests]
         return Contender(trial.id, values, weight_sets=weight_sets if state.spec.decays else [])
 

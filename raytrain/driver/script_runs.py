@@ -31,6 +31,10 @@ class ScriptRuns:
             reported.append(replace(result.evaluation, seconds=sum(trial.seconds.values())))
             if is_new := is_heard and result.evaluation.number > reached(trial.evaluations):
                 trial.evaluations.append(reported[-1])
+        if trial.status == "stopped" and reached(reported) < reached(trial.curve):
+            # It was stopped while it was catching up. Its score stays, but these files do not belong to that.
+            trial.step = trial.curve[-1].step
+            return False
         if result.has_exited and result.weights:
             trial.weights = result.weights.name
         # The earlier run's score stands until this one has caught up, or has replaced that run's files.

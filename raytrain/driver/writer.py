@@ -49,7 +49,7 @@ class StateWriter:
         self._actions: list[Callable[[], None]] = []
         self._covered = 0
         self._gap_seconds = _LOCAL_GAP_SECONDS if self.folder.local else _REMOTE_GAP_SECONDS
-        self._is_stale = False
+        self._is_stale = self._is_awaited = False
         self._failing_since: float | None = None
 
     def adopt(self, name: str) -> None:
@@ -86,6 +86,10 @@ class StateWriter:
     def changed(self) -> None:
         self._is_stale = True
 
+    def hurry(self) -> None:
+        """Someone is waiting for the next save, so that does not keep the usual gap."""
+        self._is_stale = self._is_awaited = True
+
     def once_saved(self, action: Callable[[], None]) -> None:
         """Call `action`, on this thread, when the state as it is now would survive a kill."""
         self._actions.append(action)
@@ -95,7 +99,7 @@ class StateWriter:
             self._finish_saving()
         if self._saving or not self._is_stale:
             return
-        if time.monotonic() >= self._next_save:
+        if self._is_awaited or time.monotonic() >= self._next_save:
             self._start_saving(state)
         elif time.monotonic() >= self._next_deletion:
             # A long sweep saves seldom, and the files that its workers write would pile up in between.
@@ -110,7 +114,7 @@ class StateWriter:
             self._finish_saving()
 
     def _start_saving(self, state: SweepState) -> None:
-        self._is_stale, self._covered = False, len(self._actions)
+        self._is_stale, self._is_awaited, self._covered = False, False, len(self._actions)
         self._saving = self._thread.submit(self._save_or_warn, self._snapshot(state))
 
     def _snapshot(self, state: SweepState) -> SweepState:

@@ -55,6 +55,8 @@ def _after_confirming(state: SweepState, confirmation: Confirmation) -> str:
         return "use the new values. To learn what they gain over yours, sweep with a baseline."
     if confirmation.contenders[0].mean is None:
         cause = missing_scores_text(state, confirmation.contenders[0])
+        if any(run.status == "stopped" and run.source_trial == state.baseline.id for run in state.seed_runs):
+            return f"yours were {cause}, so nothing is confirmed. To find out, use a larger --confirm."
         if any(run.status == "failed" and run.source_trial == state.baseline.id for run in state.seed_runs):
             return f"yours {cause}. To find out, run the same command with --retry-failed."
         return f"use the new values, since yours {cause}."

@@ -10,7 +10,7 @@ from raytrain.state.sweep_state import SweepState
 def unfinished_rival(state: SweepState) -> list[str]:
     """The best trial that leads only by an early score."""
     objective, ranking = state.spec.objective, state.ranking()
-    rival = next(filter(state.is_provisional, ranking), None)
+    rival = next((t for t in ranking if state.is_provisional(t) and t.id not in state.stopped), None)
     if not (rival and state.has_ended) or rival.rank_key(objective) >= ranking[0].rank_key(objective):
         return []
     remedy = "A larger --time-budget" if rival.status == "running" else "--audit"

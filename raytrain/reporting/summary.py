@@ -18,7 +18,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
     assert best
     has_own_data = any(within(key, *spec.data_keys) for key in trial.best_segment.values)
     # An unfinished baseline's score is left out, since it would overstate a completed trial's gain.
-    is_ahead = trial.status == "completed" and baseline and baseline.status == "running"
+    is_ahead = trial.status == "completed" and baseline and baseline.status in ("running", "stopped")
     tested = state.test_result_of(trial)
     baseline_best, baseline_test = state.baseline_best(), state.baseline_test_result()
     confirmation = None

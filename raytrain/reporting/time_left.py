@@ -39,7 +39,7 @@ def estimate(state: SweepState) -> Estimate | None:
     else:
         # The first trials run further than the later ones, since nothing is known that would stop them.
         usual = fmean(ended + [1.0 if spec.scheduler == "fifo" else _USUAL_SHARE] * _PRIOR_TRIALS)
-    left = usual * max(spec.trials - len(state.trials), 0)
+    left = usual * max(state.planned_trials - len(state.trials), 0)
     is_searching = bool(left)
     for trial in state.trials:
         if trial.status == "running":
@@ -64,7 +64,7 @@ def _is_past_rungs(state: SweepState, trial: Trial) -> bool:
 
 def ended_text(state: SweepState, details: str = "") -> str:
     ended = sum(not is_unfinished(state, trial) for trial in state.trials)
-    text = f"{ended} of {state.spec.trials} trials ended" + (f" ({details})" if details else "")
+    text = f"{ended} of {state.planned_trials} trials ended" + (f" ({details})" if details else "")
     if open_runs := sum(run.status == "running" for run in state.seed_runs):
         text += f", and {len(state.seed_runs) - open_runs} of {len(state.seed_runs)} runs on fresh seeds"
     return text

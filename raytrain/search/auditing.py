@@ -12,6 +12,7 @@ from raytrain.state.trial import Trial
 def to_audit(state: SweepState, count: int) -> list[Trial]:
     """To make `count` in all: in turn the most promising, and one at random, which may start slowly."""
     stopped = [trial for trial in state.at_size() if trial.status == "stopped" and trial.evaluations]
+    stopped = [trial for trial in stopped if trial.id not in state.stopped]
     fields = {number: _rank_keys_at(state, number) for number in {t.evaluations[-1].number for t in stopped}}
 
     def share_ahead(trial: Trial) -> float:

@@ -35,6 +35,9 @@ class SweepState:
     draws: int = 0
     # The trials that the scheduler had stopped, and that an audit has let go on.
     audited: list[str] = field(default_factory=list)
+    # The trials that the user has added to those of the spec, and the trials and runs that they have stopped.
+    added: list[str] = field(default_factory=list)
+    stopped: list[str] = field(default_factory=list)
     # Each edit is a line on what was changed between commands.
     edits: list[str] = field(default_factory=list)
     # The changes of code and data that the user has accepted, which old scores do not reflect.
@@ -59,6 +62,16 @@ class SweepState:
     @property
     def has_ended(self) -> bool:
         return self.status in ("finished", "out_of_time")
+
+    @property
+    def planned_trials(self) -> int:
+        return self.spec.trials + len(self.added)
+
+    def with_seed_runs(self, names: list[str]) -> list[Trial]:
+        """The trials and runs of these names, and the runs that repeat them on fresh seeds."""
+        return [
+            each for each in self.trials + self.seed_runs if each.id in names or each.source_trial in names
+        ]
 
     @property
     def baseline(self) -> Trial | None:

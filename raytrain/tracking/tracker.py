@@ -120,7 +120,7 @@ class Tracker:
         if not (state := self._saved):
             return
         # The client is slow to start, so it is started as soon as any trial is expected.
-        if not self._runs and (self._unsent() or len(state.trials) < state.spec.trials):
+        if not self._runs and (self._unsent() or len(state.trials) < state.planned_trials):
             self._runs = Runs(self._destination, self._tags, self._folder, self._synced, scratch)
         if self._runs and not self._is_abandoned.is_set():
             self._runs.send(state, is_last, self._failed_ids)

@@ -102,7 +102,9 @@ def _status(state: SweepState, gap_seconds: float) -> _Status:
     return _Status(
         "Failed" if state.error and state.status != "finished" else word,
         datetime.now().astimezone(),
-        found.share_done if found else sum(t.status != "running" for t in state.trials) / spec.trials,
+        found.share_done
+        if found
+        else sum(t.status != "running" for t in state.trials) / state.planned_trials,
         ended_text(state),
         time_left_text(state),
         resume_words,

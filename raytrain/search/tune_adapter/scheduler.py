@@ -288,7 +288,7 @@ class TuneScheduler(Scheduler):
         self.trials.remove(proxy.trial)
         if has_failed:
             self._call("on_trial_error", proxy)
-        elif proxy.status == TuneTrial.RUNNING:
+        elif proxy.status == TuneTrial.RUNNING and proxy.last_result:
             self._call("on_trial_complete", proxy, proxy.last_result)
         else:
             self._call("on_trial_remove", proxy)
