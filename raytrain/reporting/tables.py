@@ -79,7 +79,12 @@ def _best_decay(trial: Trial) -> float | None:
     return set_decay(trial.best.weights) if trial.best else None
 
 
-def _trial_rows(state: SweepState) -> list[dict[str, Any]]:
+def _all_metrics(trial: Trial) -> dict[str, Any]:
+    metrics = trial.best.metrics if trial.best and trial.objective is not None else {}
+    return {f"val.{name}": value for name, value in metrics.items()}
+
+
+def _trial_rows(state: SweepState, with_all_metrics: bool) -> list[dict[str, Any]]:
     rows, front = [], {trial.id for trial in state.pareto_front()}
     for trial in state.trials:
         training_seconds = trial.seconds.get("data", 0) + trial.seconds.get("compute", 0)
@@ -94,6 +99,7 @@ def _trial_rows(state: SweepState) -> list[dict[str, Any]]:
         rows.append(
             result_of(state, trial)
             | effort
+            | (_all_metrics(trial) if with_all_metrics else {})
             | _compound_results(state, trial, front)
             | _without_clashes(swept_values(state, trial), _OWN_TRIAL_COLUMNS, "params")
         )
@@ -132,19 +138,34 @@ def _training_rows(state: SweepState) -> list[dict[str, Any]]:
     ]
 
 
+def trials_table(state: SweepState, with_all_metrics: bool = False) -> pa.Table:
+    return _table(_trial_rows(state, with_all_metrics), _TRIAL_COLUMNS)
+
+
+def history_table(state: SweepState) -> pa.Table:
+    return _table(_history_rows(state), HISTORY_COLUMNS)
+
+
+def training_table(state: SweepState) -> pa.Table:
+    return _table(_training_rows(state), _TRAINING_COLUMNS)
+
+
 def parquet_files(state: SweepState) -> dict[str, bytes]:
     return {
-        "history.parquet": _parquet(_history_rows(state), HISTORY_COLUMNS),
-        "training.parquet": _parquet(_training_rows(state), _TRAINING_COLUMNS),
-        "trials.parquet": _parquet(_trial_rows(state), _TRIAL_COLUMNS),
+        "history.parquet": _parquet(history_table(state)),
+        "training.parquet": _parquet(training_table(state)),
+        "trials.parquet": _parquet(trials_table(state)),
     }
 
 
-def _parquet(rows: list[dict[str, Any]], types: dict[str, str]) -> bytes:
+def _table(rows: list[dict[str, Any]], types: dict[str, str]) -> pa.Table:
     names = dict.fromkeys([*types, *(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys)])
     columns = {as_utf8(name): _column([row.get(name) for row in rows], types.get(name)) for name in names}
-    file = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)}), file)
+    return pa.table(columns, metadata={"format_version": str(FORMAT_VERSION)})
+
+
+def _parquet(table: pa.Table) -> bytes:
+    pq.write_table(table, file := pa.BufferOutputStream())
     return file.getvalue().to_pybytes()
 
 
