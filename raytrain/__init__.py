@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from raytrain.model.family import Family
     from raytrain.model.folder import load
     from raytrain.recording import log
+    from raytrain.reporting.results import results
 
-__all__ = ["DataConfig", "Family", "Sweep", "load", "log"]
+__all__ = ["DataConfig", "Family", "Sweep", "load", "log", "results"]
 
 _HOMES = {
     "DataConfig": "config.schema",
@@ -18,6 +19,7 @@ _HOMES = {
     "Sweep": "driver.sweep",
     "load": "model.folder",
     "log": "recording",
+    "results": "reporting.results",
 }
 
 

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from raytrain.errors import suggest
 
-COMMANDS = ("tune", "train", "evaluate", "predict", "convert", "report", "init")
+COMMANDS = ("tune", "train", "status", "stop", "add", "evaluate", "predict", "convert", "report", "init")
 
 
 def main() -> int:

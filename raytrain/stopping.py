@@ -31,7 +31,7 @@ class StopCondition:
     ) -> None:
         self._start = time.monotonic() - spent_seconds
         self._stop = self._budget_end = self._start + budget_seconds
-        self._grace_seconds = _GRACE_SECONDS + extra_grace_seconds
+        self.grace_seconds = _GRACE_SECONDS + extra_grace_seconds
         self.is_interrupted = False
 
     def seconds(self) -> float:
@@ -46,7 +46,7 @@ class StopCondition:
         return time.monotonic() >= self._stop
 
     def grace_is_over(self) -> bool:
-        return time.monotonic() >= self._stop + self._grace_seconds
+        return time.monotonic() >= self._stop + self.grace_seconds
 
     def interrupt(self, number: int = 0, frame: Any = None) -> None:
         """A signal handler. The first signal asks for an orderly stop, and a second does not wait for it."""
@@ -54,5 +54,10 @@ class StopCondition:
         # updated.
         now = time.monotonic()
         is_repeat = self.is_interrupted and now > self._stop + 0.5
-        self._stop = min(self._stop, now - self._grace_seconds if is_repeat else now)
         self.is_interrupted = True
+        self._stop = min(self._stop, now - self.grace_seconds if is_repeat else now)
+
+    def interrupt_once(self) -> None:
+        """Two people who ask for an orderly stop have not asked for a hasty one."""
+        if not self.is_interrupted:
+            self.interrupt()

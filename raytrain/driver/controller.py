@@ -9,6 +9,7 @@ from raytrain.driver.averaging import AveragingQueue
 from raytrain.driver.checks import PauseCheck
 from raytrain.driver.recorder import Recorder
 from raytrain.driver.retries import TRIES_AFTER_DEATHS, Retries
+from raytrain.driver.steering import Steering
 from raytrain.errors import Failure, InputError, RunError
 from raytrain.messages import Answer, End, Halt, Stalled, StopRequest, WorkerLost, WorkerResult
 from raytrain.output import logger
@@ -24,6 +25,8 @@ _CLOCK_SECONDS = 15
 _FIRST_FAILURES, _FIRST_UNSCORED = 3, 9
 # A signal to the whole job reaches the driver within this time of reaching a script.
 _SIGNAL_SECONDS = 2.0
+# Killing a trial of a pack sets the others back, so one that was stopped gets this much longer to answer.
+_PACK_GRACE_SECONDS = 120.0
 
 
 class Controller:
@@ -36,6 +39,7 @@ class Controller:
         pool: Callable[[], Pool],
         pack_size: int | None = 1,
         pause_check: PauseCheck | None = None,
+        steering: Steering | None = None,
     ) -> None:
         """`pool` is first called when there is work, so a finished sweep starts no cluster."""
         self._recorder, self._stop, self._pool = recorder, stop, pool
@@ -45,6 +49,8 @@ class Controller:
         self._busy: dict[str, tuple[Trial, int]] = {}
         # The busy slots that have been sent a `StopRequest`.
         self._stopping: set[str] = set()
+        # Each slot whose trial the user has stopped maps to the time at which that is killed.
+        self._steering, self._deadlines = steering, dict[str, float]()
         self._no_start_until = 0.0
         self._retries = Retries()
         # The check runs in a slot of its own, beside the first trials.
@@ -58,7 +64,7 @@ class Controller:
         self._mistake: Failure | None = None
 
     def train(self, queue: TrialQueue, slots_to_keep: int = 1) -> bool:
-        """Train the queue's trials. Gives False if stopped early, once those under way have saved."""
+        """Train the queue's trials. Gives False if it is stopped early or gives way to an added trial."""
         queue.is_packed = lambda: self._pack_limit.current() > 1
         # The trials of a pack share their worker's time.
         queue.seconds_left = lambda: self._stop.seconds_left() / self._pack_limit.current()
@@ -66,18 +72,18 @@ class Controller:
         if spec.average_over:
             self._queue = AveragingQueue(queue, spec, self._recorder.trainable, self._busy_trials)
         try:
-            while self._busy or (queue.remaining() and not self._stop.must_stop()):
+            while self._steer(queue) or self._busy:
                 if self._stop.grace_is_over():
                     self._abandon()
                     break
-                if not self._stop.must_stop():
+                if self._stop.must_stop():
+                    for slot in self._busy:
+                        self._pool().send(slot, Halt())
+                elif not self._must_give_way(queue):
                     slots = max(self._queue.slots_needed(), slots_to_keep)
                     self._pool().want(slots, self._pack_limit.current())
                     self._fill_slots()
                     self._close_ended()
-                else:
-                    for slot in self._busy:
-                        self._pool().send(slot, Halt())
                 for slot, answer in self._pool().receive(POLL_SECONDS):
                     if slot == self._checking_slot:
                         self._take_check(answer)
@@ -92,7 +98,24 @@ class Controller:
         finally:
             self._state.in_training = []
             self._progress.close()
-        return not queue.remaining()
+        return not (queue.remaining() or self._must_give_way(queue))
+
+    def _steer(self, queue: TrialQueue) -> bool:
+        """Carry out the user's requests. Gives True if the queue then has trials that may start."""
+        if self._steering and self._steering.carry_out(queue):
+            grace = self._stop.grace_seconds + _PACK_GRACE_SECONDS * self._pack_limit.is_shared()
+            for slot, (trial, _) in self._busy.items():
+                if trial.id in self._state.stopped:
+                    self._deadlines.setdefault(slot, self._stop.seconds() + grace)
+            self._close_ended()
+        # A trial may have been stopped because it hangs.
+        for slot in [slot for slot, deadline in self._deadlines.items() if deadline < self._stop.seconds()]:
+            logger.warning(f"{self._free(slot).id} did not stop in time, and is killed")
+            self._close_ended()
+        return bool(queue.remaining()) and not (self._stop.must_stop() or self._must_give_way(queue))
+
+    def _must_give_way(self, queue: TrialQueue) -> bool:
+        return bool(self._steering and self._steering.goes_before(queue))
 
     def _busy_trials(self) -> list[Trial]:
         return [trial for trial, _ in self._busy.values()]
@@ -145,6 +168,7 @@ class Controller:
     def _free(self, slot: str) -> Trial:
         trial, _ = self._busy.pop(slot)
         self._stopping.discard(slot)
+        self._deadlines.pop(slot, None)
         self._pool().send(slot, End())
         return trial
 

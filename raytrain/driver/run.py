@@ -17,6 +17,7 @@ from raytrain.driver.plan import Plan
 from raytrain.driver.recorder import Recorder
 from raytrain.driver.request import Request
 from raytrain.driver.resuming import open_state, store_code
+from raytrain.driver.steering import Steering
 from raytrain.driver.writer import StateWriter
 from raytrain.errors import InputError, Interrupted, RunError, as_utf8, require
 from raytrain.formatting import counted, duration, setting
@@ -34,6 +35,7 @@ from raytrain.state.sweep_state import SweepState
 from raytrain.stopping import StopCondition, handling_signals
 from raytrain.storage.folder import Folder
 from raytrain.storage.locking import locked
+from raytrain.storage.requests import Inbox
 from raytrain.storage.spool import Spool, open_spool
 from raytrain.tracking.destination import check_tracking
 from raytrain.tracking.tracker import Tracker
@@ -76,6 +78,7 @@ def run_plan(plan: Plan, request: Request, checks: Checks) -> dict[str, Any]:
         stack.enter_context(trainable.staged(folder))
         stop = StopCondition(state.wall_seconds, request.budget_seconds, trainable.workload().stop_seconds)
         stack.enter_context(handling_signals(stop.interrupt))
+        inbox = stack.enter_context(closing(Inbox(folder, stop.interrupt_once)))
         tracker = stack.enter_context(closing(Tracker(trainable.wandb, folder, state)))
         spool = stack.enter_context(open_spool(folder))
         live = stack.enter_context(LiveReport(folder, state, trainable.rerun_files))
@@ -88,7 +91,8 @@ def run_plan(plan: Plan, request: Request, checks: Checks) -> dict[str, Any]:
         with ExitStack() as cluster, _saving_last(state, writer, live, stop):
             pool = cache(lambda: _open_pool(trainable, request, spool, checks, cluster))
             check = PauseCheck(recorder) if trainable.needs_pause_check and plan.spec.is_sweep else None
-            controller = Controller(recorder, stop, pool, request.pack_size(trainable), check)
+            steering = Steering(inbox, state, writer, queue)
+            controller = Controller(recorder, stop, pool, request.pack_size(trainable), check, steering)
             train_all(controller, queue, state, stop, request)
             _test(plan, request, recorder, stop, pool)
         if stop.is_interrupted:
@@ -127,6 +131,9 @@ def train_all(
         is_done = _audit(controller, queue, state, request.audit)
     if is_done and request.confirm:
         is_done = _confirm(controller, state, request.confirm)
+    if not (is_done or stop.must_stop()):
+        # A trial was added during the confirmation.
+        return train_all(controller, queue, state, stop, request)
     if stop.is_interrupted:
         return
     if is_done:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
-from raytrain.errors import Failure
+from raytrain.errors import Failure, InputError
 from raytrain.formatting import counted
 from raytrain.output import logger
+from raytrain.search.initial import segment_at
 from raytrain.search.schedulers.base import Clone, Decision, LiveTrial, Scheduler
 from raytrain.search.schedulers.cloning import cloned_segment
 from raytrain.search.searchers.base import Exhausted
@@ -13,6 +15,7 @@ from raytrain.search.searchers.simple import GridSearch
 from raytrain.search.sizes import Size, size_to_search
 from raytrain.search.space import MAX_GRID_POINTS, Params, Space
 from raytrain.search.trial_queue import TrialQueue
+from raytrain.search.typed_values import tried_text
 from raytrain.state.sweep_state import Event, SweepState
 from raytrain.state.trial import ConfigSegment, Status, Trial
 
@@ -71,7 +74,9 @@ class SearchQueue(TrialQueue):
     def _tell(self, event: Event, trial: Trial) -> None:
         size = self._size_of(trial)
         if event == "add":
-            self._seen[trial.id] = size.add(trial)
+            # A population or a bracket is under way, so an added trial runs beside it as the baseline does.
+            is_apart = size.scheduler.is_synchronous and trial.id in self._state.added
+            self._seen[trial.id] = size.add(replace(trial, is_baseline=True) if is_apart else trial)
             return
         live, waiting = self._seen[trial.id], size.scheduler.trials
         if event in ("result", "last result"):
@@ -96,7 +101,7 @@ class SearchQueue(TrialQueue):
         return self.remaining() - sum(len(scheduler.reserves()) for scheduler in closed)
 
     def _undrawn(self) -> int:
-        return 0 if self._full.is_exhausted else max(self._state.spec.trials - len(self._state.trials), 0)
+        return 0 if self._full.is_exhausted else max(self._state.planned_trials - len(self._state.trials), 0)
 
     def may_train(self, trial: Trial) -> bool:
         return trial.status == "running" and not self._scheduler_of(trial).trials.is_waiting(trial.id)
@@ -107,6 +112,9 @@ class SearchQueue(TrialQueue):
         return scheduler.next_decision(live) if live else math.inf
 
     def next_trial(self, training: Collection[str]) -> Trial | None:
+        added = (self.unfinished.get(name) for name in self._state.added if name not in training)
+        if first := next(filter(self.may_train, filter(None, added)), None):
+            return first
         while self._full.scheduler.is_synchronous and self._draw(self._full, training):
             continue
         is_reminded = False
@@ -213,10 +221,23 @@ class SearchQueue(TrialQueue):
                 "--confirm"
             )
 
-    def _add(self, segment: ConfigSegment, is_baseline: bool = False) -> Trial:
+    def add(self, values: Params) -> Trial:
+        """One more trial at full size, which goes before all others. Raises `InputError`."""
+        try:
+            segment = segment_at(self._space, values)
+        except Exception as error:
+            # The user's own functions work out the settings, and their failure must not end the sweep.
+            raise InputError(Failure.of(error).message) from error
+        if twin := self._by_identity.get(self._space.identity(segment)):
+            raise InputError(tried_text(twin))
+        self._log("start", trial := self._add(segment, is_added=True))
+        return trial
+
+    def _add(self, segment: ConfigSegment, is_baseline: bool = False, is_added: bool = False) -> Trial:
         state = self._state
         trial = Trial(f"t{len(state.trials):03d}", [segment], is_baseline)
         state.trials.append(trial)
+        state.added += [trial.id] * is_added
         state.confirmation = None
         self._by_id[trial.id] = self.unfinished[trial.id] = trial
         self._by_identity[self._space.identity(segment)] = trial

@@ -11,6 +11,8 @@ TRIALS = "trials"
 LISTINGS, WORK = ".listings", ".work"
 # The first has the claims to the folder's lock, and the second lists what was written to each model folder.
 LOCKS, EXPORTS = ".locks", ".exports"
+# `raytrain stop` and `raytrain add` leave their requests here.
+REQUESTS = ".requests"
 # This has a copy of the user's code.
 CODE_COPY = ".code"
 

@@ -2,7 +2,7 @@
 
 A bucket has no locks, and Lustre and NFS may have none, or only within each node. So a process writes a claim
 of its own, an empty file, and holds the lock if it then finds no other. It keeps rewriting the claim, and one
-that stands still is abandoned. No two clocks are compared.
+that stands still is abandoned. Taking a lock never relies on two clocks agreeing.
 """
 
 import copy
@@ -28,6 +28,8 @@ from raytrain.storage.layout import LOCKS
 # GCS lets an object be rewritten once a second.
 _BEAT_SECONDS, _LEASE_SECONDS = 2.0, 12.0
 _POLL_SECONDS = 0.25
+# S3 and GCS refuse a client whose clock is off by a quarter of an hour.
+_MOST_SKEW_SECONDS = 20 * 60
 _CLAIM = re.compile(r"(?P<host>[\w.-]+)-(?P<pid>\d+)_(?P<machine>\w{12})_(?P<process>\w{12})_\w{12}")
 
 # Each claim's size and time of change, by its name.
@@ -58,8 +60,24 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def is_in_use(folder: Folder) -> bool:
-    """Whether a live process holds the lock. If that ran on another machine, telling takes some seconds."""
-    return bool(_watched(folder)[0])
+    return bool(holder(folder))
+
+
+def holder(folder: Folder) -> str | None:
+    """The claim of a live process. This is for readers, who can let a claim's age shorten the wait.
+
+    A clock that is wrong cannot make a live claim look abandoned, since a beat would show within the wait.
+    """
+    claims = {name: at for name, (_, at) in _claims(folder).items() if _is_alive(name, folder) is not False}
+    if not claims:
+        return None
+    newest = max(claims, key=claims.__getitem__)
+    age = time.time() - claims[newest] / 1e9
+    if abs(age) < 2 * _BEAT_SECONDS:
+        return newest
+    if not folder.local and age > _MOST_SKEW_SECONDS:
+        return _watched(folder, 0)[0]
+    return _watched(folder, min(max(_LEASE_SECONDS - age, 2 * _BEAT_SECONDS), _LEASE_SECONDS))[0]
 
 
 class _Lease:
@@ -74,7 +92,7 @@ class _Lease:
     def take(self) -> str | None:
         """Gives the claim of a live holder if there is one."""
         while True:
-            rival, abandoned = _watched(self._folder)
+            rival, abandoned = _watched(self._folder, _LEASE_SECONDS)
             if rival:
                 return rival
             with ExitStack() as withdrawal:
@@ -134,7 +152,7 @@ def _claims(folder: Folder) -> Claims:
     return {name: facts for name, facts in folder.listing_once(LOCKS).items() if _CLAIM.fullmatch(name)}
 
 
-def _watched(folder: Folder) -> tuple[str | None, Claims]:
+def _watched(folder: Folder, seconds: float) -> tuple[str | None, Claims]:
     """A claim whose holder is alive, or else all claims, which are then abandoned."""
     claims = first = _claims(folder)
     started, has_told = time.monotonic(), False
@@ -143,7 +161,7 @@ def _watched(folder: Folder) -> tuple[str | None, Claims]:
         if alive := [name for name in claims if known[name] or claims[name] != first.get(name)]:
             return alive[0], {}
         waited = time.monotonic() - started
-        if None not in known.values() or waited > _LEASE_SECONDS:
+        if None not in known.values() or waited > seconds:
             return None, claims
         if waited > _LEASE_SECONDS / 4 and not has_told:
             logger.info(f"Checking whether the last process to use {folder} is still alive")
