@@ -133,3 +133,10 @@ def test_an_example_sweeps_without_a_warning(examples, name, arguments, tmp_path
     assert evaluate(tmp_path / "best", [], "val")["objective"] == pytest.approx(
         state_in(tmp_path).winner().objective, rel=1e-4
     )
+
+
+@pytest.mark.slow
+def test_the_gpt_is_tuned_on_its_proxy(examples, tmp_path):
+    arguments = ["train.steps=9", "--no-ray", "--trials", 6, "--out", tmp_path]
+    command("tune", examples / "gpt/proxies.py", *arguments, env={"OMP_NUM_THREADS": "1"})
+    assert {row["proxy"] for row in rows(tmp_path, "trials")} == {None, 0}
