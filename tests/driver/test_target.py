@@ -8,6 +8,7 @@ from ray import tune
 from raytrain.driver.request import Request
 from raytrain.errors import InputError
 from raytrain.messages import WorkerResult
+from raytrain.reporting.verdict import verdict
 from raytrain.state.trial import RAW, Evaluation
 from tests.driver.scripted import run_script, script_job
 from tests.driver.test_proxies import curve, job_with, resumed
@@ -53,6 +54,14 @@ def test_an_audit_follows_the_target():
     state, _ = run_script(script_job(SPACE, target=0.15, trials=30), falling, audit=1)
     assert len(state.trials) < 30
     assert [trial.status for trial in state.trials if trial.id in state.audited] == ["completed"]
+
+
+def test_no_gain_is_claimed_over_a_baseline_that_the_target_has_cut_short():
+    def slow_baseline(config, start):
+        return [9 - number / 10 for number in range(90)] if config["x"] == 1 else [config["x"]]
+
+    state, _ = run_script(script_job(SPACE, target=0.6, baseline={"x": 1}), slow_baseline, slots=2)
+    assert state.baseline.status == "stopped" and "is better by" not in " ".join(verdict(state))
 
 
 @pytest.mark.parametrize(
