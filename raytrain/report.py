@@ -32,20 +32,22 @@ def _report(options: Namespace) -> None:
 
 
 def _report_one(folder: Folder) -> None:
+    from raytrain.reporting.lessons import lessons_of
     from raytrain.reporting.report_files import REPORT_FILE, write_report
     from raytrain.reporting.tables import parquet_files
     from raytrain.reporting.verdict import verdict
 
     state = current_state(folder)
+    lessons = lessons_of(state)
     try:
-        advice = write_report(state, folder)
+        advice = write_report(state, folder, lessons=lessons)
         if state.status == "interrupted":
             # The tables of a killed sweep may lag behind its state, and still call some trials running.
             for name, content in parquet_files(state).items():
                 folder.write(name, content)
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error}") from error
-    print(*advice, *verdict(state), f"Report:  {folder / REPORT_FILE}", sep="\n")
+    print(*advice, *verdict(state, lessons), f"Report:  {folder / REPORT_FILE}", sep="\n")
 
 
 def _compare(folders: list[Folder], file: Path) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from raytrain.config.trees import within
 from raytrain.driver.plan import SweepPlan
-from raytrain.driver.planned_trials import USUAL_COST, planned_trials
 from raytrain.driver.proxies import naming
 from raytrain.driver.request import Request
 from raytrain.driver.resuming import check_resume
@@ -14,6 +13,7 @@ from raytrain.driver.run import output_folder
 from raytrain.formatting import counted, duration, setting, size
 from raytrain.output import logger
 from raytrain.search.initial import initial_segments
+from raytrain.search.planned_trials import USUAL_COST, planned_trials
 from raytrain.state.spec import proxy_name
 from raytrain.state.sweep_state import FINALISTS
 from raytrain.trainables.protocol import Measurement, Sizes

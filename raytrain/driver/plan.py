@@ -8,7 +8,6 @@ from typing import Any
 
 from raytrain.config.typed import plain
 from raytrain.driver.continuing import Origin
-from raytrain.driver.planned_trials import USUAL_COST, planned_trials
 from raytrain.driver.proxies import check_proxies, naming
 from raytrain.driver.request import Request
 from raytrain.errors import InputError, require
@@ -17,6 +16,7 @@ from raytrain.search.curve_model.curves import REDUCTION
 from raytrain.search.curve_model.model import CurveModel
 from raytrain.search.curve_model.warm_start import warm_start_from
 from raytrain.search.initial import initial_segments
+from raytrain.search.planned_trials import USUAL_COST, planned_trials
 from raytrain.search.schedulers.base import Run, Scheduler
 from raytrain.search.schedulers.registry import FORECAST, NAMES, make_scheduler, name_of
 from raytrain.search.schedulers.rules import Rules

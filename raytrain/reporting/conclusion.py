@@ -4,6 +4,7 @@ from typing import Any
 
 from raytrain.errors import RunError
 from raytrain.output import logger, results
+from raytrain.reporting.lessons import lessons_of
 from raytrain.reporting.recommendation import recommendation
 from raytrain.reporting.report_files import REPORT_FILE, write_report
 from raytrain.reporting.summary import summary_of
@@ -28,8 +29,9 @@ def _places(state: SweepState, folder: Folder) -> list[str]:
 
 def conclude(state: SweepState, folder: Folder, trainable: Trainable, logs: TrialLogs) -> dict[str, Any]:
     winner, is_sweep = state.winner(), state.spec.is_sweep
+    lessons = lessons_of(state)
     try:
-        lines = write_report(state, folder, logs) if is_sweep else []
+        lines = write_report(state, folder, logs, lessons) if is_sweep else []
     except OSError as error:
         # A full disk must not cost a finished sweep its answer.
         logger.warning(f"cannot write the report to {folder}: {error}. `raytrain report` tries again")
@@ -38,7 +40,8 @@ def conclude(state: SweepState, folder: Folder, trainable: Trainable, logs: Tria
     if winner:
         summary = trainable.export(state.config_of(winner.best_segment), summary_of(state, winner)).summary
         lines += [f"{tally(state)}."] if is_sweep else []
-        lines += findings(state, winner) + trainable.places(state, winner, folder) + _places(state, folder)
+        lines += findings(state, winner) + lessons.lines(state)
+        lines += trainable.places(state, winner, folder) + _places(state, folder)
         lines += [recommendation(state, winner)] if is_sweep else []
     if not is_sweep and (failure := state.trials[0].failure):
         kept = f". Its best weights until then are in {folder / BEST}" if winner else ""

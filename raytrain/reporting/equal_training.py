@@ -32,6 +32,7 @@ class Comparison:
 
     when: str
     points: list[Point]
+    proxy: int | None = None
 
     @property
     def scored(self) -> list[Point]:
@@ -64,24 +65,24 @@ def key_scales(state: SweepState) -> dict[str, Scale]:
     return {key: Scale(key, axis, [row.get(key) for row in rows]) for key, axis in state.spec.space.items()}
 
 
-def comparisons(state: SweepState) -> list[Comparison]:
-    """Compare all trials at the last evaluation that they reached, and the completed ones at the end.
+def comparisons(state: SweepState, proxy: int | None = None) -> list[Comparison]:
+    """Compare a size's trials at the last evaluation that they reached, and the completed ones at the end.
 
     A clone's score is partly its parent's, so a population is only compared before the first cloning.
     """
-    values = starting_values(state)
+    values, trials = starting_values(state), state.at_size(proxy)
     # A trial that misses a constraint is compared by its objective all the same.
     objective = replace(state.spec.curve_objective, others=[], constraints=[])
-    own = {trial.id: [e for e in trial.curve if e.segment == 0] for trial in state.trials}
-    diverged = [trial for trial in state.trials if trial.status == "diverged" and len(trial.segments) == 1]
-    completed = [] if has_clones(state) else [t for t in state.trials if t.status == "completed"]
-    cut_short = [t for t in state.trials if trial_status(state, t) == "stopped" or len(t.segments) > 1]
+    own = {trial.id: [e for e in trial.curve if e.segment == 0] for trial in trials}
+    diverged = [trial for trial in trials if trial.status == "diverged" and len(trial.segments) == 1]
+    completed = [] if has_clones(state) else [t for t in trials if t.status == "completed"]
+    cut_short = [t for t in trials if trial_status(state, t) == "stopped" or len(t.segments) > 1]
     if not completed and not cut_short:
-        cut_short = [trial for trial in state.trials if trial.status == "running"]
+        cut_short = [trial for trial in trials if trial.status == "running"]
     found = []
     if number := min((own[trial.id][-1].number for trial in cut_short if own[trial.id]), default=0):
         points, steps = [], set()
-        for trial in state.trials:
+        for trial in trials:
             if own[trial.id] and own[trial.id][-1].number >= number:
                 so_far = [e for e in own[trial.id] if e.number <= number] or own[trial.id][:1]
                 points.append(Point(trial, values[trial.id], score_of(so_far, objective)))
@@ -89,11 +90,11 @@ def comparisons(state: SweepState) -> list[Comparison]:
         reached = {point.trial.id for point in points}
         points += [Point(trial, values[trial.id], None) for trial in diverged if trial.id not in reached]
         when = f"by {state.spec.step_name} {min(steps)}" if len(steps) == 1 else f"by evaluation {number}"
-        found.append(Comparison(when, points))
+        found.append(Comparison(when, points, proxy))
     if completed or (diverged and not found):
         points = [Point(trial, values[trial.id], trial.best) for trial in completed]
         points += [Point(trial, values[trial.id], None) for trial in diverged]
-        found.append(Comparison("at full length", points))
+        found.append(Comparison("at the end", points, proxy))
     return found
 
 

@@ -36,8 +36,9 @@ class LiveReport:
         self._failing: set[str] = set()
         self._wake_up, self._is_closing = threading.Event(), threading.Event()
         if state.spec.is_sweep:
-            # The page is imported here, since an import on the other thread could coincide with a fork.
+            # These are imported here, since an import on the other thread could coincide with a fork.
             import_module("raytrain.reporting.html.page")
+            import_module("scipy.optimize")
         self._thread = threading.Thread(target=self._work, name="report", daemon=True)
         self._thread.start()
 

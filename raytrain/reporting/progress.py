@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain, zip_longest
 
 from rich.console import Console
 from rich.live import Live
@@ -13,6 +14,7 @@ from rich.text import Text
 
 from raytrain.formatting import duration, number, setting, settings
 from raytrain.output import erasers, logger
+from raytrain.reporting.sizes import at_size, size_name, size_order, sizes_of
 from raytrain.reporting.status import trial_status
 from raytrain.reporting.time_left import ended_text, time_left_text
 from raytrain.reporting.verdict import EqualCurves
@@ -51,9 +53,10 @@ class Progress:
             return
         if not trial.source_trial and (sentence := self._equal_curves.add(trial)):
             logger.warning(sentence)
+        end = f"{trial.id} {trial.status} {trial.position}{self._on_proxy(trial)}"
         if trial.failure:
             params = settings(trial.segments[-1].params)
-            logger.info(f"{trial.id} {trial.status} {trial.position} ({params}): {trial.failure.message}")
+            logger.info(f"{end} ({params}): {trial.failure.message}")
         elif not self._is_terminal:
             objective, metrics = self._state.spec.objective, trial.best.metrics if trial.best else {}
             score = ", ".join(f"{name} {number(metrics.get(name))}" for name in objective.metrics)
@@ -61,7 +64,10 @@ class Progress:
                 " (misses a constraint)" if objective.constraints and not objective.is_met(metrics) else ""
             )
             params = settings(trial.best_segment.params) + (" (baseline)" if trial.is_baseline else "")
-            logger.info(f"{trial.id} {trial.status} {trial.position}: {score}  {params}")
+            logger.info(f"{end}: {score}  {params}")
+
+    def _on_proxy(self, trial: Trial) -> str:
+        return "" if trial.proxy is None else f" {at_size(self._state, trial.proxy)}"
 
     def show(self, at_once: bool = False) -> None:
         if time.monotonic() < self._next_frame and not (at_once and self._is_terminal):
@@ -75,7 +81,11 @@ class Progress:
                 self._live.update(self._table(active), refresh=True)
         else:
             runs = (trial.runs[-1] if trial.runs else trial for trial in active)
-            steps = (f"{_name(t)} at step {_steps(t)}{_training_text(t)}" for t in runs if t.step)
+            steps = (
+                f"{_name(t)} at step {_steps(t)}{self._on_proxy(t)}{_training_text(t)}"
+                for t in runs
+                if t.step
+            )
             logger.info(", ".join([self._headline(), *steps]))
         self._next_frame = time.monotonic() + (_FRAME_SECONDS if self._is_terminal else _PIPE_SECONDS)
 
@@ -103,11 +113,15 @@ class Progress:
 
     def _table(self, active: list[Trial]) -> Table:
         state, keys = self._state, list(self._state.spec.space)
-        rows = {trial.id: trial for trial in [*state.trials[:1], *active, *state.ranking()[:_ROWS]]}
-        shown = sorted(list(rows.values())[:_ROWS], key=lambda t: state.spec.objective.cost(t.objective))
+        # Each size's leader comes before any size's second.
+        leaders = chain(*zip_longest(*(state.ranking(proxy)[:_ROWS] for proxy in reversed(sizes_of(state)))))
+        rows = {trial.id: trial for trial in [state.baseline, *active, *leaders] if trial}
+        cost = state.spec.objective.cost
+        shown = sorted(list(rows.values())[:_ROWS], key=lambda t: (size_order(t), cost(t.objective)))
         table = Table(box=None, caption=self._headline(), caption_justify="left")
         own = {} if state.spec.script else {"loss": lambda t: number(_latest(t).get("loss"))}
         columns: list[tuple[str, Callable[[Trial], str]]] = [
+            *([("size", lambda t: size_name(t.proxy))] if state.spec.proxies else []),
             ("runs" if state.spec.average_over else "step", _steps),
             *own.items(),
         ]

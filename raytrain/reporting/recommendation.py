@@ -40,6 +40,8 @@ def searched_seeds(state: SweepState) -> str:
 
 
 def _after_confirming(state: SweepState, confirmation: Confirmation) -> str:
+    if confirmation.verdict == "better" and (objective := state.spec.objective).others:
+        return f"use the new values, if {objective.metric} matters most."
     if confirmation.verdict == "better":
         return "use the new values."
     if confirmation.verdict == "baseline":

@@ -2,6 +2,7 @@
 
 import shlex
 
+from raytrain.reporting.lessons import Lessons, lessons_of
 from raytrain.reporting.status import HEARTBEAT_SECONDS
 from raytrain.state.sweep_state import SweepState
 from raytrain.storage.folder import Folder
@@ -13,19 +14,22 @@ NEXT_SPACE_FILE = "next_space.py"
 
 def write_page(state: SweepState, folder: Folder, logs: TrialLogs, gap_seconds: float) -> None:
     """Write the page of a running sweep, which has no advice yet. The next is due in `gap_seconds`."""
-    # The import is late because it loads SciPy and Jinja, which `train` and a dry run do not need.
+    # The import is late because it loads Jinja, which `train` and a dry run do not need.
     from raytrain.reporting.html.page import render
 
-    folder.write(REPORT_FILE, render(state, folder, logs, gap_seconds, [], None))
+    folder.write(REPORT_FILE, render(state, folder, logs, gap_seconds, lessons_of(state), [], None))
 
 
-def write_report(state: SweepState, folder: Folder, logs: TrialLogs | None = None) -> list[str]:
+def write_report(
+    state: SweepState, folder: Folder, logs: TrialLogs | None = None, lessons: Lessons | None = None
+) -> list[str]:
     """Write both files, and return the advice as lines for the terminal."""
     from raytrain.reporting.advice.next_space import is_user_owned, next_space
     from raytrain.reporting.advice.rules import advise
     from raytrain.reporting.html.page import NextSpace, render
 
-    advice = advise(state)
+    lessons = lessons or lessons_of(state)
+    advice = advise(state, lessons)
     source, command = next_space(state, advice), None
     lines = [f"Advice: {piece.text}" for piece in advice]
     if is_user_owned(state, folder, NEXT_SPACE_FILE):
@@ -42,6 +46,7 @@ def write_report(state: SweepState, folder: Folder, logs: TrialLogs | None = Non
         folder.delete(NEXT_SPACE_FILE)
     revised = NextSpace(source, command) if source else None
     folder.write(
-        REPORT_FILE, render(state, folder, logs or TrialLogs(folder), HEARTBEAT_SECONDS, advice, revised)
+        REPORT_FILE,
+        render(state, folder, logs or TrialLogs(folder), HEARTBEAT_SECONDS, lessons, advice, revised),
     )
     return lines

@@ -62,12 +62,13 @@ class Results:
         # These imports load SciPy and Jinja, which the tables do without.
         from raytrain.reporting.advice.rules import advise
         from raytrain.reporting.html.page import render
+        from raytrain.reporting.lessons import lessons_of
         from raytrain.reporting.verdict import verdict
 
-        state, folder = self._state, self._folder
-        lines = "<br>".join(map(html.escape, [headline(state), *verdict(state)]))
-        advice = [] if state.status == "running" else advise(state)
-        page = render(state, folder, TrialLogs(folder), HEARTBEAT_SECONDS, advice, None).decode()
+        state, folder, lessons = self._state, self._folder, lessons_of(self._state)
+        lines = "<br>".join(map(html.escape, [headline(state), *verdict(state, lessons)]))
+        advice = [] if state.status == "running" else advise(state, lessons)
+        page = render(state, folder, TrialLogs(folder), HEARTBEAT_SECONDS, lessons, advice, None).decode()
         return (
             f'<p>{lines}</p>{_FRAME} srcdoc="{html.escape(page.replace("<head>", _OWN_BASE, 1))}"></iframe>'
         )

@@ -26,7 +26,7 @@ def other_rules(state: SweepState) -> list[str]:
     if not ranking or ranking[0].status != "completed":
         return []
     # The leader comes first, so that it keeps a tie.
-    trials, found = [ranking[0], *(trial for trial in state.trials if trial.status == "completed")], []
+    trials, found = [ranking[0], *(trial for trial in state.at_size() if trial.status == "completed")], []
     # A family's evaluations are a learning curve, whose mean nobody wants unasked.
     for rule in [r for r in SCORE_RULES if r != objective.score and (state.spec.script or r != "mean")]:
         other = replace(objective, score=rule)

@@ -1,15 +1,19 @@
 """Several sweeps compared: which found the best, and whether their scores can be compared at all."""
 
+import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import combinations
+from functools import partial
+from itertools import accumulate, combinations
 from typing import Any
 
 from raytrain.config.trees import flatten, within
-from raytrain.formatting import counted, duration, number, setting
+from raytrain.formatting import counted, duration, number, setting, settings
 from raytrain.reporting.equal_training import all_axes
 from raytrain.reporting.recommendation import recommendation
 from raytrain.reporting.tables import swept_values
+from raytrain.state.spec import Axis
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
 from raytrain.storage.hashes import is_same_digest
@@ -52,10 +56,12 @@ def findings(sweeps: Sweeps) -> list[str]:
         share = f" ({abs(gap / scores[second]):.1%})" if scores[second] else ""
         lines = [f"{first} found the best {objective.metric}, {number(scores[first])}."]
         lines.append(
-            f"That is {number(gap, 3)}{share} ahead of {second}. Both scores are of one seed, so luck counts."
+            f"That is {number(gap, 3)}{share} ahead of {second}. Both are the best of many, so luck counts."
         )
     else:
         lines = [f"{first} and {second} found the same {objective.metric}, {number(scores[first])}."]
+    if objective.others:
+        notes.append(f"This ranks them by {objective.metric} alone. The table has the other objectives.")
     if len({state.spec.objective.limits for state in states}) > 1:
         notes.append("Their winners had to meet different constraints.")
     if len({(state.spec.objective.score, state.spec.averaged) for state in states}) > 1:
@@ -73,19 +79,49 @@ def results(sweeps: Sweeps) -> list[Row]:
         "objective": lambda state: str(state.spec.objective),
         "winner": of_winner(lambda _, winner: winner.id),
         "its score": of_winner(lambda _, winner: winner.best and winner.best.objective),
+        **{f"its {name}": of_winner(partial(_metric, name)) for name in _further_metrics(sweeps)},
+        "found after": of_winner(_found_after),
         "on the test split": of_winner(_test_score),
         "on fresh seeds": _fresh_seeds,
         "the baseline's score": lambda state: (own := state.baseline_best()) and own.objective,
         "status": lambda state: state.status.replace("_", " "),
-        "trials": lambda state: len(state.trials),
+        "trials": _trial_count,
         "wall time": lambda state: duration(state.wall_seconds),
-        "worker time": lambda state: duration(
-            sum(sum(t.seconds.values()) for t in state.trials + state.seed_runs)
-        ),
+        "worker time": lambda state: duration(sum(t.worker_seconds for t in state.trials + state.seed_runs)),
         "recommendation": of_winner(_advice),
     }
     rows = [(label, [cell(state) for state in sweeps.values()]) for label, cell in cells.items()]
     return [(label, list(map(number, row))) for label, row in rows if any(cell is not None for cell in row)]
+
+
+def _further_metrics(sweeps: Sweeps) -> list[str]:
+    return list(dict.fromkeys(name for state in sweeps.values() for name in state.spec.objective.metrics[1:]))
+
+
+def _metric(name: str, state: SweepState, winner: Trial) -> float | None:
+    return winner.best.metrics.get(name) if winner.best else None
+
+
+def _trial_count(state: SweepState) -> str:
+    full = f", {len(state.at_size())} at full size" if state.spec.proxies else ""
+    return f"{len(state.trials)}{full}"
+
+
+def _found_after(state: SweepState, winner: Trial) -> str:
+    return f"{duration(scored_after(state)[winner.id])} of worker time"
+
+
+def scored_after(state: SweepState) -> dict[str, float]:
+    """The worker time that the whole sweep had spent when each trial got its last score, in that order.
+
+    Trials pause and overlap, so the time is dealt out along the events, evenly over each trial's results.
+    """
+    results = [name for event, name in state.events if event in ("result", "last result", "end")]
+    counts = Counter(results)
+    results += [trial.id for trial in state.trials if trial.id not in counts]
+    seconds = {trial.id: trial.worker_seconds / (counts[trial.id] or 1) for trial in state.trials}
+    times = dict(zip(results, accumulate(seconds[name] for name in results), strict=True))
+    return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
 def _test_score(state: SweepState, winner: Trial) -> float | None:
@@ -122,12 +158,8 @@ def differences(sweeps: Sweeps) -> list[Row]:
     described = [
         {key: value for key, value in flatten(state.spec.config).items() if not within(key, "objective")}
         | (state.spec.script.described() if state.spec.script else {})
-        | {key: f"swept: {axis.text}" for key, axis in all_axes(state).items()}
-        | {
-            "the search": state.spec.search,
-            "the scheduler": state.spec.scheduler,
-            "planned trials": state.spec.trials,
-        }
+        | {key: _swept(axis) for key, axis in all_axes(state).items()}
+        | _arguments(state)
         for state in sweeps.values()
     ]
     rows = [
@@ -136,3 +168,34 @@ def differences(sweeps: Sweeps) -> list[Row]:
     return [
         (key, [setting(cell, 8) for cell in row]) for key, row in rows if any(cell != row[0] for cell in row)
     ]
+
+
+def _swept(axis: Axis) -> str:
+    conditions = (
+        f"; only if {key} is {' or '.join(map(setting, each))}" for key, each in axis.only_if.items()
+    )
+    return f"swept: {axis.text}{''.join(conditions)}"
+
+
+def _arguments(state: SweepState) -> dict[str, Any]:
+    """All else that can make two sweeps end differently."""
+    spec = state.spec
+    files = f"{spec.code_digest}{spec.file_digests}{spec.start_digest}"
+    return {
+        "the objective": str(spec.objective),
+        "the score": spec.objective.score,
+        "averaged over": spec.averaged or None,
+        "the code and its files": f"checksum {zlib.crc32(files.encode()):08x}",
+        "the data": f"fingerprint {spec.data_fingerprint[:12]}" if spec.data_fingerprint else None,
+        "the search": spec.search,
+        "the scheduler": spec.scheduler,
+        "the proxies": "; ".join(map(settings, spec.proxies)) or None,
+        "the warm start": spec.warm_start and spec.warm_start.folder,
+        "the baseline": settings(state.baseline.segments[0].params) or "trained" if state.baseline else None,
+        "the target": spec.target,
+        "the time budget": spec.budget_seconds and duration(spec.budget_seconds),
+        "trials": _trial_count(state)
+        + (f" of {state.planned_trials} planned" if len(state.trials) < state.planned_trials else ""),
+        "audited trials": len(state.audited),
+        "fresh seeds": len(state.confirmation.seeds) if state.confirmation else 0,
+    }

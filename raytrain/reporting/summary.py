@@ -44,6 +44,7 @@ def summary_of(state: SweepState, trial: Trial) -> dict[str, Any]:
         "runs": [_run_entry(state, run) for run in trial.runs if run.status == "completed"] or None,
         "confirmation": confirmation,
         "pareto_front": [_front_entry(state, each) for each in state.pareto_front()] or None,
+        "proxies": [_proxy_entry(state, proxy) for proxy in range(len(spec.proxies))] or None,
         "parameter_count": trial.parameter_count,
         "versions": versions(),
         "data_fingerprint": None if has_own_data else spec.data_fingerprint,
@@ -68,6 +69,16 @@ def _run_entry(state: SweepState, run: Trial) -> dict[str, Any]:
         "run_name": run.run_name,
         "params": {key: run.segments[0].params[key] for key in state.spec.average_over},
         "objective": run.objective,
+    }
+
+
+def _proxy_entry(state: SweepState, proxy: int) -> dict[str, Any]:
+    """The totals wait for the sweep's end, since each change of the summary writes the model folder again."""
+    trials = state.at_size(proxy)
+    return {
+        "values": state.spec.proxies[proxy],
+        "trials": len(trials) if state.has_ended else None,
+        "seconds": sum(trial.worker_seconds for trial in trials) if state.has_ended else None,
     }
 
 

@@ -11,6 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from raytrain.config.typed import is_number
 from raytrain.errors import as_utf8
+from raytrain.reporting.sizes import size_name
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Evaluation, LogPoint, Numbers, Trial
 
@@ -26,6 +27,8 @@ class EventFile:
 
     def records(self, state: SweepState, trial: Trial) -> list[bytes]:
         records, seconds = list(_header(state, trial)), 0.0
+        # A proxy's tags are its own, so that no chart or column mixes the scores of two sizes.
+        prefix = "" if trial.proxy is None else f"proxy_{trial.proxy}/"
         for first in (trial.latest_run or [])[:1]:
             # This record makes TensorBoard forget the script's earlier start.
             start, at = SessionLog(status=SessionLog.START), state.started_at + first.seconds
@@ -37,7 +40,9 @@ class EventFile:
                 event = Event(wall_time=state.started_at + seconds, step=point.step)
                 for tag, value in _scalars(point).items():
                     if value is not None:
-                        event.summary.value.append(Summary.Value(tag=as_utf8(tag), simple_value=value))
+                        event.summary.value.append(
+                            Summary.Value(tag=as_utf8(prefix + tag), simple_value=value)
+                        )
                 self._records[id(point)] = point, _record(event)
             records.append(self._records[id(point)][1])
         return records
@@ -54,7 +59,8 @@ def records_in(content: bytes) -> Iterator[bytes]:
 def _header(state: SweepState, trial: Trial) -> Iterator[bytes]:
     yield _record(Event(wall_time=state.started_at, file_version="brain.Event:2"))
     session = HParamsPluginData(version=metadata.PLUGIN_DATA_VERSION)
-    for key, value in state.swept_values_of(trial.segments[0]).items():
+    size = {"size": size_name(trial.proxy)} if state.spec.proxies else {}
+    for key, value in (size | state.swept_values_of(trial.segments[0])).items():
         if is_number(value):
             session.session_start_info.hparams[as_utf8(key)].number_value = float(value)
         elif value is not None:

@@ -1,15 +1,19 @@
 """A sweep's result in a few sentences, for the terminal and the top of the report."""
 
 import math
+import operator
 from collections import Counter
 
 from raytrain.config.trees import differences
-from raytrain.formatting import counted, duration, number, settings
+from raytrain.formatting import counted, duration, number, setting, settings
+from raytrain.reporting.lessons import Lessons, lessons_of
 from raytrain.reporting.recommendation import missing_scores_text, recommendation, searched_seeds
 from raytrain.reporting.rivals import other_rules, unfinished_rival
+from raytrain.reporting.sizes import at_size, sizes_of, training_seconds
 from raytrain.reporting.status import trial_status
 from raytrain.reporting.tables import swept_values
 from raytrain.state.findings import Confirmation, Contender
+from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Numbers, Trial
 
@@ -19,23 +23,25 @@ _MANY_FAILED_SHARE = 1 / 4
 _SHOWN_EQUAL_CURVES, _SHOWN_FRONT, _SHOWN_RUNS = 3, 6, 10
 
 
-def verdict(state: SweepState) -> list[str]:
+def verdict(state: SweepState, lessons: Lessons | None = None) -> list[str]:
     """The first line names the winner, and a sweep's last line says what to do."""
     winner = state.winner()
     if not winner or not winner.best:
-        return [
-            "No trial has a score that counts yet."
-            if state.status == "running"
-            else f"No winner: {why_no_winner(state)}."
-        ]
-    return findings(state, winner) + ([recommendation(state, winner)] if state.spec.is_sweep else [])
+        first = f"No trial{' at full size' if state.spec.proxies else ''} has a score that counts yet."
+        return [first if state.status == "running" else f"No winner: {why_no_winner(state)}.", *_costs(state)]
+    if not state.spec.is_sweep:
+        return findings(state, winner)
+    learned = (lessons or lessons_of(state)).lines(state)
+    return [*findings(state, winner), *learned, recommendation(state, winner)]
 
 
 def why_no_winner(state: SweepState) -> str:
     objective = state.spec.objective
     if not any(trial.evaluations for trial in state.trials):
         return f"{tally(state)}, and none got as far as a score"
-    scored = [trial for trial in state.trials if trial.objective is not None]
+    scored = [trial for trial in state.at_size() if trial.objective is not None]
+    if state.spec.proxies and not scored:
+        return f"{tally(state)}, and none has a score at full size"
     if not (scored and objective.constraints) or state.ranking():
         return tally(state)
     nearest = _trial_with_scores(state, min(scored, key=lambda trial: trial.rank_key(objective)))
@@ -67,7 +73,7 @@ def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> li
             lines.append(f"Settings: {values}")
         lines += _runs(state, runs) if runs else []
         if state.spec.objective.constraints and (
-            missed := sum(trial.objective is not None for trial in state.trials) - len(state.ranking())
+            missed := sum(trial.objective is not None for trial in state.at_size()) - len(state.ranking())
         ):
             lines.append(f"{counted(missed, 'trial')} missed {state.spec.objective.limits}, and cannot win.")
         if winner.status != "completed":
@@ -77,12 +83,42 @@ def findings(state: SweepState, winner: Trial, with_settings: bool = True) -> li
                 f"Its last score was {number(last)}, which counts if it saves only its last weights."
             )
         lines += [_against_baseline(state, winner)] if state.baseline else []
-        lines += unfinished_rival(state) + other_rules(state)
+        lines += _better_in_all(state) + _target(state) + unfinished_rival(state) + other_rules(state)
     if (untrained := best.metrics.get(f"untrained_{state.spec.objective.metric}")) is not None:
         lines.append(f"An untrained model scores {number(untrained)}.")
     lines += _on_test_split(state, winner)
     lines += _confirmation(state, state.confirmation) if state.confirmation else []
-    return lines + _front(state) + _audit(state) + _refinement(state) + _caveats(state, winner)
+    return (
+        lines + _front(state) + _audit(state) + _refinement(state) + _costs(state) + _caveats(state, winner)
+    )
+
+
+def _target(state: SweepState) -> list[str]:
+    if state.spec.target is None or not state.has_ended:
+        return []
+    target, trial = setting(state.spec.target), state.trial_at_target()
+    if not trial:
+        return [f"No completed trial has reached the target of {target}."]
+    if len(state.trials) >= state.planned_trials:
+        return [f"{trial.id} has reached the target of {target}."]
+    count = f"{len(state.trials)} of {state.planned_trials} trials"
+    return [f"The search ended after {count}, since {trial.id} had reached the target of {target}."]
+
+
+def _costs(state: SweepState) -> list[str]:
+    if not (state.spec.proxies and state.trials):
+        return []
+    seconds = {
+        proxy: sum(trial.worker_seconds for trial in state.at_size(proxy)) for proxy in sizes_of(state)
+    }
+    parts = (
+        f"{duration(spent)} for {counted(len(state.at_size(proxy)), 'trial')} {at_size(state, proxy)}"
+        for proxy, spent in seconds.items()
+    )
+    line = f"Worker time: {'; '.join(parts)}."
+    if whole := training_seconds(state.at_size()):
+        line += f" That is as much as {sum(seconds.values()) / whole:.1f} full trainings."
+    return [line]
 
 
 def _runs(state: SweepState, runs: list[Trial]) -> list[str]:
@@ -121,7 +157,8 @@ def _audit(state: SweepState) -> list[str]:
     if not ended:
         return [f"Audit: no stopped trial reached its end ({others})."] if others else []
     done = f"Audit: {counted(len(ended), 'stopped trial')} ran to the end{f' ({others})' if others else ''}"
-    lost = [trial for trial in [*ranking[:1], *state.pareto_front()[1:]] if trial in ended]
+    leader, winner = next(iter(ranking), None), state.winner()
+    lost = [t for t in [winner, leader, *state.pareto_front()] if t and t.id in {each.id for each in ended}]
     if not lost:
         rank = next((n for n, trial in enumerate(ranking, 1) if trial in ended), None)
         best = (
@@ -131,7 +168,11 @@ def _audit(state: SweepState) -> list[str]:
         )
         return [f"{done}, and early stopping had lost no better one among them.{best}"]
     rival = next((trial for trial in ranking if trial not in ended), None)
-    against = f", against {_trial_with_scores(state, rival)}" if rival and lost[0] is ranking[0] else ""
+    against = f", against {_trial_with_scores(state, rival)}" if rival and lost[0] is leader else ""
+    if winner and winner.id == lost[0].id and lost[0] is not leader:
+        against = ", which then did best on fresh seeds"
+    elif winner and winner.id != lost[0].id and lost[0] is leader and state.confirmation:
+        against += f", though {winner.id} then did better on fresh seeds"
     return [
         f"{done}, and early stopping had lost {_trial_with_scores(state, lost[0])}{against}. "
         "Others may be lost too, which a larger --audit or --scheduler fifo would show."
@@ -190,14 +231,14 @@ class EqualCurves:
     """Finds swept keys that have no effect, from completed trials whose curves are identical."""
 
     def __init__(self) -> None:
-        self._first_by_curve: dict[str, Trial] = {}
+        self._first_by_curve: dict[tuple[int | None, str], Trial] = {}
         self._reported: set[str] = set()
 
     def add(self, trial: Trial) -> str | None:
         """Return a warning if the trial repeats an earlier curve, but only once for the same keys."""
         if not (curve := _curve_signature(trial)):
             return None
-        first = self._first_by_curve.setdefault(curve, trial)
+        first = self._first_by_curve.setdefault((trial.proxy, curve), trial)
         if first is trial:
             return None
         keys = " and ".join(differences(first.segments[0].params, trial.segments[0].params))
@@ -236,7 +277,7 @@ def _against_baseline(state: SweepState, winner: Trial) -> str:
         fate = "has not been evaluated" if baseline.status == "running" else baseline.status
         fate = "was stopped" if fate == "stopped" else fate
         return f"The baseline has no score: it {fate}."
-    line = f"Baseline: {number(own.objective)}"
+    line = f"Baseline: {_scores(state, own.metrics) if objective.others else number(own.objective)}"
     line += f" with your own {own.weights} weights" if state.spec.decays else ""
     if baseline.status == "running" and winner is not baseline:
         return f"{line} after only {_share_done(baseline)}, so it may yet do better than {winner.id}."
@@ -246,12 +287,38 @@ def _against_baseline(state: SweepState, winner: Trial) -> str:
         return f"{line}. It misses {objective.limits}: {_scores(state, own.metrics)}."
     if _rescored(state, winner) is not None:
         return f"{line}."
-    gain = objective.cost(own.objective) - objective.cost(winner.objective)
-    share = f" ({abs(gain / own.objective):.1%})" if own.objective else ""
     who = "The winner" if state.has_ended else "The leader"
     who += ", which differs only in the decay," if winner is baseline else ""
-    side = "better" if gain >= 0 else "worse"
-    return f"{line}. {who} is {side} by {number(abs(gain), 3)}{share}, on {searched_seeds(state)}."
+    assert winner.best
+    gains = (_gain(each, winner.best.metrics, own.metrics, bool(objective.others)) for each in objective.all)
+    return f"{line}. {who} is {' and '.join(gains)}, on {searched_seeds(state)}."
+
+
+def _gain(goal: Objective, ours: Numbers, theirs: Numbers, is_named: bool) -> str:
+    base = theirs.get(goal.metric)
+    gain = goal.cost(base) - goal.cost(ours.get(goal.metric))
+    named = f" in {goal.metric}" if is_named else ""
+    if is_named and not gain:
+        return f"equal{named}"
+    share = f" ({abs(gain / base):.1%})" if base else ""
+    return f"{'better' if gain >= 0 else 'worse'}{named} by {number(abs(gain), 3)}{share}"
+
+
+def _better_in_all(state: SweepState) -> list[str]:
+    objective, own, baseline = state.spec.objective, state.baseline_best(), state.baseline
+    if not (objective.others and own and baseline and baseline.status == "completed"):
+        return []
+    bar = objective.costs(own.metrics)
+    better = [
+        trial.id
+        for trial in state.ranking()
+        if trial.best and not (trial.is_baseline or state.is_provisional(trial))
+        if (costs := objective.costs(trial.best.metrics)) != bar and all(map(operator.le, costs, bar))
+    ]
+    if not better:
+        return ["No trial beats the baseline in one objective without being worse in another."]
+    more = f" and {len(better) - _SHOWN_FRONT} more" if better[_SHOWN_FRONT:] else ""
+    return [f"At least as good as the baseline in every objective: {', '.join(better[:_SHOWN_FRONT])}{more}."]
 
 
 def _why_baseline(state: SweepState) -> str:
@@ -268,6 +335,7 @@ def _why_baseline(state: SweepState) -> str:
 
 def _confirmation(state: SweepState, confirmation: Confirmation) -> list[str]:
     seeds = f"On {len(confirmation.seeds)} fresh seeds"
+    seeds += f", by {state.spec.objective.metric} alone" if state.spec.objective.others else ""
     chosen = confirmation.chosen_contender
     if confirmation.is_seedless:
         return ["The seeds changed no score, so nothing is confirmed, and luck is not ruled out."]

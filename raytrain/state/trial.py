@@ -201,6 +201,10 @@ class Trial:
         return self.segments[0].proxy
 
     @property
+    def worker_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
     def position(self) -> str:
         """How far it has come, in words."""
         return f"after {counted(self.step, 'run')}" if self.runs else f"at step {self.step}"

@@ -9,12 +9,12 @@ from ray.tune.schedulers import ASHAScheduler
 
 from raytrain import Sweep
 from raytrain.driver import dry_run
-from raytrain.driver.planned_trials import planned_trials
 from raytrain.driver.request import Request
 from raytrain.driver.resuming import open_state
 from raytrain.errors import Failure, InputError, RunError
 from raytrain.messages import StartRequest, WorkerResult
 from raytrain.search.curve_model.warm_start import warm_start_from
+from raytrain.search.planned_trials import planned_trials
 from raytrain.state.state_file import write_state
 from raytrain.state.trial import RAW, Evaluation
 from raytrain.storage.folder import Folder

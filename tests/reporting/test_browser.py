@@ -113,13 +113,14 @@ def test_a_running_sweep_is_followed_from_its_first_score_to_its_verdict(tab, tm
 
         page.focus("#row-t000 button")
         page.evaluate("document.querySelector('#trials').scrollIntoView()")
+        top = page.locator("#trials").bounding_box()["y"]
         (tmp_path / "gate").touch()
         process = start("tune", *words, cwd=tmp_path)
         expect(page.locator(".badge")).to_have_text("Finished")
     finally:
         process.kill()
     assert page.evaluate("window.isSamePage && document.activeElement.textContent") == "t000 baseline"
-    assert abs(page.locator("#trials").bounding_box()["y"]) < 2
+    assert abs(page.locator("#trials").bounding_box()["y"] - top) < 2
     expect(page.locator("#chosen h2")).to_have_text("t000 baseline: completed")
 
     stored, shown = rows(out, "trials"), table_of(page)
@@ -201,7 +202,7 @@ def test_a_trial_is_chosen_in_a_chart_or_the_table_and_marked_everywhere(tab, cr
     assert page.locator("tr[aria-current=true]").get_attribute("id") == "row-t000"
 
     hidden = next(t for t in state.trials if t.id not in lines and t.status == "stopped")
-    page.fill("#table input", "finite weights=-")
+    page.fill("#table input", "not finite weights=-")
     assert {row["status"] for row in table_of(page)} == {"diverged"}
     page.fill("#table input", hidden.id)
     page.click(f"#row-{hidden.id}")
@@ -262,7 +263,7 @@ def test_fifty_keys_fit_a_dark_phone_and_a_swipe_scrolls(phone, tmp_path):
     write_report(with_more_keys(recorded(SPACE, by_rate, 120, stop=True), 48), Folder(tmp_path))
     page, troubles = opened(phone, tmp_path / "report.html")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
-    assert page.locator("#verdict table").bounding_box()["y"] < 600
+    assert page.locator("#verdict table").first.bounding_box()["y"] < 600
     assert page.locator(".js-plotly-plot").count() < 4 < 100 < page.locator(".chart").count()
 
     chart = chart_in(page, "parallel")
@@ -310,14 +311,14 @@ def test_users_words_stay_text_and_the_table_sorts(tab, tmp_path):
     page, troubles = opened(tab, tmp_path / "report.html")
     page.mouse.move(*place_of(chart_in(page, "keys"), "t000"))
     expect(page.locator("#keys .hovertext")).to_contain_text(key)
-    for section in ("keys", "parallel", "importance"):
+    for section in ("keys", "parallel"):
         chart_in(page, section)
         labels = page.locator(f"#{section} svg text").all_text_contents()
-        assert key in labels and (MARKUP[2] in labels or section == "importance")
+        assert key in labels and MARKUP[2] in labels
     page.click("#failures button")
     for part in ("#table", "#failures", "#chosen .failure", "#chosen .log"):
         assert MARKUP[0] in page.inner_text(part)
-    assert page.locator("main a[href], main svg a, main b, main i").count() == 0
+    assert page.locator("section a[href], main svg a, main b, main i").count() == 0
 
     rates = sorted(trial.segments[0].params["optim.lr"] for trial in state.trials)
     for expected in (rates, rates[::-1]):
@@ -329,7 +330,7 @@ def test_users_words_stay_text_and_the_table_sorts(tab, tmp_path):
 def test_every_chart_is_drawn(tab, tmp_path):
     write_report(recorded(SPACE, by_rate, 14, stop=True), Folder(tmp_path))
     page, troubles = opened(tab, tmp_path / "report.html")
-    for section in ("curves", "keys", "decay", "parallel", "importance", "time"):
+    for section in ("curves", "keys", "decay", "parallel", "time"):
         chart_in(page, section)
     marks = page.evaluate("[...document.querySelectorAll('.chart')].map((c) => !!c.querySelector('.point'))")
     assert len(marks) >= 10 and all(marks) and troubles == []

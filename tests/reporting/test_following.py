@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 from ray import tune
@@ -18,11 +19,14 @@ from raytrain.reporting.progress import Progress
 from raytrain.reporting.tables import parquet_files
 from raytrain.reporting.time_left import estimate
 from raytrain.reporting.trial_folders import TrialFolders
+from raytrain.state.sweep_state import SweepState
 from raytrain.storage.folder import Folder
 from raytrain.storage.locking import locked
 from raytrain.storage.trial_logs import TrialLogs
 from raytrain.trials.output import Output
 from tests.reporting.recorded import RATES, by_rate, cut_short, page_of, recorded
+from tests.reporting.replayed import bowl, replayed
+from tests.support.curves import play, script_job
 from tests.support.running import contents, rows, sweep_here, train_here, wait_until
 
 pytestmark = pytest.mark.in_process
@@ -241,12 +245,36 @@ def test_the_page_is_written_seldom_enough_to_cost_under_two_percent(tmp_path, m
 
 def test_the_time_left_follows_from_the_work_left():
     state = recorded(RATES, lambda values: 0, 4)
-    state.status, state.wall_seconds, state.idle_seconds = "running", 120, 20
-    state.spec.trials = state.spec.expected_trainings = 10
+    state.status, state.wall_seconds, state.idle_seconds, state.spec.trials = "running", 120, 20, 10
     cut_short(state.trials[3], 3)
+    state.trials[3].seconds = {"compute": state.trials[0].worker_seconds / 3}
     found = estimate(state)
     assert (found.share_done, found.seconds_left) == pytest.approx((1 / 3, 200))
     state.spec.extra_trainings = 10
     assert estimate(state).seconds_left == pytest.approx(500)
     state.spec.budget_seconds = 150
     assert estimate(state).seconds_left == 30
+
+
+@pytest.mark.parametrize("kind", ["script", "one score", "family", "proxy"])
+def test_the_time_left_is_mostly_within_half_again_after_the_first_quarter(kind):
+    def watch(state):
+        state.wall_seconds, state.idle_seconds = sum(trial.worker_seconds for trial in state.trials), 0
+        moments.append((state.wall_seconds, estimate(state)))
+
+    ratios = []
+    for seed in range(4):
+        moments, curve = [], bowl({"x": 0.3, "y": 0.6}, noise=0.02)
+        if kind in ("family", "proxy"):
+            proxies = [{"width": 16}] * (kind == "proxy")
+            state = replayed(curve, "xyz", seed, proxies, watch=watch, trials=40)
+        else:
+            space = {key: tune.uniform(0, 1) for key in "xyz"}
+            job = script_job(space, lambda params: 9 if kind == "script" else 1, seed=seed, trials=30)
+            state = SweepState("timed", job.spec)
+            play(job, lambda *asked, state=state, curve=curve: watch(state) or curve(*asked), state)
+        total = sum(trial.worker_seconds for trial in state.trials)
+        ratios += [
+            found.seconds_left / (total - at) for at, found in moments if found and 0.25 < at / total < 0.7
+        ]
+    assert len(ratios) > 30 and fmean(2 / 3 < ratio < 1.5 for ratio in ratios) > 0.7

@@ -20,9 +20,11 @@ from raytrain.reporting.equal_training import ancestry
 from raytrain.reporting.html.charts.curves import learning_curves
 from raytrain.reporting.html.charts.drawing import ObjectiveAxis
 from raytrain.reporting.html.sections import key_sections, outcome_sections
+from raytrain.reporting.lessons import lessons_of
 from raytrain.reporting.report_files import write_report
 from raytrain.reporting.scales import Scale
 from raytrain.state.findings import TestResult
+from raytrain.state.objective import Objective
 from raytrain.state.spec import Axis
 from raytrain.storage.folder import Folder
 from raytrain.storage.locking import locked
@@ -46,8 +48,8 @@ def population(tmp_path_factory, in_process):
 
 def test_a_sweep_ends_with_a_report_whose_charts_plotly_accepts(population):
     expected = ["verdict", "advice", "seeds", "curves", "trials", "lineage", "keys", "decay", "parallel"]
-    assert sections_in(population) == [*expected, "importance", "time", "setup"]
-    assert "On 2 fresh seeds" in page_of(population) and "Too few trials" in page_of(population)
+    assert sections_in(population) == [*expected, "time", "setup"]
+    assert "On 2 fresh seeds" in page_of(population)
     charts = re.findall(r'<script type="application/json">(.*?)</script>', page_of(population))
     assert len(charts) >= 10
     for chart in charts:
@@ -128,7 +130,7 @@ def test_a_sweep_can_be_drawn_at_any_moment(tmp_path_factory, evaluations, mode)
     folder = tmp_path_factory.getbasetemp() / "moment"
     write_report(state, Folder(folder))
     assert page_of(folder).count('"role":') == len(state.trials)
-    for section in [*outcome_sections(state), *key_sections(state)]:
+    for section in [*outcome_sections(state), *key_sections(state, lessons_of(state))]:
         for _, charts in section.rows:
             assert json.dumps([vars(chart) for chart in charts], allow_nan=False)
 
@@ -141,7 +143,7 @@ def test_off_has_a_slot_beside_a_log_scale():
 
 
 def test_one_terrible_score_does_not_flatten_the_chart():
-    axis = ObjectiveAxis(recorded(RATES, by_rate, 2), [1.0, 1.1, 1.2, 1.3, 1.4, 1e30, None])
+    axis = ObjectiveAxis(Objective("mse", "min"), [1.0, 1.1, 1.2, 1.3, 1.4, 1e30, None])
     assert (axis.low, axis.high) == (1.0, 1.4)
     assert 1.4 < axis.clip(1e30) < axis.layout()["range"][1]
 
@@ -170,8 +172,8 @@ def test_a_thousand_trials_are_quick_and_show_what_matters(tmp_path):
     write_report(state, Folder(tmp_path))
     assert time.process_time() - started < 20
     assert (tmp_path / "report.html").stat().st_size < 12e6
-    (bars,) = next(section for section in key_sections(state) if section.name == "importance").rows[0][1]
-    assert bars.layout["yaxis"]["ticktext"][0] == "optim.lr" and bars.data[0]["x"][0] > 0.9
+    key, good = next(iter(lessons_of(state).ranges.items()))
+    assert key == "optim.lr" and good.effect > 0.9 and 5e-4 < good.ends[0] < 3e-3 < good.ends[1] < 2e-2
 
 
 def test_fifty_keys_make_a_page_of_modest_size(tmp_path):
@@ -190,7 +192,7 @@ def test_each_failure_stands_under_its_own_message_and_shows_in_the_charts(tmp_p
     write_report(state, Folder(tmp_path))
     listed = re.sub(r"<.*?>|\s", "", page_of(tmp_path).partition('id="failures"')[2])
     assert "t002,t003:noattributeGelut001:noattributeSwish" in listed
-    (chart,) = next(key_sections(state)).rows[0][1]
+    (chart,) = next(key_sections(state, lessons_of(state))).rows[0][1]
     assert [t["customdata"] for t in chart.data if t["marker"]["symbol"] == "x"] == [["t001", "t002", "t003"]]
 
 

@@ -15,7 +15,7 @@ checkpoint_seconds items_per_second peak_memory_bytes"""
 HISTORY = "trial_id step weights objective lr effective_lr updates clones"
 TRAINING = "trial_id step clones loss effective_lr grad_norm"
 SUMMARY = """format_version objective metric mode score baseline_objective baseline_test trial_id status step
-ema_decay post_hoc params val test runs confirmation pareto_front parameter_count versions
+ema_decay post_hoc params val test runs confirmation pareto_front proxies parameter_count versions
 data_fingerprint internal"""
 CONFIRMATION = "verdict seeds contenders"
 CONTENDER = "trial_id objectives mean deviation gain interval weight_sets"

@@ -1,14 +1,15 @@
 """Finds the values that make trials fail."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median_high
 from typing import Any
 
+import scipy
+
 from raytrain.config.typed import is_number
 from raytrain.reporting.equal_training import starting_values
-from raytrain.reporting.statistics import enrichment_p_value
 from raytrain.state.spec import Axis
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Trial
@@ -28,14 +29,26 @@ class Cause:
     last_working: float | None = None
 
 
+def enrichment_p_value(inside: Sequence[bool], outside: Sequence[bool]) -> float:
+    """Fisher's exact test that bad outcomes, which are True, are more frequent inside than outside."""
+    bad, count = sum(inside) + sum(outside), len(inside) + len(outside)
+    return float(scipy.stats.hypergeom.sf(sum(inside) - 1, count, bad, len(inside)))
+
+
 def causes(state: SweepState) -> Iterator[Cause]:
+    """A value may fail only at full size, as for want of memory, or may have been tried only on a proxy."""
+    yield from _causes_among(state, state.at_size())
+    yield from _causes_among(state, state.trials) if state.spec.proxies else ()
+
+
+def _causes_among(state: SweepState, among: list[Trial]) -> Iterator[Cause]:
     """The key that explains most failures comes first, so that none is blamed for those of another."""
     values, space = starting_values(state), dict(state.spec.space)
     # A trial that was stopped before most failures come is left out, since it might have failed later.
-    usual_step = median_high([trial.step for trial in state.trials if trial.status == "failed"] or [0])
+    usual_step = median_high([trial.step for trial in among if trial.status == "failed"] or [0])
     trials = [
         trial
-        for trial in state.trials
+        for trial in among
         if len(trial.segments) == 1
         and (trial.failure or trial.status == "completed" or trial.step > usual_step)
     ]

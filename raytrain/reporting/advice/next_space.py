@@ -130,6 +130,12 @@ def _arguments(state: SweepState) -> list[str]:
         lines.append(f"    score={spec.objective.score!r},")
     if spec.average_over:
         lines.append(f"    average_over={spec.average_over!r},")
+    if spec.proxies:
+        lines.append(f"    proxies={spec.proxies!r},")
+    if spec.target is not None:
+        lines.append(f"    target={spec.target!r},")
+    if not spec.train_baseline:
+        lines.append("    train_baseline=False,")
     if DECAY in spec.space:
         lines.append("    track_decays=False,")
     return lines

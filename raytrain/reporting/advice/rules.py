@@ -10,15 +10,17 @@ from raytrain.config.schema import DECAY, LENGTHS, EmaConfig
 from raytrain.config.trees import flatten
 from raytrain.config.typed import build, is_number
 from raytrain.formatting import counted, number, setting
-from raytrain.reporting import equal_training, statistics
+from raytrain.reporting import equal_training
 from raytrain.reporting.advice import failing, revisions
-from raytrain.reporting.equal_training import Point, ancestry, is_learning_rate
+from raytrain.reporting.equal_training import ancestry, is_learning_rate
+from raytrain.reporting.lessons import Lessons, lessons_of
 from raytrain.reporting.scales import Scale
+from raytrain.search.curve_model.ranges import GoodRange
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial, set_name
 
-# A trend needs this many trials. A trend, or divergence, needs a one-sided p-value of at most this.
-_MIN_TRIALS, _P_VALUE = 8, 0.02
+# Divergence needs a one-sided p-value of at most this.
+_P_VALUE = 0.02
 # This outer share of a range is its edge, where trials may fail this many times as often as overall.
 _EDGE_SHARE, _RISK_RATIO = 0.15, 1.5
 # From the onset of divergence up, at least this many trials and this share of them are unstable.
@@ -47,13 +49,13 @@ class Advice:
         return f"{self.finding} {self.action}"
 
 
-def advise(state: SweepState) -> list[Advice]:
+def advise(state: SweepState, lessons: Lessons | None = None) -> list[Advice]:
     """Each key gets at most one piece of advice."""
     winner = state.winner()
     if not winner or not state.spec.is_sweep or _why_silent(state):
         return []
     by_key: dict[str, Advice] = {}
-    for advice in _Rules(state, winner).findings():
+    for advice in _Rules(state, winner, lessons or lessons_of(state)).findings():
         by_key.setdefault(advice.key, advice)
     # A key that a condition depends on keeps its range, since the condition names its values.
     named = {other for axis in state.spec.space.values() for other in axis.only_if}
@@ -82,10 +84,10 @@ def _why_silent(state: SweepState) -> str | None:
 class _Rules:
     """Each rule is a method that yields its advice, if it has any."""
 
-    def __init__(self, state: SweepState, winner: Trial) -> None:
+    def __init__(self, state: SweepState, winner: Trial, lessons: Lessons) -> None:
         self._state, self._winner, self._cost = state, winner, state.spec.objective.cost
         self._values, self._scales = equal_training.starting_values(state), equal_training.key_scales(state)
-        self._comparisons = equal_training.comparisons(state)
+        self._ranges = lessons.ranges
 
     def findings(self) -> Iterator[Advice]:
         for key in filter(is_learning_rate, self._scales):
@@ -93,10 +95,9 @@ class _Rules:
         yield from self._failures()
         if self._winner.status != "completed":
             return
-        # A population's values change as it trains, so no value can be credited with a result.
-        for key in [] if equal_training.has_clones(self._state) else self._scales:
-            if key != "seed" and self._state.spec.space[key].code:
-                yield from self._edge(key)
+        for key, good in self._ranges.items():
+            if self._state.spec.space[key].code:
+                yield from self._edge(key, good)
         yield from self._decay_edge()
         yield from self._still_improving()
 
@@ -121,7 +122,7 @@ class _Rules:
 
     def _divergence(self, key: str) -> Iterator[Advice]:
         rates = {trial_id: values[key] for trial_id, values in self._values.items()}
-        trials = [t for t in self._state.trials if len(t.segments) == 1 and is_number(rates[t.id])]
+        trials = [t for t in self._state.at_size() if len(t.segments) == 1 and is_number(rates[t.id])]
         if not (unstable_steps := [min([t.step, *t.reset_steps]) for t in trials if _is_unstable(t)]):
             return
         # A trial that was stopped before most divergence begins is left out, since it might have diverged.
@@ -134,7 +135,7 @@ class _Rules:
         onsets = sorted({rate for rate, is_unstable in runs if is_unstable}, reverse=True)
         onset = max(onsets, key=lambda cut: sum(1 if bad else -1 for rate, bad in runs if rate >= cut))
         above, below = ([bad for rate, bad in runs if (rate >= onset) == side] for side in (True, False))
-        p_value = statistics.enrichment_p_value(above, below)
+        p_value = failing.enrichment_p_value(above, below)
         if p_value > _P_VALUE or sum(above) < _UNSTABLE_TRIALS or len(below) < _TRIALS_BELOW:
             return
         winning = [t.segments[e.segment].params.get(key) for t, e in ancestry(self._state, self._winner)]
@@ -150,10 +151,10 @@ class _Rules:
         action = f"Stay at or below {number(highest, 3)}."
         yield Advice("divergence", key, finding, action, revision.code if revision else None)
 
-    def _edge(self, key: str) -> Iterator[Advice]:
+    def _edge(self, key: str, good: GoodRange) -> Iterator[Advice]:
         axis, scale = self._state.spec.space[key], self._scales[key]
         ends, best = revisions.ends(axis), self._values[self._winner.id][key]
-        if not ends or not scale.is_numeric(best):
+        if not ends or good.is_everything or not (scale.is_numeric(best) and scale.is_numeric(good.best)):
             return
         low, high = (scale.position(end) if scale.is_numeric(end) else 0 for end in ends)
         upward = scale.position(best) > (low + high) / 2
@@ -161,35 +162,24 @@ class _Rules:
         # A listed value beyond the edge, such as 0 for "off", means that this side has been tried.
         if not scale.is_numeric(edge) or any(is_number(o) and sign * (o - edge) > 0 for o in axis.options):
             return
+        # The winner and the model's best value both lie at the edge, and the good range reaches it.
         margin = 0 if axis.low is None else _EDGE_SHARE * (high - low)
-        if sign * (scale.position(edge) - scale.position(best)) > margin:
-            return
-        widest = self._comparisons[0]
-        positions, costs = self._along(key, sign, widest.points)
-        if len(positions) < _MIN_TRIALS or not statistics.descends_to_the_end(positions, costs, _P_VALUE):
-            return
-        # The trend must hold at full length too, since values that only start fast lead at the first rung.
-        if statistics.correlation(*self._along(key, sign, self._comparisons[-1].scored))[0] >= 0:
+        gaps = (sign * (scale.position(edge) - scale.position(value)) for value in (best, good.best))
+        if max(gaps) > margin or (good.ends and sign * (edge - good.ends[upward]) > 0):
             return
         revision = revisions.extended(self._state.spec, axis, scale, upward, best)
         if revision and not self._is_risky(key, best, sign):
             finding = (
                 f"The best {key}, {setting(best, 3)}, lies at the {'upper' if upward else 'lower'} edge of "
-                f"its range, and scores improve towards it ({len(positions)} trials, {widest.when})."
+                "its range, and scores improve towards it."
             )
             yield Advice("edge", key, finding, f"Try {revision.text}.", revision.code)
-
-    def _along(self, key: str, sign: int, points: list[Point]) -> tuple[list[float], list[float]]:
-        """The key's numbers, rising towards the edge, and their trials' costs."""
-        numeric = [point for point in points if self._scales[key].is_numeric(point.values[key])]
-        costs = [self._cost(point.objective) for point in numeric]
-        return [sign * point.values[key] for point in numeric], costs
 
     def _is_risky(self, key: str, best: float, sign: int) -> bool:
         """Whether trials go wrong from the winner's value outwards."""
         runs = [
             (sign * (value - best) >= 0, _is_unstable(trial) or trial.status == "failed")
-            for trial in self._state.trials
+            for trial in self._state.at_size()
             if is_number(value := self._values[trial.id][key])
         ]
         outer = [is_bad for is_outer, is_bad in runs if is_outer]

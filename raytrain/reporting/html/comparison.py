@@ -17,8 +17,9 @@ from raytrain.reporting.html.charts.drawing import (
 )
 from raytrain.reporting.html.sections import Section
 from raytrain.reporting.html.templates import rendered
-from raytrain.reporting.side_by_side import Sweeps, goal_of
+from raytrain.reporting.side_by_side import Sweeps, goal_of, scored_after
 from raytrain.state.sweep_state import SweepState
+from raytrain.state.trial import Trial
 
 
 def render_comparison(sweeps: Sweeps) -> bytes:
@@ -28,7 +29,7 @@ def render_comparison(sweeps: Sweeps) -> bytes:
             name: state for name, state in sweeps.items() if goal_of(state) == goal and state.winner()
         }:
             rows.append(("", _charts(group, colours)))
-    note = "On the left, trials count in the order in which they began, each with all of its worker time."
+    note = "A star marks when a sweep found its winner. A line steps back if fresh seeds chose another trial."
     return rendered(
         "comparison.html",
         names=list(sweeps),
@@ -53,7 +54,9 @@ def _charts(sweeps: Sweeps, colours: dict[str, str]) -> list[Chart]:
             for name, points in lines.items()
         ]
         ends = [points[-1][1] for points in lines.values() if points]
-        axis = ObjectiveAxis(next(iter(sweeps.values())), (y for trace in data for y in trace["y"]), ends)
+        axis = ObjectiveAxis(
+            next(iter(sweeps.values())).spec.objective, (y for trace in data for y in trace["y"]), ends
+        )
         layout = {
             "xaxis": titled_axis(x_title, rangemode="tozero"),
             "yaxis": axis.layout(),
@@ -61,7 +64,9 @@ def _charts(sweeps: Sweeps, colours: dict[str, str]) -> list[Chart]:
         }
         return Chart(title, data, layout, 380)
 
-    unit, divisor = time_unit(max(sum(sum(t.seconds.values()) for t in s.trials) for s in sweeps.values()))
+    unit, divisor = time_unit(
+        max(sum(t.worker_seconds for t in s.trials + s.seed_runs) for s in sweeps.values())
+    )
     best = {name: _best_so_far(state, divisor) for name, state in sweeps.items()}
     curves: dict[str, list[Mark]] = {
         name: [
@@ -71,21 +76,34 @@ def _charts(sweeps: Sweeps, colours: dict[str, str]) -> list[Chart]:
         for name, state in sweeps.items()
         if (winner := state.winner())
     }
-    return [
-        chart("The best score so far", best, f"worker time in {unit}", "hv"),
-        chart("The winners' learning curves", curves, "step", "linear"),
-    ]
+    progress = chart("The best score so far", best, f"worker time in {unit}", "hv")
+    for name, state in sweeps.items():
+        if winner := state.winner():
+            found = [_mark(winner, scored_after(state)[winner.id], divisor)]
+            star = {"symbol": "star", "size": 15, "color": colours[name]}
+            label = {
+                "text": [winner.id],
+                "textposition": "top right",
+                "cliponaxis": False,
+                "showlegend": False,
+            }
+            progress.data.append(scatter(name, found, "markers+text", marker=star, **label))
+    return [progress, chart("The winners' learning curves", curves, "step", "linear")]
 
 
 def _best_so_far(state: SweepState, divisor: float) -> list[Mark]:
-    ranks = {trial.id: rank for rank, trial in enumerate(state.ranking())}
-    points: list[Mark] = []
-    leader, seconds = None, 0.0
-    for trial in state.trials:
-        seconds += sum(trial.seconds.values())
-        if trial.id in ranks and (not leader or ranks[trial.id] < ranks[leader.id]):
-            leader = trial
-        if leader and (leader is trial or trial is state.trials[-1]):
-            words = hover(f"{leader.id}: {number(leader.objective)} after {duration(seconds)}")
-            points.append((seconds / divisor, leader.objective, words))
-    return points
+    """The line ends with the sweep, at its winner. Fresh seeds may have chosen one that did not lead."""
+    winner, leaders = state.winner(), list[tuple[Trial, float]]()
+    assert winner
+    ranking = [t for t in state.ranking() if state.is_provisional(t) <= state.is_provisional(winner)]
+    ranks = {trial.id: rank for rank, trial in enumerate(ranking)}
+    for name, seconds in scored_after(state).items():
+        if name in ranks and (not leaders or ranks[name] < ranks[leaders[-1][0].id]):
+            leaders.append((ranking[ranks[name]], seconds))
+    leaders.append((winner, sum(trial.worker_seconds for trial in state.trials + state.seed_runs)))
+    return [_mark(trial, seconds, divisor) for trial, seconds in leaders]
+
+
+def _mark(trial: Trial, seconds: float, divisor: float) -> Mark:
+    words = hover(f"{trial.id}: {number(trial.objective)} after {duration(seconds)}")
+    return seconds / divisor, trial.objective, words

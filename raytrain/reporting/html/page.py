@@ -8,13 +8,14 @@ from typing import Any
 
 from raytrain.config.schema import DECAY
 from raytrain.errors import Failure
-from raytrain.formatting import number, setting
+from raytrain.formatting import number, setting, settings
 from raytrain.reporting.advice.rules import Advice, why_no_advice
 from raytrain.reporting.equal_training import all_axes
 from raytrain.reporting.html.charts.drawing import role_name
 from raytrain.reporting.html.sections import key_sections, outcome_sections, time_section
 from raytrain.reporting.html.templates import rendered
 from raytrain.reporting.html.trials import trial_table
+from raytrain.reporting.lessons import Lessons, range_text
 from raytrain.reporting.recommendation import recommendation
 from raytrain.reporting.status import HEARTBEAT_SECONDS
 from raytrain.reporting.tables import swept_values
@@ -69,6 +70,7 @@ def render(
     folder: Folder,
     logs: TrialLogs,
     gap_seconds: float,
+    lessons: Lessons,
     advice: list[Advice],
     next_space: NextSpace | None,
 ) -> bytes:
@@ -80,15 +82,21 @@ def render(
         in_folder=f"cd {shlex.quote(state.spec.typed_in)} && " if state.spec.typed_in else "",
         status=_status(state, gap_seconds),
         tally=tally(state),
-        findings=findings(state, winner, with_settings=False) if winner else verdict(state),
+        findings=findings(state, winner, with_settings=False)
+        + lessons.lines(state, with_ranges=not lessons.ranges)
+        if winner
+        else verdict(state),
         recommendation=recommendation(state, winner) if winner and state.spec.is_sweep else None,
         values=_winning_values(state),
+        ranges={key: (range_text(good), good) for key, good in lessons.ranges.items()},
+        ranges_scope=lessons.scope(state),
+        proxies=[settings(values) for values in state.spec.proxies],
         advice=advice,
         why_no_advice=why_no_advice(state),
         next_space=next_space,
-        outcome_sections=outcome_sections(state),
-        key_sections=key_sections(state),
-        time_sections=time_section(state),
+        outcome_sections=list(outcome_sections(state)),
+        key_sections=list(key_sections(state, lessons)),
+        time_sections=list(time_section(state)),
         figures=_figures(state, folder),
         table=trial_table(state, folder, logs.ends(trial.id for trial in state.trials)),
         trial_ids={trial.id for trial in state.trials},

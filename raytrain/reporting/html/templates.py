@@ -1,10 +1,12 @@
 """Fills the templates of `page_parts/`."""
 
+import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 # Autoescaping keeps a user's text from ever containing this tag.
 _PLOTLY_TAG = b'<script id="plotly">'
@@ -32,4 +34,12 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters["whole"] = _whole_numbers
     return environment
+
+
+def _whole_numbers(text: str) -> Markup:
+    """A browser would break a number at the sign of its exponent."""
+    parts = re.split(r"(\d[\d.]*e-\d+)", str(text))
+    whole = Markup('<span class="whole">{}</span>')
+    return Markup().join(whole.format(part) if n % 2 else part for n, part in enumerate(parts))

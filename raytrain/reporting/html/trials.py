@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
+from raytrain.config.typed import is_number
 from raytrain.formatting import number, setting
 from raytrain.reporting.html.charts.drawing import (
     SERIES,
@@ -16,6 +17,7 @@ from raytrain.reporting.html.charts.drawing import (
     roles,
     weight_set_lines,
 )
+from raytrain.reporting.sizes import size_name
 from raytrain.reporting.status import trial_status
 from raytrain.reporting.tables import result_of, swept_values
 from raytrain.state.sweep_state import SweepState
@@ -39,13 +41,18 @@ def trial_table(state: SweepState, folder: Folder, logs: Mapping[str, str]) -> J
         marks = {role_name(state, "winner"): role[trial.id] == "winner"}
         marks |= {"baseline": trial.is_baseline, "front": trial.id in front}
         name = " ".join([trial.id, *(mark for mark, holds in marks.items() if holds)])
-        cells, log = [("trial", name), *_cells(state, trial)], logs.get(trial.id, "")
-        columns = [column for column, _ in cells]
+        cells, log = [("trial", name, None), *_cells(state, trial)], logs.get(trial.id, "")
+        columns = [column for column, _, _ in cells]
         trials.append(
             {
                 "id": trial.id,
                 "role": role[trial.id],
-                "cells": [cell for _, cell in cells],
+                "size": len(state.spec.proxies) - trial.proxy if trial.proxy is not None else 0,
+                "cells": [text for _, text, _ in cells],
+                # The cells are rounded, and the filter and the sorting go by these numbers.
+                "numbers": [
+                    value if is_number(value) and math.isfinite(value) else None for _, _, value in cells
+                ],
                 "details": _details(state, folder, trial),
                 "curves": _curves(state, trial, point_count),
                 "log": log
@@ -55,48 +62,50 @@ def trial_table(state: SweepState, folder: Folder, logs: Mapping[str, str]) -> J
                 "failure": trial.failure and failures.setdefault(trial.failure.in_full, len(failures)),
             }
         )
-    return {"columns": columns, "trials": trials, "failures": list(failures)}
+    scores = state.spec.objective.metrics
+    return {"columns": columns, "scores": scores, "trials": trials, "failures": list(failures)}
 
 
 def _share(trials: int, total: int, least: int, most: int) -> int:
     return min(max(total // max(trials, 1), least), most)
 
 
-def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str]]:
-    """Cells are pairs and not a dict, since a script's key may have the name of another column."""
-    spec, best, values = (
-        state.spec,
-        trial.best if trial.objective is not None else None,
-        swept_values(state, trial),
-    )
-    cells = [("status", trial_status(state, trial)), (spec.objective.metric, number(trial.objective))]
-    cells += [(name, number(best and best.metrics.get(name))) for name in spec.objective.metrics[1:]]
-    cells += [(key, setting(values[key])) for key in spec.space]
+def _cells(state: SweepState, trial: Trial) -> list[tuple[str, str, Any]]:
+    """Each cell's column, text and value. They are no dict, since a script's key may have a column's name."""
+    spec, values = state.spec, swept_values(state, trial)
+    metrics = trial.best.metrics if trial.best and trial.objective is not None else {}
+    first: list[tuple[str, Any]] = [("status", trial_status(state, trial))]
+    first += [("size", size_name(trial.proxy))] if spec.proxies else []
+    first += [(spec.objective.metric, trial.objective)]
+    first += [(name, metrics.get(name)) for name in spec.objective.metrics[1:]]
     # A script has no weight sets and no NaN resets that raytrain knows of.
-    cells += [] if spec.script else [("weights", number(trial.best and trial.best.weights))]
-    cells += (
-        [("best step", number(trial.best and trial.best.step))]
-        if spec.curve_objective.score == "best"
-        else []
-    )
-    cells += [("runs" if spec.average_over else "step", number(trial.step))]
-    cells += [] if spec.script else [("NaN resets", number(result_of(state, trial)["nan_resets"]))]
-    seconds = sum(trial.seconds.values())
-    return [*cells, ("seconds", number(float(seconds), 3) if seconds < 100 else f"{seconds:.0f}")]
+    last: list[tuple[str, Any]] = [] if spec.script else [("weights", trial.best and trial.best.weights)]
+    last += [("best step", trial.best and trial.best.step)] if spec.curve_objective.score == "best" else []
+    last += [("runs" if spec.average_over else "step", trial.step)]
+    last += [] if spec.script else [("NaN resets", result_of(state, trial)["nan_resets"])]
+    seconds = float(trial.worker_seconds)
+    return [
+        *((name, number(value), value) for name, value in first),
+        *((key, setting(values[key]), values[key]) for key in spec.space),
+        *((name, number(value), value) for name, value in last),
+        ("seconds", number(seconds, 3) if seconds < 100 else f"{seconds:.0f}", round(seconds, 3)),
+    ]
 
 
 def _details(state: SweepState, folder: Folder, trial: Trial) -> list[tuple[str, str]]:
     """The rows that the chosen trial's panel has beyond the table's."""
     metrics = trial.best.metrics if trial.best else {}
-    facts = [(run.run_name, number(run.objective)) for run in trial.runs if run.status == "completed"]
+    own = {} if trial.proxy is None else state.spec.proxies[trial.proxy]
+    facts = [(key, setting(value)) for key, value in own.items()]
+    facts += [(run.run_name, number(run.objective)) for run in trial.runs if run.status == "completed"]
     facts += [
         (name, number(value)) for name, value in metrics.items() if name not in state.spec.objective.metrics
     ]
     files, script = f"{folder.local or 'OUT'}/{TRIALS}/{trial.id}", state.spec.script
     words = ["sh", f"{files}/{COMMAND_FILE}"] if script else ["raytrain", "train", f"{files}/{CONFIG_FILE}"]
-    return facts[:_MAX_METRICS] + (
-        [("to run it again", shlex.join(words))] if not script or script.command else []
-    )
+    if left_out := len(facts[_MAX_METRICS:]):
+        facts[_MAX_METRICS:] = [(f"{left_out} more", "in history.parquet")]
+    return facts + ([("to run it again", shlex.join(words))] if not script or script.command else [])
 
 
 def _curves(state: SweepState, trial: Trial, count: int) -> list[Json]:

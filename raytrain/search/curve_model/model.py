@@ -3,7 +3,9 @@
 It is a function of the events that it has been told, in their order, so replaying them restores it exactly.
 """
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -35,6 +37,8 @@ _MOST_PENDING = 128
 # The searcher spreads trials evenly until this many have a score. A warm start adds one.
 _FIRST_TRIALS = 4
 _EARLIER_LEADERS = 2
+# The limit on threads holds for the whole process, and the report's thread fits a model too.
+_LIMIT_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,11 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _on_one_thread() -> "ThreadpoolController":
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
     """More threads would be slower at this size, and would make the sums depend on the machine."""
-    return _libraries().limit(limits=1, user_api="blas")
+    with _LIMIT_LOCK, _libraries().limit(limits=1, user_api="blas"):
+        yield
 
 
 class CurveModel:

@@ -16,6 +16,8 @@ from raytrain.reporting.html.charts.drawing import (
     titled_axis,
 )
 from raytrain.reporting.scales import Scale
+from raytrain.reporting.sizes import at_size
+from raytrain.reporting.status import trial_status
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import Evaluation, Trial
 
@@ -31,14 +33,15 @@ _MARKS = {
 }
 
 
-def learning_curves(state: SweepState) -> Chart:
+def learning_curves(state: SweepState, proxy: int | None = None) -> Chart:
+    trials = state.at_size(proxy)
     winner, role = state.winner(), drawing.roles(state, not has_clones(state))
-    drawn, count = drawing.drawn_trial_ids(state), sum(len(trial.curve) for trial in state.trials)
-    kept = [t.best.objective for t in state.trials if t.best and (t is winner or t.is_baseline)]
-    ranked = [trial for trial in state.ranking() or state.trials if trial.id in drawn]
-    axis = ObjectiveAxis(state, (e.objective for t in ranked for e in t.curve), kept)
+    drawn, count = drawing.drawn_trial_ids(state, proxy), sum(len(trial.curve) for trial in trials)
+    kept = [t.best.objective for t in trials if t.best and (t is winner or t.is_baseline)]
+    ranked = [trial for trial in state.ranking(proxy) or trials if trial.id in drawn]
+    axis = ObjectiveAxis(state.spec.objective, (e.objective for t in ranked for e in t.curve), kept)
     data, stride = [], math.ceil(count / _POINT_BUDGET)
-    if others := [trial for trial in state.trials if trial.id not in drawn]:
+    if others := [trial for trial in trials if trial.id not in drawn]:
         points = [point for trial in others for point in _curve(state, trial, stride, with_values=False)]
         line = {"color": COLOURS["stopped"], "width": 0.5}
         data.append(
@@ -53,28 +56,35 @@ def learning_curves(state: SweepState) -> Chart:
         )
     for name, colour in COLOURS.items():
         is_main = name in ("winner", "baseline")
-        trials = [trial for trial in state.trials if role[trial.id] == name and trial.id in drawn]
-        points = [point for trial in trials for point in _curve(state, trial, 1 if is_main else stride)]
+        alike = [trial for trial in trials if role[trial.id] == name and trial.id in drawn]
+        points = [point for trial in alike for point in _curve(state, trial, 1 if is_main else stride)]
         line = {"color": colour, "width": 2.5 if is_main else 1.2} | (
             {"dash": "dash"} if name == "baseline" else {}
         )
         if name == "winner" and winner and has_clones(state):
-            points = [(e.step, e.objective, _score(trial, e)) for trial, e in ancestry(state, winner)]
+            points = [
+                (e.step, e.objective, _score(trial, e), trial.id) for trial, e in ancestry(state, winner)
+            ]
         if points:
             label = drawing.role_name(state, name)
             data.append(
                 scatter(label, points, "lines+markers", line=line, marker={"size": 5 if is_main else 3})
             )
-    for name, points in _events([trial for trial in state.trials if trial.id in drawn], axis).items():
+    for name, points in _events(state, [trial for trial in trials if trial.id in drawn], axis).items():
         data.append(scatter(name, points, "markers", marker=_MARKS[name], cliponaxis=False))
     rungs = state.spec.rungs if state.spec.rungs and len(state.spec.rungs) <= _MAX_RUNG_LINES else []
-    shapes = [drawing.vertical_line(step) for step in rungs]
+    shapes = [drawing.vertical_line(step) for step in rungs if proxy is None]
     steps = (
         titled_axis("runs", dtick=1) if state.spec.average_over else titled_axis("step", rangemode="tozero")
     )
     layout = {"xaxis": steps, "yaxis": axis.layout(), "shapes": shapes}
-    title = f"{len(drawn)} of {len(state.trials)} trials: the best, and a sample" if others else "Every trial"
-    return Chart(title, data, layout | {"showlegend": True}, 420)
+    where = f" {at_size(state, proxy)}" if state.spec.proxies else ""
+    title = (
+        f"{len(drawn)} of {len(trials)} trials{where}: the best, and a sample"
+        if others
+        else f"Every trial{where}"
+    )
+    return Chart(title, data, layout | {"showlegend": True}, 420 if proxy is None else 320)
 
 
 def _curve(state: SweepState, trial: Trial, stride: int, with_values: bool = True) -> list[Mark]:
@@ -101,11 +111,13 @@ def _step(trial: Trial, step: int) -> str:
     return counted(step, "run") if trial.runs else f"step {step}"
 
 
-def _events(trials: list[Trial], axis: ObjectiveAxis) -> dict[str, list[Mark]]:
+def _events(state: SweepState, trials: list[Trial], axis: ObjectiveAxis) -> dict[str, list[Mark]]:
     events: dict[str, list[Mark]] = {name: [] for name in _MARKS}
     for trial in trials:
         happened = [("NaN reset", step, "") for step in trial.reset_steps]
-        happened.append((f"{trial.status} here", trial.step, trial.failure.message if trial.failure else ""))
+        happened.append(
+            (f"{trial_status(state, trial)} here", trial.step, trial.failure.message if trial.failure else "")
+        )
         for name, step, reason in happened:
             if name in events:
                 before = [e.objective for e in trial.curve if e.step <= step]
@@ -122,7 +134,7 @@ def weight_sets(state: SweepState, trial: Trial) -> Chart:
         scores = [(e.step, e.scores[name].get(metric)) for e in curve if name in e.scores]
         points = [(step, score, hover(f"{name}, step {step}: {number(score)}")) for step, score in scores]
         data.append(scatter(name, points, "lines+markers", line=line, marker={"size": 4}))
-    axis = ObjectiveAxis(state, (y for trace in data for y in trace["y"]))
+    axis = ObjectiveAxis(state.spec.objective, (y for trace in data for y in trace["y"]))
     layout = {"xaxis": titled_axis("step", rangemode="tozero"), "yaxis": axis.layout(), "showlegend": True}
     return Chart(f"{trial.id}: raw and averaged weights", data, layout, 420)
 
@@ -142,7 +154,11 @@ def lineage(state: SweepState) -> Chart:
                 clones.append(
                     (segment.step + offset, lanes[trial.id], hover(words, values=segment.params), trial.id)
                 )
-                links += [(segment.step, lanes[segment.parent_trial], None), clones[-1][:3], _GAP]
+                links += [
+                    (segment.step, lanes[segment.parent_trial], None, trial.id),
+                    clones[-1],
+                    (*_GAP, trial.id),
+                ]
     data = [
         scatter("trial", runs, "lines", line={"color": COLOURS["stopped"], "width": 2}),
         scatter("weights copied", links, "lines", line={"color": COLOURS["completed"], "width": 1}),
@@ -153,8 +169,8 @@ def lineage(state: SweepState) -> Chart:
         step = 0
         for trial, e in ancestry(state, winner):
             is_cloned_here = step and step == trial.segments[e.segment].step
-            path.append((step + (offset if is_cloned_here else 0.0), lanes[trial.id], None))
-            path.append((step := e.step, lanes[trial.id], _score(trial, e)))
+            path.append((step + (offset if is_cloned_here else 0.0), lanes[trial.id], None, trial.id))
+            path.append((step := e.step, lanes[trial.id], _score(trial, e), trial.id))
         data.append(scatter("winner's line", path, "lines", line={"color": COLOURS["winner"], "width": 3.5}))
     named = list(lanes)[:: math.ceil(len(lanes) / 32)]
     axis = {"tickvals": [lanes[name] for name in named], "ticktext": [hover(name) for name in named]}
@@ -179,7 +195,7 @@ def schedule(state: SweepState, scale: Scale) -> Chart:
     data = [scatter("trials", others, "lines", line={"color": COLOURS["stopped"], "width": 1})]
     if winner := state.winner():
         line, path = {"color": COLOURS["winner"], "width": 3}, stairs(ancestry(state, winner))
-        data.append(scatter("winner's line", (point[:3] for point in path), "lines", line=line))
+        data.append(scatter("winner's line", path, "lines", line=line))
     return Chart(
         f"{scale.key} over time", data, {"xaxis": titled_axis("step"), "yaxis": drawing.key_axis(scale)}
     )

@@ -11,7 +11,9 @@ import numpy as np
 
 from raytrain.formatting import number, setting
 from raytrain.reporting.scales import Scale
+from raytrain.reporting.sizes import size_order
 from raytrain.reporting.status import trial_status
+from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import RAW, Evaluation, Trial
 
@@ -60,24 +62,25 @@ def hover(*lines: str, values: Mapping[str, Any] | None = None) -> str:
 
 
 def best_first(state: SweepState) -> list[Trial]:
-    """Sort every trial, including those that the ranking leaves out."""
+    """Sort every trial within its size, including those that the ranking leaves out."""
     objective = state.spec.objective
     return sorted(
-        state.trials, key=lambda t: (t.objective is None, state.is_provisional(t), t.rank_key(objective))
+        state.trials,
+        key=lambda t: (size_order(t), t.objective is None, state.is_provisional(t), t.rank_key(objective)),
     )
 
 
-def drawn_trial_ids(state: SweepState) -> set[str]:
-    """The trials whose lines are drawn: the best, the newest that run, and an even sample of the others."""
-    ordered = best_first(state)
+def drawn_trial_ids(state: SweepState, proxy: int | None = None) -> set[str]:
+    """The trials whose lines are drawn: the best, those that run, and an even sample of the others."""
+    ordered = [trial for trial in best_first(state) if trial.proxy == proxy]
     if len(ordered) < MANY_TRIALS:
         return {trial.id for trial in ordered}
-    running = [trial for trial in state.trials if trial.status == "running"][-_SAMPLED:]
+    running = [trial for trial in ordered if trial.id in state.in_training][-_SAMPLED:]
     sample = ordered[_LEADERS :: math.ceil(len(ordered) / _SAMPLED)]
     return {
         trial.id
         for trial in [*ordered[:_LEADERS], *sample, *running, state.baseline, state.winner()]
-        if trial
+        if trial and trial.proxy == proxy
     }
 
 
@@ -155,10 +158,13 @@ def key_axis(scale: Scale) -> Json:
 class ObjectiveAxis:
     """Limits that always hold the best value, and leave out the far worse ones."""
 
-    def __init__(self, state: SweepState, values: Iterable[float | None], kept: Iterable[float] = ()) -> None:
-        self._objective = objective = state.spec.objective
+    def __init__(
+        self, objective: Objective, values: Iterable[float | None], kept: Iterable[float] = ()
+    ) -> None:
+        self._objective = objective
         known = np.array([value for value in values if value is not None] or [0.0], float)
-        can_be_log = objective.mode == "min" and known.min() > 0
+        kept = list(kept)
+        can_be_log = objective.mode == "min" and min([known.min(), *kept]) > 0
         costs = np.log10(known) if can_be_log else known * objective.cost(1.0)
         lower, upper = np.quantile(costs, [0.25, 0.75], method="lower")
         fence = upper + 3 * (upper - lower) if upper > lower else math.inf
@@ -179,9 +185,14 @@ class ObjectiveAxis:
         return 10**edge if self.is_log else edge
 
     def layout(self) -> Json:
-        # Plotly chooses the ticks, since the reader can zoom. With a higher `nticks` it labels every digit.
-        kind = {"type": "log", "nticks": 3} if self.is_log else {}
+        # The page chooses the ticks, since the reader can zoom.
+        kind = {"type": "log"} if self.is_log else {}
         return titled_axis(self._objective.metric, tickformat="~g", range=self._padded(0.12), **kind)
+
+    def share(self, value: float) -> float:
+        """How far along the axis a value lies."""
+        low, high = self._padded(0.12)
+        return (self.transform(value) - low) / (high - low)
 
     def _padded(self, share: float) -> list[float]:
         low, high = self.transform(self.low), self.transform(self.high)

@@ -16,7 +16,8 @@ from raytrain.reporting.html.charts.drawing import (
     scatter,
 )
 from raytrain.reporting.scales import Scale
-from raytrain.reporting.statistics import ranks
+from raytrain.reporting.sizes import at_size
+from raytrain.search.curve_model.ranges import GoodRange, ranks
 from raytrain.state.spec import Axis
 from raytrain.state.sweep_state import SweepState
 from raytrain.state.trial import set_decay
@@ -26,20 +27,25 @@ _SHADES = ["#e3c84f", "#9cc576", "#45b3a5", "#2f8fd0", "#4053e8"]
 _SHAPES = {"winner": ("star", 15), "baseline": ("diamond", 10)}
 
 
-def heading(comparison: Comparison) -> str:
-    return f"{comparison.when.capitalize()}: {counted(len(comparison.scored), 'trial')}"
+def heading(state: SweepState, comparison: Comparison) -> str:
+    text = f"{at_size(state, comparison.proxy)}, {comparison.when}" if state.spec.proxies else comparison.when
+    return f"{text[0].upper()}{text[1:]}: {counted(len(comparison.scored), 'trial')}"
 
 
-def against_keys(state: SweepState, comparison: Comparison, scales: list[Scale]) -> list[Chart]:
+def against_keys(
+    state: SweepState, comparison: Comparison, scales: list[Scale], ranges: dict[str, GoodRange]
+) -> list[Chart]:
     # A population has no star for its winner, since a clone did not win with the values that it began with.
     role, values = drawing.roles(state, not has_clones(state)), starting_values(state)
     dot = ("circle", 4 if len(comparison.points) >= MANY_TRIALS else 9)
     kept = [p.evaluation.objective for p in comparison.points if p.evaluation and p.trial.is_baseline]
-    axis = drawing.ObjectiveAxis(state, (point.objective for point in comparison.points), kept)
+    axis = drawing.ObjectiveAxis(state.spec.objective, (point.objective for point in comparison.points), kept)
     outwards = "triangle-up" if state.spec.objective.mode == "min" else "triangle-down"
     compared = {point.trial.id for point in comparison.points}
     failed = [
-        Point(t, values[t.id], None) for t in state.trials if t.status == "failed" and t.id not in compared
+        Point(t, values[t.id], None)
+        for t in state.at_size(comparison.proxy)
+        if t.status == "failed" and t.id not in compared
     ]
     # Points are grouped by role and symbol, since each such pair is one trace.
     groups: dict[tuple[str, str], list[tuple[Point, float, str]]] = {}
@@ -59,9 +65,18 @@ def against_keys(state: SweepState, comparison: Comparison, scales: list[Scale])
             marker = {"color": COLOURS[name], "symbol": symbol, "size": _SHAPES.get(name, dot)[1]}
             data.append(scatter(name, marks, "markers", marker=marker))
         layout = {"xaxis": key_axis(scale), "yaxis": axis.layout() | {"visible": bool(comparison.scored)}}
-        return Chart("", data, layout, 260)
+        return Chart("", data, layout | {"shapes": _bands(scale, ranges.get(scale.key))}, 260)
 
     return list(map(chart, scales))
+
+
+def _bands(scale: Scale, good: GoodRange | None) -> list[Json]:
+    if not good or good.is_everything:
+        return []
+    spans = [(value, value) for value in good.options] + ([good.ends] if good.ends else [])
+    band = {"type": "rect", "y0": 0, "y1": 1, "yref": "paper", "layer": "below", "line": {"width": 0}}
+    band |= {"fillcolor": "rgba(42,157,143,0.16)"}
+    return [band | {"x0": scale.position(a) - 0.02, "x1": scale.position(b) + 0.02} for a, b in spans]
 
 
 def _hover_text(point: Point, with_values: bool = True) -> str:
@@ -98,7 +113,7 @@ def learning_rate_and_decay(state: SweepState, comparison: Comparison, rate: Sca
         ]
         marker = {"symbol": "x", "color": COLOURS["diverged"], "size": size / 1.5}
         data.append(scatter("", crosses, "markers", marker=marker))
-    return Chart(heading(comparison), data, {"xaxis": key_axis(rate), "yaxis": key_axis(scale)}, 320)
+    return Chart(heading(state, comparison), data, {"xaxis": key_axis(rate), "yaxis": key_axis(scale)}, 320)
 
 
 def _shaded(state: SweepState, scores: list[float]) -> Json:
@@ -121,7 +136,7 @@ def _shaded(state: SweepState, scores: list[float]) -> Json:
 
 def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list[Scale]) -> Chart:
     """The axes lie one below the other, so that they fit a narrow screen."""
-    objective, drawn = state.spec.objective, drawing.drawn_trial_ids(state)
+    objective, drawn = state.spec.objective, drawing.drawn_trial_ids(state, comparison.proxy)
     points = sorted(comparison.scored, key=lambda point: -objective.cost(point.objective))
     spans = [key_axis(scale)["range"] for scale in scales]
 
@@ -181,13 +196,4 @@ def parallel_coordinates(state: SweepState, comparison: Comparison, scales: list
         "yaxis": yaxis | {"fixedrange": True, "gridcolor": "#8b95a5"},
         "annotations": notes,
     }
-    return Chart(heading(comparison), data, layout, 20 + 78 * len(names))
-
-
-def importance_bars(comparison: Comparison, shares: dict[str, float]) -> Chart:
-    rows, lengths = list(range(len(shares))), list(shares.values())
-    trace: Json = {"type": "bar", "orientation": "h", "x": lengths, "y": rows, "hoverinfo": "skip"}
-    trace |= {"text": [f"{share:.0%}" for share in lengths], "marker": {"color": COLOURS["completed"]}}
-    xaxis = drawing.titled_axis("share of the variance in rank", range=[0, 1], tickformat=".0%")
-    yaxis = {"tickvals": rows, "ticktext": [escaped(key) for key in shares], "autorange": "reversed"}
-    return Chart(heading(comparison), [trace], {"xaxis": xaxis, "yaxis": yaxis}, 80 + 32 * len(shares))
+    return Chart(heading(state, comparison), data, layout, 20 + 78 * len(names))

@@ -1,6 +1,7 @@
 """Charts that sum a sweep up: the confirmation, trade-offs, post-hoc averages, and where the time went."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from raytrain.formatting import counted, duration, number
 from raytrain.reporting.html.charts.drawing import (
@@ -8,17 +9,21 @@ from raytrain.reporting.html.charts.drawing import (
     MANY_TRIALS,
     SERIES,
     Chart,
+    ObjectiveAxis,
     escaped,
     hover,
+    role_name,
     roles,
     scatter,
     time_unit,
     titled_axis,
     vertical_line,
 )
+from raytrain.reporting.sizes import size_name
 from raytrain.reporting.status import trial_status
 from raytrain.reporting.verdict import contender_name
 from raytrain.state.findings import Confirmation, Refinement
+from raytrain.state.objective import Objective
 from raytrain.state.sweep_state import SweepState
 
 
@@ -44,33 +49,66 @@ def fresh_seeds(state: SweepState, confirmation: Confirmation) -> Chart:
 def trade_off(state: SweepState, other: str) -> Chart:
     """The first objective against another metric that the sweep has a goal or a limit for."""
     objective, role, front = state.spec.objective, roles(state), state.pareto_front()
-    ranked, points = {trial.id for trial in state.ranking()}, {}
-    for trial in state.trials:
-        if trial.best and trial.objective is not None:
-            value = trial.best.metrics.get(other)
-            label = hover(
-                f"{trial.id}, {trial_status(state, trial)}",
-                f"{objective.metric} {number(trial.objective)}",
-                f"{other} {number(value)}",
-            )
-            points[trial.id] = value, trial.objective, label, trial.id
+    ranked, limits = state.ranking(), [each for each in objective.constraints if each.metric == other]
+    values = {
+        trial.id: (value, trial.best.objective)
+        for trial in state.at_size()
+        if trial.best and trial.objective is not None and (value := trial.best.metrics.get(other)) is not None
+    }
+    goals = [each for each in objective.others if each.metric == other]
+    goal = goals[0] if goals else Objective(other, "min" if "<" in limits[0].relation else "max")
+    # The front counts for as much as all other trials, so that it gets room on the chart.
+    weighted = [
+        *values.values(),
+        *[values[t.id] for t in front if t.id in values] * (len(values) // (len(front) or 1)),
+    ]
+    kept = [values[trial.id] for trial in ranked[:1] if trial.id in values]
+    across = ObjectiveAxis(
+        goal, (x for x, _ in weighted), [*(x for x, _ in kept), *(c.limit for c in limits)]
+    )
+    up = ObjectiveAxis(objective, (y for _, y in weighted), (y for _, y in kept))
+    points, symbols, has_met = {}, {}, {trial.id for trial in ranked}
+    for trial in filter(lambda trial: trial.id in values, state.trials):
+        x, y = values[trial.id]
+        label = hover(
+            f"{trial.id}, {trial_status(state, trial)}",
+            f"{objective.metric} {number(y)}",
+            f"{other} {number(x)}",
+        )
+        points[trial.id] = across.clip(x), up.clip(y), label, trial.id
+        shape = "circle" if points[trial.id][:2] == (x, y) else "triangle-up"
+        symbols[trial.id] = shape if trial.id in has_met else f"{shape}-open"
     data = []
-    for name, colour in COLOURS.items():
-        if own := [trial_id for trial_id in points if role[trial_id] == name]:
-            symbols = ["circle" if trial_id in ranked else "circle-open" for trial_id in own]
-            marker = {"color": colour, "size": 9 if len(points) < MANY_TRIALS else 5, "symbol": symbols}
-            data.append(scatter(name, map(points.__getitem__, own), "markers", marker=marker))
     if front:
         rings = {"symbol": "circle-open", "size": 16, "color": COLOURS["winner"]}
-        mode = "markers+lines" if [each.metric for each in objective.others] == [other] else "markers"
+        mode = "markers+text+lines" if objective.others == goals else "markers+text"
         line = {"color": COLOURS["winner"], "width": 1, "shape": "vh"}
-        data.insert(
-            0, scatter("front", [points[trial.id][:3] for trial in front], mode, marker=rings, line=line)
-        )
-    limits = [vertical_line(each.limit) for each in objective.constraints if each.metric == other]
-    return Chart(
-        "", data, {"xaxis": titled_axis(other), "yaxis": titled_axis(objective.metric), "shapes": limits}, 340
-    )
+        marks = [points[trial.id] for trial in front if trial.id in points]
+        labels = {"text": _spaced_labels(marks, across, up), "textposition": "top right", "cliponaxis": False}
+        data.append(scatter("Pareto front", marks, mode, marker=rings, line=line, **labels))
+    for name, colour in COLOURS.items():
+        if own := [trial_id for trial_id in points if role[trial_id] == name]:
+            size = 9 if len(points) < MANY_TRIALS or name in ("winner", "baseline") else 5
+            marker = {"color": colour, "size": size, "symbol": [symbols[trial_id] for trial_id in own]}
+            data.append(
+                scatter(role_name(state, name), map(points.__getitem__, own), "markers", marker=marker)
+            )
+    shapes = [vertical_line(each.limit) for each in limits]
+    layout = {"xaxis": across.layout(), "yaxis": up.layout(), "shapes": shapes, "showlegend": True}
+    return Chart("", data, layout, 380)
+
+
+def _spaced_labels(
+    marks: Sequence[tuple[float, float, str, str]], across: ObjectiveAxis, up: ObjectiveAxis
+) -> list[str]:
+    """A trial's id is left out where it would cover an earlier one on a phone."""
+    places, labels = list[tuple[float, float]](), []
+    for x, y, _, trial_id in marks:
+        here = across.share(x), up.share(y)
+        is_free = all(abs(here[0] - a) > 0.13 or abs(here[1] - b) > 0.06 for a, b in places)
+        places += [here] * is_free
+        labels.append(trial_id if is_free else "")
+    return labels
 
 
 def post_hoc(state: SweepState, refinement: Refinement) -> Chart:
@@ -102,6 +140,7 @@ def time_spent(state: SweepState) -> Chart:
     counts: Counter[str] = Counter()
     for trial in state.trials + state.seed_runs:
         group = "confirming" if trial.source_trial else trial_status(state, trial)
+        group = group if trial.proxy is None else size_name(trial.proxy)
         counts[group] += 1
         for timer, spent in trial.seconds.items():
             seconds[timer][group] += spent

@@ -18,6 +18,7 @@ const viewportObserver = new IntersectionObserver(
 );
 
 function drawCharts() {
+  markOverflow();
   for (const chart of document.querySelectorAll(".chart")) viewportObserver.observe(chart);
   drawVisible();
 }
@@ -52,28 +53,65 @@ async function draw(chart) {
   const { data, layout } = JSON.parse(source, (key, value) =>
     key.endsWith("color") && typeof value === "string" && value.startsWith("--") ? colour(value) : value,
   );
-  // Plotly remembers a hidden trace by its `uid`, which must be valid as a CSS class.
-  for (const [name, traces] of Map.groupBy(data, (trace) => trace.legendgroup ?? trace.name ?? "")) {
-    const safe = [...name].map((letter) => letter.codePointAt(0)).join("_");
-    traces.forEach((trace, index) => (trace.uid = `u${safe}-${index}`));
-  }
+  // The page keeps the reader's zoom and hidden traces itself, since Plotly drops a zoom when the data's range moves.
+  const { ranges = {}, visible = {} } = placeOf(chart, layout);
+  for (const [axis, range] of Object.entries(ranges)) layout[axis] = { ...layout[axis], range: range ?? undefined, autorange: !range };
+  for (const trace of data) trace.visible = visible[legendName(trace)] ?? trace.visible;
   const marks = data.flatMap(highlightTrace);
   if (marks.length) data.forEach((trace) => (trace.opacity = 0.45 * (trace.opacity ?? 1)));
   const size = { width: chart.clientWidth, height: chart.clientHeight };
-  // With an unchanged `uirevision`, Plotly keeps the reader's zoom and hidden traces.
-  const uirevision = JSON.stringify([layout.xaxis?.title, layout.yaxis?.title]);
-  await Plotly.react(chart, [...data, ...marks], { ...layout, ...size, uirevision, template: template() }, {
+  const reset = { name: "reset", title: "Reset the axes", icon: Plotly.Icons.home, click: () => zoom(chart, {}) };
+  await Plotly.react(chart, [...data, ...marks], { ...layout, ...size, template: template() }, {
     displaylogo: false,
-    doubleClick: touch.matches ? false : "reset+autosize",
+    doubleClick: false,
+    showTips: false,
     displayModeBar: touch.matches ? false : "hover",
-    modeBarButtons: [["toImage", "resetScale2d"]],
+    modeBarButtons: [["toImage", reset]],
   });
-  if (!before) {
-    chart.on("plotly_click", ({ points: [{ customdata }] }) => {
-      if (customdata) document.dispatchEvent(new CustomEvent("choose", { detail: customdata }));
-    });
-  }
+  await labelLogAxes(chart);
+  if (!before) follow(chart);
   await new Promise((resolve) => setTimeout(resolve));
+}
+
+const legendName = (trace) => trace.legendgroup ?? trace.name;
+
+// A chart is known by its place and its axes, since its title counts trials.
+function placeOf(chart, layout = chart.layout) {
+  const section = chart.closest("aside, section");
+  const where = section.dataset.shown ?? section.id;
+  const name = [where, [...section.querySelectorAll(".chart")].indexOf(chart), layout.xaxis?.title?.text, layout.yaxis?.title?.text];
+  return (place.charts[name.join("|")] ??= {});
+}
+
+// A range of null shows everything, and no range is the chart's own.
+function zoom(chart, ranges) {
+  placeOf(chart).ranges = ranges;
+  savePlace();
+  lastDrawn.set(chart, [null]);
+  drawVisible();
+}
+
+function follow(chart) {
+  chart.on("plotly_relayout", (change) => {
+    const moved = ["xaxis", "yaxis"].filter((axis) => Object.keys(change).some((key) => key.startsWith(`${axis}.range`)));
+    const ranges = Object.fromEntries(moved.map((axis) => [axis, [...chart.layout[axis].range]]));
+    if (moved.length) zoom(chart, { ...placeOf(chart).ranges, ...ranges });
+  });
+  chart.on("plotly_doubleclick", () => {
+    const isZoomed = Object.keys(placeOf(chart).ranges ?? {}).length;
+    if (!touch.matches) zoom(chart, isZoomed ? {} : { xaxis: null, yaxis: null });
+  });
+  chart.on("plotly_restyle", ([, changed]) => {
+    const visible = (placeOf(chart).visible ??= {});
+    for (const trace of changed.map((index) => chart.data[index])) visible[legendName(trace)] = trace.visible;
+    savePlace();
+    lastDrawn.set(chart, [null]);
+    drawVisible();
+  });
+  chart.addEventListener("click", (event) => {
+    const trial = event.target.closest(".draglayer") && trialAt(chart, event.clientX, event.clientY);
+    if (trial) document.dispatchEvent(new CustomEvent("choose", { detail: trial }));
+  });
 }
 
 // The highlighted trial's points, which name it in `customdata`, are drawn again as a trace of their own.
@@ -81,7 +119,7 @@ function highlightTrace(trace) {
   if (!highlighted || !trace.customdata?.includes(highlighted)) return [];
   const own = (values) => values.filter((_, index) => trace.customdata[index] === highlighted);
   const color = colour("--chosen");
-  const isLine = trace.mode.includes("lines");
+  const isLine = trace.mode.includes("lines") && own(trace.x).length > 1;
   return {
     name: highlighted,
     meta: "highlight",

@@ -3,7 +3,7 @@ let chosen = location.hash.slice(1) || null;
 
 function choose(id) {
   chosen = id;
-  history.replaceState(null, "", id ? `#${id}` : location.href.split("#")[0]);
+  history.replaceState(place, "", id ? `#${id}` : location.href.split("#")[0]);
   if (!table.trials.length) return;
   turnTo(id);
   showChosen();
@@ -15,6 +15,7 @@ function showChosen() {
   const log = panel.querySelector(".log");
   const isAtEnd = !log || panel.dataset.shown !== chosen || log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
   panel.hidden = !trial;
+  panel.classList.toggle("tall", place.isTall);
   panel.dataset.shown = chosen;
   morphChildren(panel, trial ? [panelHeader(trial), panelBody(trial)] : []);
   if (isAtEnd) panel.querySelector(".log")?.scrollTo(0, 1e9);
@@ -26,6 +27,7 @@ function panelHeader({ cells: [name, status] }) {
   const buttons = [
     element("button", { "data-move": -1, "aria-label": "The trial above" }, "↑"),
     element("button", { "data-move": 1, "aria-label": "The trial below" }, "↓"),
+    element("button", { "data-tall": "", "aria-pressed": place.isTall }, place.isTall ? "Smaller" : "Larger"),
     element("button", { "data-trial": "" }, "Close"),
   ];
   const title = element("h2", { "aria-live": "polite" }, `${name}: ${status}`);
@@ -34,15 +36,17 @@ function panelHeader({ cells: [name, status] }) {
 
 function panelBody(trial) {
   const facts = [...table.columns.map((name, column) => [name, trial.cells[column]]), ...trial.details];
-  const pairs = facts.map(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
+  const pairs = facts.map(([name, value]) =>
+    element("div", { class: value.length > 24 ? "wide" : null }, element("dt", {}, name), element("dd", {}, value)),
+  );
   const failure = table.failures[trial.failure];
   const text = (title, content, kind) =>
     element("div", { id: `chosen-${kind}` }, element("h3", {}, title), element("pre", { class: kind, tabindex: 0 }, content));
   return element(
     "div",
     { class: "row" },
+    element("dl", {}, ...pairs.slice(2)),
     failure ? text("Failure", failure, "failure") : null,
-    element("dl", { tabindex: 0 }, ...pairs.slice(2).flat()),
     ...trial.curves.map(figureOf),
     text(`Log: ${trial.is_log_cut ? "the end of " : ""}trials/${trial.id}/log.txt`, trial.log || "There is none.", "log"),
   );
@@ -54,7 +58,7 @@ function figureOf({ title, series }) {
   });
   const values = series.flatMap(([, , y]) => y).filter((value) => value !== null);
   const isLog = Math.min(...values) > 0 && Math.max(...values) > 10 * Math.min(...values);
-  const yaxis = { type: isLog ? "log" : "linear", tickformat: "~g", nticks: isLog ? 3 : 5 };
+  const yaxis = { type: isLog ? "log" : "linear", tickformat: "~g", nticks: 5 };
   const layout = { xaxis: { title: { text: "step" } }, yaxis, showlegend: series.length > 1 };
   return element(
     "figure",
@@ -81,7 +85,11 @@ addEventListener("hashchange", () => choose(location.hash.slice(1) || null));
 document.addEventListener("choose", ({ detail }) => choose(detail));
 
 addEventListener("click", ({ target }) => {
-  const { trial, move: rows } = target.closest("[data-trial], [data-move]")?.dataset ?? {};
+  const { trial, move: rows, tall } = target.closest("[data-trial], [data-move], [data-tall]")?.dataset ?? {};
+  if (tall !== undefined) {
+    place.isTall = !place.isTall;
+    choose(chosen);
+  }
   if (rows) move(chosen, Number(rows));
   if (trial === "") focusRow(chosen);
   if (trial !== undefined) choose(trial || null);

@@ -63,7 +63,9 @@ addEventListener("message", ({ source, data }) => {
   show();
 });
 
+// A reload keeps the table's page, and a new visit turns to the trial that the address names.
+const isNewVisit = !history.state;
 show();
-if (chosen) choose(chosen);
+if (chosen && isNewVisit) choose(chosen);
 nextPoll = Date.now() + 2000;
 setInterval(poll, 1000);

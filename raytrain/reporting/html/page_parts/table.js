@@ -1,31 +1,32 @@
 // The table of trials shows one page at a time, so that it stays quick with a thousand trials.
 const PAGE_ROWS = 15;
 const collator = new Intl.Collator("en", { numeric: true });
-const view = { column: null, direction: 1, filter: "", page: 0 };
+const view = place.table;
 let table = { columns: [], trials: [] };
 
 function readTrials() {
   const source = document.querySelector("#trial-data");
   if (!source) return;
   table = JSON.parse(source.textContent);
-  showTable();
+  const input = document.querySelector("#table input");
+  if (input.value !== view.filter) input.value = view.filter;
+  // The table follows the row that has the focus, also to another page.
+  turnTo(document.activeElement.closest("#table tbody tr")?.dataset.trial);
   showChosen();
 }
 
-// Numbers come before text, and empty cells last, in either direction.
-function compareCells(a, b) {
-  const kind = (text) => (text === "-" ? 2 : text !== "" && Number.isFinite(Number(text)) ? 0 : 1);
-  if (kind(a) !== kind(b)) return kind(a) - kind(b);
-  return view.direction * (kind(a) ? collator.compare(a, b) : a - b);
+// Numbers come before text, and empty cells last, in either direction. Scores compare only within a size.
+function compareTrials(a, b) {
+  const { column, direction } = view;
+  const kind = ({ cells, numbers }) => (numbers[column] !== null ? 0 : cells[column] === "-" ? 2 : 1);
+  const apart = (table.scores.includes(table.columns[column]) && a.size - b.size) || kind(a) - kind(b);
+  if (apart) return apart;
+  return direction * (kind(a) ? collator.compare(a.cells[column], b.cells[column]) : a.numbers[column] - b.numbers[column]);
 }
 
 function listedTrials() {
-  const words = view.filter.toLowerCase().split(/\s+/);
-  const textOf = ({ cells, failure }) =>
-    [...cells.map((cell, column) => `${table.columns[column]}=${cell}`), table.failures[failure]].join("\n").toLowerCase();
-  const trials = table.trials.filter((trial) => !view.filter || words.every((word) => textOf(trial).includes(word)));
-  if (view.column !== null) trials.sort((a, b) => compareCells(a.cells[view.column], b.cells[view.column]));
-  return trials;
+  const trials = filtered(table, view.filter);
+  return table.columns[view.column] === undefined ? trials : trials.sort(compareTrials);
 }
 
 function showTable() {
@@ -40,10 +41,13 @@ function showTable() {
   const focused = document.activeElement;
   morphChildren(root.querySelector("thead"), [element("tr", {}, ...table.columns.map(heading))]);
   morphChildren(root.querySelector("tbody"), shown.map((trial) => row(trial, trial === tabStop)));
-  if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+  const refocused = focused.isConnected ? focused : root.querySelector("tbody [tabindex='0']") ?? root.querySelector("input");
+  if (focused !== document.activeElement) refocused.focus({ preventScroll: true });
   root.querySelector("output").value = shown.length ? `${start + 1} to ${start + shown.length} of ${trials.length}` : "none";
   root.querySelector("[data-turn='-1']").ariaDisabled = view.page === 0;
   root.querySelector("[data-turn='1']").ariaDisabled = view.page === lastPage;
+  savePlace();
+  markOverflow();
 }
 
 function heading(name, column) {
