@@ -200,6 +200,8 @@ class Controller:
             may_go_on = self._record(trial, result) and len(trial.segments) == segments
         else:
             self._recorder.record_unheard(trial, result)
+            if result.divergence and result.has_exited:
+                self._queue.diverged_late(trial, Failure(result.divergence))
             may_go_on = False
         # A script that has exited costs nothing more, and its files belong to its last reports.
         has_more_to_tell = result.has_exited and result.is_running and not result.divergence

@@ -1,6 +1,7 @@
 """A sweep's queue: the searcher draws trials, and the scheduler stops, pauses and clones them."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -38,7 +39,8 @@ class SearchQueue(TrialQueue):
         self._full.scheduler.trials.seconds_left = lambda: self.seconds_left()
         # Every trial as its scheduler has seen it, also those that have ended.
         self._seen: dict[str, LiveTrial] = {}
-        # An audit ends a trial for a second time.
+        # An audit, or a NaN that comes as it is stopped, ends a trial for a second time.
+        self._stored_ends = Counter(name for event, name in state.events if event == "end")
         self._concluded: set[str] = set()
         self._by_id = {trial.id: trial for trial in state.trials}
         self._by_identity = {space.identity(trial.segments[0]): trial for trial in state.trials}
@@ -83,7 +85,8 @@ class SearchQueue(TrialQueue):
             size.observe(trial, live, is_last=event == "last result")
         elif event == "end":
             is_first = trial.id not in self._concluded
-            status = "stopped" if is_first and trial.id in self._state.audited else trial.status
+            was_stopped = trial.id in self._state.audited or self._stored_ends[trial.id] > 1
+            status = "stopped" if is_first and was_stopped else trial.status
             self._concluded.add(trial.id)
             size.conclude(trial, live, status, is_first)
         elif event == "start":
@@ -275,6 +278,12 @@ class SearchQueue(TrialQueue):
         for trial in list(self.unfinished.values()):
             if trial.status == "running" and trial.id not in self._state.audited:
                 self.end(trial, "stopped")
+
+    def diverged_late(self, trial: Trial, failure: Failure) -> None:
+        super().diverged_late(trial, failure)
+        if trial.status == "stopped":
+            trial.status, trial.failure = "diverged", failure
+            self._log("end", trial)
 
     def _follow_scheduler(self, spared: str | None = None) -> None:
         for live in (size.scheduler.trials for size in self._sizes):

@@ -48,6 +48,11 @@ class TrialQueue:
         del self.unfinished[trial.id]
         self.newly_ended.append(trial)
 
+    def diverged_late(self, trial: Trial, failure: Failure) -> None:
+        """A script has reported a NaN while it was being paused or stopped."""
+        if trial.status == "running":
+            self.end(trial, "diverged", failure)
+
     def pinned_checkpoint(self, trial: Trial) -> str | None:
         """A checkpoint of this trial that another may yet start from."""
         return None

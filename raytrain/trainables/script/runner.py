@@ -111,7 +111,8 @@ class ScriptRunner:
         # Its files belong to the last report that it made before it stopped.
         while attempt.readings.reports.evaluations:
             result.evaluation = attempt.readings.reports.take()
-        result.weights = attempt.keep(may_continue=not attempt.readings.reports.divergence)
+        result.divergence = attempt.readings.reports.divergence
+        result.weights = attempt.keep(may_continue=not result.divergence)
 
     def _describe(self, attempt: Attempt, result: WorkerResult) -> None:
         now, ended = time.monotonic(), attempt.process.exit
