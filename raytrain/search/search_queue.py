@@ -271,12 +271,12 @@ class SearchQueue(TrialQueue):
         self._follow_scheduler()
 
     def _end_at_target(self) -> None:
-        """No more is drawn, and the trials under way keep their scores. An audit comes later, and goes on."""
+        """No more is drawn, and the trials under way keep their scores. Audited and added trials go on."""
         if self._is_at_target or not self._state.trial_at_target():
             return
         self._is_at_target = self._full.is_exhausted = True
         for trial in list(self.unfinished.values()):
-            if trial.status == "running" and trial.id not in self._state.audited:
+            if trial.status == "running" and trial.id not in self._state.audited + self._state.added:
                 self.end(trial, "stopped")
 
     def diverged_late(self, trial: Trial, failure: Failure) -> None:

@@ -169,6 +169,13 @@ def test_a_finished_sweep_runs_a_trial_that_was_added_meanwhile_and_no_other():
     assert (len(state.trials), state.winner().id, state.winner().status) == (4, "t003", "completed")
 
 
+def test_a_trial_that_is_added_after_the_target_was_reached_outlasts_a_kill():
+    state = steered(job := job_for(RATES, trials=9, search="random", scheduler="fifo", target=9), User())
+    state = steered(job, User(lambda state: add(lr=0.03), kill), state=reopened(state, job))
+    state = steered(job, User(), state=reopened(state, job))
+    assert [trial.status for trial in state.trials] == ["completed", "completed"]
+
+
 def test_an_added_trial_has_the_full_size():
     job = job_for(RATES, trials=6, proxies=[{"train.steps": 9}])
     state = steered(job, User(once_at(1, 1, add(lr=0.03))))

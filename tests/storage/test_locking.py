@@ -1,5 +1,6 @@
 """One writer, and no lock that outlives its holder. None of this may need `flock`."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from raytrain.errors import InputError
 from raytrain.storage import locking
 from raytrain.storage.folder import Folder
 from raytrain.storage.layout import LOCKS
-from raytrain.storage.locking import exclusive, is_in_use, locked
+from raytrain.storage.locking import exclusive, holder, is_in_use, locked
 
 _BEAT_SECONDS = 0.05
 _HOLDER = """
@@ -114,6 +115,28 @@ def test_a_copy_of_a_locked_folder_is_not_locked(tmp_path, monkeypatch):
         holder.send_signal(signal.SIGSTOP)
         time.sleep(0.1)
         assert not is_in_use(Folder(shutil.copytree(tmp_path / "out", tmp_path / "copy")))
+
+
+@pytest.mark.parametrize(("age_seconds", "wait_seconds"), [(0, 0), (3600, 1), (-3600, 12)])
+def test_a_claims_age_shortens_a_readers_wait(tmp_path, monkeypatch, age_seconds, wait_seconds):
+    def watched(folder, seconds):
+        waits.append(seconds)
+        return None, {}
+
+    with holding(str(tmp_path), "node-2"):
+        waits = [0]
+    (claim,) = (tmp_path / LOCKS).glob("node-2*")
+    os.utime(claim, (at := time.time() - age_seconds, at))
+    monkeypatch.setattr(locking, "_BEAT_SECONDS", 0.5)
+    monkeypatch.setattr(locking, "_watched", watched)
+    assert (bool(holder(Folder(tmp_path))), waits[-1]) == (not age_seconds, wait_seconds)
+
+
+def test_a_reader_whose_clock_is_wrong_still_finds_a_live_holder(location, monkeypatch):
+    monkeypatch.setattr(locking, "_BEAT_SECONDS", 1)
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 600)
+    with holding(location, "node-2"):
+        assert holder(Folder(location)).startswith("node-2")
 
 
 def test_a_holder_outlasts_a_full_disk_and_can_make_room(tmp_path, monkeypatch):
