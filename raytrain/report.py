@@ -37,7 +37,7 @@ def _report_one(folder: Folder) -> None:
     from raytrain.reporting.tables import parquet_files
     from raytrain.reporting.verdict import verdict
 
-    state = current_state(folder)
+    state = current_state(folder, is_checked=True)
     lessons = lessons_of(state)
     try:
         advice = write_report(state, folder, lessons=lessons)

@@ -174,6 +174,13 @@ def test_results_of_a_stored_sweep_have_every_metric_and_write_nothing(tmp_path,
     assert stored["trial_id"] in repr(found) and "<iframe" in found._repr_html_() and contents(out) == before
 
 
+@pytest.mark.parametrize("name", ["1/finished", "2/finished", "2/interrupted", "pdmp_flow"])
+def test_the_quick_reading_gives_the_same_state(name):
+    quick, checked = (read_state(Folder(FORMATS / name), is_checked=each) for each in (False, True))
+    quick.events = list(map(tuple, quick.events))
+    assert quick == checked
+
+
 def test_status_and_results_need_neither_torch_nor_ray():
     code = f"""
 import sys, raytrain, raytrain.status

@@ -26,13 +26,13 @@ def is_unfinished(state: SweepState, trial: Trial) -> bool:
     return trial_status(state, trial) in ("running", "paused")
 
 
-def current_state(folder: Folder) -> SweepState:
+def current_state(folder: Folder, is_checked: bool = False) -> SweepState:
     """The stored state. A killed sweep has stored that it runs, and is interrupted here."""
     try:
-        state = read_state(folder)
+        state = read_state(folder, is_checked=is_checked)
         if state.status == "running" and not is_in_use(folder):
             # It was killed, unless it has ended just now.
-            state = read_state(folder, is_quiet=True)
+            state = read_state(folder, is_quiet=True, is_checked=is_checked)
             state.status = "interrupted" if state.status == "running" else state.status
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error}") from error
