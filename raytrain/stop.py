@@ -34,12 +34,15 @@ def _stop(options: Namespace) -> None:
     hint = f"the trials so far are t000 to {state.trials[-1].id}" if state.trials else "there is none yet"
     for name in names:
         require(name in known, f"there is no trial '{name}': {hint}")
-    named = state.with_seed_runs(names)
-    # An audit may still reopen a trial that the scheduler has stopped.
+    named, answer = state.with_seed_runs(names), None
+    # An audit could still reopen a trial that the scheduler has stopped.
     if any(trial.status in ("running", "stopped") and trial.id not in state.stopped for trial in named):
         answer = ask(folder, SteeringRequest(stop=names, sweep_id=state.id))
-        return print(answer or waiting_text(current_state(folder)))
-    print(*(f"{trial.id} had already {trial.status}" for trial in named if trial.id in names), sep="\n")
+    if not answer and any(trial.status == "running" for trial in named):
+        answer = waiting_text(current_state(folder))
+    print(
+        answer or "\n".join(f"{trial.id} had already {trial.status}" for trial in named if trial.id in names)
+    )
 
 
 if __name__ == "__main__":

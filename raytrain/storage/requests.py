@@ -40,8 +40,8 @@ class SteeringRequest:
 
 def pending(folder: Folder) -> list[SteeringRequest]:
     """The requests whose effect is not saved yet, oldest first."""
-    found = (_read(folder, name) for name in _names(folder, _REQUEST))
-    return [request for request in found if request]
+    with _reaching(folder):
+        return list(filter(None, (_read(folder, name) for name in _names(folder, _REQUEST))))
 
 
 def ask(folder: Folder, request: SteeringRequest) -> str | None:
