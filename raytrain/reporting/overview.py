@@ -70,7 +70,7 @@ def headline(state: SweepState) -> str:
     if state.spec.is_sweep:
         counts = Counter(trial_status(state, t) for t in state.trials if not is_unfinished(state, t))
         parts.append(ended_text(state, ", ".join(f"{count} {status}" for status, count in counts.items())))
-    parts += filter(None, [state.status == "running" and time_left_text(state)])
+    parts += filter(None, [time_left_text(state) if state.status == "running" else None])
     return f"{', '.join(parts)}."
 
 

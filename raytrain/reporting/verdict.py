@@ -274,15 +274,15 @@ def _against_baseline(state: SweepState, winner: Trial) -> str:
     if state.is_unchanged_baseline(winner):
         return f"That is the baseline, with your own values: {_why_baseline(state)}."
     if not own:
-        fate = "has not been evaluated" if baseline.status == "running" else baseline.status
-        fate = "was stopped" if fate == "stopped" else fate
+        fates = {"running": "has not been evaluated", "stopped": "was stopped"}
+        fate = fates.get(baseline.status, baseline.status)
         return f"The baseline has no score: it {fate}."
     line = f"Baseline: {_scores(state, own.metrics) if objective.others else number(own.objective)}"
     line += f" with your own {own.weights} weights" if state.spec.decays else ""
     if baseline.status == "running" and winner is not baseline:
         return f"{line} after only {_share_done(baseline)}, so it may yet do better than {winner.id}."
     if baseline.status == "stopped" and winner is not baseline:
-        return f"{line} after only {_share_done(baseline)}, where you stopped it, so it does not compare."
+        return f"{line} after only {_share_done(baseline)}, where it was stopped, so it does not compare."
     if objective.constraints and not objective.is_met(own.metrics):
         return f"{line}. It misses {objective.limits}: {_scores(state, own.metrics)}."
     if _rescored(state, winner) is not None:

@@ -195,7 +195,7 @@ def test_what_only_the_driver_can_judge_is_refused_and_the_sweep_goes_on():
 def test_a_stopped_baseline_gives_no_gain_to_report():
     job = job_for(RATES, trials=4, search="sobol", scheduler="fifo")
     state = steered(job, User(once_at(0, 1, stop("t000"))))
-    assert "where you stopped it, so it does not compare" in " ".join(verdict(state))
+    assert "where it was stopped, so it does not compare" in " ".join(verdict(state))
     assert summary_of(state, state.winner())["baseline_objective"] is None
 
 
