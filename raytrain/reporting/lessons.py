@@ -76,7 +76,7 @@ def lessons_of(state: SweepState) -> Lessons:
             if ranges and None in fits and fits[None].contradicts(fits[proxy], best)
         ]
         for proxy, found in telling.items():
-            if not away.get(proxy):
+            if proxy is None or not away[proxy]:
                 # A seed has no good values.
                 ranges = {key: good for key, good in found.good_ranges(best).items() if key != "seed"}
                 return Lessons(ranges, proxy, found.would_more_trials_help(), misled, True)

@@ -1,7 +1,7 @@
 """The names, the order and the cost of a sweep's sizes. A size is a proxy's index, or None if full."""
 
 import math
-from statistics import median
+from statistics import median_low
 
 from raytrain.state.spec import proxy_name
 from raytrain.state.sweep_state import SweepState
@@ -32,4 +32,7 @@ def training_seconds(trials: list[Trial]) -> float:
     """The worker time of one whole training, by the trials that have come furthest. 0 if that is unknown."""
     shares = [(trial, min(trial.step / trial.total_steps, 1)) for trial in trials if trial.total_steps]
     furthest = max((share for _, share in shares), default=0)
-    return median([trial.worker_seconds / share for trial, share in shares if share == furthest > 0] or [0])
+    # The lower median is taken, since the first trial also pays for a cold start.
+    return median_low(
+        [trial.worker_seconds / share for trial, share in shares if share == furthest > 0] or [0]
+    )

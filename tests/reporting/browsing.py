@@ -63,6 +63,44 @@ def place_of(chart, trial_id):
     )
 
 
+def place_on_line(chart, trial_id):
+    """The middle of the trial's longest straight piece of line, far from any of its points."""
+    return chart.evaluate(
+        """(chart, id) => {
+            const { xaxis, yaxis } = chart._fullLayout, box = chart.getBoundingClientRect();
+            const trace = chart.data.find((t) => t.mode.includes("lines") && t.customdata?.includes(id));
+            const along = (axis, value) => axis._offset + axis.d2p(value);
+            const at = (n) => [box.x + along(xaxis, trace.x[n]), box.y + along(yaxis, trace.y[n])];
+            const isOwn = (n) => trace.customdata[n] === id && trace.x[n] !== null;
+            const starts = [...trace.x.keys()].filter((n) => isOwn(n) && isOwn(n + 1));
+            const pieces = starts.map((n) => [...at(n), ...at(n + 1)]);
+            const length = ([a, b, c, d]) => Math.hypot(c - a, d - b);
+            const [a, b, c, d] = pieces.sort((p, q) => length(q) - length(p))[0];
+            return [(a + c) / 2, (b + d) / 2];
+        }""",
+        trial_id,
+    )
+
+
+def cut_off(page, selector):
+    """The texts of these elements that leave the screen's width, or have a number broken across lines."""
+    return page.evaluate(
+        """(selector) => [...document.querySelectorAll(selector)].filter((each) => {
+            if (!each.checkVisibility()) return false;
+            const texts = document.createTreeWalker(each, NodeFilter.SHOW_TEXT), range = new Range();
+            while (texts.nextNode()) {
+                for (const { 0: number, index } of texts.currentNode.data.matchAll(/\\d\\.\\d+(e-\\d+)?/g)) {
+                    range.setStart(texts.currentNode, index);
+                    range.setEnd(texts.currentNode, index + number.length);
+                    if (range.getClientRects().length > 1) return true;
+                }
+            }
+            return each.getBoundingClientRect().right > innerWidth;
+        }).map((each) => each.textContent)""",
+        selector,
+    )
+
+
 def highlighted(chart):
     return chart.evaluate("(chart) => chart.data.filter((t) => t.meta === 'highlight').map((t) => t.name)")
 

@@ -30,6 +30,9 @@ def render_comparison(sweeps: Sweeps) -> bytes:
         }:
             rows.append(("", _charts(group, colours)))
     note = "A star marks when a sweep found its winner. A line steps back if fresh seeds chose another trial."
+    note += " An averaged winner's curve is its first run's." * any(
+        s.spec.average_over for s in sweeps.values()
+    )
     return rendered(
         "comparison.html",
         names=list(sweeps),
@@ -71,7 +74,7 @@ def _charts(sweeps: Sweeps, colours: dict[str, str]) -> list[Chart]:
     curves: dict[str, list[Mark]] = {
         name: [
             (e.step, e.objective, hover(f"{name}, step {e.step}: {number(e.objective)}"))
-            for _, e in ancestry(state, winner)
+            for _, e in ancestry(state, winner.runs[0] if winner.runs else winner)
         ]
         for name, state in sweeps.items()
         if (winner := state.winner())

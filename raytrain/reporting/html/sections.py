@@ -104,7 +104,7 @@ def _curves(state: SweepState) -> Iterator[Section]:
         note = f"A trial runs with {state.spec.averaged}, and a point is the mean of its runs so far."
         note += " Choose a trial to see each run."
     note += " Dotted lines are where the scheduler decides." if charts[0].layout["shapes"] else ""
-    note += " Far worse values are off the chart: double-click to see them."
+    note += " Far worse values are off the chart: a double click shows them."
     yield Section("curves", "Learning curves", note, [("", row) for row in [charts, *smaller]])
 
 
@@ -126,7 +126,7 @@ def _parameters(
         )
         for c in compared
     ]
-    yield Section("keys", "Objective against each parameter", note, rows)
+    yield Section("keys", "Score by key", note, rows)
     maps = []
     for key in filter(is_learning_rate, scales):
         for _, alike in groupby(compared, lambda each: each.proxy):

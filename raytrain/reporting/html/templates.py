@@ -39,7 +39,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _whole_numbers(text: str) -> Markup:
-    """A browser would break a number at the sign of its exponent."""
-    parts = re.split(r"(\d[\d.]*e-\d+)", str(text))
+    """A browser would break a number at the sign of its exponent, and a flag at its dashes."""
+    parts = re.split(r"(\d[\d.]*e-\d+|--[a-z][a-z-]{2,15})", str(text))
     whole = Markup('<span class="whole">{}</span>')
     return Markup().join(whole.format(part) if n % 2 else part for n, part in enumerate(parts))

@@ -50,9 +50,7 @@ def trial_table(state: SweepState, folder: Folder, logs: Mapping[str, str]) -> J
                 "size": len(state.spec.proxies) - trial.proxy if trial.proxy is not None else 0,
                 "cells": [text for _, text, _ in cells],
                 # The cells are rounded, and the filter and the sorting go by these numbers.
-                "numbers": [
-                    value if is_number(value) and math.isfinite(value) else None for _, _, value in cells
-                ],
+                "numbers": [_finite(value) for _, _, value in cells],
                 "details": _details(state, folder, trial),
                 "curves": _curves(state, trial, point_count),
                 "log": log
@@ -64,6 +62,10 @@ def trial_table(state: SweepState, folder: Folder, logs: Mapping[str, str]) -> J
         )
     scores = state.spec.objective.metrics
     return {"columns": columns, "scores": scores, "trials": trials, "failures": list(failures)}
+
+
+def _finite(value: Any) -> float | None:
+    return value if is_number(value) and math.isfinite(value) else None
 
 
 def _share(trials: int, total: int, least: int, most: int) -> int:

@@ -166,7 +166,7 @@ class Fit:
                 values, own = _grid(dimension), _features({key: dimension})
                 places = np.repeat(self._places[leaders, None], len(values), axis=1)
                 places[:, :, self._features.keys == number] = [own.of_params({key: v})[1] for v in values]
-                moments = (each.reshape(len(leaders), -1) for each in self._forecast(np.vstack(places)))
+                moments = (each.reshape(len(leaders), -1) for each in self._forecast(np.vstack([*places])))
                 found[key] = _Slices(values, places, *moments)
         return found
 
@@ -305,7 +305,7 @@ def _dimension(axis: Axis, tried: list[Any], is_decay: bool) -> Dimension | None
 
 
 def _grid(dimension: Dimension) -> list[Any]:
-    values = []
+    values: list[Any] = []
     for part in dimension.options if isinstance(dimension, Choice) else [dimension]:
         is_range = isinstance(part, Dimension)
         values += dict.fromkeys(map(part.at, np.linspace(0, 1, _GRID).tolist())) if is_range else [part]
@@ -336,8 +336,8 @@ def _points(features: np.ndarray) -> Points:
 
 def ranks(values: Any) -> np.ndarray:
     """Ranks run from 0 for the lowest value to 1 for the highest, and equal values share one."""
-    sides = [np.searchsorted(np.sort(values), values, side) for side in ("left", "right")]
-    return (sum(sides) - 1) / 2 / max(len(values) - 1, 1)
+    left, right = (np.searchsorted(np.sort(values), values, side) for side in ("left", "right"))
+    return (left + right - 1) / 2 / max(len(values) - 1, 1)
 
 
 def _trend_p_value(first: np.ndarray, second: np.ndarray) -> float:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from raytrain.formatting import counted, duration, number
+from raytrain.formatting import duration, number
 from raytrain.reporting.html.charts.drawing import (
     COLOURS,
     MANY_TRIALS,
@@ -57,11 +57,11 @@ def trade_off(state: SweepState, other: str) -> Chart:
     }
     goals = [each for each in objective.others if each.metric == other]
     goal = goals[0] if goals else Objective(other, "min" if "<" in limits[0].relation else "max")
-    # The front counts for as much as all other trials, so that it gets room on the chart.
-    weighted = [
-        *values.values(),
-        *[values[t.id] for t in front if t.id in values] * (len(values) // (len(front) or 1)),
+    # The axes go by the trials that can win. The front weighs as much as all of them, to give it room.
+    able = [values[t.id] for t in ranked if t.id in values and not state.is_provisional(t)] or [
+        *values.values()
     ]
+    weighted = able + [values[t.id] for t in front if t.id in values] * (len(able) // (len(front) or 1))
     kept = [values[trial.id] for trial in ranked[:1] if trial.id in values]
     across = ObjectiveAxis(
         goal, (x for x, _ in weighted), [*(x for x, _ in kept), *(c.limit for c in limits)]
@@ -139,7 +139,7 @@ def time_spent(state: SweepState) -> Chart:
     seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     counts: Counter[str] = Counter()
     for trial in state.trials + state.seed_runs:
-        group = "confirming" if trial.source_trial else trial_status(state, trial)
+        group: str = "confirming" if trial.source_trial else trial_status(state, trial)
         group = group if trial.proxy is None else size_name(trial.proxy)
         counts[group] += 1
         for timer, spent in trial.seconds.items():
@@ -152,7 +152,7 @@ def time_spent(state: SweepState) -> Chart:
             "type": "bar",
             "orientation": "h",
             "name": escaped(f"{timer} {totals[timer] / total:.0%}"),
-            "y": [f"{group} ({counted(count, 'run')})" for group, count in counts.items()],
+            "y": [f"{group} ({count})" for group, count in counts.items()],
             "x": [seconds[timer][group] / divisor for group in counts],
             "hovertext": [hover(f"{timer}: {duration(seconds[timer][group])}") for group in counts],
             "hoverinfo": "text",

@@ -42,14 +42,14 @@ function panelBody(trial) {
   const failure = table.failures[trial.failure];
   const text = (title, content, kind) =>
     element("div", { id: `chosen-${kind}` }, element("h3", {}, title), element("pre", { class: kind, tabindex: 0 }, content));
-  return element(
+  const row = element(
     "div",
     { class: "row" },
-    element("dl", {}, ...pairs.slice(2)),
     failure ? text("Failure", failure, "failure") : null,
     ...trial.curves.map(figureOf),
     text(`Log: ${trial.is_log_cut ? "the end of " : ""}trials/${trial.id}/log.txt`, trial.log || "There is none.", "log"),
   );
+  return element("div", {}, element("dl", {}, ...pairs.slice(2)), row);
 }
 
 function figureOf({ title, series }) {
