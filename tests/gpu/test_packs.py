@@ -17,8 +17,11 @@ from torch.utils.data import TensorDataset
 from raytrain import Sweep
 from raytrain.config.schema import ScalingConfig
 from raytrain.data.batch_loader import BatchLoader
+from raytrain.driver import run
 from raytrain.driver.request import Request
+from raytrain.driver.steering import Steering
 from raytrain.model.lookup import BUILT_IN
+from raytrain.storage.requests import Inbox, SteeringRequest
 from raytrain.trainables.family.runner import FamilyRunner
 from raytrain.trainables.family.workload import FamilyWorkload
 from raytrain.training.capture import captured_step, sizing
@@ -337,3 +340,20 @@ def test_the_dry_run_quotes_the_pack_that_fits(
 def test_the_built_in_families_are_read_whole_and_so_share_their_batches(name):
     family = trained(configured(config=ROOT / f"tests/families/{name}/tiny.yaml"), 2, GPU).state.family
     assert PARTLY_READ not in python_state(family, {})
+
+
+def test_stopping_one_trial_of_a_pack_changes_no_other(tmp_path, capsys, monkeypatch):
+    def stop_t001(inbox):
+        state = states[0]
+        is_due = state.trials[1:] and state.trials[1].evaluations and not state.stopped
+        return [("request", SteeringRequest(stop=["t001"], sweep_id=state.id))] if is_due else []
+
+    space, states = {"optim.lr": RATES["optim.lr"]}, []
+    whole = swept(tmp_path / "whole", Steady, space, "train.steps=60")
+    monkeypatch.setattr(run, "Steering", lambda *parts: states.append(parts[1]) or Steering(*parts))
+    monkeypatch.setattr(Inbox, "take", stop_t001)
+    steered = swept(tmp_path / "steered", Steady, space, "train.steps=60")
+    assert not re.search("not captured|go back|tried again", capsys.readouterr().err)
+    stopped, _ = steered.trials.pop(1), whole.trials.pop(1)
+    assert stopped.status == "stopped" and stopped.objective and stopped.step < 60
+    assert [t.objective for t in steered.trials] == pytest.approx([t.objective for t in whole.trials])
