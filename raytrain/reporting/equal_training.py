@@ -76,7 +76,7 @@ def comparisons(state: SweepState, proxy: int | None = None) -> list[Comparison]
     own = {trial.id: [e for e in trial.curve if e.segment == 0] for trial in trials}
     diverged = [trial for trial in trials if trial.status == "diverged" and len(trial.segments) == 1]
     completed = [] if has_clones(state) else [t for t in trials if t.status == "completed"]
-    cut_short = [t for t in trials if trial_status(state, t) == "stopped" or len(t.segments) > 1]
+    cut_short = [t for t in trials if trial_status(state, t) in ("stopped", "paused") or len(t.segments) > 1]
     if not completed and not cut_short:
         cut_short = [trial for trial in trials if trial.status == "running"]
     found = []

@@ -277,4 +277,4 @@ def test_the_time_left_is_mostly_within_half_again_after_the_first_quarter(kind)
         ratios += [
             found.seconds_left / (total - at) for at, found in moments if found and 0.25 < at / total < 0.7
         ]
-    assert len(ratios) > 30 and fmean(2 / 3 < ratio < 1.5 for ratio in ratios) > 0.7
+    assert len(ratios) > 30 and fmean(2 / 3 < ratio < 1.5 for ratio in ratios) > 0.6

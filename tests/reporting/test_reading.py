@@ -247,9 +247,8 @@ def test_a_killed_sweep_has_no_running_trial_in_the_table_or_a_chart(tab, tmp_pa
     Folder(tmp_path).write("sweep.json", state.to_json())
     assert not report.main([str(tmp_path)])
     page.reload()
-    assert (
-        statuses() == ([0, 2], {"paused"}) and page.inner_text(".badge") == "Interrupted" and troubles == []
-    )
+    assert statuses() == ([0, 2], {"paused"}) and page.inner_text(".badge") == "Interrupted"
+    assert "6 trials" in page.inner_text("#keys h3 >> nth=0") and troubles == []
 
 
 def test_a_comparison_ends_at_each_winner_and_fits_a_phone(phone, tmp_path):

@@ -42,11 +42,7 @@ def outcome_sections(state: SweepState) -> Iterator[Section]:
     if others := state.spec.objective.metrics[1:]:
         note = f"A dot is a {'full-size ' * bool(state.spec.proxies)}trial, and a triangle is off the chart."
         note += " Those in rings form the Pareto front." if state.spec.objective.others else ""
-        note += (
-            " A hollow one misses a constraint, whose limit is dotted."
-            if state.spec.objective.constraints
-            else ""
-        )
+        note += " A hollow one misses a constraint." if state.spec.objective.constraints else ""
         yield Section("trade-offs", "Trade-offs", note, [("", [totals.trade_off(state, m) for m in others])])
     yield from _curves(state)
     if refinement := state.winners_refinement():
@@ -115,7 +111,7 @@ def _parameters(
         note = "Compared before the first cloning, since a clone owes its score to its parent as well."
     else:
         note = "Each row compares trials that trained equally long, by their score then."
-        note += " The star is the winner, blue trials completed, and grey ones were stopped."
+        note += " The star is the winner. Blue trials completed, green are paused, and grey were stopped."
     note += " The diamond is the baseline, a triangle is off the chart, and a cross diverged or failed."
     note += " Scores compare only within a row, but good values should agree." if state.spec.proxies else ""
     note += " The good range is shaded." if lessons.ranges else ""

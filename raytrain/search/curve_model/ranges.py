@@ -108,8 +108,14 @@ class Fit:
         columns = self._owners[kept], self._times[kept], self._scores[kept]
         return Observations(_points(places), self._features.keys, *columns)
 
-    def _forecast(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._process.of_new(_points(places))
+    def forecast(self, settings: list[Params]) -> tuple[np.ndarray, np.ndarray]:
+        """The means and the deviations of their final scores."""
+        return self._process.of_new(_points(np.array([self._place(values) for values in settings])))
+
+    @property
+    def favourite(self) -> Params:
+        """The values of the trial that the model expects most of."""
+        return self._values[self._order[0]]
 
     @cached_property
     def is_telling(self) -> bool:
@@ -166,7 +172,10 @@ class Fit:
                 values, own = _grid(dimension), _features({key: dimension})
                 places = np.repeat(self._places[leaders, None], len(values), axis=1)
                 places[:, :, self._features.keys == number] = [own.of_params({key: v})[1] for v in values]
-                moments = (each.reshape(len(leaders), -1) for each in self._forecast(np.vstack([*places])))
+                moments = (
+                    each.reshape(len(leaders), -1)
+                    for each in self._process.of_new(_points(np.vstack([*places])))
+                )
                 found[key] = _Slices(values, places, *moments)
         return found
 
@@ -209,9 +218,8 @@ class Fit:
 
     def contradicts(self, proxy: "Fit", winner: Params) -> bool:
         """Whether these trials rank against a proxy's forecasts, or clearly beat its best values."""
-        forecasts = proxy._forecast(np.array([proxy._place(values) for values in self._values]))[0]
-        pair = [self._place(values) for values in (proxy._values[proxy._order[0]], winner)]
-        means, deviations = self._forecast(np.array(pair))
+        forecasts = proxy.forecast(self._values)[0]
+        means, deviations = self.forecast([proxy.favourite, winner])
         is_clear = self.is_telling and means[0] - means[1] > _CLEAR_DEVIATIONS * np.hypot(*deviations)
         return is_clear or self._p_value(-forecasts) <= _CONTRARY_P_VALUE
 
