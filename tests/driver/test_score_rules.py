@@ -73,7 +73,7 @@ def test_a_script_that_is_cut_off_while_it_leads_does_not_beat_a_completed_one(r
             result.evaluation.metrics["size"] = 1
             if config["x"]:
                 stop._stop = 0
-                stop._grace_seconds = float("inf")
+                stop.grace_seconds = float("inf")
             yield result
 
     job = script_job(GRID, score=rule, objective=objective, scheduler="fifo")
