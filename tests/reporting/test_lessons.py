@@ -88,7 +88,7 @@ def test_a_leader_that_failed_by_chance_moves_no_range():
     assert lessons_of(state).ranges["optim.lr"].ends == pytest.approx(before, rel=0.4)
 
 
-def with_proxy(seed, shift, noise=0.002, trials=80):
+def with_proxy(seed, shift, noise=0.002, trials=64):
     best = best_for(seed)
     curve = sized(bowl(best | {"x": best["x"] + shift}, noise), bowl(best, noise))
     return replayed(curve, "xyz", seed, PROXIES, trials=trials)

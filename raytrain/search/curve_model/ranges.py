@@ -56,7 +56,8 @@ _LOW_PROMISE, _HIGH_PROMISE = 0.005, 0.02
 # A value is away from a good range if it lies this share of the key's range beyond it.
 _AWAY_SHARE = 0.05
 # The full size contradicts a proxy by this many deviations, or by ranking against it at this p-value.
-_CLEAR_DEVIATIONS, _CONTRARY_P_VALUE = 1.5, 0.05
+_CLEAR_DEVIATIONS, _CONTRARY_P_VALUE = 2, 0.05
+_AGREEING_P_VALUE = 0.2
 
 
 @dataclass(frozen=True)
@@ -220,8 +221,10 @@ class Fit:
         """Whether these trials rank against a proxy's forecasts, or clearly beat its best values."""
         forecasts = proxy.forecast(self._values)[0]
         means, deviations = self.forecast([proxy.favourite, winner])
-        is_clear = self.is_telling and means[0] - means[1] > _CLEAR_DEVIATIONS * np.hypot(*deviations)
-        return is_clear or self._p_value(-forecasts) <= _CONTRARY_P_VALUE
+        is_clear = means[0] - means[1] > _CLEAR_DEVIATIONS * np.hypot(*deviations)
+        # A proxy whose best values are a little off has still led the way if it ranks these trials well.
+        agrees = self._p_value(forecasts) <= _AGREEING_P_VALUE
+        return (is_clear and not agrees) or self._p_value(-forecasts) <= _CONTRARY_P_VALUE
 
     def _is_away(self, key: str, good: GoodRange, value: Any) -> bool:
         if good.is_everything or value in good.options or (good.ends and _is_between(value, *good.ends)):
