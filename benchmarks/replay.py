@@ -95,11 +95,16 @@ class CurveScript(CurveTrainable):
 
 
 class CurvePool(Pool):
-    """Answers each request with the trial's next evaluation, which takes one second of worker time."""
+    """Answers each request with the trial's next evaluation, which takes one second of worker time.
+
+    A trainable that is given a function `seconds_of` sets that time from a trial's values.
+    """
 
     def __init__(self, job: Plan, state: SweepState, curve: Curve, files: Spool | None) -> None:
         super().__init__(concurrency=None)
         self._run, self._state, self._curve, self._files = job.preflight, state, curve, files
+        self._trainable = job.trainable
+        self._seconds_of = getattr(job.trainable, "seconds_of", lambda values: 1.0)
         self._held, self._asked = {"replay": set()}, deque[tuple[str, str]]()
 
     def _post(self, slot: str, message: Message) -> None:
@@ -131,9 +136,11 @@ class CurvePool(Pool):
 
     def _evaluated(self, trial: Trial, number: int, result: WorkerResult) -> WorkerResult:
         segment, objective = trial.segments[-1], self._state.spec.objective
-        found = self._curve(
-            segment.params | ({"seed": segment.values["seed"]} if trial.source_trial else {}), number
-        )
+        values = segment.params | ({"seed": segment.values["seed"]} if trial.source_trial else {})
+        for proxy in self._state.spec.proxies:
+            values |= {key: self._trainable.value_of(key, segment.values) for key in proxy}
+        found = self._curve(values, number)
+        result.seconds["compute"] *= self._seconds_of(values)
         scores = found if isinstance(found, dict) else {RAW: {objective.metric: found}}
         if math.isnan(value := scores[best := objective.best_of(scores)][objective.metric]):
             result.divergence = "not finite"

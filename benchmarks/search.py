@@ -24,7 +24,7 @@ from ray.tune.search.optuna import OptunaSearch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.curve_sets import EVALUATIONS, FIVE_KEYS, Task, one_key_tasks, read_set
-from benchmarks.peers import optuna_curves
+from benchmarks.peers import optuna_curves, other_curves
 from benchmarks.replay import CurveScript, CurveTrainable, Done, replay
 from raytrain.driver.plan import Plan, plan_sweep
 from raytrain.driver.request import Request
@@ -36,8 +36,8 @@ from raytrain.state.sweep_state import SweepState
 from raytrain.trainables.protocol import PreflightResult
 
 BUDGETS = (5, 10, 20)
-# Others run this long, to show when they reach what the default has after 10 trainings.
-_PEER_BUDGET = 40
+# The default is timed until it has what another search has after this many trainings.
+_GOAL_BUDGET = 10
 _RESAMPLES = 1000
 _RUN = PreflightResult(SweepSpec("train", {}, Objective("cost", "min"), "curves"), EVALUATIONS, 1)
 
@@ -97,8 +97,10 @@ def _warm(tasks: list[Task], task: Task, seed: int, trainings: int, is_related: 
     return sweep(task, seed, trainings, warm_start=_earlier(tasks, task, seed, is_related))[0]
 
 
-def _optuna(name: str, tasks: list[Task], task: Task, seed: int, trainings: int) -> list[float]:
-    costs = optuna_curves.evaluations(name, task, task.baseline(seed), _seed_for(task, seed))
+def _peer(
+    search: Callable[..., Any], tasks: list[Task], task: Task, seed: int, trainings: int
+) -> list[float]:
+    costs = search(task, task.baseline(seed), _seed_for(task, seed))
     return list(islice(costs, trainings * EVALUATIONS))
 
 
@@ -109,7 +111,12 @@ METHODS: dict[str, Callable[..., list[float]]] = {
         for name, search in (("sobol", "sobol"), ("OptunaSearch", OptunaSearch()))
         for scheduler in ("asha", "forecast")
     },
-    **{f"optuna-{name}": partial(_optuna, name) for name in optuna_curves.SETTINGS},
+    **{
+        f"optuna-{name}": partial(_peer, partial(optuna_curves.evaluations, name))
+        for name in optuna_curves.SETTINGS
+    },
+    "asha-cqr": partial(_peer, other_curves.asha_cqr),
+    "one-epoch": partial(_peer, partial(other_curves.one_epoch, trainings=_GOAL_BUDGET)),
     "default-script": partial(_ours, is_script=True),
     "default-script-4-workers": partial(_ours, is_script=True, workers=4),
     "default-4-workers": partial(_ours, workers=4),
@@ -143,32 +150,32 @@ def regrets(
 
 
 def compute_to_match(other: np.ndarray, default: np.ndarray) -> str:
-    """When `other`'s mean regret reaches the default's at 10 trainings, as a multiple, with a 90% interval.
+    """How many times sooner the default reaches `other`'s mean regret at 10 trainings, with a 90% interval.
 
     The interval resamples the tasks, or the seeds of a single task.
     """
-    at = 10 * EVALUATIONS
+    at = _GOAL_BUDGET * EVALUATIONS
     other, default = (each.mean(axis=1) if len(each) > 1 else each[0] for each in (other, default))
     resamples = np.random.default_rng(0).integers(len(other), size=(_RESAMPLES, len(other)))
     ratios = []
     for rows in [np.arange(len(other)), *resamples]:
-        reached = np.flatnonzero(other[rows].mean(axis=0) <= default[rows, at - 1].mean() + 1e-12)
-        ratios.append((reached[0] + 1) / at if len(reached) else math.inf)
+        reached = np.flatnonzero(default[rows].mean(axis=0) <= other[rows, at - 1].mean() + 1e-12)
+        ratios.append(at / (reached[0] + 1) if len(reached) else 0)
     found = [ratios[0], *np.quantile(ratios[1:], [0.05, 0.95], method="nearest")]
-    return "{} ({} to {})".format(
-        *(f"{r:.2f}" if r < math.inf else f"over {other.shape[1] / at:g}" for r in found)
-    )
+    return "{} ({} to {})".format(*(f"{r:.2f}" if r else f"under {at / default.shape[1]:g}" for r in found))
 
 
 def _print_table(folder: Path | None, indices: list[int], methods: list[str], seeds: int) -> None:
     print(f"\n{folder or 'The recordings with one key'}: {len(indices)} tasks, {seeds} seeds each\n")
-    print(f"| Search | Regret at {' | '.join(map(str, BUDGETS))} | Compute to match the default at 10 |")
+    print(f"| Search | Regret at {' | '.join(map(str, BUDGETS))} | The default's speed over it |")
     print("|---" * (len(BUDGETS) + 2) + "|")
     default = regrets(folder, indices, "default", seeds, BUDGETS[-1])
     for method in methods:
-        trainings = BUDGETS[-1] if method.startswith(("default", "warm", "optuna-gp")) else _PEER_BUDGET
+        trainings = BUDGETS[-1] if method.startswith(("default", "warm")) else _GOAL_BUDGET
         found = default if method == "default" else regrets(folder, indices, method, seeds, trainings)
-        means = " | ".join(f"{found[:, :, budget * EVALUATIONS - 1].mean():.3f}" for budget in BUDGETS)
+        means = " | ".join(
+            f"{found[:, :, b * EVALUATIONS - 1].mean():.3f}" if b <= trainings else "" for b in BUDGETS
+        )
         ratio = "1" if found is default else compute_to_match(found, default)
         print(f"| {method} | {means} | {ratio} |", flush=True)
 
@@ -186,7 +193,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     peers = [
         "optuna-tpe-median",
         "optuna-tpe-halving",
-        *["optuna-gp-halving"] * bool(options.set),
+        *["optuna-gp-halving", "one-epoch"] * bool(options.set),
     ]
     for folder, seeds in ({options.set: 4} if options.set else {None: 32, FIVE_KEYS: 64}).items():
         indices = list(range(len(tasks_in(folder))))[slice(2, None, 3) if options.held_out else slice(None)]

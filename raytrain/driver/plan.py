@@ -129,7 +129,8 @@ def plan_sweep(
         for course in courses:
             evaluations, rung = course.run.evaluations, course.first_rung
             has_model = search == GP or chosen == FORECAST
-            model = CurveModel(space, objective, evaluations, rung, warm_start) if has_model else None
+            earlier = sizes[-1].scheduler.run.model if sizes else warm_start
+            model = CurveModel(space, objective, evaluations, rung, earlier) if has_model else None
             searcher = make_searcher(search, space, objective, model)
             run = Run(objective, evaluations, rung, trainable.has_checkpoints, model, keeps_progress)
             sizes.append(Size(course.proxy, searcher, make_scheduler(chosen, run, space, searcher)))

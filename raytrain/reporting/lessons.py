@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from raytrain.formatting import counted, setting
 from raytrain.reporting.sizes import at_size, sizes_of
-from raytrain.search.curve_model.model import _on_one_thread
+from raytrain.search.curve_model.model import on_one_thread
 from raytrain.search.curve_model.ranges import GoodRange, fit, values_of
 from raytrain.search.space import Params
 from raytrain.state.spec import proxy_name
@@ -66,7 +66,7 @@ def lessons_of(state: SweepState) -> Lessons:
     if not (state.spec.is_sweep and (winner := state.winner())):
         return Lessons()
     best = values_of(state, winner)
-    with _on_one_thread():
+    with on_one_thread():
         fits = {proxy: found for proxy in reversed(sizes_of(state)) if (found := fit(state, proxy))}
         telling = {proxy: found for proxy, found in fits.items() if found.is_telling}
         away = {proxy: found.ranges_missed(best) for proxy, found in telling.items() if proxy is not None}

@@ -125,10 +125,14 @@ class SearchQueue(TrialQueue):
             if trial := super().next_trial(training):
                 return trial
             is_initial = any(self._space.identity(each) not in self._by_identity for each in self._initial)
-            size = self._full if is_initial else size_to_search(self._sizes, self._undrawn())
+            size = (
+                self._full
+                if is_initial
+                else size_to_search(self._sizes, self._undrawn(), self.seconds_left())
+            )
             chosen = self._choice(size)
             self._follow_scheduler()
-            if chosen is None and training and self._undrawn() and self._awaits_results():
+            if chosen is None and training and self._undrawn() and self._awaits_results(size):
                 return None
             if chosen is None and (self._draw(size, training) or self._close(size)):
                 continue
@@ -189,8 +193,14 @@ class SearchQueue(TrialQueue):
             return True
         return False
 
-    def _awaits_results(self) -> bool:
-        """A pack may have room for the whole sweep, which would leave the searcher nothing to learn from."""
+    def _awaits_results(self, size: Size) -> bool:
+        """A pack may have room for the whole sweep, which would leave the searcher nothing to learn from.
+
+        And a size's first trial is the cheaper sizes' best, which is known only once theirs have ended.
+        """
+        cheaper = self._sizes[: self._sizes.index(size)]
+        if not size.has_begun and any(each.scheduler.trials.having("running") for each in cheaper):
+            return True
         if not self.is_packed() or self._full.scheduler.is_synchronous:
             return False
         trials, first = self._state.trials, math.ceil(self._state.spec.trials * _FIRST_SHARE)

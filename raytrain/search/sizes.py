@@ -4,14 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from raytrain.search.planned_trials import (
+    FIRST_TRAININGS,
+    LATER_SHARE,
+    USUAL_COST,
+    kept_for_full_size,
+    proxy_shares,
+)
 from raytrain.search.schedulers.base import LiveTrial, Scheduler
 from raytrain.search.searchers.base import Searcher
 from raytrain.state.trial import Status, Trial
 
-# The proxies first get this many full trainings' worth of seconds.
-_FIRST_TRAININGS = 0.75
-# This share of the trials is kept for the full size.
-_FULL_SHARE = 0.15
+# The proxies get at most this share of a time budget, since only the full size can win.
+_BUDGET_SHARE = 1 / 3
 
 
 @dataclass(eq=False)
@@ -66,14 +71,42 @@ class Size:
     def seconds(self) -> float:
         return sum(trial.evaluations[-1].seconds for trial in self.trials if trial.evaluations)
 
+    @property
+    def training_seconds(self) -> float:
+        """What one whole run takes. It is 0 while that is unknown."""
+        if not (furthest := max(self.trials, key=lambda trial: trial.reached, default=None)):
+            return 0
+        seconds = furthest.evaluations[-1].seconds if furthest.evaluations else 0
+        return seconds / max(furthest.reached, 1) * self.scheduler.lengths[furthest.id].evaluations
 
-def size_to_search(sizes: Sequence[Size], undrawn: int) -> Size:
+    @property
+    def has_begun(self) -> bool:
+        """Whether its searcher has drawn a trial."""
+        return bool(self.scheduler.run.model and self.scheduler.run.model.first_trial)
+
+
+def size_to_search(sizes: Sequence[Size], undrawn: int, seconds_left: float) -> Size:
     """`sizes` are the proxies, cheapest first, and then the full size."""
     *proxies, full = sizes
-    drawn = sum(len(size.trials) for size in sizes)
-    room = drawn + undrawn - math.ceil(_FULL_SHARE * (drawn + undrawn)) - 1
-    for size in proxies:
-        has_time = not full.seconds or size.seconds < _FIRST_TRAININGS * full.seconds / len(proxies)
-        if undrawn > 1 and not size.is_exhausted and len(size.trials) < room / len(proxies) and has_time:
-            return size
-    return full
+    if not proxies:
+        return full
+    planned = undrawn + sum(len(size.trials) for size in sizes)
+    kept = kept_for_full_size(planned)
+    if undrawn <= max(kept - len(full.trials), 1):
+        return full
+    seconds = _proxy_seconds(proxies, full, seconds_left)
+    shares = dict(zip(proxies, proxy_shares(len(proxies)), strict=True))
+    wanted = [size for size in proxies if size.seconds < shares[size] * seconds and not size.is_exhausted]
+    # A proxy takes more than its share of the trials only once the others have had their seconds.
+    modest = [size for size in wanted if len(size.trials) < shares[size] * (planned - kept)]
+    return [*modest, *wanted, full][0]
+
+
+def _proxy_seconds(proxies: Sequence[Size], full: Size, seconds_left: float) -> float:
+    """What all proxies may have spent by now. They get no more once the full size contradicts them."""
+    assert full.scheduler.run.model
+    guess = max(full.seconds, proxies[0].training_seconds / USUAL_COST or math.inf)
+    training = full.training_seconds or guess
+    later = LATER_SHARE * full.scheduler.run.model.trust() * max(full.seconds - training, 0)
+    budget = sum(size.seconds for size in proxies) + seconds_left
+    return min(FIRST_TRAININGS * training + later, _BUDGET_SHARE * budget)

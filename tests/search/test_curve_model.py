@@ -41,7 +41,9 @@ def space():
 def observed(count=30):
     """Only the first of three keys matters, and the last has two features."""
     rng = np.random.default_rng(0)
-    trials = Points(rng.random((count, 4)), rng.normal(size=count) / 10)
+    trials = Points(
+        rng.random((count, 4)), np.arange(4) < 2, rng.normal(size=(count, 2)) / 10, np.zeros(count)
+    )
     owners = np.r_[np.arange(count), np.arange(count // 2)]
     times = np.r_[np.zeros(count), np.ones(count // 2)]
     scores = np.sin(5 * trials.features[owners, 0]) - times
@@ -49,7 +51,7 @@ def observed(count=30):
 
 
 def test_the_gradient_is_that_of_the_likelihood():
-    seen, at = observed(), prior_parameters(3)[0] + np.linspace(-0.5, 0.5, 8)
+    seen, at = observed(), prior_parameters(3)[0] + np.linspace(-0.5, 0.5, 9)
     expected = optimize.approx_fprime(at, lambda logs: GaussianProcess(seen, logs).surprise()[0], 1e-6)
     assert GaussianProcess(seen, at).surprise()[1] == pytest.approx(expected, rel=1e-3, abs=1e-4)
 

@@ -121,8 +121,7 @@ def scored(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         behind = dominates.sum(axis=0) + np.searchsorted(np.sort(violations), violations)
     ranks = sum(np.searchsorted(np.sort(behind), behind, side) for side in ("left", "right")) / 2
     scores = scipy.special.ndtri(ranks / len(behind))
-    # Far from all trials, the model then expects an average start.
-    return owners, times.astype(float), (scores - scores[times == times.min()].mean()) / (scores.std() + 1e-9)
+    return owners, times.astype(float), scores / (scores.std() + 1e-9)
 
 
 def most_telling(rows: Rows) -> Rows:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from raytrain.config.typed import is_number
+from raytrain.search.curve_model.gaussian_process import Points
 from raytrain.search.dimensions import TAIL, Choice, Dimension, Unbounded
 from raytrain.search.space import Params, Space
 
@@ -87,6 +88,9 @@ class Features:
         self.keys = np.repeat(np.arange(len(widths)), widths)
         self.is_range = np.array([part.is_range for part in self._parts], dtype=bool)
         self._inactive = np.concatenate([[], *(part.of_other(None) for part in self._parts)])
+
+    def points(self, features: np.ndarray) -> Points:
+        return Points.plain(features, self.is_range[self.keys])
 
     def snapped(self, units: np.ndarray) -> np.ndarray:
         """Points of the unit cube, each moved to the middle of the cell that gives its values."""

@@ -14,6 +14,8 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from raytrain import seeds
+from raytrain.search.curve_model.agreement import reversal_rates
+from raytrain.search.curve_model.costs import doublings
 from raytrain.search.curve_model.curves import Curve, Rows, most_telling, scored
 from raytrain.search.curve_model.features import Features
 from raytrain.search.curve_model.gaussian_process import (
@@ -23,6 +25,7 @@ from raytrain.search.curve_model.gaussian_process import (
     fitted_parameters,
     prior_parameters,
 )
+from raytrain.search.curve_model.hints import Hint, hint_from, with_hints
 from raytrain.search.curve_model.lengths import Lengths
 from raytrain.search.curve_model.proposals import Proposal, propose
 from raytrain.search.space import Params, Space
@@ -36,7 +39,8 @@ _REFIT_GROWTH, _REFIT_ROWS, _FEWEST_ROWS = 1.2, 60, 5
 _MOST_PENDING = 128
 # The searcher spreads trials evenly until this many have a score. A warm start adds one.
 _FIRST_TRIALS = 4
-_EARLIER_LEADERS = 2
+# This share of the differences on a proxy is expected to hold at the next size.
+_PROXY_TRUST = 0.5
 # The limit on threads holds for the whole process, and the report's thread fits a model too.
 _LIMIT_LOCK = threading.RLock()
 
@@ -51,6 +55,7 @@ class Forecast:
     best_seen: float
     # The trial that has it.
     record_holder: str
+    reversal_rates: list[float]
 
 
 @cache
@@ -61,7 +66,7 @@ def _libraries() -> ThreadpoolController:
 
 
 @contextmanager
-def _on_one_thread() -> Iterator[None]:
+def on_one_thread() -> Iterator[None]:
     """More threads would be slower at this size, and would make the sums depend on the machine."""
     with _LIMIT_LOCK, _libraries().limit(limits=1, user_api="blas"):
         yield
@@ -71,8 +76,14 @@ class CurveModel:
     """`length` counts a run's evaluations. A script's is 0, and the search queue teaches `lengths`."""
 
     def __init__(
-        self, space: Space, objective: Objective, length: int, first_rung: int, earlier: WarmStart | None
+        self,
+        space: Space,
+        objective: Objective,
+        length: int,
+        first_rung: int,
+        earlier: "WarmStart | CurveModel | None",
     ) -> None:
+        """`earlier` is a sweep to learn from, or the model of the next cheaper size."""
         self._space, self._objective, self.features = space, objective, Features(space)
         self.lengths = Lengths(length, first_rung)
         self.curves: dict[str, Curve] = {}
@@ -82,34 +93,47 @@ class CurveModel:
         # The latest to change come last.
         self._rows: Rows = {}
         self._changes, self._next_fit = 0, _FEWEST_ROWS
-        self._prior = prior_parameters(len(space.dimensions))
         self._fit_rows: Rows = {}
         self._parameters: np.ndarray | None = None
         self._forecast: Forecast | None = None
         self._proposal: list[Proposal | None] = []
         self._avoided: list[np.ndarray] = []
-        self._earlier: GaussianProcess | None = None
-        self._earlier_level = 0.0
-        # Points of the unit cube that did best in the earlier sweep.
-        self.earlier_leaders: list[np.ndarray] = []
-        if earlier:
-            with _on_one_thread():
-                self._learn_from(earlier)
+        # Each trial's seconds until its first row.
+        # The suggestions that were tried already, since the last trial was added.
+        self.rejections = 0
+        # The first trial that the searcher has drawn.
+        self.first_trial = ""
+        self._seconds: dict[str, float] = {}
+        self._proxy = earlier if isinstance(earlier, CurveModel) else None
+        self._larger: CurveModel | None = None
+        if self._proxy:
+            self._proxy._larger = self
+        with on_one_thread():
+            self._earlier = [hint_from(earlier, self.features)] if isinstance(earlier, WarmStart) else []
 
-    def _learn_from(self, earlier: WarmStart) -> None:
-        units, features = map(np.array, zip(*map(self.features.of_params, earlier.params), strict=True))
-        owners, times, scores = map(np.array, zip(*earlier.scores, strict=True))
-        seen = Observations(self.points(features), self.features.keys, owners, times, scores)
-        self._earlier = process = GaussianProcess(seen, fitted_parameters(seen, *self._prior))
-        finals = process.of_trials[0]
-        self._earlier_level = finals.mean()
-        self.earlier_leaders = list(units[np.argsort(finals)[:_EARLIER_LEADERS]])
+    @property
+    def hints(self) -> list[Hint]:
+        """The most recent and most alike comes last."""
+        if not (proxy := self._proxy):
+            return self._earlier
+        if proxy.is_opening or not (forecast := proxy.forecast()):
+            return proxy.hints
+        return [*proxy.hints, Hint(forecast.process, proxy._leaders(forecast), _PROXY_TRUST)]
+
+    def _leaders(self, forecast: Forecast) -> np.ndarray:
+        return np.array(
+            [self._places[name][0] for name in sorted(forecast.finals, key=forecast.finals.__getitem__)]
+        )
 
     def points(self, features: np.ndarray) -> Points:
-        plain = Points(features, np.zeros(len(features)))
-        if not self._earlier:
-            return plain
-        return Points(features, self._earlier.of_new(plain)[0] - self._earlier_level)
+        return with_hints(self.features.points(features), self.hints)
+
+    def _forget(self) -> None:
+        """The forecast is outdated, and so is all that a larger size has made of it."""
+        self._forecast, self._proposal = None, []
+        if self._larger:
+            self._larger._parameters = None
+            self._larger._forget()
 
     # The search queue calls these methods.
 
@@ -117,6 +141,9 @@ class CurveModel:
         self.curves[trial.id], self._pending[trial.id] = Curve(), None
         self._places[trial.id] = self.features.of_params(self._params_of(trial))
         self._proposal, self._avoided = [], []
+        self.rejections = 0
+        if not self.first_trial and trial.draw is not None:
+            self.first_trial = trial.id
 
     def _params_of(self, trial: Trial) -> Params:
         """A trial may be older than a key's place in the space."""
@@ -126,6 +153,8 @@ class CurveModel:
 
     def observe(self, trial_id: str, evaluation: Evaluation, is_last: bool) -> None:
         curve = self.curves[trial_id]
+        if trial_id not in self._rows:
+            self._seconds[trial_id] = evaluation.seconds
         curve.add(evaluation, self._objective)
         curve.is_complete = is_last and not evaluation.segment
         self._update([trial_id])
@@ -146,12 +175,13 @@ class CurveModel:
             if not rows and name in self._rows:
                 # The trial has turned out to be longer, and is not at its first rung yet.
                 del self._rows[name]
-                self._forecast, self._proposal = None, []
+                self._forget()
             if not rows or rows == self._rows.get(name):
                 continue
             self._pending.pop(name, None)
             self._rows.pop(name, None)
-            self._rows[name], self._forecast, self._proposal = rows, None, []
+            self._rows[name] = rows
+            self._forget()
             if sum(map(len, self._rows.values())) > _MOST_ROWS:
                 self._rows = most_telling(self._rows)
             self._changes += 1
@@ -161,6 +191,7 @@ class CurveModel:
 
     def avoid_proposal(self) -> None:
         """The proposal has been tried already, though not by a trial that the model remembers."""
+        self.rejections += 1
         self._avoided += [proposal.features for proposal in self._proposal if proposal]
         self._proposal = []
 
@@ -175,7 +206,20 @@ class CurveModel:
 
     @property
     def is_opening(self) -> bool:
+        if self.has_proxy:
+            return not self.first_trial
         return len(self._rows) < _FIRST_TRIALS + bool(self._earlier)
+
+    @property
+    def has_proxy(self) -> bool:
+        return any(hint.trust for hint in self.hints)
+
+    def trust(self) -> float:
+        """How far its trials bear out the proxies, as a share of what was expected."""
+        if not (self.has_proxy and (forecast := self.forecast())):
+            return 1
+        shares = forecast.process.hint_shares()[[bool(hint.trust) for hint in self.hints]]
+        return min(max(1 + shares.sum() / self.hints[-1].trust, 0), 1)
 
     def must_go_on(self, trial_id: str) -> bool:
         """Whether its forecast is no ground to stop it."""
@@ -189,22 +233,36 @@ class CurveModel:
         best = min(others, default=own[:2])
         return bool(others) and (own[:2] == best or (own[:2] < best and bool(self._objective.others)))
 
+    def is_ahead_of_best(self, trial_id: str) -> bool:
+        """Whether its last row beats what the best completed trial had by then."""
+        completed = [rows for name, rows in self._rows.items() if self.curves[name].is_complete]
+        time, own = self._rows[trial_id][-1]
+        best = min(completed, key=lambda rows: rows[-1][1][:2], default=[])
+        return any(own[:2] < costs[:2] for then, costs in best if then == time)
+
     def forecast(self) -> Forecast | None:
         if self._rows and not self._forecast:
-            with _on_one_thread():
+            with on_one_thread():
+                like = self.hints[-1].process if self.has_proxy else None
+                means, deviations = prior_parameters(len(self._space.dimensions), like)
                 if self._parameters is None and self._fit_rows:
-                    self._parameters = fitted_parameters(self._observations(self._fit_rows), *self._prior)
+                    self._parameters = fitted_parameters(
+                        self._observations(self._fit_rows), means, deviations
+                    )
                 seen = self._observations(self._rows)
-                process = GaussianProcess(
-                    seen, self._prior[0] if self._parameters is None else self._parameters
-                )
+                process = GaussianProcess(seen, means if self._parameters is None else self._parameters)
                 finals = dict(zip(self._rows, zip(*process.of_trials, strict=True), strict=True))
             best_seen = seen.scores.min()
             if self._objective.score != "best":
                 # An early score does not last, and may be better than any final one, as on an easy fold.
                 best_seen = max(best_seen, process.of_trials[0].min())
+            has_failed = np.array([self.curves[name].has_failed for name in finals])
             self._forecast = Forecast(
-                process, finals, best_seen, list(finals)[seen.owners[seen.scores.argmin()]]
+                process,
+                finals,
+                best_seen,
+                list(finals)[seen.owners[seen.scores.argmin()]],
+                reversal_rates(seen, has_failed),
             )
         return self._forecast
 
@@ -216,17 +274,23 @@ class CurveModel:
             seed = seeds.derive(
                 self._space.seed, f"gp {len(self.curves)} {len(self._avoided)}", self._changes
             )
-            leaders = sorted(forecast.finals, key=forecast.finals.__getitem__)
-            with _on_one_thread():
+            timed = [name for name in self._rows if name in self._seconds]
+            with on_one_thread():
+                seconds = np.array([self._seconds[name] for name in timed])
+                dearness = doublings(self._features_of(timed), seconds) if timed else 0 * self.features.keys
+                leaders = self._leaders(forecast)
+                if self.has_proxy:
+                    leaders = np.vstack([leaders[:2], self.hints[-1].leaders[:1], leaders[2:]])
                 found = propose(
                     forecast.process,
                     self.features,
                     self.points,
                     np.random.default_rng(seed),
-                    np.array([self._places[name][0] for name in leaders]),
-                    min(forecast.best_seen, forecast.finals[leaders[0]][0]),
+                    leaders,
+                    min(forecast.best_seen, min(forecast.finals.values())[0]),
                     np.vstack([self._features_of(self._rows), *self._avoided]),
                     self._features_of(list(self._pending)[-_MOST_PENDING:]),
+                    dearness,
                 )
             self._proposal = [found]
         return self._proposal[0]

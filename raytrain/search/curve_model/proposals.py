@@ -13,10 +13,13 @@ from raytrain.search.curve_model.gaussian_process import GaussianProcess, Points
 _ROUNDS = [(200, 3, [0.1, 0.25, 0.4]), (100, 5, [0.05, 0.15]), (60, 3, [0.03, 0.1])]
 _UNIFORM_CANDIDATES = 200
 _MOVED_SHARE = 0.6
-# A Gaussian process is least certain at the ends of the ranges, and would spend its trials there.
-_END_PENALTY = 0.2
-# Two trials keep this distance for each key, up to 5 keys. Past 60 trials it shrinks.
+# The expected improvement is divided by this power of the cost. A dear setting is often the better one.
+_COST_POWER = 0.5
+# Two trials should keep this distance for each key, up to 5 keys. Past 60 trials it shrinks.
 _DISTANCE_PER_KEY, _MOST_KEYS, _SPREAD_TRIALS = 0.05, 5, 60
+# A nearer one loses merit by a power of its distance, so it is chosen once all else is hopeless. That power
+# grows with the keys that matter, since more of them hide more optima.
+_CROWDING = 2
 
 
 class Proposal(NamedTuple):
@@ -42,13 +45,18 @@ def propose(
     best: float,
     tried: np.ndarray,
     pending: np.ndarray,
+    doublings: np.ndarray,
 ) -> Proposal | None:
-    """`leaders` are points of the unit cube, best first. `tried` and `pending` are features."""
+    """`leaders` are points of the unit cube, best first. `tried` and `pending` are features.
+
+    A trial's cost doubles so often along each feature as `doublings` says.
+    """
     keys, lengths = leaders.shape[1], process.lengths
     # A distance counts for more along a key that matters.
     scale = lengths * np.sqrt(np.mean(lengths**-2.0))
     taken = np.vstack([tried, pending]) / scale
     least = _DISTANCE_PER_KEY * min(keys, _MOST_KEYS) * min(_SPREAD_TRIALS / len(taken), 1)
+    keys_that_matter = np.sum(lengths**-2.0) ** 2 / np.sum(lengths**-4.0)
     found, merits = [], np.empty(0)
     for number, (count, centres, steps) in enumerate(_ROUNDS):
         is_moved = rng.random((count, keys)) < _MOVED_SHARE
@@ -60,12 +68,12 @@ def propose(
         units = features.snapped(np.vstack([units, rng.random((0 if number else _UNIFORM_CANDIDATES, keys))]))
         rows = features.of_units(units)
         mean, deviation = process.of_new(points(rows))
-        merit = log_improvement(mean, deviation, best)
-        merit -= _END_PENALTY * ((2 * units[:, features.is_range] - 1) ** 4).sum(axis=1)
+        merit = log_improvement(mean, deviation, best) - _COST_POWER * np.log(2) * rows @ doublings
         # The trials under way will soon tell about their surroundings.
         merit += np.log1p(1e-9 - matern(4 * squared_distances(rows / lengths, pending / lengths))).sum(axis=1)
         room = np.sqrt(squared_distances(rows / scale, taken).min(axis=1))
-        merits = np.append(merits, np.where(room < 1e-5, -np.inf, merit - 1e3 * (room < least)))
+        crowding = _CROWDING * keys_that_matter**2 * np.log(np.clip(room / least, 1e-9, 1))
+        merits = np.append(merits, np.where(room < 1e-5, -np.inf, merit + crowding))
         found.append((units, rows, mean, deviation))
         columns = [np.concatenate(column) for column in zip(*found, strict=True)]
         leaders = columns[0][np.argsort(-merits, kind="stable")]
@@ -75,5 +83,4 @@ def propose(
     # If few keys matter, a paused trial lies next to any new one, and only training on can tell them apart.
     # If many do, a start also teaches the model about the keys.
     insight = process.first_insight(points(rows[None]))[0]
-    keys_that_matter = np.sum(lengths**-2.0) ** 2 / np.sum(lengths**-4.0)
     return Proposal(units, rows, mean, deviation * (insight / deviation) ** (1 / keys_that_matter))

@@ -342,7 +342,8 @@ def _features(dimensions: dict[str, Dimension]) -> Features:
 
 
 def _points(features: np.ndarray) -> Points:
-    return Points(features, np.zeros(len(features)))
+    """The search expects less of a range's ends, but a claim about them must come from the trials."""
+    return Points.plain(features, np.zeros(features.shape[1], bool))
 
 
 def ranks(values: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The default scheduler, which decides by the final scores that the model of the learning curves expects."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import scipy
@@ -19,10 +20,17 @@ _MOST_UNSURE = 16
 _RIVAL_SHARE = 0.5
 # The chance to win that a trial needs to go on, and that which it needs once no new trial is to come.
 _LEAST_CHANCE, _CLOSING_CHANCE = 0.05, 0.15
-# This share of the trials passes the first rung in any case, so that the model learns of slow starters.
-_SECOND_LOOKS = 0.4
-# Where continuing means starting again, the share is this, from the arrivals that are among so many best.
-_COSTLY_SECOND_LOOKS, _BEST_ARRIVALS = 0.15, 2
+# A proxy's best values run to the end while they have this chance.
+_PROXY_CHANCE = 0.3
+# A share of the trials passes each rung in any case, so that the model learns of slow starters. It grows with
+# the rate at which trials change places after that rung, from the least share to all trials.
+_LEAST_LOOKS, _HARMLESS_RATE, _CHANCE_RATE = 0.05, 0.08, 0.41
+# These second looks go to the trials that lead if each ends this many deviations better than forecast.
+_OPTIMISM = 3
+# Where continuing means starting again, they wait for an arrival among so many best, unless overdue.
+_BEST_ARRIVALS = 2
+# The dry run expects this share of the trials to pass a rung.
+_USUAL_SHARE = 0.4
 # Where many trials are nearly as good, all would be finished. So the work after the first rung is held to a
 # multiple of that before it, plus some trainings: at any time, and once no new trial is to come.
 _LATER_WORK, _SPARE_TRAININGS, _CLOSING_TRAININGS = 2, 1, 1.75
@@ -51,7 +59,9 @@ class _Outlook:
     at_hand: LiveTrial | None
     # So much is left of the work that is allowed after the first rung. It may be negative.
     spare_trainings: float
-    second_looks: int
+    # By the index of each rung, the trials that have come to it, and those that have gone on.
+    arrived: Counter[int]
+    passed: Counter[int]
 
     def with_chance(self, chance: float) -> list[LiveTrial]:
         return [trial for trial in self.paused if _chance(self.forecast, trial, self.to_beat) >= chance]
@@ -70,12 +80,12 @@ class ForecastScheduler(Scheduler):
         super().__init__(run)
         assert run.model
         self._model, self._added = run.model, 0
-        # These count the ended trials' work after the first rung, and the ended trials that have any.
-        self._ended_work, self._ended_second_looks = 0.0, 0
+        # These count the ended trials' work after the first rung, and those trials at each rung.
+        self._ended_work, self._arrived, self._passed = 0.0, Counter[int](), Counter[int]()
 
     def rules(self) -> Rules:
         text = "trials pause at {}, and go on if their forecast promises more than a new trial does"
-        shares = [_SECOND_LOOKS] * len(self.rungs or [])
+        shares = [_USUAL_SHARE] * len(self.rungs or [])
         return Rules(text, times=self.rungs, shares=shares, paused_per_rung=_MOST_PAUSED / (len(shares) or 1))
 
     def rungs_of(self, trial: LiveTrial) -> list[int]:
@@ -118,9 +128,16 @@ class ForecastScheduler(Scheduler):
 
     def on_end(self, trial: LiveTrial, status: Status) -> None:
         super().on_end(trial, status)
-        if not trial.is_baseline and (work := self._later_work(trial, trial.reached)) > 0:
-            self._ended_work += work
-            self._ended_second_looks += 1
+        if not trial.is_baseline:
+            self._ended_work += max(self._later_work(trial, trial.reached), 0)
+        if status in ("stopped", "completed"):
+            self._count(trial, status == "completed", self._arrived, self._passed)
+
+    def _count(self, trial: LiveTrial, goes_on: bool, arrived: Counter[int], passed: Counter[int]) -> None:
+        """A script may skip numbers, so a trial at a rung may be past its number."""
+        for index, rung in enumerate([] if trial.is_baseline else self.rungs_of(trial)):
+            arrived[index] += trial.reached >= rung
+            passed[index] += trial.reached >= rung and (goes_on or not trial.has_just_reached(rung))
 
     def reserves(self) -> list[LiveTrial]:
         if not (outlook := self._outlook(None)):
@@ -175,8 +192,10 @@ class ForecastScheduler(Scheduler):
         first_share = -self._later_work(paused[-1], 0)
         spare_trainings = round(_LATER_WORK * self._added * first_share - self._ended_work - sum(later), 9)
         worth = {trial: worth[trial] for trial in ranked if trial in staying}
-        second_looks = self._ended_second_looks + len(later)
-        return _Outlook(forecast, to_beat, worth, unsure, running, at_hand, spare_trainings, second_looks)
+        arrived, passed = self._arrived.copy(), self._passed.copy()
+        for trial in paused + running:
+            self._count(trial, trial.status == "running", arrived, passed)
+        return _Outlook(forecast, to_beat, worth, unsure, running, at_hand, spare_trainings, arrived, passed)
 
     def _worth_finishing(self, outlook: _Outlook) -> list[LiveTrial]:
         """Past the first rung, a pause would lose too much, so a trial runs on while it may win."""
@@ -198,29 +217,40 @@ class ForecastScheduler(Scheduler):
         if self._model.is_opening:
             return []
         hopeful = outlook.with_chance(_LEAST_CHANCE)
+        first = self._model.first_trial if self._model.has_proxy else None
+        due = [trial for trial in outlook.with_chance(_PROXY_CHANCE) if trial.id == first]
+        if due := due or self._second_look(outlook):
+            return due
         if hopeful and outlook.spare_trainings + _SPARE_TRAININGS >= 0:
             promised = min(outlook.to_beat, *(mean for mean, _ in outlook.forecast.finals.values()))
             to_beat = outlook.to_beat + _RIVAL_SHARE * (promised - outlook.to_beat)
             new = self._model.proposal()
             if not new or outlook.paused[hopeful[0]] > log_improvement(new.mean, new.deviation, to_beat):
                 return hopeful[:1]
-        return self._second_look(outlook)
+        return []
 
     def _second_look(self, outlook: _Outlook) -> list[LiveTrial]:
-        share = _SECOND_LOOKS if self.run.keeps_progress else _COSTLY_SECOND_LOOKS
-        if outlook.second_looks >= int(share * self._added):
-            return []
-        best = [trial for trial in outlook.paused if self._is_at_first_rung(trial)]
-        return (
-            best[:1]
-            if self.run.keeps_progress
-            else [t for t in best[:_BEST_ARRIVALS] if t is outlook.at_hand]
-        )
+        """The later rungs come first, since only a completed trial shows what an early score was worth."""
+        finals = outlook.forecast.finals
+        hoped = sorted(outlook.paused, key=lambda t: finals[t.id][0] - _OPTIMISM * finals[t.id][1])
+        for index, rate in reversed(list(enumerate(outlook.forecast.reversal_rates))):
+            share = min(max((rate - _HARMLESS_RATE) / (_CHANCE_RATE - _HARMLESS_RATE), _LEAST_LOOKS), 1)
+            due = share * outlook.arrived[index] - outlook.passed[index]
+            best = [t for t in hoped if any(map(t.has_just_reached, self.rungs_of(t)[index : index + 1]))]
+            if not self.run.keeps_progress and due < 1 + _BEST_ARRIVALS:
+                best = [trial for trial in best[:_BEST_ARRIVALS] if trial is outlook.at_hand]
+            if due >= 1 and best:
+                return best[:1]
+        return []
 
     def _closing(self, outlook: _Outlook) -> list[LiveTrial]:
         """The trials that go on once no new one is to come. One besides the baseline always finishes."""
         has_work_left = outlook.spare_trainings + _CLOSING_TRAININGS >= 0
-        if has_work_left and (due := outlook.with_chance(_CLOSING_CHANCE)):
+        due = outlook.with_chance(_CLOSING_CHANCE)
+        if not due and outlook.forecast.reversal_rates[0] < _HARMLESS_RATE:
+            # The model smooths small leads away, but where trials keep their order, those win.
+            due = [trial for trial in outlook.leaders(0) if self._model.is_ahead_of_best(trial.id)][:1]
+        if has_work_left and due:
             return due
         # A paused trial that holds the best score is finished, since only a completed trial wins.
         if due := [trial for trial in outlook.paused if trial.id == outlook.forecast.record_holder]:

@@ -9,24 +9,27 @@ from raytrain.search.space import Params, Space
 from raytrain.state.objective import Objective
 from raytrain.state.trial import Trial
 
+_EARLIER_LEADERS = 2
+
 
 class GpSearch(Searcher):
-    """The opening has the best points of an earlier sweep, the middle of the ranges, and Sobol points."""
+    """The opening is a proxy's best point, or else an earlier sweep's best, the middle and Sobol points."""
 
     learns = True
 
     def __init__(self, space: Space, objective: Objective, model: CurveModel) -> None:
         super().__init__(space, objective)
-        self._model, keys = model, len(space.dimensions)
-        self._opening = [*(units.tolist() for units in model.earlier_leaders), [0.5] * keys]
-        self._sobol = SobolPoints(space)
+        self._model, self._sobol = model, SobolPoints(space)
 
     def suggest(self, draw: int, trials: Sequence[Trial]) -> Params:
-        if proposal := self._model.proposal():
+        model = self._model
+        if proposal := model.proposal():
             return self.space.at(proposal.units.tolist())
-        if draw < len(self._opening):
-            return self.space.at(self._opening[draw])
-        return self._sobol.at(draw - len(self._opening))
+        leaders = model.hints[-1].leaders.tolist() if model.hints else []
+        if model.has_proxy and leaders[model.rejections :]:
+            return self.space.at(leaders[model.rejections])
+        opening = [*leaders[:_EARLIER_LEADERS], [0.5] * len(self.space.dimensions)]
+        return self.space.at(opening[draw]) if opening[draw:] else self._sobol.at(draw - len(opening))
 
     def reject(self, draw: int, twin: Trial) -> None:
         self._model.avoid_proposal()
