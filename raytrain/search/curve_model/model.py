@@ -98,16 +98,16 @@ class CurveModel:
         self._forecast: Forecast | None = None
         self._proposal: list[Proposal | None] = []
         self._avoided: list[np.ndarray] = []
-        # Each trial's seconds until its first row.
         # The suggestions that were tried already, since the last trial was added.
         self.rejections = 0
         # The first trial that the searcher has drawn.
         self.first_trial = ""
+        # Each trial's seconds until its first row.
         self._seconds: dict[str, float] = {}
         self._proxy = earlier if isinstance(earlier, CurveModel) else None
-        self._larger: CurveModel | None = None
+        self.larger: CurveModel | None = None
         if self._proxy:
-            self._proxy._larger = self
+            self._proxy.larger = self
         with on_one_thread():
             self._earlier = [hint_from(earlier, self.features)] if isinstance(earlier, WarmStart) else []
 
@@ -118,9 +118,9 @@ class CurveModel:
             return self._earlier
         if proxy.is_opening or not (forecast := proxy.forecast()):
             return proxy.hints
-        return [*proxy.hints, Hint(forecast.process, proxy._leaders(forecast), _PROXY_TRUST)]
+        return [*proxy.hints, Hint(forecast.process, proxy.leaders(forecast), _PROXY_TRUST)]
 
-    def _leaders(self, forecast: Forecast) -> np.ndarray:
+    def leaders(self, forecast: Forecast) -> np.ndarray:
         return np.array(
             [self._places[name][0] for name in sorted(forecast.finals, key=forecast.finals.__getitem__)]
         )
@@ -131,9 +131,12 @@ class CurveModel:
     def _forget(self) -> None:
         """The forecast is outdated, and so is all that a larger size has made of it."""
         self._forecast, self._proposal = None, []
-        if self._larger:
-            self._larger._parameters = None
-            self._larger._forget()
+        if self.larger:
+            self.larger.follow_proxy()
+
+    def follow_proxy(self) -> None:
+        self._parameters = None
+        self._forget()
 
     # The search queue calls these methods.
 
@@ -278,7 +281,7 @@ class CurveModel:
             with on_one_thread():
                 seconds = np.array([self._seconds[name] for name in timed])
                 dearness = doublings(self._features_of(timed), seconds) if timed else 0 * self.features.keys
-                leaders = self._leaders(forecast)
+                leaders = self.leaders(forecast)
                 if self.has_proxy:
                     leaders = np.vstack([leaders[:2], self.hints[-1].leaders[:1], leaders[2:]])
                 found = propose(
