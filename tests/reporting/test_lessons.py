@@ -49,7 +49,7 @@ def test_pure_noise_gives_no_claim():
 def test_the_word_on_more_trials_is_right_more_often_than_not():
     """Twice the trials have helped if they gain 2% of the gap between a task's best and median config."""
     helped = {True: [], False: [], None: []}
-    for seed, keys in enumerate(["x", "xy", "uvwxyz", "stuvwxyz"] * 6):
+    for seed, keys in enumerate(["x", "xy", "uvwxyz", "stuvwxyz"] * 6 + ["stuvwxyz"] * 12):
         rng = random.Random(f"more {seed}")
         curve, state, claims, scores = bowl({key: rng.random() for key in keys}), None, [], []
         median_gap = median(curve({key: rng.random() for key in keys}, 9) for _ in range(99)) - (1 + 0.5 / 9)

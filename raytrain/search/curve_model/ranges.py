@@ -39,7 +39,8 @@ from raytrain.state.trial import Trial
 _BEST, _FIRST, _SAMPLED = 30, 20, 50
 _FEWEST_TRIALS, _FOLDS = 5, 8
 # The model must predict trials that it has not seen at this one-sided p-value, or it makes no claim.
-_P_VALUE, _SURE_P_VALUE = 0.01, 1e-5
+# Unless that is sure, the test is repeated with parameters that have not seen them either.
+_P_VALUE, _SURE_P_VALUE, _REPEATED_P_VALUE = 0.003, 1e-5, 0.05
 # Each key is varied over this many values, with the other keys as in each of so many leading trials.
 _GRID, _LEADERS = 41, 5
 # A value is good unless it is worse than the best by a deviation and this margin, since ranks magnify
@@ -52,9 +53,10 @@ _LEAST_EFFECT = 0.05
 # From this share on, or among more trials than these, an effect needs no further proof.
 _SURE_EFFECT, _ENOUGH_TRIALS = 0.4, 50
 # More trials are unlikely to help below the first promise, and likely above the second.
-_LOW_PROMISE, _HIGH_PROMISE = 0.005, 0.02
-# A value is away from a good range if it lies this share of the key's range beyond it.
-_AWAY_SHARE = 0.05
+_LOW_PROMISE, _HIGH_PROMISE = 0.005, 0.035
+# A value is away from a good range if it lies this share of the key's range beyond it. Noise moves
+# a winner by less, and the deviations of a few full-size trials do not show that.
+_AWAY_SHARE = 1 / 8
 # The full size contradicts a proxy by this many deviations, or by ranking against it at this p-value.
 _CLEAR_DEVIATIONS, _CONTRARY_P_VALUE = 2, 0.05
 _AGREEING_P_VALUE = 0.2
@@ -124,7 +126,7 @@ class Fit:
         p_value = self._p_value(self._held_out)
         if _SURE_P_VALUE < p_value <= _P_VALUE:
             # The parameters have seen all trials, which lets noise pass several times too often.
-            p_value = self._p_value(self._cross_validated(self._places, None))
+            return self._p_value(self._cross_validated(self._places, None)) <= _REPEATED_P_VALUE
         return p_value <= _P_VALUE
 
     @cached_property
@@ -156,12 +158,12 @@ class Fit:
         found = [_trend_p_value(forecasts[self._owners[now]], self._scores[now]) for now in moments]
         return min(found) * len(found)
 
-    def good_ranges(self, winner: Params, margin: float = _MARGIN) -> dict[str, GoodRange]:
+    def good_ranges(self, winner: Params) -> dict[str, GoodRange]:
         """The key with the largest effect comes first. A range always holds the winner's value."""
         effects = {key: each.means.var(axis=1).mean() for key, each in self._slices.items()}
         total = sum(effects.values()) or 1
         return {
-            key: self._good_range(key, effects[key] / total, [winner[key]] if key in winner else [], margin)
+            key: self._good_range(key, effects[key] / total, [winner[key]] if key in winner else [])
             for key in sorted(effects, key=lambda key: -effects[key])
         }
 
@@ -180,10 +182,10 @@ class Fit:
                 found[key] = _Slices(values, places, *moments)
         return found
 
-    def _good_range(self, key: str, effect: float, kept: list[Any], margin: float) -> GoodRange:
+    def _good_range(self, key: str, effect: float, kept: list[Any]) -> GoodRange:
         (values, _, means, deviations), axis = self._slices[key], self._dimensions[key].axis()
         best = np.unravel_index(means.argmin(), means.shape)
-        is_good = (means - means[best] - margin <= np.hypot(deviations, deviations[best])).any(axis=0)
+        is_good = (means - means[best] - _MARGIN <= np.hypot(deviations, deviations[best])).any(axis=0)
         is_good |= is_good.all() or not self._matters(key, effect)
         good = [*compress(values, is_good), *kept]
         inner = [v for v in good if axis.low is not None and is_number(v) and v not in axis.options]
@@ -213,8 +215,8 @@ class Fit:
         return None if _LOW_PROMISE < promise < _HIGH_PROMISE else promise >= _HIGH_PROMISE
 
     def ranges_missed(self, values: Params) -> dict[str, GoodRange]:
-        """The ranges that the model favours, of each key in which these values lie well outside them."""
-        ranges = self.good_ranges({}, margin=0).items()
+        """The good range of each key in which these values lie well outside it."""
+        ranges = self.good_ranges({}).items()
         return {key: good for key, good in ranges if key in values and self._is_away(key, good, values[key])}
 
     def contradicts(self, proxy: "Fit", winner: Params) -> bool:
