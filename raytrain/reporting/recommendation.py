@@ -54,7 +54,10 @@ def _after_confirming(state: SweepState, confirmation: Confirmation) -> str:
         looser = ", or loosen the constraints" if state.spec.objective.constraints else ""
         return f"no values hold on every seed. To find some, run the sweep with more --trials{looser}."
     if not state.baseline:
-        return "use the new values. To learn what they gain over yours, sweep with a baseline."
+        return (
+            f"of the finalists, take {confirmation.chosen}. To learn whether it beats your values, "
+            "sweep with a baseline."
+        )
     if confirmation.contenders[0].mean is None:
         cause = missing_scores_text(state, confirmation.contenders[0])
         if any(run.status == "stopped" and run.source_trial == state.baseline.id for run in state.seed_runs):

@@ -100,3 +100,12 @@ def test_without_a_baseline_the_verdict_compares_with_nothing():
     state = replayed.replayed(replayed.bowl({"x": 0.3}), trials=6, train_baseline=False)
     assert not state.baseline and summary_of(state, state.winner())["baseline_objective"] is None
     assert not any(word in line.lower() for line in verdict(state) for word in ("baseline", "your values"))
+
+
+def test_a_confirmation_without_a_baseline_recommends_only_among_the_finalists():
+    curve = replayed.bowl({"x": 0.3}, noise=0.02)
+    state = replayed.replayed(curve, trials=6, train_baseline=False, confirm=3)
+    assert verdict(state)[-1] == (
+        f"Recommendation: of the finalists, take {state.confirmation.chosen}. "
+        "To learn whether it beats your values, sweep with a baseline."
+    )
