@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from raytrain.command_line import Parser
 from raytrain.errors import require
-from raytrain.output import logger
+from raytrain.output import logger, show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +34,7 @@ def _add(options: Namespace) -> None:
     require(request not in pending(folder), "these values have been added already, and are waiting")
     for warning in outside_ranges(state, request.add):
         logger.warning(warning)
-    print(ask(folder, request) or waiting_text(current_state(folder)))
+    show(ask(folder, request) or waiting_text(current_state(folder)))
 
 
 if __name__ == "__main__":

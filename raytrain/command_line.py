@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from raytrain.errors import Failure, InputError, Interrupted, RunError, debugging
 from raytrain.formatting import retyped
+from raytrain.output import show
 from raytrain.redaction import note_secrets, redacted
 
 
@@ -76,7 +77,7 @@ class Parser(argparse.ArgumentParser):
             if vars(options).pop("prints_json", False):
                 with _stdout_to_stderr():
                     summary = work(options)
-                print(json.dumps(summary, indent=2), flush=True)
+                show(json.dumps(summary, indent=2))
             else:
                 work(options)
         except (InputError, RunError) as error:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from raytrain.command_line import Parser
+from raytrain.output import show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +25,7 @@ def _evaluate(options: Namespace) -> None:
     # What a family prints must not spoil the JSON.
     with redirect_stdout(sys.stderr):
         metrics = evaluate(options.model, options.overrides, options.split, options.trust_remote_code)
-    print(json.dumps(metrics, indent=2))
+    show(json.dumps(metrics, indent=2))
 
 
 if __name__ == "__main__":

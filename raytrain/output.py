@@ -1,9 +1,11 @@
 """Whatever a sweep prints goes through the logger "raytrain", so that a caller can silence or redirect it."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from raytrain.redaction import redacted
 
@@ -12,6 +14,16 @@ logger = logging.getLogger("raytrain")
 results = logger.getChild("results")
 # Each eraser takes what it has drawn off the terminal, before a trial prints there.
 erasers: list[Callable[[], None]] = []
+
+
+def show(*lines: object) -> None:
+    """Print a command's answer. Its reader may leave early, as `head` does."""
+    try:
+        print(*lines, sep="\n", flush=True)
+    except BrokenPipeError:
+        # Python would fail once more as it flushes at exit.
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 class _Terminal(logging.Handler):

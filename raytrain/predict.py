@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from raytrain.command_line import Parser
+from raytrain.output import show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _predict(options: Namespace) -> None:
     from raytrain.model.inference import predict
 
-    print(*predict(options.model, options.overrides, Path(options.out), options.trust_remote_code), sep="\n")
+    show(*predict(options.model, options.overrides, Path(options.out), options.trust_remote_code))
 
 
 if __name__ == "__main__":

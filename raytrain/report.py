@@ -7,6 +7,7 @@ from pathlib import Path
 
 from raytrain.command_line import Parser
 from raytrain.errors import RunError, require
+from raytrain.output import show
 from raytrain.reporting.status import current_state
 from raytrain.storage.folder import Folder
 
@@ -47,7 +48,7 @@ def _report_one(folder: Folder) -> None:
                 folder.write(name, content)
     except OSError as error:
         raise RunError(f"cannot write to {folder}: {error}") from error
-    print(*advice, *verdict(state, lessons), f"Report:  {folder / REPORT_FILE}", sep="\n")
+    show(*advice, *verdict(state, lessons), f"Report:  {folder / REPORT_FILE}")
 
 
 def _compare(folders: list[Folder], file: Path) -> None:
@@ -60,7 +61,7 @@ def _compare(folders: list[Folder], file: Path) -> None:
         Folder(file.parent).write(file.name, render_comparison(sweeps))
     except OSError as error:
         raise RunError(f"cannot write {file}: {error}") from error
-    print(*findings(sweeps), f"Report:  {file.resolve()}", sep="\n")
+    show(*findings(sweeps), f"Report:  {file.resolve()}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from raytrain.command_line import Parser
+from raytrain.output import show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,7 +22,7 @@ def _status(options: Namespace) -> None:
     from raytrain.storage.folder import Folder
 
     state = current_state(folder := Folder(options.out))
-    print(json.dumps(as_json(state, folder)) if options.json else "\n".join(as_lines(state, folder)))
+    show(json.dumps(as_json(state, folder)) if options.json else "\n".join(as_lines(state, folder)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from raytrain.command_line import Parser
 from raytrain.errors import require
+from raytrain.output import show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,7 +28,7 @@ def _stop(options: Namespace) -> None:
     if not names:
         was_running, state = interrupt(folder), current_state(folder)
         note = [] if was_running else ["Nothing is running there."]
-        return print(*note, headline(state), *resume_lines(state), sep="\n")
+        return show(*note, headline(state), *resume_lines(state))
     state = current_state(folder)
     require(state.spec.is_sweep, f"{folder} is a single run: to interrupt it, name no trial")
     known = [trial.id for trial in state.trials + state.seed_runs]
@@ -40,7 +41,7 @@ def _stop(options: Namespace) -> None:
         answer = ask(folder, SteeringRequest(stop=names, sweep_id=state.id))
     if not answer and any(trial.status == "running" for trial in named):
         answer = waiting_text(current_state(folder))
-    print(
+    show(
         answer or "\n".join(f"{trial.id} had already {trial.status}" for trial in named if trial.id in names)
     )
 

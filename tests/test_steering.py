@@ -1,6 +1,7 @@
 """`status`, `stop`, `add` and `raytrain.results`, as a user calls them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -179,6 +180,15 @@ def test_the_quick_reading_gives_the_same_state(name):
     quick, checked = (read_state(Folder(FORMATS / name), is_checked=each) for each in (False, True))
     quick.events = list(map(tuple, quick.events))
     assert quick == checked
+
+
+def test_a_reader_that_has_left_gets_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        command = [sys.executable, "-m", "raytrain", "status", FORMATS / "2/finished"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 0 and "BrokenPipeError" not in done.stderr
 
 
 def test_status_and_results_need_neither_torch_nor_ray():
