@@ -173,8 +173,13 @@ class ScriptPool(CurvePool):
         trial, message = self._trial(trial_id), self._messages.pop(trial_id)
         if not self._takes_time(message):
             return WorkerResult(trial.step, has_exited=True, is_complete=isinstance(message, TrainRequest))
-        is_start = isinstance(message, StartRequest)
-        done = len(trial.evaluations) if is_start and self._script.keeps_progress else trial.step
+        is_start, done = isinstance(message, StartRequest), trial.step
+        if self._script.keeps_progress and trial.evaluations[done:]:
+            # A continued run offers its earlier reports again.
+            seconds = {"compute": is_start * self._script.start_up_seconds}
+            return WorkerResult(
+                done + 1, evaluation=trial.evaluations[done], seconds=seconds, is_running=True
+            )
         seconds = {"compute": 1.0 + is_start * self._script.start_up_seconds}
         return self._evaluated(trial, done + 1, WorkerResult(done + 1, seconds=seconds, is_running=True))
 

@@ -11,7 +11,7 @@ USUAL_COST = 0.05
 # This share of the trials is kept for the full size.
 _FULL_SHARE = 0.15
 # With early stopping, a trial trains about this share of its run.
-_TRAINED_SHARE = 0.35
+TRAINED_SHARE = 0.35
 
 
 def proxy_shares(count: int) -> list[float]:
@@ -30,9 +30,9 @@ def planned_trials(cost_shares: Sequence[float], trials: int) -> list[int]:
         return [trials]
 
     def affordable(full_trials: int) -> list[float]:
-        trainings = FIRST_TRAININGS + LATER_SHARE * _TRAINED_SHARE * full_trials
+        trainings = FIRST_TRAININGS + LATER_SHARE * TRAINED_SHARE * full_trials
         pairs = zip(proxy_shares(len(cost_shares)), cost_shares, strict=True)
-        return [trainings * share / (_TRAINED_SHARE * cost) for share, cost in pairs]
+        return [trainings * share / (TRAINED_SHARE * cost) for share, cost in pairs]
 
     fewest = kept_for_full_size(trials)
     full = bisect_left(range(trials), trials, fewest, key=lambda count: count + int(sum(affordable(count))))

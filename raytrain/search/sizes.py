@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from raytrain.search.planned_trials import (
     FIRST_TRAININGS,
     LATER_SHARE,
+    TRAINED_SHARE,
     USUAL_COST,
     kept_for_full_size,
     proxy_shares,
@@ -105,8 +106,13 @@ def size_to_search(sizes: Sequence[Size], undrawn: int, seconds_left: float) -> 
 def _proxy_seconds(proxies: Sequence[Size], full: Size, seconds_left: float) -> float:
     """What all proxies may have spent by now. They get no more once the full size contradicts them."""
     assert full.scheduler.run.model
+    budget = sum(size.seconds for size in proxies) + seconds_left
     guess = max(full.seconds, proxies[0].training_seconds / USUAL_COST or math.inf)
     training = full.training_seconds or guess
-    later = LATER_SHARE * full.scheduler.run.model.trust() * max(full.seconds - training, 0)
-    budget = sum(size.seconds for size in proxies) + seconds_left
+    if training == math.inf:
+        return _BUDGET_SHARE * budget
+    # Trials that have just started count too, or many workers would all turn to the full size at once.
+    unheard = sum(not trial.evaluations for trial in full.scheduler.trials.having("running"))
+    beyond_first = max(full.seconds + (unheard * TRAINED_SHARE - 1) * training, 0)
+    later = LATER_SHARE * full.scheduler.run.model.trust() * beyond_first
     return min(FIRST_TRAININGS * training + later, _BUDGET_SHARE * budget)

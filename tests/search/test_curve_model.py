@@ -107,9 +107,9 @@ def ranks(*costs):
     return stats.rankdata(scored({str(n): [(1, row)] for n, row in enumerate(costs)})[2], "dense").tolist()
 
 
-def test_rows_rank_by_violation_and_then_by_dominance():
+def test_rows_rank_by_violation_then_by_dominance_and_then_by_the_first_objective():
     assert ranks((0, 1e9), (0.1, -5), (0, 2), (math.inf, math.inf), (0, 2)) == [2, 3, 1, 4, 1]
-    assert ranks((0, 1, 9), (0, 9, 1), (0, 2, 9), (0, 9, 9), (1, 0, 0)) == [1, 1, 2, 3, 4]
+    assert ranks((0, 1, 9), (0, 9, 1), (0, 2, 9), (0, 9, 9), (1, 0, 0)) == [1, 2, 3, 4, 5]
 
 
 def test_a_long_sweep_keeps_its_best_and_its_latest_trials():

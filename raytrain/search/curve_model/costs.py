@@ -1,10 +1,11 @@
 """Which swept keys make a trial dearer, as the clock has shown it."""
 
 import numpy as np
+import scipy
 
-# Only an effect of this many standard errors counts, and only in whole doublings. So the noise of the clock
+# Only an effect at this p-value counts, and only in whole doublings. So the noise of the clock
 # leaves a seeded sweep as it is, unless a key does change the cost.
-_STANDARD_ERRORS = 4
+_P_VALUE = 1e-4
 # Every trial costs about this much to start and to record, which also hides the noise of tiny trials.
 _LEAST_SECONDS = 0.25
 
@@ -19,11 +20,12 @@ def doublings(features: np.ndarray, seconds: np.ndarray) -> np.ndarray:
         spread = np.square(rest).sum(axis=0) + 1e-9
         explained = np.square(left @ rest) / spread
         best = int(explained.argmax())
-        if explained[best] * freedom <= _STANDARD_ERRORS**2 * (left @ left - explained[best]) + 1e-9:
+        ratio = explained[best] * freedom / (abs(left @ left - explained[best]) + 1e-9)
+        if scipy.special.fdtrc(1, freedom, ratio) > _P_VALUE:
             break
         chosen.append(best)
         direction = rest[:, best] / spread[best] ** 0.5
         left, rest = left - direction * (direction @ left), rest - np.outer(direction, direction @ rest)
     if chosen:
         found[chosen] = np.linalg.lstsq((features - features.mean(axis=0))[:, chosen], costs, rcond=None)[0]
-    return np.round(found)
+    return np.round(found) * (abs(found) > 0.9)

@@ -15,6 +15,7 @@ REDUCTION = 3
 # A rung nearer to the end would save too little.
 _LAST_RUNG_SHARE = 2 / 3
 _KEPT_ROWS, _BEST_SHARE = 200, 0.4
+_TILT = 0.25
 # The violation of the constraints, and then the cost of each objective. NaN where a script has not told.
 Costs = tuple[float, ...]
 # Each trial's id maps to times, from 0 at the first rung to 1 at the end, and its costs then.
@@ -104,6 +105,11 @@ class Curve:
         return [*rows, (1, self.costs[-1])] if self.is_complete and self.costs else rows
 
 
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """From a half, with the mean for ties. scipy.stats has this too, but is slow to import."""
+    return sum(np.searchsorted(np.sort(values), values, side) for side in ("left", "right")) / 2
+
+
 def scored(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Of each row: the number of its trial, its time, and its rank as a quantile of a normal distribution.
 
@@ -119,7 +125,9 @@ def scored(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         is_no_worse = ~(values[:, None] > values).any(axis=2)
         dominates = is_no_worse & ~is_no_worse.T & (violations[:, None] == violations)
         behind = dominates.sum(axis=0) + np.searchsorted(np.sort(violations), violations)
-    ranks = sum(np.searchsorted(np.sort(behind), behind, side) for side in ("left", "right")) / 2
+    # The first objective picks the winner, so it tilts the rows that tie in dominance.
+    in_order = np.unique(np.column_stack([behind, values[:, 0]]), axis=0, return_inverse=True)[1].ravel()
+    ranks = (1 - _TILT) * _ranks(behind) + _TILT * _ranks(in_order)
     scores = scipy.special.ndtri(ranks / len(behind))
     return owners, times.astype(float), scores / (scores.std() + 1e-9)
 

@@ -80,7 +80,8 @@ def prior_parameters(key_count: int, like: "GaussianProcess | None" = None) -> t
     """The means and the deviations of the parameters' logarithms. Keys matter as they do to `like`."""
     medians, deviations = np.array([(_LENGTH_PER_ROOT_KEY * key_count**0.5, 1.0)] * key_count + _PRIORS).T
     if like:
-        medians[:key_count] = like.key_lengths
+        # Only the ratios carry over, since many trials around an optimum make all lengths short.
+        medians[:key_count] *= like.key_lengths * np.sqrt(np.mean(like.key_lengths**-2.0))
     return np.log(medians), deviations
 
 

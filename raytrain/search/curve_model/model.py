@@ -209,9 +209,12 @@ class CurveModel:
 
     @property
     def is_opening(self) -> bool:
-        if self.has_proxy:
-            return not self.first_trial
-        return len(self._rows) < _FIRST_TRIALS + bool(self._earlier)
+        """A proxy stands in for the opening, once its best values have a score here."""
+        if self.first_trial in self._rows and self.has_proxy:
+            return False
+        return len(self._rows) < _FIRST_TRIALS + bool(self._earlier) or (
+            self.has_proxy and not self.first_trial
+        )
 
     @property
     def has_proxy(self) -> bool:
