@@ -77,7 +77,7 @@ def _sizes_planned(plan: SweepPlan, costs: list[_Cost]) -> list[str]:
 
 def _counts(plan: SweepPlan, costs: list[_Cost]) -> list[int]:
     """The trials at each size. No size has more than the space's points and the baseline."""
-    counts = planned_trials([cost.share for cost in costs], plan.spec.trials)
+    counts = planned_trials([cost.share for cost in costs], plan.spec.trials, plan.spec.most_at_full_size)
     return [int(min(count, (plan.space.size() or math.inf) + 1)) for count in counts]
 
 

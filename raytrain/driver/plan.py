@@ -35,6 +35,7 @@ from raytrain.storage.hashes import swept_file_digests
 from raytrain.trainables.protocol import PreflightResult, SweptKey, Trainable, Values
 
 _DEFAULT_TRIALS, _TRIALS_WITH_PROXIES, _MOST_AT_ONCE = 16, 64, 10_000
+_MOST_AT_FULL_SIZE = 12
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ def plan_sweep(
     preflight = trainable.preflight()
     spec = replace(preflight.spec, command="tune", trials=count, average_over=average_over or {})
     spec.train_baseline, spec.target = request.trains_baseline, plain(request.target)
+    if space.proxies and request.trials is None:
+        spec.most_at_full_size = _MOST_AT_FULL_SIZE + len(first_trials)
     courses = [_proxy_course(space, spec, proxy) for proxy in range(len(space.proxies))]
     courses.append(full := _course(space, spec, preflight, None))
     objective, length = spec.curve_objective, full.run.evaluations
@@ -169,7 +172,7 @@ def plan_sweep(
     sizes = [PlannedSize(course.run, each.rules()) for course, each in zip(courses, schedulers, strict=True)]
     if rungs is not None:
         costs = [USUAL_COST] * len(space.proxies)
-        counts = planned_trials(costs, count)
+        counts = planned_trials(costs, count, spec.most_at_full_size)
         spec.expected_trainings = sum(
             cost * size.trainings(trials)
             for size, cost, trials in zip(sizes, [*costs, 1], counts, strict=True)

@@ -33,10 +33,12 @@ def estimate(state: SweepState) -> Estimate | None:
     if not (full := training_seconds(sizes[-1])):
         return None
     costs = [training_seconds(trials) or USUAL_COST * full for trials in sizes]
-    planned = planned_trials([cost / full for cost in costs[:-1]], state.planned_trials)
+    planned = planned_trials(
+        [cost / full for cost in costs[:-1]], state.planned_trials, spec.most_at_full_size
+    )
     due = [max(count - len(trials), 0) for count, trials in zip(planned, sizes, strict=True)]
     is_over = state.trial_at_target() or any(run.status == "running" for run in state.seed_runs)
-    undrawn = 0 if is_over else max(state.planned_trials - len(state.trials), 0)
+    undrawn = 0 if is_over else min(max(state.planned_trials - len(state.trials), 0), sum(due))
     left = sum(
         cost * _trainings_left(state, trials, cost, undrawn * count / max(sum(due), 1))
         for trials, cost, count in zip(sizes, costs, due, strict=True)

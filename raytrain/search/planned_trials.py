@@ -24,7 +24,9 @@ def kept_for_full_size(trials: int) -> int:
     return math.ceil(_FULL_SHARE * trials)
 
 
-def planned_trials(cost_shares: Sequence[float], trials: int) -> list[int]:
+def planned_trials(
+    cost_shares: Sequence[float], trials: int, most_at_full_size: int | None = None
+) -> list[int]:
     """About how many trials each proxy gets, and last the full size. A cost is a share of a full training."""
     if not cost_shares:
         return [trials]
@@ -36,6 +38,8 @@ def planned_trials(cost_shares: Sequence[float], trials: int) -> list[int]:
 
     fewest = kept_for_full_size(trials)
     full = bisect_left(range(trials), trials, fewest, key=lambda count: count + int(sum(affordable(count))))
+    if most_at_full_size and full > most_at_full_size:
+        return [*map(int, affordable(most_at_full_size)), most_at_full_size]
     wanted = affordable(full)
     counts = [int(count * (trials - full) / sum(wanted)) for count in wanted]
     return [trials - full - sum(counts[1:]), *counts[1:], full]

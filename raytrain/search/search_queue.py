@@ -104,7 +104,9 @@ class SearchQueue(TrialQueue):
         return self.remaining() - sum(len(scheduler.reserves()) for scheduler in closed)
 
     def _undrawn(self) -> int:
-        return 0 if self._full.is_exhausted else max(self._state.planned_trials - len(self._state.trials), 0)
+        most = (self._state.spec.most_at_full_size or math.inf) + len(self._state.added)
+        is_over = self._full.is_exhausted or len(self._full.trials) >= most
+        return 0 if is_over else max(self._state.planned_trials - len(self._state.trials), 0)
 
     def may_train(self, trial: Trial) -> bool:
         return trial.status == "running" and not self._scheduler_of(trial).trials.is_waiting(trial.id)

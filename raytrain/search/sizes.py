@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from raytrain.search.curve_model.model import FIRST_TRIALS
 from raytrain.search.planned_trials import (
     FIRST_TRAININGS,
     LATER_SHARE,
@@ -29,6 +30,8 @@ class Size:
     scheduler: Scheduler
     trials: list[LiveTrial] = field(default_factory=list)
     is_exhausted: bool = False
+    # The trials that have ended count with all their time, also if they have no score to show for it.
+    _ended_seconds: float = 0.0
 
     def add(self, trial: Trial) -> LiveTrial:
         scheduler, params = self.scheduler, trial.segments[0].params
@@ -63,6 +66,7 @@ class Size:
                 model.follow_lengths()
             scheduler.on_new_lengths()
         if is_first:
+            self._ended_seconds += trial.worker_seconds
             scheduler.trials.remove(live)
             scheduler.trials.has_finalist |= status == "completed" and not trial.is_baseline
             scheduler.on_end(live, status)
@@ -70,7 +74,8 @@ class Size:
 
     @property
     def seconds(self) -> float:
-        return sum(trial.evaluations[-1].seconds for trial in self.trials if trial.evaluations)
+        live = self.scheduler.trials.by_id.values()
+        return self._ended_seconds + sum(trial.evaluations[-1].seconds for trial in live if trial.evaluations)
 
     @property
     def training_seconds(self) -> float:
@@ -97,7 +102,11 @@ def size_to_search(sizes: Sequence[Size], undrawn: int, seconds_left: float) -> 
         return full
     seconds = _proxy_seconds(proxies, full, seconds_left)
     shares = dict(zip(proxies, proxy_shares(len(proxies)), strict=True))
-    wanted = [size for size in proxies if size.seconds < shares[size] * seconds and not size.is_exhausted]
+    wanted = [size for size in proxies if size.seconds < shares[size] * seconds]
+    if len(proxies[0].trials) < FIRST_TRIALS and seconds_left == math.inf:
+        # Fewer trials would be paid for, and tell the next size nothing.
+        wanted = proxies[:1]
+    wanted = [size for size in wanted if not size.is_exhausted]
     # A proxy takes more than its share of the trials only once the others have had their seconds.
     modest = [size for size in wanted if len(size.trials) < shares[size] * (planned - kept)]
     return [*modest, *wanted, full][0]

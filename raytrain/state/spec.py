@@ -111,6 +111,8 @@ class SweepSpec:
     target: float | None = None
     train_baseline: bool = True
     trials: int = 1
+    # Dear proxies leave many trials to the full size. Unless the user has set `trials`, this bounds the bill.
+    most_at_full_size: int | None = None
     scheduler: str = "fifo"
     search: str = "random"
     # The steps at which the scheduler can stop or clone a trial. None if Ray does not tell.

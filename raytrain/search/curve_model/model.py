@@ -38,7 +38,7 @@ _MOST_ROWS = 240
 _REFIT_GROWTH, _REFIT_ROWS, _FEWEST_ROWS = 1.2, 60, 5
 _MOST_PENDING = 128
 # The searcher spreads trials evenly until this many have a score. A warm start adds one.
-_FIRST_TRIALS = 4
+FIRST_TRIALS = 4
 # This share of the differences on a proxy is expected to hold at the next size.
 _PROXY_TRUST = 0.5
 # The limit on threads holds for the whole process, and the report's thread fits a model too.
@@ -156,7 +156,8 @@ class CurveModel:
 
     def observe(self, trial_id: str, evaluation: Evaluation, is_last: bool) -> None:
         curve = self.curves[trial_id]
-        if trial_id not in self._rows:
+        # A script whose length is unknown has no rung to be timed at.
+        if trial_id not in self._rows and self.lengths[trial_id].evaluations:
             self._seconds[trial_id] = evaluation.seconds
         curve.add(evaluation, self._objective)
         curve.is_complete = is_last and not evaluation.segment
@@ -212,7 +213,7 @@ class CurveModel:
         """A proxy stands in for the opening, once its best values have a score here."""
         if self.first_trial in self._rows and self.has_proxy:
             return False
-        return len(self._rows) < _FIRST_TRIALS + bool(self._earlier) or (
+        return len(self._rows) < FIRST_TRIALS + bool(self._earlier) or (
             self.has_proxy and not self.first_trial
         )
 
