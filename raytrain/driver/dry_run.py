@@ -105,10 +105,10 @@ def quote(plan: SweepPlan, request: Request) -> list[str]:
     lines = [*preview(plan, costs), *sample.lines]
     lines.append(f"Time:   {bound} {duration(min(seconds, request.budget_seconds))}{how}")
     if costs:
-        without, _ = _time(plan, request, sample, [trials], [], slots, pack)
+        without, _ = _time(plan, request, sample, [sum(counts)], [], slots, pack)
         lines.append(
-            f"Saving: without proxies, {counted(trials, 'trial')} would take {bound} {duration(without)}, "
-            f"or {without / seconds:.1f} times as long"
+            f"Saving: without proxies, {counted(sum(counts), 'trial')} would take {bound} "
+            f"{duration(without)}, or {without / seconds:.1f} times as long"
         )
     if sample.sizes:
         lines += _size_lines(plan, request, sample, sample.sizes, counts[-1], slots)

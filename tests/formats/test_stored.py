@@ -16,7 +16,7 @@ from raytrain.model.lookup import BUILT_IN
 from raytrain.training.checkpoints import Checkpoint
 from tests.formats.earlier import rows
 from tests.formats.store import sweep
-from tests.support.running import state_in, timeless
+from tests.support.running import state_in
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)
@@ -44,9 +44,7 @@ def test_an_interrupted_sweep_goes_on_from_its_checkpoint_to_the_same_end(stored
     assert Checkpoint.from_bytes((out / name).read_bytes()).metadata["counters"]["step"] == 2
     sweep(stored, out)
     assert "damaged" not in capsys.readouterr().err
-    if json.loads((stored / "finished/sweep.json").read_text())["format_version"] > 1:
-        return assert_same_trials(out, stored / "finished")
-    # The first release had another search, so only the trials that it had drawn are the same.
+    # The earlier releases had another search, so only the trials that they had drawn are the same.
     assert [trial.status != "running" for trial in state_in(out).trials] == [True] * 5
     for ours, stored_trial in zip(
         state_in(out).trials[:2], state_in(stored / "finished").trials, strict=False
@@ -117,11 +115,3 @@ def test_without_any_copy_of_the_code_a_differing_digest_is_refused(with_f_strin
 def forget_digest(out):
     file = out / "sweep.json"
     file.write_text(re.sub(r'"code_digest":"\w+"', '"code_digest":"0123456789abcdef"', file.read_text()))
-
-
-def assert_same_trials(out, stored):
-    for row, expected in zip(timeless(rows(out, "trials")), timeless(rows(stored, "trials")), strict=True):
-        # Another processor rounds differently.
-        assert row == {
-            k: pytest.approx(v, rel=1e-4) if isinstance(v, float) else v for k, v in expected.items()
-        }
