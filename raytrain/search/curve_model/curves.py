@@ -107,7 +107,8 @@ class Curve:
 
 def _ranks(values: np.ndarray) -> np.ndarray:
     """From a half, with the mean for ties. scipy.stats has this too, but is slow to import."""
-    return sum(np.searchsorted(np.sort(values), values, side) for side in ("left", "right")) / 2
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / 2
 
 
 def scored(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
