@@ -159,7 +159,7 @@ SIDES: dict[str, tuple[Callable[[Trainings, Task], None], float]] = {
     "default": (partial(_ours, proxies=lambda proxies: []), _TRAININGS),
     "proxies": (partial(_ours, proxies=list), 8),
     "smallest-proxy": (partial(_ours, proxies=lambda proxies: proxies[:1]), 8),
-    "misleading": (partial(_ours, proxies=_unscaled), 15),
+    "unscaled": (partial(_ours, proxies=_unscaled), 15),
 }
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
-from itertools import islice, product
+from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -38,16 +38,19 @@ from raytrain.trainables.protocol import PreflightResult
 BUDGETS = (5, 10, 20)
 # The default is timed until it has what another search has after this many trainings.
 _GOAL_BUDGET = 10
-_RESAMPLES = 1000
+_RESAMPLES, _PROXIES_PER_TRAINING = 1000, 20
 _RUN = PreflightResult(SweepSpec("train", {}, Objective("cost", "min"), "curves"), EVALUATIONS, 1)
 
 
-def job_for(task: Task, seed: int, trials: int, is_script: bool = False, **search: Any) -> Plan:
-    baseline = task.values(task.baseline(seed)) | {"seed": _seed_for(task, seed)}
+def job_for(
+    task: Task, seed: int, trials: int, is_script: bool = False, proxies: Sequence[dict] = (), **search: Any
+) -> Plan:
+    baseline = task.values(task.baseline(seed)) | {"seed": _seed_for(task, seed), "share": 1}
     domains = {f"x{k}": tune.randint(0, n) if n else tune.uniform(0, 1) for k, n in enumerate(task.levels)}
     script = CurveScript(baseline, replace(_RUN.spec.objective, score="last"), lambda params: EVALUATIONS)
     trainable = script if is_script else CurveTrainable(baseline, _RUN)
-    return plan_sweep(Space(trainable, domains), Request(trials=trials, **search))
+    trainable.seconds_of = lambda values: 60 * values.get("share", 1)
+    return plan_sweep(Space(trainable, domains, proxies=proxies), Request(trials=trials, **search))
 
 
 def sweep(
@@ -78,9 +81,9 @@ def _earlier(tasks: list[Task], task: Task, seed: int, is_related: bool) -> Warm
     start = warm_start_from(sweep(other, seed, BUDGETS[-1])[1], other.name)
     if is_related:
         return start
-    ranges = [f"x{key}" for key, count in enumerate(task.levels) if not count]
+    ranges = [f"x{key}" for key, n in enumerate(task.levels) if not n]
     moves = list(zip(ranges, rng.permutation(ranges), rng.integers(2, size=len(ranges)), strict=True))
-    levels = {f"x{key}": rng.permutation(count).tolist() for key, count in enumerate(task.levels) if count}
+    levels = {f"x{key}": rng.permutation(n).tolist() for key, n in enumerate(task.levels) if n}
     mixed = [
         {key: abs(flip - params[old]).item() for key, old, flip in moves}
         | {key: shuffled[params[key]] for key, shuffled in levels.items()}
@@ -95,6 +98,26 @@ def _ours(tasks: list[Task], task: Task, seed: int, trainings: int, **search: An
 
 def _warm(tasks: list[Task], task: Task, seed: int, trainings: int, is_related: bool) -> list[float]:
     return sweep(task, seed, trainings, warm_start=_earlier(tasks, task, seed, is_related))[0]
+
+
+def _misled(tasks: list[Task], task: Task, seed: int, trainings: int) -> list[float]:
+    """The proxy has every key mirrored. Each evaluation's worth of its compute counts as an infinite cost."""
+    costs: list[float] = []
+    proxy_evaluations, curve_at = count(1), cache(lambda *values: task.curve(dict(values)))
+
+    def look_up(params: dict, number: int) -> float:
+        if len(costs) >= trainings * EVALUATIONS:
+            raise Done
+        if params["share"] == 1:
+            costs.append(curve_at(*params.items())[number - 1])
+            return costs[-1]
+        if next(proxy_evaluations) % _PROXIES_PER_TRAINING == 1:
+            costs.append(math.inf)
+        mirrored = ((f"x{k}", (n - 1 if n else 1) - params[f"x{k}"]) for k, n in enumerate(task.levels))
+        return curve_at(*mirrored)[number - 1]
+
+    replay(job_for(task, seed, 10_000, proxies=[{"share": 1 / _PROXIES_PER_TRAINING}]), look_up)
+    return costs[: trainings * EVALUATIONS]
 
 
 def _peer(
@@ -121,6 +144,7 @@ METHODS: dict[str, Callable[..., list[float]]] = {
     "default-script-4-workers": partial(_ours, is_script=True, workers=4),
     "default-4-workers": partial(_ours, workers=4),
     "default-32-workers": partial(_ours, workers=32),
+    "misleading-proxy": _misled,
     "warm-related": partial(_warm, is_related=True),
     "warm-unrelated": partial(_warm, is_related=False),
 }
