@@ -51,7 +51,9 @@ def assert_as_alone(folder, capsys, family, space=RATES, *overrides):
     packed = swept(folder / "packed", family, space, *overrides)
     assert not re.search("not captured|of a pack go back", capsys.readouterr().err)
     alone = swept(folder / "alone", family, space, *overrides, size=1, capture="false")
-    for ours, theirs in zip(packed.trials, alone.trials, strict=True):
+    # A search that learns draws a pack's trials in another order.
+    by_values = (sorted(each.trials, key=lambda t: str(t.segments[0].params)) for each in (packed, alone))
+    for ours, theirs in zip(*by_values, strict=True):
         for found, expected in zip(ours.evaluations, theirs.evaluations, strict=True):
             same_sets = {name: expected.scores[name] for name in found.scores}
             torch.testing.assert_close(found.scores, same_sets, rtol=1e-4, atol=1e-6)
