@@ -105,7 +105,7 @@ class Curve:
         return [*rows, (1, self.costs[-1])] if self.is_complete and self.costs else rows
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
+def mid_ranks(values: np.ndarray) -> np.ndarray:
     """From a half, with the mean for ties. scipy.stats has this too, but is slow to import."""
     ordered = np.sort(values)
     return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / 2
@@ -128,7 +128,7 @@ def scored(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         behind = dominates.sum(axis=0) + np.searchsorted(np.sort(violations), violations)
     # The first objective picks the winner, so it tilts the rows that tie in dominance.
     in_order = np.unique(np.column_stack([behind, values[:, 0]]), axis=0, return_inverse=True)[1].ravel()
-    ranks = (1 - _TILT) * _ranks(behind) + _TILT * _ranks(in_order)
+    ranks = (1 - _TILT) * mid_ranks(behind) + _TILT * mid_ranks(in_order)
     scores = scipy.special.ndtri(ranks / len(behind))
     return owners, times.astype(float), scores / (scores.std() + 1e-9)
 

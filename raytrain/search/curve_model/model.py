@@ -219,7 +219,8 @@ class CurveModel:
 
     @property
     def has_proxy(self) -> bool:
-        return any(hint.trust for hint in self.hints)
+        """Whether a cheaper size has scores enough to give a hint."""
+        return bool(self._proxy and (not self._proxy.is_opening or self._proxy.has_proxy))
 
     def trust(self) -> float:
         """How far its trials bear out the proxies, as a share of what was expected."""

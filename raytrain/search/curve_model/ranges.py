@@ -17,7 +17,7 @@ import scipy
 
 from raytrain.config.schema import DECAY
 from raytrain.config.typed import is_number
-from raytrain.search.curve_model.curves import Curve, Rows, scored
+from raytrain.search.curve_model.curves import Rows, mid_ranks, scored
 from raytrain.search.curve_model.features import Features
 from raytrain.search.curve_model.gaussian_process import (
     GaussianProcess,
@@ -26,8 +26,8 @@ from raytrain.search.curve_model.gaussian_process import (
     fitted_parameters,
     prior_parameters,
 )
-from raytrain.search.curve_model.lengths import Lengths
 from raytrain.search.curve_model.proposals import log_improvement
+from raytrain.search.curve_model.warm_start import stored_curves
 from raytrain.search.dimensions import Choice, DecayRange, Dimension, Range
 from raytrain.search.space import Params, Space
 from raytrain.state.spec import Axis
@@ -266,15 +266,8 @@ def values_of(state: SweepState, trial: Trial) -> Params:
 
 def _rows(state: SweepState, trials: list[Trial]) -> Rows:
     # The first objective picks the winner.
-    objective, curves, lengths = replace(state.spec.curve_objective, others=[]), {}, Lengths(0)
-    for trial in trials:
-        curve = curves[trial.id] = Curve()
-        # A stopped script's `curve` has a gap before its last report, and its `evaluations` have none.
-        for evaluation in trial.evaluations:
-            curve.add(evaluation, objective)
-        curve.end(trial.status, is_clone=False)
-        lengths.add(trial.id, trial.segments[0].params)
-        lengths.learn(trial.id, curve.reached if curve.is_complete else 0)
+    objective = replace(state.spec.curve_objective, others=[])
+    curves, lengths = stored_curves(trials, objective)
     if not any(curve.is_complete and curve.reached for curve in curves.values()):
         return {}
     rows = {name: curve.rows(lengths[name], objective) for name, curve in curves.items()}
@@ -350,8 +343,7 @@ def _points(features: np.ndarray) -> Points:
 
 def ranks(values: Any) -> np.ndarray:
     """Ranks run from 0 for the lowest value to 1 for the highest, and equal values share one."""
-    left, right = (np.searchsorted(np.sort(values), values, side) for side in ("left", "right"))
-    return (left + right - 1) / 2 / max(len(values) - 1, 1)
+    return (mid_ranks(values) - 0.5) / max(len(values) - 1, 1)
 
 
 def _trend_p_value(first: np.ndarray, second: np.ndarray) -> float:
