@@ -55,7 +55,8 @@ class Sweep:
     Args:
         config: A config file, relative to the file that makes this `Sweep`, or a built-in's name.
         space: Ray Tune domains by dotted key. A plain value holds for every trial.
-        trials: How many to train, the baseline included. By default 16, a whole grid, or 64 with proxies.
+        trials: How many to train, the baseline included. By default 16, a whole grid, or with proxies 64,
+            of which at most 12 are at full size.
         scheduler: forecast (the default with gp), asha, hyperband, median, pbt, pb2, fifo, or one of Tune's.
         search: gp (the default), sobol, random, grid or tpe, or a Ray Tune searcher.
         objective: A metric and "min" or "max", in place of the family's own. A script needs it.
